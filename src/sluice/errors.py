@@ -1,0 +1,21 @@
+"""The errors Sluice raises on purpose. Each message is one line: what is wrong, and the remedy."""
+
+
+class SluiceError(Exception):
+    """Base of every error that a user can act on."""
+
+
+class ModelError(SluiceError):
+    """A model is missing, damaged, or of a kind that Sluice does not run."""
+
+
+class InputError(SluiceError, ValueError):
+    """An argument or a prompt is not acceptable."""
+
+
+class CapacityError(SluiceError):
+    """The work does not fit the memory there is, or the budget that was given."""
+
+
+class DeviceError(SluiceError):
+    """A processor is unavailable or failed."""

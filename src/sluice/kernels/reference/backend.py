@@ -1,0 +1,87 @@
+"""The reference back end. It decodes a matrix at every use, and is meant for tests, not for speed."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sluice.kernels.backend import Backend, Recording
+from sluice.kernels.operands import AttentionSpec, Flag, Limits, Matrix, Norm, SamplerState
+from sluice.kernels.reference import ops, sampling
+from sluice.kernels.step import StepBuffers
+from sluice.quant.weight import Weight
+
+POLL_SECONDS = 1e-4
+
+
+class ReferenceBackend(Backend):
+    device = torch.device("cpu")
+    description = "PyTorch reference"
+
+    def __init__(self) -> None:
+        self._calls: list[Callable[[], object]] = []
+
+    def reserve(self, limits: Limits) -> None:
+        """PyTorch allocates its own temporaries."""
+
+    def load_matrix(self, weight: Weight) -> Matrix:
+        return Matrix(weight.format, weight.rows, weight.columns, weight.read())
+
+    def close(self) -> None:
+        self._calls = []
+
+    def record(self, ops: Callable[[], None]) -> Recording:
+        calls = self._calls = []
+        ops()
+
+        def replay() -> None:
+            for call in calls:
+                call()
+
+        return replay
+
+    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> None:
+        self._calls.append(lambda: out.copy_(ops.embed(table, step, last)))
+
+    def linear(
+        self,
+        x: Tensor,
+        matrices: Sequence[Matrix],
+        out: Tensor,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        store = out.add_ if accumulate else out.copy_
+        self._calls.append(lambda: store(ops.linear(x, matrices, norm, bias)))
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
+        self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm)))
+
+    def attention(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor) -> None:
+        self._calls.append(partial(ops.attention, qkv, spec, cache, step, out))
+
+    def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
+        self._calls.append(lambda: out.copy_(x[step.outputs[:, 0]]))
+
+    def sample(
+        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
+    ) -> None:
+        self._calls.append(partial(sampling.sample, logits, step, state, masks, out))
+
+    def signal(self, flags: Tensor) -> None:
+        self._calls.append(lambda: flags[Flag.REQUESTED].add_(1))
+
+    def wait(self, flags: Tensor, timeout_s: float) -> None:
+        def wait() -> None:
+            deadline = time.monotonic() + timeout_s
+            while flags[Flag.ANSWERED] < flags[Flag.REQUESTED]:
+                if time.monotonic() > deadline:
+                    flags[Flag.TIMED_OUT] = 1
+                    return
+                time.sleep(POLL_SECONDS)
+
+        self._calls.append(wait)

@@ -1,0 +1,74 @@
+"""The model's arithmetic in float32. Only the KV cache is rounded, to float16 as on every back end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sluice.kernels.operands import AttentionSpec, Matrix, Norm
+from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS, StepBuffers
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+def embed(table: Matrix, step: StepBuffers, last: Tensor) -> Tensor:
+    tokens = step.rows[:, 0]
+    tokens = torch.where(tokens < 0, last[(-1 - tokens).clamp(min=0)], tokens)
+    return table.format.decode(table.data[tokens])
+
+
+def linear(x: Tensor, matrices: Sequence[Matrix], norm: Norm | None, bias: Tensor | None) -> Tensor:
+    x = normalize(x, norm)
+    y = torch.cat([x @ matrix.format.decode(matrix.data).T for matrix in matrices], 1)
+    return y if bias is None else y + bias
+
+
+def gated_linear(x: Tensor, gate: Matrix, up: Matrix, norm: Norm) -> Tensor:
+    gates, ups = linear(x, (gate, up), norm, None).chunk(2, 1)
+    return torch.nn.functional.silu(gates) * ups
+
+
+def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+    """Turn `[tokens, heads, size]` by `[tokens, 2, pairs]`."""
+    pairs = angles.shape[-1]
+    cos, sin = angles[:, None, 0], angles[:, None, 1]
+    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+
+
+def visible_keys(rows: Tensor, past: int, window: int) -> Tensor:
+    """Boolean `[tokens, past + tokens]` for one span's rows."""
+    count = len(rows)
+    keys = torch.arange(past + count)
+    visible = keys <= past + torch.arange(count)[:, None]
+    bits = torch.arange(min(count, MAX_TREE_TOKENS))
+    visible[:, past : past + len(bits)] &= (rows[:, 4 + bits // 32] >> bits % 32) & 1 == 0
+    if window:
+        visible &= keys > rows[:, 1:2] - window
+    return visible
+
+
+def attention(qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor) -> None:
+    for first_row, count, past, first_page in step.spans.tolist():
+        if count == 0:
+            continue
+        here = slice(first_row, first_row + count)
+        rows = step.rows[here]
+        heads = qkv[here].view(count, -1, spec.head_size)
+        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        angles = spec.rotary[rows[:, 1]]
+        queries = rotate(normalize(queries, spec.query_norm), angles)
+        keys = rotate(normalize(keys, spec.key_norm), angles)
+        cells = rows[:, 2]
+        cache[cells // PAGE_TOKENS, :, :, cells % PAGE_TOKENS] = torch.stack([keys, values], 1).half()
+
+        seen = torch.arange(past + count)
+        cached = cache[step.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS].float()
+        keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, 2).unbind(1)
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
+        scores.masked_fill_(~visible_keys(rows, past, spec.window), -torch.inf)
+        out[here] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)

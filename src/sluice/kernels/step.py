@@ -1,0 +1,141 @@
+"""The one step type, and the device buffers through which kernels read it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+PAGE_TOKENS = 64
+MAX_TREE_TOKENS = 64
+PADDING = -1
+
+ROW_FIELDS = 6
+SPAN_FIELDS = 4
+OUTPUT_FIELDS = 2
+
+
+def sampled_token(slot: int) -> int:
+    """Stands for the token that `slot` sampled last, which the host may not have seen yet."""
+    return -1 - slot
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's share of a step: a prompt chunk, one decoded token, or a tree of drafts.
+
+    `tokens` follow `past` cached ones, and `pages` covers both. `parents[i]` is the index within the span
+    of the token that token i continues, or -1 for the end of the past; without it the span is a chain.
+    With a `slot`, the token after the span's last is sampled by that slot's settings.
+    """
+
+    tokens: Sequence[int]
+    past: int
+    pages: Sequence[int]
+    slot: int | None = None
+    parents: Sequence[int] | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    spans: tuple[Span, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+    @property
+    def outputs(self) -> int:
+        return sum(span.slot is not None for span in self.spans)
+
+
+@dataclass(frozen=True)
+class StepBuffers:
+    """A step as int32 tables. Their shapes are all that a recording fixes.
+
+    rows     [rows, 6]     token (negative: see `sampled_token`), position, cell, span, and a 64-bit mask,
+                           low word first, of the span's tokens that are not this one's ancestors. The
+                           cell is `page * PAGE_TOKENS + offset`, where this token's key and value go.
+                           Padding rows come last and have cell and span PADDING.
+    spans    [spans, 4]    first row, token count (0 when unused), past, index of its first entry in `pages`
+    outputs  [outputs, 2]  the row to sample after, and the sampler slot (PADDING when unused)
+    pages    [any]         the spans' page lists, end to end
+    """
+
+    rows: Tensor
+    spans: Tensor
+    outputs: Tensor
+    pages: Tensor
+
+
+@dataclass(frozen=True)
+class StepLayout:
+    """Where the tables lie in one flat int32 buffer, so that a single copy uploads a step."""
+
+    max_rows: int
+    max_spans: int
+    max_span_pages: int
+
+    @property
+    def _outputs_at(self) -> int:
+        return self.max_spans * SPAN_FIELDS
+
+    @property
+    def _pages_at(self) -> int:
+        return self._outputs_at + self.max_spans * OUTPUT_FIELDS
+
+    @property
+    def _rows_at(self) -> int:
+        end = self._pages_at + self.max_spans * self.max_span_pages
+        return end + end % 2  # kernels read the ancestor mask as one aligned 64-bit word
+
+    def size(self, rows: int) -> int:
+        """How many words, from the start, hold a step of this many rows."""
+        return self._rows_at + rows * ROW_FIELDS
+
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.zeros(self.size(self.max_rows), dtype=torch.int32, device=device)
+
+    def views(self, flat: Tensor, rows: int, outputs: int) -> StepBuffers:
+        return StepBuffers(
+            rows=flat[self._rows_at : self.size(rows)].view(rows, ROW_FIELDS),
+            spans=flat[: self._outputs_at].view(-1, SPAN_FIELDS)[:rows],
+            outputs=flat[self._outputs_at : self._pages_at].view(-1, OUTPUT_FIELDS)[:outputs],
+            pages=flat[self._pages_at : self._rows_at],
+        )
+
+    def write(self, step: Step, flat: np.ndarray, rows: int) -> None:
+        """Encode `step` into a host buffer, padded to `rows` rows."""
+        table: list[int] = []
+        spans: list[int] = []
+        outputs: list[int] = []
+        pages: list[int] = []
+        for index, span in enumerate(step.spans):
+            first_row, count = len(table) // ROW_FIELDS, len(span.tokens)
+            spans += (first_row, count, span.past, len(pages))
+            pages += span.pages
+            if span.slot is not None:
+                outputs += (first_row + count - 1, span.slot)
+            for at, (token, (depth, low, high)) in enumerate(zip(span.tokens, _lineage(span), strict=True)):
+                page, offset = divmod(span.past + at, PAGE_TOKENS)
+                table += (token, span.past + depth, span.pages[page] * PAGE_TOKENS + offset, index, low, high)
+        table += (0, 0, PADDING, PADDING, 0, 0) * (rows - len(table) // ROW_FIELDS)
+        spans += (0, 0, 0, 0) * (self.max_spans - len(step.spans))
+        outputs += (0, PADDING) * (self.max_spans - len(outputs) // OUTPUT_FIELDS)
+        flat[: self._pages_at + len(pages)] = spans + outputs + pages
+        flat[self._rows_at : self.size(rows)] = table
+
+
+def _lineage(span: Span) -> list[tuple[int, int, int]]:
+    """For each token: its depth, and the two signed words of its mask of earlier non-ancestors."""
+    if span.parents is None:
+        return [(depth, 0, 0) for depth in range(len(span.tokens))]
+    if len(span.parents) > MAX_TREE_TOKENS:
+        raise ValueError(f"a tree holds at most {MAX_TREE_TOKENS} tokens, not {len(span.parents)}")
+    ancestors: list[int] = []
+    for parent in span.parents:
+        ancestors.append(0 if parent < 0 else ancestors[parent] | 1 << parent)
+    masks = np.array([(1 << at) - 1 - seen for at, seen in enumerate(ancestors)], dtype="<u8")
+    words = masks.view("<i4").reshape(-1, 2).tolist()
+    return [(seen.bit_count(), low, high) for seen, (low, high) in zip(ancestors, words, strict=True)]

@@ -1,0 +1,1 @@
+"""Weight formats: their block geometry, reference decoders and encoders."""

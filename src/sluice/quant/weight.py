@@ -1,0 +1,70 @@
+"""A tensor that is still in its file: shape and format now, bytes on request."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sluice.quant.formats import Format
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`shape` is in PyTorch order, so a matrix is `[outputs, inputs]` and a vector is one row.
+
+    `fill(first_row, out)` writes consecutive rows into `out`, a contiguous uint8 CPU tensor
+    `[n, row_bytes]`. Reading by rows is what keeps loading within a small, fixed amount of memory.
+    """
+
+    format: Format
+    shape: tuple[int, ...]
+    fill: Callable[[int, Tensor], None]
+
+    @staticmethod
+    def from_blocks(format: Format, blocks: Tensor) -> "Weight":
+        """Wrap encoded rows, uint8 `[rows, row_bytes]`, that are already in memory."""
+
+        def fill(first_row: int, out: Tensor) -> None:
+            out.copy_(blocks[first_row : first_row + len(out)])
+
+        return Weight(format, (len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), fill)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.row_bytes(self.columns)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def pieces(self, staging: Tensor, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
+        """Yield `(first_row, rows)` through the flat uint8 buffer `staging`, which each piece overwrites.
+
+        Every piece but the last has a multiple of `multiple` rows.
+        """
+        stride = len(staging) // self.row_bytes // multiple * multiple
+        for first_row in range(0, self.rows, stride):
+            count = min(stride, self.rows - first_row)
+            piece = staging[: count * self.row_bytes].view(count, self.row_bytes)
+            self.fill(first_row, piece)
+            yield first_row, piece
+
+    def read(self) -> Tensor:
+        """All encoded rows, uint8 `[rows, row_bytes]`."""
+        blocks = torch.empty(self.rows, self.row_bytes, dtype=torch.uint8)
+        self.fill(0, blocks)
+        return blocks
+
+    def decode(self) -> Tensor:
+        """The whole tensor as float32."""
+        return self.format.decode(self.read()).reshape(self.shape)
