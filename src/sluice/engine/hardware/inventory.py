@@ -1,0 +1,45 @@
+"""The whole machine as one record."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from sluice.engine.hardware.memory import available_ram, total_ram
+from sluice.engine.hardware.processors import Cpu, Gpu, detect_cpu, detect_gpus
+from sluice.engine.hardware.storage import Drive, Raid, detect_drives, detect_raids
+from sluice.engine.hardware.system import ROOT
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Sizes are in bytes. RAM and cores are those within a container's limits."""
+
+    gpus: tuple[Gpu, ...]
+    cpu: Cpu
+    ram: int
+    available_ram: int
+    drives: tuple[Drive, ...]
+    raids: tuple[Raid, ...]
+
+    def __str__(self) -> str:
+        sections: dict[str, tuple[object, ...]] = {
+            "GPU": self.gpus or ("no NVIDIA card found",),
+            "CPU": (self.cpu,),
+            "Features": (" ".join(self.cpu.features) or "none found",),
+            "Threads": (f"{self.cpu.threads} by default",),
+            "RAM": (f"{self.ram / 2**30:.1f} GiB ({self.available_ram / 2**30:.1f} available)",),
+            "Drive": self.drives or ("none found",),
+            "RAID": self.raids or ("none found",),
+        }
+        return "\n".join(f"{label:<10}{item}" for label, items in sections.items() for item in items)
+
+
+def detect(root: Path = ROOT) -> Hardware:
+    """Describe this machine: GPUs, CPU, RAM, drives and RAID."""
+    return Hardware(
+        gpus=detect_gpus(),
+        cpu=detect_cpu(root),
+        ram=total_ram(root),
+        available_ram=available_ram(root),
+        drives=detect_drives(root),
+        raids=detect_raids(root),
+    )
