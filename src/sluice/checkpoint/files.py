@@ -1,0 +1,164 @@
+"""Reading a model's files, and saying what is wrong with one that is not what its name claims."""
+
+import json
+import os
+import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from pathlib import Path
+
+from torch import Tensor
+
+from sluice.checkpoint.fields import REDOWNLOAD, Fields
+from sluice.errors import ModelError
+from sluice.quant.formats import Format
+from sluice.quant.weight import Weight
+
+MAX_HEADER_BYTES = 256 << 20
+READ_THREADS = 8
+MIN_THREAD_BYTES = 2 << 20
+PICKLE_REMEDY = (
+    "Sluice never opens pickles, as they can run code; use the model's safetensors or GGUF release"
+)
+
+
+class ModelFile:
+    """An open file that any thread may read at any offset. Nothing is mapped, so nothing stays resident."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._seeking = threading.Lock()
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise ModelError(f"{path} is not a regular file; name a .gguf file or a model's folder")
+            self._file = path.open("rb", buffering=0)
+        except FileNotFoundError:
+            raise ModelError(f"{path} is missing; {REDOWNLOAD}") from None
+        except OSError as error:
+            raise unreadable(path, error) from error
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, offset: int, count: int) -> bytearray:
+        data = bytearray(count)
+        self.read_into(offset, memoryview(data))
+        return data
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        while out:
+            try:
+                count = self._read_some(offset, out)
+            except OSError as error:
+                raise unreadable(self.path, error) from error
+            if count == 0:
+                raise self.truncated(offset + len(out))
+            offset, out = offset + count, out[count:]
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [out], offset)
+        with self._seeking:
+            self._file.seek(offset)
+            return self._file.readinto(out)
+
+    def opening(self) -> bytes:
+        """The first bytes, unless they show one of the usual failed downloads."""
+        start = bytes(self.read(0, min(self.size, 256)))
+        text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if not start:
+            raise ModelError(f"{self.path} is empty; {REDOWNLOAD}")
+        if text.startswith(b"version https://git-lfs"):
+            raise ModelError(f"{self.path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+        if text.startswith((b"<!doctype", b"<html", b"<?xml")):
+            raise ModelError(
+                f"{self.path} is an HTML page, not a model file; download it again from its direct link "
+                "(on Hugging Face, /resolve/ in place of /blob/)"
+            )
+        return start
+
+    def truncated(self, needed: int) -> ModelError:
+        size = os.fstat(self._file.fileno()).st_size
+        return ModelError(
+            f"{self.path} is truncated: it has {size:,} bytes and needs at least {needed:,}; {REDOWNLOAD}"
+        )
+
+    def damaged(self, problem: str) -> ModelError:
+        return ModelError(f"{self.path} is damaged: {problem}; {REDOWNLOAD}")
+
+
+class WeightFiles:
+    """One checkpoint's open files, and the threads that share its large reads."""
+
+    def __init__(self) -> None:
+        self._files: list[ModelFile] = []
+        self._threads = min(READ_THREADS, os.cpu_count() or 1)
+        self._pool = ThreadPoolExecutor(self._threads, "sluice-read")
+
+    def open(self, path: Path) -> ModelFile:
+        self._files.append(ModelFile(path))
+        return self._files[-1]
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        for file in self._files:
+            file.close()
+
+    def weight(self, file: ModelFile, offset: int, format: Format, shape: tuple[int, ...]) -> Weight:
+        row_bytes = format.row_bytes(shape[-1])
+
+        def fill(first_row: int, out: Tensor) -> None:
+            self._read(file, offset + first_row * row_bytes, out.view(-1).numpy().data)
+
+        weight = Weight(format, shape, fill)
+        if offset + weight.nbytes > file.size:
+            raise file.truncated(offset + weight.nbytes)
+        return weight
+
+    def _read(self, file: ModelFile, offset: int, out: memoryview) -> None:
+        """One core copies from the page cache at a fraction of the memory's speed, so use several."""
+        share = max(MIN_THREAD_BYTES, -(-len(out) // self._threads))
+        others = [
+            self._pool.submit(file.read_into, offset + at, out[at : at + share])
+            for at in range(share, len(out), share)
+        ]
+        try:
+            file.read_into(offset, out[:share])
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
+
+def unreadable(path: Path, error: OSError) -> ModelError:
+    return ModelError(f"cannot read {path}: {error.strerror}; check its permissions and its drive")
+
+
+def read_bytes(path: Path) -> bytes:
+    with closing(ModelFile(path)) as file:
+        file.opening()
+        if file.size > MAX_HEADER_BYTES:
+            raise file.damaged(f"{file.size:,} bytes are too many for a file of its kind")
+        return bytes(file.read(0, file.size))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise ModelError(f"{path} is not UTF-8 text; {REDOWNLOAD}") from None
+
+
+def read_json(path: Path, *, optional: bool = False) -> Fields:
+    if optional and not path.exists():
+        return Fields(str(path), {})
+    text = read_text(path)
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON ({error}); correct it, or {REDOWNLOAD}") from None
+    if not isinstance(values, dict):
+        raise ModelError(f"{path} does not hold a JSON object; {REDOWNLOAD}")
+    return Fields(str(path), values)

@@ -1,0 +1,127 @@
+"""Models named OWNER/REPO or OWNER/REPO:QUANT, from the Hugging Face cache or else into it."""
+
+import re
+import sys
+from pathlib import Path
+
+from sluice.checkpoint.files import PICKLE_REMEDY, read_json
+from sluice.checkpoint.hyperparameters import config_from_json
+from sluice.checkpoint.shards import (
+    CONFIG,
+    INDEX,
+    PICKLE_SUFFIXES,
+    all_shards,
+    gguf_models,
+    safetensors_shards,
+    unsharded_stem,
+    with_suffix,
+)
+from sluice.errors import ModelError, SluiceError
+
+HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
+VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))  # best first
+SETTINGS = (INDEX, "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+LISTING_TIMEOUT_S = 20
+
+
+def fetch(repo: str, quant: str | None) -> Path:
+    """The model's folder or first GGUF file. A model that is wholly cached causes no request."""
+    if cached := _cached(repo, quant):
+        return cached
+    try:
+        return _download(repo, quant)
+    except SluiceError:
+        raise
+    except Exception as error:  # the client's transport, and so its errors, differ between releases
+        raise _explained(repo, error) from error
+
+
+def _cached(repo: str, quant: str | None) -> Path | None:
+    from huggingface_hub import constants
+
+    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    try:
+        folder = root / "snapshots" / (root / "refs" / "main").read_text().strip()
+        names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    except OSError:
+        return None
+    if quant is None and (shards := safetensors_shards(folder, names)):
+        return folder if names >= {CONFIG, *shards} and _vocabulary(names) else None
+    first = _choose_gguf(gguf_models(names), quant)
+    return folder / first if first and names.issuperset(all_shards(first)) else None
+
+
+def _download(repo: str, quant: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, model_info
+
+    names = {file.rfilename for file in model_info(repo, timeout=LISTING_TIMEOUT_S).siblings or ()}
+
+    def download(files: list[str]) -> list[Path]:
+        return [Path(hf_hub_download(repo, name)) for name in files]
+
+    if quant is None and CONFIG in names and with_suffix(names, ".safetensors"):
+        [config] = download([CONFIG])
+        config_from_json(read_json(config))  # refuse a model before its gigabytes arrive, not after
+        print(f"Downloading {repo}...", file=sys.stderr, flush=True)
+        download([name for name in SETTINGS if name in names] + _vocabulary(names))
+        download(safetensors_shards(config.parent, names))  # last, so that their presence means "complete"
+        return config.parent
+    first = _choose_gguf(gguf_models(names), quant)
+    if first is None:
+        raise _nothing_to_download(repo, quant, names)
+    print(f"Downloading {first} from {repo}...", file=sys.stderr, flush=True)
+    return download(all_shards(first))[0]
+
+
+def _vocabulary(names: set[str]) -> list[str]:
+    return next((list(files) for files in VOCABULARIES if names.issuperset(files)), [])
+
+
+def _choose_gguf(models: list[str], quant: str | None) -> str | None:
+    """Of several matches the shortest name wins, so Q4_K_M means that and not UD-Q4_K_M."""
+    if quant is None:
+        return models[0] if len(models) == 1 else None
+    label = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
+    matches = [name for name in models if label.search(name)]
+    return min(matches, key=lambda name: (len(unsharded_stem(name)), len(name)), default=None)
+
+
+def _nothing_to_download(repo: str, quant: str | None, names: set[str]) -> ModelError:
+    if models := gguf_models(names):
+        labels = sorted({re.split(r"[-./]", unsharded_stem(name))[-1] for name in models})
+        problem = f"has no {quant} file" if quant else "has several GGUF files"
+        return ModelError(f"{repo} {problem}; name one as {repo}:QUANT, with one of {', '.join(labels)}")
+    if quant:
+        return ModelError(
+            f"{repo} has no GGUF files; leave out :{quant}, and use -q to quantize it as it loads"
+        )
+    if with_suffix(names, *PICKLE_SUFFIXES):
+        return ModelError(f"{repo} has only pickled weights. {PICKLE_REMEDY}")
+    return ModelError(f"{repo} has neither GGUF files nor safetensors with a {CONFIG}; name another model")
+
+
+def _explained(repo: str, error: Exception) -> ModelError:
+    from huggingface_hub import constants, errors
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return ModelError(f"{repo} is gated; accept its terms on its hub page, then run `hf auth login`")
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return ModelError(
+            f"{repo} is neither a path here nor a model that the Hugging Face hub offers; "
+            "check the spelling, or run `hf auth login` if it is private"
+        )
+    if constants.HF_HUB_OFFLINE:
+        return ModelError(
+            f"{repo} is neither a path here nor fully cached; unset HF_HUB_OFFLINE to download it"
+        )
+    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        return ModelError(
+            f"cannot save {repo} in {constants.HF_HUB_CACHE}: {error.strerror}; "
+            "make room there, or set HF_HOME to another folder"
+        )
+    reason = str(error).strip().partition("\n")[0] or type(error).__name__
+    return ModelError(
+        f"{repo} is neither a path here nor fully cached, and downloading it failed ({reason}); "
+        "check the network and try again"
+    )

@@ -1,0 +1,28 @@
+"""What opening a model gives, whichever file format it came in."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sluice.checkpoint.config import ModelConfig
+from sluice.checkpoint.fields import Fields
+from sluice.quant.weight import Weight
+
+EMBEDDING = "token_embd.weight"
+OUTPUT = "output.weight"  # absent when tied to the embedding
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """Weights have their GGUF names. Query and key rows are in Hugging Face order: i turns with i + d/2.
+
+    `close` releases the weight files, after which no weight can be read. Everything else stays usable.
+    """
+
+    name: str
+    config: ModelConfig
+    weights: Mapping[str, Weight] = field(repr=False)
+    sampling: Mapping[str, float]  # those of temperature, top_k, top_p, min_p, repetition_penalty it states
+    stop_ids: frozenset[int]  # those it states by number; the tokenizer knows more by their spelling
+    text: Path | Fields = field(repr=False)  # the folder with the tokenizer's files, or a GGUF's metadata
+    close: Callable[[], None] = field(repr=False)

@@ -1,0 +1,79 @@
+"""Rotary scaling rules, each folded into plain frequencies. Parameters have their Hugging Face names."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from sluice.checkpoint.config import RopeConfig
+from sluice.checkpoint.fields import Fields
+
+MAX_CONTEXT = 1 << 31
+DEFAULT_THETA = 10_000.0
+
+Scaled = tuple[np.ndarray, float]  # frequencies and magnitude
+
+
+def rope_config(parameters: Fields, head_size: int) -> RopeConfig:
+    kind = parameters.text("rope_type", "default")
+    if kind not in SCALINGS:
+        raise parameters.unsupported("rope_type", f"choose a model whose RoPE is {', '.join(SCALINGS)}")
+    parameters.only("partial_rotary_factor", 1)
+    plain = _theta(parameters) ** -(np.arange(0, head_size, 2) / head_size)
+    frequencies, magnitude = SCALINGS[kind](plain, parameters)
+    return RopeConfig(tuple(frequencies.tolist()), magnitude)
+
+
+def scaled_context(parameters: Fields, stated: int) -> int:
+    """Qwen's instructions for switching YaRN on leave the stated context at its unscaled value."""
+    if parameters.get("rope_type") != "yarn":
+        return stated
+    return max(stated, min(int(parameters.number("factor") * _trained_context(parameters)), MAX_CONTEXT))
+
+
+def _theta(parameters: Fields) -> float:
+    return parameters.number("rope_theta", DEFAULT_THETA, above=1)
+
+
+def _trained_context(parameters: Fields) -> int:
+    return parameters.integer("original_max_position_embeddings", high=MAX_CONTEXT)
+
+
+def _slowed(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
+    """Blend from the frequencies as they are, where `share` is 0 or less, to `factor` times slower at 1."""
+    return frequencies * (1 + share.clip(0, 1) * (1 / factor - 1))
+
+
+def _llama3(frequencies: np.ndarray, parameters: Fields) -> Scaled:
+    low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
+    turns = frequencies * _trained_context(parameters) / math.tau
+    return _slowed(frequencies, parameters.number("factor"), (high - turns) / max(high - low, 1e-9)), 1.0
+
+
+def _yarn(frequencies: np.ndarray, parameters: Fields) -> Scaled:
+    factor, pairs = parameters.number("factor"), len(frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(_trained_context(parameters) / (times * math.tau), _theta(parameters))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first = pair_that_turns(parameters.number("beta_fast", 32))
+    last = pair_that_turns(parameters.number("beta_slow", 1))
+    if parameters.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    magnitude = gain(1)
+    if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+        magnitude = gain(parameters.number("mscale")) / gain(parameters.number("mscale_all_dim"))
+    share = (np.arange(pairs) - first) / (last - first or 1e-3)
+    return _slowed(frequencies, factor, share), parameters.number("attention_factor", magnitude)
+
+
+SCALINGS: dict[str, Callable[[np.ndarray, Fields], Scaled]] = {
+    "default": lambda frequencies, parameters: (frequencies, 1.0),
+    "linear": lambda frequencies, parameters: (frequencies / parameters.number("factor"), 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,44 @@
+"""The safetensors container: a length, a JSON table of tensors, then their bytes."""
+
+import json
+import math
+from typing import Any
+
+from sluice.checkpoint.fields import MAX_COUNT
+from sluice.checkpoint.files import MAX_HEADER_BYTES, ModelFile, WeightFiles
+from sluice.errors import ModelError
+from sluice.quant.formats import BF16, F16, F32
+from sluice.quant.weight import Weight
+
+DTYPES = {entry.name: entry for entry in (F32, F16, BF16)}
+LENGTH_BYTES = 8
+
+
+def read_tensors(file: ModelFile, files: WeightFiles) -> dict[str, Weight]:
+    file.opening()
+    length = int.from_bytes(file.read(0, LENGTH_BYTES), "little")
+    if length > MAX_HEADER_BYTES:
+        raise file.damaged(f"it is not safetensors, as its header claims a length of {length:,} bytes")
+    try:
+        table = json.loads(file.read(LENGTH_BYTES, length))
+    except (ValueError, RecursionError):
+        table = None
+    if not isinstance(table, dict):
+        raise file.damaged("its header is not a JSON table of tensors")
+    table.pop("__metadata__", None)
+    return {name: _weight(file, files, LENGTH_BYTES + length, name, entry) for name, entry in table.items()}
+
+
+def _weight(file: ModelFile, files: WeightFiles, data_offset: int, name: str, entry: Any) -> Weight:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if begin >= 0:
+            if dtype not in DTYPES:
+                raise ModelError(
+                    f"{file.path}: tensor {name!r} has type {dtype!r}, which Sluice does not run; "
+                    f"use the model in {', '.join(DTYPES)} with -q, or its GGUF"
+                )
+            plausible = all(type(size) is int and 0 < size <= MAX_COUNT for size in shape)
+            if not plausible or math.prod(shape) * DTYPES[dtype].block_bytes != end - begin:
+                raise file.damaged(f"tensor {name!r} claims the shape {shape} in {end - begin:,} bytes")
+            return files.weight(file, data_offset + begin, DTYPES[dtype], tuple(shape) or (1,))
+    raise file.damaged(f"the header's entry for tensor {name!r} is malformed")

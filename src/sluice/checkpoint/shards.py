@@ -1,0 +1,62 @@
+"""Which of a folder's or a repository's files make up one model. Names use forward slashes."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from sluice.checkpoint.fields import REDOWNLOAD
+from sluice.checkpoint.files import read_json
+from sluice.errors import ModelError
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}(?P<tail>-of-(?P<count>\d{5})\.\w+)", re.IGNORECASE)
+
+
+def with_suffix(names: Iterable[str], *suffixes: str) -> list[str]:
+    """Leaves out the hidden `._NAME` twins that macOS writes on foreign drives."""
+    return sorted(name for name in names if name.lower().endswith(suffixes) and not name.startswith("._"))
+
+
+def all_shards(name: str) -> list[str]:
+    """Every file in the `-00001-of-0000N` series that `name` is part of, or `name` alone."""
+    match = _SHARD.fullmatch(name)
+    if not match or not int(match["count"]):
+        return [name]
+    return [f"{match['stem']}-{number:05}{match['tail']}" for number in range(1, int(match["count"]) + 1)]
+
+
+def unsharded_stem(name: str) -> str:
+    match = _SHARD.fullmatch(name)
+    return match["stem"] if match else name.rpartition(".")[0]
+
+
+def gguf_models(names: Iterable[str]) -> list[str]:
+    """The first shard of each language model. Vision projectors and importance matrices are not models."""
+    firsts = {all_shards(name)[0] for name in with_suffix(names, ".gguf")}
+    return sorted(name for name in firsts if not re.search(r"mmproj|(^|/)imatrix[^/]*$", name.lower()))
+
+
+def safetensors_shards(folder: Path, names: Iterable[str]) -> list[str]:
+    """The weight files among `names`, or those that should be. An index among them is read from `folder`."""
+    names = [name for name in names if "/" not in name]
+    if SINGLE in names:
+        return [SINGLE]
+    if INDEX in names:
+        index = read_json(folder / INDEX).section("weight_map")
+        shards = sorted({index.text(tensor) for tensor in index.values})
+        if not shards or not all(re.fullmatch(r"[^/\\\0]+\.safetensors", name, re.I) for name in shards):
+            raise ModelError(f"{folder / INDEX} must list .safetensors files in its own folder; {REDOWNLOAD}")
+        return shards
+    return sorted({shard for name in with_suffix(names, ".safetensors") for shard in all_shards(name)})
+
+
+def require_shards(paths: list[Path]) -> None:
+    for number, path in enumerate(paths, 1):
+        if len(paths) > 1 and not path.exists():
+            raise ModelError(
+                f"{path} is missing (shard {number} of {len(paths)}); download it to that folder"
+            )
