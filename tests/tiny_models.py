@@ -1,0 +1,218 @@
+"""Tiny seeded models of every architecture, made by transformers, and their GGUF twins.
+
+Their weights are scaled so that a mistake shows: logits deviate by about 2.5, attention is peaked enough for
+positions to matter, and no norm or bias is left at its neutral value.
+"""
+
+import copy
+import functools
+import json
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+CONTEXT = 1024
+VOCABULARY = 515  # embedding rows; the tokenizer has a few tokens less, as real ones do
+MERGED_TOKENS = 500
+CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+PLAIN_ADDED_TOKENS = ("<think>", "</think>")
+EOS_ID = MERGED_TOKENS + CONTROL_TOKENS.index("<|im_end|>")
+CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CORPUS = """A sluice is a channel whose gate holds the water back until the miller wants it. When the gate is
+lifted, the river runs through, turns the wheel, and drives the stones that grind the grain. Hello, world! The
+system asks, the user writes a question, and the assistant answers with one word after another. What is the
+capital of France? It is Paris, where the boats wait in the morning for the keeper to open the lock.
+def count(items):
+    return sum(1 for item in items if item is not None)  # 0123456789
+Grüße aus Köln, привет из города, 你好世界, こんにちは 🙂🙂"""
+
+LOGIT_DEVIATION = 2.5
+SCORE_DEVIATION = 2.0  # of attention scores
+BRANCH_GAIN = 0.5  # of what attention and the MLP add to the residual stream
+
+
+def _variant(model_type, hidden, ffn, heads, kv_heads, head_size, rope=None, **extra):
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": 2,
+        "hidden_size": hidden,
+        "intermediate_size": ffn,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0, **(rope or {})},
+        "tie_word_embeddings": False,
+        **extra,
+    }
+
+
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 50_000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+_YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
+
+VARIANTS = {
+    "llama": _variant("llama", 192, 352, 6, 2, 32, tie_word_embeddings=True, attention_bias=True),
+    "llama3": _variant("llama", 256, 512, 4, 1, 64, _LLAMA3_ROPE),
+    "yarn": _variant("llama", 256, 288, 2, 2, 128, _YARN_ROPE),
+    "mistral": _variant("mistral", 320, 512, 5, 1, 64, sliding_window=48),
+    "qwen2": _variant("qwen2", 224, 416, 7, 1, 32, {"rope_theta": 100_000.0}),
+    "qwen3": _variant("qwen3", 256, 768, 6, 3, 128, num_hidden_layers=3, tie_word_embeddings=True),
+}
+
+
+def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedModel:
+    """Save a variant in `folder` as float32 safetensors, with its tokenizer. `overrides` alter its config."""
+    settings = {
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": CONTEXT,
+        "rms_norm_eps": 1e-5,
+        "bos_token_id": None,
+        "eos_token_id": EOS_ID,
+        **copy.deepcopy(VARIANTS[variant]),
+        **overrides,
+    }
+    config = transformers.AutoConfig.for_model(**settings)
+    with torch.random.fork_rng(devices=[]):
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(list(VARIANTS).index(variant))
+    for name, parameter in model.named_parameters():
+        parameter.copy_(_seeded(name, torch.randn(parameter.shape, generator=generator), config))
+    transformers.utils.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    _save_tokenizer(Path(folder))
+    return model
+
+
+def _seeded(name, noise, config):
+    fan_in = noise.shape[-1] ** -0.5
+    if name.endswith("bias"):
+        return noise * (0.03 if "o_proj" in name else 0.3)
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        return (1 + noise / 4) * SCORE_DEVIATION**0.5
+    if name == "model.norm.weight":
+        # Random signs keep a tied model from always predicting the token it has just read.
+        return (1 + noise / 4) * noise.roll(1).sign() * LOGIT_DEVIATION / (config.hidden_size**0.5 * 0.25)
+    if "norm" in name:
+        return 1 + noise / 4
+    if "embed_tokens" in name or "lm_head" in name:
+        return noise * 0.25
+    if "q_proj" in name or "k_proj" in name:
+        return noise * fan_in * SCORE_DEVIATION**0.5
+    return noise * fan_in * (BRANCH_GAIN * 0.25 if "o_proj" in name or "down_proj" in name else 1)
+
+
+@functools.cache
+def _tokenizer_json():
+    """Byte-level BPE that splits as Qwen2 does, since transformers imposes that on any qwen2 folder."""
+    tokenizer = transformers.Qwen2Tokenizer().backend_tokenizer
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.normalizer, trained.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+    trained.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=MERGED_TOKENS, initial_alphabet=alphabet, show_progress=False
+    )
+    trained.train_from_iterator([CORPUS], trainer)
+    assert trained.get_vocab_size() == MERGED_TOKENS
+    trained.add_special_tokens(list(CONTROL_TOKENS))
+    trained.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in PLAIN_ADDED_TOKENS])
+    return trained.to_str()
+
+
+def _save_tokenizer(folder):
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "chat_template": CHATML,
+    }
+    (folder / "tokenizer.json").write_text(_tokenizer_json(), encoding="utf-8")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
+
+
+def write_gguf(model, path: Path, kind: str = "F16", *, shard_tensors: int = 0, edit=None) -> Path:
+    """Write a model from `build` as llama.cpp's converter would, and return the path of its first file.
+
+    Matrices get the type `kind`, which may be any that the gguf package encodes: F32, F16, BF16, Q8_0, Q4_0,
+    Q5_0, Q5_1 and a few more. `edit(writer)` may change the metadata. Unlike the converter's, the file keeps
+    Mistral's sliding window.
+    """
+    import gguf
+
+    config = model.config
+    architecture = "llama" if config.model_type == "mistral" else config.model_type
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
+    _add_hyperparameters(writer, config)
+    _add_tokenizer(writer, config.vocab_size)
+    if config.rope_parameters["rope_type"] == "llama3":
+        plain = config.rope_parameters["rope_theta"] ** -(
+            torch.arange(0, config.head_dim, 2) / config.head_dim
+        )
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    for name, tensor in model.named_parameters():
+        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
+        data = gguf.quantize(tensor.float().contiguous().numpy(), stored)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=stored)
+    if edit:
+        edit(writer)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(Path(path))[0]
+
+
+def _add_hyperparameters(writer, config):
+    import gguf
+
+    rope = config.rope_parameters
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if config.model_type == "mistral" and config.sliding_window:
+        writer.add_sliding_window(config.sliding_window)
+
+
+def _add_tokenizer(writer, size):
+    from gguf import TokenType
+
+    model = json.loads(_tokenizer_json())["model"]
+    groups = {
+        TokenType.NORMAL: sorted(model["vocab"], key=model["vocab"].get),
+        TokenType.CONTROL: CONTROL_TOKENS,
+        TokenType.USER_DEFINED: PLAIN_ADDED_TOKENS,
+    }
+    groups[TokenType.UNUSED] = [f"[PAD{index}]" for index in range(sum(map(len, groups.values())), size)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list([token for tokens in groups.values() for token in tokens])
+    writer.add_token_types([kind for kind, tokens in groups.items() for _ in tokens])
+    writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+    writer.add_eos_token_id(EOS_ID)
+    writer.add_chat_template(CHATML)
