@@ -30,6 +30,7 @@ class Backend(ABC):
     activation_dtype: torch.dtype = torch.float32
     asynchronous = False  # whether a recording returns before its work is done
     preferred_rows = 512  # the prompt chunk beyond which prefill gets no faster
+    warm_rows: tuple[int, ...] = (1,)  # step sizes that between them use every kernel
 
     # Memory
 
@@ -40,6 +41,18 @@ class Backend(ABC):
     def scratch_bytes(self, limits: Limits) -> int:
         """The memory that `reserve` keeps."""
         return 0
+
+    def runtime_bytes(self) -> int:
+        """Device memory that the driver and libraries take. Host memory is not counted here."""
+        return 0
+
+    def device_capacity(self) -> int | None:
+        """The device memory this process could hold in all, or None if the device is the host."""
+        return None
+
+    def device_usage(self) -> int | None:
+        """The device memory this process holds, as the driver sees it, or None if the device is the host."""
+        return None
 
     @abstractmethod
     def reserve(self, limits: Limits) -> None:
@@ -106,7 +119,9 @@ class Backend(ABC):
         """`out` = `silu(norm(x) @ gate.T) * (norm(x) @ up.T)`, from float32 to `activation_dtype`."""
 
     @abstractmethod
-    def attention(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+    ) -> None:
         """Norm and rotate, store the new keys and values in one layer's `cache`, and attend causally.
 
         A row of `qkv` holds all query heads, then key heads, then value heads; it may be overwritten.
@@ -124,7 +139,7 @@ class Backend(ABC):
         """Pick a token for each used output into int32 `out`, and note it in the output's slot.
 
         `logits`, float32 `[outputs, vocabulary]`, may be overwritten. Token t of output o is allowed when
-        bit t % 32 of `masks[o, t // 32]` is set. `masks` and `out` come from `allocate_shared`.
+        bit t % 32 of `masks[o, t // 32]` is set. `masks` comes from `allocate_shared`.
         """
 
     @abstractmethod

@@ -96,3 +96,4 @@ class Limits:
     heads: int
     head_size: int
     vocabulary: int
+    weight_bytes: int = 0  # `matrix_bytes` summed over the matrices that will be loaded

@@ -61,7 +61,9 @@ class ReferenceBackend(Backend):
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
         self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm)))
 
-    def attention(self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+    ) -> None:
         self._calls.append(partial(ops.attention, qkv, spec, cache, step, out))
 
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:

@@ -35,7 +35,9 @@ def gumbel_noise(seed: int, position: int, vocabulary: int) -> Tensor:
 def adjust(logits: Tensor, settings: list[float], bias: Tensor, counts: Tensor) -> Tensor:
     logits = logits + bias
     repetition, generated = settings[Setting.REPETITION], counts // 2
-    logits = torch.where(counts > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+    logits = torch.where(
+        counts > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits
+    )
     return logits - settings[Setting.PRESENCE] * (generated > 0) - settings[Setting.FREQUENCY] * generated
 
 

@@ -1,0 +1,116 @@
+"""The caller's side of a request: its text as it arrives, and its figures."""
+
+from collections.abc import Callable
+
+from sluice.engine.request import Request
+from sluice.text import Tokenizer
+
+
+class Generation:
+    """An answer being generated. Iterate over it for pieces of text; dropping it cancels it."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, owner: object) -> None:
+        self._request = request
+        self._owner = owner  # keeps the engine alive
+        self._stream = tokenizer.stream(request.prompt)
+        self._pieces: list[str] = []  # one for each token decoded so far, then one for the end
+        self._yielded = 0
+        self._ended = False
+
+    def __iter__(self) -> "Generation":
+        return self
+
+    def __next__(self) -> str:
+        while True:
+            self._decode()
+            while self._yielded < len(self._pieces):
+                self._yielded += 1
+                if piece := self._pieces[self._yielded - 1]:
+                    return piece
+            if self._ended:
+                self._raise_error()
+                raise StopIteration
+            self._receive()
+
+    def __del__(self) -> None:
+        self._request.cancelled = True
+
+    def cancel(self) -> None:
+        """Stop after the step under way. What was generated so far is kept."""
+        self._request.cancelled = True
+
+    def wait(self) -> None:
+        """Block until the answer is complete."""
+        while not self._ended:
+            self._receive()
+        self._raise_error()
+
+    @property
+    def text(self) -> str:
+        self._decode()
+        return "".join(self._pieces)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The generated tokens, without the one that stopped the answer."""
+        return list(self._request.generated)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self._request.prompt)
+
+    @property
+    def cached_tokens(self) -> int:
+        """Prompt tokens that were not recomputed."""
+        return self._request.cached_tokens
+
+    @property
+    def finish_reason(self) -> str | None:
+        """One of stop, length and cancelled, or None while the answer is being generated."""
+        return self._request.finish_reason
+
+    @property
+    def submitted_at(self) -> float:
+        """A `time.perf_counter` value, as `token_times` are."""
+        return self._request.submitted_at
+
+    @property
+    def token_times(self) -> list[float]:
+        return list(self._request.token_times)
+
+    @property
+    def ttft_s(self) -> float | None:
+        first = self._request.first_sampled_at
+        return None if first is None else first - self.submitted_at
+
+    @property
+    def decode_tok_s(self) -> float | None:
+        times = self._request.token_times
+        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+
+    def _finish(self, callback: Callable[[str], object] | None) -> str:
+        """Pass each piece to `callback` and return the whole text. An interruption cancels."""
+        try:
+            for piece in self:
+                if callback is not None:
+                    callback(piece)
+        finally:
+            self.cancel()
+        return self.text
+
+    def _receive(self) -> None:
+        # The queue only wakes this thread. Tokens are read from the request, so an interruption loses none.
+        if self._request.finish_reason is None:
+            self._request.events.get()
+        self._ended = self._request.finish_reason is not None
+
+    def _decode(self) -> None:
+        generated = self._request.generated
+        while len(self._pieces) < len(generated):
+            self._pieces.append(self._stream.push(generated[len(self._pieces)]))
+        if self._ended and len(self._pieces) == len(generated):
+            self._pieces.append(self._stream.flush())
+
+    def _raise_error(self) -> None:
+        if self._request.error is not None:
+            raise self._request.error

@@ -1,0 +1,58 @@
+"""Everything that exists while one model is loaded, put together in the order the plan requires."""
+
+import os
+from contextlib import ExitStack, closing
+
+import torch
+
+from sluice.checkpoint import open_checkpoint
+from sluice.engine.loop import Loop
+from sluice.engine.plan import make_plan
+from sluice.engine.request import Request
+from sluice.engine.runner import Runner
+from sluice.engine.scheduler import Scheduler
+from sluice.engine.settings import Settings, create_backend
+from sluice.errors import CapacityError
+from sluice.layers.parameters import Parameters
+from sluice.models import build_model
+from sluice.progress import progress
+from sluice.sampling.slots import allocate_sampler, configure_slot
+from sluice.state.kv import KvCache, pages_for
+from sluice.text import load_text
+
+
+class LoadedModel:
+    def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
+        with (
+            closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
+            ExitStack() as cleanup,
+            torch.inference_mode(False),  # the loop's thread could not write to inference tensors
+        ):
+            config = checkpoint.config
+            backend = self.backend = cleanup.enter_context(closing(create_backend(settings)))
+            plan = self.plan = make_plan(checkpoint, backend, settings)
+            self.tokenizer, self.template = load_text(checkpoint)
+            self.stated_sampling = dict(checkpoint.sampling)
+            try:
+                backend.reserve(plan.limits)
+                with progress(f"Loading {checkpoint.name}", plan.limits.weight_bytes) as advance:
+                    parameters = Parameters(checkpoint, backend, advance)
+                    decoder = build_model(parameters, config, plan.context)
+                pages = pages_for(plan.cache_tokens)
+                storage = backend.allocate_cache(config.layers, pages, config.kv_heads, config.head_size)
+                sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
+                runner = Runner(backend, decoder, plan.limits, parameters.activation_widths, storage, sampler)
+            except (MemoryError, torch.OutOfMemoryError) as error:
+                raise CapacityError(
+                    f"memory ran out while loading {checkpoint.name}; close other programs or lower --context"
+                ) from error
+            cleanup.callback(runner.close)
+            runner.warm_up()
+
+            def admit(request: Request, slot: int) -> None:
+                configure_slot(sampler, slot, request.sampling, request.prompt, request.generated)
+
+            scheduler = Scheduler(KvCache(storage), plan.max_batch, plan.chunk_tokens, admit)
+            self.loop = Loop(scheduler, runner, config.vocabulary, overlap=backend.asynchronous)
+            cleanup.callback(self.loop.close)
+            self.close = cleanup.pop_all().close

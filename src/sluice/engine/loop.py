@@ -1,0 +1,177 @@
+"""The one generation loop, on a thread of its own: schedule a step, launch it, hand out its tokens.
+
+On an asynchronous back end, step n+1 is launched before the tokens of step n are read. It takes them from
+the device, so the device never waits for Python; the price is one unused step when a sequence stops.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import TypeVar
+
+import numpy as np
+
+from sluice.engine.handoff import TIMEOUT_SECONDS
+from sluice.engine.request import Request
+from sluice.engine.runner import Launch, Runner
+from sluice.engine.scheduler import Assignment, Scheduler
+from sluice.errors import DeviceError, InputError, ModelError, SluiceError
+from sluice.kernels.backend import NO_TOKEN
+from sluice.kernels.step import Step
+from sluice.sampling.masks import ALLOW_ALL, pack_mask
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class _Flight:
+    launch: Launch
+    sampling: list[Request]  # in the order of `launch.tokens`
+
+
+class Loop:
+    def __init__(self, scheduler: Scheduler, runner: Runner, vocabulary: int, *, overlap: bool) -> None:
+        self._scheduler, self._runner = scheduler, runner
+        self._vocabulary, self._overlap = vocabulary, overlap
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock = threading.Lock()  # nothing enters the inbox once `_stopped` is set
+        self._stopped: SluiceError | None = None
+        self._flight: _Flight | None = None
+        self._thread = threading.Thread(target=self._run, name="sluice-loop", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._post(lambda: self._scheduler.waiting.extend(requests))
+
+    def call(self, function: Callable[[Runner], Result]) -> Result:
+        """Run `function` on the loop's thread, between two steps."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(self._runner))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._post(run)
+        return future.result()
+
+    def close(self) -> None:
+        """End every unfinished request with an error, and wait for the thread."""
+        self._stop(InputError("the engine is closed; load a model first"))
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _post(self, message: Callable[[], None]) -> None:
+        with self._lock:
+            if self._stopped is not None:
+                raise self._stopped
+            self._inbox.put(message)
+
+    def _stop(self, cause: SluiceError) -> None:
+        with self._lock:
+            self._stopped = self._stopped or cause
+            self._inbox.put(lambda: None)
+
+    def _run(self) -> None:
+        try:
+            while self._stopped is None:
+                if self._scheduler.idle and self._flight is None:
+                    self._inbox.get()()
+                self._read_inbox()
+                self._advance()
+            if self._flight is not None:
+                self._flight.launch.wait()
+        except Exception as error:
+            failure = DeviceError(
+                f"the engine failed ({type(error).__name__}: {error}); load the model again"
+            )
+            failure.__cause__ = error
+            self._stop(error if isinstance(error, SluiceError) else failure)
+        self._read_inbox()
+        for request in [*self._scheduler.running, *self._scheduler.waiting]:
+            request.error = self._stopped
+            request.end("cancelled")
+
+    def _read_inbox(self) -> None:
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _advance(self) -> None:
+        previous = self._flight
+        assignments = self._scheduler.schedule(step_in_flight=previous is not None)
+        self._flight = self._launch(assignments, previous) if assignments else None
+        if not self._overlap:
+            previous, self._flight = self._flight, None
+        if previous is not None:
+            self._land(previous)
+
+    def _launch(self, assignments: list[Assignment], previous: _Flight | None) -> _Flight:
+        sampling = [request for request, span in assignments if span.slot is not None]
+        filtered = any(request.token_filter for request in sampling)
+        launch = self._runner.launch(
+            Step(tuple(span for _, span in assignments)),
+            self._mask_job(sampling, previous) if filtered else None,
+            timed=any(request.timed for request in sampling),
+        )
+        first_row = 0
+        for request, span in assignments:
+            if request.max_tokens == 0:
+                request.hidden.append(self._runner.read_hidden(first_row, len(span.tokens)))
+                if request.kv.length == request.length:
+                    self._scheduler.finish(request, "length")
+            first_row += len(span.tokens)
+        return _Flight(launch, sampling)
+
+    def _mask_job(self, sampling: list[Request], previous: _Flight | None) -> Callable[[np.ndarray], None]:
+        histories = {request: list(request.generated) for request in sampling if request.token_filter}
+
+        def fill(masks: np.ndarray) -> None:
+            masks[: len(sampling)] = ALLOW_ALL
+            for request, history in histories.items():
+                if previous is not None and request in previous.sampling:
+                    history.append(int(previous.launch.tokens[previous.sampling.index(request)]))
+                    if history[-1] == NO_TOKEN or history[-1] in request.stop_ids:
+                        continue
+                try:
+                    assert request.token_filter is not None
+                    if (allowed := request.token_filter(history)) is not None:
+                        masks[sampling.index(request)] = pack_mask(allowed, self._vocabulary)
+                except BaseException as error:
+                    request.error = error
+
+        return fill
+
+    def _land(self, flight: _Flight) -> None:
+        flight.launch.wait()
+        now, timed_out = time.perf_counter(), self._runner.handoff.take_timeout()
+        for request, token in zip(flight.sampling, flight.launch.tokens.tolist(), strict=False):
+            if request.finish_reason is not None:
+                continue
+            request.unseen -= 1
+            request.first_sampled_at = request.first_sampled_at or now
+            if request.timed:
+                request.stage_seconds.append(flight.launch.stage_seconds)
+            if timed_out and request.token_filter:
+                request.error = InputError(f"token_filter took over {TIMEOUT_SECONDS:g} s; make it quicker")
+            elif token == NO_TOKEN:
+                request.error = ModelError(
+                    "no token has a finite logit; the weights are damaged (download them again) "
+                    "or every token is banned"
+                )
+            self._deliver(request, token, now)
+
+    def _deliver(self, request: Request, token: int, now: float) -> None:
+        if request.error is not None:
+            self._scheduler.finish(request, "cancelled")
+        elif token in request.stop_ids:
+            self._scheduler.finish(request, "stop")
+        else:
+            request.generated.append(token)
+            request.token_times.append(now)
+            request.events.put(token)
+            if len(request.generated) == request.max_tokens:
+                self._scheduler.finish(request, "length")

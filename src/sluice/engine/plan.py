@@ -1,0 +1,157 @@
+"""One plan for all the memory a model will use, made before any of it is allocated."""
+
+import os
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.engine.hardware import available_ram, resident_ram
+from sluice.engine.runner import runner_bytes
+from sluice.engine.settings import MIB, Settings, check_settings, create_backend
+from sluice.errors import CapacityError, InputError
+from sluice.kernels.backend import Backend
+from sluice.kernels.operands import Limits
+from sluice.kernels.step import PAGE_TOKENS
+from sluice.layers.parameters import Parameters
+from sluice.models import build_model
+from sluice.sampling.slots import sampler_bytes
+from sluice.state.kv import pages_for
+
+DEFAULT_CONTEXT = 8192
+MIN_CHUNK_TOKENS = 64
+MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_batch
+KV_ELEMENT_BYTES = 2
+
+# What the process grows by after planning, besides the parts: the tokenizer, staging buffers and Python.
+HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """`parts` and `budget` are bytes of the device's memory: VRAM on cuda, RAM on cpu."""
+
+    model: str
+    device: str
+    context: int
+    cache_tokens: int
+    max_batch: int
+    parts: dict[str, int]
+    budget: int
+    limits: Limits
+
+    @property
+    def chunk_tokens(self) -> int:
+        return self.limits.rows
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+
+def plan_model(model: str | os.PathLike[str], **choices: Any) -> MemoryPlan:
+    """The plan that `Engine(model, **choices)` would follow. No weights are read."""
+    settings = check_settings(**choices)
+    with (
+        closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
+        closing(create_backend(settings)) as backend,
+    ):
+        return make_plan(checkpoint, backend, settings)
+
+
+def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> MemoryPlan:
+    """The plan with the longest prompt chunk that fits."""
+    config = checkpoint.config
+    context, cache_tokens = _choose_context(checkpoint, settings)
+    survey = Parameters(checkpoint, backend)
+    build_model(survey, config, context)
+
+    host_bytes = resident_ram() + HOST_GROWTH_BYTES[settings.device]
+    host_capacity = resident_ram() + available_ram()
+    device_capacity = backend.device_capacity()
+    if device_capacity is None:
+        memory, runtime = _Memory("RAM", host_capacity, settings.ram), host_bytes
+    else:
+        _Memory("RAM", host_capacity, settings.ram).check(checkpoint, host_bytes, "")
+        memory, runtime = _Memory("VRAM", device_capacity, settings.vram), backend.runtime_bytes()
+
+    outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch))
+    fewest_rows = max(MIN_CHUNK_TOKENS, outputs)
+    limits = Limits(
+        rows=max(fewest_rows, min(backend.preferred_rows, cache_tokens)),
+        outputs=outputs,
+        context=context,
+        width=survey.widest,
+        matrix_elements=survey.largest_product,
+        heads=config.heads,
+        head_size=config.head_size,
+        vocabulary=config.vocabulary,
+        weight_bytes=survey.matrix_bytes,
+    )
+    token_bytes = config.layers * 2 * config.kv_heads * config.head_size * KV_ELEMENT_BYTES
+    while True:
+        parts = {
+            "weights": survey.matrix_bytes + survey.float_bytes,
+            "KV cache": cache_tokens * token_bytes,
+            "activations": runner_bytes(backend, limits, config.hidden_size, survey.activation_widths),
+            "scratch": backend.scratch_bytes(limits),
+            "sampler": sampler_bytes(settings.max_batch, config.vocabulary),
+            "runtime": runtime,
+        }
+        if sum(parts.values()) <= memory.budget or limits.rows == fewest_rows:
+            break
+        limits = replace(limits, rows=max(fewest_rows, limits.rows // 2))
+
+    remedy = (
+        f", lower --context from {context} ({_mib(parts['KV cache'])} MiB), or use a smaller quantization"
+    )
+    memory.check(checkpoint, sum(parts.values()), remedy)
+    return MemoryPlan(
+        checkpoint.name,
+        settings.device,
+        context,
+        cache_tokens,
+        settings.max_batch,
+        parts,
+        memory.budget,
+        limits,
+    )
+
+
+def _choose_context(checkpoint: Checkpoint, settings: Settings) -> tuple[int, int]:
+    """The longest sequence, and the tokens in the KV pool that all sequences share."""
+    longest = checkpoint.config.max_context
+    context = settings.context or min(DEFAULT_CONTEXT, longest, settings.cache_tokens or longest)
+    if context > longest:
+        raise InputError(f"context is {context}, but {checkpoint.name} allows {longest}; give that or less")
+    cache_tokens = settings.cache_tokens or context
+    if cache_tokens < context:
+        raise InputError(f"cache_tokens is {cache_tokens}; give at least the context, {context}")
+    return context, pages_for(cache_tokens) * PAGE_TOKENS
+
+
+def _mib(size: int) -> int:
+    return -(-size // MIB)
+
+
+@dataclass(frozen=True)
+class _Memory:
+    name: str
+    capacity: int
+    limit: int | None
+
+    @property
+    def budget(self) -> int:
+        return min(self.capacity, self.limit or self.capacity)
+
+    def check(self, checkpoint: Checkpoint, needed: int, other_remedies: str) -> None:
+        if needed <= self.budget:
+            return
+        flag = f"--{self.name.lower()}"
+        if needed > self.capacity:
+            shortage = f"only {self.capacity // MIB} MiB are free; close other programs"
+        else:
+            shortage = f"{flag} allows {self.budget // MIB}; raise {flag} to {_mib(needed)}"
+        raise CapacityError(
+            f"{checkpoint.name} needs {_mib(needed)} MiB of {self.name}, but {shortage}{other_remedies}"
+        )

@@ -1,0 +1,59 @@
+"""One sequence's passage through the engine, shared by the caller's thread and the loop's."""
+
+import time
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Literal
+
+from torch import Tensor
+
+from sluice.sampling.masks import TokenFilter
+from sluice.sampling.options import Sampling
+from sluice.state.kv import KvSequence
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(eq=False)
+class Request:
+    """With `max_tokens` 0 nothing is sampled, and the prompt's final hidden states are collected instead."""
+
+    prompt: list[int]
+    sampling: Sampling
+    max_tokens: int
+    stop_ids: frozenset[int] = frozenset()
+    reuse_prefix: bool = True
+    token_filter: TokenFilter | None = None
+    timed: bool = False
+
+    # Written by the caller.
+    cancelled: bool = False
+    submitted_at: float = field(default_factory=time.perf_counter)
+
+    # Written by the loop. `events` gets each generated token, then None.
+    events: SimpleQueue[int | None] = field(default_factory=SimpleQueue)
+    generated: list[int] = field(default_factory=list)
+    token_times: list[float] = field(default_factory=list)
+    first_sampled_at: float | None = None
+    cached_tokens: int = 0
+    hidden: list[Tensor] = field(default_factory=list)
+    stage_seconds: list[list[tuple[str, float]]] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    error: BaseException | None = None
+
+    # The scheduler's own.
+    kv: KvSequence = field(default_factory=KvSequence)
+    slot: int | None = None
+    unseen: int = 0  # tokens that a launched step will sample, and the host has not read yet
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.generated
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
+    def end(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+        self.events.put(None)

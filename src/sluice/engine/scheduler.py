@@ -1,0 +1,118 @@
+"""Decides which tokens each step holds. It touches no tensor.
+
+Every running request that is decoding gets its token first, and prompt chunks fill the rest of the step.
+When pages run out, cached prefixes go first; then the youngest request waits and is recomputed later.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from sluice.engine.request import FinishReason, Request
+from sluice.kernels.step import Span, sampled_token
+from sluice.state.kv import KvCache, KvSequence, pages_for
+from sluice.state.prefixes import PrefixIndex
+
+Assignment = tuple[Request, Span]
+
+
+class Scheduler:
+    def __init__(
+        self, cache: KvCache, slots: int, chunk_tokens: int, on_admit: Callable[[Request, int], None]
+    ) -> None:
+        """`on_admit` is told each request that takes a slot, and the slot."""
+        self._cache, self._chunk_tokens, self._on_admit = cache, chunk_tokens, on_admit
+        self._prefixes = PrefixIndex(cache)
+        self._free_slots = list(reversed(range(slots)))
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not self.running
+
+    def schedule(self, *, step_in_flight: bool) -> list[Assignment]:
+        """The next step's spans, already committed: a chain is always accepted whole."""
+        for request in [*self.running, *self.waiting]:
+            if request.cancelled:
+                self.finish(request, "cancelled")
+        ready = [request for request in self.running if self._can_advance(request)]
+        while self.running and not ready and not step_in_flight:
+            self._preempt(self.running[-1])
+            ready = [request for request in self.running if self._can_advance(request)]
+        while self.waiting and self._admit(self.waiting[0]):
+            ready.append(self.waiting.popleft())
+
+        assignments, room = [], self._chunk_tokens
+        for request in sorted(ready, key=lambda request: self._outstanding(request) > 1):
+            if room:
+                span = self._take_span(request, room)
+                assignments.append((request, span))
+                room -= len(span.tokens)
+        return assignments
+
+    def finish(self, request: Request, reason: FinishReason) -> None:
+        if request.slot is None:
+            self.waiting.remove(request)
+        else:
+            self._vacate(request)
+        request.end(reason)
+
+    @staticmethod
+    def _outstanding(request: Request) -> int:
+        return request.length + request.unseen - request.kv.length
+
+    def _can_advance(self, request: Request) -> bool:
+        if request.unseen and len(request.generated) + request.unseen >= request.max_tokens:
+            return False
+        outstanding = self._outstanding(request)
+        return outstanding > 0 and self._reserve(request.kv, outstanding)
+
+    def _reserve(self, sequence: KvSequence, count: int) -> bool:
+        while not self._cache.reserve(sequence, count):
+            if not self._prefixes.evict():
+                return False
+        return True
+
+    def _admit(self, request: Request) -> bool:
+        if not self._free_slots:
+            return False
+        # The last token is always run: its logits are what the next one is drawn from.
+        kv = self._prefixes.resume(request.tokens[:-1]) if request.reuse_prefix else KvSequence()
+        if not self._reserve(kv, request.length - kv.length):
+            self._cache.release(kv)
+            return False
+        if not request.generated:
+            request.cached_tokens = kv.length
+        request.kv, request.slot = kv, self._free_slots.pop()
+        self.running.append(request)
+        self._on_admit(request, request.slot)
+        return True
+
+    def _preempt(self, request: Request) -> None:
+        self._vacate(request)
+        self.waiting.appendleft(request)
+
+    def _vacate(self, request: Request) -> None:
+        assert request.slot is not None
+        if request.reuse_prefix and request.error is None:
+            self._prefixes.publish(request.tokens, request.kv)
+        self._cache.release(request.kv)
+        self._free_slots.append(request.slot)
+        self.running.remove(request)
+        request.kv, request.slot = KvSequence(), None
+
+    def _take_span(self, request: Request, room: int) -> Span:
+        assert request.slot is not None
+        past, outstanding = request.kv.length, self._outstanding(request)
+        count = min(outstanding, room)
+        if request.unseen:
+            tokens = [sampled_token(request.slot)]
+        elif past >= len(request.prompt):
+            tokens = request.generated[past - len(request.prompt) :][:count]
+        else:
+            tokens = request.tokens[past : past + count]
+        samples = count == outstanding and request.max_tokens > 0
+        request.unseen += samples
+        self._cache.commit(request.kv, range(count))
+        pages = request.kv.pages[: pages_for(past + count)]
+        return Span(tokens, past, pages, request.slot if samples else None)

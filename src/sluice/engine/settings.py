@@ -1,0 +1,92 @@
+"""The choices a user makes when loading a model, checked, and the back end they lead to."""
+
+import math
+import re
+from dataclasses import dataclass
+
+import torch
+
+from sluice.arguments import whole_number
+from sluice.engine.hardware import default_threads
+from sluice.errors import DeviceError, InputError
+from sluice.kernels.backend import Backend
+
+DEFAULT_MAX_BATCH = 32
+MAX_BATCH = 256
+MAX_THREADS = 1024
+MIB = 1 << 20
+_UNITS = {"": MIB, "k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
+
+
+def parse_size(name: str, size: float | str | None) -> int | None:
+    """Bytes, from MiB or from a number with a unit. Units are binary however they are spelled."""
+    if size is None:
+        return None
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(?:i?b)?)?", str(size).strip().lower())
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise InputError(f"{name} is {size!r}; give a size such as 8000 (MiB) or 8G")
+    return math.ceil(float(match[1]) * _UNITS[match[2] or ""])
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None leaves a choice to the plan. Sizes are in bytes."""
+
+    quant: str | None
+    context: int | None
+    device: str
+    threads: int
+    vram: int | None
+    ram: int | None
+    cache_tokens: int | None
+    max_batch: int
+
+
+def check_settings(
+    *,
+    quant: str | None = None,
+    context: int | None = None,
+    device: str | None = None,
+    threads: int | None = None,
+    vram: float | str | None = None,
+    ram: float | str | None = None,
+    cache_tokens: int | None = None,
+    max_batch: int | None = None,
+) -> Settings:
+    return Settings(
+        quant=quant,
+        context=None if context is None else whole_number("context", context, 2),
+        device=_choose_device(device),
+        threads=default_threads() if threads is None else whole_number("threads", threads, 1, MAX_THREADS),
+        vram=parse_size("vram", vram),
+        ram=parse_size("ram", ram),
+        cache_tokens=None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 2),
+        max_batch=whole_number(
+            "max_batch", DEFAULT_MAX_BATCH if max_batch is None else max_batch, 1, MAX_BATCH
+        ),
+    )
+
+
+def _choose_device(device: str | None) -> str:
+    if device is None:
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    name = str(device).strip().lower()
+    if name not in ("cpu", "cuda"):
+        raise InputError(f"device is {device!r}; use cpu or cuda (CUDA_VISIBLE_DEVICES picks the card)")
+    if name == "cuda" and not torch.cuda.is_available():
+        cause = "no usable NVIDIA card was found" if torch.version.cuda else "this PyTorch is a CPU build"
+        raise DeviceError(
+            f"device is cuda, but {cause}; use --device cpu, or install a driver and CUDA PyTorch"
+        )
+    return name
+
+
+def create_backend(settings: Settings) -> Backend:
+    if settings.device == "cuda":
+        from sluice.kernels.cuda.backend import CudaBackend
+        from sluice.kernels.cuda.driver import Driver
+
+        return CudaBackend(Driver())
+    from sluice.kernels.cpu.backend import CpuBackend
+
+    return CpuBackend(settings.threads)

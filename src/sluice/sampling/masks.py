@@ -1,0 +1,25 @@
+"""Sets of allowed tokens as the bit masks that the sampler reads."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from sluice.errors import InputError
+
+TokenFilter = Callable[[list[int]], Iterable[int] | None]
+"""From the ids generated so far to the ids that may come next, or None for any."""
+
+ALLOW_ALL = -1
+
+
+def mask_words(vocabulary: int) -> int:
+    return -(-vocabulary // 32)
+
+
+def pack_mask(allowed: Iterable[int], vocabulary: int) -> np.ndarray:
+    ids = np.fromiter(allowed, dtype=np.int64)
+    if not len(ids) or ids.min() < 0 or ids.max() >= vocabulary:
+        raise InputError(f"token_filter must return one or more ids from 0 to {vocabulary - 1}, or None")
+    bits = np.zeros(mask_words(vocabulary) * 32, dtype=bool)
+    bits[ids] = True
+    return np.packbits(bits, bitorder="little").view("<i4")

@@ -1,0 +1,97 @@
+"""The paged KV cache, changed only by transactions: reserve, commit, snapshot, restore and release."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from sluice.kernels.step import PAGE_TOKENS
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass
+class KvSequence:
+    """`length` committed tokens. Pages beyond them are reserved, and a step may write there."""
+
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+
+
+@dataclass(frozen=True)
+class KvSnapshot:
+    pages: tuple[int, ...]
+    length: int
+
+
+class KvCache:
+    """Pages are shared by counting references, and a shared page is copied before it is written."""
+
+    def __init__(self, storage: Tensor) -> None:
+        """`storage` comes from `Backend.allocate_cache`."""
+        self.storage = storage
+        self._references = [0] * storage.shape[1]
+        self._free = list(range(storage.shape[1]))  # a heap: low pages first keeps the rest untouched
+
+    @property
+    def used_pages(self) -> int:
+        return len(self._references) - len(self._free)
+
+    def reserve(self, sequence: KvSequence, count: int) -> bool:
+        """Make `count` tokens after the committed ones writable, or change nothing and return False."""
+        last, offset = divmod(sequence.length, PAGE_TOKENS)
+        shared = offset > 0 and self._references[sequence.pages[last]] > 1
+        missing = max(0, pages_for(sequence.length + count) - len(sequence.pages))
+        if missing + shared > len(self._free):
+            return False
+        if shared:
+            original, copy = sequence.pages[last], self._take()
+            for layer in self.storage:
+                layer[copy].copy_(layer[original])
+            self._drop(original)
+            sequence.pages[last] = copy
+        sequence.pages += [self._take() for _ in range(missing)]
+        return True
+
+    def commit(self, sequence: KvSequence, path: Sequence[int]) -> None:
+        """Keep the tokens at the rising indices `path` of the span last written, and forget the others."""
+        if path and path[-1] != len(path) - 1:
+            for kept, written in enumerate(path):
+                if kept != written:
+                    self._cell(sequence, kept).copy_(self._cell(sequence, written))
+        sequence.length += len(path)
+
+    def snapshot(self, sequence: KvSequence, length: int) -> KvSnapshot:
+        """Hold on to the first `length` committed tokens."""
+        return KvSnapshot(tuple(self._share(sequence.pages, length)), length)
+
+    def restore(self, snapshot: KvSnapshot, length: int) -> KvSequence:
+        """A new sequence that continues from the snapshot's first `length` tokens."""
+        return KvSequence(self._share(snapshot.pages, length), length)
+
+    def release(self, holder: KvSequence | KvSnapshot) -> None:
+        for page in holder.pages:
+            self._drop(page)
+
+    def _cell(self, sequence: KvSequence, index: int) -> Tensor:
+        page, offset = divmod(sequence.length + index, PAGE_TOKENS)
+        return self.storage[:, sequence.pages[page], :, :, offset]
+
+    def _share(self, pages: Sequence[int], length: int) -> list[int]:
+        shared = list(pages[: pages_for(length)])
+        for page in shared:
+            self._references[page] += 1
+        return shared
+
+    def _take(self) -> int:
+        page = heapq.heappop(self._free)
+        self._references[page] = 1
+        return page
+
+    def _drop(self, page: int) -> None:
+        self._references[page] -= 1
+        if self._references[page] == 0:
+            heapq.heappush(self._free, page)

@@ -1,0 +1,37 @@
+"""Every fast back end by name, each skipped with a reason where it cannot run."""
+
+import pytest
+import torch
+
+CPU = ["cpu-avx512", "cpu-avx2", "cpu-portable"]
+GPU = ["cuda", "cuda-turing"]
+EMULATED = ["emulated", "emulated-turing"]
+ALL = CPU + GPU + EMULATED
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+
+
+def create(name):
+    if name == "reference":
+        from sluice.kernels.reference.backend import ReferenceBackend
+
+        return ReferenceBackend()
+    if name in CPU:
+        from sluice.kernels.cpu.backend import CpuBackend, supported_isas
+
+        isa = name.removeprefix("cpu-")
+        if isa not in supported_isas():
+            pytest.skip(f"this processor lacks {isa}")
+        return CpuBackend(3, isa)
+
+    from sluice.kernels.cuda.backend import CudaBackend
+
+    if name in EMULATED:
+        from cuda_emulator import EmulatedDriver
+
+        return CudaBackend(EmulatedDriver(75 if name.endswith("turing") else 90))
+    if not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    from sluice.kernels.cuda.driver import Driver
+
+    return CudaBackend(Driver("compute_75" if name.endswith("turing") else None))

@@ -1,0 +1,345 @@
+"""Every op of every back end against the reference."""
+
+import dataclasses
+import threading
+import time
+from contextlib import closing
+
+import backends
+import pytest
+import torch
+
+from sluice.kernels.backend import NO_TOKEN
+from sluice.kernels.operands import AttentionSpec, Flag, Limits, Norm, SamplerState, Setting
+from sluice.kernels.step import PAGE_TOKENS, Span, Step, StepLayout, sampled_token
+from sluice.quant.formats import FORMATS
+from sluice.quant.weight import Weight
+
+LIMITS = Limits(
+    rows=256,
+    outputs=32,
+    context=4096,
+    width=4096,
+    matrix_elements=1 << 19,
+    heads=16,
+    head_size=256,
+    vocabulary=150_000,
+    weight_bytes=32 << 20,
+)
+PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+HALF_FIELDS = {"Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
+
+
+@pytest.fixture(params=backends.ALL)
+def backend(request):
+    torch.manual_seed(0)
+    with closing(backends.create(request.param)) as created:
+        created.reserve(LIMITS)
+        yield created
+
+
+def random_weight(name, rows, columns):
+    format = FORMATS[name]
+    if name in PLAIN:
+        return Weight.from_blocks(format, (torch.randn(rows, columns) / 16).to(PLAIN[name]).view(torch.uint8))
+    blocks = torch.randint(
+        0, 256, (rows * columns // format.block_size, format.block_bytes), dtype=torch.uint8
+    )
+    for offset in HALF_FIELDS.get(name, (0,)):
+        scale = torch.randn(len(blocks), 1) * (1e-2 if format.block_size == 32 else 2e-4)
+        blocks[:, offset : offset + 2] = scale.half().view(torch.uint8)
+    return Weight.from_blocks(format, blocks.view(rows, -1))
+
+
+def on_both(backend, scenario):
+    """What `scenario(ops)` gives on the back end, and on the reference, from the same random numbers."""
+    results, state = [], torch.get_rng_state()
+    for ops in (backend, backends.create("reference")):
+        torch.set_rng_state(state)
+        results.append(scenario(ops))
+    return results
+
+
+def run(ops, calls):
+    ops.record(calls)()
+    ops.fence()()
+
+
+def activations(ops, *shape):
+    return torch.randn(shape).half().to(ops.device, ops.activation_dtype)
+
+
+def poisoned(ops, *shape, dtype=None):
+    return torch.full(shape, torch.nan, dtype=dtype or ops.activation_dtype, device=ops.device)
+
+
+def random_norm(ops, size):
+    return Norm((1 + torch.randn(size) / 4).to(ops.device), 1e-5)
+
+
+def upload(ops, *spans):
+    step, layout = Step(spans), StepLayout(LIMITS.rows, LIMITS.outputs, LIMITS.context // PAGE_TOKENS)
+    flat, rows = layout.allocate(torch.device("cpu")), ops.bucket(step.rows)
+    layout.write(step, flat.numpy(), rows)
+    return layout.views(flat.to(ops.device), rows, ops.bucket(step.outputs))
+
+
+def assert_rows_close(got, want, tolerance):
+    got, want = got.float().cpu(), want.float().cpu()
+    error = (got - want).norm(dim=-1) / want.norm(dim=-1)
+    assert error.max() < tolerance, f"row errors up to {error.max():.2g}"
+    assert (got - want).abs().max() < 3 * tolerance * want.abs().max()
+
+
+def product_tolerance(backend, *names):
+    """The CPU rounds activations to 8 bits for quantized weights; CUDA rounds both operands to 16."""
+    return 0.02 if backend.activation_dtype == torch.float32 and set(names) - set(PLAIN) else 0.003
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("tokens", [1, 3, 13, 32, 75])
+def test_linear_of_each_format(backend, name, tokens):
+    columns = {1: 520, 32: 608, 256: 768}[FORMATS[name].block_size]
+
+    def scenario(ops):
+        matrix = ops.load_matrix(random_weight(name, 83, columns))
+        x, out = activations(ops, tokens, columns), poisoned(ops, tokens, 83, dtype=torch.float32)
+        run(ops, lambda: ops.linear(x, [matrix], out))
+        return out
+
+    assert_rows_close(*on_both(backend, scenario), product_tolerance(backend, name))
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 16, 40])
+def test_linear_joins_formats_with_norm_and_bias(backend, tokens):
+    shapes = [("Q4_K", 96), ("F16", 32), ("Q6_K", 48)]
+
+    def scenario(ops):
+        matrices = [ops.load_matrix(random_weight(name, rows, 512)) for name, rows in shapes]
+        x = torch.randn(tokens, 512).mul(1e5).to(ops.device)  # a residual stream can exceed float16
+        norm, bias, out = random_norm(ops, 512), torch.randn(176).to(ops.device), poisoned(ops, tokens, 176)
+        run(ops, lambda: ops.linear(x, matrices, out, norm=norm, bias=bias))
+        return out
+
+    assert_rows_close(*on_both(backend, scenario), product_tolerance(backend, "Q4_K"))
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 150])
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear_accumulates_long_rows(backend, tokens, biased):
+    def scenario(ops):
+        matrix = ops.load_matrix(random_weight("Q4_K", 200, 3840))
+        x, out = activations(ops, tokens, 3840), torch.randn(tokens, 200).mul(4).to(ops.device)
+        bias = torch.randn(200).to(ops.device) if biased else None
+        run(ops, lambda: ops.linear(x, [matrix], out, bias=bias, accumulate=True))
+        return out
+
+    assert_rows_close(*on_both(backend, scenario), product_tolerance(backend, "Q4_K"))
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 32, 70])
+@pytest.mark.parametrize("names", [("Q4_K", "Q4_K"), ("Q8_0", "Q5_K"), ("BF16", "BF16")])
+def test_gated_linear(backend, tokens, names):
+    def scenario(ops):
+        gate, up = (ops.load_matrix(random_weight(name, 168, 256)) for name in names)
+        x, norm, out = (
+            torch.randn(tokens, 256).to(ops.device),
+            random_norm(ops, 256),
+            poisoned(ops, tokens, 168),
+        )
+        run(ops, lambda: ops.gated_linear(x, gate, up, out, norm=norm))
+        return out
+
+    assert_rows_close(*on_both(backend, scenario), 2 * product_tolerance(backend, *names))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_embed_and_gather(backend, name):
+    columns = 512 if FORMATS[name].block_size == 256 else 288
+
+    def scenario(ops):
+        table = ops.load_matrix(random_weight(name, 45, columns))
+        step = upload(ops, Span([44, 0, 17], 0, [0], slot=0), Span([sampled_token(2)], 5, [1], slot=2))
+        last = torch.tensor([1, 2, 30], dtype=torch.int32, device=ops.device)
+        hidden = poisoned(ops, len(step.rows), columns, dtype=torch.float32)
+        picked = poisoned(ops, len(step.outputs), columns, dtype=torch.float32)
+
+        def calls():
+            ops.embed(table, step, last, hidden)
+            ops.gather(hidden, step, picked)
+
+        run(ops, calls)
+        return torch.cat([hidden[:4], picked[:2]])
+
+    assert_rows_close(*on_both(backend, scenario), 0.002)
+
+
+TREE = [-1, 0, 0, 1, 2, 2, 5, -1, 7]
+ATTENTION_CASES = {
+    # heads, kv heads, head size, rotary pairs, head norms, window, spans as (past, count or parents)
+    "first token": (4, 4, 64, 32, False, 0, [(0, 1)]),
+    "decode": (8, 2, 128, 64, False, 0, [(130, 1)]),
+    "deep decode": (8, 2, 128, 64, True, 0, [(2500, 1)]),
+    "batch": (9, 3, 64, 32, False, 0, [(63, 1), (64, 1), (700, 1), (0, 5), (5, 1)]),
+    "short chunk": (7, 1, 32, 16, True, 0, [(500, 27)]),
+    "prefill": (8, 2, 128, 64, False, 0, [(0, 200)]),
+    "mixed": (6, 2, 64, 32, True, 0, [(300, 1), (100, 90), (0, 33), (17, 1)]),
+    "window decode": (4, 2, 64, 32, False, 100, [(1000, 1), (50, 2)]),
+    "window prefill": (4, 2, 64, 32, False, 48, [(90, 150)]),
+    "odd heads": (3, 1, 80, 16, False, 0, [(70, 3)]),
+    "wide decode": (4, 1, 256, 32, True, 0, [(200, 2)]),
+    "wide prefill": (4, 2, 256, 32, True, 0, [(30, 70)]),
+    "tree": (4, 2, 64, 32, False, 0, [(60, TREE), (3, 2)]),
+    "large tree": (4, 2, 64, 32, False, 0, [(100, [-1, *(node // 2 for node in range(63))])]),
+}
+
+
+@pytest.mark.parametrize("case", ATTENTION_CASES)
+def test_attention(backend, case):
+    heads, kv_heads, size, pairs, normed, window, shapes = ATTENTION_CASES[case]
+
+    def scenario(ops):
+        cache = ops.allocate_cache(2, 48, kv_heads, size)[1]
+        cache.fill_(torch.nan)
+        free, spans = torch.randperm(48).tolist(), []
+        for past, new in shapes:
+            count, parents = (new, None) if isinstance(new, int) else (len(new), new)
+            pages = [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))]
+            spans.append(Span([0] * count, past, pages, parents=parents))
+            for index, page in enumerate(pages):
+                filled = max(0, min(PAGE_TOKENS, past - index * PAGE_TOKENS))
+                cache[page, :, :, :filled] = torch.randn(2, kv_heads, filled, size).half().to(ops.device)
+        step, rows = upload(ops, *spans), Step(tuple(spans)).rows
+        angles = torch.rand(LIMITS.context, pairs) * 7
+        rotary = torch.stack([angles.cos(), angles.sin()], 1).to(ops.device)
+        spec = AttentionSpec(heads, kv_heads, size, 2 * size**-0.5, rotary, window=window)
+        if normed:
+            spec = dataclasses.replace(
+                spec, query_norm=random_norm(ops, size), key_norm=random_norm(ops, size)
+            )
+        inputs = activations(ops, rows, (heads + 2 * kv_heads) * size)
+        qkv, out = poisoned(ops, len(step.rows), inputs.shape[1]), poisoned(ops, len(step.rows), heads * size)
+        recording = ops.record(lambda: ops.attention(qkv, spec, cache, step, out))
+        for _ in range(2):  # a second replay shows that the first left the scratch memory fit for use
+            qkv[:rows] = inputs
+            out.fill_(torch.nan)
+            recording()
+            ops.fence()()
+        return out[:rows].view(rows, heads, size), cache.float().cpu()
+
+    (got, got_cache), (want, want_cache) = on_both(backend, scenario)
+    assert_rows_close(got, want, 0.006)
+    torch.testing.assert_close(got_cache, want_cache, rtol=0.002, atol=0.002, equal_nan=True)
+
+
+SAMPLING_CASES = [
+    {},
+    {"TEMPERATURE": 1.0},
+    {"TEMPERATURE": 0.7, "TOP_K": 40, "TOP_P": 0.9},
+    {"TEMPERATURE": 5.0, "TOP_K": 3},
+    {"TEMPERATURE": 5.0, "TOP_K": 1},
+    {"TEMPERATURE": 9.0, "TOP_K": 900},
+    {"TEMPERATURE": 2.0, "TOP_P": 0.3},
+    {"TEMPERATURE": 2.0, "TOP_P": 0.0},
+    {"TEMPERATURE": 3.0, "MIN_P": 0.4},
+    {"TEMPERATURE": 3.0, "TOP_K": 20, "TOP_P": 0.6, "MIN_P": 0.2},
+    {"ADJUSTED": 1, "REPETITION": 1.8},
+    {"ADJUSTED": 1, "TEMPERATURE": 1.0, "TOP_K": 10, "PRESENCE": 1.5, "FREQUENCY": 0.7},
+]
+
+
+def sampler_state(ops, cases, vocabulary):
+    neutral = {"TOP_P": 1, "REPETITION": 1}
+    settings = [[float((neutral | case).get(column.name, 0)) for column in Setting] for case in cases]
+    slots = len(cases)
+    bias = torch.randn(slots, vocabulary).masked_fill(torch.rand(slots, vocabulary) < 0.1, -torch.inf)
+    return SamplerState(
+        settings=torch.tensor(settings, device=ops.device),
+        seeds=torch.randint(-(2**62), 2**62, (slots,)).to(ops.device),
+        bias=bias.to(ops.device),
+        counts=torch.randint(0, 6, (slots, vocabulary), dtype=torch.int32).to(ops.device),
+        last=torch.full((slots,), 7, dtype=torch.int32, device=ops.device),
+    )
+
+
+def draw(ops, state, logits, masks=None, past=0):
+    """Sample row i of `logits` in the slots' reverse order."""
+    count = len(logits)
+    step = upload(ops, *(Span([0], past, [0], slot=count - 1 - index) for index in range(count)))
+    padded = torch.zeros(len(step.outputs), logits.shape[1], device=ops.device)
+    padded[:count] = logits
+    out = torch.zeros(len(step.outputs), dtype=torch.int32, device=ops.device)
+    run(ops, lambda: ops.sample(padded, step, state, masks, out))
+    return out[:count].tolist()
+
+
+@pytest.mark.parametrize(("vocabulary", "masked"), [(1003, False), (1003, True), (140_001, False)])
+def test_sample(backend, vocabulary, masked):
+    cases = SAMPLING_CASES if vocabulary < 10_000 else SAMPLING_CASES[::2]
+
+    def scenario(ops):
+        state, drawn, masks = sampler_state(ops, cases, vocabulary), [], None
+        if masked:
+            masks = ops.allocate_shared(LIMITS.outputs, -(-vocabulary // 32))
+            masks.copy_(torch.randint(-(2**31), 2**31, masks.shape))
+        for past in range(6 if vocabulary < 10_000 else 1):
+            drawn.append(draw(ops, state, torch.randn(len(cases), vocabulary) * 3 - past * 4, masks, past))
+        return drawn, state.last.tolist(), state.counts.cpu()
+
+    got, want = on_both(backend, scenario)
+    assert got[:2] == want[:2]
+    assert torch.equal(got[2], want[2])
+
+
+def test_sample_keeps_ties_and_reports_broken_rows(backend):
+    def scenario(ops):
+        hot = {"TEMPERATURE": 1.0, "TOP_K": 2}
+        logits = torch.randn(6, 700)
+        logits[0], logits[1, 100::50] = 1.5, 9.0
+        logits[2, 333], logits[3, 5], logits[4], logits[5, 699] = torch.nan, torch.inf, -torch.inf, torch.nan
+        state = sampler_state(ops, [{}, hot, hot, hot, {}, hot], 700)
+        return draw(ops, state, logits), state.last.tolist()
+
+    got, want = on_both(backend, scenario)
+    assert got == want
+    assert got[0][1:] == [100, *[NO_TOKEN] * 4]
+
+
+def test_hand_off_waits_for_the_host(backend):
+    flags, masks = backend.allocate_shared(len(Flag)), backend.allocate_shared(1, 2)
+    state, step = sampler_state(backend, [{}], 64), upload(backend, Span([0], 0, [0], slot=0))
+    logits = torch.zeros(1, 64, device=backend.device)
+    out = torch.zeros(1, dtype=torch.int32, device=backend.device)
+
+    def calls():
+        backend.signal(flags)
+        backend.wait(flags, 60.0)
+        backend.sample(logits, step, state, masks, out)
+
+    def host(turn):
+        while flags[Flag.REQUESTED] < turn:
+            time.sleep(0.001)
+        time.sleep(0.02)
+        masks[0, 1] = 1 << turn
+        flags[Flag.ANSWERED] = turn
+
+    recording = backend.record(calls)
+    for turn in (1, 2):
+        logits.zero_()
+        worker = threading.Thread(target=host, args=(turn,), daemon=True)
+        worker.start()
+        recording()
+        backend.fence()()
+        worker.join()
+        assert (out.item(), flags.tolist()) == (32 + turn, [turn, turn, 0])
+
+
+def test_hand_off_times_out(backend):
+    flags = backend.allocate_shared(len(Flag))
+
+    def calls():
+        backend.signal(flags)
+        backend.wait(flags, 0.01)
+
+    run(backend, calls)
+    assert flags.tolist() == [1, 0, 1]
