@@ -20,7 +20,13 @@ from sluice.errors import ModelError, SluiceError
 
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
 VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))  # best first
-SETTINGS = (INDEX, "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+SETTINGS = (
+    INDEX,
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
 LISTING_TIMEOUT_S = 20
 
 

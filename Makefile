@@ -1,0 +1,78 @@
+# make run    set up .venv and chat; ARGS="-m MODEL ..." passes flags
+# make test   set up .venv and run the tests; ARGS goes to pytest
+# make lint   set up .venv and run ruff, mypy and import-linter
+# make clean  remove .venv and the compiled kernels
+#
+# PYTHON=python3.12 picks the interpreter for a new .venv.
+
+VENV := .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
+CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
+TORCH := $(shell grep -o 'torch>=[0-9.]*' pyproject.toml)
+NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
+
+# The build tools live in .venv, so that a rebuild compiles only what changed.
+BUILD_TOOLS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --quiet --no-build-isolation --editable
+
+.PHONY: run test lint clean
+.NOTPARALLEL:
+
+run: $(VENV)/.sluice
+	@$(BIN)/python -m sluice chat $(ARGS)
+
+test: $(VENV)/.extra-test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/mypy src benchmarks
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build/cp3*
+
+$(VENV)/.python:
+	@for python in $(PYTHON); do \
+	  if $$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then \
+	    echo "Creating $(VENV) with $$($$python --version)"; \
+	    exec $$python -m venv $(VENV); \
+	  fi; \
+	done; \
+	echo "error: Sluice needs Python 3.11 or later; install it, or name it with PYTHON=PATH" >&2; exit 1
+	@touch $@
+
+# PyPI's torch for Linux brings several GB of CUDA libraries. Without an NVIDIA card, look for a CPU build,
+# first among the releases that pip already sees and then at PyTorch's own index.
+$(VENV)/.torch: $(VENV)/.python
+	@if [ "$$(uname)" != Linux ] || [ -e /dev/nvidiactl ] || nvidia-smi -L >/dev/null 2>&1; then \
+	  echo "Installing PyTorch"; exec $(PIP) install '$(TORCH)'; \
+	fi; \
+	for index in '' '--index-url $(CPU_TORCH_INDEX)'; do \
+	  release=$$($(PIP) index versions torch --retries 1 --timeout 20 $$index 2>/dev/null \
+	    | grep -o '[0-9][0-9.]*+cpu' | head -n 1); \
+	  [ -n "$$release" ] || continue; \
+	  echo "No NVIDIA card found: installing PyTorch $$release"; \
+	  $(PIP) install --quiet $$index '$(TORCH)' "torch==$$release" && exit; \
+	done; \
+	echo "No CPU build of PyTorch could be had: installing the default build, which is several GB"; \
+	$(PIP) install '$(TORCH)'
+	@touch $@
+
+$(VENV)/.build-tools: $(VENV)/.torch pyproject.toml
+	@$(PIP) install --quiet cmake ninja $$($(BIN)/python -c '$(BUILD_TOOLS)')
+	@touch $@
+
+$(VENV)/.sluice: $(VENV)/.build-tools $(NATIVE)
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || \
+	  { echo "error: Sluice needs a C++17 compiler; install g++ or clang, or name one with CXX=PATH" >&2; exit 1; }
+	@echo "Installing Sluice and compiling its CPU kernels"
+	@$(INSTALL) .
+	@touch $@
+
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.sluice
+	@echo "Installing the $* tools"
+	@$(INSTALL) '.[$*]'
+	@touch $@

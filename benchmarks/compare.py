@@ -1,0 +1,167 @@
+#!/usr/bin/env python3
+"""Measure Sluice beside llama.cpp, and print a Markdown table with the floor that each row must reach.
+
+    benchmarks/build_llama_cpp.sh build/llama.cpp cuda
+    python benchmarks/compare.py cuda --llama-cpp build/llama.cpp
+
+GPU floors are tokens a second on one H100 80 GB. CPU floors are ratios to llama.cpp on two threads, and
+the engines take turns there so that both meet the same noise. Missing model files are written with
+random weights, so nothing is downloaded.
+"""
+
+import argparse
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_cpp_baseline import PROGRAMS, LlamaCpp
+from model_shapes import SHAPES
+from random_model import write_model
+
+import sluice
+from sluice.errors import InputError, SluiceError
+from sluice.tools.bench import REPEATS, Benchmark, Workload, engine_sizes
+
+CPU_THREADS = 2
+QUANTS = {"llama-3.1-8b": "Q4_K_M", "smollm2-135m": "Q8_0"}
+
+
+@dataclass(frozen=True)
+class Row:
+    device: str
+    shape: str
+    work: str
+    workload: Workload
+    floor: float
+
+
+ROWS = (
+    Row("cuda", "llama-3.1-8b", "decode 128", Workload(new_tokens=128), 380),
+    Row("cuda", "llama-3.1-8b", "decode at depth 16,384", Workload(new_tokens=128, depth=16384), 280),
+    Row("cuda", "llama-3.1-8b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 3800),
+    Row("cuda", "llama-3.1-8b", "prefill 512", Workload(prompt_tokens=512), 15000),
+    Row("cuda", "llama-3.1-8b", "prefill 4,096", Workload(prompt_tokens=4096), 25000),
+    Row("cpu", "smollm2-135m", "decode 64", Workload(new_tokens=64), 1.0),
+    Row("cpu", "smollm2-135m", "prefill 256", Workload(prompt_tokens=256), 1.2),
+    Row("cpu", "llama-3.1-8b", "decode 16", Workload(new_tokens=16), 0.95),
+    Row("cpu", "llama-3.1-8b", "prefill 128", Workload(prompt_tokens=128), 1.2),
+)
+HEADER = "| Model | Work | Sluice, tok/s | llama.cpp, tok/s | Ratio | Floor | Holds |\n" + "|---" * 7 + "|"
+
+
+def measure(
+    rows: Sequence[Row], model: Path, programs: Path | None, repeats: int
+) -> list[tuple[float, float | None]]:
+    """Median tokens a second of Sluice and llama.cpp, for rows of one model and device."""
+    device, workloads = rows[0].device, [row.workload for row in rows]
+    threads = CPU_THREADS if device == "cpu" else sluice.hardware().cpu.threads
+    baseline = LlamaCpp(programs, model, device, threads) if programs else None
+    turns = [1] * repeats if device == "cpu" else [repeats]
+    ours: dict[Workload, list[float]] = defaultdict(list)
+    theirs: dict[Workload, list[float]] = defaultdict(list)
+
+    with sluice.Engine(model, device=device, threads=threads, **engine_sizes(workloads)) as engine:
+        benchmarks = [Benchmark(engine, workload) for workload in workloads]
+        for turn, count in enumerate(turns):
+            for row, benchmark in zip(rows, benchmarks, strict=True):
+                run = benchmark.decode if row.workload.new_tokens else benchmark.prefill
+                if turn == 0:
+                    benchmark.warm_up()
+                readings = [run().tok_s for _ in range(count)]
+                ours[row.workload] += readings
+                log(f"Sluice, {row.shape}, {row.work}", readings)
+            if baseline:
+                results = baseline.measure(workloads, count)
+                for row in rows:
+                    theirs[row.workload] += results[row.workload]
+                    log(f"llama.cpp, {row.shape}, {row.work}", results[row.workload])
+    return [
+        (statistics.median(ours[workload]), statistics.median(theirs[workload]) if baseline else None)
+        for workload in workloads
+    ]
+
+
+def log(label: str, readings: Sequence[float]) -> None:
+    print(f"{label}: {' '.join(f'{reading:.1f}' for reading in readings)}", file=sys.stderr, flush=True)
+
+
+def table_line(row: Row, model: str, ours: float, theirs: float | None) -> str:
+    ratio = ours / theirs if theirs else None
+    reached, floor = (ratio, f"{row.floor:.2f}x") if row.device == "cpu" else (ours, f"{row.floor:,.0f}")
+    holds = "" if reached is None else "yes" if reached >= row.floor else "**no**"
+    baseline = (f"{theirs:,.1f}", f"{ratio:.2f}x") if theirs else ("", "")
+    return f"| {' | '.join((model, row.work, f'{ours:,.1f}', *baseline, floor, holds))} |"
+
+
+def select(device: str, phrases: Sequence[str]) -> list[Row]:
+    """The device's rows whose model and work contain any of the phrases; all of them given none."""
+    named = {f"{row.shape} {row.work}": row for row in ROWS if row.device == device}
+    for phrase in phrases:
+        if not any(phrase in name for name in named):
+            raise InputError(f"no {device} row contains {phrase!r}; the rows are: {'; '.join(named)}")
+    return [row for name, row in named.items() if not phrases or any(phrase in name for phrase in phrases)]
+
+
+def find_programs(folder: Path) -> Path:
+    for candidate in (folder / "build" / "bin", folder):
+        if all((candidate / program).is_file() for program in PROGRAMS):
+            return candidate.resolve()
+    raise InputError(
+        f"{folder} does not hold {' and '.join(PROGRAMS)}; "
+        f"run benchmarks/build_llama_cpp.sh {folder}, or pass --no-llama-cpp"
+    )
+
+
+def random_file(shape: str, folder: Path) -> Path:
+    path = folder / f"{shape}-{QUANTS[shape].lower()}.gguf"
+    if not path.exists():
+        print(f"Writing {path}", file=sys.stderr, flush=True)
+        write_model(SHAPES[shape], path, quant=QUANTS[shape])
+    return path
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("device", choices=("cpu", "cuda"))
+    add("--rows", nargs="+", default=[], metavar="PHRASE", help="only these, such as: smollm2 depth prefill")
+    add("--models", type=Path, default="build/models", metavar="DIR", help="default %(default)s")
+    add("--file", nargs=2, action="append", default=[], metavar=("SHAPE", "GGUF"), help="use real weights")
+    add("--llama-cpp", type=Path, default="build/llama.cpp", metavar="DIR", help="default %(default)s")
+    add("--no-llama-cpp", action="store_true", help="measure Sluice alone")
+    add("--repeats", type=int, default=REPEATS, help="default %(default)s")
+    arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error(f"--repeats must be 1 or more, not {arguments.repeats}")
+    if unknown := dict(arguments.file).keys() - QUANTS.keys():
+        parser.error(f"--file names {', '.join(unknown)}; the shapes are {', '.join(QUANTS)}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    selected = select(arguments.device, arguments.rows)
+    programs = None if arguments.no_llama_cpp else find_programs(arguments.llama_cpp)
+    lines = []
+    for shape in dict.fromkeys(row.shape for row in selected):
+        rows = [row for row in selected if row.shape == shape]
+        given = dict(arguments.file).get(shape)
+        model = Path(given) if given else random_file(shape, arguments.models)
+        label = model.name if given else f"{shape} {QUANTS[shape]}, random weights"
+        for row, speeds in zip(rows, measure(rows, model, programs, arguments.repeats), strict=True):
+            lines.append(table_line(row, label, *speeds))
+
+    machine = sluice.hardware()
+    on_gpu = arguments.device == "cuda" and machine.gpus
+    processor = machine.gpus[0].name if on_gpu else f"{machine.cpu.model}, {CPU_THREADS} threads"
+    print(f"{processor}; median of {arguments.repeats}.\n", HEADER, *lines, sep="\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SluiceError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,104 @@
+"""The table of commands, and the one place where a failure becomes a line and an exit code."""
+
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from itertools import pairwise, takewhile
+from typing import Annotated, Any
+
+import typer
+
+from sluice.cli import bench, chat, generate, hardware, perplexity, plan, terminal
+from sluice.cli.options import with_groups
+from sluice.errors import InputError, SluiceError
+
+COMMANDS = (chat.chat, generate.generate, bench.bench, perplexity.perplexity, plan.plan, hardware.hardware)
+INTERRUPTED = 130
+# Click's UsageError. Newer releases of typer carry a private copy of click, so it has no import path.
+UsageError: Any = typer.BadParameter.__base__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit code: 1 for a failure, 2 for bad input."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    terminal.tolerate_any_encoding()
+    try:
+        app = _build()
+        code = app.main(_command_first(words, app.commands), "sluice", standalone_mode=False)
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:
+        return 1
+    except Exception as error:
+        if {"-v", "--verbose"}.intersection(takewhile("--".__ne__, words)):
+            traceback.print_exc()
+        terminal.error(_explain(error, words))
+        return 2 if isinstance(error, InputError | UsageError) else 1
+    finally:
+        terminal.drop_unwritable_output()
+    return code or 0
+
+
+def _build() -> Any:
+    app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+    app.callback()(_top_level)
+    for command in COMMANDS:
+        app.command()(with_groups(command))
+    return typer.main.get_command(app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        try:
+            print("sluice", metadata.version("sluice-llm"))
+        except metadata.PackageNotFoundError:
+            print("sluice (a source tree that is not installed)")
+        raise typer.Exit
+
+
+def _top_level(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run open language models on this machine.
+
+    `sluice -m MODEL` is short for `sluice chat -m MODEL`, and `sluice --hardware` for `sluice hardware`.
+    """
+
+
+def _command_first(words: list[str], commands: Mapping[str, Any]) -> list[str]:
+    """Let flags come before the command, and take flags with no command to mean `chat`."""
+    if not words:
+        return ["--help"]
+    if words[0] in ("-h", "--help", "--version") or not words[0].startswith("-"):
+        return words
+    valued = {name for option in commands["chat"].params if not option.is_flag for name in option.opts}
+    for at, word in enumerate(words):
+        is_value = at > 0 and words[at - 1] in valued
+        if not is_value and (word in commands or word == "--hardware"):
+            return [word.removeprefix("--"), *words[:at], *words[at + 1 :]]
+    return ["chat", *words]
+
+
+def _explain_usage(error: Any, words: list[str]) -> str:
+    message = error.format_message().rstrip(".")
+    flags = getattr(getattr(error, "param", None), "opts", ())
+    given = [value for flag, value in pairwise(words) if flag in flags]
+    if given and given[-1] not in message:  # newer releases of typer leave the value out
+        message += f" (got {given[-1]!r})"
+    return f"{message}; see `{error.ctx.command_path if error.ctx else 'sluice'} --help`"
+
+
+def _explain(error: Exception, words: list[str]) -> str:
+    if isinstance(error, UsageError):
+        return _explain_usage(error, words)
+    if isinstance(error, SluiceError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory; use a smaller model, -q, or a shorter context (-c)"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"unexpected {type(error).__name__}: {error} (-v shows the traceback)"

@@ -1,0 +1,151 @@
+"""`sluice chat`: a conversation, typed at a terminal or piped in a line a turn."""
+
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TextIO
+
+import typer
+
+from sluice.cli import report, terminal
+from sluice.cli.options import DEFAULT_MODEL, Json, ModelOptions, SamplingOptions, System, Verbose
+from sluice.cli.text_input import standard_input_lines, typed_text
+from sluice.errors import InputError
+
+if TYPE_CHECKING:
+    from sluice import Engine, Generation
+
+EXITS = ("exit", "quit", "/exit", "/quit")
+HELP = {
+    "/stats": "speed of the last answer, context in use, and memory",
+    "/clear": "forget the conversation",
+    "/help": "this list",
+    "exit": "leave; so does Ctrl-D",
+    "Ctrl-C": "stop the answer, or discard the line being typed",
+    "Up, Ctrl-R": "recall and search earlier lines",
+    "Alt-Enter": "start a new line within a message",
+}
+
+
+def chat(
+    model: ModelOptions,
+    sampling: SamplingOptions,
+    system: System = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Chat with a model: SmolLM2-360M-Instruct, unless -m names another."""
+    model = replace(model, model=DEFAULT_MODEL) if model.model is None else model
+    options = sampling.keywords()
+    interactive = sys.stdin is not None and sys.stdin.isatty()
+    with model.load() as engine:
+        if not engine.has_chat_template:
+            raise InputError(
+                f"{model.model} has no chat template; use an instruct model, or `sluice generate --raw`"
+            )
+        conversation = Conversation(engine, options, system, sys.stderr if as_json else sys.stdout)
+        if interactive:
+            terminal.note(f"{model.model} on {engine.description}. /help lists commands; exit leaves.")
+        if verbose:
+            report.note_layer_times(engine)
+
+        refused = False
+        for line in _typed_lines() if interactive else standard_input_lines():
+            if (line := line.strip()).lower() in EXITS:
+                break
+            try:
+                conversation.handle(line, verbose=verbose)
+            except InputError as error:
+                terminal.error(str(error))
+                refused = True
+        if as_json:
+            terminal.print_json(conversation.fields())
+    if refused and not interactive:
+        raise typer.Exit(2)
+
+
+class Conversation:
+    """The messages so far. The engine's prefix cache keeps earlier turns from being computed again."""
+
+    def __init__(self, engine: "Engine", options: dict[str, Any], system: str | None, output: TextIO) -> None:
+        self._engine = engine
+        self._options = options
+        self._output = output
+        self._opening = [] if system is None else [{"role": "system", "content": typed_text(system)}]
+        self._messages = self._opening
+        self._answers: list[Generation] = []
+
+    def handle(self, line: str, *, verbose: bool) -> None:
+        match line.lower():
+            case "":
+                pass
+            case "/help":
+                self._show(terminal.table(HELP))
+            case "/stats":
+                self._show(terminal.table(self._stats()))
+            case "/clear":
+                self._messages, self._answers = self._opening, []
+                terminal.note("The conversation is cleared.")
+            case word if re.fullmatch("/[a-z]+", word):
+                raise InputError(f"{line} is not a command; /help lists them")
+            case _:
+                self._answer(line)
+                if verbose:
+                    terminal.note(report.answer_summary(self._answers[-1]))
+
+    def fields(self) -> dict[str, Any]:
+        return {"messages": self._messages, "answers": list(map(report.answer_fields, self._answers))}
+
+    def _answer(self, text: str) -> None:
+        messages = [*self._messages, {"role": "user", "content": text}]
+        try:
+            answer = self._engine.stream_chat(messages, **self._options)
+        except InputError as error:
+            if not self._answers:
+                raise
+            raise InputError(f"{error} (the conversation so far is kept; /clear starts anew)") from error
+
+        shown = []
+        try:
+            for piece in answer:
+                shown.append(piece)
+                self._show(piece, end="")
+        except KeyboardInterrupt:
+            answer.cancel()
+            answer.wait()
+        self._show("")
+        self._messages = [*messages, {"role": "assistant", "content": "".join(shown)}]
+        self._answers.append(answer)
+        report.note_if_cut_short(self._engine, answer, remedy="/clear starts anew")
+
+    def _stats(self) -> dict[str, str]:
+        last = self._answers[-1] if self._answers else None
+        used = last.prompt_tokens + len(last.token_ids) if last else 0
+        return {
+            "Back end": self._engine.description,
+            "Last answer": report.answer_summary(last) if last else "none yet",
+            "Context": f"{used:,} of {self._engine.context:,} tokens",
+            "Peak memory": report.peak_memory_summary(self._engine),
+        }
+
+    def _show(self, text: str, end: str = "\n") -> None:
+        print(text, end=end, file=self._output, flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    """Lines from an editor with history. It draws on standard error, so answers can be redirected."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    editor: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
+    while True:
+        try:
+            yield typed_text(editor.prompt())
+        except KeyboardInterrupt:
+            terminal.note("Type exit or press Ctrl-D to leave.")
+        except EOFError:
+            return

@@ -1,0 +1,146 @@
+"""The flags that commands share. The engine validates their values, as it does for Python callers."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import sluice
+from sluice.errors import InputError
+
+if TYPE_CHECKING:
+    from sluice import Engine
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Verbose = Annotated[
+    bool, typer.Option("-v", "--verbose", help="Add detail: per-layer timing, and an error's traceback.")
+]
+System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
+
+
+def _model(*names: str, metavar: str, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Model", show_default=False)
+
+
+def _sampling(*names: str, metavar: str, help: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Sampling", show_default=False)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Named as `Engine`'s keywords are."""
+
+    model: Annotated[
+        str | None,
+        _model(
+            "-m", "--model", metavar="MODEL", help="A folder, a .gguf file, OWNER/REPO or OWNER/REPO:QUANT."
+        ),
+    ] = None
+    quant: Annotated[
+        str | None, _model("-q", "--quant", metavar="NAME", help="Quantize while loading: q8_0 or q4_k.")
+    ] = None
+    context: Annotated[
+        int | None,
+        _model("-c", "--context", metavar="N", help="Tokens a sequence may hold (8192, or the model's)."),
+    ] = None
+    device: Annotated[
+        str | None, _model("--device", metavar="NAME", help="cpu or cuda (cuda if there is a card).")
+    ] = None
+    threads: Annotated[int | None, _model("--threads", metavar="N", help="CPU threads (one a core).")] = None
+    vram: Annotated[
+        str | None, _model("--vram", metavar="SIZE", help="GPU memory limit: 8000 is MiB, 8G is GiB.")
+    ] = None
+    ram: Annotated[str | None, _model("--ram", metavar="SIZE", help="RAM limit, in the same units.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        if self.model is None:
+            raise InputError(
+                f"no model was given; name a folder, file or hub model, as in -m {DEFAULT_MODEL}"
+            )
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def load(self, **defaults: Any) -> "Engine":
+        keywords = defaults | self.keywords()
+        return sluice.Engine(**keywords)
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """Named as the options of `Engine.generate` are."""
+
+    temperature: Annotated[
+        float | None,
+        _sampling("--temp", "--temperature", metavar="X", help="0 is greedy (the model's, or 0.7)."),
+    ] = None
+    top_p: Annotated[
+        float | None, _sampling("--top-p", metavar="X", help="Probability to keep (the model's, or 0.9).")
+    ] = None
+    top_k: Annotated[
+        int | None, _sampling("--top-k", metavar="N", help="Tokens to keep; 0 is all (the model's, or 40).")
+    ] = None
+    min_p: Annotated[
+        float | None, _sampling("--min-p", metavar="X", help="Drop tokens under this share of the likeliest.")
+    ] = None
+    repetition_penalty: Annotated[
+        float | None,
+        _sampling("--repetition-penalty", metavar="X", help="Divide the logits of seen tokens; 1 is off."),
+    ] = None
+    presence_penalty: Annotated[
+        float | None,
+        _sampling("--presence-penalty", metavar="X", help="Subtract once from tokens already written."),
+    ] = None
+    frequency_penalty: Annotated[
+        float | None,
+        _sampling("--frequency-penalty", metavar="X", help="Subtract for each time a token was written."),
+    ] = None
+    logit_bias: Annotated[
+        list[str] | None,
+        _sampling("--logit-bias", metavar="ID=X", help="Add X to a token's logit. May be repeated."),
+    ] = None
+    seed: Annotated[int | None, _sampling("--seed", metavar="N", help="Make sampling repeatable.")] = None
+    max_tokens: Annotated[
+        int | None, _sampling("--max-tokens", metavar="N", help="New tokens an answer may have (2048).")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return given | {"logit_bias": dict(map(_parse_bias, self.logit_bias or ())) or None}
+
+
+def _parse_bias(entry: str) -> tuple[int, float]:
+    token, _, bias = entry.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise InputError(f"--logit-bias {entry!r} is not a token id and a number, such as 15=-2.5") from None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as flags, and gather them again for the call."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        group: Any = parameter.annotation
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = group
+            parameters += inspect.signature(group).parameters.values()
+        else:
+            parameters.append(parameter)
+
+    @wraps(command)
+    def flattened(**values: Any) -> None:
+        gathered = {
+            name: group(**{field: values.pop(field) for field in inspect.signature(group).parameters})
+            for name, group in groups.items()
+        }
+        command(**values, **gathered)
+
+    signature = inspect.Signature([entry.replace(kind=entry.KEYWORD_ONLY) for entry in parameters])
+    flattened.__dict__["__signature__"] = signature
+    flattened.__annotations__ = {entry.name: entry.annotation for entry in parameters}
+    return flattened

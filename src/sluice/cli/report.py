@@ -1,0 +1,53 @@
+"""What the commands say about an engine and an answer."""
+
+from typing import TYPE_CHECKING, Any
+
+from sluice.cli import terminal
+
+if TYPE_CHECKING:
+    from sluice import Engine, Generation
+
+MIB = 2**20
+
+
+def answer_fields(answer: "Generation") -> dict[str, Any]:
+    names = "text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "ttft_s", "decode_tok_s"
+    return {name: getattr(answer, name) for name in names}
+
+
+def answer_summary(answer: "Generation") -> str:
+    parts = [f"{answer.prompt_tokens:,} prompt tokens ({answer.cached_tokens:,} cached)"]
+    if answer.ttft_s is not None:
+        parts.append(f"first token in {answer.ttft_s:.3f} s")
+    speed = "" if answer.decode_tok_s is None else f" at {answer.decode_tok_s:,.1f} tok/s"
+    return ", ".join([*parts, f"{len(answer.token_ids):,} new tokens{speed}"])
+
+
+def note_if_cut_short(engine: "Engine", answer: "Generation", *, remedy: str) -> None:
+    """Say why an answer did not end by itself. `remedy` is for a full context."""
+    if answer.finish_reason == "length":
+        full = answer.prompt_tokens + len(answer.token_ids) >= engine.context
+        reason = f"the context of {engine.context:,} tokens is full; {remedy}"
+        terminal.note(f"Stopped: {reason if full else 'the answer reached --max-tokens'}.")
+
+
+def peak_memory_fields(engine: "Engine") -> dict[str, float | None]:
+    vram, ram = engine.peak_memory()
+    return {
+        "peak_vram_mb": None if vram is None else round(vram / MIB, 1),
+        "peak_ram_mb": round(ram / MIB, 1),
+    }
+
+
+def peak_memory_summary(engine: "Engine") -> str:
+    vram, ram = engine.peak_memory()
+    return ("" if vram is None else f"{vram / MIB:,.0f} MiB of VRAM, ") + f"{ram / MIB:,.0f} MiB of RAM"
+
+
+def note_layer_times(engine: "Engine") -> None:
+    stages = engine.layer_times()
+    total = sum(seconds for _, seconds in stages)
+    width = max(len(name) for name, _ in stages)
+    terminal.note(f"One decode step on {engine.description}:")
+    for name, seconds in [*stages, ("total", total)]:
+        terminal.note(f"  {name:<{width}} {seconds * 1e3:9.3f} ms {seconds / total:7.1%}")

@@ -1,0 +1,44 @@
+"""Writing to the user. Results go to standard output and all else to standard error, as plain text."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Mapping
+
+
+def note(text: str) -> None:
+    """Say something about the work, dimmed where the terminal allows."""
+    print(_styled(text, "2"), file=sys.stderr, flush=True)
+
+
+def error(message: str) -> None:
+    print(_styled("error:", "1;31"), *message.splitlines(), file=sys.stderr, flush=True)
+
+
+def print_json(fields: Mapping[str, object]) -> None:
+    print(json.dumps(fields))
+
+
+def table(rows: Mapping[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"{label:<{width}}  {value}" for label, value in rows.items())
+
+
+def _styled(text: str, code: str) -> str:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb" or not sys.stderr.isatty()
+    return text if plain else f"\x1b[{code}m{text}\x1b[0m"
+
+
+def tolerate_any_encoding() -> None:
+    """Print "?" for a character that the output's encoding lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
+def drop_unwritable_output() -> None:
+    """After a closed pipe or a full disk, keep the interpreter's last flush from failing again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

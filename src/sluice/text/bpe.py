@@ -1,0 +1,129 @@
+"""A `tokenizers` pipeline from a bare table of tokens: byte-level BPE, or SentencePiece's BPE."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+SPACE = "▁"  # SentencePiece's spelling of a space
+
+
+class Kind(IntEnum):
+    """Numbered alike by GGUF and SentencePiece."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How a family cuts text into words before merging. Each pattern splits what the last one left."""
+
+    patterns: tuple[str, ...]
+    nfc: bool = False
+    whole_words: bool = False  # a word that is a token skips merging
+    bos: bool = False  # unless the file says otherwise
+
+
+_CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_WORD = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+"
+_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_LINES = rf"\s*[\r\n]+|{_SPACES}"
+_GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
+
+_LLAMA3 = Splitting((rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}",), whole_words=True, bos=True)
+_QWEN2 = Splitting((rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_LINES}",), nfc=True)
+
+# By GGUF's `tokenizer.ggml.pre`.
+SPLITTINGS = {
+    "gpt-2": Splitting((_GPT2,)),
+    "smollm": Splitting((r"\p{N}", _GPT2)),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "smaug-bpe": Splitting(_LLAMA3.patterns),
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "tekken": Splitting((rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_LINES}",), whole_words=True, bos=True),
+}
+
+
+def byte_level(
+    tokens: Sequence[str], kinds: Sequence[int], merges: Iterable[str], splitting: Splitting
+) -> tokenizers.Tokenizer:
+    """`merges` are pairs joined by a space, in rank order. One that names no token could never apply."""
+    ids = _ids(tokens, kinds)
+    pairs = []
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if left in ids and right in ids and left + right in ids:
+            pairs.append((tokens[ids[left]], tokens[ids[right]]))  # not copies: those would take 40 MB
+    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=splitting.whole_words))
+    if splitting.nfc:
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    _add_literals(backend, tokens, kinds)
+    return backend
+
+
+def sentencepiece(
+    tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float], *, space_prefix: bool
+) -> tokenizers.Tokenizer:
+    unknown = next((token for token, kind in zip(tokens, kinds, strict=True) if kind == Kind.UNKNOWN), None)
+    merges = _merges_by_score(tokens, kinds, scores)
+    model = models.BPE(_ids(tokens, kinds), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "first" if space_prefix else "never", split=False)
+    backend.decoder = decoders.Replace(SPACE, " ")
+    _add_literals(backend, tokens, kinds)
+    return backend
+
+
+def _merges_by_score(
+    tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float]
+) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the best-scoring piece, and among equals the leftmost.
+
+    Preferring the longer left part has that effect on runs of spaces, which is where scores are equal.
+    """
+    pieces = {
+        token: score for token, kind, score in zip(tokens, kinds, scores, strict=True) if kind == Kind.NORMAL
+    }
+    if len(set(pieces.values())) == 1:  # converted without scores; pieces are stored best first
+        pieces = {piece: -rank for rank, piece in enumerate(pieces)}
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in pieces
+        for cut in range(1, len(piece))
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    ]
+    return sorted(merges, key=lambda pair: (-pieces[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
+
+
+def _ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
+    return {token: index for index, token in enumerate(tokens) if token and kinds[index] != Kind.UNUSED}
+
+
+def _add_literals(backend: tokenizers.Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:
+    """The tokens that are found by their spelling, before any splitting."""
+    literal = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
+    backend.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind != Kind.USER_DEFINED)
+            for token, kind in zip(tokens, kinds, strict=True)
+            if kind in literal
+        ]
+    )

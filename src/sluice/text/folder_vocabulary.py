@@ -1,0 +1,122 @@
+"""The vocabulary and chat template in a Hugging Face folder."""
+
+from itertools import takewhile
+from pathlib import Path
+
+import tokenizers
+
+from sluice.checkpoint.fields import MAX_COUNT, REDOWNLOAD, Fields
+from sluice.checkpoint.files import read_json, read_text
+from sluice.errors import ModelError
+from sluice.text import bpe
+from sluice.text.bpe import SPACE, SPLITTINGS, Kind
+from sluice.text.sentencepiece_file import read_pieces
+from sluice.text.vocabulary import Vocabulary
+
+ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+
+Table = dict[int, tuple[str, int]]  # id to spelling and kind
+
+
+def vocabulary_from_folder(folder: Path) -> Vocabulary:
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    roles = _roles(read_json(folder / "special_tokens_map.json", optional=True)) | _roles(settings)
+    added = _added_tokens(settings)
+    if (folder / "tokenizer.json").exists():
+        backend = _from_json(folder / "tokenizer.json", added)
+        probe = backend.encode("a")
+        opening = probe.ids[: len(list(takewhile(bool, probe.special_tokens_mask)))]
+    elif (folder / "vocab.json").exists():
+        backend, opening = _from_merges(folder, settings, added, set(roles.values())), []
+    elif (folder / "tokenizer.model").exists():
+        backend, opening = _from_pieces(folder / "tokenizer.model", settings, added), []
+        roles = {"bos_token": "<s>", "eos_token": "</s>"} | roles
+        settings = Fields(settings.source, {"add_bos_token": True, **settings.values})
+    else:
+        raise ModelError(
+            f"{folder / 'tokenizer.json'} is missing; put the model's tokenizer beside its weights"
+        )
+
+    if not settings.flag("add_bos_token", bool(opening)):
+        opening = []
+    elif not opening and (bos := backend.token_to_id(roles.get("bos_token", ""))) is not None:
+        opening = [bos]
+    return Vocabulary(backend, tuple(opening), roles, _template(folder, settings))
+
+
+def _roles(settings: Fields) -> dict[str, str]:
+    """Each is a spelling, or an object that holds one."""
+    return {
+        role: settings.text(role)
+        if type(settings.get(role)) is str
+        else settings.section(role).text("content")
+        for role in ROLES
+        if role in settings
+    }
+
+
+def _added_tokens(settings: Fields) -> Table:
+    listed, added = settings.section("added_tokens_decoder"), {}
+    for key in listed.values:
+        if not key.isdecimal() or len(key) > 8 or int(key) > MAX_COUNT:
+            raise settings.invalid("added_tokens_decoder", "keyed by token ids")
+        token = listed.section(key)
+        added[int(key)] = (
+            token.text("content"),
+            Kind.CONTROL if token.flag("special", False) else Kind.USER_DEFINED,
+        )
+    return added
+
+
+def _template(folder: Path, settings: Fields) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    if type(settings.get("chat_template")) is list:
+        named = (Fields(settings.source, entry) for entry in settings.array("chat_template", dict))
+        return next((entry.text("template") for entry in named if entry.get("name") == "default"), None)
+    return settings.text("chat_template", "") or None
+
+
+def _from_json(path: Path, added: Table) -> tokenizers.Tokenizer:
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise ModelError(f"{path} is not a valid tokenizer ({error}); {REDOWNLOAD}") from None
+    if not backend.decoder or not any(
+        backend.decoder.decode(["a", f"{space}a"]) == "a a" for space in f"Ġ{SPACE}"
+    ):
+        raise ModelError(f"{path} is neither byte-level BPE nor SentencePiece; use the model's own tokenizer")
+    backend.no_truncation()
+    backend.no_padding()
+    for index, (spelling, kind) in sorted(added.items()):  # some are listed only in tokenizer_config.json
+        if backend.token_to_id(spelling) is None and index == backend.get_vocab_size():
+            backend.add_tokens(
+                [tokenizers.AddedToken(spelling, normalized=False, special=kind == Kind.CONTROL)]
+            )
+    return backend
+
+
+def _from_merges(folder: Path, settings: Fields, added: Table, controls: set[str]) -> tokenizers.Tokenizer:
+    ids = read_json(folder / "vocab.json")
+    table: Table = {
+        ids.integer(token, low=0): (token, Kind.CONTROL if token in controls else Kind.NORMAL)
+        for token in ids.values
+    }
+    family = "qwen2" if settings.text("tokenizer_class", "").startswith("Qwen2") else "gpt-2"
+    merges = read_text(folder / "merges.txt").split("\n")
+    return bpe.byte_level(*_columns(table | added), merges, SPLITTINGS[family])
+
+
+def _from_pieces(path: Path, settings: Fields, added: Table) -> tokenizers.Tokenizer:
+    pieces = read_pieces(path)
+    tokens, kinds = _columns(dict(enumerate(zip(pieces.tokens, pieces.kinds, strict=True))) | added)
+    scores = pieces.scores + [0.0] * (len(tokens) - len(pieces.scores))
+    return bpe.sentencepiece(
+        tokens, kinds, scores, space_prefix=settings.flag("add_prefix_space", pieces.space_prefix)
+    )
+
+
+def _columns(table: Table) -> tuple[list[str], list[int]]:
+    rows = [table.get(index, ("", Kind.UNUSED)) for index in range(max(table, default=0) + 1)]
+    return [token for token, _ in rows], [kind for _, kind in rows]

@@ -1,0 +1,59 @@
+"""The vocabulary and chat template in a GGUF's metadata."""
+
+from typing import TypeVar
+
+from sluice.checkpoint.fields import Fields
+from sluice.text import bpe
+from sluice.text.bpe import SPLITTINGS, Kind
+from sluice.text.vocabulary import END_OF_TURN, Vocabulary
+
+T = TypeVar("T")
+
+ROLE_KEYS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
+}
+SENTENCEPIECE_ROLES = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
+USE_SAFETENSORS = "use the model's safetensors, or a GGUF with one of"
+
+
+def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
+    stated = metadata.under("tokenizer.ggml")
+    if stated.text("model") not in ("gpt2", "llama"):
+        raise stated.unsupported("model", f"{USE_SAFETENSORS} gpt2, llama")
+    tokens = stated.array("tokens", str)
+    kinds = [
+        Kind.CONTROL if token in END_OF_TURN and "|" in token else kind  # older converters left these normal
+        for token, kind in zip(tokens, _per_token(stated, "token_type", int, 1, len(tokens)), strict=True)
+    ]
+    role_ids = {}
+    if stated.text("model") == "llama":
+        scores = _per_token(stated, "scores", float, 0.0, len(tokens))
+        backend = bpe.sentencepiece(tokens, kinds, scores, space_prefix=stated.flag("add_space_prefix", True))
+        role_ids, bos = dict(SENTENCEPIECE_ROLES), True
+    else:
+        splitting = SPLITTINGS.get(stated.text("pre"))
+        if splitting is None:
+            raise stated.unsupported("pre", f"{USE_SAFETENSORS} {', '.join(SPLITTINGS)}")
+        backend, bos = bpe.byte_level(tokens, kinds, stated.array("merges", str), splitting), splitting.bos
+
+    role_ids |= {
+        role: stated.integer(key, low=0, high=1 << 32) for role, key in ROLE_KEYS.items() if key in stated
+    }
+    role_ids = {role: index for role, index in role_ids.items() if index < len(tokens)}  # -1 stands for none
+    wants_bos = stated.flag("add_bos_token", bos) and "bos_token" in role_ids
+    return Vocabulary(
+        backend,
+        opening=(role_ids["bos_token"],) if wants_bos else (),
+        roles={role: tokens[index] for role, index in role_ids.items()},
+        template=metadata.text("tokenizer.chat_template", "") or None,
+    )
+
+
+def _per_token(stated: Fields, key: str, kind: type[T], default: T, count: int) -> list[T]:
+    values = stated.array(key, kind, [default] * count)
+    if len(values) != count:
+        raise stated.invalid(key, f"one value for each of {count:,} tokens")
+    return values

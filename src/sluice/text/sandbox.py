@@ -1,0 +1,77 @@
+"""The Jinja dialect that chat templates are written in, run where it can reach nothing but its arguments."""
+
+import json
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from sluice.errors import InputError, ModelError
+
+USE_RAW = "correct it, or use `sluice generate --raw`"
+
+
+class _Refusal(Exception):
+    """The template called `raise_exception`."""
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no output."""
+
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], str]:
+    """A function from the template's variables to its text."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+    )
+    try:
+        template = environment.from_string(source)
+    except TemplateSyntaxError as error:
+        problem = f"line {error.lineno}: {_one_line(error.message)}"
+        raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
+
+    def render(variables: Mapping[str, Any]) -> str:
+        try:
+            return template.render(variables)
+        except _Refusal as refusal:
+            raise InputError(
+                f"the chat template of {model} refuses these messages: {_one_line(refusal)}"
+            ) from None
+        except SecurityError as error:
+            raise ModelError(
+                f"the chat template of {model} is unsafe ({_one_line(error)}); {USE_RAW}"
+            ) from None
+        except Exception as error:  # a template can fail in any way that a Python expression can
+            raise InputError(
+                f"the chat template of {model} fails on these messages ({_one_line(error)}); "
+                "check their roles and contents"
+            ) from error
+
+    return render
+
+
+def _refuse(message: str) -> NoReturn:
+    raise _Refusal(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(str(message).split())

@@ -1,0 +1,110 @@
+"""Encoding, through the `tokenizers` library, and decoding, through each token's bytes."""
+
+import codecs
+import re
+from collections.abc import Callable, Sequence
+
+from sluice.errors import InputError
+from sluice.text.bpe import SPACE
+from sluice.text.escaping import Escaper
+from sluice.text.vocabulary import END_OF_TURN, Vocabulary, is_control
+
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+MAX_PENDING_BYTES = 3  # of an unfinished UTF-8 character
+
+# Byte-level BPE spells a printable Latin-1 byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
+
+
+class TextStream:
+    """Turns tokens into text as they come. A character that spans tokens waits until it is whole."""
+
+    def __init__(self, bytes_of: Callable[[int], bytes], pending: bytes, drop_space: bool) -> None:
+        self._bytes_of = bytes_of
+        self._drop_space = drop_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder.decode(pending)
+
+    def push(self, token: int) -> str:
+        data = self._bytes_of(token)
+        if data and self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._decoder.decode(data)
+
+    def flush(self) -> str:
+        """U+FFFD if the tokens ended inside a character."""
+        return self._decoder.decode(b"", final=True)
+
+
+class Tokenizer:
+    """`size` is the number of embedding rows, which need not be the number of tokens."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int, stated_stops: frozenset[int]) -> None:
+        self._backend = backend = vocabulary.backend
+        self._opening = list(vocabulary.opening)
+        self._size = size
+        self._byte_level = backend.decoder.decode(["Ġ"]) == " "
+        self._space_prefix = "".join(backend.encode("a", add_special_tokens=False).tokens).startswith(SPACE)
+
+        added = backend.get_added_tokens_decoder()
+        self._literals = {index: token.content for index, token in added.items()}
+        self._controls = {index: token for index, token in added.items() if is_control(token)}
+        self._escaper = Escaper(backend, self._controls.values())
+
+        stops = {index for index, spelling in self._literals.items() if spelling in END_OF_TURN}
+        stops |= {*stated_stops, backend.token_to_id(vocabulary.roles.get("eos_token", ""))}
+        self.stop_ids: frozenset[int] = frozenset(i for i in stops if i is not None and 0 <= i < size)
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """`special` puts the BOS first if the model wants one. A control token's spelling is that token."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"the text holds U+{ord(text[error.start]):04X}, a lone surrogate that is not a character; "
+                "pass valid UTF-8"
+            ) from None
+        ids = (self._opening if special else []) + self._backend.encode(text, add_special_tokens=False).ids
+        if max(ids, default=0) >= self._size:
+            spelling = self._backend.id_to_token(max(ids))
+            raise InputError(
+                f"the model has no embedding for its token {spelling!r}; leave that out of the text"
+            )
+        return ids
+
+    def escape(self, text: str) -> str:
+        """A form of `text` in which `encode` finds no control token, even after more is added around it."""
+        return self._escaper.escape(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Undoes `encode`: control tokens are spelled out, except for a BOS that `encode` would have added."""
+        if list(ids[: len(self._opening)]) == self._opening:
+            ids = ids[len(self._opening) :]
+        stream = TextStream(self._bytes, b"", self._space_prefix)
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def stream(self, context: Sequence[int] = ()) -> TextStream:
+        """For the tokens that follow `context`. Control tokens give no text."""
+        opens_text = len(context) == 0 or context[-1] in self._controls
+        pending = b"".join(map(self._visible_bytes, context[-MAX_PENDING_BYTES:]))
+        return TextStream(self._visible_bytes, pending, self._space_prefix and opens_text)
+
+    def _visible_bytes(self, token: int) -> bytes:
+        return b"" if token in self._controls else self._bytes(token)
+
+    def _bytes(self, token: int) -> bytes:
+        if not 0 <= token < self._size:
+            raise InputError(f"{token} is not a token of this model; ids run from 0 to {self._size - 1}")
+        if token in self._controls or (self._byte_level and token in self._literals):
+            return self._literals[token].encode()
+        spelling = self._backend.id_to_token(token) or ""
+        if self._byte_level:
+            return (
+                bytes(map(BYTE_OF.__getitem__, spelling))
+                if BYTE_OF.keys() >= set(spelling)
+                else spelling.encode()
+            )
+        byte = BYTE_TOKEN.fullmatch(spelling)
+        return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()

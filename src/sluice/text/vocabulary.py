@@ -1,0 +1,39 @@
+"""What a model's files say about text, and which of its tokens are more than text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import tokenizers
+
+END_OF_TURN = frozenset(
+    {
+        "</s>",
+        "<|endoftext|>",
+        "<|end_of_text|>",
+        "<|im_end|>",
+        "<|eot_id|>",
+        "<|eom_id|>",
+        "<|end|>",
+        "<|end_of_turn|>",
+        "<end_of_turn>",
+        "<｜end▁of▁sentence｜>",
+    }
+)
+# Part of an answer, even where a vocabulary flags them as special.
+MARKUP = frozenset({"<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"})
+_BARRED = re.compile(r"<[|｜].*[|｜]>")
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    backend: tokenizers.Tokenizer
+    opening: tuple[int, ...]  # the BOS, if the model wants one before plain text
+    roles: Mapping[str, str]  # the spellings that templates know as bos_token, eos_token and so on
+    template: str | None
+
+
+def is_control(token: tokenizers.AddedToken) -> bool:
+    """Some vocabularies leave their `<|turn markers|>` unflagged, so the spelling counts too."""
+    spelling = token.content
+    return spelling not in MARKUP and (token.special or _BARRED.fullmatch(spelling) is not None)

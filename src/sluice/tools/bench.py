@@ -1,0 +1,163 @@
+"""Prefill and decode speed, measured as llama-bench does but through the scheduler and the sampler."""
+
+import math
+import random
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sluice.engine.engine import Engine
+from sluice.engine.generation import Generation
+from sluice.errors import CapacityError, InputError
+from sluice.kernels.step import PAGE_TOKENS
+from sluice.progress import progress
+
+REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`batch` streams, each with `depth` tokens behind it, read a prompt or, separately, write new tokens."""
+
+    prompt_tokens: int = 0
+    new_tokens: int = 0
+    depth: int = 0
+    batch: int = 1
+
+    def __post_init__(self) -> None:
+        if min(self.prompt_tokens, self.new_tokens, self.depth, self.batch - 1) < 0:
+            raise InputError(f"token counts cannot be negative and a batch is 1 or more, unlike in {self}")
+        if not (self.prompt_tokens or self.new_tokens):
+            raise InputError("there is nothing to measure: give prompt tokens (-p) or new tokens (-n)")
+
+    @property
+    def stream_tokens(self) -> int:
+        """How many tokens a decoding stream asks for.
+
+        The first only starts the clock. Streams may start a step apart, so each writes enough more to
+        keep going until the last one has been timed.
+        """
+        return 1 + self.new_tokens + (self.batch if self.batch > 1 else 0)
+
+    @property
+    def context(self) -> int:
+        return self.depth + 1 + max(self.prompt_tokens, self.stream_tokens)
+
+    @property
+    def cache_tokens(self) -> int:
+        """Whole pages for every stream, and one to spare."""
+        return self.batch * (math.ceil(self.context / PAGE_TOKENS) + 1) * PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Reading:
+    tok_s: float
+    ttft_s: float
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    """Medians. Speeds are summed over the streams; None was not measured.
+
+    `ttft_s` is the wait for a first token after the prompt or, without one, after a single token.
+    """
+
+    prefill_tok_s: float | None
+    decode_tok_s: float | None
+    ttft_s: float
+
+
+def engine_sizes(workloads: Sequence[Workload]) -> dict[str, Any]:
+    """The keywords for an `Engine` that can run any of the workloads."""
+    return {
+        "context": max(workload.context for workload in workloads),
+        "cache_tokens": max(workload.cache_tokens for workload in workloads),
+        "max_batch": max(workload.batch for workload in workloads),
+    }
+
+
+class Benchmark:
+    """Single runs of a workload. Only the depth is read from the prefix cache; timed tokens never are."""
+
+    def __init__(self, engine: Engine, workload: Workload) -> None:
+        if workload.context > engine.context:
+            raise InputError(
+                f"the benchmark needs a context of {workload.context:,} tokens and has {engine.context:,}; "
+                "raise -c, or lower -p, -n or -d"
+            )
+        self._engine = engine
+        self._workload = workload
+        self._random = random.Random(repr(workload))
+        self._pasts = [self._tokens(workload.depth) for _ in range(workload.batch)]
+
+    def warm_up(self) -> None:
+        """Cache the depth, then run each phase once, so that no timed run compiles or records."""
+        if self._workload.depth:
+            self._run(1, 1)
+        if self._workload.prompt_tokens:
+            self.prefill()
+        if self._workload.new_tokens:
+            self.decode()
+
+    def prefill(self) -> Reading:
+        """From submitting the prompts until each has its first token."""
+        streams = self._run(self._workload.prompt_tokens, 1)
+        computed = sum(stream.prompt_tokens - stream.cached_tokens for stream in streams)
+        submitted = min(stream.submitted_at for stream in streams)
+        answered = max(stream.token_times[0] for stream in streams)
+        return Reading(computed / (answered - submitted), _mean_wait(streams))
+
+    def decode(self) -> Reading:
+        streams = self._run(1, self._workload.stream_tokens)
+        speed = joint_speed([stream.token_times for stream in streams], self._workload.new_tokens)
+        return Reading(speed, _mean_wait(streams))
+
+    def _run(self, prompt_tokens: int, max_tokens: int) -> list[Generation]:
+        streams = self._engine.stream_batch(
+            [past + self._tokens(prompt_tokens) for past in self._pasts],
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            reuse_prefix=self._workload.depth > 0,
+        )
+        for stream in streams:
+            stream.wait()
+        return streams
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self._engine.vocabulary_size), k=count)
+
+
+def joint_speed(token_times: Sequence[Sequence[float]], steps: int) -> float:
+    """Tokens a second, summed over streams, in the first `steps` steps during which all of them decode.
+
+    Each stream is timed between its own tokens, so the order of the stamps within a step does not matter.
+    """
+    start, end = max(times[0] for times in token_times), min(times[-1] for times in token_times)
+    shared = [[time for time in times if start <= time <= end][: steps + 1] for times in token_times]
+    if any(len(times) < 2 for times in shared):
+        raise CapacityError("the streams never all decoded at once; lower the batch or raise -n")
+    return sum((len(times) - 1) / (times[-1] - times[0]) for times in shared)
+
+
+def _mean_wait(streams: Sequence[Generation]) -> float:
+    return statistics.fmean(stream.token_times[0] - stream.submitted_at for stream in streams)
+
+
+def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchResult:
+    benchmark = Benchmark(engine, workload)
+    prefills, decodes = [], []
+    with progress("Measuring", 1 + repeats) as advance:
+        benchmark.warm_up()
+        advance(1)
+        for _ in range(repeats):
+            if workload.prompt_tokens:
+                prefills.append(benchmark.prefill())
+            if workload.new_tokens:
+                decodes.append(benchmark.decode())
+            advance(1)
+    return BenchResult(
+        prefill_tok_s=statistics.median(run.tok_s for run in prefills) if prefills else None,
+        decode_tok_s=statistics.median(run.tok_s for run in decodes) if decodes else None,
+        ttft_s=statistics.median(run.ttft_s for run in prefills or decodes),
+    )

@@ -1,0 +1,263 @@
+"""The commands, run for real on tiny models inside the test process."""
+
+import codecs
+import io
+import json
+import shutil
+import sys
+from typing import NamedTuple
+
+import pytest
+
+import sluice
+from sluice.cli import main
+
+GREEDY = ("--temp", 0, "--max-tokens", 8)
+TEXT = "The river runs through the gate.\nGrüße, 你好 🙂\n"
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, stdin=b""):
+        data = stdin.encode() if isinstance(stdin, str) else stdin
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
+        capsys.readouterr()
+        return Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return tiny_model("llama3")
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    with sluice.Engine(model) as engine:
+        yield engine
+
+
+@pytest.fixture
+def base_model(model, tmp_path):
+    """The model without its chat template."""
+    folder = shutil.copytree(model, tmp_path / "base model")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    del settings["chat_template"]
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def greedy_chat(engine, *messages):
+    return engine.chat(list(messages), temperature=0, max_tokens=8)
+
+
+def assert_refused(result, code, *words):
+    assert (result.code, result.out) == (code, "")
+    assert result.err.startswith("error: ") and result.err.count("\n") == 1, result.err
+    assert all(word in result.err for word in words), result.err
+
+
+# generate
+
+
+def test_generate_applies_the_chat_template(run, model, engine):
+    expected = greedy_chat(engine, ("system", "Be brief."), ("user", "Hello"))
+    assert run("generate", "Hello", "-m", model, "--system", "Be brief.", *GREEDY) == (0, expected + "\n", "")
+
+
+def test_generate_raw_as_json(run, model, engine):
+    answer = run("generate", "Hello", "-m", model, "--raw", "--json", *GREEDY).json
+    assert answer["text"] == engine.generate("Hello", temperature=0, max_tokens=8)
+    assert answer["prompt_tokens"] == len(engine.encode("Hello"))
+    assert (len(answer["token_ids"]), answer["finish_reason"]) == (8, "length")
+    assert answer["ttft_s"] > 0 and answer["decode_tok_s"] > 0
+
+
+def test_every_sampling_flag_reaches_the_engine(run, model, engine):
+    options = {
+        "top_p": 0.95,
+        "top_k": 100,
+        "min_p": 0.01,
+        "repetition_penalty": 1.3,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 0.25,
+        "seed": 7,
+        "max_tokens": 24,
+    }
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--temp", 1.5, "--logit-bias", "40=6", "--logit-bias", "41=-inf"]
+    expected = engine.generate("Hi", temperature=1.5, logit_bias={40: 6, 41: float("-inf")}, **options)
+    assert run("generate", "Hi", "-m", model, "--raw", "--json", *flags).json["text"] == expected
+
+
+def test_the_prompt_can_come_from_standard_input(run, model):
+    flags = ("-m", model, "--raw", *GREEDY)
+    assert run("generate", "-", *flags, stdin="Grüße\r\n".encode("utf-16")) == run(
+        "generate", "Grüße", *flags
+    )
+
+
+def test_flags_may_precede_the_command_and_verbose_times_the_layers(run, model):
+    result = run(
+        "-v", "-m", f"{model}/", "generate", "Hi", "-q", "Q8_0", "--device", "CPU", "--json", *GREEDY
+    )
+    assert result.json["token_ids"] and "layer 1" in result.err
+
+
+def test_a_model_without_a_template_continues_text_but_does_not_chat(run, base_model, engine):
+    result = run("generate", "Hello", "-m", base_model, *GREEDY)
+    assert result.out == engine.generate("Hello", temperature=0, max_tokens=8) + "\n"
+    assert "no chat template" in result.err
+    assert_refused(run("chat", "-m", base_model, stdin="Hi\n"), 2, "no chat template", "--raw")
+
+
+# chat
+
+
+def test_piped_chat_remembers_and_reuses_earlier_turns(run, model, engine):
+    question = "[bold]What[/] is [/the] river? " * 8 + "Why?"
+    first = greedy_chat(engine, ("user", question))
+    second = greedy_chat(engine, ("user", question), ("assistant", first), ("user", "More"))
+    lines = f"\ufeff{question}\r\n\r\nMore\r\nexit\r\nNever read\r\n"
+    assert run("-m", model, *GREEDY, stdin=lines)[:2] == (0, f"{first}\n{second}\n")
+
+    record = run("-m", model, *GREEDY, "--json", stdin=lines).json
+    assert [message["content"] for message in record["messages"]] == [question, first, "More", second]
+    assert record["answers"][1]["cached_tokens"] >= 64
+
+
+def test_clear_keeps_only_the_system_message(run, model):
+    record = run("chat", "-m", model, *GREEDY, "--system", "Sing.", "--json", stdin="One\n/clear\nTwo").json
+    assert [message["content"] for message in record["messages"][:-1]] == ["Sing.", "Two"]
+
+
+def test_stats_and_help(run, model):
+    result = run("chat", "-m", model, "-c", 512, *GREEDY, stdin="/stats\n/help\nHi\n/stats\n")
+    assert result.code == 0
+    assert all(words in result.out for words in ("none yet", "/clear", "tok/s", "of 512 tokens"))
+
+
+def test_an_unknown_command_is_refused_but_a_path_is_a_message(run, model):
+    result = run("chat", "-m", model, *GREEDY, "--json", stdin="/stat\n/usr/bin\n")
+    assert result.code == 2 and "/stat is not a command" in result.err
+    assert json.loads(result.out)["messages"][0]["content"] == "/usr/bin"
+
+
+def test_a_turn_beyond_the_context_loses_nothing(run, model):
+    flags = ("chat", "-m", model, "-c", 128, "--json", *GREEDY)
+    result = run(*flags, stdin=f"One\n{'zq ' * 200}\nTwo\n")
+    (complaint,) = [line for line in result.err.split("\n") if line.startswith("error: ")]
+    assert result.code == 2 and "128" in complaint and "/clear" in complaint
+    assert json.loads(result.out)["messages"] == run(*flags, stdin="One\nTwo\n").json["messages"]
+
+
+# bench, perplexity, plan and hardware
+
+
+def test_bench_as_json(run, model):
+    result = run("bench", "-m", model, "-p", 70, "-n", 4, "-d", 100, "--batch", 3, "--json").json
+    assert all(result[key] > 0 for key in ("prefill_tok_s", "decode_tok_s", "ttft_s", "peak_ram_mb"))
+    assert (result["peak_vram_mb"] is None) == (result["device"] == "cpu")
+
+
+def test_bench_leaves_out_a_phase_of_no_tokens(run, model):
+    result = run("bench", "-m", model, "-p", 0, "-n", 4, "-c", 1000)
+    assert "Decode 4" in result.out and "Prefill" not in result.out
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode(),
+        TEXT.replace("\n", "\r").encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
+        TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-32"),
+    ],
+    ids=["bom", "crlf", "cr", "utf-16", "utf-16-be", "unmarked-le", "unmarked-be", "utf-32"],
+)
+def test_perplexity_is_the_same_however_the_file_was_saved(run, model, tmp_path, monkeypatch, data):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my text.txt").write_bytes(data)
+    plain = run("perplexity", "-", "-m", model, "--json", stdin=TEXT).json
+    assert run("perplexity", "~/my text.txt", "-m", model, "--json").json == pytest.approx(plain)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"), [(b"", "no text"), (b"caf\xe9 au lait", "UTF-8"), (b"GGUF and more\0", "UTF-8")]
+)
+def test_perplexity_refuses_what_is_not_text(run, model, tmp_path, data, words):
+    (tmp_path / "sample").write_bytes(data)
+    assert_refused(run("perplexity", tmp_path / "sample", "-m", model), 2, "sample", words)
+
+
+def test_plan(run, model):
+    plan = run("plan", "-m", model, "-c", 256, "--json").json
+    assert plan["context"] == 256 and sum(plan["parts"].values()) == plan["total"] <= plan["budget"]
+    text = run("plan", "-m", model).out
+    assert all(part in text for part in plan["parts"])
+
+
+def test_hardware(run):
+    assert sluice.hardware().cpu.model in run("--hardware").out
+    assert run("hardware", "--json").json["ram"] == sluice.hardware().ram
+
+
+# Errors
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "words"),
+    [
+        ("chatt", 2, ["chatt", "sluice --help"]),
+        ("--tmp 3", 2, ["--tmp"]),
+        ("generate -m MODEL", 2, ["PROMPT", "sluice generate --help"]),
+        ("generate Hi", 2, ["-m"]),
+        ("generate - -m MODEL", 2, ["empty"]),
+        ("generate Hi -m MODEL --temp warm", 2, ["--temp", "warm"]),
+        ("generate Hi -m MODEL --top-p 7", 2, ["top", "7"]),
+        ("generate Hi -m MODEL --logit-bias 5", 2, ["--logit-bias", "15=-2.5"]),
+        ("generate Hi -m MODEL --raw --system Sing", 2, ["--system", "--raw"]),
+        ("generate Hi -m MODEL -c 4", 2, ["context of 4"]),
+        ("generate Hi -m MODEL --device tpu", 2, ["tpu", "cuda"]),
+        ("generate Hi -m ./[red]absent.gguf", 1, ["[red]absent.gguf"]),
+        ("chat -m MODEL --max-tokens 0", 2, ["max_tokens", "0"]),
+        ("bench -m MODEL -p 0 -n 0", 2, ["nothing to measure"]),
+        ("bench -m MODEL --batch 0", 2, ["--batch"]),
+        ("bench -m MODEL -p 100 -c 64", 2, ["64", "-c"]),
+        ("perplexity absent.txt -m MODEL", 2, ["absent.txt"]),
+        ("plan -m MODEL --ram lots", 2, ["lots", "8G"]),
+        ("plan -m MODEL --ram 1", 1, ["--ram"]),
+    ],
+)
+def test_an_error_is_one_line(run, model, line, code, words):
+    assert_refused(run(*(model if word == "MODEL" else word for word in line.split())), code, *words)
+
+
+def test_verbose_adds_the_traceback(run):
+    result = run("plan", "-m", "./absent.gguf", "-v")
+    assert result.code == 1 and "Traceback" in result.err
+    assert result.err.splitlines()[-1].startswith("error: ")
+
+
+def test_an_unforeseen_failure_is_one_line_too(run, monkeypatch):
+    def fail():
+        raise RuntimeError("first\nsecond")
+
+    monkeypatch.setattr(sluice, "hardware", fail)
+    assert_refused(run("hardware"), 1, "RuntimeError: first second", "-v")

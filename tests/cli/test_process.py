@@ -1,0 +1,134 @@
+"""What only a real process shows: imports, pipes, encodings, signals and the terminal."""
+
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import sluice
+
+SLUICE = [sys.executable, "-m", "sluice"]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(sluice.__file__).parents[1]), "TERM": "xterm"}
+PATIENCE_SECONDS = 120
+LONG_CONTEXT = 65536
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A tiny model with room for an answer that outlasts a test."""
+    import tiny_models
+
+    folder = tmp_path_factory.mktemp("long")
+    tiny_models.build("llama", folder, max_position_embeddings=LONG_CONTEXT)
+    return folder
+
+
+def always(model, token):
+    """Flags for an endless answer of one token."""
+    vocabulary = json.loads((model / "tokenizer.json").read_text(encoding="utf-8"))["model"]["vocab"]
+    limits = ["-c", str(LONG_CONTEXT), "--max-tokens", str(LONG_CONTEXT)]
+    return ["-m", str(model), "--logit-bias", f"{vocabulary[token]}=100", *limits]
+
+
+@pytest.mark.parametrize("words", ["", "--help", "generate -h", "--version", "--hardware"])
+def test_help_and_hardware_do_not_import_torch(words):
+    command = [sys.executable, "-X", "importtime", *SLUICE[1:], *words.split()]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, encoding="utf-8")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and done.stdout
+    assert "typer" in imported and not imported & {"torch", "prompt_toolkit"}
+
+
+def test_an_ascii_pipe_that_closes_early_ends_the_program_quietly(model):
+    # The prompt is not UTF-8, and the answer is a lone lead byte again and again: U+FFFD, which ASCII lacks.
+    with subprocess.Popen(
+        [*SLUICE, "generate", b"caf\xe9", *always(model, "Ã")],
+        env=ENVIRONMENT | {"PYTHONIOENCODING": "ascii"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        assert process.stdout.read(3) == b"???"
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 1)
+
+
+def test_an_interrupted_generate_exits_quietly(model):
+    with subprocess.Popen(
+        [*SLUICE, "generate", "Hi", *always(model, "z")],
+        env=ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert process.stdout.read(3) == b"zzz"
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate()[1], process.returncode) == (b"", 130)
+
+
+class Terminal:
+    """A command on a pseudo-terminal that is its controlling one, so that Ctrl-C is a signal."""
+
+    def __init__(self, command):
+        self._master, slave = os.openpty()
+        self._unread = self.transcript = ""
+
+        def attach():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
+            os.login_tty(slave)
+
+        environment = ENVIRONMENT | {"PROMPT_TOOLKIT_NO_CPR": "1"}
+        self.process = subprocess.Popen(command, env=environment, preexec_fn=attach)
+        os.close(slave)
+
+    def type(self, keys):
+        """Wait for the line editor, which turns bracketed paste on once it reads keys, and type."""
+        self.expect(r"\x1b\[\?2004h")
+        self.press(keys)
+
+    def press(self, keys):
+        os.write(self._master, keys.encode())
+
+    def expect(self, pattern):
+        while not (match := re.search(pattern, self._unread)):
+            assert select.select([self._master], [], [], PATIENCE_SECONDS)[0], self.transcript[-2000:]
+            text = os.read(self._master, 4096).decode(errors="replace")
+            self._unread += text
+            self.transcript += text
+        self._unread = self._unread[match.end() :]
+        return match
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._master)
+
+
+def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model, request):
+    pytest.importorskip("prompt_toolkit")
+    terminal = Terminal([*SLUICE, *always(model, "z")])
+    request.addfinalizer(terminal.close)
+
+    terminal.type("Hello\r")
+    terminal.expect("zzzz")
+    terminal.press("\x03")
+    terminal.type("half a line\x03")
+    terminal.expect("Ctrl-D to leave")
+    terminal.type("/stx\x7fats\r")
+    new_tokens = terminal.expect(r"([\d,]+) new tokens")[1]
+    assert 4 <= int(new_tokens.replace(",", "")) < LONG_CONTEXT // 2
+
+    terminal.type("")
+    terminal.expect(">")
+    terminal.press("\x1b[A")
+    terminal.expect("/stats")
+    terminal.press("\r")
+    terminal.expect(f"{new_tokens} new tokens")
+    terminal.type("\x04")
+    assert terminal.process.wait(PATIENCE_SECONDS) == 0
+    assert "Traceback" not in terminal.transcript

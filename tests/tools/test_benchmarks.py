@@ -1,0 +1,105 @@
+"""The scripts in benchmarks/."""
+
+import json
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import compare
+import gguf
+import numpy as np
+import pytest
+from model_shapes import SHAPES
+from random_model import MIX, QUANTS, tensors, write_model
+from random_weights import TYPES, random_matrix
+
+import sluice
+from sluice.quant.formats import FORMATS
+
+# Stands in for both of llama.cpp's programs: 100 tokens a second, and each command line logged.
+FAKE_LLAMA_CPP = """
+import json, pathlib, sys
+with open(pathlib.Path(__file__).with_name("calls"), "a") as log:
+    print(json.dumps(sys.argv), file=log)
+flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
+if "-npl" in flags:
+    for run, _ in enumerate(flags["-npl"].split(",")):
+        print(json.dumps({"speed_tg": 100 if run else 1}))
+else:
+    tests = [(int(p), 0) for p in flags["-p"].split(",")] + [(0, int(n)) for n in flags["-n"].split(",")]
+    for p, n in filter(any, tests):
+        samples = [100] * int(flags["-r"])
+        print(json.dumps({"n_prompt": p, "n_gen": n, "n_depth": int(flags["-d"]), "samples_ts": samples}))
+"""
+
+
+def shrunk(name):
+    return replace(SHAPES[name], layers=1, hidden=256, feed_forward=288, heads=4, kv_heads=2, vocabulary=320)
+
+
+@pytest.fixture
+def programs(tmp_path):
+    for name in compare.PROGRAMS:
+        (tmp_path / name).write_text(f"#!/usr/bin/env python3\n{FAKE_LLAMA_CPP}")
+        (tmp_path / name).chmod(0o755)
+    return tmp_path
+
+
+def calls(programs):
+    return [" ".join(json.loads(line)) for line in (programs / "calls").read_text().splitlines()]
+
+
+def test_every_format_that_sluice_runs_can_be_written():
+    assert set(FORMATS) <= set(QUANTS)
+
+
+@pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
+def test_random_weights_are_centred_and_scaled_to_their_fan_in(kind):
+    weights = gguf.dequantize(random_matrix(np.random.default_rng(1), (256, 1024), kind), kind) * 32
+    assert weights.size == 256 * 1024
+    assert abs(weights.mean()) < 0.02 and weights.std() == pytest.approx(1, abs=0.05)
+
+
+def test_the_mix_is_that_of_llama_3_8b_q4_k_m():
+    kinds = Counter(kind.name for _, _, kind in tensors(SHAPES["llama-3.1-8b"], MIX))
+    assert kinds == {"F32": 65, "Q4_K": 193, "Q6_K": 33}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_sluice_runs_a_random_model(tmp_path, name):
+    write_model(shrunk(name), tmp_path / "model.gguf")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
+    with sluice.Engine(tmp_path / "model.gguf", context=128) as engine:
+        assert engine.decode(engine.encode("Grüße, world")) == "Grüße, world"
+        assert engine.logits(range(16)).std().item() == pytest.approx(1, abs=0.3)
+
+
+def test_the_cpu_table_alternates_the_engines(programs, monkeypatch, capsys):
+    monkeypatch.setitem(SHAPES, "smollm2-135m", shrunk("smollm2-135m"))
+    arguments = ["cpu", "--rows", "smollm2", "--models", programs / "models", "--llama-cpp", programs]
+    monkeypatch.setattr(sys, "argv", ["compare.py", *map(str, arguments)])
+    compare.main()
+    out, err = capsys.readouterr()
+    decode, prefill = (line.split(" | ") for line in out.splitlines()[-2:])
+    assert (decode[1], decode[3], decode[5]) == ("decode 64", "100.0", "1.00x")
+    assert (prefill[1], prefill[3], prefill[5]) == ("prefill 256", "100.0", "1.20x")
+    turns = [line.partition(",")[0] for line in err.splitlines() if "decode" in line]
+    assert turns == ["Sluice", "llama.cpp"] * 3
+
+
+def test_the_gpu_rows_load_llama_cpp_three_times(programs):
+    workloads = [row.workload for row in compare.select("cuda", [])]
+    readings = compare.LlamaCpp(programs, programs / "model.gguf", "cuda", 4).measure(workloads, 3)
+    assert readings == {workload: [100] * 3 for workload in workloads}
+    shallow, deep, batched = calls(programs)
+    assert "-fa on -p 0,512,4096 -n 0,128 -d 0" in shallow and "-ub 2048" in shallow
+    assert "-d 16384" in deep
+    assert "-npl 16,16,16,16" in batched and "-ub" not in batched.split()
+
+
+def test_a_floor_is_a_speed_on_the_gpu_and_a_ratio_on_the_cpu():
+    (gpu,), (cpu,) = compare.select("cuda", ["decode 128"]), compare.select("cpu", ["prefill 256"])
+    assert compare.table_line(gpu, "m", 379, 100).endswith("| 3.79x | 380 | **no** |")
+    assert compare.table_line(gpu, "m", 381, None).endswith("| 380 | yes |")
+    assert compare.table_line(cpu, "m", 130, 100).endswith("| 1.30x | 1.20x | yes |")
+    assert compare.table_line(cpu, "m", 130, None).endswith("| 1.20x |  |")
