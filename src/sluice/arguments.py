@@ -1,9 +1,15 @@
-"""Checks of the numbers that users pass, with errors that name the argument and its range."""
+"""Checks of what users pass, with errors that name the argument and its range."""
 
 import math
+from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
 
 from sluice.errors import InputError
+
+
+def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"there is no {kind} {unknown[0]!r}; the {kind}s are {', '.join(known)}")
 
 
 def _span(low: float, high: float) -> str:
@@ -12,12 +18,12 @@ def _span(low: float, high: float) -> str:
 
 def whole_number(name: str, value: object, low: int, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InputError(f"{name} is {value!r}; give a whole number {_span(low, high)}")
+        raise InputError(f"{name} is {value!r:.80}; give a whole number {_span(low, high)}")
     return int(value)
 
 
 def real_number(name: str, value: object, low: float, high: float = math.inf) -> float:
     number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     if not (math.isfinite(number) and low <= number <= high):
-        raise InputError(f"{name} is {value!r}; give a number {_span(low, high)}")
+        raise InputError(f"{name} is {value!r:.80}; give a number {_span(low, high)}")
     return number

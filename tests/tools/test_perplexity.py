@@ -24,8 +24,8 @@ def oracle(model, windows, first):
 def test_perplexity_agrees_with_transformers(tiny_pair, context, second_half):
     folder, model = tiny_pair("llama3")
     with sluice.Engine(folder, context=context) as engine:
-        tokens = engine.encode(CORPUS)
-        result = perplexity(engine, CORPUS, second_half=second_half)
+        tokens = engine.encode(CORPUS * 2)
+        result = perplexity(engine, CORPUS * 2, second_half=second_half)
     assert len(tokens) > 200 and len(tokens) % 100 > 1
     windows = [tokens[start : start + context] for start in range(0, len(tokens), context)]
     expected = oracle(model, windows[:-1], 51) if second_half else oracle(model, windows, 1)

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sluice
+from sluice.arguments import whole_number
 from sluice.errors import InputError
+from sluice.sampling.options import resolve_sampling
 
 if TYPE_CHECKING:
     from sluice import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGEST_VOCABULARY = 2**31
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Verbose = Annotated[
@@ -108,8 +111,12 @@ class SamplingOptions:
     ] = None
 
     def keywords(self) -> dict[str, Any]:
+        """Checked now, so that a mistake does not wait for a download and a load."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return given | {"logit_bias": dict(map(_parse_bias, self.logit_bias or ())) or None}
+        given["logit_bias"] = dict(map(_parse_bias, self.logit_bias or ()))
+        resolve_sampling(given, {}, vocabulary=LARGEST_VOCABULARY)
+        whole_number("max_tokens", given.get("max_tokens", 1), 1)
+        return given
 
 
 def _parse_bias(entry: str) -> tuple[int, float]:

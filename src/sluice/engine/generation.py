@@ -1,6 +1,6 @@
 """The caller's side of a request: its text as it arrives, and its figures."""
 
-from collections.abc import Callable
+import threading
 
 from sluice.engine.request import Request
 from sluice.text import Tokenizer
@@ -15,22 +15,23 @@ class Generation:
         self._stream = tokenizer.stream(request.prompt)
         self._pieces: list[str] = []  # one for each token decoded so far, then one for the end
         self._yielded = 0
-        self._ended = False
+        self._decoding = threading.Lock()
 
     def __iter__(self) -> "Generation":
         return self
 
     def __next__(self) -> str:
         while True:
-            self._decode()
+            ended = self._decode()
             while self._yielded < len(self._pieces):
                 self._yielded += 1
                 if piece := self._pieces[self._yielded - 1]:
                     return piece
-            if self._ended:
-                self._raise_error()
+            if ended:
+                self.wait()
                 raise StopIteration
-            self._receive()
+            # The queue only wakes this thread, so an interruption loses no token.
+            self._request.wakeups.get()
 
     def __del__(self) -> None:
         self._request.cancelled = True
@@ -40,10 +41,10 @@ class Generation:
         self._request.cancelled = True
 
     def wait(self) -> None:
-        """Block until the answer is complete."""
-        while not self._ended:
-            self._receive()
-        self._raise_error()
+        """Block until the answer is complete, and raise the error that ended it, if one did."""
+        self._request.ended.wait()
+        if self._request.error is not None:
+            raise self._request.error
 
     @property
     def text(self) -> str:
@@ -88,29 +89,12 @@ class Generation:
         times = self._request.token_times
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
 
-    def _finish(self, callback: Callable[[str], object] | None) -> str:
-        """Pass each piece to `callback` and return the whole text. An interruption cancels."""
-        try:
-            for piece in self:
-                if callback is not None:
-                    callback(piece)
-        finally:
-            self.cancel()
-        return self.text
-
-    def _receive(self) -> None:
-        # The queue only wakes this thread. Tokens are read from the request, so an interruption loses none.
-        if self._request.finish_reason is None:
-            self._request.events.get()
-        self._ended = self._request.finish_reason is not None
-
-    def _decode(self) -> None:
-        generated = self._request.generated
-        while len(self._pieces) < len(generated):
-            self._pieces.append(self._stream.push(generated[len(self._pieces)]))
-        if self._ended and len(self._pieces) == len(generated):
-            self._pieces.append(self._stream.flush())
-
-    def _raise_error(self) -> None:
-        if self._request.error is not None:
-            raise self._request.error
+    def _decode(self) -> bool:
+        """Turn the new tokens into pieces. True if no more will come."""
+        with self._decoding:
+            ended, generated = self._request.finish_reason is not None, self._request.generated
+            while len(self._pieces) < len(generated):
+                self._pieces.append(self._stream.push(generated[len(self._pieces)]))
+            if ended and len(self._pieces) == len(generated):
+                self._pieces.append(self._stream.flush())
+            return ended

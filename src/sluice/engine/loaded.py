@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, closing
+from functools import partial
 
 import torch
 
@@ -13,6 +14,8 @@ from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
 from sluice.engine.settings import Settings, create_backend
 from sluice.errors import CapacityError
+from sluice.kernels.backend import Backend
+from sluice.kernels.operands import SamplerState
 from sluice.layers.parameters import Parameters
 from sluice.models import build_model
 from sluice.progress import progress
@@ -22,6 +25,8 @@ from sluice.text import load_text
 
 
 class LoadedModel:
+    """Closing `loop` frees it all."""
+
     def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
         with (
             closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
@@ -29,7 +34,8 @@ class LoadedModel:
             torch.inference_mode(False),  # the loop's thread could not write to inference tensors
         ):
             config = checkpoint.config
-            backend = self.backend = cleanup.enter_context(closing(create_backend(settings)))
+            backend = self.backend = create_backend(settings)
+            cleanup.callback(_free, backend)
             plan = self.plan = make_plan(checkpoint, backend, settings)
             self.tokenizer, self.template = load_text(checkpoint)
             self.stated_sampling = dict(checkpoint.sampling)
@@ -42,17 +48,30 @@ class LoadedModel:
                 storage = backend.allocate_cache(config.layers, pages, config.kv_heads, config.head_size)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
                 runner = Runner(backend, decoder, plan.limits, parameters.activation_widths, storage, sampler)
+                cleanup.callback(runner.close)
+                runner.warm_up()
             except (MemoryError, torch.OutOfMemoryError) as error:
                 raise CapacityError(
                     f"memory ran out while loading {checkpoint.name}; close other programs or lower --context"
                 ) from error
-            cleanup.callback(runner.close)
-            runner.warm_up()
 
-            def admit(request: Request, slot: int) -> None:
-                configure_slot(sampler, slot, request.sampling, request.prompt, request.generated)
-
+            admit = partial(_admit, sampler)
             scheduler = Scheduler(KvCache(storage), plan.max_batch, plan.chunk_tokens, admit)
-            self.loop = Loop(scheduler, runner, config.vocabulary, overlap=backend.asynchronous)
-            cleanup.callback(self.loop.close)
-            self.close = cleanup.pop_all().close
+            self.loop = Loop(
+                scheduler,
+                runner,
+                config.vocabulary,
+                overlap=backend.asynchronous,
+                on_exit=partial(_free, backend),
+            )
+            cleanup.pop_all()
+
+
+def _admit(sampler: SamplerState, request: Request, slot: int) -> None:
+    configure_slot(sampler, slot, request.sampling, request.prompt, request.generated)
+
+
+def _free(backend: Backend) -> None:
+    backend.close()
+    if backend.device.type == "cuda":
+        torch.cuda.empty_cache()

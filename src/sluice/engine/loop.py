@@ -4,6 +4,7 @@ On an asynchronous back end, step n+1 is launched before the tokens of step n ar
 the device, so the device never waits for Python; the price is one unused step when a sequence stops.
 """
 
+import copy
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -30,11 +31,21 @@ Result = TypeVar("Result")
 class _Flight:
     launch: Launch
     sampling: list[Request]  # in the order of `launch.tokens`
+    failures: dict[Request, BaseException]  # what their token filters raised
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, vocabulary: int, *, overlap: bool) -> None:
-        self._scheduler, self._runner = scheduler, runner
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        vocabulary: int,
+        *,
+        overlap: bool,
+        on_exit: Callable[[], None],
+    ) -> None:
+        """The loop's thread calls `on_exit` last of all, when it has let go of the scheduler and runner."""
+        self._scheduler, self._runner, self._on_exit = scheduler, runner, on_exit
         self._vocabulary, self._overlap = vocabulary, overlap
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()  # nothing enters the inbox once `_stopped` is set
@@ -68,7 +79,7 @@ class Loop:
     def _post(self, message: Callable[[], None]) -> None:
         with self._lock:
             if self._stopped is not None:
-                raise self._stopped
+                raise copy.copy(self._stopped) from self._stopped.__cause__
             self._inbox.put(message)
 
     def _stop(self, cause: SluiceError) -> None:
@@ -95,6 +106,9 @@ class Loop:
         for request in [*self._scheduler.running, *self._scheduler.waiting]:
             request.error = self._stopped
             request.end("cancelled")
+        self._runner.close()
+        del self._scheduler, self._runner, self._flight
+        self._on_exit()
 
     def _read_inbox(self) -> None:
         while not self._inbox.empty():
@@ -111,10 +125,11 @@ class Loop:
 
     def _launch(self, assignments: list[Assignment], previous: _Flight | None) -> _Flight:
         sampling = [request for request, span in assignments if span.slot is not None]
-        filtered = any(request.token_filter for request in sampling)
+        filtered = any(request.token_filter is not None for request in sampling)
+        failures: dict[Request, BaseException] = {}
         launch = self._runner.launch(
             Step(tuple(span for _, span in assignments)),
-            self._mask_job(sampling, previous) if filtered else None,
+            self._mask_job(sampling, previous, failures) if filtered else None,
             timed=any(request.timed for request in sampling),
         )
         first_row = 0
@@ -124,30 +139,44 @@ class Loop:
                 if request.kv.length == request.length:
                     self._scheduler.finish(request, "length")
             first_row += len(span.tokens)
-        return _Flight(launch, sampling)
+        return _Flight(launch, sampling, failures)
 
-    def _mask_job(self, sampling: list[Request], previous: _Flight | None) -> Callable[[np.ndarray], None]:
-        histories = {request: list(request.generated) for request in sampling if request.token_filter}
+    def _mask_job(
+        self, sampling: list[Request], previous: _Flight | None, failures: dict[Request, BaseException]
+    ) -> Callable[[np.ndarray], None]:
+        filters = [
+            (output, request, request.token_filter, list(request.generated))
+            for output, request in enumerate(sampling)
+            if request.token_filter is not None
+        ]
 
         def fill(masks: np.ndarray) -> None:
             masks[: len(sampling)] = ALLOW_ALL
-            for request, history in histories.items():
+            for output, request, token_filter, history in filters:
+                if request.finish_reason is not None:
+                    continue
                 if previous is not None and request in previous.sampling:
                     history.append(int(previous.launch.tokens[previous.sampling.index(request)]))
-                    if history[-1] == NO_TOKEN or history[-1] in request.stop_ids:
+                    if request in previous.failures or history[-1] in (NO_TOKEN, *request.stop_ids):
                         continue
                 try:
-                    assert request.token_filter is not None
-                    if (allowed := request.token_filter(history)) is not None:
-                        masks[sampling.index(request)] = pack_mask(allowed, self._vocabulary)
+                    if (allowed := token_filter(history)) is not None:
+                        masks[output] = pack_mask(allowed, self._vocabulary)
                 except BaseException as error:
-                    request.error = error
+                    failures[request] = error
 
         return fill
 
     def _land(self, flight: _Flight) -> None:
         flight.launch.wait()
-        now, timed_out = time.perf_counter(), self._runner.handoff.take_timeout()
+        now = time.perf_counter()
+        if self._runner.handoff.take_timeout():
+            # Either step may be the one that gave up, and so sampled without its masks.
+            for late in filter(None, (flight, self._flight)):
+                for request in late.sampling:
+                    if request.token_filter is not None:
+                        message = f"token_filter took over {TIMEOUT_SECONDS:g} s; make it quicker"
+                        late.failures[request] = InputError(message)
         for request, token in zip(flight.sampling, flight.launch.tokens.tolist(), strict=False):
             if request.finish_reason is not None:
                 continue
@@ -155,9 +184,8 @@ class Loop:
             request.first_sampled_at = request.first_sampled_at or now
             if request.timed:
                 request.stage_seconds.append(flight.launch.stage_seconds)
-            if timed_out and request.token_filter:
-                request.error = InputError(f"token_filter took over {TIMEOUT_SECONDS:g} s; make it quicker")
-            elif token == NO_TOKEN:
+            request.error = flight.failures.get(request)
+            if token == NO_TOKEN and request.error is None:
                 request.error = ModelError(
                     "no token has a finite logit; the weights are damaged (download them again) "
                     "or every token is banned"
@@ -170,8 +198,8 @@ class Loop:
         elif token in request.stop_ids:
             self._scheduler.finish(request, "stop")
         else:
-            request.generated.append(token)
             request.token_times.append(now)
-            request.events.put(token)
+            request.generated.append(token)
+            request.wakeups.put(None)
             if len(request.generated) == request.max_tokens:
                 self._scheduler.finish(request, "length")

@@ -22,6 +22,7 @@ DEFAULT_CONTEXT = 8192
 MIN_CHUNK_TOKENS = 64
 MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_batch
 KV_ELEMENT_BYTES = 2
+DRIFT_BYTES = 16 * MIB  # how much the process's own size may differ on the next run
 
 # What the process grows by after planning, besides the parts: the tokenizer, staging buffers and Python.
 HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
@@ -51,7 +52,7 @@ class MemoryPlan:
 
 def plan_model(model: str | os.PathLike[str], **choices: Any) -> MemoryPlan:
     """The plan that `Engine(model, **choices)` would follow. No weights are read."""
-    settings = check_settings(**choices)
+    settings = check_settings(choices)
     with (
         closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
         closing(create_backend(settings)) as backend,
@@ -76,9 +77,9 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         memory, runtime = _Memory("VRAM", device_capacity, settings.vram), backend.runtime_bytes()
 
     outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch))
-    fewest_rows = max(MIN_CHUNK_TOKENS, outputs)
+    fewest_rows = backend.bucket(max(MIN_CHUNK_TOKENS, outputs))
     limits = Limits(
-        rows=max(fewest_rows, min(backend.preferred_rows, cache_tokens)),
+        rows=backend.bucket(max(fewest_rows, min(backend.preferred_rows, cache_tokens))),
         outputs=outputs,
         context=context,
         width=survey.widest,
@@ -100,7 +101,7 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         }
         if sum(parts.values()) <= memory.budget or limits.rows == fewest_rows:
             break
-        limits = replace(limits, rows=max(fewest_rows, limits.rows // 2))
+        limits = replace(limits, rows=backend.bucket(max(fewest_rows, limits.rows // 2)))
 
     remedy = (
         f", lower --context from {context} ({_mib(parts['KV cache'])} MiB), or use a smaller quantization"
@@ -151,7 +152,7 @@ class _Memory:
         if needed > self.capacity:
             shortage = f"only {self.capacity // MIB} MiB are free; close other programs"
         else:
-            shortage = f"{flag} allows {self.budget // MIB}; raise {flag} to {_mib(needed)}"
+            shortage = f"{flag} allows {self.budget // MIB}; raise {flag} to {_mib(needed + DRIFT_BYTES)}"
         raise CapacityError(
             f"{checkpoint.name} needs {_mib(needed)} MiB of {self.name}, but {shortage}{other_remedies}"
         )

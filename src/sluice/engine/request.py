@@ -1,5 +1,6 @@
 """One sequence's passage through the engine, shared by the caller's thread and the loop's."""
 
+import threading
 import time
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -30,8 +31,9 @@ class Request:
     cancelled: bool = False
     submitted_at: float = field(default_factory=time.perf_counter)
 
-    # Written by the loop. `events` gets each generated token, then None.
-    events: SimpleQueue[int | None] = field(default_factory=SimpleQueue)
+    # Written by the loop. `wakeups` gets an entry after each token and at the end.
+    wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
+    ended: threading.Event = field(default_factory=threading.Event)
     generated: list[int] = field(default_factory=list)
     token_times: list[float] = field(default_factory=list)
     first_sampled_at: float | None = None
@@ -56,4 +58,5 @@ class Request:
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
-        self.events.put(None)
+        self.ended.set()
+        self.wakeups.put(None)

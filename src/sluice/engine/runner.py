@@ -56,7 +56,7 @@ class Runner:
         sampler: SamplerState,
     ) -> None:
         self._backend, self._model, self._cache, self._sampler = backend, model, cache, sampler
-        empty = partial(torch.empty, device=backend.device)
+        empty = partial(torch.empty, dtype=torch.float32, device=backend.device)
         self._layout = _layout(limits)
         self._step = self._layout.allocate(backend.device)
         self._hidden = empty(limits.rows, model.embedding.columns)
@@ -79,6 +79,7 @@ class Runner:
         """Record the common sizes now, so that any compiling is done before the first request."""
         for rows in self._backend.warm_rows:
             self._step_recording(min(rows, len(self._hidden)), 1, masked=False)
+        self._backend.fence()()
 
     def launch(
         self, step: Step, fill_masks: Callable[[np.ndarray], None] | None = None, *, timed: bool = False
@@ -112,10 +113,11 @@ class Runner:
 
     def project(self, hidden: Tensor) -> Tensor:
         """Host logits for at most `limits.outputs` rows from `read_hidden`."""
-        picked, logits = self._picked[: len(hidden)], self._logits[: len(hidden)]
-        picked.copy_(hidden)
-        self._recording(len(hidden), lambda: self._model.project(self._backend, picked, logits))()
-        return logits.to("cpu", copy=True)
+        count, rows = len(hidden), self._backend.bucket(len(hidden))
+        picked, logits = self._picked[:rows], self._logits[:rows]
+        picked[:count].copy_(hidden)
+        self._recording(rows, lambda: self._model.project(self._backend, picked, logits))()
+        return logits[:count].to("cpu", copy=True)
 
     def close(self) -> None:
         self.handoff.close()

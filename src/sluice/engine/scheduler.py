@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from sluice.engine.request import FinishReason, Request
-from sluice.kernels.step import Span, sampled_token
+from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
 from sluice.state.kv import KvCache, KvSequence, pages_for
 from sluice.state.prefixes import PrefixIndex
 
@@ -23,6 +23,7 @@ class Scheduler:
         self._cache, self._chunk_tokens, self._on_admit = cache, chunk_tokens, on_admit
         self._prefixes = PrefixIndex(cache)
         self._free_slots = list(reversed(range(slots)))
+        self._too_long: Request | None = None  # not worth trying again until a running request leaves
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
 
@@ -69,17 +70,24 @@ class Scheduler:
 
     def _reserve(self, sequence: KvSequence, count: int) -> bool:
         while not self._cache.reserve(sequence, count):
-            if not self._prefixes.evict():
+            if not self._prefixes.evict(self._cache.shortfall(sequence, count)):
                 return False
         return True
 
+    def _fits(self, sequence: KvSequence, length: int) -> bool:
+        """Whether evicting would make room. If not, the cached prefixes are better kept."""
+        whole = sequence.pages[: sequence.length // PAGE_TOKENS]
+        held = set(whole).union(*(request.kv.pages for request in self.running))
+        return len(held) + pages_for(length) - len(whole) <= self._cache.total_pages
+
     def _admit(self, request: Request) -> bool:
-        if not self._free_slots:
+        if not self._free_slots or request is self._too_long:
             return False
         # The last token is always run: its logits are what the next one is drawn from.
         kv = self._prefixes.resume(request.tokens[:-1]) if request.reuse_prefix else KvSequence()
-        if not self._reserve(kv, request.length - kv.length):
+        if not (self._fits(kv, request.length) and self._reserve(kv, request.length - kv.length)):
             self._cache.release(kv)
+            self._too_long = request
             return False
         if not request.generated:
             request.cached_tokens = kv.length
@@ -99,7 +107,7 @@ class Scheduler:
         self._cache.release(request.kv)
         self._free_slots.append(request.slot)
         self.running.remove(request)
-        request.kv, request.slot = KvSequence(), None
+        request.kv, request.slot, self._too_long = KvSequence(), None, None
 
     def _take_span(self, request: Request, room: int) -> Span:
         assert request.slot is not None

@@ -2,11 +2,13 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
-from sluice.arguments import whole_number
+from sluice.arguments import check_names, whole_number
 from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
@@ -42,28 +44,22 @@ class Settings:
     max_batch: int
 
 
-def check_settings(
-    *,
-    quant: str | None = None,
-    context: int | None = None,
-    device: str | None = None,
-    threads: int | None = None,
-    vram: float | str | None = None,
-    ram: float | str | None = None,
-    cache_tokens: int | None = None,
-    max_batch: int | None = None,
-) -> Settings:
+def check_settings(choices: Mapping[str, Any]) -> Settings:
+    """A choice that is absent or None gets its default."""
+    check_names("setting", choices, [entry.name for entry in fields(Settings)])
+
+    def count(name: str, low: int, high: float = math.inf) -> int | None:
+        return None if choices.get(name) is None else whole_number(name, choices[name], low, high)
+
     return Settings(
-        quant=quant,
-        context=None if context is None else whole_number("context", context, 2),
-        device=_choose_device(device),
-        threads=default_threads() if threads is None else whole_number("threads", threads, 1, MAX_THREADS),
-        vram=parse_size("vram", vram),
-        ram=parse_size("ram", ram),
-        cache_tokens=None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 2),
-        max_batch=whole_number(
-            "max_batch", DEFAULT_MAX_BATCH if max_batch is None else max_batch, 1, MAX_BATCH
-        ),
+        quant=None if choices.get("quant") is None else str(choices["quant"]).strip(),
+        context=count("context", 2),
+        device=_choose_device(choices.get("device")),
+        threads=count("threads", 1, MAX_THREADS) or default_threads(),
+        vram=parse_size("vram", choices.get("vram")),
+        ram=parse_size("ram", choices.get("ram")),
+        cache_tokens=count("cache_tokens", 2),
+        max_batch=count("max_batch", 1, MAX_BATCH) or DEFAULT_MAX_BATCH,
     )
 
 

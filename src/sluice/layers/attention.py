@@ -12,7 +12,8 @@ from sluice.layers.parameters import Parameters
 
 def rotary_table(parameters: Parameters, rope: RopeConfig, positions: int) -> Tensor:
     def compute() -> Tensor:
-        angles = torch.outer(torch.arange(positions).float(), torch.tensor(rope.frequencies))
+        frequencies = torch.tensor(rope.frequencies, dtype=torch.float32)
+        angles = torch.outer(torch.arange(positions).float(), frequencies)
         return torch.stack([angles.cos(), angles.sin()], 1).mul_(rope.magnitude)
 
     return parameters.computed((positions, 2, len(rope.frequencies)), compute)

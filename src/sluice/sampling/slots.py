@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from sluice.kernels.operands import SamplerState, Setting
 from sluice.sampling.options import Sampling
@@ -15,9 +16,9 @@ def sampler_bytes(slots: int, vocabulary: int) -> int:
 
 def allocate_sampler(slots: int, vocabulary: int, device: torch.device) -> SamplerState:
     return SamplerState(
-        settings=torch.zeros(slots, len(Setting), device=device),
+        settings=torch.zeros(slots, len(Setting), dtype=torch.float32, device=device),
         seeds=torch.zeros(slots, dtype=torch.int64, device=device),
-        bias=torch.empty(slots, vocabulary, device=device),
+        bias=torch.empty(slots, vocabulary, dtype=torch.float32, device=device),
         counts=torch.empty(slots, vocabulary, dtype=torch.int32, device=device),
         last=torch.zeros(slots, dtype=torch.int32, device=device),
     )
@@ -36,8 +37,8 @@ def configure_slot(
         Setting.FREQUENCY: options.frequency_penalty,
         Setting.ADJUSTED: options.adjusts_logits,
     }
-    state.settings[slot].copy_(torch.tensor([float(settings[column]) for column in Setting]))
-    state.seeds[slot].copy_(torch.tensor((options.seed + 2**63) % 2**64 - 2**63))
+    _upload(state.settings[slot], np.array([settings[column] for column in Setting], np.float32))
+    _upload(state.seeds[slot], np.array(options.seed % 2**64, np.uint64).view(np.int64))
     if not options.adjusts_logits:
         return
     vocabulary = state.bias.shape[1]
@@ -45,5 +46,10 @@ def configure_slot(
     bias[list(options.logit_bias)] = list(options.logit_bias.values())
     counts = 2 * np.bincount(np.array(generated, np.int64), minlength=vocabulary).astype(np.int32)
     counts[list(set(prompt))] += 1
-    state.bias[slot].copy_(torch.from_numpy(bias))
-    state.counts[slot].copy_(torch.from_numpy(counts))
+    _upload(state.bias[slot], bias)
+    _upload(state.counts[slot], counts)
+
+
+def _upload(row: Tensor, values: np.ndarray) -> None:
+    """The driver stages unpinned memory before it returns, so this need not wait for the running step."""
+    row.copy_(torch.from_numpy(values), non_blocking=True)

@@ -37,23 +37,28 @@ class KvCache:
         self._free = list(range(storage.shape[1]))  # a heap: low pages first keeps the rest untouched
 
     @property
+    def total_pages(self) -> int:
+        return len(self._references)
+
+    @property
     def used_pages(self) -> int:
-        return len(self._references) - len(self._free)
+        return self.total_pages - len(self._free)
+
+    def shortfall(self, sequence: KvSequence, count: int) -> int:
+        """How many more pages must be free before `reserve` can succeed."""
+        return max(0, self._missing(sequence, count) + self._ends_shared(sequence) - len(self._free))
 
     def reserve(self, sequence: KvSequence, count: int) -> bool:
         """Make `count` tokens after the committed ones writable, or change nothing and return False."""
-        last, offset = divmod(sequence.length, PAGE_TOKENS)
-        shared = offset > 0 and self._references[sequence.pages[last]] > 1
-        missing = max(0, pages_for(sequence.length + count) - len(sequence.pages))
-        if missing + shared > len(self._free):
+        if self.shortfall(sequence, count):
             return False
-        if shared:
+        if self._ends_shared(sequence):
+            last = sequence.length // PAGE_TOKENS
             original, copy = sequence.pages[last], self._take()
-            for layer in self.storage:
-                layer[copy].copy_(layer[original])
+            self.storage[:, copy].copy_(self.storage[:, original])
             self._drop(original)
             sequence.pages[last] = copy
-        sequence.pages += [self._take() for _ in range(missing)]
+        sequence.pages += [self._take() for _ in range(self._missing(sequence, count))]
         return True
 
     def commit(self, sequence: KvSequence, path: Sequence[int]) -> None:
@@ -64,7 +69,7 @@ class KvCache:
                     self._cell(sequence, kept).copy_(self._cell(sequence, written))
         sequence.length += len(path)
 
-    def snapshot(self, sequence: KvSequence, length: int) -> KvSnapshot:
+    def snapshot(self, sequence: KvSequence | KvSnapshot, length: int) -> KvSnapshot:
         """Hold on to the first `length` committed tokens."""
         return KvSnapshot(tuple(self._share(sequence.pages, length)), length)
 
@@ -75,6 +80,14 @@ class KvCache:
     def release(self, holder: KvSequence | KvSnapshot) -> None:
         for page in holder.pages:
             self._drop(page)
+
+    @staticmethod
+    def _missing(sequence: KvSequence, count: int) -> int:
+        return max(0, pages_for(sequence.length + count) - len(sequence.pages))
+
+    def _ends_shared(self, sequence: KvSequence) -> bool:
+        last, offset = divmod(sequence.length, PAGE_TOKENS)
+        return offset > 0 and self._references[sequence.pages[last]] > 1
 
     def _cell(self, sequence: KvSequence, index: int) -> Tensor:
         page, offset = divmod(sequence.length + index, PAGE_TOKENS)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sluice.kernels.step import PAGE_TOKENS
 from sluice.state.kv import KvCache, KvSequence, KvSnapshot
 
 MAX_ENTRIES = 256
@@ -33,7 +34,7 @@ class PrefixIndex:
                 kept.append(entry)
         self._entries = [*kept, (key, self._cache.snapshot(sequence, len(key)))]
         if len(self._entries) > MAX_ENTRIES:
-            self.evict()
+            self._cache.release(self._entries.pop(0)[1])
 
     def resume(self, tokens: Sequence[int]) -> KvSequence:
         """A sequence holding the longest known prefix of `tokens`, which may be empty."""
@@ -44,9 +45,12 @@ class PrefixIndex:
         best = int(np.argmax(lengths))
         return self._cache.restore(self._entries[best][1], lengths[best])
 
-    def evict(self) -> bool:
-        """Forget the oldest entry. False if there is none."""
+    def evict(self, pages: int) -> bool:
+        """Cut up to `pages` pages off the end of the oldest entry. False if there is no entry."""
         if not self._entries:
             return False
-        self._cache.release(self._entries.pop(0)[1])
+        key, snapshot = self._entries.pop(0)
+        if (length := (len(snapshot.pages) - pages) * PAGE_TOKENS) > 0:
+            self._entries.insert(0, (key[:length], self._cache.snapshot(snapshot, length)))
+        self._cache.release(snapshot)
         return True
