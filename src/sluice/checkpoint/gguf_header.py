@@ -11,6 +11,7 @@ from sluice.errors import ModelError
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 MAX_ENTRIES = 1 << 20
+MAX_ITEMS = 1 << 22  # in one array; the longest real ones, of merges, have half a million
 MAX_DIMENSIONS = 4
 READ_AHEAD = 1 << 20
 
@@ -113,7 +114,7 @@ class _Cursor:
     def value(self) -> Any:
         kind = self.scalar("I")
         if kind == ARRAY:
-            return self._values(self.scalar("I"), self.count("Q", "items in one array", MAX_COUNT))
+            return self._values(self.scalar("I"), self.count("Q", "items in one array", MAX_ITEMS))
         return self._values(kind, 1)[0]
 
     def tensor(self) -> TensorEntry:

@@ -54,16 +54,22 @@ def _cached(repo: str, quant: str | None) -> Path | None:
     if quant is None and (shards := safetensors_shards(folder, names)):
         return folder if names >= {CONFIG, *shards} and _vocabulary(names) else None
     first = _choose_gguf(gguf_models(names), quant)
-    return folder / first if first and names.issuperset(all_shards(first)) else None
+    if first is None or not names.issuperset(all_shards(first)):
+        return None
+    if quant is None or quant.lower() not in (_label(first).lower(), first.lower()):
+        # The hub may hold a closer match than the cache does, so say which file this is.
+        print(f"Using the cached {first} from {repo}.", file=sys.stderr, flush=True)
+    return folder / first
 
 
 def _download(repo: str, quant: str | None) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import HfApi
 
-    names = {file.rfilename for file in model_info(repo, timeout=LISTING_TIMEOUT_S).siblings or ()}
+    api = HfApi()
+    names = {file.rfilename for file in api.model_info(repo, timeout=LISTING_TIMEOUT_S).siblings or ()}
 
     def download(files: list[str]) -> list[Path]:
-        return [Path(hf_hub_download(repo, name)) for name in files]
+        return [Path(api.hf_hub_download(repo, name)) for name in files]
 
     if quant is None and CONFIG in names and with_suffix(names, ".safetensors"):
         [config] = download([CONFIG])
@@ -83,6 +89,12 @@ def _vocabulary(names: set[str]) -> list[str]:
     return next((list(files) for files in VOCABULARIES if names.issuperset(files)), [])
 
 
+def _label(name: str) -> str:
+    """The quantization that ends a GGUF's name, such as Q4_K_M or UD-Q4_K_XL."""
+    *before, last = re.split(r"[-./]", unsharded_stem(name))
+    return f"UD-{last}" if before[-1:] == ["UD"] else last
+
+
 def _choose_gguf(models: list[str], quant: str | None) -> str | None:
     """Of several matches the shortest name wins, so Q4_K_M means that and not UD-Q4_K_M."""
     if quant is None:
@@ -94,7 +106,7 @@ def _choose_gguf(models: list[str], quant: str | None) -> str | None:
 
 def _nothing_to_download(repo: str, quant: str | None, names: set[str]) -> ModelError:
     if models := gguf_models(names):
-        labels = sorted({re.split(r"[-./]", unsharded_stem(name))[-1] for name in models})
+        labels = sorted(set(map(_label, models)))
         problem = f"has no {quant} file" if quant else "has several GGUF files"
         return ModelError(f"{repo} {problem}; name one as {repo}:QUANT, with one of {', '.join(labels)}")
     if quant:

@@ -154,6 +154,9 @@ def _rope_from_gguf(stated: Fields, context: int) -> Fields:
     stated.only("scaling.yarn_log_multiplier", 0)
     values = {"factor": stated.get("scale_linear"), "original_max_position_embeddings": context}
     values |= {name: stated.get(key) for name, key in ROPE_KEYS.items() if stated.get(key)}
+    if stated.number("scaling.yarn_attn_factor", 1, above=-math.inf) < 1:
+        # The converter also files `attn_factor` here, a damping that transformers and llama.cpp ignore.
+        values.pop("attention_factor", None)
     kind = stated.text("scaling.type", "linear" if values["factor"] else "none")
     return Fields(stated.source, values | {"rope_type": "default" if kind == "none" else kind})
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import reprlib
 from typing import Any
 
 from sluice.checkpoint.fields import MAX_COUNT
@@ -12,6 +13,7 @@ from sluice.quant.weight import Weight
 
 DTYPES = {entry.name: entry for entry in (F32, F16, BF16)}
 LENGTH_BYTES = 8
+MAX_DIMENSIONS = 8
 
 
 def read_tensors(file: ModelFile, files: WeightFiles) -> dict[str, Weight]:
@@ -19,6 +21,8 @@ def read_tensors(file: ModelFile, files: WeightFiles) -> dict[str, Weight]:
     length = int.from_bytes(file.read(0, LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
         raise file.damaged(f"it is not safetensors, as its header claims a length of {length:,} bytes")
+    if LENGTH_BYTES + length > file.size:
+        raise file.truncated(LENGTH_BYTES + length)
     try:
         table = json.loads(file.read(LENGTH_BYTES, length))
     except (ValueError, RecursionError):
@@ -37,8 +41,11 @@ def _weight(file: ModelFile, files: WeightFiles, data_offset: int, name: str, en
                     f"{file.path}: tensor {name!r} has type {dtype!r}, which Sluice does not run; "
                     f"use the model in {', '.join(DTYPES)} with -q, or its GGUF"
                 )
-            plausible = all(type(size) is int and 0 < size <= MAX_COUNT for size in shape)
+            plausible = len(shape) <= MAX_DIMENSIONS and all(
+                type(n) is int and 0 < n <= MAX_COUNT for n in shape
+            )
             if not plausible or math.prod(shape) * DTYPES[dtype].block_bytes != end - begin:
-                raise file.damaged(f"tensor {name!r} claims the shape {shape} in {end - begin:,} bytes")
+                claim = f"the shape {reprlib.repr(shape)} in {end - begin:,} bytes"
+                raise file.damaged(f"tensor {name!r} claims {claim}")
             return files.weight(file, data_offset + begin, DTYPES[dtype], tuple(shape) or (1,))
     raise file.damaged(f"the header's entry for tensor {name!r} is malformed")

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from sluice.checkpoint.fields import REDOWNLOAD
@@ -29,6 +30,7 @@ LAYER_NAMES = {
     "mlp.down_proj": "ffn_down",
 }
 TENSOR_NAME = re.compile(r"(?:model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+)\.(?P<kind>weight|bias)")
+COMPARE_BYTES = 4 << 20
 
 
 def open_safetensors(name: str, paths: list[Path], files: WeightFiles) -> Checkpoint:
@@ -69,11 +71,13 @@ def _tie(weights: dict[str, Weight]) -> None:
     """A tied matrix may be saved under either name or both. A head that was trained apart stays."""
     if OUTPUT in weights:
         embedding = weights.setdefault(EMBEDDING, weights[OUTPUT])
-        if torch.equal(_first_row(embedding), _first_row(weights[OUTPUT])):
+        if embedding is weights[OUTPUT] or _identical(embedding, weights[OUTPUT]):
             del weights[OUTPUT]
 
 
-def _first_row(weight: Weight) -> torch.Tensor:
-    row = torch.empty(1, weight.row_bytes, dtype=torch.uint8)
-    weight.fill(0, row)
-    return row
+def _identical(first: Weight, second: Weight) -> bool:
+    if (first.format, first.shape) != (second.format, second.shape):
+        return False
+    size = max(COMPARE_BYTES, first.row_bytes)
+    pieces = (weight.pieces(torch.empty(size, dtype=torch.uint8)) for weight in (first, second))
+    return all(np.array_equal(one, other) for (_, one), (_, other) in zip(*pieces, strict=True))

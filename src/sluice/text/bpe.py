@@ -41,13 +41,16 @@ _CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _LINES = rf"\s*[\r\n]+|{_SPACES}"
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 
+_STARCODER = Splitting((r"\p{N}", _GPT2))
 _LLAMA3 = Splitting((rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}",), whole_words=True, bos=True)
 _QWEN2 = Splitting((rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_LINES}",), nfc=True)
 
 # By GGUF's `tokenizer.ggml.pre`.
 SPLITTINGS = {
     "gpt-2": Splitting((_GPT2,)),
-    "smollm": Splitting((r"\p{N}", _GPT2)),
+    "smollm": _STARCODER,
+    "starcoder": _STARCODER,
+    "refact": _STARCODER,
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,

@@ -23,14 +23,14 @@ class ChatTemplate:
         render = self._render
         if not messages:
             raise InputError("the conversation is empty; give at least one message")
-        text = render({**self._variables, "messages": self._escaped(list(messages))})
+        text = render({**self._variables, "messages": self._escaped(list(map(_checked, messages)))})
         return self._tokenizer.encode(text, special=False)  # a template prints the BOS itself
 
     @cached_property
     def _render(self) -> Callable[[Mapping[str, Any]], str]:
         if self._source is None:
             raise InputError(
-                f"{self._model} has no chat template; use `sluice generate --raw`, or an instruction-tuned model"
+                f"{self._model} has no chat template; use an instruct model, or `sluice generate --raw`"
             )
         from sluice.text.sandbox import compile_template  # Jinja is slow to import
 
@@ -44,3 +44,22 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._escaped(item) for item in value]
         return value
+
+
+def _checked(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A template prints whatever it is given, so content that is not text would reach the model as Python."""
+    match message:
+        case {"role": str(), "content": str()}:
+            return message
+        case {"role": str(), "content": [*parts]}:
+            return {**message, "content": "".join(map(_text_of, parts))}
+        case {"role": str(), "tool_calls": [_, *_]} if message.get("content") is None:
+            return {**message, "content": ""}
+    raise InputError(f"{message!r:.80} is no message; give it a role and a content, both as text")
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise InputError(f"{part!r:.80} is not text; give parts of the form {{'type': 'text', 'text': ...}}")

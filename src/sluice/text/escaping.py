@@ -32,7 +32,7 @@ class Escaper:
         self._longest = max(map(len, spellings), default=0)
 
     def escape(self, text: str) -> str:
-        """Also breaks a spelling begun at the end of `text`, which a template might join to its other half."""
+        """Also breaks a spelling begun at the end of `text`, which a template might join to its rest."""
         text = self._starts.sub(rf"\g<0>{self._marker}", text)
         end = len(text.rstrip())
         if any(text[start:end] in self._beginnings for start in range(max(0, end - self._longest), end)):

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import tokenizers
 
-from sluice.checkpoint.fields import MAX_COUNT, REDOWNLOAD, Fields
+from sluice.checkpoint.fields import REDOWNLOAD, Fields
 from sluice.checkpoint.files import read_json, read_text
 from sluice.errors import ModelError
 from sluice.text import bpe
 from sluice.text.bpe import SPACE, SPLITTINGS, Kind
-from sluice.text.sentencepiece_file import read_pieces
+from sluice.text.sentencepiece_file import Pieces, read_pieces
 from sluice.text.vocabulary import Vocabulary
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+MAX_ID = 1 << 21
 
 Table = dict[int, tuple[str, int]]  # id to spelling and kind
 
@@ -21,7 +22,7 @@ Table = dict[int, tuple[str, int]]  # id to spelling and kind
 def vocabulary_from_folder(folder: Path) -> Vocabulary:
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     roles = _roles(read_json(folder / "special_tokens_map.json", optional=True)) | _roles(settings)
-    added = _added_tokens(settings)
+    added, space_prefix = _added_tokens(settings), False
     if (folder / "tokenizer.json").exists():
         backend = _from_json(folder / "tokenizer.json", added)
         probe = backend.encode("a")
@@ -29,7 +30,9 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
     elif (folder / "vocab.json").exists():
         backend, opening = _from_merges(folder, settings, added, set(roles.values())), []
     elif (folder / "tokenizer.model").exists():
-        backend, opening = _from_pieces(folder / "tokenizer.model", settings, added), []
+        pieces = read_pieces(folder / "tokenizer.model")
+        space_prefix = settings.flag("add_prefix_space", pieces.space_prefix)
+        backend, opening = _from_pieces(pieces, added, space_prefix), []
         roles = {"bos_token": "<s>", "eos_token": "</s>"} | roles
         settings = Fields(settings.source, {"add_bos_token": True, **settings.values})
     else:
@@ -41,7 +44,7 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
         opening = []
     elif not opening and (bos := backend.token_to_id(roles.get("bos_token", ""))) is not None:
         opening = [bos]
-    return Vocabulary(backend, tuple(opening), roles, _template(folder, settings))
+    return Vocabulary(backend, tuple(opening), roles, _template(folder, settings), space_prefix)
 
 
 def _roles(settings: Fields) -> dict[str, str]:
@@ -56,9 +59,10 @@ def _roles(settings: Fields) -> dict[str, str]:
 
 
 def _added_tokens(settings: Fields) -> Table:
-    listed, added = settings.section("added_tokens_decoder"), {}
+    listed = settings.section("added_tokens_decoder")
+    added: Table = {}
     for key in listed.values:
-        if not key.isdecimal() or len(key) > 8 or int(key) > MAX_COUNT:
+        if not key.isdecimal() or len(key) > 8 or int(key) > MAX_ID:
             raise settings.invalid("added_tokens_decoder", "keyed by token ids")
         token = listed.section(key)
         added[int(key)] = (
@@ -100,7 +104,7 @@ def _from_json(path: Path, added: Table) -> tokenizers.Tokenizer:
 def _from_merges(folder: Path, settings: Fields, added: Table, controls: set[str]) -> tokenizers.Tokenizer:
     ids = read_json(folder / "vocab.json")
     table: Table = {
-        ids.integer(token, low=0): (token, Kind.CONTROL if token in controls else Kind.NORMAL)
+        ids.integer(token, low=0, high=MAX_ID): (token, Kind.CONTROL if token in controls else Kind.NORMAL)
         for token in ids.values
     }
     family = "qwen2" if settings.text("tokenizer_class", "").startswith("Qwen2") else "gpt-2"
@@ -108,13 +112,10 @@ def _from_merges(folder: Path, settings: Fields, added: Table, controls: set[str
     return bpe.byte_level(*_columns(table | added), merges, SPLITTINGS[family])
 
 
-def _from_pieces(path: Path, settings: Fields, added: Table) -> tokenizers.Tokenizer:
-    pieces = read_pieces(path)
+def _from_pieces(pieces: Pieces, added: Table, space_prefix: bool) -> tokenizers.Tokenizer:
     tokens, kinds = _columns(dict(enumerate(zip(pieces.tokens, pieces.kinds, strict=True))) | added)
     scores = pieces.scores + [0.0] * (len(tokens) - len(pieces.scores))
-    return bpe.sentencepiece(
-        tokens, kinds, scores, space_prefix=settings.flag("add_prefix_space", pieces.space_prefix)
-    )
+    return bpe.sentencepiece(tokens, kinds, scores, space_prefix=space_prefix)
 
 
 def _columns(table: Table) -> tuple[list[str], list[int]]:

@@ -5,7 +5,7 @@ from typing import TypeVar
 from sluice.checkpoint.fields import Fields
 from sluice.text import bpe
 from sluice.text.bpe import SPLITTINGS, Kind
-from sluice.text.vocabulary import END_OF_TURN, Vocabulary
+from sluice.text.vocabulary import TURN_MARKER, Vocabulary
 
 T = TypeVar("T")
 
@@ -24,14 +24,15 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
     if stated.text("model") not in ("gpt2", "llama"):
         raise stated.unsupported("model", f"{USE_SAFETENSORS} gpt2, llama")
     tokens = stated.array("tokens", str)
-    kinds = [
-        Kind.CONTROL if token in END_OF_TURN and "|" in token else kind  # older converters left these normal
+    kinds = [  # older converters left turn markers normal
+        Kind.CONTROL if kind == Kind.NORMAL and TURN_MARKER.fullmatch(token) else kind
         for token, kind in zip(tokens, _per_token(stated, "token_type", int, 1, len(tokens)), strict=True)
     ]
-    role_ids = {}
+    role_ids, space_prefix = {}, False
     if stated.text("model") == "llama":
         scores = _per_token(stated, "scores", float, 0.0, len(tokens))
-        backend = bpe.sentencepiece(tokens, kinds, scores, space_prefix=stated.flag("add_space_prefix", True))
+        space_prefix = stated.flag("add_space_prefix", True)
+        backend = bpe.sentencepiece(tokens, kinds, scores, space_prefix=space_prefix)
         role_ids, bos = dict(SENTENCEPIECE_ROLES), True
     else:
         splitting = SPLITTINGS.get(stated.text("pre"))
@@ -49,6 +50,7 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         opening=(role_ids["bos_token"],) if wants_bos else (),
         roles={role: tokens[index] for role, index in role_ids.items()},
         template=metadata.text("tokenizer.chat_template", "") or None,
+        always_prefixed=space_prefix,
     )
 
 

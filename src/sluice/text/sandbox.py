@@ -43,13 +43,17 @@ def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], s
     except TemplateSyntaxError as error:
         problem = f"line {error.lineno}: {_one_line(error.message)}"
         raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
+    except (SyntaxError, RecursionError) as error:  # from Python, compiling what Jinja made of it
+        problem = _one_line(error)
+        raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
 
     def render(variables: Mapping[str, Any]) -> str:
         try:
             return template.render(variables)
         except _Refusal as refusal:
             raise InputError(
-                f"the chat template of {model} refuses these messages: {_one_line(refusal)}"
+                f"the chat template of {model} refuses these messages ({_one_line(refusal)}); "
+                "change them to suit it"
             ) from None
         except SecurityError as error:
             raise ModelError(

@@ -45,6 +45,7 @@ class Tokenizer:
         self._backend = backend = vocabulary.backend
         self._opening = list(vocabulary.opening)
         self._size = size
+        self._always_prefixed = vocabulary.always_prefixed
         self._byte_level = backend.decoder.decode(["Ġ"]) == " "
         self._space_prefix = "".join(backend.encode("a", add_special_tokens=False).tokens).startswith(SPACE)
 
@@ -54,8 +55,9 @@ class Tokenizer:
         self._escaper = Escaper(backend, self._controls.values())
 
         stops = {index for index, spelling in self._literals.items() if spelling in END_OF_TURN}
-        stops |= {*stated_stops, backend.token_to_id(vocabulary.roles.get("eos_token", ""))}
-        self.stop_ids: frozenset[int] = frozenset(i for i in stops if i is not None and 0 <= i < size)
+        if (eos := backend.token_to_id(vocabulary.roles.get("eos_token", ""))) is not None:
+            stops.add(eos)
+        self.stop_ids = frozenset(index for index in stops | stated_stops if 0 <= index < size)
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """`special` puts the BOS first if the model wants one. A control token's spelling is that token."""
@@ -66,6 +68,8 @@ class Tokenizer:
                 f"the text holds U+{ord(text[error.start]):04X}, a lone surrogate that is not a character; "
                 "pass valid UTF-8"
             ) from None
+        if self._always_prefixed and text.startswith((" ", SPACE)):
+            text = " " + text  # the library adds its space only where there is none
         ids = (self._opening if special else []) + self._backend.encode(text, add_special_tokens=False).ids
         if max(ids, default=0) >= self._size:
             spelling = self._backend.id_to_token(max(ids))
@@ -79,7 +83,7 @@ class Tokenizer:
         return self._escaper.escape(text)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Undoes `encode`: control tokens are spelled out, except for a BOS that `encode` would have added."""
+        """Undoes `encode`: control tokens are spelled out, but for a BOS that `encode` would add."""
         if list(ids[: len(self._opening)]) == self._opening:
             ids = ids[len(self._opening) :]
         stream = TextStream(self._bytes, b"", self._space_prefix)

@@ -22,7 +22,7 @@ END_OF_TURN = frozenset(
 )
 # Part of an answer, even where a vocabulary flags them as special.
 MARKUP = frozenset({"<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"})
-_BARRED = re.compile(r"<[|｜].*[|｜]>")
+TURN_MARKER = re.compile(r"<[|｜]\w.*[|｜]>")
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +31,10 @@ class Vocabulary:
     opening: tuple[int, ...]  # the BOS, if the model wants one before plain text
     roles: Mapping[str, str]  # the spellings that templates know as bos_token, eos_token and so on
     template: str | None
+    always_prefixed: bool = False  # SentencePiece puts its space even before text that begins with one
 
 
 def is_control(token: tokenizers.AddedToken) -> bool:
     """Some vocabularies leave their `<|turn markers|>` unflagged, so the spelling counts too."""
     spelling = token.content
-    return spelling not in MARKUP and (token.special or _BARRED.fullmatch(spelling) is not None)
+    return spelling not in MARKUP and (token.special or TURN_MARKER.fullmatch(spelling) is not None)
