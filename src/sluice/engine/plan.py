@@ -88,6 +88,7 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         head_size=config.head_size,
         vocabulary=config.vocabulary,
         weight_bytes=survey.matrix_bytes,
+        hidden_size=config.hidden_size,
     )
     token_bytes = config.layers * 2 * config.kv_heads * config.head_size * KV_ELEMENT_BYTES
     while True:
@@ -101,7 +102,7 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         }
         if sum(parts.values()) <= memory.budget or limits.rows == fewest_rows:
             break
-        limits = replace(limits, rows=backend.bucket(max(fewest_rows, limits.rows // 2)))
+        limits = replace(limits, rows=backend.bucket(max(fewest_rows, backend.bucket(limits.rows // 2))))
 
     remedy = (
         f", lower --context from {context} ({_mib(parts['KV cache'])} MiB), or use a smaller quantization"

@@ -97,3 +97,4 @@ class Limits:
     head_size: int
     vocabulary: int
     weight_bytes: int = 0  # `matrix_bytes` summed over the matrices that will be loaded
+    hidden_size: int = 0  # columns of any input that is normed; 0: up to `width`

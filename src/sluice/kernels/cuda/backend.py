@@ -1,0 +1,200 @@
+"""The ops as launches. A small step becomes one graph; a large one also calls cuBLAS, and stays a list."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sluice.kernels.backend import Backend, Recording
+from sluice.kernels.cuda import product, strips
+from sluice.kernels.cuda.attention import Attention
+from sluice.kernels.cuda.driver import Driver
+from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
+from sluice.kernels.cuda.scratch import Scratch
+from sluice.kernels.cuda.strips import STRIP_ROWS, WARP
+from sluice.kernels.cuda.upload import Uploader, arena_bytes
+from sluice.kernels.operands import AttentionSpec, Limits, Matrix, Norm, SamplerState
+from sluice.kernels.step import StepBuffers
+from sluice.quant.weight import Weight
+
+MAX_GRAPH_ROWS = 64  # above it, unpacking a matrix for cuBLAS is quicker than decoding it for every 32 rows
+LARGE_BUCKET = 32
+
+# The context, cuBLAS, graphs, and the allocator's rounding.
+RUNTIME_BYTES = 400 << 20
+RUNTIME_BYTES_PER_MULTIPROCESSOR = 3 << 20
+
+ROWS = Module.of("rows.cu")
+ROW_THREADS = 512
+SAMPLE = Module.of("sample.cu")
+ADJUST_THREADS, DRAW_THREADS = 256, 512
+HANDOFF = Module.of("handoff.cu")
+
+
+class CudaBackend(Backend):
+    activation_dtype = torch.float16
+    asynchronous = True
+    preferred_rows = 2048
+    warm_rows = (1, 16, 32, preferred_rows)
+
+    _scratch: Scratch
+    _attention: Attention
+    _uploader: Uploader
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._card = driver, driver.card
+        self.device, self.description = driver.device, driver.card.name
+        self._calls: list[Call] = []
+        self._reserved = False
+
+    # Memory
+
+    def matrix_bytes(self, weight: Weight) -> int:
+        return arena_bytes(weight)
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        return Scratch.total_bytes(limits) + Attention.scratch_bytes(limits)
+
+    def runtime_bytes(self) -> int:
+        return RUNTIME_BYTES + RUNTIME_BYTES_PER_MULTIPROCESSOR * self._card.multiprocessors
+
+    def device_capacity(self) -> int:
+        self._driver.release_memory()
+        return self._driver.free_bytes() + min(self._driver.used_bytes(), self.runtime_bytes())
+
+    def device_usage(self) -> int:
+        return self._driver.used_bytes()
+
+    def reserve(self, limits: Limits) -> None:
+        self._scratch = Scratch(limits, self.device)
+        self._attention = Attention(self._card, limits, self.device)
+        self._uploader = Uploader(self._driver, limits.weight_bytes, self._scratch.weights)
+        self._reserved = True
+
+    def load_matrix(self, weight: Weight) -> Matrix:
+        return self._uploader.upload(weight)
+
+    def allocate_shared(self, *shape: int) -> Tensor:
+        return self._driver.pinned(shape, torch.int32)
+
+    def close(self) -> None:
+        self._calls = []
+        if self._reserved:
+            self._reserved = False
+            del self._scratch, self._attention, self._uploader
+        self._driver.release_memory()
+
+    # Execution
+
+    def bucket(self, rows: int) -> int:
+        if rows > MAX_GRAPH_ROWS:
+            return ceil_div(rows, LARGE_BUCKET) * LARGE_BUCKET
+        return rows and 1 << (rows - 1).bit_length()
+
+    def record(self, ops: Callable[[], None]) -> Recording:
+        calls = self._calls = []
+        ops()
+        self._calls = []
+        launches = [call for call in calls if isinstance(call, Launch)]
+        self._driver.prepare({launch.module for launch in launches})
+        if len(launches) == len(calls):
+            return self._driver.graph(launches)
+        starts = [self._driver.bind(call) if isinstance(call, Launch) else call for call in calls]
+
+        def replay() -> None:
+            for start in starts:
+                start()
+
+        return replay
+
+    def fence(self) -> Callable[[], None]:
+        return self._driver.fence()
+
+    # Ops
+
+    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> None:
+        self._calls.append(strips.embed(table, step, last, out))
+
+    def linear(
+        self,
+        x: Tensor,
+        matrices: Sequence[Matrix],
+        out: Tensor,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        if norm is not None:
+            x = self._normalized(x, norm)
+        if len(x) <= MAX_GRAPH_ROWS:
+            self._calls += product.linear(self._card, x, matrices, out, bias, accumulate)
+            return
+        self._large_product(x, matrices, out, accumulate)
+        if bias is not None:
+            self._each_row("add_bias", out, bias, out, out.shape[1], out.dtype == torch.float16)
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
+        x = self._normalized(x, norm)
+        if len(x) <= MAX_GRAPH_ROWS:
+            self._calls.append(product.gated_linear(self._card, x, gate, up, out))
+            return
+        both = self._scratch.gates_and_ups(len(x), 2 * gate.rows)
+        self._large_product(x, (gate, up), both, accumulate=False)
+        self._each_row("apply_gate", out, both, out, gate.rows)
+
+    def attention(
+        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+    ) -> None:
+        self._calls += self._attention.launches(qkv, spec, cache, step, out)
+
+    def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
+        self._each_row("gather", out, x, step.outputs, out, x.shape[1])
+
+    def sample(
+        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
+    ) -> None:
+        outputs, vocabulary = logits.shape
+        peaks = self._scratch.peaks(outputs, vocabulary)
+        slots = state.settings, state.seeds, state.bias, state.counts, state.last
+        arguments = (logits, peaks, step.rows, step.outputs, *slots, masks, out, vocabulary)
+        blocks = ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
+        self._calls.append(Launch(SAMPLE, "adjust_logits", (blocks, outputs, 1), ADJUST_THREADS, arguments))
+        self._calls.append(Launch(SAMPLE, "draw_token", (outputs, 1, 1), DRAW_THREADS, arguments))
+
+    def signal(self, flags: Tensor) -> None:
+        self._calls.append(Launch(HANDOFF, "signal_host", (1, 1, 1), 1, (flags, 0.0)))
+
+    def wait(self, flags: Tensor, timeout_s: float) -> None:
+        self._calls.append(Launch(HANDOFF, "await_host", (1, 1, 1), 1, (flags, float(timeout_s))))
+
+    def _each_row(self, kernel: str, out: Tensor, *arguments: Argument) -> None:
+        self._calls.append(Launch(ROWS, kernel, (len(out), 1, 1), ROW_THREADS, arguments))
+
+    def _normalized(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self._scratch.normalized(*x.shape)
+        self._each_row("rms_norm", out, x, norm.weight, out, x.shape[1], float(norm.epsilon))
+        return out
+
+    def _large_product(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, accumulate: bool) -> None:
+        """Unpack as many rows as the scratch memory holds, multiply by them, and repeat."""
+        panel = self._scratch.panel(x.shape[1])
+        done = filled = 0
+
+        def multiply() -> None:
+            nonlocal done, filled
+            part = out[:, done : done + filled]
+            self._calls.append(partial(self._driver.matmul, x, panel[:filled].T, part, accumulate))
+            done, filled = done + filled, 0
+
+        for matrix in matrices:
+            pieces = ceil_div(matrix.rows, len(panel))
+            piece_rows = ceil_div(matrix.rows, pieces * STRIP_ROWS) * STRIP_ROWS
+            for first_row in range(0, matrix.rows, piece_rows):
+                count = min(piece_rows, matrix.rows - first_row)
+                if filled + count > len(panel):
+                    multiply()
+                self._calls.append(strips.unpack(matrix, first_row, panel[filled : filled + count]))
+                filled += count
+        multiply()

@@ -1,0 +1,149 @@
+"""Compiles modules with NVRTC, and keeps the results on disk under a hash of all that shapes them."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from sluice.errors import DeviceError
+from sluice.kernels.cuda.launch import Module
+from sluice.progress import progress
+
+SOURCE = Path(__file__).parent / "source"
+MAX_WORKERS = 8
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Compiler:
+    def __init__(self, target: str) -> None:
+        """`target` is `sm_NN` for machine code, or `compute_NN` for PTX that the driver finishes."""
+        self.target = target
+        self._announced = False
+
+    def build(self, modules: Collection[Module]) -> dict[Module, bytes]:
+        images = {module: image for module in modules if (image := _read_cached(self._path(module)))}
+        if missing := [module for module in modules if module not in images]:
+            label = "Compiling GPU kernels (first use only)"
+            with (
+                progress(label, len(missing), announce=not self._announced) as advance,
+                ThreadPoolExecutor(min(MAX_WORKERS, os.cpu_count() or 1)) as pool,
+            ):
+                self._announced = True
+                jobs = {pool.submit(self.compile, module): module for module in missing}
+                for job in as_completed(jobs):
+                    images[jobs[job]] = job.result()
+                    _write_cached(self._path(jobs[job]), job.result())
+                    advance(1)
+        return images
+
+    def compile(self, module: Module) -> bytes:
+        nvrtc, sources = _nvrtc(), _sources()
+        headers = [name for name in sources if name.endswith(".cuh")]
+        program = _checked(
+            nvrtc.nvrtcCreateProgram(
+                module_source(module).encode(),
+                module.file.encode(),
+                len(headers),
+                [sources[name].encode() for name in headers],
+                [name.encode() for name in headers],
+            )
+        )
+        try:
+            options = [option.encode() for option in self._options()]
+            (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+            if status:
+                log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+                error = DeviceError(
+                    f"{module.file} does not compile for {self.target}; use --device cpu, and report "
+                    "this with the output of -v"
+                )
+                error.add_note(log.rstrip(b"\0").decode(errors="replace"))
+                raise error
+            if self.target.startswith("sm_"):
+                return _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+            return _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    def _options(self) -> list[str]:
+        return [f"-arch={self.target}", "-std=c++17", "-default-device"]
+
+    def _path(self, module: Module) -> Path:
+        identity = repr((module, self._options(), _toolchain_digest()))
+        return _cache_folder() / hashlib.sha256(identity.encode()).hexdigest()
+
+
+def module_source(module: Module) -> str:
+    macros = "".join(f"#define {name} {value}\n" for name, value in module.macros)
+    return f"{macros}#line 1\n{_sources()[module.file]}"
+
+
+def known_capabilities() -> list[int]:
+    """The compute capabilities that this NVRTC compiles for, such as 75 and 120."""
+    return list(_checked(_nvrtc().nvrtcGetSupportedArchs()))
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(
+            "NVRTC, which comes with CUDA builds of PyTorch, cannot be loaded; reinstall torch or use "
+            "--device cpu"
+        ) from error
+    return nvrtc
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(SOURCE.glob("*.cu*"))}
+
+
+@functools.cache
+def _toolchain_digest() -> str:
+    return hashlib.sha256(repr((_sources(), _nvrtc().nvrtcVersion()[1:])).encode()).hexdigest()
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise DeviceError(f"NVRTC failed with {result[0].name}; reinstall torch or use --device cpu")
+    return result[-1]
+
+
+def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
+    buffer = bytes(_checked(get_size(program)) + 1)
+    _checked(get_bytes(program, buffer))
+    return buffer
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("SLUICE_CACHE"):
+        return Path(chosen).expanduser() / "cuda"
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "sluice" / "cuda"
+
+
+def _read_cached(path: Path) -> bytes | None:
+    """A cached file is a checksum and then the image. A damaged one counts as absent."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    image = content[DIGEST_BYTES:]
+    return image if hashlib.sha256(image).digest() == content[:DIGEST_BYTES] else None
+
+
+def _write_cached(path: Path, image: bytes) -> None:
+    with contextlib.suppress(OSError):  # without a cache the next start compiles again, and says so
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(hashlib.sha256(image).digest() + image)
+            draft.replace(path)

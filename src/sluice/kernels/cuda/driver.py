@@ -1,0 +1,207 @@
+"""Everything that touches a real card: loading modules, launching, graphs, cuBLAS and memory figures.
+
+All work goes to PyTorch's default stream, so it is ordered with the copies that the engine makes.
+"""
+
+import contextlib
+import ctypes
+import os
+import re
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sluice.errors import CapacityError, DeviceError
+from sluice.kernels.cuda.compiler import Compiler, known_capabilities
+from sluice.kernels.cuda.launch import Launch, Module
+
+OLDEST_CAPABILITY = 75
+DEPENDENT_LAUNCH_CAPABILITY = 90
+SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10}  # what code for an older card may assume
+DEFAULT_SHARED_BYTES = 48 << 10
+
+_loaded: dict[tuple[int, str, Module], Any] = {}  # modules are small, and stay for the life of the process
+
+
+@dataclass(frozen=True)
+class Card:
+    """What launch shapes depend on. `capability` is that of the code, which may be below the card's."""
+
+    name: str
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
+
+
+class Driver:
+    def __init__(self, target: str | None = None) -> None:
+        """`target`, else SLUICE_CUDA_ARCH, such as compute_75, runs an older card's code on this one."""
+        from cuda.bindings import driver
+
+        self._api = driver
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(self.device)
+        self._uuid = f"GPU-{properties.uuid}"
+        own = properties.major * 10 + properties.minor
+        target = _choose_target(properties.name, own, target or os.environ.get("SLUICE_CUDA_ARCH"))
+        capability = int(target.partition("_")[2])
+        shared = properties.shared_memory_per_block_optin
+        self.card = Card(
+            f"{properties.name} ({target})",
+            capability,
+            properties.multi_processor_count,
+            min(shared, SHARED_BYTES.get(capability, shared)),
+        )
+        self._compiler = Compiler(target)
+        self._functions: dict[tuple[Module, str], Any] = {}
+        self._others_bytes = self._query_nvml(lambda nvml, card: nvml.nvmlDeviceGetMemoryInfo(card).used)
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(self.device.index))))
+
+    # Launching
+
+    def prepare(self, modules: Iterable[Module]) -> None:
+        """Compile and load whichever of the modules are new."""
+        self._enter()
+        missing = {module for module in modules if self._key(module) not in _loaded}
+        for module, image in self._compiler.build(missing).items():
+            _loaded[self._key(module)] = _checked(self._api.cuModuleLoadData(image))
+
+    def bind(self, launch: Launch) -> Callable[[], None]:
+        """A function that starts a prepared launch."""
+        return self._bind(launch, self._api.CUstream(0), dependent=False)
+
+    def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        """A function that starts prepared launches, in order, as one graph."""
+        api, dependent = self._api, self.card.capability >= DEPENDENT_LAUNCH_CAPABILITY
+        self._enter()
+        with contextlib.ExitStack() as cleanup:
+            stream = _checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            cleanup.callback(api.cuStreamDestroy, stream)
+            starts = [self._bind(launch, stream, dependent=dependent) for launch in launches]
+            _checked(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                for start in starts:
+                    start()
+            finally:
+                captured = api.cuStreamEndCapture(stream)
+            cleanup.callback(api.cuGraphDestroy, _checked(captured))
+            executable = _checked(api.cuGraphInstantiate(_checked(captured), 0))
+
+        def replay() -> None:
+            self._enter()
+            _checked(api.cuGraphLaunch(executable, 0))
+
+        weakref.finalize(replay, api.cuGraphExecDestroy, executable).atexit = False
+        return replay
+
+    def matmul(self, x: Tensor, transposed: Tensor, out: Tensor, accumulate: bool) -> None:
+        """cuBLAS, from float16 to float16 or float32. The rows of `out` may be apart."""
+        if out.dtype == torch.float16:
+            torch.mm(x, transposed, out=out)
+        elif accumulate:
+            torch.addmm(out, x, transposed, out_dtype=torch.float32, out=out)
+        else:
+            torch.mm(x, transposed, out_dtype=torch.float32, out=out)
+
+    def fence(self) -> Callable[[], None]:
+        event = torch.cuda.Event()
+        event.record(torch.cuda.default_stream(self.device))
+        return event.synchronize
+
+    # Memory
+
+    def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, pin_memory=True)
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def used_bytes(self) -> int:
+        """What this process holds, context included.
+
+        Where a container hides process ids, it is what the card has gained since this object was made.
+        """
+
+        def read(nvml: Any, card: Any) -> int:
+            for process in nvml.nvmlDeviceGetComputeRunningProcesses(card):
+                if process.pid == os.getpid() and process.usedGpuMemory:
+                    return process.usedGpuMemory
+            return nvml.nvmlDeviceGetMemoryInfo(card).used - self._others_bytes
+
+        return max(self._query_nvml(read), torch.cuda.memory_reserved(self.device))
+
+    def release_memory(self) -> None:
+        """Hand the memory of freed tensors back to the card."""
+        torch.cuda.empty_cache()
+
+    def _query_nvml(self, read: Callable[[Any, Any], int]) -> int:
+        import pynvml
+
+        try:
+            pynvml.nvmlInit()
+            try:
+                return read(pynvml, pynvml.nvmlDeviceGetHandleByUUID(self._uuid))
+            finally:
+                pynvml.nvmlShutdown()
+        except pynvml.NVMLError:
+            return 0
+
+    def _enter(self) -> None:
+        _checked(self._api.cuCtxSetCurrent(self._context))
+
+    def _key(self, module: Module) -> tuple[int, str, Module]:
+        return self.device.index, self._compiler.target, module
+
+    def _function(self, launch: Launch) -> Any:
+        api, key = self._api, (launch.module, launch.kernel)
+        if key not in self._functions:
+            function = _checked(api.cuModuleGetFunction(_loaded[self._key(launch.module)], launch.kernel.encode()))
+            if launch.shared_bytes > DEFAULT_SHARED_BYTES:
+                limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                _checked(api.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+            self._functions[key] = function
+        return self._functions[key]
+
+    def _bind(self, launch: Launch, stream: Any, *, dependent: bool) -> Callable[[], None]:
+        api, function = self._api, self._function(launch)
+        config = api.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes, config.hStream = launch.shared_bytes, stream
+        if dependent:
+            attribute = api.CUlaunchAttribute()
+            attribute.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        parameters = (ctypes.c_char_p * 1)(launch.packed_arguments())
+
+        def start() -> None:
+            self._enter()
+            _checked(api.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
+
+        return start
+
+
+def _choose_target(name: str, own: int, requested: str | None) -> str:
+    usable = [known for known in known_capabilities() if OLDEST_CAPABILITY <= known <= own]
+    if not usable:
+        raise DeviceError(f"{name} is older than Turing (RTX 20 series), which Sluice needs; use --device cpu")
+    if not requested:
+        return f"sm_{own}" if own in usable else f"compute_{max(usable)}"
+    match = re.fullmatch(r"compute_(\d+)", requested.strip().lower())
+    if not match or int(match[1]) not in usable:
+        choices = ", ".join(f"compute_{capability}" for capability in usable)
+        raise DeviceError(f"SLUICE_CUDA_ARCH is {requested!r}; unset it, or give one of {choices}")
+    return match[0]
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if not result[0]:
+        return result[-1]
+    if result[0].name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise CapacityError("the GPU's memory ran out; close other programs or lower --context")
+    raise DeviceError(f"the GPU failed with {result[0].name}; update the NVIDIA driver, or use --device cpu")

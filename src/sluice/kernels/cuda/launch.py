@@ -1,0 +1,65 @@
+"""Kernel launches as plain records, so that all that a recording needs can be compiled at once."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from torch import Tensor
+
+Argument: TypeAlias = "Tensor | int | float | tuple[Argument, ...] | None"
+
+
+@dataclass(frozen=True)
+class Module:
+    """A file of `source/` with values for its macros."""
+
+    file: str
+    macros: tuple[tuple[str, str], ...]
+
+    @staticmethod
+    def of(file: str, **macros: int | str) -> "Module":
+        values = {name: value if isinstance(value, str) else str(int(value)) for name, value in macros.items()}
+        return Module(file, tuple(sorted(values.items())))
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A kernel takes one struct, whose members are `arguments`.
+
+    A tensor or None is a pointer, an int an int, a float a float, and a tuple a struct that has a pointer.
+    """
+
+    module: Module
+    kernel: str
+    grid: tuple[int, int, int]
+    threads: int
+    arguments: tuple[Argument, ...]
+    shared_bytes: int = 0
+
+    def packed_arguments(self) -> bytes:
+        layout: list[str] = []
+        values: list[float] = []
+        _flatten(self.arguments, layout, values)
+        return struct.pack("".join(layout), *values)
+
+
+Call: TypeAlias = Launch | Callable[[], object]  # the latter is a library call, which no graph holds
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _flatten(argument: Argument, layout: list[str], values: list[float]) -> None:
+    if isinstance(argument, tuple):
+        layout.append("0P")
+        for member in argument:
+            _flatten(member, layout, values)
+        layout.append("0P")
+    elif isinstance(argument, int | float):
+        layout.append("i" if isinstance(argument, int) else "f")
+        values.append(argument)
+    else:
+        layout.append("P")
+        values.append(0 if argument is None else argument.data_ptr())

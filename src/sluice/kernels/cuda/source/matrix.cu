@@ -1,0 +1,75 @@
+// Moves a matrix of format FORMAT into strips, and rows of it out again.
+//
+// `pack` and `unpack` give a warp one strip. `embed` gives a block one token, and a thread one lane's share
+// of each strip that the token's row crosses.
+#include "formats.cuh"
+#include "step.cuh"
+
+constexpr int THREADS = 128;
+
+DEVICE int strip_of_warp() { return blockIdx.x * (THREADS / WARP) + warp_index(); }
+
+template <class Element>
+DEVICE void decode_share(const u8* strip, int lane, Element* row, int first_column, int columns) {
+  FORMAT share;
+  load_strip(share, strip, lane);
+#pragma unroll
+  for (int group = 0; group < STRIP_GROUPS; group++) {
+    const int column = first_column + group * GROUP_COLUMNS + lane % ROW_LANES * CHUNK;
+    if (column >= columns) break;
+    if constexpr (sizeof(Element) == sizeof(half)) at<uint4>(row + column) = share.decode(group);
+    else Chunk::of(share.decode(group)).store(row + column);
+  }
+}
+
+struct PackArguments {
+  const u8* file_rows;
+  u8* strips;
+  int rows, row_bytes, row_strips;
+};
+
+KERNEL(pack, THREADS, 1, PackArguments) {
+  begin_kernel();
+  const int strip = strip_of_warp(), lane = lane_index();
+  if (strip >= ceil_div(args.rows, STRIP_ROWS) * args.row_strips) return;
+  const int row = strip / args.row_strips * STRIP_ROWS + lane / ROW_LANES;
+  const int offset = strip % args.row_strips * FORMAT::FILE_BYTES;
+  FORMAT share;
+  share.gather({args.file_rows + u64(row) * args.row_bytes + offset, row < args.rows ? args.row_bytes - offset : 0,
+                lane % ROW_LANES * CHUNK});
+  store_strip(share, args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane);
+}
+
+struct UnpackArguments {
+  const u8* strips;
+  half* out;
+  int rows, columns;
+};
+
+KERNEL(unpack, THREADS, 1, UnpackArguments) {
+  begin_kernel();
+  const int strip = strip_of_warp(), lane = lane_index(), row_strips = ceil_div(args.columns, STRIP_COLUMNS);
+  const int row = strip / row_strips * STRIP_ROWS + lane / ROW_LANES;
+  if (row >= args.rows) return;
+  decode_share(args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane, args.out + u64(row) * args.columns,
+               strip % row_strips * STRIP_COLUMNS, args.columns);
+}
+
+struct EmbedArguments {
+  const u8* strips;
+  const StepRow* rows;
+  const int* last_tokens;
+  float* out;
+  int columns;
+};
+
+KERNEL(embed, THREADS, 1, EmbedArguments) {
+  begin_kernel();
+  int token = args.rows[blockIdx.x].token;
+  if (token < 0) token = args.last_tokens[-1 - token];
+  const int row_strips = ceil_div(args.columns, STRIP_COLUMNS);
+  const int lane = token % STRIP_ROWS * ROW_LANES + threadIdx.x % ROW_LANES;
+  for (int strip = threadIdx.x / ROW_LANES; strip < row_strips; strip += THREADS / ROW_LANES)
+    decode_share(args.strips + (u64(token / STRIP_ROWS) * row_strips + strip) * FORMAT::STRIP_BYTES, lane,
+                 args.out + u64(blockIdx.x) * args.columns, strip * STRIP_COLUMNS, args.columns);
+}

@@ -1,0 +1,83 @@
+// Kernels that treat each token's row by itself. A block takes one row, and its threads stride along it.
+#include "step.cuh"
+
+constexpr int THREADS = 512;
+
+struct NormArguments {
+  const float* x;
+  const float* weight;
+  half* out;
+  int columns;
+  float epsilon;
+};
+
+KERNEL(rms_norm, THREADS, 1, NormArguments) {
+  const float* x = args.x + u64(blockIdx.x) * args.columns;
+  half* out = args.out + u64(blockIdx.x) * args.columns;
+  // A thread's first chunk stays in registers; most models have no second.
+  const int first = threadIdx.x * CHUNK;
+  Chunk weight = first < args.columns ? Chunk::load(args.weight + first) : Chunk{};
+  begin_kernel();
+  Chunk values = first < args.columns ? Chunk::load(x + first) : Chunk{};
+  float squares = values.sum_of_squares();
+  for (int column = first + THREADS * CHUNK; column < args.columns; column += THREADS * CHUNK)
+    squares += Chunk::load(x + column).sum_of_squares();
+  const float scale = rsqrtf(reduce_block<THREADS>(squares, Sum()) / args.columns + args.epsilon);
+  for (int column = first; column < args.columns; column += THREADS * CHUNK) {
+    if (column != first) values = Chunk::load(x + column), weight = Chunk::load(args.weight + column);
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) values[i] *= scale * weight[i];
+    values.store(out + column);
+  }
+}
+
+struct GateArguments {
+  const half* gates_and_ups;  // a row holds all its gates, then all its ups
+  half* out;
+  int columns;
+};
+
+KERNEL(apply_gate, THREADS, 1, GateArguments) {
+  begin_kernel();
+  const half* gates = args.gates_and_ups + u64(blockIdx.x) * 2 * args.columns;
+  for (int column = threadIdx.x * CHUNK; column < args.columns; column += THREADS * CHUNK) {
+    Chunk values = Chunk::load(gates + column);
+    const Chunk ups = Chunk::load(gates + args.columns + column);
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) values[i] = swiglu(saturate_half(values[i]), saturate_half(ups[i]));
+    values.store(args.out + u64(blockIdx.x) * args.columns + column);
+  }
+}
+
+struct BiasArguments {
+  const float* bias;
+  void* out;
+  int columns, out_is_half;
+};
+
+KERNEL(add_bias, THREADS, 1, BiasArguments) {
+  begin_kernel();
+  for (int column = threadIdx.x; column < args.columns; column += THREADS) {
+    const u64 index = u64(blockIdx.x) * args.columns + column;
+    if (args.out_is_half) {
+      half& value = static_cast<half*>(args.out)[index];
+      value = to_saturated_pair(from_pair(value).x + args.bias[column], 0);
+    } else {
+      static_cast<float*>(args.out)[index] += args.bias[column];
+    }
+  }
+}
+
+struct GatherArguments {
+  const float* x;
+  const StepOutput* outputs;
+  float* out;
+  int columns;
+};
+
+KERNEL(gather, THREADS, 1, GatherArguments) {
+  const float* x = args.x + u64(args.outputs[blockIdx.x].row) * args.columns;
+  begin_kernel();
+  for (int column = threadIdx.x * CHUNK; column < args.columns; column += THREADS * CHUNK)
+    Chunk::load(x + column).store(args.out + u64(blockIdx.x) * args.columns + column);
+}

@@ -1,0 +1,238 @@
+// Sampling, as kernels/reference/sampling.py defines it, without sorting.
+//
+// `adjust_logits` gives a warp one segment of a row: it applies bias, penalties and the mask, and notes the
+// segment's peak. `draw_token` gives a block one row. It works on each token's distance, (best logit - logit)
+// / temperature, whose bits order as integers, and finds each cut by bisection. Peaks tell it which
+// segments can matter, and the tokens that remain usually fit in shared memory.
+#include "step.cuh"
+
+constexpr int ADJUST_THREADS = 256;
+constexpr int DRAW_THREADS = 512;
+constexpr int SEGMENT = 128;
+constexpr int LIST_CAPACITY = 4096;
+constexpr int NO_TOKEN = -1;
+constexpr int NOISE_BITS = 23;
+constexpr u32 ANY_DISTANCE = INFINITY_BITS - 1;  // excludes only banned tokens
+constexpr int ROUGH_BITS = 18;                   // low bits that a first bound leaves undecided
+constexpr float MASS_UNIT = 0x1p40f;             // masses are integers, so the order of a sum cannot matter
+
+struct Settings {
+  float temperature, top_k, top_p, min_p, repetition, presence, frequency, adjusted;
+};
+
+struct Arguments {
+  float* logits;
+  float* peaks;  // [outputs, segments]; infinite where a logit is NaN
+  const StepRow* rows;
+  const StepOutput* outputs;
+  const Settings* settings;
+  const u64* seeds;
+  const float* bias;
+  int* counts;
+  int* last_tokens;
+  const volatile u32* masks;
+  int* out;
+  int vocabulary;
+};
+
+KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
+  const int output = blockIdx.y, slot = args.outputs[output].slot;
+  const int segment = blockIdx.x * (ADJUST_THREADS / WARP) + warp_index(), segments = ceil_div(args.vocabulary, SEGMENT);
+  begin_kernel();
+  if (slot == PADDING || segment >= segments) return;
+  const Settings settings = args.settings[slot];
+  float* logits = args.logits + u64(output) * args.vocabulary;
+  float values[SEGMENT / WARP], peak = -infinity();
+#pragma unroll
+  for (int i = 0; i < SEGMENT / WARP; i++) values[i] = logits[min(segment * SEGMENT + i * WARP + lane_index(), args.vocabulary - 1)];
+#pragma unroll
+  for (int i = 0; i < SEGMENT / WARP; i++) {
+    const int token = segment * SEGMENT + i * WARP + lane_index();
+    if (token >= args.vocabulary) break;
+    float logit = values[i];
+    if (settings.adjusted) {
+      const int count = args.counts[u64(slot) * args.vocabulary + token], generated = count / 2;
+      logit += args.bias[u64(slot) * args.vocabulary + token];
+      if (count > 0) logit = logit > 0 ? logit / settings.repetition : logit * settings.repetition;
+      if (generated > 0) logit = logit - settings.presence - settings.frequency * generated;
+    }
+    if (args.masks && !(args.masks[output * ceil_div(args.vocabulary, 32) + token / 32] >> token % 32 & 1)) logit = -infinity();
+    if (settings.adjusted || args.masks) logits[token] = logit;
+    peak = fmaxf(peak, logit == logit ? logit : infinity());
+  }
+  peak = reduce_lanes<WARP>(peak, Largest());
+  if (lane_index() == 0) args.peaks[output * segments + segment] = peak;
+}
+
+struct Candidate {
+  u32 distance;
+  int token;
+};
+
+struct List {
+  Candidate entries[LIST_CAPACITY];
+  int size;
+};
+
+// The tokens of one row that are still in the draw.
+struct Candidates {
+  const float* logits;
+  const float* peaks;
+  List& list;
+  int vocabulary;
+  float best, temperature;
+  u32 limit = ANY_DISTANCE;
+  int listed = 0;  // 0: they do not fit the list, and are read from the row
+
+  DEVICE u32 distance(float logit) const { return __float_as_uint(fabsf(best - logit) / temperature); }
+
+  template <class Visit>
+  DEVICE void each(Visit visit) const {
+    if (listed) {
+      for (int i = threadIdx.x; i < listed; i += DRAW_THREADS)
+        if (list.entries[i].distance <= limit) visit(list.entries[i]);
+      return;
+    }
+    // Frequent tokens have low ids, so neighbouring segments go to different warps.
+    const int segments = ceil_div(vocabulary, SEGMENT), warps = DRAW_THREADS / WARP;
+    for (int first = warp_index(); first < segments; first += DRAW_THREADS) {
+      const int probed = first + lane_index() * warps;
+      for (u32 live = __ballot_sync(ALL_LANES, probed < segments && distance(peaks[probed]) <= limit); live; live &= live - 1) {
+        const int first_token = (first + (__ffs(live) - 1) * warps) * SEGMENT + lane_index();
+        float values[SEGMENT / WARP];
+#pragma unroll
+        for (int i = 0; i < SEGMENT / WARP; i++) values[i] = first_token + i * WARP < vocabulary ? logits[first_token + i * WARP] : -infinity();
+#pragma unroll
+        for (int i = 0; i < SEGMENT / WARP; i++)
+          if (distance(values[i]) <= limit) visit(Candidate{distance(values[i]), first_token + i * WARP});
+      }
+    }
+  }
+
+  DEVICE void cut(u32 farthest) { limit = min(limit, farthest); }
+
+  DEVICE void try_to_list() {
+    if (listed) return;
+    if (threadIdx.x == 0) list.size = 0;
+    __syncthreads();
+    each([&](Candidate candidate) {
+      const int index = atomicAdd(&list.size, 1);
+      if (index < LIST_CAPACITY) list.entries[index] = candidate;
+    });
+    __syncthreads();
+    listed = list.size <= LIST_CAPACITY ? list.size : 0;
+    __syncthreads();
+  }
+
+  template <class Weigh>
+  DEVICE auto total_within(u32 farthest, Weigh weigh) const {
+    decltype(weigh(0u)) total = 0;
+    each([&](Candidate candidate) { total += candidate.distance <= farthest ? weigh(candidate.distance) : 0; });
+    return reduce_block<DRAW_THREADS>(total, Sum());
+  }
+};
+
+// The least distance for which `enough` holds, rounded up in its `rough_bits` low bits.
+template <class Enough>
+DEVICE u32 bisect(int rough_bits, Enough enough) {
+  u32 distance = 0x7fffffff;
+  for (int bit = 30; bit >= rough_bits; bit--)
+    if (enough(distance ^ 1u << bit)) distance ^= 1u << bit;
+  return distance;
+}
+
+DEVICE void keep_top_k(Candidates& candidates, int k) {
+  // At least k tokens are as near as the k-th nearest peak.
+  const int segments = ceil_div(candidates.vocabulary, SEGMENT);
+  if (k <= segments) {
+    u32 nearest = INFINITY_BITS;  // of this thread's segments
+    for (int i = threadIdx.x; i < segments; i += DRAW_THREADS) nearest = min(nearest, candidates.distance(candidates.peaks[i]));
+    candidates.cut(bisect(ROUGH_BITS, [&](u32 distance) { return __syncthreads_count(nearest <= distance) >= k; }));
+  }
+  candidates.try_to_list();
+  if (candidates.listed && candidates.listed <= DRAW_THREADS) {
+    const u32 own = int(threadIdx.x) < candidates.listed ? candidates.list.entries[threadIdx.x].distance : INFINITY_BITS;
+    candidates.cut(bisect(0, [&](u32 distance) { return __syncthreads_count(own <= distance) >= k; }));
+  } else {
+    candidates.cut(bisect(0, [&](u32 distance) { return candidates.total_within(distance, [](u32) { return 1; }) >= k; }));
+  }
+}
+
+DEVICE void keep_top_p(Candidates& candidates, float p) {
+  const auto mass = [](u32 distance) { return u64(expf(-__uint_as_float(distance)) * MASS_UNIT); };
+  const u64 needed = max(u64(1), u64(double(candidates.total_within(ANY_DISTANCE, mass)) * p));
+  // Tokens beyond this weigh less than 1 - p together, and the best alone weighs 1.
+  candidates.cut(__float_as_uint(logf(2 * candidates.vocabulary / (1 - p))));
+  candidates.try_to_list();
+  if (!candidates.listed || candidates.listed > DRAW_THREADS) {
+    candidates.cut(bisect(0, [&](u32 distance) { return candidates.total_within(distance, mass) >= needed; }));
+    return;
+  }
+  // With few tokens, each thread weighs those nearer than its own.
+  u64 kept = 0;
+  candidates.each([&](Candidate own) {
+    u64 nearer = 0;
+    for (int i = 0; i < candidates.listed; i++) {
+      const u32 other = candidates.list.entries[i].distance;
+      nearer += other < own.distance ? mass(other) : 0;
+    }
+    if (nearer < needed) kept = own.distance;
+  });
+  candidates.cut(reduce_block<DRAW_THREADS>(kept, Largest()));
+}
+
+DEVICE u64 splitmix(u64 state, u64 index) {
+  u64 z = state + (index + 1) * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+
+DEVICE float gumbel_noise(u64 key, int token) {
+  const float uniform = (u32(splitmix(key, token) >> (64 - NOISE_BITS)) + 0.5f) / (1 << NOISE_BITS);
+  return -logf(-logf(uniform));
+}
+
+// Larger for a higher score, and among equal scores for a lower token.
+DEVICE u64 ranking(float score, int token) {
+  const u32 bits = __float_as_uint(score);
+  return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~u32(token);
+}
+
+KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
+  __shared__ List list;
+  const int output = blockIdx.x, slot = args.outputs[output].slot, segments = ceil_div(args.vocabulary, SEGMENT);
+  const int position = args.rows[args.outputs[output].row].position;
+  begin_kernel();
+  if (slot == PADDING) return;
+  const Settings settings = args.settings[slot];
+  const u64 key = splitmix(args.seeds[slot], position);
+  const float* peaks = args.peaks + output * segments;
+  float best = -infinity();
+  for (int i = threadIdx.x; i < segments; i += DRAW_THREADS) best = fmaxf(best, peaks[i]);
+  best = reduce_block<DRAW_THREADS>(best, Largest());
+  if (fabsf(best) == infinity()) {
+    if (threadIdx.x == 0) args.out[output] = NO_TOKEN, args.last_tokens[slot] = 0;
+    return;
+  }
+
+  const bool greedy = settings.temperature == 0;
+  Candidates candidates{args.logits + u64(output) * args.vocabulary, peaks, list, args.vocabulary, best, greedy ? 1 : settings.temperature};
+  if (greedy) {
+    candidates.cut(0);
+  } else {
+    if (settings.top_k > 0 && settings.top_k < args.vocabulary) keep_top_k(candidates, settings.top_k);
+    if (settings.top_p < 1) keep_top_p(candidates, settings.top_p);
+    if (settings.min_p > 0) candidates.cut(__float_as_uint(fabsf(logf(settings.min_p))));
+  }
+  u64 winner = 0;
+  candidates.each([&](Candidate candidate) {
+    const float score = greedy ? 0 : gumbel_noise(key, candidate.token) - __uint_as_float(candidate.distance);
+    winner = Largest()(winner, ranking(score, candidate.token));
+  });
+  const int token = ~u32(reduce_block<DRAW_THREADS>(winner, Largest()));
+  if (threadIdx.x == 0) {
+    args.out[output] = args.last_tokens[slot] = token;
+    if (settings.adjusted) args.counts[u64(slot) * args.vocabulary + token] += 2;
+  }
+}

@@ -1,0 +1,187 @@
+// How a weight matrix lies in GPU memory, and the parts from which formats.cuh builds its decoders.
+//
+// A matrix is cut into strips of 8 rows by 256 columns, stored one row of strips after another and padded
+// with zeros. A warp reads a strip whole. Lane l holds row l / 4 and, of each group of 32 columns, the
+// chunk of 8 that starts at column 8 * (l % 4). That is an `mma` operand whose columns are permuted in a
+// way that lets the other operand be read as plain 16-byte runs.
+//
+// A strip has the same bits as the file's blocks, in another order: a list of fields, each laid out so that
+// the warp reads it in coalesced vectors.
+#pragma once
+#include "common.cuh"
+
+constexpr int STRIP_ROWS = 8;
+constexpr int STRIP_COLUMNS = 256;
+constexpr int ROW_LANES = WARP / STRIP_ROWS;
+constexpr int GROUP_COLUMNS = ROW_LANES * CHUNK;
+constexpr int STRIP_GROUPS = STRIP_COLUMNS / GROUP_COLUMNS;
+
+// A lane's copy of WORDS words that SHARERS neighbouring lanes have in common.
+template <int WORDS, int SHARERS>
+struct Field {
+  static constexpr int OWNERS = WARP / SHARERS;
+  static constexpr int BYTES = OWNERS * WORDS * 4;
+  u32 words[WORDS];
+
+  DEVICE u32& operator[](int index) { return words[index]; }
+  DEVICE u32 operator[](int index) const { return words[index]; }
+
+  DEVICE void load(const u8* field, int lane) {
+    if constexpr (WORDS == 2) {
+      const uint2 v = load_once(reinterpret_cast<const uint2*>(field) + lane / SHARERS);
+      words[0] = v.x, words[1] = v.y;
+    } else {
+#pragma unroll
+      for (int i = 0; i < WORDS; i += 4) {
+        const uint4 v = load_once(reinterpret_cast<const uint4*>(field) + i / 4 * OWNERS + lane / SHARERS);
+        words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
+      }
+    }
+  }
+
+  DEVICE void store(u8* field, int lane) const {
+    if (lane % SHARERS) return;
+    if constexpr (WORDS == 2) {
+      reinterpret_cast<uint2*>(field)[lane / SHARERS] = {words[0], words[1]};
+    } else {
+#pragma unroll
+      for (int i = 0; i < WORDS; i += 4)
+        reinterpret_cast<uint4*>(field)[i / 4 * OWNERS + lane / SHARERS] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+    }
+  }
+};
+
+template <int WORDS>
+using LaneField = Field<WORDS, 1>;
+
+template <int WORDS>
+using RowField = Field<WORDS, ROW_LANES>;
+
+// One float16 for each row.
+struct RowHalf {
+  static constexpr int BYTES = STRIP_ROWS * 2;
+  u32 bits;
+
+  DEVICE void load(const u8* field, int lane) { bits = load_once(reinterpret_cast<const u16*>(field) + lane / ROW_LANES); }
+
+  DEVICE void store(u8* field, int lane) const {
+    if (lane % ROW_LANES == 0) reinterpret_cast<u16*>(field)[lane / ROW_LANES] = bits;
+  }
+};
+
+template <class Format>
+DEVICE void load_strip(Format& share, const u8* strip, int lane) {
+  share.each_field([&](auto& field) { field.load(strip, lane), strip += field.BYTES; });
+}
+
+template <class Format>
+DEVICE void store_strip(Format& share, u8* strip, int lane) {
+  share.each_field([&](auto& field) { field.store(strip, lane), strip += field.BYTES; });
+}
+
+// The file's bytes for one row of a strip. Beyond the matrix they read as zero, which decodes to zero.
+struct FileRow {
+  const u8* bytes;
+  int size;
+  int first_column;  // of this lane's chunk in group 0
+
+  DEVICE u32 byte(int offset) const { return offset < size ? bytes[offset] : 0; }
+  DEVICE u32 two_bytes(int offset) const { return offset < size ? at<u16>(bytes + offset) : 0; }
+  DEVICE u32 four_bytes(int offset) const { return two_bytes(offset) | two_bytes(offset + 2) << 16; }
+  DEVICE int column(int group, int index) const { return group * GROUP_COLUMNS + first_column + index; }
+};
+
+// Integers become float16 with no conversion instruction: with n < 1024 in its mantissa, 1024.0 is 1024 + n.
+constexpr u32 BOTH = 0x00010001;
+constexpr u32 PAIR_1024 = 0x6400 * BOTH;
+constexpr u32 PAIR_MINUS_1024 = 0xe400 * BOTH;
+constexpr u32 PAIR_MINUS_64 = 0xd400 * BOTH;  // its mantissa counts sixteenths
+constexpr u32 PAIR_SIXTEENTH = 0x2c00 * BOTH;
+constexpr u32 PAIR_SIGNS = 0x8000 * BOTH;
+
+// 1024 plus each of bytes 2 * index and 2 * index + 1 of `word`.
+DEVICE u32 biased_bytes(u32 word, int index) { return __byte_perm(word, PAIR_1024, index ? 0x5352 : 0x5150); }
+
+// The same two bytes less OFFSET.
+template <int OFFSET>
+DEVICE u32 bytes_to_pair(u32 word, int index) {
+  return pair_add(biased_bytes(word, index), PAIR_MINUS_1024 + OFFSET * BOTH);
+}
+
+DEVICE uint4 scale_chunk(uint4 v, u32 scale) {
+  return {pair_multiply(v.x, scale), pair_multiply(v.y, scale), pair_multiply(v.z, scale), pair_multiply(v.w, scale)};
+}
+
+DEVICE uint4 scale_chunk(uint4 v, u32 scale, u32 shift) {
+  return {pair_fma(v.x, scale, shift), pair_fma(v.y, scale, shift), pair_fma(v.z, scale, shift), pair_fma(v.w, scale, shift)};
+}
+
+// A lane's 64 codes of 4, 5 or 6 bits.
+//
+// A word of `low` has one chunk's low nibbles: pair p at bit 4p of each half word. The other bits of pairs
+// 2q and 2q + 1 (a "quad") lie four bits apart in `high`, so that one shift brings both into place.
+template <int BITS>
+struct Codes {
+  static constexpr int HIGH_BITS = BITS - 4;
+  static constexpr u32 HIGH_MASK = (1 << HIGH_BITS) - 1;
+  static constexpr int BYTE_QUADS = HIGH_BITS ? 4 / HIGH_BITS : 1;
+  static constexpr int WORD_QUADS = 2 * BYTE_QUADS;
+
+  LaneField<STRIP_GROUPS> low;
+  LaneField<HIGH_BITS ? 2 * STRIP_GROUPS / WORD_QUADS : 1> high;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(low);
+    if constexpr (HIGH_BITS > 0) visit(high);
+  }
+
+  static DEVICE int high_position(int quad) { return quad % BYTE_QUADS * HIGH_BITS + quad / BYTE_QUADS % 2 * 8; }
+
+  // `code_at` gives the code of a column of the strip.
+  template <class CodeAt>
+  DEVICE void gather(const FileRow& row, CodeAt code_at) {
+    low = {}, high = {};
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+#pragma unroll
+      for (int i = 0; i < CHUNK; i++) {
+        const u32 code = code_at(row.column(group, i));
+        const int pair = i / 2, member = i % 2 * 16, quad = 2 * group + pair / 2;
+        low[group] |= (code & 15) << (4 * pair + member);
+        if constexpr (HIGH_BITS > 0) high[quad / WORD_QUADS] |= code >> 4 << (high_position(quad) + pair % 2 * 4 + member);
+      }
+    }
+  }
+
+  // A chunk's codes less OFFSET, exactly.
+  template <int OFFSET>
+  DEVICE uint4 chunk(int group) const {
+    u32 pairs[4];
+#pragma unroll
+    for (int q = 0; q < 2; q++) {
+      const u32 nibbles = low[group] >> 8 * q;
+      u32 even = and_or(nibbles, 0x0f * BOTH, PAIR_1024), odd = and_or(nibbles, 0xf0 * BOTH, PAIR_1024);
+      if constexpr (HIGH_BITS > 0) {
+        const int quad = 2 * group + q, position = high_position(quad);
+        const u32 word = high[quad / WORD_QUADS];
+        const u32 bits = position < 4 ? word << (4 - position) : word >> (position - 4);
+        even = and_or(bits, (HIGH_MASK << 4) * BOTH, even), odd = and_or(bits, (HIGH_MASK << 8) * BOTH, odd);
+      }
+      pairs[2 * q] = pair_add(even, PAIR_MINUS_1024 + OFFSET * BOTH);
+      pairs[2 * q + 1] = pair_fma(odd, PAIR_SIXTEENTH, PAIR_MINUS_64 + 16 * OFFSET * BOTH);
+    }
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+};
+
+// One float16 for each group of a row, for formats whose blocks are 32 columns.
+struct GroupHalves : RowField<STRIP_GROUPS / 2> {
+  DEVICE void gather(const FileRow& row, int offset, int block_bytes) {
+#pragma unroll
+    for (int i = 0; i < STRIP_GROUPS / 2; i++)
+      words[i] = row.two_bytes(2 * i * block_bytes + offset) | row.two_bytes((2 * i + 1) * block_bytes + offset) << 16;
+  }
+
+  DEVICE u32 of(int group) const { return pair_repeat(words[group / 2], group % 2); }
+};

@@ -1,0 +1,60 @@
+"""The host's side of `source/strip.cuh`: the size of a matrix in strips, and the launches of `matrix.cu`."""
+
+from torch import Tensor
+
+from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
+from sluice.kernels.operands import Matrix
+from sluice.kernels.step import StepBuffers
+from sluice.quant.formats import F16, Format
+
+STRIP_ROWS = 8
+STRIP_COLUMNS = 256
+WARP = 32
+THREADS = 128
+
+
+def stored_format(format: Format) -> Format:
+    """Tensor cores take float16, so the other plain formats become that."""
+    return F16 if format.block_size == 1 else format
+
+
+def strip_bytes(format: Format) -> int:
+    return STRIP_ROWS * stored_format(format).row_bytes(STRIP_COLUMNS)
+
+
+def stored_bytes(format: Format, rows: int, columns: int) -> int:
+    return _strip_count(rows, columns) * strip_bytes(format)
+
+
+def pack(format: Format, file_rows: Tensor, matrix: Matrix, first_row: int) -> Launch:
+    """Fill `matrix` from `first_row`, a multiple of STRIP_ROWS, with rows as the file has them."""
+    rows, row_bytes = file_rows.shape
+    arguments = file_rows, _from_row(matrix, first_row), rows, row_bytes, ceil_div(matrix.columns, STRIP_COLUMNS)
+    return _warp_per_strip(format, "pack", _strip_count(rows, matrix.columns), arguments)
+
+
+def unpack(matrix: Matrix, first_row: int, out: Tensor) -> Launch:
+    """Fill float16 `out` with the rows from `first_row`, a multiple of STRIP_ROWS."""
+    arguments = _from_row(matrix, first_row), out, len(out), matrix.columns
+    return _warp_per_strip(matrix.format, "unpack", _strip_count(len(out), matrix.columns), arguments)
+
+
+def embed(table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> Launch:
+    arguments = table.data, step.rows, last, out, table.columns
+    return Launch(_module(table.format), "embed", (len(out), 1, 1), THREADS, arguments)
+
+
+def _module(format: Format) -> Module:
+    return Module.of("matrix.cu", FORMAT=format.name)
+
+
+def _strip_count(rows: int, columns: int) -> int:
+    return ceil_div(rows, STRIP_ROWS) * ceil_div(columns, STRIP_COLUMNS)
+
+
+def _from_row(matrix: Matrix, row: int) -> Tensor:
+    return matrix.data[stored_bytes(matrix.format, row, matrix.columns) :]
+
+
+def _warp_per_strip(format: Format, kernel: str, strips: int, arguments: tuple[Argument, ...]) -> Launch:
+    return Launch(_module(format), kernel, (ceil_div(strips * WARP, THREADS), 1, 1), THREADS, arguments)
