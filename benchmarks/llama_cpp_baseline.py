@@ -25,7 +25,7 @@ class LlamaCpp:
     def measure(self, workloads: Sequence[Workload], repeats: int) -> dict[Workload, list[float]]:
         """`repeats` readings of tokens a second for each workload."""
         single = [workload for workload in workloads if workload.batch == 1]
-        readings = {}
+        readings: dict[Workload, list[float]] = {}
         for depth in sorted({workload.depth for workload in single}):
             readings |= self._single([workload for workload in single if workload.depth == depth], repeats)
         for workload in workloads:

@@ -1,6 +1,9 @@
 import functools
+from contextlib import ExitStack
 
 import pytest
+
+pytest.register_assert_rewrite("engines")
 
 
 @pytest.fixture(scope="session")
@@ -19,3 +22,24 @@ def tiny_pair(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tiny_pair):
     return lambda variant: tiny_pair(variant)[0]
+
+
+@pytest.fixture
+def load(tiny_model):
+    """Loads a tiny variant as `engines.load` does. At the end of the test no page or slot may be lost."""
+    import engines
+
+    with ExitStack() as cleanup:
+
+        def load(mode, variant="llama3", **settings):
+            engine = cleanup.enter_context(engines.load(tiny_model(variant), mode, **settings))
+            cleanup.callback(engines.assert_nothing_leaked, engine)
+            return engine
+
+        yield load
+
+
+@pytest.fixture
+def oracle(tiny_pair):
+    """The transformers twin of the model that `load` loads by default."""
+    return tiny_pair("llama3")[1]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 
 from sluice.errors import InputError
@@ -23,7 +24,10 @@ def whole_number(name: str, value: object, low: int, high: float = math.inf) -> 
 
 
 def real_number(name: str, value: object, low: float, high: float = math.inf) -> float:
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    number = math.nan
+    if isinstance(value, Real) and not isinstance(value, bool):
+        with suppress(OverflowError):
+            number = float(value)
     if not (math.isfinite(number) and low <= number <= high):
         raise InputError(f"{name} is {value!r:.80}; give a number {_span(low, high)}")
     return number

@@ -38,7 +38,7 @@ def _checked_message(message: object) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"{message!r:.80} is no message; give (role, content) or a dict with those keys")
     content = "" if message.get("content") is None and "tool_calls" in message else message.get("content")
-    parts = content if isinstance(content, list) else [{"text": content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
         raise InputError(f"a message's content is {content!r:.80}; give text, or a list of text parts")
     return {**message, "content": "".join(part["text"] for part in parts)}

@@ -17,8 +17,15 @@ def mask_words(vocabulary: int) -> int:
 
 
 def pack_mask(allowed: Iterable[int], vocabulary: int) -> np.ndarray:
-    ids = np.asarray(allowed if isinstance(allowed, np.ndarray) else list(allowed))
-    if ids.dtype.kind not in "iu" or not ids.size or ids.min() < 0 or ids.max() >= vocabulary:
+    listed = isinstance(allowed, Iterable) and not hasattr(allowed, "__array__")
+    ids = np.asarray(list(allowed) if listed else allowed)
+    if (
+        ids.dtype.kind not in "iu"
+        or ids.ndim != 1
+        or not ids.size
+        or ids.min() < 0
+        or ids.max() >= vocabulary
+    ):
         raise InputError(f"token_filter must return one or more ids from 0 to {vocabulary - 1}, or None")
     bits = np.zeros(mask_words(vocabulary) * 32, dtype=bool)
     bits[ids] = True

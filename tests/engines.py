@@ -1,0 +1,106 @@
+"""Engines in each way of running, and checks of what they generate."""
+
+import random
+import threading
+from contextlib import contextmanager
+
+import pytest
+import torch
+from backends import needs_gpu
+from tiny_models import MERGED_TOKENS
+
+import sluice
+from sluice.engine import loaded
+
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+in_each_mode = pytest.mark.parametrize("mode", [*DEVICES, "cpu-overlapped"])
+
+# How far below the oracle's best score a chosen token may be. Scores deviate by 2.5, so a wrong token is
+# several whole units below, and float16 or another batch shape moves a score by a few hundredths.
+MARGIN = 0.15
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def load(model, mode, **settings):
+    """`mode` is a device, cuda-turing, or cpu-overlapped: the CPU's kernels under the GPU's loop."""
+    create = loaded.create_backend
+
+    def create_asynchronous(settings):
+        backend = create(settings)
+        backend.asynchronous = True
+        return backend
+
+    with pytest.MonkeyPatch.context() as patch:
+        if mode == "cpu-overlapped":
+            patch.setattr(loaded, "create_backend", create_asynchronous)
+        if mode == "cuda-turing":
+            patch.setenv("SLUICE_CUDA_ARCH", "compute_75")
+        return sluice.Engine(model, **{"device": mode.partition("-")[0], "threads": 2, **settings})
+
+
+def random_tokens(count, seed=0):
+    return random.Random(f"{count} {seed}").choices(range(MERGED_TOKENS), k=count)
+
+
+def scheduler_of(engine):
+    return engine._loaded.loop._scheduler
+
+
+def limit_chunks(engine, tokens):
+    scheduler_of(engine)._chunk_tokens = tokens
+
+
+def watch_steps(engine):
+    """A list that gains each step launched from now on."""
+    steps, runner = [], engine._loaded.loop._runner
+    launch = runner.launch
+
+    def watched(step, *arguments, **keywords):
+        steps.append(step)
+        return launch(step, *arguments, **keywords)
+
+    runner.launch = watched
+    return steps
+
+
+@contextmanager
+def paused(engine):
+    """Hold the loop between two steps, so that what is submitted or cancelled meanwhile arrives at once."""
+    held, released = threading.Event(), threading.Event()
+    engine._loaded.loop._post(lambda: (held.set(), released.wait()))
+    held.wait()
+    try:
+        yield
+    finally:
+        released.set()
+
+
+def assert_nothing_leaked(engine):
+    """Once the engine is idle and its prefixes are evicted, every page and slot is free."""
+    loop, scheduler = engine._loaded.loop, scheduler_of(engine)
+
+    def audit(_):
+        for request in [*scheduler.running, *scheduler.waiting]:
+            scheduler.finish(request, "cancelled")
+        while scheduler._prefixes.evict(scheduler._cache.total_pages):
+            pass
+        return scheduler._cache.used_pages, sorted(scheduler._free_slots), set(scheduler._cache._references)
+
+    assert loop.call(audit) == (0, list(range(engine._loaded.plan.max_batch)), {0})
+
+
+def assert_follows(oracle, prompt, generated, rescore=None):
+    """Each token is the oracle's best, within MARGIN. `rescore(earlier_tokens, logits)` may adjust a row."""
+    assert generated
+    tokens = prompt + generated
+    rows = oracle(torch.tensor([tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    for index, (token, scores) in enumerate(zip(generated, rows, strict=True)):
+        if rescore is not None:
+            scores = rescore(tokens[: len(prompt) + index], scores.clone())
+        assert scores[token] >= scores.max() - MARGIN, f"token {index} is {token}, not {scores.argmax()}"
+
+
+def finished(generation):
+    generation.wait()
+    return generation
