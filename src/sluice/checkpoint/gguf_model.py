@@ -54,11 +54,12 @@ def _headers(path: Path, files: WeightFiles) -> list[GgufHeader]:
         )
     require_shards(paths)
     headers = [named if named and shard == path else read_header(files.open(shard)) for shard in paths]
-    total = sum(len(header.tensors) for header in headers)
     for number, header in enumerate(headers):
-        split = header.metadata.under("split")
-        if split.integer("no", 0, low=0) != number or split.integer("tensors.count", total) != total:
+        if header.metadata.integer("split.no", 0, low=0) != number:
             raise ModelError(f"{header.file.path} does not belong with the shards beside it; {REDOWNLOAD}")
+    found = sum(len(header.tensors) for header in headers)
+    if (stated := headers[0].metadata.integer("split.tensors.count", found, low=0)) != found:
+        raise ModelError(f"the shards of {paths[0]} hold {found} tensors, not {stated}; {REDOWNLOAD}")
     return headers
 
 

@@ -121,6 +121,8 @@ def _nothing_to_download(repo: str, quant: str | None, names: set[str]) -> Model
 def _explained(repo: str, error: Exception) -> ModelError:
     from huggingface_hub import constants, errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # the wrapper blames the connection, whatever went wrong
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, errors.GatedRepoError):
         return ModelError(f"{repo} is gated; accept its terms on its hub page, then run `hf auth login`")

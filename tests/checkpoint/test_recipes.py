@@ -1,0 +1,49 @@
+"""Quantizing at load."""
+
+from contextlib import closing
+
+import pytest
+import tiny_models
+import torch
+
+from sluice.checkpoint import open_checkpoint
+from sluice.errors import InputError
+
+NAMES = ("token_embd", "blk.0.attn_q", "blk.0.ffn_down", "output", "output_norm")
+
+
+@pytest.mark.parametrize(
+    ("variant", "quant", "formats"),
+    [
+        ("llama3", "q8_0", "Q8_0 Q8_0 Q8_0 Q8_0 F32"),
+        ("llama3", "Q4_K", "Q4_K Q4_K Q4_K Q6_K F32"),
+        ("qwen3", "q4_K", "Q6_K Q4_K Q4_K F32"),  # tied
+        ("mistral", "q4_k", "Q5_0 Q5_0 Q4_K Q8_0 F32"),  # 320 wide
+    ],
+)
+def test_each_matrix_gets_its_format_and_stays_close(tiny_model, variant, quant, formats):
+    folder = tiny_model(variant)
+    with closing(open_checkpoint(folder, quant=quant)) as narrow, closing(open_checkpoint(folder)) as plain:
+        chosen = [narrow.weights.get(f"{name}.weight") for name in NAMES]
+        assert [weight.format.name for weight in chosen if weight] == formats.split()
+        for name, weight in plain.weights.items():
+            error = (narrow.weights[name].decode() - weight.decode()).norm() / weight.decode().norm()
+            assert error < (0.006 if quant == "q8_0" else 0.08), name
+
+
+@pytest.mark.parametrize(("kind", "twin_quant"), [("F32", "q8_0"), ("Q4_0", None)])
+def test_a_gguf_is_narrowed_but_never_widened(tiny_pair, tmp_path, kind, twin_quant):
+    pytest.importorskip("gguf")
+    folder, model = tiny_pair("llama")
+    path = tiny_models.write_gguf(model, tmp_path / "model.gguf", kind)
+    with (
+        closing(open_checkpoint(path, quant="q8_0")) as checkpoint,
+        closing(open_checkpoint(folder if twin_quant else path, quant=twin_quant)) as twin,
+    ):
+        for name, weight in twin.weights.items():
+            assert torch.equal(checkpoint.weights[name].read(), weight.read()), name
+
+
+def test_an_unknown_name_is_refused_before_the_model_is_sought():
+    with pytest.raises(InputError, match=r"\Acannot quantize to 'q3'; choose q8_0 or q4_k\Z"):
+        open_checkpoint("nothing", quant="q3")
