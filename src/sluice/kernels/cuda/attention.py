@@ -63,7 +63,9 @@ class Attention:
 
     def __init__(self, card: Card, limits: Limits, device: torch.device) -> None:
         self._card, self._context = card, limits.context
-        self._partials = torch.empty(SPLIT_ROWS, limits.heads, limits.head_size + PARTIAL_EXTRA, device=device)
+        self._partials = torch.empty(
+            SPLIT_ROWS, limits.heads, limits.head_size + PARTIAL_EXTRA, device=device
+        )
         self._finished = torch.zeros(SPLIT_ROWS, limits.heads, dtype=torch.int32, device=device)
 
     def launches(
@@ -100,14 +102,18 @@ class Attention:
         tables = step.spans, step.pages, out, self._partials, self._finished
         numbers = len(step.spans), spec.window, MIN_SPLIT_KEYS // shape.key_tile, float(spec.scale)
         threads, grid = shape.row_warps * shape.key_warps * WARP, (head_blocks, most_tiles, splits)
-        attend = Launch(module, "attend", grid, threads, (heads_argument, *tables, *numbers), shape.shared_bytes)
+        attend = Launch(
+            module, "attend", grid, threads, (heads_argument, *tables, *numbers), shape.shared_bytes
+        )
         if fused:
             return [attend]
         return [Launch(module, "store_keys", (rows, 1, 1), threads, heads_argument), attend]
 
     def _splits(self, rows: int, likely_blocks: int) -> int:
         to_fill_card = BLOCKS_PER_MULTIPROCESSOR * self._card.multiprocessors // likely_blocks
-        return max(1, min(to_fill_card, SPLIT_ROWS // rows, MAX_SPLITS, ceil_div(self._context, MIN_SPLIT_KEYS)))
+        return max(
+            1, min(to_fill_card, SPLIT_ROWS // rows, MAX_SPLITS, ceil_div(self._context, MIN_SPLIT_KEYS))
+        )
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:

@@ -59,7 +59,9 @@ class Driver:
         self._compiler = Compiler(target)
         self._functions: dict[tuple[Module, str], Any] = {}
         self._others_bytes = self._query_nvml(lambda nvml, card: nvml.nvmlDeviceGetMemoryInfo(card).used)
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(self.device.index))))
+        self._context = _checked(
+            driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(self.device.index)))
+        )
 
     # Launching
 
@@ -159,7 +161,9 @@ class Driver:
     def _function(self, launch: Launch) -> Any:
         api, key = self._api, (launch.module, launch.kernel)
         if key not in self._functions:
-            function = _checked(api.cuModuleGetFunction(_loaded[self._key(launch.module)], launch.kernel.encode()))
+            function = _checked(
+                api.cuModuleGetFunction(_loaded[self._key(launch.module)], launch.kernel.encode())
+            )
             if launch.shared_bytes > DEFAULT_SHARED_BYTES:
                 limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 _checked(api.cuFuncSetAttribute(function, limit, launch.shared_bytes))
@@ -189,7 +193,9 @@ class Driver:
 def _choose_target(name: str, own: int, requested: str | None) -> str:
     usable = [known for known in known_capabilities() if OLDEST_CAPABILITY <= known <= own]
     if not usable:
-        raise DeviceError(f"{name} is older than Turing (RTX 20 series), which Sluice needs; use --device cpu")
+        raise DeviceError(
+            f"{name} is older than Turing (RTX 20 series), which Sluice needs; use --device cpu"
+        )
     if not requested:
         return f"sm_{own}" if own in usable else f"compute_{max(usable)}"
     match = re.fullmatch(r"compute_(\d+)", requested.strip().lower())

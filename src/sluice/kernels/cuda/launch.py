@@ -19,7 +19,9 @@ class Module:
 
     @staticmethod
     def of(file: str, **macros: int | str) -> "Module":
-        values = {name: value if isinstance(value, str) else str(int(value)) for name, value in macros.items()}
+        values = {
+            name: value if isinstance(value, str) else str(int(value)) for name, value in macros.items()
+        }
         return Module(file, tuple(sorted(values.items())))
 
 

@@ -48,7 +48,9 @@ def linear(
         entries: list[Argument] = []
         blocks = 0
         for matrix in group:
-            entries.append((matrix.data, formats.index(matrix.format.name), matrix.rows, first_output, blocks))
+            entries.append(
+                (matrix.data, formats.index(matrix.format.name), matrix.rows, first_output, blocks)
+            )
             first_output += matrix.rows
             blocks += ceil_div(matrix.rows, 2 * shape.tiles * STRIP_ROWS)
         launches.append(_launch(shape, formats, entries, blocks, x, bias, out, output, gated=False))
@@ -87,6 +89,17 @@ def _launch(
         RESIDENT_BLOCKS=shape.resident_blocks,
     )
     unreached = [(None, 0, 0, 0, blocks)] * (MAX_MATRICES - len(entries))
-    arguments = (*entries, *unreached, x, bias, out, tokens, columns, out.shape[1], output, shape.prefetch_strips)
+    arguments = (
+        *entries,
+        *unreached,
+        x,
+        bias,
+        out,
+        tokens,
+        columns,
+        out.shape[1],
+        output,
+        shape.prefetch_strips,
+    )
     grid = blocks, ceil_div(tokens, shape.token_groups * GROUP_TOKENS), 1
     return Launch(module, "product", grid, shape.warps * WARP, arguments)

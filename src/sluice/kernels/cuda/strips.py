@@ -29,7 +29,13 @@ def stored_bytes(format: Format, rows: int, columns: int) -> int:
 def pack(format: Format, file_rows: Tensor, matrix: Matrix, first_row: int) -> Launch:
     """Fill `matrix` from `first_row`, a multiple of STRIP_ROWS, with rows as the file has them."""
     rows, row_bytes = file_rows.shape
-    arguments = file_rows, _from_row(matrix, first_row), rows, row_bytes, ceil_div(matrix.columns, STRIP_COLUMNS)
+    arguments = (
+        file_rows,
+        _from_row(matrix, first_row),
+        rows,
+        row_bytes,
+        ceil_div(matrix.columns, STRIP_COLUMNS),
+    )
     return _warp_per_strip(format, "pack", _strip_count(rows, matrix.columns), arguments)
 
 

@@ -1,0 +1,103 @@
+"""The kernels compile for every supported card, with no GPU, and the compiled files are cached."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from sluice.errors import DeviceError
+from sluice.kernels.cuda.backend import CudaBackend
+from sluice.kernels.cuda.compiler import Compiler
+from sluice.kernels.cuda.driver import Card
+from sluice.kernels.cuda.launch import Module
+from sluice.kernels.operands import AttentionSpec, Flag, Limits, Matrix, Norm, SamplerState
+from sluice.kernels.step import StepLayout
+from sluice.quant.formats import FORMATS
+
+# The most shared memory that a block can have, in KiB, from the CUDA programming guide.
+CARDS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+COLUMNS = 4096
+
+
+class Collector:
+    """A driver that only notes the launches."""
+
+    device = torch.device("meta")
+
+    def __init__(self, capability):
+        self.card = Card("imagined", capability, 80, CARDS[capability] << 10)
+        self.launches = []
+        self.bind, self.graph = self.launches.append, self.launches.extend
+
+    def prepare(self, modules):
+        pass
+
+    def pinned(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+
+def typical_launches(capability):
+    driver = Collector(capability)
+    ops = CudaBackend(driver)
+    ops.reserve(Limits(128, 32, 8192, COLUMNS, 1 << 20, heads=8, head_size=256, vocabulary=1000))
+    layout, tensor = StepLayout(128, 32, 128), torch.empty(128, COLUMNS, device="meta")
+    small, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in (1, 128))
+    matrices = {name: Matrix(format, 64, COLUMNS, tensor) for name, format in FORMATS.items()}
+    norm = Norm(tensor, 1e-5)
+
+    def calls():
+        for matrix in matrices.values():
+            ops.embed(matrix, small, tensor, tensor[:1])
+        ops.linear(tensor[:1], list(matrices.values()), tensor[:1], norm=norm)
+        ops.linear(tensor[:16], [matrices["Q6_K"]], tensor[:16], accumulate=True)
+        ops.gated_linear(tensor[:32], matrices["Q4_K"], matrices["Q4_K"], tensor[:32], norm=norm)
+        for size in (128, 256):
+            spec = AttentionSpec(8, 2, size, 1.0, torch.empty(1, 2, size // 2))
+            for step in (small, large):
+                ops.attention(tensor[: len(step.rows)], spec, tensor, step, tensor)
+        ops.wait(ops.allocate_shared(len(Flag)), 1.0)
+        ops.sample(tensor[:1, :1000], small, SamplerState(*[tensor] * 5), None, tensor)
+
+    ops.record(calls)
+    return driver.launches
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_kernels_compile_and_fit(capability):
+    launches = typical_launches(capability)
+    modules = list({launch.module for launch in launches})
+    with ThreadPoolExecutor(2) as pool:
+        images = dict(zip(modules, pool.map(Compiler(f"sm_{capability}").compile, modules), strict=True))
+    for launch in launches:
+        assert f".text.{launch.kernel}\0".encode() in images[launch.module]
+        assert launch.shared_bytes <= CARDS[capability] << 10
+
+
+def test_compiling_is_announced_once_and_cached(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("SLUICE_CACHE", str(tmp_path))
+    modules = [Module.of("handoff.cu")]
+
+    def build(target="sm_90"):
+        return Compiler(target).build(modules), "Compiling GPU kernels" in capsys.readouterr().err
+
+    images, compiled = build()
+    assert compiled
+    assert build() == (images, False)
+    (cached,) = (tmp_path / "cuda").iterdir()
+    cached.write_bytes(cached.read_bytes()[:-100])
+    assert build() == (images, True)
+    other_images, compiled = build("compute_75")
+    assert compiled and b".target sm_75" in other_images[modules[0]]
+
+
+def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SLUICE_CACHE", str(tmp_path / "file"))
+    (image,) = Compiler("sm_90").build([Module.of("handoff.cu")]).values()
+    assert image.startswith(b"\x7fELF")
+
+
+def test_a_failure_is_one_line_with_the_log_as_a_note():
+    with pytest.raises(DeviceError, match=r"^matrix.cu does not compile for sm_90; .*") as caught:
+        Compiler("sm_90").compile(Module.of("matrix.cu", FORMAT="Q9_9"))
+    assert "\n" not in str(caught.value) and "Q9_9" in caught.value.__notes__[0]
