@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.18)
+project(sluice LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/src/sluice/kernels/cpu/native)
+if(MSVC)
+  set(AVX2_FLAGS /arch:AVX2)
+  set(AVX512_FLAGS /arch:AVX512)
+else()
+  # Multiplications fuse with additions only where the source says so, so that two kernels that
+  # state the same arithmetic round alike.
+  set(COMMON_FLAGS -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
+  set(AVX2_FLAGS -mavx2 -mfma -mf16c)
+  set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+
+nanobind_add_module(_native NOMINSIZE
+  ${NATIVE}/module.cpp
+  ${NATIVE}/machine.cpp
+  ${NATIVE}/pool.cpp
+  ${NATIVE}/system.cpp
+  ${NATIVE}/ops/attention.cpp
+  ${NATIVE}/ops/handoff.cpp
+  ${NATIVE}/ops/lookup.cpp
+  ${NATIVE}/ops/product.cpp
+  ${NATIVE}/ops/sample.cpp)
+target_include_directories(_native PRIVATE ${NATIVE})
+target_compile_options(_native PRIVATE ${COMMON_FLAGS})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The kernels are one source file, compiled once for each instruction set. The plainest comes first,
+# because a linker keeps the first copy it meets of an inline function.
+function(add_kernels isa)
+  add_library(kernels_${isa} OBJECT ${NATIVE}/kernels/table.cpp)
+  target_include_directories(kernels_${isa} PRIVATE ${NATIVE})
+  target_compile_definitions(kernels_${isa} PRIVATE SLUICE_ISA=${isa} SLUICE_SIMD_HEADER="simd/${isa}.h")
+  target_compile_options(kernels_${isa} PRIVATE ${COMMON_FLAGS} ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${isa})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
+  target_compile_definitions(_native PRIVATE SLUICE_X86)
+  add_kernels(avx2 ${AVX2_FLAGS})
+  add_kernels(avx512 ${AVX512_FLAGS})
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION sluice/kernels/cpu)

@@ -1,0 +1,223 @@
+"""The CPU back end. Each op checks its operands and appends one native call to the recording."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+import sluice.kernels.cpu._native as native
+from sluice.errors import DeviceError
+from sluice.kernels.backend import HEAD_MULTIPLE, MAX_HEAD_SIZE, Backend, Recording
+from sluice.kernels.cpu.arena import Arena
+from sluice.kernels.cpu.operands import Operands, padded_rows
+from sluice.kernels.operands import AttentionSpec, Flag, Limits, Matrix, Norm, SamplerState, Setting
+from sluice.kernels.step import PAGE_TOKENS, StepBuffers
+from sluice.quant.weight import Weight
+
+ISA_VARIABLE = "SLUICE_CPU_ISA"
+ISA_TITLES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable"}
+MASK_BITS = 32
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this processor can run kernels in, best first."""
+    return list(native.supported_isas())
+
+
+def _choose_isa(isa: str | None) -> str:
+    source, given = ("isa", isa) if isa is not None else (ISA_VARIABLE, os.environ.get(ISA_VARIABLE, ""))
+    name, supported = given.strip().lower(), supported_isas()
+    if not name:
+        return supported[0]
+    if name not in supported:
+        reason = "this processor cannot run" if name in ISA_TITLES else "is no instruction set of Sluice's"
+        raise DeviceError(f"{source} is {given!r}, which {reason}; use {' or '.join(supported)}")
+    return name
+
+
+class _Draft:
+    """A recording's native calls, and the tensors that they point into."""
+
+    def __init__(self, isa: str, limits: Limits) -> None:
+        self.calls = native.Recording(isa)
+        self.operands = Operands()
+        self.limits = limits
+
+
+class CpuBackend(Backend):
+    device = torch.device("cpu")
+    preferred_rows = 256
+
+    def __init__(self, threads: int, isa: str | None = None) -> None:
+        """Without `isa`, SLUICE_CPU_ISA names the instruction set, and without that the best is used."""
+        if threads < 1:
+            raise DeviceError(f"threads is {threads}; give 1 or more")
+        self.threads, self.isa = threads, _choose_isa(isa)
+        self.description = f"CPU, {ISA_TITLES[self.isa]}, {threads} thread{'s' * (threads > 1)}"
+        self._arena = Arena(0)
+        self._reserved: tuple[native.Player, Limits] | None = None
+        self._open_draft: _Draft | None = None
+
+    def matrix_bytes(self, weight: Weight) -> int:
+        return padded_rows(weight.rows) * weight.row_bytes
+
+    def scratch_bytes(self, limits: Limits) -> int:
+        return int(native.scratch_bytes(self.threads, *_scratch_sizes(limits)))
+
+    def reserve(self, limits: Limits) -> None:
+        try:
+            player = native.Player(self.isa, self.threads, *_scratch_sizes(limits))
+        except RuntimeError as error:
+            raise DeviceError(f"could not start {self.threads} threads ({error}); lower --threads") from error
+        self._reserved, self._arena = (player, limits), Arena(limits.weight_bytes)
+
+    def load_matrix(self, weight: Weight) -> Matrix:
+        data = self._arena.take(self.matrix_bytes(weight)).view(-1, weight.row_bytes)
+        weight.fill(0, data[: weight.rows])
+        return Matrix(weight.format, weight.rows, weight.columns, data)
+
+    def close(self) -> None:
+        if self._reserved is not None:
+            self._reserved[0].close()
+        self._reserved, self._arena = None, Arena(0)
+
+    def record(self, ops: Callable[[], None]) -> Recording:
+        if self._reserved is None:
+            raise RuntimeError("the CPU back end records only between reserve and close")
+        player, limits = self._reserved
+        draft = self._open_draft = _Draft(self.isa, limits)
+        try:
+            ops()
+        finally:
+            self._open_draft = None
+        return lambda: player.replay(draft.calls)
+
+    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> None:
+        draft = self._draft
+        of = draft.operands
+        draft.calls.embed(
+            of.matrix(table, table.columns),
+            of.step(step),
+            of.words(last, len(last)),
+            of.address(out, len(step.rows), table.columns),
+        )
+
+    def linear(
+        self,
+        x: Tensor,
+        matrices: Sequence[Matrix],
+        out: Tensor,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+    ) -> None:
+        self._product(x, matrices, out, norm, bias, accumulate=accumulate, gated=False)
+
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
+        if gate.rows != up.rows:
+            raise ValueError(f"the gate has {gate.rows} rows and the up matrix {up.rows}")
+        self._product(x, (gate, up), out, norm, None, accumulate=False, gated=True)
+
+    def attention(
+        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+    ) -> None:
+        draft, rows, size, pairs = self._draft, len(step.rows), spec.head_size, spec.rotary.shape[-1]
+        of = draft.operands
+        if size % HEAD_MULTIPLE or not 2 * pairs <= size <= MAX_HEAD_SIZE or spec.heads % spec.kv_heads:
+            raise ValueError(
+                f"no kernel serves {spec.heads} heads over {spec.kv_heads}, of size {size} with {pairs} pairs"
+            )
+        draft.calls.attention(
+            of.address(qkv, rows, (spec.heads + 2 * spec.kv_heads) * size),
+            spec.heads,
+            spec.kv_heads,
+            size,
+            spec.scale,
+            of.address(spec.rotary, len(spec.rotary), 2, pairs),
+            pairs,
+            of.norm(spec.query_norm, size),
+            of.norm(spec.key_norm, size),
+            spec.window,
+            of.address(cache, len(cache), 2, spec.kv_heads, PAGE_TOKENS, size, dtype=torch.float16),
+            of.step(step),
+            of.address(out, rows, spec.heads * size),
+        )
+
+    def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
+        draft, columns = self._draft, x.shape[1]
+        of = draft.operands
+        draft.calls.gather(
+            of.address(x, len(step.rows), columns),
+            columns,
+            of.step(step),
+            of.address(out, len(step.outputs), columns),
+        )
+
+    def sample(
+        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
+    ) -> None:
+        draft, outputs, vocabulary, slots = self._draft, len(step.outputs), logits.shape[1], len(state.last)
+        of = draft.operands
+        if vocabulary > draft.limits.vocabulary:
+            raise ValueError(f"{vocabulary} logits exceed the {draft.limits.vocabulary} that were reserved")
+        draft.calls.sample(
+            of.address(logits, outputs, vocabulary),
+            vocabulary,
+            of.step(step),
+            of.address(state.settings, slots, len(Setting)),
+            of.address(state.seeds, slots, dtype=torch.int64),
+            of.address(state.bias, slots, vocabulary),
+            of.words(state.counts, slots, vocabulary),
+            of.words(state.last, slots),
+            of.words(None if masks is None else masks[:outputs], outputs, -(-vocabulary // MASK_BITS)),
+            of.words(out[:outputs], outputs),
+        )
+
+    def signal(self, flags: Tensor) -> None:
+        self._draft.calls.signal(self._draft.operands.words(flags, len(Flag)))
+
+    def wait(self, flags: Tensor, timeout_s: float) -> None:
+        self._draft.calls.wait(self._draft.operands.words(flags, len(Flag)), timeout_s)
+
+    @property
+    def _draft(self) -> _Draft:
+        if self._open_draft is None:
+            raise RuntimeError("ops are called only while a step is being recorded")
+        return self._open_draft
+
+    def _product(
+        self,
+        x: Tensor,
+        matrices: Sequence[Matrix],
+        out: Tensor,
+        norm: Norm | None,
+        bias: Tensor | None,
+        *,
+        accumulate: bool,
+        gated: bool,
+    ) -> None:
+        draft, (tokens, columns) = self._draft, x.shape
+        of, (most_tokens, most_columns, _) = draft.operands, _scratch_sizes(draft.limits)
+        if tokens > most_tokens or columns > most_columns:
+            raise ValueError(
+                f"an input of {tokens} by {columns} exceeds the {most_tokens} by {most_columns} reserved"
+            )
+        if not matrices:
+            raise ValueError("a product needs a matrix")
+        width = matrices[0].rows if gated else sum(matrix.rows for matrix in matrices)
+        draft.calls.product(
+            of.address(x, tokens, columns),
+            tokens,
+            of.norm(norm, columns),
+            [of.matrix(matrix, columns) for matrix in matrices],
+            of.address(bias, width),
+            accumulate,
+            gated,
+            of.address(out, tokens, width),
+        )
+
+
+def _scratch_sizes(limits: Limits) -> tuple[int, int, int]:
+    return max(limits.rows, limits.outputs), limits.width, limits.vocabulary

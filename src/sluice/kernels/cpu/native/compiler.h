@@ -1,0 +1,36 @@
+// Every compiler extension that the back end uses.
+#pragma once
+
+#if defined(_MSC_VER) && !defined(__clang__)
+
+#include <intrin.h>
+#define SLUICE_INLINE __forceinline
+#define SLUICE_INLINE_LAMBDA
+#define SLUICE_NOINLINE __declspec(noinline)
+#define SLUICE_UNROLL
+#define SLUICE_KEEP_LOOP
+#if defined(_M_X64)
+#define SLUICE_PREFETCH(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1)
+#define SLUICE_PAUSE() _mm_pause()
+#else
+#define SLUICE_PREFETCH(address) __prefetch(address)
+#define SLUICE_PAUSE() __yield()
+#endif
+
+#else
+
+#define SLUICE_INLINE inline __attribute__((always_inline))
+#define SLUICE_INLINE_LAMBDA __attribute__((always_inline))
+#define SLUICE_NOINLINE __attribute__((noinline))
+#define SLUICE_UNROLL _Pragma("GCC unroll 16")
+#define SLUICE_KEEP_LOOP _Pragma("GCC unroll 1")  // a short loop is vectorised only if it is still a loop
+#define SLUICE_PREFETCH(address) __builtin_prefetch(address, 0, 2)  // into the second-level cache
+#if defined(__x86_64__)
+#define SLUICE_PAUSE() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define SLUICE_PAUSE() __asm__ volatile("yield")
+#else
+#define SLUICE_PAUSE() static_cast<void>(0)
+#endif
+
+#endif

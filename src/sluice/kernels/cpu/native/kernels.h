@@ -1,0 +1,144 @@
+// The boundary between the ops, which divide work, and the kernels, which exist once an instruction set.
+// Only plain data and constants belong here: a function would be compiled for several sets under one name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace sluice {
+
+constexpr int kCacheLine = 64;
+
+// Products
+
+constexpr int kBlockColumns = 32;  // of a block of activations
+constexpr int kTileTokens = 6;     // multiplied together, and so stored together
+constexpr int kPanelRows = 32;     // a matrix is readable up to a multiple of this many rows
+constexpr int kBandRows = 128;     // the most in one call, and the stride of its result
+constexpr int kStreamTokens = 4;   // up to this many, weights go from memory to registers with no panel
+
+// Activations for quantized weights: value i is `scale * codes[i]`.
+struct ByteBlock {
+  int8_t codes[kBlockColumns];
+  float scale;
+  float sum;  // of the values
+  float half_sums[2];
+};
+
+// Activations for float weights. Columns past the last are zero.
+struct FloatBlock {
+  float values[kBlockColumns];
+};
+
+struct Norm {
+  const float* weight;  // null: no norm
+  float epsilon;
+};
+
+// Rows of a matrix in its file's layout, times some tokens. The activations are tiles of kTileTokens
+// tokens (the last may have fewer), each laid out as [block][token].
+struct Band {
+  const uint8_t* weights;
+  size_t row_bytes;
+  int rows;
+  int columns;
+  const void* activations;
+  int tokens;
+  float* result;  // [tokens][kBandRows]
+};
+
+struct FormatKernels {
+  const char* name;
+  bool quantized;  // whether it takes ByteBlock or FloatBlock
+  void (*multiply)(const Band& band);
+  void (*decode_row)(const uint8_t* row, int columns, float* out);
+};
+
+// A rectangle of a product's output.
+struct Destination {
+  float* out;
+  size_t stride;
+  int tokens;
+  int rows;
+};
+
+// Attention
+
+constexpr int kPageTokens = 64;
+constexpr int kMaxHeadSize = 256;
+constexpr int kMaxTileQueries = 32;
+constexpr int kKeyBlock = 32;
+
+struct Query {
+  const float* values;
+  int first_key, last_key;
+  uint64_t hidden;  // bit i: key `past + i` is no ancestor
+};
+
+// Queries that share a key head, and a range of keys that starts on a multiple of kKeyBlock.
+struct AttentionTile {
+  Query queries[kMaxTileQueries];
+  int count;
+  int begin, end, past;
+  int head_size;
+  float scale;
+  const uint16_t* keys;  // this head's, in page 0
+  const uint16_t* values;
+  size_t page_stride;
+  const int32_t* pages;
+};
+
+// A softmax over part of the keys, not yet divided by its sum.
+struct alignas(kCacheLine) PartialAttention {
+  float maximum[kMaxTileQueries];
+  float sum[kMaxTileQueries];
+  float values[kMaxTileQueries * kMaxHeadSize];  // [query][head_size]
+};
+
+struct alignas(kCacheLine) AttentionScratch {
+  float queries[kMaxTileQueries * kMaxHeadSize];
+  float transposed[kMaxTileQueries * kMaxHeadSize];
+  float block[kKeyBlock * kMaxHeadSize];
+  float scores[kKeyBlock * kMaxTileQueries];
+};
+
+// Sampling
+
+constexpr int kChunkLogits = 64;
+
+struct Penalties {
+  float repetition, presence, frequency;
+};
+
+struct Kernels {
+  const FormatKernels* formats;
+  int format_count;
+  int tile_queries;
+
+  // Norm one token's row and write its blocks, `stride` blocks apart.
+  void (*to_bytes)(const float* x, int columns, Norm norm, ByteBlock* out, int stride);
+  void (*to_floats)(const float* x, int columns, Norm norm, FloatBlock* out, int stride);
+  void (*store)(const float* result, const float* bias, bool accumulate, const Destination& to);
+  void (*store_gated)(const float* gate, const float* up, const Destination& to);
+
+  void (*rotate_head)(float* head, int size, Norm norm, const float* angles, int pairs);
+  void (*cache_head)(const float* head, int size, uint16_t* cell);
+  void (*attend)(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out);
+
+  void (*penalize)(float* logits, int count, const float* bias, const int32_t* counts, Penalties penalties);
+  // The largest of every kChunkLogits logits. False if any logit is NaN.
+  bool (*chunk_maxima)(const float* logits, int count, float* maxima);
+  void (*exponentials)(const float* x, int count, float* out);
+};
+
+namespace portable {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+
+}  // namespace sluice

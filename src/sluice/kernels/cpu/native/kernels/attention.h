@@ -1,0 +1,221 @@
+// Attention for one tile of queries, with a running softmax.
+//
+// Keys and then values are widened to float32 a block at a time, once for all the tile's queries. A tile
+// that is nearly full puts a query in each lane, so that both products are broadcasts and the softmax never
+// crosses lanes. A smaller one, as in decoding, takes its queries in turn with a head's dimensions in lanes.
+#pragma once
+
+#include "kernels/activations.h"
+
+namespace sluice::SLUICE_ISA {
+
+constexpr int kQueryVectors = 2;
+constexpr int kTileQueries = kQueryVectors * kLanes;
+constexpr float kNoScore = -1e30f;  // finite, so that a query that has seen no key yields no NaN
+static_assert(kTileQueries <= kMaxTileQueries && kKeyBlock == 32 && kPageTokens % kKeyBlock == 0);
+
+inline void rotate_head(float* head, int size, Norm norm, const float* angles, int pairs) {
+  if (norm.weight) {
+    const NormedRow row(head, size, norm);
+    for (int at = 0; at < size; at += kLanes) store(head + at, row.at(at));
+  }
+  for (int at = 0; at < pairs; at += kLanes) {
+    const int count = pairs - at;
+    const Floats cos = load_first(angles + at, count), sin = load_first(angles + pairs + at, count);
+    const Floats first = load_first(head + at, count), second = load_first(head + pairs + at, count);
+    store_first(head + at, count, subtract(multiply(first, cos), multiply(second, sin)));
+    store_first(head + pairs + at, count, add(multiply(second, cos), multiply(first, sin)));
+  }
+}
+
+inline void cache_head(const float* head, int size, uint16_t* cell) {
+  for (int at = 0; at < size; at += kLanes) store_halves(cell + at, load(head + at));
+}
+
+// Widens the keys or values from `first` on, and prefetches the next block's. Cells past the tile's end may
+// hold anything, and become zeros.
+inline void read_block(const AttentionTile& tile, const uint16_t* cache, int first, float* block) {
+  const auto cells = [&](int key) {
+    return cache + tile.pages[key / kPageTokens] * tile.page_stride + key % kPageTokens * tile.head_size;
+  };
+  const uint16_t *from = cells(first), *next = first + kKeyBlock < tile.end ? cells(first + kKeyBlock) : from;
+  const int written = lesser(kKeyBlock, tile.end - first) * tile.head_size;
+  for (int at = 0; at < written; at += kLanes) {
+    SLUICE_PREFETCH(next + at);
+    store(block + at, load_halves(from + at));
+  }
+  for (int at = written; at < kKeyBlock * tile.head_size; at += kLanes) store(block + at, splat(0));
+}
+
+// Bit i: the query may not see key `first + i`.
+inline uint32_t hidden_keys(const AttentionTile& tile, const Query& query, int first) {
+  const auto below = [](int count) { return count <= 0 ? 0 : count >= kKeyBlock ? ~0u : (1u << count) - 1; };
+  uint32_t hidden = below(query.first_key - first) | ~below(lesser(query.last_key + 1, tile.end) - first);
+  const int shift = first - tile.past;
+  if (shift > -kKeyBlock && shift < 64) {
+    hidden |= static_cast<uint32_t>(shift < 0 ? query.hidden << -shift : query.hidden >> shift);
+  }
+  return hidden;
+}
+
+// For each i below `count`: `out[i] = out[i] * keep + sum over k of a[i * i_stride + k * k_stride] * b[k]`,
+// where `out[i]` and `b[k]` have a lane a query. Without `keep`, `out` starts from zero.
+SLUICE_INLINE void multiply_lanes(const float* a, int count, int i_stride, int depth, int k_stride,
+                                  const float* b, const Floats* keep, float* out) {
+  constexpr int kAtOnce = kRegisters / 4;
+  for (int first = 0; first < count; first += kAtOnce, out += kAtOnce * kTileQueries) {
+    Floats sums[kAtOnce * kQueryVectors];
+    SLUICE_UNROLL
+    for (int i = 0; i < kAtOnce * kQueryVectors; ++i) {
+      sums[i] = keep ? multiply(load(out + i * kLanes), keep[i % kQueryVectors]) : splat(0);
+    }
+    for (int k = 0; k < depth; ++k) {
+      SLUICE_UNROLL
+      for (int i = 0; i < kAtOnce * kQueryVectors; ++i) {
+        sums[i] = multiply_add(splat(a[(first + i / kQueryVectors) * i_stride + k * k_stride]),
+                               load(b + k * kTileQueries + i % kQueryVectors * kLanes), sums[i]);
+      }
+    }
+    SLUICE_UNROLL
+    for (int i = 0; i < kAtOnce * kQueryVectors; ++i) store(out + i * kLanes, sums[i]);
+  }
+}
+
+// Turns a block's scores for kLanes queries into weights. Returns the factor for what came before.
+SLUICE_INLINE Floats weigh_lanes(float* scores, int keys, Ints hidden, float* maxima, float* sums) {
+  Floats best = load(maxima);
+  for (int key = 0; key < keys; ++key) {
+    float* at = scores + key * kTileQueries;
+    const Floats score = where_negative(shift_left(hidden, 31 - key), splat(-kInfinity), load(at));
+    store(at, score);
+    best = maximum(score, best);
+  }
+  const Floats keep = exponential(subtract(load(maxima), best));
+  Floats sum = multiply(load(sums), keep);
+  for (int key = 0; key < keys; ++key) {
+    float* at = scores + key * kTileQueries;
+    const Floats weight = exponential(subtract(load(at), best));
+    store(at, weight);
+    sum = add(sum, weight);
+  }
+  store(maxima, best);
+  store(sums, sum);
+  return keep;
+}
+
+inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
+  const int size = tile.head_size;
+  std::memset(scratch.queries + tile.count * size, 0, (kTileQueries - tile.count) * size * sizeof(float));
+  transpose(scratch.queries, size, kTileQueries, size, scratch.transposed, kTileQueries);
+  float* values = scratch.queries;  // [dimension][query]
+  std::memset(values, 0, kTileQueries * size * sizeof(float));
+
+  for (int first = tile.begin; first < tile.end; first += kKeyBlock) {
+    const int keys = lesser(kKeyBlock, tile.end - first);
+    read_block(tile, tile.keys, first, scratch.block);
+    multiply_lanes(scratch.block, keys, size, size, 1, scratch.transposed, nullptr, scratch.scores);
+
+    uint32_t hidden[kTileQueries] = {};
+    for (int query = 0; query < tile.count; ++query) hidden[query] = hidden_keys(tile, tile.queries[query], first);
+    Floats keep[kQueryVectors];
+    for (int v = 0; v < kQueryVectors; ++v) {
+      const int at = v * kLanes;
+      keep[v] = weigh_lanes(scratch.scores + at, keys, load_ints(hidden + at), out.maximum + at, out.sum + at);
+    }
+
+    read_block(tile, tile.values, first, scratch.block);
+    multiply_lanes(scratch.block, size, 1, keys, size, scratch.scores, keep, values);
+  }
+  transpose(values, kTileQueries, size, kTileQueries, out.values, size);
+}
+
+SLUICE_INLINE void score_keys(const float* query, const float* keys, int size, float* scores) {
+  for (int first = 0; first < kKeyBlock; first += kLanes) {
+    Floats sums[kLanes];
+    SLUICE_UNROLL
+    for (Floats& sum : sums) sum = splat(0);
+    for (int at = 0; at < size; at += kLanes) {
+      SLUICE_UNROLL
+      for (int key = 0; key < kLanes; ++key) {
+        sums[key] = multiply_add(load(query + at), load(keys + (first + key) * size + at), sums[key]);
+      }
+    }
+    store(scores + first, sum_each(sums));
+  }
+}
+
+// Turns one query's scores for a block into weights. Returns the factor for what came before.
+SLUICE_INLINE float weigh_keys(float* scores, uint32_t hidden, float& running_maximum, float& running_sum) {
+  for (int key = 0; hidden; ++key, hidden >>= 1) {
+    if (hidden & 1) scores[key] = -kInfinity;
+  }
+  Floats peaks = splat(running_maximum), sums = splat(0);
+  for (int key = 0; key < kKeyBlock; key += kLanes) peaks = maximum(load(scores + key), peaks);
+  const float best = max_lane(peaks);
+  for (int key = 0; key < kKeyBlock; key += kLanes) {
+    const Floats weights = exponential(subtract(load(scores + key), splat(best)));
+    store(scores + key, weights);
+    sums = add(sums, weights);
+  }
+  float keep;
+  store_first(&keep, 1, exponential(splat(running_maximum - best)));
+  running_maximum = best;
+  running_sum = running_sum * keep + sum_lanes(sums);
+  return keep;
+}
+
+SLUICE_INLINE void add_values(const float* weights, const float* values, int size, float keep, float* out) {
+  constexpr int kAtOnce = 8;
+  for (int at = 0; at < size; at += kAtOnce * kLanes) {
+    with_constant<kAtOnce>((size - at) / kLanes, [&](auto count) {
+      constexpr int kVectors = decltype(count)::value;
+      Floats sums[kVectors];
+      SLUICE_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[v] = multiply(load(out + at + v * kLanes), splat(keep));
+      SLUICE_KEEP_LOOP
+      for (int key = 0; key < kKeyBlock; ++key) {
+        SLUICE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[v] = multiply_add(splat(weights[key]), load(values + key * size + at + v * kLanes), sums[v]);
+        }
+      }
+      SLUICE_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(out + at + v * kLanes, sums[v]);
+    });
+  }
+}
+
+inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
+  const int size = tile.head_size;
+  std::memset(out.values, 0, tile.count * size * sizeof(float));
+  for (int first = tile.begin; first < tile.end; first += kKeyBlock) {
+    float keep[kTileQueries];
+    read_block(tile, tile.keys, first, scratch.block);
+    for (int query = 0; query < tile.count; ++query) {
+      float* scores = scratch.scores + query * kKeyBlock;
+      score_keys(scratch.queries + query * size, scratch.block, size, scores);
+      const uint32_t hidden = hidden_keys(tile, tile.queries[query], first);
+      keep[query] = weigh_keys(scores, hidden, out.maximum[query], out.sum[query]);
+    }
+    read_block(tile, tile.values, first, scratch.block);
+    for (int query = 0; query < tile.count; ++query) {
+      add_values(scratch.scores + query * kKeyBlock, scratch.block, size, keep[query], out.values + query * size);
+    }
+  }
+}
+
+inline void attend(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
+  for (int query = 0; query < kTileQueries; ++query) {
+    out.maximum[query] = kNoScore;
+    out.sum[query] = 0;
+  }
+  for (int query = 0; query < tile.count; ++query) {
+    for (int at = 0; at < tile.head_size; at += kLanes) {
+      store(scratch.queries + query * tile.head_size + at,
+            multiply(load(tile.queries[query].values + at), splat(tile.scale)));
+    }
+  }
+  (2 * tile.count > kTileQueries ? attend_across_lanes : attend_in_turn)(tile, scratch, out);
+}
+
+}  // namespace sluice::SLUICE_ISA

@@ -1,0 +1,39 @@
+// The sampler's passes over a whole vocabulary.
+#pragma once
+
+#include "kernels/common.h"
+
+namespace sluice::SLUICE_ISA {
+
+// `counts` is twice the times a token was generated, plus 1 if it is in the prompt.
+inline void penalize(float* logits, int count, const float* bias, const int32_t* counts, Penalties penalties) {
+  for (int token = 0; token < count; ++token) {
+    const float logit = logits[token] + bias[token];
+    const float repeated = logit > 0 ? logit / penalties.repetition : logit * penalties.repetition;
+    const int32_t generated = counts[token] >> 1;
+    logits[token] = (counts[token] > 0 ? repeated : logit) - (generated > 0 ? penalties.presence : 0) -
+                    penalties.frequency * static_cast<float>(generated);
+  }
+}
+
+inline bool chunk_maxima(const float* logits, int count, float* maxima) {
+  Ints largest = splat_int(0);  // as an integer, only a NaN's magnitude is above infinity's
+  for (int first = 0; first < count; first += kChunkLogits) {
+    Floats best = splat(-kInfinity);
+    for (int at = first; at < lesser(count, first + kChunkLogits); at += kLanes) {
+      const Floats values = load_first(logits + at, count - at, -kInfinity);
+      best = maximum(values, best);
+      largest = maximum(largest, magnitude_bits(values));
+    }
+    *maxima++ = max_lane(best);
+  }
+  return max_lane(largest) <= max_lane(as_ints(splat(kInfinity)));
+}
+
+inline void exponentials(const float* x, int count, float* out) {
+  for (int at = 0; at < count; at += kLanes) {
+    store_first(out + at, count - at, exponential(load_first(x + at, count - at)));
+  }
+}
+
+}  // namespace sluice::SLUICE_ISA

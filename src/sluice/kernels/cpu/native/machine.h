@@ -1,0 +1,61 @@
+// What ops run on: one instruction set's kernels, the pool, and scratch memory.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "pool.h"
+#include "system.h"
+
+namespace sluice {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// Those that this build has and this processor runs, best first.
+std::vector<InstructionSet> supported_sets();
+
+// These throw std::invalid_argument for a name that has no kernels.
+const Kernels& find_kernels(const std::string& isa);
+const FormatKernels& find_format(const Kernels& kernels, const std::string& name);
+
+// Bytes of scratch memory. No op leaves anything there for the next.
+struct Scratch {
+  size_t shared;
+  size_t per_thread;
+
+  size_t thread_offset(int thread) const;
+  size_t total(int threads) const { return thread_offset(threads); }
+};
+
+class Machine {
+ public:
+  Machine(const Kernels& chosen, int threads, Scratch scratch);
+
+  template <class T>
+  T* shared_scratch() const {
+    return reinterpret_cast<T*>(memory_.data());
+  }
+
+  template <class T>
+  T* thread_scratch(int thread) const {
+    return reinterpret_cast<T*>(memory_.data() + scratch_.thread_offset(thread));
+  }
+
+  const Kernels& kernels;
+  Pool pool;
+
+ private:
+  Scratch scratch_;
+  Pages memory_;
+};
+
+template <class T>
+constexpr T ceil_divide(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace sluice

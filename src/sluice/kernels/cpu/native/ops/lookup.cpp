@@ -1,0 +1,32 @@
+// Ops that copy rows. A task is one row.
+#include <algorithm>
+#include <stdexcept>
+
+#include "ops/ops.h"
+
+namespace sluice {
+
+void Embed::operator()(Machine& machine) const {
+  const auto token_of = [&](int row) {
+    const int32_t token = step.rows[row].token;
+    return token < 0 ? last[-1 - token] : token;
+  };
+  for (int row = 0; row < step.row_count; ++row) {
+    if (token_of(row) < 0 || token_of(row) >= table.rows) {
+      throw std::out_of_range("token " + std::to_string(token_of(row)) + " is not in the embedding table");
+    }
+  }
+  machine.pool.run(step.row_count, [&](int row, int) {
+    table.format->decode_row(table.data + token_of(row) * table.row_bytes, table.columns,
+                             out + static_cast<size_t>(row) * table.columns);
+  });
+}
+
+void Gather::operator()(Machine& machine) const {
+  const size_t stride = columns;
+  machine.pool.run(step.output_count, [&](int output, int) {
+    std::copy_n(x + step.outputs[output].row * stride, stride, out + output * stride);
+  });
+}
+
+}  // namespace sluice

@@ -1,0 +1,69 @@
+// The persistent thread pool.
+//
+// `run` deals each thread one consecutive share of the tasks, so that it streams through memory. A thread
+// takes from the front of its own share and then from the back of others'. A run ends when its tasks are
+// done, not when every thread has shown up, so a thread that is asleep or has no core delays nobody.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "kernels.h"
+
+namespace sluice {
+
+class Pool {
+ public:
+  // `threads` counts the caller of `run`, which is thread 0.
+  explicit Pool(int threads);
+  ~Pool();
+
+  int threads() const { return static_cast<int>(shares_.size()); }
+
+  // Calls `task(index, thread)` for every index below `count`. Tasks must not throw.
+  template <class Task>
+  void run(int count, const Task& task) {
+    if (count == 1) return task(0, 0);
+    dispatch(count, &task, [](const void* context, int index, int thread) {
+      (*static_cast<const Task*>(context))(index, thread);
+    });
+  }
+
+ private:
+  using Function = void (*)(const void* context, int index, int thread);
+
+  class alignas(2 * kCacheLine) Share {
+   public:
+    static constexpr int kNone = -1;
+    void assign(int begin, int end) { range_ = pack(begin, end); }
+    bool empty() const;
+    int take(bool from_front);
+
+   private:
+    static uint64_t pack(uint64_t begin, uint64_t end) { return begin | end << 32; }
+    std::atomic<uint64_t> range_{0};
+  };
+
+  void dispatch(int count, const void* context, Function function);
+  void work(int thread, int neighbours);
+  bool await_work(int thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::atomic<int> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+
+  // A thread reads the function only while it holds a task, and so while the run cannot end.
+  alignas(2 * kCacheLine) Function function_ = nullptr;
+  const void* context_ = nullptr;
+  alignas(2 * kCacheLine) std::atomic<int> unfinished_{0};
+};
+
+}  // namespace sluice

@@ -1,0 +1,96 @@
+// The vector operations of simd/portable.h, which documents them, on AVX-512 with VNNI.
+#pragma once
+
+#include <cstring>
+
+#include "compiler.h"
+#include "kernels.h"
+#include "simd/x86.h"
+
+namespace sluice::avx512 {
+
+using Floats = __m512;
+using Ints = __m512i;
+
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+
+SLUICE_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
+SLUICE_INLINE Floats load(const float* from) { return _mm512_loadu_ps(from); }
+SLUICE_INLINE void store(float* to, Floats x) { _mm512_storeu_ps(to, x); }
+SLUICE_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
+SLUICE_INLINE Floats subtract(Floats a, Floats b) { return _mm512_sub_ps(a, b); }
+SLUICE_INLINE Floats multiply(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
+SLUICE_INLINE Floats divide(Floats a, Floats b) { return _mm512_div_ps(a, b); }
+SLUICE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+SLUICE_INLINE Floats maximum(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+SLUICE_INLINE Floats minimum(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+SLUICE_INLINE float sum_lanes(Floats x) { return _mm512_reduce_add_ps(x); }
+SLUICE_INLINE float max_lane(Floats x) { return _mm512_reduce_max_ps(x); }
+SLUICE_INLINE Floats where_negative(Ints test, Floats yes, Floats no) {
+  return _mm512_mask_blend_ps(_mm512_movepi32_mask(test), no, yes);
+}
+
+SLUICE_INLINE Ints splat_int(uint32_t x) { return _mm512_set1_epi32(static_cast<int>(x)); }
+SLUICE_INLINE Ints load_ints(const void* from) { return _mm512_loadu_si512(from); }
+SLUICE_INLINE Ints add(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
+SLUICE_INLINE Ints multiply(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
+SLUICE_INLINE Ints maximum(Ints a, Ints b) { return _mm512_max_epi32(a, b); }
+SLUICE_INLINE Ints bit_and(Ints a, Ints b) { return _mm512_and_si512(a, b); }
+SLUICE_INLINE Ints bit_or(Ints a, Ints b) { return _mm512_or_si512(a, b); }
+SLUICE_INLINE Ints shift_left(Ints x, int bits) { return _mm512_slli_epi32(x, bits); }
+SLUICE_INLINE Ints shift_right(Ints x, int bits) { return _mm512_srli_epi32(x, bits); }
+SLUICE_INLINE Ints shift_right_signed(Ints x, int bits) { return _mm512_srai_epi32(x, bits); }
+SLUICE_INLINE int32_t max_lane(Ints x) { return _mm512_reduce_max_epi32(x); }
+
+SLUICE_INLINE Ints as_ints(Floats x) { return _mm512_castps_si512(x); }
+SLUICE_INLINE Floats as_floats(Ints x) { return _mm512_castsi512_ps(x); }
+SLUICE_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
+SLUICE_INLINE Floats low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x)); }
+SLUICE_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load_256(from)); }
+SLUICE_INLINE Ints load_shorts(const void* from) { return _mm512_cvtepu16_epi32(load_256(from)); }
+SLUICE_INLINE void store_halves(uint16_t* to, Floats x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SLUICE_INLINE int round_to_bytes(const Floats* x, int8_t* to) {
+  const __m128i bytes = _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x[0]));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), bytes);
+  return sum_bytes(bytes);
+}
+
+SLUICE_INLINE void load_across(const uint8_t* from, size_t stride, Ints* words) {
+  Ints rows[4];
+  SLUICE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint8_t* row = from + i * stride;
+    rows[i] = _mm512_castsi128_si512(load_128(row));
+    rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0x00f0, load_128(row + 4 * stride));
+    rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0x0f00, load_128(row + 8 * stride));
+    rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0xf000, load_128(row + 12 * stride));
+  }
+  const Ints low01 = _mm512_unpacklo_epi32(rows[0], rows[1]), high01 = _mm512_unpackhi_epi32(rows[0], rows[1]);
+  const Ints low23 = _mm512_unpacklo_epi32(rows[2], rows[3]), high23 = _mm512_unpackhi_epi32(rows[2], rows[3]);
+  words[0] = _mm512_unpacklo_epi64(low01, low23);
+  words[1] = _mm512_unpackhi_epi64(low01, low23);
+  words[2] = _mm512_unpacklo_epi64(high01, high23);
+  words[3] = _mm512_unpackhi_epi64(high01, high23);
+}
+
+SLUICE_INLINE Floats add_neighbours(Floats a, Floats b) {
+  const Ints even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  return add(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, add(even, splat_int(1)), b));
+}
+
+// VNNI wants unsigned codes, so signed ones are raised by 128.
+constexpr int kSignedCodeBias = 128;
+SLUICE_INLINE Ints bias_signed_codes(Ints codes) { return _mm512_xor_si512(codes, splat_int(0x80808080)); }
+
+constexpr bool kDotIsNarrow = false;
+template <bool Signed>
+SLUICE_INLINE Ints dot_add(Ints partial, Ints codes, Ints x) {
+  return _mm512_dpbusd_epi32(partial, codes, x);
+}
+SLUICE_INLINE Ints widen_dot(Ints partial) { return partial; }
+
+}  // namespace sluice::avx512

@@ -1,0 +1,30 @@
+// What the AVX2 and AVX-512 vector operations share.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined values in its own intrinsics.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#else
+#include <immintrin.h>
+#endif
+
+#include "compiler.h"
+
+namespace sluice::SLUICE_ISA {
+
+SLUICE_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
+SLUICE_INLINE __m256i load_256(const void* from) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+}
+
+// The sum of sixteen signed bytes.
+SLUICE_INLINE int sum_bytes(__m128i bytes) {
+  const __m128i sums = _mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(-128)), _mm_setzero_si128());
+  return _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_unpackhi_epi64(sums, sums))) - 16 * 128;
+}
+
+}  // namespace sluice::SLUICE_ISA

@@ -1,0 +1,58 @@
+"""Checks operands and turns them into the addresses and tuples that the native calls take."""
+
+import torch
+from torch import Tensor
+
+import sluice.kernels.cpu._native as native
+from sluice.kernels.operands import Matrix, Norm
+from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
+
+NULL = 0
+
+
+def padded_rows(rows: int) -> int:
+    """The kernels read whole panels, so a matrix is followed by rows of zeros."""
+    return -(-rows // native.PANEL_ROWS) * native.PANEL_ROWS
+
+
+class Operands:
+    """Keeps every tensor whose address it has given out."""
+
+    def __init__(self) -> None:
+        self._held: list[Tensor] = []
+
+    def address(self, tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+        if tensor is None:
+            return NULL
+        if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu or not tensor.is_contiguous():
+            raise ValueError(
+                f"expected a contiguous CPU tensor of {dtype} {list(shape)}, not {tensor.dtype} "
+                f"{list(tensor.shape)} with strides {list(tensor.stride())} on {tensor.device}"
+            )
+        self._held.append(tensor)
+        return tensor.data_ptr()
+
+    def words(self, tensor: Tensor | None, *shape: int) -> int:
+        return self.address(tensor, *shape, dtype=torch.int32)
+
+    def norm(self, norm: Norm | None, size: int) -> tuple[int, float]:
+        return (NULL, 0.0) if norm is None else (self.address(norm.weight, size), norm.epsilon)
+
+    def matrix(self, matrix: Matrix, columns: int) -> tuple[str, int, int, int, int]:
+        if matrix.columns != columns:
+            raise ValueError(f"expected a matrix of {columns} columns, not {matrix.columns}")
+        row_bytes = matrix.format.row_bytes(columns)
+        data = self.address(matrix.data, padded_rows(matrix.rows), row_bytes, dtype=torch.uint8)
+        return matrix.format.name, data, row_bytes, matrix.rows, columns
+
+    def step(self, step: StepBuffers) -> tuple[int, ...]:
+        rows, spans, outputs = step.rows.shape[0], step.spans.shape[0], step.outputs.shape[0]
+        return (
+            self.words(step.rows, rows, ROW_FIELDS),
+            rows,
+            self.words(step.spans, spans, SPAN_FIELDS),
+            spans,
+            self.words(step.outputs, outputs, OUTPUT_FIELDS),
+            outputs,
+            self.words(step.pages, step.pages.numel()),
+        )
