@@ -78,7 +78,8 @@ class Runner:
     def warm_up(self) -> None:
         """Record the common sizes now, so that any compiling is done before the first request."""
         for rows in self._backend.warm_rows:
-            self._step_recording(min(rows, len(self._hidden)), 1, masked=False)
+            outputs = rows if rows <= len(self._picked) else 1
+            self._step_recording(min(rows, len(self._hidden)), outputs, masked=False)
         self._backend.fence()()
 
     def launch(
