@@ -68,7 +68,7 @@ $(VENV)/.build-tools: $(VENV)/.torch pyproject.toml
 $(VENV)/.sluice: $(VENV)/.build-tools $(NATIVE)
 	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || \
 	  { echo "error: Sluice needs a C++17 compiler; install g++ or clang, or name one with CXX=PATH" >&2; exit 1; }
-	@echo "Installing Sluice and compiling its CPU kernels"
+	@echo "Installing Sluice and compiling its CPU kernels, which takes a few minutes the first time"
 	@$(INSTALL) .
 	@touch $@
 

@@ -228,6 +228,7 @@ def test_hardware(run):
         ("--tmp 3", 2, ["--tmp"]),
         ("generate -m MODEL", 2, ["PROMPT", "sluice generate --help"]),
         ("generate Hi", 2, ["-m"]),
+        ("generate Hi there -m MODEL", 2, ["there", "quotes"]),
         ("generate - -m MODEL", 2, ["empty"]),
         ("generate Hi -m MODEL --temp warm", 2, ["--temp", "warm"]),
         ("generate Hi -m MODEL --top-p 7", 2, ["top", "7"]),

@@ -36,7 +36,7 @@ def always(model, token):
     return ["-m", str(model), "--logit-bias", f"{vocabulary[token]}=100", *limits]
 
 
-@pytest.mark.parametrize("words", ["", "--help", "generate -h", "--version", "--hardware"])
+@pytest.mark.parametrize("words", ["", "--help", "help generate", "--version", "--hardware"])
 def test_help_and_hardware_do_not_import_torch(words):
     command = [sys.executable, "-X", "importtime", *SLUICE[1:], *words.split()]
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, encoding="utf-8")

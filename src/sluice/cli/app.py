@@ -71,8 +71,8 @@ def _top_level(
 
 def _command_first(words: list[str], commands: Mapping[str, Any]) -> list[str]:
     """Let flags come before the command, and take flags with no command to mean `chat`."""
-    if not words:
-        return ["--help"]
+    if not words or words[0] == "help":
+        return [*words[1:], "--help"]
     if words[0] in ("-h", "--help", "--version") or not words[0].startswith("-"):
         return words
     valued = {name for option in commands["chat"].params if not option.is_flag for name in option.opts}
@@ -84,11 +84,13 @@ def _command_first(words: list[str], commands: Mapping[str, Any]) -> list[str]:
 
 
 def _explain_usage(error: Any, words: list[str]) -> str:
-    message = error.format_message().rstrip(".")
+    message = error.format_message().rstrip(".?")
     flags = getattr(getattr(error, "param", None), "opts", ())
     given = [value for flag, value in pairwise(words) if flag in flags]
     if given and given[-1] not in message:  # newer releases of typer leave the value out
         message += f" (got {given[-1]!r})"
+    if "extra argument" in message:
+        message += "; put -m before a model, and quotes around text with spaces"
     return f"{message}; see `{error.ctx.command_path if error.ctx else 'sluice'} --help`"
 
 

@@ -14,7 +14,6 @@ from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
 from sluice.engine.settings import Settings, create_backend
 from sluice.errors import CapacityError
-from sluice.kernels.backend import Backend
 from sluice.kernels.operands import SamplerState
 from sluice.layers.parameters import Parameters
 from sluice.models import build_model
@@ -35,7 +34,7 @@ class LoadedModel:
         ):
             config = checkpoint.config
             backend = self.backend = create_backend(settings)
-            cleanup.callback(_free, backend)
+            cleanup.callback(backend.close)
             plan = self.plan = make_plan(checkpoint, backend, settings)
             self.tokenizer, self.template = load_text(checkpoint)
             self.stated_sampling = dict(checkpoint.sampling)
@@ -62,16 +61,10 @@ class LoadedModel:
                 runner,
                 config.vocabulary,
                 overlap=backend.asynchronous,
-                on_exit=partial(_free, backend),
+                on_exit=backend.close,
             )
             cleanup.pop_all()
 
 
 def _admit(sampler: SamplerState, request: Request, slot: int) -> None:
     configure_slot(sampler, slot, request.sampling, request.prompt, request.generated)
-
-
-def _free(backend: Backend) -> None:
-    backend.close()
-    if backend.device.type == "cuda":
-        torch.cuda.empty_cache()

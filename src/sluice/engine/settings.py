@@ -83,6 +83,11 @@ def create_backend(settings: Settings) -> Backend:
         from sluice.kernels.cuda.driver import Driver
 
         return CudaBackend(Driver())
-    from sluice.kernels.cpu.backend import CpuBackend
+    try:
+        from sluice.kernels.cpu.backend import CpuBackend
+    except ImportError as error:
+        raise DeviceError(
+            f"the CPU kernels are not built ({error}); run `pip install .` or `make run` in Sluice's folder"
+        ) from error
 
     return CpuBackend(settings.threads)
