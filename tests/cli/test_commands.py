@@ -43,8 +43,9 @@ def model(tiny_model):
     return tiny_model("llama3")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def engine(model):
+    """As fresh as the command's own, so that both compute the very same steps."""
     with sluice.Engine(model) as engine:
         yield engine
 
@@ -216,6 +217,13 @@ def test_plan(run, model):
 def test_hardware(run):
     assert sluice.hardware().cpu.model in run("--hardware").out
     assert run("hardware", "--json").json["ram"] == sluice.hardware().ram
+
+
+def test_closed_outputs_are_no_failure(model, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        patch.setattr(sys, "stderr", None)
+        assert main(["generate", "Hi", "-m", str(model), "--max-tokens", "2"]) == 0
 
 
 # Errors

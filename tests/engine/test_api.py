@@ -127,7 +127,7 @@ def test_the_callers_torch_settings_do_not_matter(tiny_model, oracle, request, d
         (lambda engine: engine.chat([]), "empty"),
         (lambda engine: engine.chat(("user", "Hi")), "'user' is no message"),
         (lambda engine: engine.chat([{"content": "Hi"}]), "no message"),
-        (lambda engine: engine.chat([{"role": "user"}]), "content is None"),
+        (lambda engine: engine.chat([{"role": "user"}]), "no message"),
         (lambda engine: engine.chat([("user", [{"type": "image_url"}])]), "image_url"),
         (lambda engine: engine.encode([1]), "not text"),
         (lambda engine: engine.decode(5), "list of token ids"),
@@ -229,6 +229,7 @@ def test_everything_is_freed_without_the_garbage_collector(tiny_model, request, 
 
 @engines.needs_gpu
 def test_closing_gives_the_gpu_memory_back(tiny_model):
+    gc.collect()
     held = []
     for _ in range(3):  # the first use leaves the libraries' own workspaces
         with engines.load(tiny_model("llama3"), "cuda") as engine:

@@ -37,14 +37,14 @@ def test_a_workload_fits_its_engine_and_reuses_only_the_depth(tiny_model, monkey
             return runs[-1]
 
         monkeypatch.setattr(engine, "stream_batch", record)
-        result = bench(engine, workload, repeats=1)
+        result = bench(engine, workload, repeats=2)
 
     assert result.prefill_tok_s > 0 and result.decode_tok_s > 0
     prefill, decode = runs[-2:]
     assert len(prefill) == len(decode) == workload.batch
     for stream in prefill:
         assert stream.prompt_tokens == workload.depth + workload.prompt_tokens
-        assert stream.cached_tokens <= workload.depth + 1  # a random token may match by chance
+        assert 0 <= stream.cached_tokens - workload.depth <= 1  # a random token may match by chance
     assert all(len(stream.token_ids) == workload.stream_tokens for stream in decode)
 
 

@@ -22,7 +22,7 @@ UsageError: Any = typer.BadParameter.__base__
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit code: 1 for a failure, 2 for bad input."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    terminal.tolerate_any_encoding()
+    terminal.tolerate_any_output()
     try:
         app = _build()
         code = app.main(_command_first(words, app.commands), "sluice", standalone_mode=False)

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 
 def note(text: str) -> None:
@@ -30,8 +31,11 @@ def _styled(text: str, code: str) -> str:
     return text if plain else f"\x1b[{code}m{text}\x1b[0m"
 
 
-def tolerate_any_encoding() -> None:
-    """Print "?" for a character that the output's encoding lacks."""
+def tolerate_any_output() -> None:
+    """Discard what is written to a closed stream, and print "?" for a character that an encoding lacks."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
 

@@ -16,9 +16,9 @@ from sluice.engine.hardware import peak_ram
 from sluice.engine.inputs import (
     Message,
     Prompt,
+    as_dicts,
     as_list,
     checked_ids,
-    checked_messages,
     checked_prompt,
     make_request,
 )
@@ -93,7 +93,7 @@ class Engine:
 
     def stream_chat(self, messages: Iterable[Message], **options: Any) -> Generation:
         """Start what `chat` does, and return at once."""
-        return self.stream(self._loaded.template.encode(checked_messages(messages)), **options)
+        return self.stream(self._loaded.template.encode(as_dicts(messages)), **options)
 
     def stream_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
         """Start one generation for each prompt, all at the same step."""

@@ -27,21 +27,15 @@ def as_list(items: object, expected: str) -> list[Any]:
     return list(items)
 
 
-def checked_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
+def as_dicts(messages: Iterable[Message]) -> list[Any]:
+    """Turn pairs into dicts. The chat template checks what each one holds."""
     expected = "a conversation; give a list of (role, content) pairs or of dicts with those keys"
-    return [_checked_message(message) for message in as_list(messages, expected)]
-
-
-def _checked_message(message: object) -> dict[str, Any]:
-    if isinstance(message, tuple | list) and len(message) == 2:
-        message = {"role": message[0], "content": message[1]}
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"{message!r:.80} is no message; give (role, content) or a dict with those keys")
-    content = "" if message.get("content") is None and "tool_calls" in message else message.get("content")
-    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise InputError(f"a message's content is {content!r:.80}; give text, or a list of text parts")
-    return {**message, "content": "".join(part["text"] for part in parts)}
+    return [
+        {"role": message[0], "content": message[1]}
+        if isinstance(message, tuple | list) and len(message) == 2
+        else message
+        for message in as_list(messages, expected)
+    ]
 
 
 def checked_ids(loaded: LoadedModel, token_ids: Iterable[int]) -> list[int]:
