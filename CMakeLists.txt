@@ -35,6 +35,7 @@ nanobind_add_module(_native NOMINSIZE
   ${NATIVE}/system.cpp
   ${NATIVE}/ops/attention.cpp
   ${NATIVE}/ops/handoff.cpp
+  ${NATIVE}/ops/interleave.cpp
   ${NATIVE}/ops/lookup.cpp
   ${NATIVE}/ops/product.cpp
   ${NATIVE}/ops/sample.cpp)

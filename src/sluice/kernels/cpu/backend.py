@@ -8,7 +8,7 @@ from torch import Tensor
 
 import sluice.kernels.cpu._native as native
 from sluice.errors import DeviceError
-from sluice.kernels.backend import HEAD_MULTIPLE, MAX_HEAD_SIZE, Backend, Recording
+from sluice.kernels.backend import COLUMN_MULTIPLE, HEAD_MULTIPLE, MAX_HEAD_SIZE, Backend, Recording
 from sluice.kernels.cpu.arena import Arena
 from sluice.kernels.cpu.operands import Operands, padded_rows
 from sluice.kernels.operands import AttentionSpec, Flag, Limits, Matrix, Norm, SamplerState, Setting
@@ -73,9 +73,15 @@ class CpuBackend(Backend):
         self._reserved, self._arena = (player, limits), Arena(limits.weight_bytes)
 
     def load_matrix(self, weight: Weight) -> Matrix:
+        if weight.columns % COLUMN_MULTIPLE:
+            raise ValueError(f"a matrix has {weight.columns} columns, not a multiple of {COLUMN_MULTIPLE}")
         data = self._arena.take(self.matrix_bytes(weight)).view(-1, weight.row_bytes)
         weight.fill(0, data[: weight.rows])
-        return Matrix(weight.format, weight.rows, weight.columns, data)
+        matrix = Matrix(weight.format, weight.rows, weight.columns, data)
+        self.record(
+            lambda: self._draft.calls.interleave(self._draft.operands.matrix(matrix, matrix.columns))
+        )()
+        return matrix
 
     def close(self) -> None:
         if self._reserved is not None:

@@ -35,7 +35,7 @@ struct Norm {
   float epsilon;
 };
 
-// Rows of a matrix in its file's layout, times some tokens. The activations are tiles of kTileTokens
+// Rows of an interleaved matrix times some tokens. The activations are tiles of kTileTokens
 // tokens (the last may have fewer), each laid out as [block][token].
 struct Band {
   const uint8_t* weights;
@@ -50,8 +50,9 @@ struct Band {
 struct FormatKernels {
   const char* name;
   bool quantized;  // whether it takes ByteBlock or FloatBlock
+  void (*interleave)(const uint8_t* rows, size_t row_bytes, uint8_t* strip);
   void (*multiply)(const Band& band);
-  void (*decode_row)(const uint8_t* row, int columns, float* out);
+  void (*decode_row)(const uint8_t* matrix, size_t row_bytes, int row, int columns, float* out);
 };
 
 // A rectangle of a product's output.
@@ -113,6 +114,7 @@ struct Penalties {
 struct Kernels {
   const FormatKernels* formats;
   int format_count;
+  int strip_rows;
   int tile_queries;
 
   // Norm one token's row and write its blocks, `stride` blocks apart.

@@ -97,6 +97,10 @@ std::vector<std::string> supported_isas() {
 void bind_recording(nb::module_& module) {
   nb::class_<Recording>(module, "Recording")
       .def(nb::init<const std::string&>())
+      .def("interleave",
+           [](Recording& self, const MatrixArgument& matrix) {
+             self.calls.push_back(Interleave{to_matrix(self.kernels, matrix)});
+           })
       .def("embed",
            [](Recording& self, const MatrixArgument& table, const StepArgument& step, Address last, Address out) {
              self.calls.push_back(Embed{to_matrix(self.kernels, table), to_step(step), At{last}, At{out}});

@@ -157,8 +157,7 @@ SLUICE_INLINE float weigh_keys(float* scores, uint32_t hidden, float& running_ma
     store(scores + key, weights);
     sums = add(sums, weights);
   }
-  float keep;
-  store_first(&keep, 1, exponential(splat(running_maximum - best)));
+  const float keep = lane_of(exponential(splat(running_maximum - best)), 0);
   running_maximum = best;
   running_sum = running_sum * keep + sum_lanes(sums);
   return keep;

@@ -1,51 +1,82 @@
 // Multiplies a band of a matrix by tokens, for either kind of `Product`.
 //
 // A few tokens stream the weights once, straight from memory. For more, the band is cut into panels of
-// kPanelVectors * kLanes rows by Product::kPanelColumns. Each is unpacked once, stays in the first-level
-// cache while every tile of tokens passes over it, and meanwhile the next panel's bytes are prefetched.
-// Panels go down the band before across it, so that their activations stay in the second-level cache.
+// kPanelStrips strips by Product::kPanelColumns. Each is unpacked once, stays in the first-level cache
+// while every tile of tokens passes over it, and meanwhile the next panel's bytes are prefetched. Panels
+// go down the band before across it, so that their activations stay in the second-level cache.
 #pragma once
 
-#include "kernels/common.h"
+#include "kernels/strips.h"
 
 namespace sluice::SLUICE_ISA {
 
-constexpr int kPanelVectors = 2;
-constexpr int kPanelHeight = kPanelVectors * kLanes;
+constexpr int kPanelStrips = 2;
+constexpr int kPanelHeight = kPanelStrips * kLanes;
 static_assert(kPanelRows % kPanelHeight == 0);
+
+constexpr size_t kStreamPrefetchDistance = 4096;
+
+// The bytes of a strip that lie before `column`.
+template <class Format>
+constexpr size_t strip_bytes(int column) {
+  return size_t{kLanes * Format::kBytes} * (column / Format::kSize);
+}
+
+// Prefetches a panel's bytes evenly over a number of steps, since a burst would stall the arithmetic.
+class Lookahead {
+ public:
+  Lookahead(const uint8_t* first, size_t strip_stride, size_t bytes, int steps)
+      : next_(first),
+        end_(first + bytes),
+        strip_stride_(strip_stride),
+        step_bytes_(ceil_divide(static_cast<int>(bytes), steps)),
+        due_(first) {}
+
+  SLUICE_INLINE void step() {
+    for (due_ += step_bytes_; next_ < due_ && next_ < end_; next_ += kCacheLine) {
+      for (int strip = 0; strip < kPanelStrips; ++strip) SLUICE_PREFETCH(next_ + strip * strip_stride_);
+    }
+  }
+
+ private:
+  const uint8_t *next_, *end_;
+  size_t strip_stride_, step_bytes_;
+  const uint8_t* due_;
+};
 
 template <class Product>
 void multiply_by_panels(const Band& band) {
+  using Format = typename Product::Format;
   constexpr int kWidth = Product::kPanelColumns;
   const auto* activations = static_cast<const typename Product::Block*>(band.activations);
-  const size_t row_blocks = ceil_divide(band.columns, kBlockColumns);
-  const int rows_to_prefetch = ceil_divide(kPanelHeight, ceil_divide(band.tokens, kTileTokens));
+  const size_t row_blocks = ceil_divide(band.columns, kBlockColumns), strip_stride = kLanes * band.row_bytes;
   const auto weights_at = [&](int row, int column) {
-    return band.weights + row * band.row_bytes + Product::bytes(column);
+    return band.weights + row * band.row_bytes + strip_bytes<Format>(column);
   };
   typename Product::Panel panel;
 
   for (int column = 0; column < band.columns; column += kWidth) {
     const int columns = lesser(kWidth, band.columns - column);
     for (int row = 0; row < band.rows; row += kPanelHeight) {
-      Product::unpack(weights_at(row, column), band.row_bytes, columns, panel);
+      for (int strip = 0; strip < kPanelStrips; ++strip) {
+        Product::unpack(weights_at(row + strip * kLanes, column), columns, panel, strip);
+      }
 
-      const bool across = row + kPanelHeight >= band.rows && column + kWidth < band.columns;
-      const int next_column = across ? column + kWidth : row + kPanelHeight < band.rows ? column : 0;
-      const uint8_t* next = weights_at(across ? 0 : row + kPanelHeight, next_column);
-      const size_t next_bytes = Product::bytes(lesser(kWidth, band.columns - next_column)) + kCacheLine - 1;
-      int prefetched = 0;
+      int next_row = row + kPanelHeight, next_column = column;
+      if (next_row >= band.rows) {  // on to the next columns, or to the band below
+        next_column = column + kWidth < band.columns ? column + kWidth : 0;
+        if (next_column) next_row = 0;
+      }
+      Lookahead lookahead(weights_at(next_row, next_column), strip_stride,
+                          strip_bytes<Format>(lesser(kWidth, band.columns - next_column)),
+                          ceil_divide(band.tokens, kTileTokens) * ceil_divide(columns, kBlockColumns));
 
       for (int token = 0; token < band.tokens; token += kTileTokens) {
-        for (const int end = lesser(kPanelHeight, prefetched + rows_to_prefetch); prefetched < end; ++prefetched) {
-          prefetch_bytes(next + prefetched * band.row_bytes, next_bytes);
-        }
         const int tokens = lesser(kTileTokens, band.tokens - token);
+        const auto* x = activations + token * row_blocks + column / kBlockColumns * tokens;
         with_constant<kTileTokens>(tokens, [&](auto count) {
-          Product::template multiply_tile<decltype(count)::value>(
-              panel, ceil_divide(columns, kBlockColumns),
-              activations + token * row_blocks + column / kBlockColumns * tokens, column > 0,
-              band.result + token * kBandRows + row);
+          Product::template multiply_tile<decltype(count)::value>(panel, columns, x, column > 0, lookahead,
+                                                                  band.result + token * kBandRows + row);
         });
       }
     }
@@ -55,28 +86,43 @@ void multiply_by_panels(const Band& band) {
 template <class Product>
 void multiply_band(const Band& band) {
   if (band.tokens > kStreamTokens) return multiply_by_panels<Product>(band);
-  with_constant<kStreamTokens>(band.tokens,
-                               [&](auto count) { Product::template stream<decltype(count)::value>(band); });
+  const auto* x = static_cast<const typename Product::Block*>(band.activations);
+  with_constant<kStreamTokens>(band.tokens, [&](auto count) {
+    for (int row = 0; row < band.rows; row += kLanes) {
+      Product::template stream<decltype(count)::value>(band.weights + row * band.row_bytes, band.columns, x,
+                                                       band.result + row);
+    }
+  });
 }
 
-// The running sums of `Vectors * kLanes` rows for each of `Tokens` tokens.
-template <int Vectors, int Tokens>
+// Unpacks the strip that holds `row`, and keeps that row's lane.
+template <class Product>
+void decode_row(const uint8_t* matrix, size_t row_bytes, int row, int columns, float* out) {
+  const uint8_t* strip = matrix + row / kLanes * kLanes * row_bytes;
+  typename Product::Panel panel;
+  for (int column = 0; column < columns; column += Product::kPanelColumns) {
+    const int count = lesser(Product::kPanelColumns, columns - column);
+    Product::unpack(strip + strip_bytes<typename Product::Format>(column), count, panel, 0);
+    Product::read_lane(panel, row % kLanes, count, out + column);
+  }
+}
+
+// The running sums of `Strips` strips for each of `Tokens` tokens.
+template <int Strips, int Tokens>
 struct Sums {
-  Floats at[Tokens][Vectors];
+  Floats at[Tokens][Strips];
 
   SLUICE_INLINE Sums(const float* result, bool resume) {
     SLUICE_UNROLL
-    for (int i = 0; i < Tokens * Vectors; ++i) {
-      at[i / Vectors][i % Vectors] = resume ? load(result + place(i)) : splat(0);
-    }
+    for (int i = 0; i < Tokens * Strips; ++i) at[i / Strips][i % Strips] = resume ? load(result + place(i)) : splat(0);
   }
 
   SLUICE_INLINE void save(float* result) const {
     SLUICE_UNROLL
-    for (int i = 0; i < Tokens * Vectors; ++i) store(result + place(i), at[i / Vectors][i % Vectors]);
+    for (int i = 0; i < Tokens * Strips; ++i) store(result + place(i), at[i / Strips][i % Strips]);
   }
 
-  static constexpr int place(int i) { return i / Vectors * kBandRows + i % Vectors * kLanes; }
+  static constexpr int place(int i) { return i / Strips * kBandRows + i % Strips * kLanes; }
 };
 
 }  // namespace sluice::SLUICE_ISA

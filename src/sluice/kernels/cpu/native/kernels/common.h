@@ -48,6 +48,12 @@ SLUICE_INLINE void store_first(float* to, int count, Floats x) {
   std::memcpy(to, lanes, count * sizeof(float));
 }
 
+SLUICE_INLINE float lane_of(const Floats& x, int lane) {
+  float value;
+  std::memcpy(&value, reinterpret_cast<const char*>(&x) + lane * sizeof value, sizeof value);
+  return value;
+}
+
 SLUICE_INLINE Ints magnitude_bits(Floats x) { return bit_and(as_ints(x), splat_int(INT32_MAX)); }
 
 // Lane i is the sum of the lanes of `x[i]`. Overwrites `x`.

@@ -1,38 +1,45 @@
-// One decoder a weight format, reading the file's own block layout.
+// One decoder a weight format.
 //
-// A float format loads kLanes neighbouring weights of one row. A quantized format decodes the same block of
-// kLanes rows at once, a row to a lane, and hands `emit` the block's groups in order.
+// A decoder sees the same block of kLanes rows, a row to a lane, and reads it only through `Blocks`, by the
+// offsets of the file's layout. A float format gives one column. A quantized format hands `emit` the
+// block's groups in order.
 #pragma once
 
-#include "kernels/common.h"
+#include "kernels/strips.h"
 
 namespace sluice::SLUICE_ISA {
 
+// Every matrix has a multiple of this many columns, which serve a float format as its block.
+constexpr int kFloatColumns = 8;
+
 struct F32 {
-  static constexpr int kBytes = 4;
-  static SLUICE_INLINE Floats decode(const uint8_t* from) { return as_floats(load_ints(from)); }
+  static constexpr int kSize = kFloatColumns, kBytes = 4 * kSize;
+  static constexpr Halves kHalves{0, 0};
+
+  template <class Blocks>
+  static SLUICE_INLINE Floats decode(Blocks blocks, int column) {
+    return as_floats(blocks.word(4 * column));
+  }
 };
 
 struct F16 {
-  static constexpr int kBytes = 2;
-  static SLUICE_INLINE Floats decode(const uint8_t* from) { return load_halves(from); }
+  static constexpr int kSize = kFloatColumns, kBytes = 2 * kSize;
+  static constexpr Halves kHalves{0, kBytes};
+
+  template <class Blocks>
+  static SLUICE_INLINE Floats decode(Blocks blocks, int column) {
+    return blocks.half(2 * column);
+  }
 };
 
 struct BF16 {
-  static constexpr int kBytes = 2;
-  static SLUICE_INLINE Floats decode(const uint8_t* from) { return as_floats(shift_left(load_shorts(from), 16)); }
-};
+  static constexpr int kSize = kFloatColumns, kBytes = 2 * kSize;
+  static constexpr Halves kHalves{0, 0};
 
-// One block of each of kLanes rows.
-struct Blocks {
-  const uint8_t* first;
-  size_t row_bytes;
-
-  // `Count` 32-bit words, a multiple of 4, from byte `offset` of each block.
-  template <int Count>
-  SLUICE_INLINE void read(int offset, Ints (&words)[Count]) const {
-    SLUICE_UNROLL
-    for (int word = 0; word < Count; word += 4) load_across(first + offset + 4 * word, row_bytes, words + word);
+  template <class Blocks>
+  static SLUICE_INLINE Floats decode(Blocks blocks, int column) {
+    const Ints pair = blocks.word(column / 2 * 4);
+    return as_floats(column % 2 ? bit_and(pair, splat_int(0xffff0000)) : shift_left(pair, 16));
   }
 };
 
@@ -64,14 +71,11 @@ SLUICE_INLINE Floats signed_byte(Ints words, int index) {
   return to_floats(shift_right_signed(shift_left(words, 24 - 8 * index), 24));
 }
 
-SLUICE_INLINE Floats high_halves(Ints words) { return low_halves(shift_right(words, 16)); }
-
 // 32 codes from 16 bytes: the low nibbles, then the high ones.
+template <class Blocks>
 SLUICE_INLINE void read_nibbles(Blocks blocks, int offset, Ints (&codes)[8]) {
-  Ints packed[4];
-  blocks.read(offset, packed);
   SLUICE_UNROLL
-  for (int word = 0; word < 8; ++word) codes[word] = field(packed[word % 4], word / 4 * 4, 4);
+  for (int word = 0; word < 8; ++word) codes[word] = field(blocks.word(offset + word % 4 * 4), word / 4 * 4, 4);
 }
 
 // Bit i of `bits` becomes the fifth bit of code i.
@@ -86,31 +90,28 @@ SLUICE_INLINE void add_fifth_bits(Ints bits, Ints (&codes)[8]) {
 
 struct Q8_0 {
   static constexpr int kSize = 32, kBytes = 34;
+  static constexpr Halves kHalves{0, 2};
   using Group = ScaledGroup<32, 8, 0>;
 
-  template <class Emit>
+  template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
-    Ints head[4];
     Group group;
-    blocks.read(0, head);
-    group.scale = low_halves(head[0]);
-    blocks.read(2, group.codes);
+    group.scale = blocks.half(0);
     SLUICE_UNROLL
-    for (Ints& codes : group.codes) codes = bias_signed_codes(codes);
+    for (int word = 0; word < 8; ++word) group.codes[word] = bias_signed_codes(blocks.word(2 + 4 * word));
     emit(0, group);
   }
 };
 
 struct Q4_0 {
   static constexpr int kSize = 32, kBytes = 18;
+  static constexpr Halves kHalves{0, 2};
   using Group = ScaledGroup<32, 4, 8>;
 
-  template <class Emit>
+  template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
-    Ints head[4];
     Group group;
-    blocks.read(0, head);
-    group.scale = low_halves(head[0]);
+    group.scale = blocks.half(0);
     read_nibbles(blocks, 2, group.codes);
     emit(0, group);
   }
@@ -118,33 +119,31 @@ struct Q4_0 {
 
 struct Q5_0 {
   static constexpr int kSize = 32, kBytes = 22;
+  static constexpr Halves kHalves{0, 2};
   using Group = ScaledGroup<32, 5, 16>;
 
-  template <class Emit>
+  template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
-    Ints head[4];
     Group group;
-    blocks.read(0, head);
-    group.scale = low_halves(head[0]);
+    group.scale = blocks.half(0);
     read_nibbles(blocks, 6, group.codes);
-    add_fifth_bits(bit_or(shift_right(head[0], 16), shift_left(head[1], 16)), group.codes);
+    add_fifth_bits(blocks.word(2), group.codes);
     emit(0, group);
   }
 };
 
 struct Q5_1 {
   static constexpr int kSize = 32, kBytes = 24;
+  static constexpr Halves kHalves{0, 4};
   using Group = OffsetGroup<32, 5>;
 
-  template <class Emit>
+  template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
-    Ints head[4];
     Group group;
-    blocks.read(0, head);
-    group.scale = low_halves(head[0]);
-    group.offset = high_halves(head[0]);
+    group.scale = blocks.half(0);
+    group.offset = blocks.half(2);
     read_nibbles(blocks, 8, group.codes);
-    add_fifth_bits(head[1], group.codes);
+    add_fifth_bits(blocks.word(4), group.codes);
     emit(0, group);
   }
 };
@@ -152,15 +151,15 @@ struct Q5_1 {
 // The 16 bytes that open a Q4_K or Q5_K block: two halves, then eight 6-bit scales and minimums.
 class ScalesK {
  public:
+  template <class Blocks>
   SLUICE_INLINE explicit ScalesK(Blocks blocks) {
-    Ints head[4];
-    blocks.read(0, head);
-    scale_unit_ = low_halves(head[0]);
-    offset_unit_ = subtract(splat(0), high_halves(head[0]));
-    scales_[0] = field(head[1], 0, 6);
-    scales_[1] = bit_or(field(head[3], 0, 4), field(head[1], 6, 2, 4));
-    minimums_[0] = field(head[2], 0, 6);
-    minimums_[1] = bit_or(field(head[3], 4, 4), field(head[2], 6, 2, 4));
+    const Ints first = blocks.word(4), second = blocks.word(8), third = blocks.word(12);
+    scale_unit_ = blocks.half(0);
+    offset_unit_ = subtract(splat(0), blocks.half(2));
+    scales_[0] = field(first, 0, 6);
+    scales_[1] = bit_or(field(third, 0, 4), field(first, 6, 2, 4));
+    minimums_[0] = field(second, 0, 6);
+    minimums_[1] = bit_or(field(third, 4, 4), field(second, 6, 2, 4));
   }
 
   template <class Group>
@@ -174,72 +173,54 @@ class ScalesK {
   Ints scales_[2], minimums_[2];
 };
 
-struct Q4_K {
-  static constexpr int kSize = 256, kBytes = 144;
-  using Group = OffsetGroup<32, 4>;
+// Q4_K, and Q5_K, which has 32 bytes of fifth bits between the scales and the nibbles.
+template <int Bits>
+struct NibblesK {
+  static constexpr int kNibblesAt = Bits == 5 ? 48 : 16;
+  static constexpr int kSize = 256, kBytes = kNibblesAt + kSize / 2;
+  static constexpr Halves kHalves{0, 4};
+  using Group = OffsetGroup<32, Bits>;
 
-  template <class Emit>
+  template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
     const ScalesK scales(blocks);
-    Ints packed[8];
-    SLUICE_UNROLL
+    SLUICE_UNROLL_GROUPS
     for (int index = 0; index < 8; ++index) {
-      if (index % 2 == 0) blocks.read(16 + 16 * index, packed);
-      Group group;
-      SLUICE_UNROLL
-      for (int word = 0; word < 8; ++word) group.codes[word] = field(packed[word], index % 2 * 4, 4);
-      scales.apply(index, group);
-      emit(index, group);
-    }
-  }
-};
-
-struct Q5_K {
-  static constexpr int kSize = 256, kBytes = 176;
-  using Group = OffsetGroup<32, 5>;
-
-  template <class Emit>
-  static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
-    const ScalesK scales(blocks);
-    Ints high[8], low[8];
-    blocks.read(16, high);
-    SLUICE_UNROLL
-    for (int index = 0; index < 8; ++index) {
-      if (index % 2 == 0) blocks.read(48 + 16 * index, low);
       Group group;
       SLUICE_UNROLL
       for (int word = 0; word < 8; ++word) {
-        group.codes[word] = bit_or(field(low[word], index % 2 * 4, 4), field(high[word], index, 1, 4));
+        Ints& codes = group.codes[word];
+        codes = field(blocks.word(kNibblesAt + index / 2 * 32 + 4 * word), index % 2 * 4, 4);
+        if constexpr (Bits == 5) codes = bit_or(codes, field(blocks.word(16 + 4 * word), index, 1, 4));
       }
       scales.apply(index, group);
       emit(index, group);
     }
   }
 };
+using Q4_K = NibblesK<4>;
+using Q5_K = NibblesK<5>;
 
 struct Q6_K {
   static constexpr int kSize = 256, kBytes = 210;
+  static constexpr Halves kHalves{208, 210};
   using Group = ScaledGroup<16, 6, 32>;
 
-  template <class Emit>
+  template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
-    Ints scales[4], tail[4];
-    blocks.read(192, scales);
-    blocks.read(kBytes - 16, tail);
-    const Floats unit = high_halves(tail[3]);
+    const Floats unit = blocks.half(208);
+    SLUICE_KEEP_LOOP
     for (int half = 0; half < 2; ++half) {
-      Ints low[16], high[8];
-      blocks.read(64 * half, low);
-      blocks.read(128 + 32 * half, high);
-      SLUICE_UNROLL
+      SLUICE_UNROLL_GROUPS
       for (int index = 0; index < 8; ++index) {
         Group group;
         SLUICE_UNROLL
         for (int word = 0; word < 4; ++word) {
-          const int at = 4 * index + word;
-          group.codes[word] = bit_or(field(low[at % 16], at / 16 * 4, 4), field(high[at % 8], at / 8 * 2, 2, 4));
+          const int at = 16 * index + 4 * word;  // the first weight, of this half's 128
+          group.codes[word] = bit_or(field(blocks.word(64 * half + at % 64), at / 64 * 4, 4),
+                                     field(blocks.word(128 + 32 * half + at % 32), at / 32 * 2, 2, 4));
         }
-        group.scale = multiply(unit, signed_byte(scales[2 * half + index / 4], index % 4));
+        group.scale = multiply(unit, signed_byte(blocks.word(192 + 8 * half + index / 4 * 4), index % 4));
         emit(8 * half + index, group);
       }
     }

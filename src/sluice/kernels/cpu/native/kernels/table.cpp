@@ -8,7 +8,7 @@ namespace sluice::SLUICE_ISA {
 
 template <class Product>
 constexpr FormatKernels format(const char* name) {
-  return {name, Product::kQuantized, multiply_band<Product>, Product::decode_row};
+  return {name, Product::kQuantized, interleave_strip<typename Product::Format>, multiply_band<Product>, decode_row<Product>};
 }
 
 constexpr FormatKernels kFormats[] = {
@@ -26,7 +26,7 @@ constexpr FormatKernels kFormats[] = {
 
 const Kernels kKernels = {
     kFormats,    sizeof kFormats / sizeof kFormats[0],
-    kTileQueries,
+    kLanes, kTileQueries,
 
     to_byte_blocks, to_float_blocks, store_result, store_gated,
     rotate_head,    cache_head,      attend,

@@ -17,7 +17,7 @@ void Embed::operator()(Machine& machine) const {
     }
   }
   machine.pool.run(step.row_count, [&](int row, int) {
-    table.format->decode_row(table.data + token_of(row) * table.row_bytes, table.columns,
+    table.format->decode_row(table.data, table.row_bytes, token_of(row), table.columns,
                              out + static_cast<size_t>(row) * table.columns);
   });
 }

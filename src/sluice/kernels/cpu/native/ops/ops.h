@@ -35,9 +35,16 @@ struct Step {
 
 struct Matrix {
   const FormatKernels* format;
-  const uint8_t* data;
+  uint8_t* data;
   size_t row_bytes;
   int rows, columns;
+};
+
+// Rearranges a matrix, in place, from its file's layout to the one that the other ops read.
+struct Interleave {
+  Matrix matrix;
+
+  void operator()(Machine& machine) const;
 };
 
 struct Embed {

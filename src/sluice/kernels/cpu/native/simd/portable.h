@@ -7,6 +7,9 @@
 #include "compiler.h"
 #include "kernels.h"
 
+// For a decoder's loop over its groups. Unrolled here, it would take minutes to compile.
+#define SLUICE_UNROLL_GROUPS SLUICE_KEEP_LOOP
+
 namespace sluice::portable {
 
 constexpr int kLanes = 4;
@@ -93,8 +96,9 @@ constexpr int kDroppedBits = 13;                     // a float's fraction has t
 constexpr uint32_t kExponentGap = (127 - 15) << 23;  // between the two biases
 constexpr float kHalfStep = 0x1p-24f;                // between subnormal halves
 
-// The halves in the low 16 bits of the lanes.
-SLUICE_INLINE Floats low_halves(Ints x) {
+SLUICE_INLINE Floats load_halves(const void* from) {
+  const auto halves = read<Lanes<uint16_t>>(from);
+  const Ints x = SLUICE_EACH(Ints, halves.at[i]);
   const Ints size = bit_and(x, splat_int(kHalfSign - 1));
   const Ints normal = add(shift_left(size, kDroppedBits), splat_int(kExponentGap));
   const Floats large = where_negative(add(size, splat_int(0 - kHalfInfinity)), as_floats(normal),
@@ -103,12 +107,6 @@ SLUICE_INLINE Floats low_halves(Ints x) {
                                       multiply(to_floats(size), splat(kHalfStep)), large);
   return as_floats(bit_or(as_ints(value), shift_left(bit_and(x, splat_int(kHalfSign)), 16)));
 }
-
-SLUICE_INLINE Ints load_shorts(const void* from) {
-  const auto shorts = read<Lanes<uint16_t>>(from);
-  return SLUICE_EACH(Ints, shorts.at[i]);
-}
-SLUICE_INLINE Floats load_halves(const void* from) { return low_halves(load_shorts(from)); }
 
 // To nearest, ties to even, for |x| up to 2^22. A NaN gives some integer.
 SLUICE_INLINE int32_t round_to_int(float x) {
