@@ -219,6 +219,16 @@ def test_hardware(run):
     assert run("hardware", "--json").json["ram"] == sluice.hardware().ram
 
 
+def test_an_ascii_locale_still_gets_the_whole_answer(model, engine, monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    token = next(token for token in engine.encode("Grüße") if "ü" in engine.decode([token]))
+    with monkeypatch.context() as patch:
+        patch.delenv("PYTHONIOENCODING", raising=False)
+        patch.setattr(sys, "stdout", output)
+        main(["generate", "Hi", "-m", str(model), "--max-tokens", "1", "--logit-bias", f"{token}=100"])
+    assert output.buffer.getvalue() == f"{engine.decode([token])}\n".encode()
+
+
 def test_closed_outputs_are_no_failure(model, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", None)

@@ -37,7 +37,11 @@ def tolerate_any_output() -> None:
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
+        # Input is read as UTF-8 whatever the locale, so answer in it unless something else was asked for.
+        chosen = os.environ.get("PYTHONIOENCODING") or (
+            sys.stdout.isatty() and sys.stdout.encoding != "ascii"
+        )
+        sys.stdout.reconfigure(encoding=None if chosen else "utf-8", errors="replace")
 
 
 def drop_unwritable_output() -> None:

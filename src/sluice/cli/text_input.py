@@ -43,15 +43,14 @@ def typed_text(text: str) -> str:
 def _lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
     if not (head := stream.peek(4)):
         return
-    not_text = InputError(f"{name} is not UTF-8 or UTF-16 text; save or convert it as UTF-8")
     reader = io.TextIOWrapper(stream, encoding=_encoding(head))
     try:
         for line in reader:
             if "\0" in line:
-                raise not_text
+                raise InputError(f"{name} holds NUL bytes, so it is not text; give plain UTF-8 text")
             yield line
     except UnicodeError as error:
-        raise not_text from error
+        raise InputError(f"{name} is not UTF-8 or UTF-16 text; save or convert it as UTF-8") from error
     finally:
         reader.detach()
 
