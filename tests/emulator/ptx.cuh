@@ -7,21 +7,30 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 
-struct alignas(8) uint2 { u32 x, y; };
-struct alignas(16) uint4 { u32 x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+  u32 x, y;
+};
+struct alignas(16) uint4 {
+  u32 x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
 
 #define DEVICE inline
 #define __shared__ static
-#define KERNEL(name, threads, resident_blocks, Arguments)                                                        \
-  static void name(const Arguments& args);                                                                       \
-  extern "C" __attribute__((visibility("default"))) const char* launch_##name(                                   \
-      const void* arguments, int argument_bytes, const unsigned* grid, int block, int shared_bytes) {            \
-    if (argument_bytes != sizeof(Arguments)) return "the arguments have the wrong size";                         \
-    if (block != threads) return "the block has the wrong size";                                                 \
-    return run_grid([](const void* a) { name(*static_cast<const Arguments*>(a)); }, arguments, grid, block, shared_bytes); \
-  }                                                                                                              \
+#define KERNEL(name, threads, resident_blocks, Arguments)                                                   \
+  static void name(const Arguments& args);                                                                  \
+  extern "C" __attribute__((visibility("default"))) const char* launch_##name(                              \
+      const void* arguments, int argument_bytes, const unsigned* grid, int block, int shared_bytes) {       \
+    if (argument_bytes != sizeof(Arguments)) return "the arguments have the wrong size";                    \
+    if (block != threads) return "the block has the wrong size";                                            \
+    return run_grid([](const void* a) { name(*static_cast<const Arguments*>(a)); }, arguments, grid, block, \
+                    shared_bytes);                                                                          \
+  }                                                                                                         \
   static void name(const Arguments& args)
 
 #define fabsf __builtin_fabsf
@@ -32,11 +41,28 @@ struct alignas(16) float4 { float x, y, z, w; };
 #define fast_exp2 __builtin_exp2f
 #define __ffs __builtin_ffs
 
-template <class T> T min(T a, T b) { return a < b ? a : b; }
-template <class T> T max(T a, T b) { return a > b ? a : b; }
-template <class T> T __ldcg(const T* address) { return *address; }
-template <class T> T load_once(const T* address) { return *address; }
-template <class T> T atomicAdd(T* address, T value) { const T old = *address; *address += value; return old; }
+template <class T>
+T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+T max(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+T __ldcg(const T* address) {
+  return *address;
+}
+template <class T>
+T load_once(const T* address) {
+  return *address;
+}
+template <class T>
+T atomicAdd(T* address, T value) {
+  const T old = *address;
+  *address += value;
+  return old;
+}
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
@@ -45,7 +71,8 @@ inline u32 and_or(u32 value, u32 mask, u32 other) { return (value & mask) | othe
 
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   u32 result = 0;
-  for (int i = 0; i < 4; i++) result |= u32((u64(b) << 32 | a) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  for (int i = 0; i < 4; i++)
+    result |= u32((u64(b) << 32 | a) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
   return result;
 }
 
@@ -57,8 +84,10 @@ inline void __threadfence_system() { __sync_synchronize(); }
 inline void allow_next_kernel() {}
 inline void await_earlier_kernels() {}
 inline void prefetch_line(const void*) {}
-inline void prefetch_range(const void*, u32) {}
-template <int PENDING> void await_copies() { finish_copies(PENDING); }
+template <int PENDING>
+void await_copies() {
+  finish_copies(PENDING);
+}
 
 extern "C" int clock_gettime(int clock, long* seconds_and_nanoseconds);
 inline u64 nanoseconds() {
@@ -69,15 +98,27 @@ inline u64 nanoseconds() {
 
 inline int own_lane() { return threadIdx.x % 32; }
 
-template <class T> T offered(const Offer& offer) {
+template <class T>
+T offered(const Offer& offer) {
   T value;
   __builtin_memcpy(&value, &offer, sizeof(T));
   return value;
 }
 
-template <class T> T __shfl_sync(u32, T value, int lane) { return offered<T>(exchange(&value, sizeof(T))[lane]); }
-template <class T> T __shfl_xor_sync(u32 mask, T value, int bits) { return __shfl_sync(mask, value, own_lane() ^ bits); }
-template <class T> T __shfl_up_sync(u32 mask, T value, int by) { return __shfl_sync(mask, value, own_lane() < by ? own_lane() : own_lane() - by); }
+template <class T>
+T __shfl_sync(u32, T value, int lane) {
+  return offered<T>(exchange(&value, sizeof(T))[lane]);
+}
+template <class T>
+T __shfl_xor_sync(u32 mask, T value, int bits) {
+  return __shfl_sync(mask, value, own_lane() ^ bits);
+}
+template <class T>
+T __shfl_up_sync(u32 mask, T value, int by) {
+  return __shfl_sync(mask, value, own_lane() < by ? own_lane() : own_lane() - by);
+}
+
+inline void __syncwarp() { __shfl_sync(0, 0, 0); }
 
 inline u32 __ballot_sync(u32, bool vote) {
   const Offer* votes = exchange(&vote, sizeof(vote));
@@ -87,11 +128,17 @@ inline u32 __ballot_sync(u32, bool vote) {
 }
 
 inline double member(u32 pair, int index) { return half_to_float(pair >> 16 * index); }
-inline u32 to_pair(double first, double second) { return half_from_double(first) | half_from_double(second) << 16; }
+inline u32 to_pair(double first, double second) {
+  return half_from_double(first) | half_from_double(second) << 16;
+}
 inline float2 from_pair(u32 pair) { return {half_to_float(pair), half_to_float(pair >> 16)}; }
 inline u32 pair_repeat(u32 pair, int index) { return (pair >> 16 * index & 0xffff) * 0x10001; }
-inline u32 pair_add(u32 a, u32 b) { return to_pair(member(a, 0) + member(b, 0), member(a, 1) + member(b, 1)); }
-inline u32 pair_multiply(u32 a, u32 b) { return to_pair(member(a, 0) * member(b, 0), member(a, 1) * member(b, 1)); }
+inline u32 pair_add(u32 a, u32 b) {
+  return to_pair(member(a, 0) + member(b, 0), member(a, 1) + member(b, 1));
+}
+inline u32 pair_multiply(u32 a, u32 b) {
+  return to_pair(member(a, 0) * member(b, 0), member(a, 1) * member(b, 1));
+}
 inline u32 pair_fma(u32 a, u32 b, u32 c) {
   return to_pair(member(a, 0) * member(b, 0) + member(c, 0), member(a, 1) * member(b, 1) + member(c, 1));
 }

@@ -7,7 +7,8 @@ void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
   for (int i = 0; i < 4; i++) {
     const int row = own_lane() / 4, lower = i / 2, column = own_lane() % 4 * 2 + i % 2;
     for (int k = 0; k < 16; k++) {
-      const u32 a = lanes[row * 4 + k % 8 / 2].words[lower + k / 8 * 2], b = lanes[column * 4 + k % 8 / 2].words[4 + k / 8];
+      const u32 a = lanes[row * 4 + k % 8 / 2].words[lower + k / 8 * 2],
+                b = lanes[column * 4 + k % 8 / 2].words[4 + k / 8];
       sums[i] += member(a, k % 2) * member(b, k % 2);
     }
   }

@@ -18,7 +18,10 @@ constexpr int WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 64 << 10, COPY_BYTES 
 
 enum State { READY, AT_WARP, AT_BLOCK, DONE };
 
-struct Copy { void* target; const void* source; };
+struct Copy {
+  void* target;
+  const void* source;
+};
 
 struct Fiber {
   jmp_buf context;
@@ -68,7 +71,8 @@ bool run_warp(int first, int end) {
     round_parity ^= 1;
     for (int thread = first; thread < end; thread++)
       if (fibers[thread].state != DONE) resume(thread);
-    const auto meeting = std::count_if(fibers + first, fibers + end, [](auto& fiber) { return fiber.state == AT_WARP; });
+    const auto meeting =
+        std::count_if(fibers + first, fibers + end, [](auto& fiber) { return fiber.state == AT_WARP; });
     if (meeting != WARP) return meeting == 0;
   }
 }
@@ -79,7 +83,8 @@ const char* run_block(int threads) {
   while (std::any_of(fibers, fibers + threads, [](auto& fiber) { return fiber.state != DONE; })) {
     counted_votes = votes, votes = 0;
     for (int first = 0; first < threads; first += WARP)
-      if (!run_warp(first, std::min(first + WARP, threads))) return "only part of a warp reached a warp-wide instruction";
+      if (!run_warp(first, std::min(first + WARP, threads)))
+        return "only part of a warp reached a warp-wide instruction";
   }
   return nullptr;
 }
@@ -119,7 +124,8 @@ void finish_copies(int pending_commits) {
 float half_to_float(unsigned bits) {
   static const std::vector<float> table = [] {
     std::vector<float> values;
-    for (unsigned each = 0; each <= 0xffff; each++) values.push_back(__builtin_bit_cast(_Float16, (unsigned short)each));
+    for (unsigned each = 0; each <= 0xffff; each++)
+      values.push_back(__builtin_bit_cast(_Float16, (unsigned short)each));
     return values;
   }();
   return table[bits & 0xffff];
@@ -127,7 +133,8 @@ float half_to_float(unsigned bits) {
 
 unsigned half_from_double(double value) { return __builtin_bit_cast(unsigned short, _Float16(value)); }
 
-const char* run_grid(void (*kernel)(const void*), const void* arguments, const unsigned* grid, int threads, int shared_bytes) {
+const char* run_grid(void (*kernel)(const void*), const void* arguments, const unsigned* grid, int threads,
+                     int shared_bytes) {
   current_kernel = kernel, current_arguments = arguments, gridDim = {grid[0], grid[1], grid[2]};
   shared_memory.resize(shared_bytes);
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)

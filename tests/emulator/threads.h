@@ -1,11 +1,15 @@
 // CUDA's threads on the host: one fiber each, one block at a time.
 #pragma once
 
-struct Index { unsigned x, y, z; };
+struct Index {
+  unsigned x, y, z;
+};
 extern Index threadIdx, blockIdx, gridDim;
 
 constexpr int EXCHANGE_WORDS = 8;
-struct alignas(8) Offer { unsigned words[EXCHANGE_WORDS]; };
+struct alignas(8) Offer {
+  unsigned words[EXCHANGE_WORDS];
+};
 
 // Waits for the warp, and returns what each of its lanes offered.
 const Offer* exchange(const void* offer, int bytes);
@@ -24,4 +28,5 @@ float half_to_float(unsigned bits);
 unsigned half_from_double(double value);
 
 // Returns what went wrong, or null.
-const char* run_grid(void (*kernel)(const void*), const void* arguments, const unsigned* grid, int threads, int shared_bytes);
+const char* run_grid(void (*kernel)(const void*), const void* arguments, const unsigned* grid, int threads,
+                     int shared_bytes);

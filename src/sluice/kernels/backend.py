@@ -148,4 +148,4 @@ class Backend(ABC):
 
     @abstractmethod
     def wait(self, flags: Tensor, timeout_s: float) -> None:
-        """Hold later ops until `Flag.ANSWERED` reaches `Flag.REQUESTED`, or set `Flag.TIMED_OUT` and go on."""
+        """Hold later ops until `Flag.ANSWERED` reaches `Flag.REQUESTED`, or else set `Flag.TIMED_OUT`."""

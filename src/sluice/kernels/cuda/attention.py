@@ -18,8 +18,8 @@ PARTIAL_EXTRA = 4
 MAX_FUSED_ROWS = 64
 SPLIT_ROWS = 512  # rows times splits that the scratch memory holds
 MAX_SPLITS = 64
-MIN_SPLIT_KEYS = 256
-BLOCKS_PER_MULTIPROCESSOR = 2
+MIN_SPLIT_KEYS = 128
+DEEP_STAGES = 4  # for a block that has a multiprocessor to itself
 WIDE_HEAD = 128  # above it, tiles shrink to fit registers and shared memory
 
 
@@ -44,11 +44,13 @@ class Shape:
         return max(inputs, self.key_warps * self.query_rows * (self.head_size + PARTIAL_EXTRA) * 4)
 
 
-def choose_shape(card: Card, head_size: int, few_rows: bool) -> Shape:
+def choose_shape(card: Card, head_size: int, few_rows: bool, few_blocks: bool) -> Shape:
     key_tile = 32 if head_size > WIDE_HEAD else 64
     stages = 2 if card.capability >= 80 else 1  # without asynchronous copies a second gains nothing
     if few_rows:
-        return Shape(head_size, 1, key_tile // MMA_SIZE, 1, key_tile, stages)
+        shape = Shape(head_size, 1, key_tile // MMA_SIZE, 1, key_tile, stages)
+        deep = replace(shape, stages=DEEP_STAGES)
+        return deep if few_blocks and stages > 1 and deep.shared_bytes <= card.shared_bytes else shape
     shape = Shape(head_size, 4, 1, 1 if head_size > WIDE_HEAD else 2, key_tile, stages)
     for smaller in ({"warp_tiles": 1}, {"row_warps": 2}):
         if shape.shared_bytes > card.shared_bytes:
@@ -78,8 +80,10 @@ class Attention:
                 f"{2 * CHUNK}; use --device cpu"
             )
         fused = rows <= MAX_FUSED_ROWS
-        shape = choose_shape(self._card, spec.head_size, fused)
         block_heads = max(count for count in range(1, MMA_SIZE + 1) if group % count == 0)
+        head_blocks = spec.heads // block_heads
+        few_blocks = head_blocks * len(step.outputs) <= self._card.multiprocessors
+        shape = choose_shape(self._card, spec.head_size, fused, few_blocks)
         module = Module.of(
             "attention.cu",
             HEAD_SIZE=spec.head_size,
@@ -92,9 +96,9 @@ class Attention:
             SHARED_BYTES=shape.shared_bytes,
             FUSED=fused,
         )
-        head_blocks, full_tiles = spec.heads // block_heads, ceil_div(rows, shape.query_rows // block_heads)
+        full_tiles = ceil_div(rows, shape.query_rows // block_heads)
         most_tiles = min(rows, full_tiles + len(step.spans) - 1)
-        splits = self._splits(rows, head_blocks * max(full_tiles, len(step.outputs)))
+        splits = self._splits(shape, rows, head_blocks * max(full_tiles, len(step.outputs)))
 
         (query_norm, query_epsilon), (key_norm, key_epsilon) = _parts(spec.query_norm), _parts(spec.key_norm)
         heads = (qkv, cache, step.rows, spec.rotary, query_norm, key_norm, spec.heads, spec.kv_heads, pairs)
@@ -107,10 +111,11 @@ class Attention:
         )
         if fused:
             return [attend]
-        return [Launch(module, "store_keys", (rows, 1, 1), threads, heads_argument), attend]
+        return [Launch(module, "prepare_heads", (rows, 1, 1), threads, heads_argument), attend]
 
-    def _splits(self, rows: int, likely_blocks: int) -> int:
-        to_fill_card = BLOCKS_PER_MULTIPROCESSOR * self._card.multiprocessors // likely_blocks
+    def _splits(self, shape: Shape, rows: int, likely_blocks: int) -> int:
+        resident = 1 if shape.stages == DEEP_STAGES else 2
+        to_fill_card = resident * self._card.multiprocessors // likely_blocks
         return max(
             1, min(to_fill_card, SPLIT_ROWS // rows, MAX_SPLITS, ceil_div(self._context, MIN_SPLIT_KEYS))
         )

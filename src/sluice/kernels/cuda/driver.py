@@ -44,7 +44,7 @@ class Driver:
 
         self._api = driver
         self.device = torch.device("cuda", torch.cuda.current_device())
-        properties = torch.cuda.get_device_properties(self.device)
+        properties: Any = torch.cuda.get_device_properties(self.device)
         self._uuid = f"GPU-{properties.uuid}"
         own = properties.major * 10 + properties.minor
         target = _choose_target(properties.name, own, target or os.environ.get("SLUICE_CUDA_ARCH"))

@@ -1,7 +1,7 @@
 """Launches of `source/product.cu`: quantized weights times a few tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,9 +12,15 @@ from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP, strip_by
 from sluice.kernels.operands import Matrix
 
 GROUP_TOKENS = 8
+TILE_ROWS = 2 * STRIP_ROWS
+MIN_WARPS = 4
 MAX_MATRICES = 3
 STORE_HALF, STORE_FLOAT, ADD_FLOAT = range(3)
-NARROW_STRIP_BYTES = 1680  # up to six bits a weight
+
+# By the bytes in a strip, which a lane holds in registers.
+SMALL_STRIP_BYTES = 1152  # four bits a weight
+NARROW_STRIP_BYTES = 1680  # six
+BYTE_STRIP_BYTES = 2176  # eight
 
 
 @dataclass(frozen=True)
@@ -24,17 +30,38 @@ class Shape:
     token_groups: int
     tiles: int
     warps: int
-    ahead: bool
-    resident_blocks: int = 1
-    prefetch_strips: int = 0
+    resident_blocks: int
+    ahead: bool = False
 
 
 def choose_shape(card: Card, tokens: int, matrices: Sequence[Matrix]) -> Shape:
-    narrow = max(strip_bytes(matrix.format) for matrix in matrices) <= NARROW_STRIP_BYTES
-    warps = 8 if matrices[0].columns > 4 * STRIP_COLUMNS else 4
-    if tokens <= GROUP_TOKENS:
-        return Shape(1, 1, warps, ahead=narrow)
-    return Shape(2 if tokens <= 2 * GROUP_TOKENS else 4, 2 if narrow else 1, warps, ahead=False)
+    """Small matrices get blocks so large that just their share fits each multiprocessor.
+
+    A kernel starts while the one before still runs, so its blocks go wherever there is room first. Were
+    there room for more, some multiprocessors would get several shares and others none.
+    """
+    size = max(strip_bytes(matrix.format) for matrix in matrices)
+    row_strips = ceil_div(matrices[0].columns, STRIP_COLUMNS)
+    share = ceil_div(sum(matrix.rows for matrix in matrices), TILE_ROWS * card.multiprocessors)
+    groups = 1 if tokens <= GROUP_TOKENS else 2 if tokens <= 2 * GROUP_TOKENS else 4
+    if groups == 1:
+        most = 4 if size <= SMALL_STRIP_BYTES else 3 if size <= BYTE_STRIP_BYTES else 2
+        resident = max(2, min(share, most))
+        ahead = resident == 2 and size <= BYTE_STRIP_BYTES
+        shape = Shape(groups, tiles=1, warps=8, resident_blocks=resident, ahead=ahead)
+    elif share <= 2 and (groups == 4 or size > NARROW_STRIP_BYTES):
+        shape = Shape(groups, tiles=2, warps=8, resident_blocks=1, ahead=size <= NARROW_STRIP_BYTES)
+    elif size > NARROW_STRIP_BYTES:
+        shape = Shape(groups, tiles=1, warps=8, resident_blocks=2)
+    elif groups == 4:
+        shape = Shape(groups, tiles=2, warps=4, resident_blocks=2 if share <= 4 else 3)
+    elif share <= 3:
+        shape = Shape(groups, tiles=2, warps=16, resident_blocks=1)
+    else:
+        shape = Shape(groups, tiles=2, warps=4, resident_blocks=4)
+    while shape.warps >= 2 * row_strips and shape.warps > MIN_WARPS:
+        shape = replace(shape, warps=shape.warps // 2, resident_blocks=shape.resident_blocks * 2)
+    return shape
 
 
 def linear(
@@ -52,7 +79,7 @@ def linear(
                 (matrix.data, formats.index(matrix.format.name), matrix.rows, first_output, blocks)
             )
             first_output += matrix.rows
-            blocks += ceil_div(matrix.rows, 2 * shape.tiles * STRIP_ROWS)
+            blocks += ceil_div(matrix.rows, shape.tiles * TILE_ROWS)
         launches.append(_launch(shape, formats, entries, blocks, x, bias, out, output, gated=False))
     return launches
 
@@ -89,17 +116,6 @@ def _launch(
         RESIDENT_BLOCKS=shape.resident_blocks,
     )
     unreached = [(None, 0, 0, 0, blocks)] * (MAX_MATRICES - len(entries))
-    arguments = (
-        *entries,
-        *unreached,
-        x,
-        bias,
-        out,
-        tokens,
-        columns,
-        out.shape[1],
-        output,
-        shape.prefetch_strips,
-    )
+    arguments = (*entries, *unreached, x, bias, out, tokens, columns, out.shape[1], output)
     grid = blocks, ceil_div(tokens, shape.token_groups * GROUP_TOKENS), 1
     return Launch(module, "product", grid, shape.warps * WARP, arguments)

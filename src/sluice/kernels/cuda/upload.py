@@ -30,6 +30,7 @@ class Uploader:
         data, self._free = self._free.split([size, len(self._free) - size])
         matrix = Matrix(strips.stored_format(weight.format), weight.rows, weight.columns, data)
         for first_row, piece in weight.pieces(self._on_host, strips.STRIP_ROWS):
+            self._driver.fence()()  # the piece before has been packed
             file_rows = self._on_device[: piece.numel()].view(piece.shape).copy_(piece)
             launch = strips.pack(weight.format, file_rows, matrix, first_row)
             self._driver.prepare([launch.module])

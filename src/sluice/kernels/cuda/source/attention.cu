@@ -8,7 +8,7 @@
 // A long context is split over blocks. Each leaves a partial result, and the last to finish merges them.
 //
 // With FUSED, a block takes the step's own keys from the QKV product, and stores those of its own tokens.
-// It can then fetch older keys while that product still runs. Without it, `store_keys` comes first.
+// It can then fetch older keys while that product still runs. Without it, `prepare_heads` comes first.
 #include "heads.cuh"
 
 constexpr int WARPS = ROW_WARPS * KEY_WARPS;
@@ -59,7 +59,8 @@ DEVICE bool find_work(const Arguments& args, Work& work) {
   int tile = blockIdx.y;
   for (int first = 0;; first += WARP) {
     if (first >= args.span_count) return false;
-    const StepSpan span = first + lane_index() < args.span_count ? args.spans[first + lane_index()] : StepSpan{};
+    const StepSpan span =
+        first + lane_index() < args.span_count ? args.spans[first + lane_index()] : StepSpan{};
     int end = ceil_div(span.count, TILE_TOKENS);
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
@@ -95,7 +96,8 @@ DEVICE int stage_of(const Work& work, int tile) { return (tile - work.first_tile
 DEVICE void fetch_cached(const Arguments& args, const Work& work, Shared& shared, int tile) {
   if (tile < work.end_tile) {
     const int first_key = tile * KEY_TILE, stored = (FUSED ? work.span.past : work.end_key) - first_key;
-    const int cell = args.pages[work.span.first_page + first_key / PAGE_TOKENS] * PAGE_TOKENS + first_key % PAGE_TOKENS;
+    const int cell =
+        args.pages[work.span.first_page + first_key / PAGE_TOKENS] * PAGE_TOKENS + first_key % PAGE_TOKENS;
 #pragma unroll
     for (int kind = KEY; kind <= VALUE; kind++) {
       const half* source = args.heads.cached(cell, kind, work.kv_head);
@@ -116,15 +118,19 @@ DEVICE void fetch_cached(const Arguments& args, const Work& work, Shared& shared
 // Adds the part of a tile that this step produces. The last warps go first: the first have the queries.
 DEVICE void fetch_fresh(const Arguments& args, const Work& work, Shared& shared, int tile) {
   if (!FUSED || tile >= work.end_tile) return;
-  const int first_key = max(tile * KEY_TILE, work.span.past), end_key = min((tile + 1) * KEY_TILE, work.end_key);
+  const int first_key = max(tile * KEY_TILE, work.span.past),
+            end_key = min((tile + 1) * KEY_TILE, work.end_key);
   const bool stores = work.first_head % (args.heads.heads / args.heads.kv_heads) == 0;
-  each_head_chunk(2 * (end_key - first_key), WARPS - 1 - warp_index(), WARPS, [&](int item, int column, bool exists) {
-    const int key = first_key + item / 2, kind = item % 2, token = key - work.span.past, row = work.span.first_row + token;
-    const uint4 chunk = args.heads.read(exists, row, kind, work.kv_head, column);
-    if (!exists) return;
-    at<uint4>(&shared.cached[stage_of(work, tile)][kind][key % KEY_TILE][column]) = chunk;
-    if (stores && token >= work.first_token) at<uint4>(args.heads.cached(args.heads.rows[row].cell, kind, work.kv_head) + column) = chunk;
-  });
+  each_head_chunk(
+      2 * (end_key - first_key), WARPS - 1 - warp_index(), WARPS, [&](int item, int column, bool exists) {
+        const int key = first_key + item / 2, kind = item % 2, token = key - work.span.past,
+                  row = work.span.first_row + token;
+        const uint4 chunk = args.heads.read(exists, row, kind, work.kv_head, column);
+        if (!exists) return;
+        at<uint4>(&shared.cached[stage_of(work, tile)][kind][key % KEY_TILE][column]) = chunk;
+        if (stores && token >= work.first_token)
+          at<uint4>(args.heads.cached(args.heads.rows[row].cell, kind, work.kv_head) + column) = chunk;
+      });
 }
 
 // A warp's running softmax. A lane has two rows of each tile, 8 apart, which it shares with three others.
@@ -137,7 +143,9 @@ struct Softmax {
 
   static DEVICE int first_query() { return warp_index() / KEY_WARPS * WARP_ROWS; }
   static DEVICE int first_key() { return warp_index() % KEY_WARPS * WARP_KEYS; }
-  static DEVICE int query(int tile, int which) { return first_query() + tile * MMA_SIZE + which * 8 + lane_index() / 4; }
+  static DEVICE int query(int tile, int which) {
+    return first_query() + tile * MMA_SIZE + which * 8 + lane_index() / 4;
+  }
 
   DEVICE Softmax() : values{}, sums{} {
 #pragma unroll
@@ -151,10 +159,12 @@ struct Softmax {
       uint4 q[WARP_TILES];
 #pragma unroll
       for (int tile = 0; tile < WARP_TILES; tile++)
-        q[tile] = load_fragments(&shared.queries[first_query() + tile * MMA_SIZE + lane % 16][column + lane / 16 * 8]);
+        q[tile] = load_fragments(
+            &shared.queries[first_query() + tile * MMA_SIZE + lane % 16][column + lane / 16 * 8]);
 #pragma unroll
       for (int n = 0; n < WARP_KEYS / 8; n += 2) {
-        const uint4 k = load_fragments(&shared.cached[stage][KEY][first_key() + (n + lane / 16) * 8 + lane % 8][column + lane / 8 % 2 * 8]);
+        const uint4 k = load_fragments(&shared.cached[stage][KEY][first_key() + (n + lane / 16) * 8 +
+                                                                  lane % 8][column + lane / 8 % 2 * 8]);
 #pragma unroll
         for (int tile = 0; tile < WARP_TILES; tile++) {
           mma(scores[tile][n], q[tile].x, q[tile].y, q[tile].z, q[tile].w, k.x, k.y);
@@ -177,7 +187,8 @@ struct Softmax {
         for (int i = 0; i < WARP_KEYS / 4; i++) {
           const int key = key_tile * KEY_TILE + first_key() + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
           const int in_span = key - work.span.past;
-          if (in_span > token || key < lowest_key || (u32(in_span) < MAX_TREE_TOKENS && hidden >> in_span & 1))
+          if (in_span > token || key < lowest_key ||
+              (u32(in_span) < MAX_TREE_TOKENS && hidden >> in_span & 1))
             scores[tile][i / 2][which * 2 + i % 2] = -infinity();
         }
       }
@@ -219,7 +230,8 @@ struct Softmax {
       }
 #pragma unroll
       for (int c = 0; c < HEAD_SIZE / 8; c += 2) {
-        const uint4 v = load_fragments_transposed(&shared.cached[stage][VALUE][first_key() + n * 8 + lane % 16][(c + lane / 16) * 8]);
+        const uint4 v = load_fragments_transposed(
+            &shared.cached[stage][VALUE][first_key() + n * 8 + lane % 16][(c + lane / 16) * 8]);
 #pragma unroll
         for (int tile = 0; tile < WARP_TILES; tile++) {
           mma(values[tile][c], w[tile].x, w[tile].y, w[tile].z, w[tile].w, v.x, v.y);
@@ -237,7 +249,8 @@ struct Softmax {
         float* partial = shared.partials[warp_index() % KEY_WARPS][query(tile, which)];
 #pragma unroll
         for (int c = 0; c < HEAD_SIZE / 8; c++)
-          at<float2>(partial + c * 8 + lane_index() % 4 * 2) = {values[tile][c][which * 2], values[tile][c][which * 2 + 1]};
+          at<float2>(partial + c * 8 + lane_index() % 4 * 2) = {values[tile][c][which * 2],
+                                                                values[tile][c][which * 2 + 1]};
         const float sum = reduce_lanes<4>(sums[tile][which], Sum());
         if (lane_index() % 4 == 0) at<float2>(partial + HEAD_SIZE) = {peaks[tile][which], sum};
       }
@@ -252,18 +265,20 @@ struct Merged {
   DEVICE void add(float4 part, float2 peak_and_sum) {
     const float highest = fmaxf(peak, peak_and_sum.x);
     const float kept = fast_exp2(peak - highest), added = fast_exp2(peak_and_sum.x - highest);
-    values = {values.x * kept + part.x * added, values.y * kept + part.y * added, values.z * kept + part.z * added,
-              values.w * kept + part.w * added};
+    values = {values.x * kept + part.x * added, values.y * kept + part.y * added,
+              values.z * kept + part.z * added, values.w * kept + part.w * added};
     sum = sum * kept + peak_and_sum.y * added, peak = highest;
   }
 
   DEVICE void store(half* out) const {
     const float scale = __fdividef(1.0f, sum);
-    at<uint2>(out) = {to_pair(values.x * scale, values.y * scale), to_pair(values.z * scale, values.w * scale)};
+    at<uint2>(out) = {to_pair(values.x * scale, values.y * scale),
+                      to_pair(values.z * scale, values.w * scale)};
   }
 };
 
-// Calls `visit(query, column, head)` for every four columns of the block's rows; `head` counts through the step.
+// Calls `visit(query, column, head)` for every four columns of the block's rows; `head` counts through the
+// step.
 template <class Visit>
 DEVICE void each_output(const Arguments& args, const Work& work, Visit visit) {
   for (int i = threadIdx.x; i < work.tokens * BLOCK_HEADS * (HEAD_SIZE / 4); i += THREADS) {
@@ -277,7 +292,8 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Shared&
     Merged merged;
 #pragma unroll
     for (int warp = 0; warp < KEY_WARPS; warp++)
-      merged.add(at<float4>(&shared.partials[warp][query][column]), at<float2>(&shared.partials[warp][query][HEAD_SIZE]));
+      merged.add(at<float4>(&shared.partials[warp][query][column]),
+                 at<float2>(&shared.partials[warp][query][HEAD_SIZE]));
     if (work.splits == 1) return merged.store(args.out + head * HEAD_SIZE + column);
     float* partial = args.partials + (head * gridDim.z + blockIdx.z) * PARTIAL_SIZE;
     at<float4>(partial + column) = merged.values;
@@ -301,7 +317,8 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Shared&
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++) {
         const float* partial = partials + min(first + i, work.splits - 1) * PARTIAL_SIZE;
-        parts[i] = __ldcg(&at<float4>(partial + column)), totals[i] = __ldcg(&at<float2>(partial + HEAD_SIZE));
+        parts[i] = __ldcg(&at<float4>(partial + column)),
+        totals[i] = __ldcg(&at<float2>(partial + HEAD_SIZE));
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++)
@@ -317,18 +334,29 @@ KERNEL(attend, THREADS, 1, Arguments) {
   Work work;
   if (!find_work(args, work)) return;
 
-  if (!FUSED) await_earlier_kernels();
+  // Query rows beyond the last keep whatever shared memory held. Their results go nowhere.
+  const auto each_query_chunk = [&](auto visit) {
+    each_head_chunk(work.tokens * BLOCK_HEADS, warp_index(), WARPS, visit);
+  };
+  if (!FUSED) {
+    await_earlier_kernels();
+    each_query_chunk([&](int query, int column, bool exists) {
+      if (exists)
+        copy_async(&shared.queries[query][column],
+                   args.heads.produced(work.row(query), QUERY, work.head(query)) + column);
+    });
+  }
   for (int stage = 0; stage < STAGES; stage++) fetch_cached(args, work, shared, work.first_tile + stage);
   if (FUSED) {
-    if (int(threadIdx.x) * CHUNK < 2 * args.heads.rotary_pairs) prefetch_line(args.heads.angles(work.row(0)) + threadIdx.x * CHUNK);
+    if (int(threadIdx.x) * CHUNK < 2 * args.heads.rotary_pairs)
+      prefetch_line(args.heads.angles(work.row(0)) + threadIdx.x * CHUNK);
     await_earlier_kernels();
+    each_query_chunk([&](int query, int column, bool exists) {
+      const uint4 chunk = args.heads.read(exists, work.row(query), QUERY, work.head(query), column);
+      if (exists) at<uint4>(&shared.queries[query][column]) = chunk;
+    });
+    for (int stage = 0; stage < STAGES; stage++) fetch_fresh(args, work, shared, work.first_tile + stage);
   }
-  // Rows beyond the last query keep whatever shared memory held. Their results go nowhere.
-  each_head_chunk(work.tokens * BLOCK_HEADS, warp_index(), WARPS, [&](int query, int column, bool exists) {
-    const uint4 chunk = args.heads.read(exists, work.row(query), QUERY, work.head(query), column);
-    if (exists) at<uint4>(&shared.queries[query][column]) = chunk;
-  });
-  for (int stage = 0; stage < STAGES; stage++) fetch_fresh(args, work, shared, work.first_tile + stage);
 
   // Keys below this are visible to every query, unless there is a window.
   const int first_masked = work.span.past + (work.span.count <= MAX_TREE_TOKENS ? 0 : work.first_token);
@@ -350,13 +378,18 @@ KERNEL(attend, THREADS, 1, Arguments) {
   write_outputs(args, work, shared);
 }
 
-// A block stores one token's keys and values.
-KERNEL(store_keys, THREADS, 1, Heads) {
+// A block takes one token: it stores the keys and values, and rotates the queries where they are.
+KERNEL(prepare_heads, THREADS, 1, Heads) {
   begin_kernel();
   const int row = blockIdx.x, cell = args.rows[row].cell;
   if (cell == PADDING) return;
-  each_head_chunk(2 * args.kv_heads, warp_index(), WARPS, [&](int item, int column, bool exists) {
-    const uint4 chunk = args.read(exists, row, item % 2, item / 2, column);
-    if (exists) at<uint4>(args.cached(cell, item % 2, item / 2) + column) = chunk;
-  });
+  each_head_chunk(
+      2 * args.kv_heads + args.heads, warp_index(), WARPS, [&](int item, int column, bool exists) {
+        const int kind = min(item / args.kv_heads, int(QUERY)), head = item - kind * args.kv_heads;
+        const uint4 chunk = args.read(exists, row, kind, head, column);
+        __syncwarp();  // a chunk is read by two lanes
+        if (exists)
+          at<uint4>((kind == QUERY ? args.produced(row, kind, head) : args.cached(cell, kind, head)) +
+                    column) = chunk;
+      });
 }

@@ -23,10 +23,14 @@ DEVICE void begin_kernel() {
 }
 
 template <class T>
-DEVICE T& at(void* address) { return *static_cast<T*>(address); }
+DEVICE T& at(void* address) {
+  return *static_cast<T*>(address);
+}
 
 template <class T>
-DEVICE const T& at(const void* address) { return *static_cast<const T*>(address); }
+DEVICE const T& at(const void* address) {
+  return *static_cast<const T*>(address);
+}
 
 // Keeps a value within float16's range. NaN stays NaN, so that the sampler can report it.
 DEVICE float saturate_half(float x) { return fabsf(x) > HALF_MAX ? copysignf(HALF_MAX, x) : x; }
@@ -42,7 +46,8 @@ struct Chunk {
   DEVICE float operator[](int index) const { return values[index]; }
 
   static DEVICE Chunk of(uint4 pairs) {
-    const float2 a = from_pair(pairs.x), b = from_pair(pairs.y), c = from_pair(pairs.z), d = from_pair(pairs.w);
+    const float2 a = from_pair(pairs.x), b = from_pair(pairs.y), c = from_pair(pairs.z),
+                 d = from_pair(pairs.w);
     return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
   }
 
@@ -75,7 +80,9 @@ struct Chunk {
 
 struct Sum {
   template <class T>
-  DEVICE T operator()(T a, T b) const { return a + b; }
+  DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Largest {

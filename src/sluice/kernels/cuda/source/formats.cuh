@@ -20,12 +20,15 @@ struct Plain : Sized<STRIP_COLUMNS * ELEMENT_BYTES, STRIP_COLUMNS * 2> {
   LaneField<STRIP_GROUPS * 4> pairs;
 
   template <class Visit>
-  DEVICE void each_field(Visit visit) { visit(pairs); }
+  DEVICE void each_field(Visit visit) {
+    visit(pairs);
+  }
 
   template <class PairAt>
   DEVICE void gather_pairs(const FileRow& row, PairAt pair_at) {
 #pragma unroll
-    for (int i = 0; i < STRIP_GROUPS * 4; i++) pairs[i] = pair_at(row.column(i / 4, i % 4 * 2) * ELEMENT_BYTES);
+    for (int i = 0; i < STRIP_GROUPS * 4; i++)
+      pairs[i] = pair_at(row.column(i / 4, i % 4 * 2) * ELEMENT_BYTES);
   }
 
   DEVICE uint4 decode(int group) const {
@@ -42,7 +45,8 @@ struct F16 : Plain<2> {
 struct BF16 : Plain<2> {
   DEVICE void gather(const FileRow& row) {
     gather_pairs(row, [&](int offset) {
-      return to_saturated_pair(__uint_as_float(row.two_bytes(offset) << 16), __uint_as_float(row.two_bytes(offset + 2) << 16));
+      return to_saturated_pair(__uint_as_float(row.two_bytes(offset) << 16),
+                               __uint_as_float(row.two_bytes(offset + 2) << 16));
     });
   }
 };
@@ -50,7 +54,8 @@ struct BF16 : Plain<2> {
 struct F32 : Plain<4> {
   DEVICE void gather(const FileRow& row) {
     gather_pairs(row, [&](int offset) {
-      return to_saturated_pair(__uint_as_float(row.four_bytes(offset)), __uint_as_float(row.four_bytes(offset + 4)));
+      return to_saturated_pair(__uint_as_float(row.four_bytes(offset)),
+                               __uint_as_float(row.four_bytes(offset + 4)));
     });
   }
 };
@@ -63,7 +68,9 @@ struct Q8_0 : Sized<STRIP_GROUPS * 34> {
   GroupHalves scales;
 
   template <class Visit>
-  DEVICE void each_field(Visit visit) { visit(codes), visit(scales); }
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(scales);
+  }
 
   DEVICE void gather(const FileRow& row) {
     scales.gather(row, 0, BLOCK_BYTES);
@@ -74,7 +81,8 @@ struct Q8_0 : Sized<STRIP_GROUPS * 34> {
 
   DEVICE uint4 decode(int group) const {
     const u32 a = codes[2 * group], b = codes[2 * group + 1];
-    return scale_chunk({bytes_to_pair<128>(a, 0), bytes_to_pair<128>(a, 1), bytes_to_pair<128>(b, 0), bytes_to_pair<128>(b, 1)},
+    return scale_chunk({bytes_to_pair<128>(a, 0), bytes_to_pair<128>(a, 1), bytes_to_pair<128>(b, 0),
+                        bytes_to_pair<128>(b, 1)},
                        scales.of(group));
   }
 };
@@ -103,7 +111,8 @@ struct SmallBlocks : Sized<STRIP_GROUPS * BLOCK_BYTES> {
   }
 
   DEVICE uint4 decode(int group) const {
-    if constexpr (HAS_MINIMUM) return scale_chunk(codes.template chunk<0>(group), scales.of(group), minimums.of(group));
+    if constexpr (HAS_MINIMUM)
+      return scale_chunk(codes.template chunk<0>(group), scales.of(group), minimums.of(group));
     else return scale_chunk(codes.template chunk<1 << (BITS - 1)>(group), scales.of(group));
   }
 };
@@ -120,7 +129,9 @@ struct ScaledGroups : Sized<BLOCK_BYTES> {
   RowField<4> header;
 
   template <class Visit>
-  DEVICE void each_field(Visit visit) { codes.each_field(visit), visit(header); }
+  DEVICE void each_field(Visit visit) {
+    codes.each_field(visit), visit(header);
+  }
 
   DEVICE void gather(const FileRow& row) {
 #pragma unroll
@@ -135,12 +146,16 @@ struct ScaledGroups : Sized<BLOCK_BYTES> {
   // The group's scale (kind 0) or negated minimum (kind 1), twice.
   DEVICE u32 factor(int kind, int group) const {
     const u32 first_four = header[1 + kind];
-    const u32 bytes = group < 4 ? first_four & 0x3f3f3f3f : and_or(header[3] >> 4 * kind, 0x0f0f0f0f, first_four >> 2 & 0x30303030);
+    const u32 bytes = group < 4 ? first_four & 0x3f3f3f3f
+                                : and_or(header[3] >> 4 * kind, 0x0f0f0f0f, first_four >> 2 & 0x30303030);
     const u32 unit = pair_repeat(header[0] ^ (PAIR_SIGNS << 16), kind);
-    return pair_repeat(pair_fma(biased_bytes(bytes, group / 2 % 2), unit, pair_multiply(unit, PAIR_MINUS_1024)), group % 2);
+    return pair_repeat(
+        pair_fma(biased_bytes(bytes, group / 2 % 2), unit, pair_multiply(unit, PAIR_MINUS_1024)), group % 2);
   }
 
-  DEVICE uint4 decode(int group) const { return scale_chunk(codes.template chunk<0>(group), factor(0, group), factor(1, group)); }
+  DEVICE uint4 decode(int group) const {
+    return scale_chunk(codes.template chunk<0>(group), factor(0, group), factor(1, group));
+  }
 };
 
 using Q4_K = ScaledGroups<4, 144>;
@@ -154,7 +169,9 @@ struct Q6_K : Sized<210> {
   RowHalf unit;
 
   template <class Visit>
-  DEVICE void each_field(Visit visit) { codes.each_field(visit), visit(scales), visit(unit); }
+  DEVICE void each_field(Visit visit) {
+    codes.each_field(visit), visit(scales), visit(unit);
+  }
 
   DEVICE void gather(const FileRow& row) {
     unit.bits = row.two_bytes(UNIT_AT);
@@ -164,12 +181,14 @@ struct Q6_K : Sized<210> {
       scales[group / 4] ^= row.byte(SCALES_AT + row.column(group, 0) / 16) << group % 4 * 8;
     codes.gather(row, [&](int column) {
       const int part = column / 128, i = column % 128;
-      return (row.byte(part * 64 + i % 64) >> i / 64 * 4 & 15) | (row.byte(HIGH_AT + part * 32 + i % 32) >> i / 32 * 2 & 3) << 4;
+      return (row.byte(part * 64 + i % 64) >> i / 64 * 4 & 15) |
+             (row.byte(HIGH_AT + part * 32 + i % 32) >> i / 32 * 2 & 3) << 4;
     });
   }
 
   DEVICE uint4 decode(int group) const {
-    const u32 two_scales = pair_multiply(bytes_to_pair<128>(scales[group / 4], group / 2 % 2), pair_repeat(unit.bits, 0));
+    const u32 two_scales =
+        pair_multiply(bytes_to_pair<128>(scales[group / 4], group / 2 % 2), pair_repeat(unit.bits, 0));
     return scale_chunk(codes.chunk<32>(group), pair_repeat(two_scales, group % 2));
   }
 };

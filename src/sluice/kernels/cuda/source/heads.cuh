@@ -5,13 +5,17 @@
 #include "step.cuh"
 
 constexpr int HEAD_CHUNKS = HEAD_SIZE / CHUNK;
-constexpr int HEAD_LANES = HEAD_CHUNKS <= 2 ? 2 : HEAD_CHUNKS <= 4 ? 4 : HEAD_CHUNKS <= 8 ? 8 : HEAD_CHUNKS <= 16 ? 16 : 32;
+constexpr int HEAD_LANES = HEAD_CHUNKS <= 2    ? 2
+                           : HEAD_CHUNKS <= 4  ? 4
+                           : HEAD_CHUNKS <= 8  ? 8
+                           : HEAD_CHUNKS <= 16 ? 16
+                                               : 32;
 constexpr int WARP_HEADS = WARP / HEAD_LANES;
 
 enum Kind { KEY, VALUE, QUERY };
 
 struct Heads {
-  const half* qkv;
+  half* qkv;
   half* cache;
   const StepRow* rows;
   const float* rotary;
@@ -21,36 +25,45 @@ struct Heads {
   float query_epsilon, key_epsilon;
 
   DEVICE half* cached(int cell, int kind, int kv_head) const {
-    return cache + (((u64(cell / PAGE_TOKENS) * 2 + kind) * kv_heads + kv_head) * PAGE_TOKENS + cell % PAGE_TOKENS) * HEAD_SIZE;
+    return cache +
+           (((u64(cell / PAGE_TOKENS) * 2 + kind) * kv_heads + kv_head) * PAGE_TOKENS + cell % PAGE_TOKENS) *
+               HEAD_SIZE;
+  }
+
+  DEVICE half* produced(int row, int kind, int head) const {
+    return qkv + (u64(row) * (heads + 2 * kv_heads) + (kind == QUERY ? 0 : heads + kind * kv_heads) + head) *
+                     HEAD_SIZE;
   }
 
   DEVICE const float* angles(int row) const { return rotary + u64(rows[row].position) * 2 * rotary_pairs; }
 
   // Gives this lane's chunk, or zeros if it is not `wanted`. The whole warp must call it.
   DEVICE uint4 read(bool wanted, int row, int kind, int head, int column) const {
-    const int first_head = kind == QUERY ? 0 : heads + kind * kv_heads;
-    const half* source = qkv + (u64(row) * (heads + 2 * kv_heads) + first_head + head) * HEAD_SIZE;
+    const half* source = produced(row, kind, head);
     const bool turns = wanted && kind != VALUE && column < 2 * rotary_pairs, leads = column < rotary_pairs;
     const int partner_column = leads ? column + rotary_pairs : column - rotary_pairs;
     Chunk own = {}, partner = {}, cosines = {}, sines = {};
     if (wanted) own = Chunk::load(source + column);
     if (turns) {
       const float* angle = angles(row) + min(column, partner_column);
-      partner = Chunk::load(source + partner_column), cosines = Chunk::load(angle), sines = Chunk::load(angle + rotary_pairs);
+      partner = Chunk::load(source + partner_column), cosines = Chunk::load(angle),
+      sines = Chunk::load(angle + rotary_pairs);
     }
     if (query_norm || key_norm) {
       const float mean_square = reduce_lanes<HEAD_LANES>(own.sum_of_squares(), Sum()) / HEAD_SIZE;
       const float* norm = kind == QUERY ? query_norm : kind == KEY ? key_norm : nullptr;
       if (wanted && norm) {
         const float scale = rsqrtf(mean_square + (kind == QUERY ? query_epsilon : key_epsilon));
-        const Chunk weight = Chunk::load(norm + column), partner_weight = Chunk::load(norm + (turns ? partner_column : column));
+        const Chunk weight = Chunk::load(norm + column),
+                    partner_weight = Chunk::load(norm + (turns ? partner_column : column));
 #pragma unroll
         for (int i = 0; i < CHUNK; i++) own[i] *= scale * weight[i], partner[i] *= scale * partner_weight[i];
       }
     }
     if (turns) {
 #pragma unroll
-      for (int i = 0; i < CHUNK; i++) own[i] = own[i] * cosines[i] + (leads ? -partner[i] : partner[i]) * sines[i];
+      for (int i = 0; i < CHUNK; i++)
+        own[i] = own[i] * cosines[i] + (leads ? -partner[i] : partner[i]) * sines[i];
     }
     return own.pairs();
   }

@@ -35,8 +35,8 @@ KERNEL(pack, THREADS, 1, PackArguments) {
   const int row = strip / args.row_strips * STRIP_ROWS + lane / ROW_LANES;
   const int offset = strip % args.row_strips * FORMAT::FILE_BYTES;
   FORMAT share;
-  share.gather({args.file_rows + u64(row) * args.row_bytes + offset, row < args.rows ? args.row_bytes - offset : 0,
-                lane % ROW_LANES * CHUNK});
+  share.gather({args.file_rows + u64(row) * args.row_bytes + offset,
+                row < args.rows ? args.row_bytes - offset : 0, lane % ROW_LANES * CHUNK});
   store_strip(share, args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane);
 }
 

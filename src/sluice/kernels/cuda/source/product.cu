@@ -9,6 +9,7 @@
 //             is their SwiGLU. FORMATS is then the format of each.
 //   RAGGED    the columns are no multiple of STRIP_COLUMNS
 //   AHEAD     a warp holds the strips of its next turn as well as those it is working on
+//   RESIDENT_BLOCKS   how many blocks must fit a multiprocessor, which caps the registers
 #include "formats.cuh"
 
 constexpr int THREADS = WARPS * WARP;
@@ -32,7 +33,7 @@ struct Arguments {
   const half* x;
   const float* bias;
   void* out;
-  int tokens, columns, out_columns, output, prefetch_strips;
+  int tokens, columns, out_columns, output;
 };
 
 using Sums = float[TILES][TOKEN_GROUPS][4];
@@ -53,18 +54,13 @@ struct Halves {
 
   DEVICE void load(Format (&shares)[TILES], int strip) const {
 #pragma unroll
-    for (int tile = 0; tile < TILES; tile++) load_strip(shares[tile], rows[tile] + strip * Format::STRIP_BYTES, lane_index());
+    for (int tile = 0; tile < TILES; tile++)
+      load_strip(shares[tile], rows[tile] + strip * Format::STRIP_BYTES, lane_index());
   }
 
-  DEVICE void start(int row_strips, int prefetch_strips) {
+  DEVICE void start(int row_strips) {
     if (warp_index() < row_strips) load(current, warp_index());
     if (AHEAD && warp_index() + WARPS < row_strips) load(next, warp_index() + WARPS);
-    constexpr int HELD = (1 + AHEAD) * WARPS;
-    const int count = min(prefetch_strips, row_strips - HELD);
-    if (threadIdx.x == 0 && count > 0) {
-#pragma unroll
-      for (int tile = 0; tile < TILES; tile++) prefetch_range(rows[tile] + HELD * Format::STRIP_BYTES, count * Format::STRIP_BYTES);
-    }
   }
 
   // Moves on from `strip` to the warp's next.
@@ -84,8 +80,8 @@ DEVICE void multiply(const Arguments& args, const Matrix& matrix, int first_row,
   const int row_strips = ceil_div(args.columns, STRIP_COLUMNS), first_strip_row = first_row / STRIP_ROWS;
   Halves<Upper> upper(matrix, first_strip_row, row_strips);
   Halves<Lower> lower(GATED ? args.matrices[1] : matrix, first_strip_row + (GATED ? 0 : TILES), row_strips);
-  upper.start(row_strips, args.prefetch_strips);
-  lower.start(row_strips, args.prefetch_strips);
+  upper.start(row_strips);
+  lower.start(row_strips);
 
   const half* x[TOKEN_GROUPS];
 #pragma unroll
@@ -101,7 +97,8 @@ DEVICE void multiply(const Arguments& args, const Matrix& matrix, int first_row,
       const int column = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + lane_index() % ROW_LANES * CHUNK;
       uint4 b[TOKEN_GROUPS];
 #pragma unroll
-      for (int t = 0; t < TOKEN_GROUPS; t++) b[t] = RAGGED && column >= args.columns ? uint4{} : at<uint4>(x[t] + column);
+      for (int t = 0; t < TOKEN_GROUPS; t++)
+        b[t] = RAGGED && column >= args.columns ? uint4{} : at<uint4>(x[t] + column);
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
         const uint4 u = upper.current[tile].decode(group), l = lower.current[tile].decode(group);
@@ -118,7 +115,8 @@ DEVICE void multiply(const Arguments& args, const Matrix& matrix, int first_row,
 }
 
 template <class First, class... Others>
-DEVICE void multiply_format(const Arguments& args, const Matrix& matrix, int format, int first_row, Sums& sums) {
+DEVICE void multiply_format(const Arguments& args, const Matrix& matrix, int format, int first_row,
+                            Sums& sums) {
   if constexpr (GATED) multiply<First, Others...>(args, matrix, first_row, sums);
   else if constexpr (sizeof...(Others) == 0) multiply<First, First>(args, matrix, first_row, sums);
   else if (format == 0) multiply<First, First>(args, matrix, first_row, sums);
@@ -135,7 +133,8 @@ DEVICE void write_outputs(const Arguments& args, const Matrix& matrix, int first
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const int token = t * GROUP_TOKENS + lane_index() % ROW_LANES * 2 + i % 2;
-        of_warp[warp_index()][token][(i / 2 * TILES + tile) * STRIP_ROWS + lane_index() / ROW_LANES] = sums[tile][t][i];
+        of_warp[warp_index()][token][(i / 2 * TILES + tile) * STRIP_ROWS + lane_index() / ROW_LANES] =
+            sums[tile][t][i];
       }
   __syncthreads();
 
@@ -155,13 +154,14 @@ DEVICE void write_outputs(const Arguments& args, const Matrix& matrix, int first
     if (args.bias) value += args.bias[column];
     if (args.output == STORE_HALF) static_cast<half*>(args.out)[index] = to_saturated_pair(value, 0);
     else if (args.output == STORE_FLOAT) static_cast<float*>(args.out)[index] = value;
-    else atomicAdd(static_cast<float*>(args.out) + index, value);  // the only addition there; it needs no reply
+    else atomicAdd(static_cast<float*>(args.out) + index, value);  // unlike +=, waits for no read
   }
 }
 
 KERNEL(product, THREADS, RESIDENT_BLOCKS, Arguments) {
   const int block = blockIdx.x;
-  const Matrix& matrix = args.matrices[GATED ? 0 : (block >= args.matrices[1].first_block) + (block >= args.matrices[2].first_block)];
+  const int reached = (block >= args.matrices[1].first_block) + (block >= args.matrices[2].first_block);
+  const Matrix& matrix = args.matrices[GATED ? 0 : reached];
   const int first_row = (block - matrix.first_block) * BLOCK_OUTPUTS;
   Sums sums = {};
   multiply_format<FORMATS>(args, matrix, matrix.format, first_row, sums);

@@ -10,8 +10,9 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(name, threads, resident_blocks, Arguments) \
-  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) name(const __grid_constant__ Arguments args)
+#define KERNEL(name, threads, resident_blocks, Arguments)                \
+  extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
+      name(const __grid_constant__ Arguments args)
 
 // Pairs
 
@@ -47,7 +48,8 @@ DEVICE u32 to_pair(float first, float second) {
   asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
 #else
   asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
-      : "=r"(pair) : "f"(first), "f"(second));
+      : "=r"(pair)
+      : "f"(first), "f"(second));
 #endif
   return pair;
 }
@@ -55,7 +57,8 @@ DEVICE u32 to_pair(float first, float second) {
 DEVICE float2 from_pair(u32 pair) {
   float2 values;
   asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
   return values;
 }
 
@@ -102,14 +105,18 @@ DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_
 DEVICE uint4 load_fragments(const void* row) {
   uint4 v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(row))
+               : "memory");
   return v;
 }
 
 DEVICE uint4 load_fragments_transposed(const void* row) {
   uint4 v;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "r"(shared_address(row)) : "memory");
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(shared_address(row))
+               : "memory");
   return v;
 }
 
@@ -124,7 +131,8 @@ DEVICE void* dynamic_shared() {
 DEVICE uint4 load_once(const uint4* address) {
   uint4 v;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
   return v;
 }
 
@@ -142,17 +150,11 @@ DEVICE u32 load_once(const u16* address) {
 
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Start to move a 16-byte aligned range into L2. Only cards with a copy engine for it do anything.
-DEVICE void prefetch_range(const void* address, u32 bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#endif
-}
-
 // Copy 16 bytes to shared memory. They have arrived after `commit_copies` and `await_copies`.
 DEVICE void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global)
+               : "memory");
 #else
   *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
 #endif

@@ -37,14 +37,16 @@ struct Arguments {
 
 KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
   const int output = blockIdx.y, slot = args.outputs[output].slot;
-  const int segment = blockIdx.x * (ADJUST_THREADS / WARP) + warp_index(), segments = ceil_div(args.vocabulary, SEGMENT);
+  const int segment = blockIdx.x * (ADJUST_THREADS / WARP) + warp_index(),
+            segments = ceil_div(args.vocabulary, SEGMENT);
   begin_kernel();
   if (slot == PADDING || segment >= segments) return;
   const Settings settings = args.settings[slot];
   float* logits = args.logits + u64(output) * args.vocabulary;
   float values[SEGMENT / WARP], peak = -infinity();
 #pragma unroll
-  for (int i = 0; i < SEGMENT / WARP; i++) values[i] = logits[min(segment * SEGMENT + i * WARP + lane_index(), args.vocabulary - 1)];
+  for (int i = 0; i < SEGMENT / WARP; i++)
+    values[i] = logits[min(segment * SEGMENT + i * WARP + lane_index(), args.vocabulary - 1)];
 #pragma unroll
   for (int i = 0; i < SEGMENT / WARP; i++) {
     const int token = segment * SEGMENT + i * WARP + lane_index();
@@ -56,7 +58,8 @@ KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
       if (count > 0) logit = logit > 0 ? logit / settings.repetition : logit * settings.repetition;
       if (generated > 0) logit = logit - settings.presence - settings.frequency * generated;
     }
-    if (args.masks && !(args.masks[output * ceil_div(args.vocabulary, 32) + token / 32] >> token % 32 & 1)) logit = -infinity();
+    if (args.masks && !(args.masks[output * ceil_div(args.vocabulary, 32) + token / 32] >> token % 32 & 1))
+      logit = -infinity();
     if (settings.adjusted || args.masks) logits[token] = logit;
     peak = fmaxf(peak, logit == logit ? logit : infinity());
   }
@@ -97,11 +100,13 @@ struct Candidates {
     const int segments = ceil_div(vocabulary, SEGMENT), warps = DRAW_THREADS / WARP;
     for (int first = warp_index(); first < segments; first += DRAW_THREADS) {
       const int probed = first + lane_index() * warps;
-      for (u32 live = __ballot_sync(ALL_LANES, probed < segments && distance(peaks[probed]) <= limit); live; live &= live - 1) {
+      for (u32 live = __ballot_sync(ALL_LANES, probed < segments && distance(peaks[probed]) <= limit); live;
+           live &= live - 1) {
         const int first_token = (first + (__ffs(live) - 1) * warps) * SEGMENT + lane_index();
         float values[SEGMENT / WARP];
 #pragma unroll
-        for (int i = 0; i < SEGMENT / WARP; i++) values[i] = first_token + i * WARP < vocabulary ? logits[first_token + i * WARP] : -infinity();
+        for (int i = 0; i < SEGMENT / WARP; i++)
+          values[i] = first_token + i * WARP < vocabulary ? logits[first_token + i * WARP] : -infinity();
 #pragma unroll
         for (int i = 0; i < SEGMENT / WARP; i++)
           if (distance(values[i]) <= limit) visit(Candidate{distance(values[i]), first_token + i * WARP});
@@ -127,7 +132,9 @@ struct Candidates {
   template <class Weigh>
   DEVICE auto total_within(u32 farthest, Weigh weigh) const {
     decltype(weigh(0u)) total = 0;
-    each([&](Candidate candidate) { total += candidate.distance <= farthest ? weigh(candidate.distance) : 0; });
+    each([&](Candidate candidate) {
+      total += candidate.distance <= farthest ? weigh(candidate.distance) : 0;
+    });
     return reduce_block<DRAW_THREADS>(total, Sum());
   }
 };
@@ -146,15 +153,19 @@ DEVICE void keep_top_k(Candidates& candidates, int k) {
   const int segments = ceil_div(candidates.vocabulary, SEGMENT);
   if (k <= segments) {
     u32 nearest = INFINITY_BITS;  // of this thread's segments
-    for (int i = threadIdx.x; i < segments; i += DRAW_THREADS) nearest = min(nearest, candidates.distance(candidates.peaks[i]));
-    candidates.cut(bisect(ROUGH_BITS, [&](u32 distance) { return __syncthreads_count(nearest <= distance) >= k; }));
+    for (int i = threadIdx.x; i < segments; i += DRAW_THREADS)
+      nearest = min(nearest, candidates.distance(candidates.peaks[i]));
+    candidates.cut(
+        bisect(ROUGH_BITS, [&](u32 distance) { return __syncthreads_count(nearest <= distance) >= k; }));
   }
   candidates.try_to_list();
   if (candidates.listed && candidates.listed <= DRAW_THREADS) {
-    const u32 own = int(threadIdx.x) < candidates.listed ? candidates.list.entries[threadIdx.x].distance : INFINITY_BITS;
+    const u32 own =
+        int(threadIdx.x) < candidates.listed ? candidates.list.entries[threadIdx.x].distance : INFINITY_BITS;
     candidates.cut(bisect(0, [&](u32 distance) { return __syncthreads_count(own <= distance) >= k; }));
   } else {
-    candidates.cut(bisect(0, [&](u32 distance) { return candidates.total_within(distance, [](u32) { return 1; }) >= k; }));
+    candidates.cut(bisect(
+        0, [&](u32 distance) { return candidates.total_within(distance, [](u32) { return 1; }) >= k; }));
   }
 }
 
@@ -165,7 +176,8 @@ DEVICE void keep_top_p(Candidates& candidates, float p) {
   candidates.cut(__float_as_uint(logf(2 * candidates.vocabulary / (1 - p))));
   candidates.try_to_list();
   if (!candidates.listed || candidates.listed > DRAW_THREADS) {
-    candidates.cut(bisect(0, [&](u32 distance) { return candidates.total_within(distance, mass) >= needed; }));
+    candidates.cut(
+        bisect(0, [&](u32 distance) { return candidates.total_within(distance, mass) >= needed; }));
     return;
   }
   // With few tokens, each thread weighs those nearer than its own.
@@ -201,7 +213,8 @@ DEVICE u64 ranking(float score, int token) {
 
 KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
   __shared__ List list;
-  const int output = blockIdx.x, slot = args.outputs[output].slot, segments = ceil_div(args.vocabulary, SEGMENT);
+  const int output = blockIdx.x, slot = args.outputs[output].slot,
+            segments = ceil_div(args.vocabulary, SEGMENT);
   const int position = args.rows[args.outputs[output].row].position;
   begin_kernel();
   if (slot == PADDING) return;
@@ -217,7 +230,12 @@ KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
   }
 
   const bool greedy = settings.temperature == 0;
-  Candidates candidates{args.logits + u64(output) * args.vocabulary, peaks, list, args.vocabulary, best, greedy ? 1 : settings.temperature};
+  Candidates candidates{args.logits + u64(output) * args.vocabulary,
+                        peaks,
+                        list,
+                        args.vocabulary,
+                        best,
+                        greedy ? 1 : settings.temperature};
   if (greedy) {
     candidates.cut(0);
   } else {

@@ -46,7 +46,8 @@ struct Field {
     } else {
 #pragma unroll
       for (int i = 0; i < WORDS; i += 4)
-        reinterpret_cast<uint4*>(field)[i / 4 * OWNERS + lane / SHARERS] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+        reinterpret_cast<uint4*>(field)[i / 4 * OWNERS + lane / SHARERS] = {words[i], words[i + 1],
+                                                                            words[i + 2], words[i + 3]};
     }
   }
 };
@@ -62,7 +63,9 @@ struct RowHalf {
   static constexpr int BYTES = STRIP_ROWS * 2;
   u32 bits;
 
-  DEVICE void load(const u8* field, int lane) { bits = load_once(reinterpret_cast<const u16*>(field) + lane / ROW_LANES); }
+  DEVICE void load(const u8* field, int lane) {
+    bits = load_once(reinterpret_cast<const u16*>(field) + lane / ROW_LANES);
+  }
 
   DEVICE void store(u8* field, int lane) const {
     if (lane % ROW_LANES == 0) reinterpret_cast<u16*>(field)[lane / ROW_LANES] = bits;
@@ -109,11 +112,13 @@ DEVICE u32 bytes_to_pair(u32 word, int index) {
 }
 
 DEVICE uint4 scale_chunk(uint4 v, u32 scale) {
-  return {pair_multiply(v.x, scale), pair_multiply(v.y, scale), pair_multiply(v.z, scale), pair_multiply(v.w, scale)};
+  return {pair_multiply(v.x, scale), pair_multiply(v.y, scale), pair_multiply(v.z, scale),
+          pair_multiply(v.w, scale)};
 }
 
 DEVICE uint4 scale_chunk(uint4 v, u32 scale, u32 shift) {
-  return {pair_fma(v.x, scale, shift), pair_fma(v.y, scale, shift), pair_fma(v.z, scale, shift), pair_fma(v.w, scale, shift)};
+  return {pair_fma(v.x, scale, shift), pair_fma(v.y, scale, shift), pair_fma(v.z, scale, shift),
+          pair_fma(v.w, scale, shift)};
 }
 
 // A lane's 64 codes of 4, 5 or 6 bits.
@@ -136,7 +141,9 @@ struct Codes {
     if constexpr (HIGH_BITS > 0) visit(high);
   }
 
-  static DEVICE int high_position(int quad) { return quad % BYTE_QUADS * HIGH_BITS + quad / BYTE_QUADS % 2 * 8; }
+  static DEVICE int high_position(int quad) {
+    return quad % BYTE_QUADS * HIGH_BITS + quad / BYTE_QUADS % 2 * 8;
+  }
 
   // `code_at` gives the code of a column of the strip.
   template <class CodeAt>
@@ -149,7 +156,8 @@ struct Codes {
         const u32 code = code_at(row.column(group, i));
         const int pair = i / 2, member = i % 2 * 16, quad = 2 * group + pair / 2;
         low[group] |= (code & 15) << (4 * pair + member);
-        if constexpr (HIGH_BITS > 0) high[quad / WORD_QUADS] |= code >> 4 << (high_position(quad) + pair % 2 * 4 + member);
+        if constexpr (HIGH_BITS > 0)
+          high[quad / WORD_QUADS] |= code >> 4 << (high_position(quad) + pair % 2 * 4 + member);
       }
     }
   }
@@ -180,7 +188,8 @@ struct GroupHalves : RowField<STRIP_GROUPS / 2> {
   DEVICE void gather(const FileRow& row, int offset, int block_bytes) {
 #pragma unroll
     for (int i = 0; i < STRIP_GROUPS / 2; i++)
-      words[i] = row.two_bytes(2 * i * block_bytes + offset) | row.two_bytes((2 * i + 1) * block_bytes + offset) << 16;
+      words[i] = row.two_bytes(2 * i * block_bytes + offset) |
+                 row.two_bytes((2 * i + 1) * block_bytes + offset) << 16;
   }
 
   DEVICE u32 of(int group) const { return pair_repeat(words[group / 2], group % 2); }

@@ -1,0 +1,106 @@
+"""The launch shapes that only operands of a real model's size reach. These need a GPU."""
+
+import dataclasses
+from contextlib import closing
+
+import backends
+import pytest
+import torch
+from model_shapes import SHAPES
+from random_model import write_model
+
+import sluice
+from sluice.kernels.operands import AttentionSpec, Limits, Norm
+from sluice.kernels.reference import ops as reference
+from sluice.kernels.step import PAGE_TOKENS, Span, Step, StepLayout
+from sluice.quant.formats import FORMATS
+from sluice.quant.weight import Weight
+
+pytestmark = backends.needs_gpu
+
+HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, CONTEXT = 4096, 32, 8, 128, 17408
+LIMITS = Limits(512, 64, CONTEXT, 28672, 1 << 25, HEADS, HEAD_SIZE, 1000, weight_bytes=512 << 20)
+
+
+@pytest.fixture(params=backends.GPU)
+def ops(request):
+    torch.manual_seed(0)
+    with closing(backends.create(request.param)) as created:
+        created.reserve(LIMITS)
+        yield created
+
+
+def random_matrix(ops, name, rows):
+    """A loaded matrix and its values. With two top bits clear, every float16 among the bytes is small."""
+    format = FORMATS[name]
+    blocks = torch.randint(0, 256, (rows, format.row_bytes(HIDDEN)), dtype=torch.uint8, device=ops.device)
+    blocks[:, 1::2] &= 0x9F if format.block_size > 1 else 0xAF
+    return ops.load_matrix(Weight.from_blocks(format, blocks.cpu())), format.decode(blocks)
+
+
+def worst_row_error(got, want):
+    return ((got.float() - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "F16"])
+def test_products(ops, name):
+    norm = Norm(torch.full((HIDDEN,), 1 / 64, device=ops.device), 1e-5)
+    for rows in (4096, 6144, 14336):
+        matrix, values = random_matrix(ops, name, rows)
+        for tokens in (1, 16, 32, 64, 512):
+            x = torch.randn(tokens, HIDDEN, device=ops.device)
+            out = torch.full((tokens, rows), torch.nan, device=ops.device)
+            ops.record(lambda x=x, matrix=matrix, out=out: ops.linear(x, [matrix], out, norm=norm))()
+            assert worst_row_error(out, reference.normalize(x, norm) @ values.T) < 0.002, (rows, tokens)
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(16384, 1)], [(9000, 24)], [(5000, 128)], [(37 * n, 1) for n in range(32)], [(9, 2)] * 50]
+)
+def test_attention(ops, shapes):
+    cache = torch.randn_like(ops.allocate_cache(1, 320, KV_HEADS, HEAD_SIZE)[0])
+    free = torch.randperm(len(cache)).tolist()
+    spans = [
+        Span([0] * count, past, [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))], slot)
+        for slot, (past, count) in enumerate(shapes)
+    ]
+    step, layout = Step(tuple(spans)), StepLayout(LIMITS.rows, LIMITS.outputs, CONTEXT // PAGE_TOKENS)
+    flat, rows, outputs = layout.allocate(torch.device("cpu")), ops.bucket(step.rows), ops.bucket(len(spans))
+    layout.write(step, flat.numpy(), rows)
+    angles = torch.rand(CONTEXT, HEAD_SIZE // 2) * 7
+    spec = AttentionSpec(HEADS, KV_HEADS, HEAD_SIZE, 0.3, torch.stack([angles.cos(), angles.sin()], 1))
+    qkv = torch.randn(rows, (HEADS + 2 * KV_HEADS) * HEAD_SIZE).half()
+    want = torch.zeros(rows, HIDDEN)
+    reference.attention(qkv.float(), spec, cache.cpu(), layout.views(flat, rows, outputs), want)
+
+    spec = dataclasses.replace(spec, rotary=spec.rotary.to(ops.device))
+    qkv, tables = qkv.to(ops.device), layout.views(flat.to(ops.device), rows, outputs)
+    out = torch.full((rows, HIDDEN), torch.nan, dtype=torch.float16, device=ops.device)
+    ops.record(lambda: ops.attention(qkv, spec, cache, tables, out))()
+    assert worst_row_error(out[: step.rows].cpu(), want[: step.rows]) < 0.005
+
+
+@pytest.fixture(scope="module")
+def wide_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("wide") / "model.gguf"
+    write_model(dataclasses.replace(SHAPES["llama-3.1-8b"], layers=4), path)
+    return path
+
+
+def test_overlapping_kernels_change_no_token(wide_model, monkeypatch):
+    """Code for sm_80 has the same arithmetic, and starts each kernel only after the one before."""
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("this card has no dependent launch")
+
+    def answers():
+        with sluice.Engine(wide_model, device="cuda") as engine:
+            for count in (1, 16):
+                prompts = [[5 + n] * 3 for n in range(count)]
+                for stream in engine.stream_batch(prompts, max_tokens=300, seed=1, ignore_eos=True):
+                    stream.wait()
+                    yield stream.token_ids
+
+    overlapped = list(answers())
+    monkeypatch.setenv("SLUICE_CUDA_ARCH", "compute_80")
+    assert list(answers()) == overlapped
+    assert len(set(overlapped[0])) > 100
