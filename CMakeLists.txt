@@ -28,7 +28,7 @@ else()
   set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 endif()
 
-nanobind_add_module(_native NOMINSIZE
+nanobind_add_module(_native NOMINSIZE NOSTRIP
   ${NATIVE}/module.cpp
   ${NATIVE}/machine.cpp
   ${NATIVE}/pool.cpp

@@ -23,7 +23,9 @@
 #define SLUICE_INLINE_LAMBDA __attribute__((always_inline))
 #define SLUICE_NOINLINE __attribute__((noinline))
 #define SLUICE_UNROLL _Pragma("GCC unroll 16")
-#define SLUICE_KEEP_LOOP _Pragma("GCC unroll 1")  // a short loop is vectorised only if it is still a loop
+#define SLUICE_KEEP_LOOP _Pragma("GCC unroll 1")
+#define SLUICE_VECTOR_OF(bytes) __attribute__((vector_size(bytes)))
+#define SLUICE_CONVERT_VECTOR(x, Type) __builtin_convertvector(x, Type)
 #define SLUICE_PREFETCH(address) __builtin_prefetch(address, 0, 2)  // into the second-level cache
 #if defined(__x86_64__)
 #define SLUICE_PAUSE() __builtin_ia32_pause()

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -82,6 +83,25 @@ class Player {
   std::optional<Machine> machine_;
 };
 
+// An interpreter that is exiting ends a daemon thread, when it asks for the GIL, by unwinding its stack.
+// That would abort the process in the binding layer, so such a thread is parked until the process ends.
+class ReleasedGil {
+ public:
+  ~ReleasedGil() noexcept(false) {
+    struct Park {
+      bool unwinding = true;
+      ~Park() {
+        while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
+      }
+    } park;
+    PyEval_RestoreThread(state_);
+    park.unwinding = false;
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 nb::ndarray<nb::numpy, uint8_t> allocate(size_t bytes) {
   auto pages = std::make_unique<Pages>(bytes);
   const nb::capsule owner(pages.get(), [](void* held) noexcept { delete static_cast<Pages*>(held); });
@@ -141,7 +161,7 @@ void bind_recording(nb::module_& module) {
 
 NB_MODULE(_native, module) {
   using namespace sluice;
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  using WithoutGil = nb::call_guard<ReleasedGil>;
 
   nb::set_leak_warnings(false);  // a program may exit with an engine still open
   module.attr("PANEL_ROWS") = kPanelRows;

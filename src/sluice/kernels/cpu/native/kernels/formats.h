@@ -184,7 +184,7 @@ struct NibblesK {
   template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
     const ScalesK scales(blocks);
-    SLUICE_UNROLL_GROUPS
+    SLUICE_UNROLL
     for (int index = 0; index < 8; ++index) {
       Group group;
       SLUICE_UNROLL
@@ -211,7 +211,7 @@ struct Q6_K {
     const Floats unit = blocks.half(208);
     SLUICE_KEEP_LOOP
     for (int half = 0; half < 2; ++half) {
-      SLUICE_UNROLL_GROUPS
+      SLUICE_UNROLL
       for (int index = 0; index < 8; ++index) {
         Group group;
         SLUICE_UNROLL

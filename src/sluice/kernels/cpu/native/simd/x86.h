@@ -14,8 +14,6 @@
 
 #include "compiler.h"
 
-#define SLUICE_UNROLL_GROUPS SLUICE_UNROLL
-
 namespace sluice::SLUICE_ISA {
 
 SLUICE_INLINE __m128i load_128(const void* from) { return _mm_loadu_si128(static_cast<const __m128i*>(from)); }
