@@ -106,7 +106,8 @@ def test_an_unusable_instruction_set_is_refused(monkeypatch, name, reason):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_every_row_decodes_as_the_reference_does(backend, name):
+def test_every_row_decodes_as_the_reference_does(backend, name, monkeypatch):
+    monkeypatch.setattr(cpu, "STAGING_BYTES", 1)  # two pieces
     weight = make_weight(name, 37, 1048 if name in PLAIN else 1280)
     rows = embed(backend, backend.load_matrix(weight), list(range(37)))
     torch.testing.assert_close(rows, weight.decode(), rtol=1e-6, atol=1e-7)

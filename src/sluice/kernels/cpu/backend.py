@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from sluice.quant.weight import Weight
 ISA_VARIABLE = "SLUICE_CPU_ISA"
 ISA_TITLES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable"}
 MASK_BITS = 32
+STAGING_BYTES = 16 << 20  # several huge pages, so that the threads fault them in side by side
 
 
 def supported_isas() -> list[str]:
@@ -76,12 +78,14 @@ class CpuBackend(Backend):
         if weight.columns % COLUMN_MULTIPLE:
             raise ValueError(f"a matrix has {weight.columns} columns, not a multiple of {COLUMN_MULTIPLE}")
         data = self._arena.take(self.matrix_bytes(weight)).view(-1, weight.row_bytes)
-        weight.fill(0, data[: weight.rows])
-        matrix = Matrix(weight.format, weight.rows, weight.columns, data)
-        self.record(
-            lambda: self._draft.calls.interleave(self._draft.operands.matrix(matrix, matrix.columns))
-        )()
-        return matrix
+        panels = max(1, min(STAGING_BYTES, data.nbytes) // (native.PANEL_ROWS * weight.row_bytes))
+        staging = torch.empty(panels * native.PANEL_ROWS, weight.row_bytes, dtype=torch.uint8)
+        for first_row, piece in weight.pieces(staging.view(-1)):
+            rows = staging[: padded_rows(len(piece))]
+            rows[len(piece) :] = 0
+            staged = Matrix(weight.format, len(piece), weight.columns, rows)
+            self.record(partial(self._interleave, staged, data[first_row : first_row + len(rows)]))()
+        return Matrix(weight.format, weight.rows, weight.columns, data)
 
     def close(self) -> None:
         if self._reserved is not None:
@@ -192,6 +196,12 @@ class CpuBackend(Backend):
         if self._open_draft is None:
             raise RuntimeError("ops are called only while a step is being recorded")
         return self._open_draft
+
+    def _interleave(self, staged: Matrix, out: Tensor) -> None:
+        of = self._draft.operands
+        self._draft.calls.interleave(
+            of.matrix(staged, staged.columns), of.address(out, *staged.data.shape, dtype=torch.uint8)
+        )
 
     def _product(
         self,

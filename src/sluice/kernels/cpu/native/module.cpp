@@ -118,8 +118,8 @@ void bind_recording(nb::module_& module) {
   nb::class_<Recording>(module, "Recording")
       .def(nb::init<const std::string&>())
       .def("interleave",
-           [](Recording& self, const MatrixArgument& matrix) {
-             self.calls.push_back(Interleave{to_matrix(self.kernels, matrix)});
+           [](Recording& self, const MatrixArgument& matrix, Address out) {
+             self.calls.push_back(Interleave{to_matrix(self.kernels, matrix), At{out}});
            })
       .def("embed",
            [](Recording& self, const MatrixArgument& table, const StepArgument& step, Address last, Address out) {

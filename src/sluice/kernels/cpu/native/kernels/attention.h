@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/activations.h"
+#include "kernels/prefetch.h"
 
 namespace sluice::SLUICE_ISA {
 
@@ -32,19 +33,23 @@ inline void cache_head(const float* head, int size, uint16_t* cell) {
   for (int at = 0; at < size; at += kLanes) store_halves(cell + at, load(head + at));
 }
 
-// Widens the keys or values from `first` on, and prefetches the next block's. Cells past the tile's end may
-// hold anything, and become zeros.
+SLUICE_INLINE size_t cell_of(const AttentionTile& tile, int key) {
+  return tile.pages[key / kPageTokens] * tile.page_stride + key % kPageTokens * tile.head_size;
+}
+
+// For the keys and values of the block after the one at `first`.
+SLUICE_INLINE Lookahead next_block(const AttentionTile& tile, int first, int steps) {
+  if (first + kKeyBlock >= tile.end) return {nullptr, nullptr, 0, steps};
+  const size_t cell = cell_of(tile, first + kKeyBlock);
+  return {tile.keys + cell, tile.values + cell, kKeyBlock * tile.head_size * sizeof(uint16_t), steps};
+}
+
+// Widens the keys or values from `first` on. Cells past the tile's end may hold anything, and become zeros.
 inline void read_block(const AttentionTile& tile, const uint16_t* cache, int first, float* block) {
-  const auto cells = [&](int key) {
-    return cache + tile.pages[key / kPageTokens] * tile.page_stride + key % kPageTokens * tile.head_size;
-  };
-  const uint16_t *from = cells(first), *next = first + kKeyBlock < tile.end ? cells(first + kKeyBlock) : from;
+  const uint16_t* from = cache + cell_of(tile, first);
   const int written = lesser(kKeyBlock, tile.end - first) * tile.head_size;
-  for (int at = 0; at < written; at += kLanes) {
-    SLUICE_PREFETCH(next + at);
-    store(block + at, load_halves(from + at));
-  }
-  for (int at = written; at < kKeyBlock * tile.head_size; at += kLanes) store(block + at, splat(0));
+  for (int at = 0; at < written; at += kLanes) store(block + at, load_halves(from + at));
+  std::memset(block + written, 0, (kKeyBlock * tile.head_size - written) * sizeof(float));
 }
 
 // Bit i: the query may not see key `first + i`.
@@ -82,7 +87,7 @@ SLUICE_INLINE void multiply_lanes(const float* a, int count, int i_stride, int d
 }
 
 // Turns a block's scores for kLanes queries into weights. Returns the factor for what came before.
-SLUICE_INLINE Floats weigh_lanes(float* scores, int keys, Ints hidden, float* maxima, float* sums) {
+SLUICE_INLINE Floats weigh_lanes(float* scores, int keys, Ints hidden, float* maxima, float* sums, Lookahead& lookahead) {
   Floats best = load(maxima);
   for (int key = 0; key < keys; ++key) {
     float* at = scores + key * kTileQueries;
@@ -95,6 +100,7 @@ SLUICE_INLINE Floats weigh_lanes(float* scores, int keys, Ints hidden, float* ma
   for (int key = 0; key < keys; ++key) {
     float* at = scores + key * kTileQueries;
     const Floats weight = exponential(subtract(load(at), best));
+    lookahead.step();
     store(at, weight);
     sum = add(sum, weight);
   }
@@ -117,10 +123,11 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
 
     uint32_t hidden[kTileQueries] = {};
     for (int query = 0; query < tile.count; ++query) hidden[query] = hidden_keys(tile, tile.queries[query], first);
+    Lookahead lookahead = next_block(tile, first, kQueryVectors * kKeyBlock);
     Floats keep[kQueryVectors];
     for (int v = 0; v < kQueryVectors; ++v) {
       const int at = v * kLanes;
-      keep[v] = weigh_lanes(scratch.scores + at, keys, load_ints(hidden + at), out.maximum + at, out.sum + at);
+      keep[v] = weigh_lanes(scratch.scores + at, keys, load_ints(hidden + at), out.maximum + at, out.sum + at, lookahead);
     }
 
     read_block(tile, tile.values, first, scratch.block);
@@ -129,12 +136,13 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
   transpose(values, kTileQueries, size, kTileQueries, out.values, size);
 }
 
-SLUICE_INLINE void score_keys(const float* query, const float* keys, int size, float* scores) {
+SLUICE_INLINE void score_keys(const float* query, const float* keys, int size, Lookahead& lookahead, float* scores) {
   for (int first = 0; first < kKeyBlock; first += kLanes) {
     Floats sums[kLanes];
     SLUICE_UNROLL
     for (Floats& sum : sums) sum = splat(0);
     for (int at = 0; at < size; at += kLanes) {
+      lookahead.step();
       SLUICE_UNROLL
       for (int key = 0; key < kLanes; ++key) {
         sums[key] = multiply_add(load(query + at), load(keys + (first + key) * size + at), sums[key]);
@@ -188,11 +196,12 @@ inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch,
   const int size = tile.head_size;
   std::memset(out.values, 0, tile.count * size * sizeof(float));
   for (int first = tile.begin; first < tile.end; first += kKeyBlock) {
+    Lookahead lookahead = next_block(tile, first, tile.count * (kKeyBlock / kLanes) * (size / kLanes));
     float keep[kTileQueries];
     read_block(tile, tile.keys, first, scratch.block);
     for (int query = 0; query < tile.count; ++query) {
       float* scores = scratch.scores + query * kKeyBlock;
-      score_keys(scratch.queries + query * size, scratch.block, size, scores);
+      score_keys(scratch.queries + query * size, scratch.block, size, lookahead, scores);
       const uint32_t hidden = hidden_keys(tile, tile.queries[query], first);
       keep[query] = weigh_keys(scores, hidden, out.maximum[query], out.sum[query]);
     }

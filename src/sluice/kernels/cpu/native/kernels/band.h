@@ -6,6 +6,7 @@
 // go down the band before across it, so that their activations stay in the second-level cache.
 #pragma once
 
+#include "kernels/prefetch.h"
 #include "kernels/strips.h"
 
 namespace sluice::SLUICE_ISA {
@@ -14,42 +15,18 @@ constexpr int kPanelStrips = 2;
 constexpr int kPanelHeight = kPanelStrips * kLanes;
 static_assert(kPanelRows % kPanelHeight == 0);
 
-constexpr size_t kStreamPrefetchDistance = 4096;
-
 // The bytes of a strip that lie before `column`.
 template <class Format>
 constexpr size_t strip_bytes(int column) {
   return size_t{kLanes * Format::kBytes} * (column / Format::kSize);
 }
 
-// Prefetches a panel's bytes evenly over a number of steps, since a burst would stall the arithmetic.
-class Lookahead {
- public:
-  Lookahead(const uint8_t* first, size_t strip_stride, size_t bytes, int steps)
-      : next_(first),
-        end_(first + bytes),
-        strip_stride_(strip_stride),
-        step_bytes_(ceil_divide(static_cast<int>(bytes), steps)),
-        due_(first) {}
-
-  SLUICE_INLINE void step() {
-    for (due_ += step_bytes_; next_ < due_ && next_ < end_; next_ += kCacheLine) {
-      for (int strip = 0; strip < kPanelStrips; ++strip) SLUICE_PREFETCH(next_ + strip * strip_stride_);
-    }
-  }
-
- private:
-  const uint8_t *next_, *end_;
-  size_t strip_stride_, step_bytes_;
-  const uint8_t* due_;
-};
-
 template <class Product>
 void multiply_by_panels(const Band& band) {
   using Format = typename Product::Format;
   constexpr int kWidth = Product::kPanelColumns;
   const auto* activations = static_cast<const typename Product::Block*>(band.activations);
-  const size_t row_blocks = ceil_divide(band.columns, kBlockColumns), strip_stride = kLanes * band.row_bytes;
+  const size_t row_blocks = ceil_divide(band.columns, kBlockColumns);
   const auto weights_at = [&](int row, int column) {
     return band.weights + row * band.row_bytes + strip_bytes<Format>(column);
   };
@@ -67,7 +44,7 @@ void multiply_by_panels(const Band& band) {
         next_column = column + kWidth < band.columns ? column + kWidth : 0;
         if (next_column) next_row = 0;
       }
-      Lookahead lookahead(weights_at(next_row, next_column), strip_stride,
+      Lookahead lookahead(weights_at(next_row, next_column), weights_at(next_row + kLanes, next_column),
                           strip_bytes<Format>(lesser(kWidth, band.columns - next_column)),
                           ceil_divide(band.tokens, kTileTokens) * ceil_divide(columns, kBlockColumns));
 

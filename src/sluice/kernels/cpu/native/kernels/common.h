@@ -29,10 +29,6 @@ SLUICE_INLINE void with_constant(int count, const Use& use) {
   use(Constant<Most>{});
 }
 
-SLUICE_INLINE void prefetch_bytes(const void* from, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += kCacheLine) SLUICE_PREFETCH(static_cast<const char*>(from) + at);
-}
-
 // The first `count` lanes, or all of them. The others are `rest`.
 SLUICE_INLINE Floats load_first(const float* from, int count, float rest = 0) {
   if (count >= kLanes) return load(from);

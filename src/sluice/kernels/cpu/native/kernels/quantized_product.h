@@ -118,7 +118,7 @@ struct QuantizedProduct : GroupPanels<typename WeightFormat::Group> {
     Sums<1, Tokens> sums(result, false);
     for (int column = 0; column < columns; column += Format::kSize, weights += kStepBytes) {
       Format::decode(StripBlocks{weights}, [&](unsigned index, const Group& group) SLUICE_INLINE_LAMBDA {
-        prefetch_bytes(weights + kStreamPrefetchDistance + index * kGroupBytes, kGroupBytes);
+        prefetch_bytes(weights + kStepBytes + kStreamPrefetchDistance + index * kGroupBytes, kGroupBytes);
         add_group(&group, x + index / Panels::kGroupsPerBlock * Tokens, index % Panels::kGroupsPerBlock, sums);
       });
       x += Format::kSize / kBlockColumns * Tokens;

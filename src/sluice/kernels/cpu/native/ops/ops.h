@@ -35,14 +35,15 @@ struct Step {
 
 struct Matrix {
   const FormatKernels* format;
-  uint8_t* data;
+  const uint8_t* data;
   size_t row_bytes;
   int rows, columns;
 };
 
-// Rearranges a matrix, in place, from its file's layout to the one that the other ops read.
+// Copies rows from their file's layout into the one that the other ops read.
 struct Interleave {
   Matrix matrix;
+  uint8_t* out;
 
   void operator()(Machine& machine) const;
 };
