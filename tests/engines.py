@@ -4,6 +4,7 @@ import random
 import threading
 from contextlib import contextmanager
 
+import backends
 import pytest
 import torch
 from backends import needs_gpu
@@ -23,7 +24,12 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
 def load(model, mode, **settings):
-    """`mode` is a device, cuda-turing, or cpu-overlapped: the CPU's kernels under the GPU's loop."""
+    """`mode` is a device, or one of these.
+
+    cuda-turing     Turing's code on this card
+    cpu-overlapped  the CPU's kernels under the GPU's loop
+    cpu-emulated    the GPU's kernels, run on the host
+    """
     create = loaded.create_backend
 
     def create_asynchronous(settings):
@@ -34,6 +40,8 @@ def load(model, mode, **settings):
     with pytest.MonkeyPatch.context() as patch:
         if mode == "cpu-overlapped":
             patch.setattr(loaded, "create_backend", create_asynchronous)
+        if mode == "cpu-emulated":
+            patch.setattr(loaded, "create_backend", lambda settings: backends.create("emulated"))
         if mode == "cuda-turing":
             patch.setenv("SLUICE_CUDA_ARCH", "compute_75")
         return sluice.Engine(model, **{"device": mode.partition("-")[0], "threads": 2, **settings})

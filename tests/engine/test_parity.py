@@ -17,8 +17,8 @@ from sluice.layers import attention, parameters
 
 PROMPT = random_tokens(200)  # beyond three pages, Mistral's window and Llama 3's original context
 CHUNKS = (7, 24, 70)
-LARGEST_ERROR = 0.12
-MEAN_ERROR = 0.012
+LARGEST_ERROR = 0.06  # float16 activations give about 0.01, and a mean of 0.0015
+MEAN_ERROR = 0.006
 
 TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "How does a canal lock raise a boat? Then write a Python function that counts the locks."
@@ -70,6 +70,14 @@ def test_tiny_models(tiny_pair, tmp_path, variant, container, mode):
             assert_agrees(engine, expected, f"in chunks of {chunk}")
         limit_chunks(engine, 1)
         assert_agrees(engine, expected[:140], "token by token")
+
+
+def test_the_cuda_back_end_runs_a_model_without_a_card(load, oracle):
+    engine = load("cpu-emulated")
+    assert_agrees(engine, logits_of(oracle, PROMPT[:100]), "whole")
+    prompts = [PROMPT[:70], PROMPT[5:8], PROMPT[9:30]]
+    for prompt, answer in zip(prompts, engine.stream_batch(prompts, max_tokens=4, **GREEDY), strict=True):
+        assert_follows(oracle, prompt, finished(answer).token_ids)
 
 
 @on_each_device
