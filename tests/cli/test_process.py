@@ -14,7 +14,8 @@ import pytest
 import sluice
 
 SLUICE = [sys.executable, "-m", "sluice"]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(sluice.__file__).parents[1]), "TERM": "xterm"}
+SEARCH_PATH = [str(Path(sluice.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, SEARCH_PATH)), "TERM": "xterm"}
 PATIENCE_SECONDS = 120
 LONG_CONTEXT = 65536
 

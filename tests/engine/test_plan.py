@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import engines
 import pytest
@@ -44,6 +43,7 @@ class Card(ReferenceBackend):
 @pytest.fixture
 def plan_on_card(tiny_model, monkeypatch):
     monkeypatch.setattr(planning, "create_backend", lambda settings: Card())
+    monkeypatch.setitem(planning.MAX_WORKING_BYTES, "cpu", planning.MAX_WORKING_BYTES["cuda"])
     return lambda **settings: plan_model(tiny_model("llama3"), **settings)
 
 
@@ -101,6 +101,12 @@ def test_a_tight_limit_shortens_the_prompt_chunk_before_it_refuses(plan_on_card)
     assert plan_on_card(vram=re.search(r"--vram to (\d+)", str(refusal.value))[1]).chunk_tokens == 64
 
 
+def test_working_memory_stays_modest_where_there_is_room_for_more(plan_on_card, monkeypatch):
+    monkeypatch.setattr(Card, "scratch_bytes", lambda self, limits: limits.rows * MIB * 3 // 2)
+    plan = plan_on_card()
+    assert plan.chunk_tokens == 256 and plan.total + plan.parts["scratch"] < plan.budget
+
+
 def test_the_chunk_is_a_size_that_the_back_end_records(plan_on_card):
     assert plan_on_card(context=300).chunk_tokens == 512
 
@@ -134,7 +140,7 @@ def test_a_process_stays_within_the_smallest_limit_that_is_accepted(tmp_path, de
         "--json",
     ]
     command += ["--threads", "2", "-p", "600", "-n", "4", "-r", "1", f"--{limit}"]
-    environment = os.environ | {"PYTHONPATH": str(Path(sluice.__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
     refused = subprocess.run([*command, "1"], env=environment, capture_output=True, text=True)
     assert refused.returncode == 1, refused.stderr

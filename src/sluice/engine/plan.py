@@ -27,6 +27,9 @@ DRIFT_BYTES = 16 * MIB  # how much the process's own size may differ on the next
 # What the process grows by after planning, besides the parts: the tokenizer, staging buffers and Python.
 HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
 
+# Activations and scratch. A wide model gets shorter prompt chunks rather than more than this.
+MAX_WORKING_BYTES = {"cpu": 128 * MIB, "cuda": 544 * MIB}
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -100,9 +103,10 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
             "sampler": sampler_bytes(settings.max_batch, config.vocabulary),
             "runtime": runtime,
         }
-        if sum(parts.values()) <= memory.budget or limits.rows == fewest_rows:
+        modest = parts["activations"] + parts["scratch"] <= MAX_WORKING_BYTES[settings.device]
+        if (modest and sum(parts.values()) <= memory.budget) or limits.rows == fewest_rows:
             break
-        limits = replace(limits, rows=backend.bucket(max(fewest_rows, backend.bucket(limits.rows // 2))))
+        limits = replace(limits, rows=backend.bucket(max(fewest_rows, limits.rows // 2)))
 
     remedy = (
         f", lower --context from {context} ({_mib(parts['KV cache'])} MiB), or use a smaller quantization"
