@@ -10,10 +10,12 @@
 #define SLUICE_UNROLL
 #define SLUICE_KEEP_LOOP
 #if defined(_M_X64)
-#define SLUICE_PREFETCH(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1)
+#define SLUICE_PREFETCH_L1(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0)
+#define SLUICE_PREFETCH_L2(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1)
 #define SLUICE_PAUSE() _mm_pause()
 #else
-#define SLUICE_PREFETCH(address) __prefetch(address)
+#define SLUICE_PREFETCH_L1(address) __prefetch(address)
+#define SLUICE_PREFETCH_L2(address) __prefetch(address)
 #define SLUICE_PAUSE() __yield()
 #endif
 
@@ -26,7 +28,8 @@
 #define SLUICE_KEEP_LOOP _Pragma("GCC unroll 1")
 #define SLUICE_VECTOR_OF(bytes) __attribute__((vector_size(bytes)))
 #define SLUICE_CONVERT_VECTOR(x, Type) __builtin_convertvector(x, Type)
-#define SLUICE_PREFETCH(address) __builtin_prefetch(address, 0, 2)  // into the second-level cache
+#define SLUICE_PREFETCH_L1(address) __builtin_prefetch(address, 0, 3)
+#define SLUICE_PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
 #if defined(__x86_64__)
 #define SLUICE_PAUSE() __builtin_ia32_pause()
 #elif defined(__aarch64__)

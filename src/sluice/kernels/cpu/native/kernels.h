@@ -114,8 +114,8 @@ struct Penalties {
 struct Kernels {
   const FormatKernels* formats;
   int format_count;
-  int strip_rows;
-  int tile_queries;
+  int strip_rows;    // that `interleave` takes at once
+  int tile_queries;  // the most that `attend` takes
 
   // Norm one token's row and write its blocks, `stride` blocks apart.
   void (*to_bytes)(const float* x, int columns, Norm norm, ByteBlock* out, int stride);

@@ -19,7 +19,9 @@ std::vector<InstructionSet> supported_sets() {
   return sets;
 }
 
-size_t Scratch::thread_offset(int thread) const { return whole_lines(shared) + thread * whole_lines(per_thread); }
+size_t Scratch::thread_offset(int thread) const {
+  return whole_lines(shared) + thread * whole_lines(per_thread);
+}
 
 Machine::Machine(const Kernels& chosen, int threads, Scratch scratch)
     : kernels(chosen), pool(threads), scratch_(scratch), memory_(scratch.total(threads)) {}

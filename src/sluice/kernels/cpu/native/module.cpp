@@ -48,7 +48,8 @@ Matrix to_matrix(const Kernels& kernels, const MatrixArgument& matrix) {
 
 Scratch scratch_for(int threads, int rows, int width, int vocabulary) {
   Scratch most{};
-  for (Scratch need : {Product::scratch(rows, width), Attention::scratch(threads), Sample::scratch(vocabulary)}) {
+  for (Scratch need :
+       {Product::scratch(rows, width), Attention::scratch(threads), Sample::scratch(vocabulary)}) {
     most = {std::max(most.shared, need.shared), std::max(most.per_thread, need.per_thread)};
   }
   return most;
@@ -122,7 +123,8 @@ void bind_recording(nb::module_& module) {
              self.calls.push_back(Interleave{to_matrix(self.kernels, matrix), At{out}});
            })
       .def("embed",
-           [](Recording& self, const MatrixArgument& table, const StepArgument& step, Address last, Address out) {
+           [](Recording& self, const MatrixArgument& table, const StepArgument& step, Address last,
+              Address out) {
              self.calls.push_back(Embed{to_matrix(self.kernels, table), to_step(step), At{last}, At{out}});
            })
       .def("gather",
@@ -131,15 +133,17 @@ void bind_recording(nb::module_& module) {
            })
       .def("product",
            [](Recording& self, Address x, int tokens, const NormArgument& norm,
-              const std::vector<MatrixArgument>& matrices, Address bias, bool accumulate, bool gated, Address out) {
+              const std::vector<MatrixArgument>& matrices, Address bias, bool accumulate, bool gated,
+              Address out) {
              Product op{At{x}, tokens, to_norm(norm), {}, At{bias}, accumulate, gated, At{out}};
-             for (const MatrixArgument& matrix : matrices) op.matrices.push_back(to_matrix(self.kernels, matrix));
+             for (const MatrixArgument& matrix : matrices)
+               op.matrices.push_back(to_matrix(self.kernels, matrix));
              self.calls.push_back(std::move(op));
            })
       .def("attention",
-           [](Recording& self, Address qkv, int heads, int kv_heads, int head_size, float scale, Address rotary,
-              int pairs, const NormArgument& query_norm, const NormArgument& key_norm, int window, Address cache,
-              const StepArgument& step, Address out) {
+           [](Recording& self, Address qkv, int heads, int kv_heads, int head_size, float scale,
+              Address rotary, int pairs, const NormArgument& query_norm, const NormArgument& key_norm,
+              int window, Address cache, const StepArgument& step, Address out) {
              self.calls.push_back(Attention{At{qkv}, heads, kv_heads, head_size, scale, At{rotary}, pairs,
                                             to_norm(query_norm), to_norm(key_norm), window, At{cache},
                                             to_step(step), At{out}});
@@ -147,8 +151,8 @@ void bind_recording(nb::module_& module) {
       .def("sample",
            [](Recording& self, Address logits, int vocabulary, const StepArgument& step, Address settings,
               Address seeds, Address bias, Address counts, Address last, Address masks, Address out) {
-             self.calls.push_back(Sample{At{logits}, vocabulary, to_step(step), At{settings}, At{seeds}, At{bias},
-                                         At{counts}, At{last}, At{masks}, At{out}});
+             self.calls.push_back(Sample{At{logits}, vocabulary, to_step(step), At{settings}, At{seeds},
+                                         At{bias}, At{counts}, At{last}, At{masks}, At{out}});
            })
       .def("signal", [](Recording& self, Address flags) { self.calls.push_back(Signal{At{flags}}); })
       .def("wait", [](Recording& self, Address flags, double timeout_seconds) {

@@ -79,7 +79,8 @@ void Pool::dispatch(int count, const void* context, Function function) {
   const int used = std::min(threads(), count);
   for (int thread = used - 1; thread >= 0; --thread) {
     const int64_t total = count;
-    shares_[thread].assign(static_cast<int>(total * thread / used), static_cast<int>(total * (thread + 1) / used));
+    shares_[thread].assign(static_cast<int>(total * thread / used),
+                           static_cast<int>(total * (thread + 1) / used));
   }
   if (sleepers_ > 0) {
     std::lock_guard lock(mutex_);

@@ -49,10 +49,10 @@ bool can_run_avx512() { return false; }
 namespace {
 
 enum Register { kEbx = 1, kEcx = 2 };
-constexpr unsigned kFma = 1u << 12, kOsXsave = 1u << 27, kF16c = 1u << 29;            // leaf 1, ECX
-constexpr unsigned kAvx2 = 1u << 5, kAvx512FDqBwVl = 3u << 16 | 3u << 30;             // leaf 7, EBX
-constexpr unsigned kAvx512Vnni = 1u << 11;                                            // leaf 7, ECX
-constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;                                // XCR0
+constexpr unsigned kFma = 1u << 12, kOsXsave = 1u << 27, kF16c = 1u << 29;  // leaf 1, ECX
+constexpr unsigned kAvx2 = 1u << 5, kAvx512FDqBwVl = 3u << 16 | 3u << 30;   // leaf 7, EBX
+constexpr unsigned kAvx512Vnni = 1u << 11;                                  // leaf 7, ECX
+constexpr unsigned kYmmState = 0x06, kZmmState = 0xe6;                      // XCR0
 
 bool reports(int leaf, Register where, unsigned bits) {
   int registers[4];

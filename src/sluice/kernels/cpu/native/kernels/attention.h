@@ -87,7 +87,8 @@ SLUICE_INLINE void multiply_lanes(const float* a, int count, int i_stride, int d
 }
 
 // Turns a block's scores for kLanes queries into weights. Returns the factor for what came before.
-SLUICE_INLINE Floats weigh_lanes(float* scores, int keys, Ints hidden, float* maxima, float* sums, Lookahead& lookahead) {
+SLUICE_INLINE Floats weigh_lanes(float* scores, int keys, Ints hidden, float* maxima, float* sums,
+                                 Lookahead& lookahead) {
   Floats best = load(maxima);
   for (int key = 0; key < keys; ++key) {
     float* at = scores + key * kTileQueries;
@@ -122,12 +123,14 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
     multiply_lanes(scratch.block, keys, size, size, 1, scratch.transposed, nullptr, scratch.scores);
 
     uint32_t hidden[kTileQueries] = {};
-    for (int query = 0; query < tile.count; ++query) hidden[query] = hidden_keys(tile, tile.queries[query], first);
+    for (int query = 0; query < tile.count; ++query)
+      hidden[query] = hidden_keys(tile, tile.queries[query], first);
     Lookahead lookahead = next_block(tile, first, kQueryVectors * kKeyBlock);
     Floats keep[kQueryVectors];
     for (int v = 0; v < kQueryVectors; ++v) {
       const int at = v * kLanes;
-      keep[v] = weigh_lanes(scratch.scores + at, keys, load_ints(hidden + at), out.maximum + at, out.sum + at, lookahead);
+      keep[v] = weigh_lanes(scratch.scores + at, keys, load_ints(hidden + at), out.maximum + at, out.sum + at,
+                            lookahead);
     }
 
     read_block(tile, tile.values, first, scratch.block);
@@ -136,7 +139,8 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
   transpose(values, kTileQueries, size, kTileQueries, out.values, size);
 }
 
-SLUICE_INLINE void score_keys(const float* query, const float* keys, int size, Lookahead& lookahead, float* scores) {
+SLUICE_INLINE void score_keys(const float* query, const float* keys, int size, Lookahead& lookahead,
+                              float* scores) {
   for (int first = 0; first < kKeyBlock; first += kLanes) {
     Floats sums[kLanes];
     SLUICE_UNROLL
@@ -207,7 +211,8 @@ inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch,
     }
     read_block(tile, tile.values, first, scratch.block);
     for (int query = 0; query < tile.count; ++query) {
-      add_values(scratch.scores + query * kKeyBlock, scratch.block, size, keep[query], out.values + query * size);
+      add_values(scratch.scores + query * kKeyBlock, scratch.block, size, keep[query],
+                 out.values + query * size);
     }
   }
 }

@@ -13,7 +13,7 @@ namespace sluice::SLUICE_ISA {
 
 constexpr int kPanelStrips = 2;
 constexpr int kPanelHeight = kPanelStrips * kLanes;
-static_assert(kPanelRows % kPanelHeight == 0);
+static_assert(kPanelRows % kPanelHeight == 0 && kPanelStrips == 2, "a Lookahead follows two strips");
 
 // The bytes of a strip that lie before `column`.
 template <class Format>
@@ -91,7 +91,8 @@ struct Sums {
 
   SLUICE_INLINE Sums(const float* result, bool resume) {
     SLUICE_UNROLL
-    for (int i = 0; i < Tokens * Strips; ++i) at[i / Strips][i % Strips] = resume ? load(result + place(i)) : splat(0);
+    for (int i = 0; i < Tokens * Strips; ++i)
+      at[i / Strips][i % Strips] = resume ? load(result + place(i)) : splat(0);
   }
 
   SLUICE_INLINE void save(float* result) const {

@@ -45,16 +45,18 @@ struct FloatProduct : FloatPanels {
   static SLUICE_NOINLINE void unpack(const uint8_t* weights, int columns, Panel& panel, int strip) {
     for (int first = 0; first < columns; first += Format::kSize, weights += kStepBytes) {
       SLUICE_UNROLL
-      for (int i = 0; i < Format::kSize; ++i) panel[first + i][strip] = Format::decode(StripBlocks{weights}, i);
+      for (int i = 0; i < Format::kSize; ++i)
+        panel[first + i][strip] = Format::decode(StripBlocks{weights}, i);
     }
   }
 
   template <int Tokens>
-  static SLUICE_NOINLINE void stream(const uint8_t* weights, int columns, const FloatBlock* x, float* result) {
+  static SLUICE_NOINLINE void stream(const uint8_t* weights, int columns, const FloatBlock* x,
+                                     float* result) {
     constexpr int kChains = Tokens <= 2 ? 4 : 2;  // of additions a token, which overlap
     Sums<kChains, Tokens> chains(result, false);
     for (int first = 0; first < columns; first += Format::kSize, weights += kStepBytes) {
-      prefetch_bytes(weights + kStreamPrefetchDistance, kStepBytes);
+      prefetch_stream(weights, kStepBytes);
       const FloatBlock* blocks = x + first / kBlockColumns * Tokens;
       SLUICE_UNROLL
       for (int i = 0; i < Format::kSize; ++i) {

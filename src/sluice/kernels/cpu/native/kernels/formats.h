@@ -63,7 +63,9 @@ struct OffsetGroup : ScaledGroup<Size, Bits, 0> {
 
 // In each byte, the `bits` bits that start at bit `from`, moved to start at bit `to`.
 SLUICE_INLINE Ints field(Ints bytes, int from, int bits, int to = 0) {
-  const Ints moved = from == to ? bytes : from > to ? shift_right(bytes, from - to) : shift_left(bytes, to - from);
+  const Ints moved = from == to  ? bytes
+                     : from > to ? shift_right(bytes, from - to)
+                                 : shift_left(bytes, to - from);
   return bit_and(moved, splat_int(0x01010101u * (((1u << bits) - 1) << to)));
 }
 
@@ -75,7 +77,8 @@ SLUICE_INLINE Floats signed_byte(Ints words, int index) {
 template <class Blocks>
 SLUICE_INLINE void read_nibbles(Blocks blocks, int offset, Ints (&codes)[8]) {
   SLUICE_UNROLL
-  for (int word = 0; word < 8; ++word) codes[word] = field(blocks.word(offset + word % 4 * 4), word / 4 * 4, 4);
+  for (int word = 0; word < 8; ++word)
+    codes[word] = field(blocks.word(offset + word % 4 * 4), word / 4 * 4, 4);
 }
 
 // Bit i of `bits` becomes the fifth bit of code i.

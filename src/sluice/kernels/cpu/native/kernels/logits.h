@@ -6,7 +6,8 @@
 namespace sluice::SLUICE_ISA {
 
 // `counts` is twice the times a token was generated, plus 1 if it is in the prompt.
-inline void penalize(float* logits, int count, const float* bias, const int32_t* counts, Penalties penalties) {
+inline void penalize(float* logits, int count, const float* bias, const int32_t* counts,
+                     Penalties penalties) {
   for (int token = 0; token < count; ++token) {
     const float logit = logits[token] + bias[token];
     const float repeated = logit > 0 ? logit / penalties.repetition : logit * penalties.repetition;

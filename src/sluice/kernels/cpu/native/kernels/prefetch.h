@@ -5,10 +5,11 @@
 
 namespace sluice::SLUICE_ISA {
 
-constexpr size_t kStreamPrefetchDistance = 4096;
+constexpr size_t kStreamDistance = 8192;
 
-SLUICE_INLINE void prefetch_bytes(const uint8_t* from, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += kCacheLine) SLUICE_PREFETCH(from + at);
+// For a kernel that reads memory from front to back, and is about to use `bytes` at `position`.
+SLUICE_INLINE void prefetch_stream(const uint8_t* position, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kCacheLine) SLUICE_PREFETCH_L1(position + kStreamDistance + at);
 }
 
 // Prefetches two runs of `bytes` each, evenly over a number of steps.
@@ -22,8 +23,8 @@ class Lookahead {
 
   SLUICE_INLINE void step() {
     for (due_ = lesser(due_ + step_bytes_, bytes_); done_ < due_; done_ += kCacheLine) {
-      SLUICE_PREFETCH(first_ + done_);
-      SLUICE_PREFETCH(second_ + done_);
+      SLUICE_PREFETCH_L2(first_ + done_);
+      SLUICE_PREFETCH_L2(second_ + done_);
     }
   }
 

@@ -18,7 +18,8 @@ constexpr int words_per_partial() {
   return kDotIsNarrow ? lesser(Group::kWords, INT16_MAX / (2 * largest_code * kLargestByte)) : Group::kWords;
 }
 
-// Adds `groups[strip]` times each token's block to the sums. A group of 16 is half number `half` of the block.
+// Adds `groups[strip]` times each token's block to the sums. A group of 16 is half number `half` of the
+// block.
 template <class Group, int Strips, int Tokens>
 SLUICE_INLINE void add_group(const Group* groups, const ByteBlock* x, int half, Sums<Strips, Tokens>& sums) {
   constexpr int kRun = words_per_partial<Group>();
@@ -32,7 +33,8 @@ SLUICE_INLINE void add_group(const Group* groups, const ByteBlock* x, int half, 
       SLUICE_UNROLL
       for (int strip = 0; strip < Strips; ++strip) {
         Ints &run = partial[token][strip], &dot = dots[token][strip];
-        run = dot_add<Group::kSigned>(word % kRun ? run : splat_int(0), groups[strip].codes[word], splat_int(four));
+        run = dot_add<Group::kSigned>(word % kRun ? run : splat_int(0), groups[strip].codes[word],
+                                      splat_int(four));
         if ((word + 1) % kRun == 0 || word + 1 == Group::kWords) {
           dot = word < kRun ? widen_dot(run) : add(dot, widen_dot(run));
         }
@@ -46,7 +48,8 @@ SLUICE_INLINE void add_group(const Group* groups, const ByteBlock* x, int half, 
     SLUICE_UNROLL
     for (int strip = 0; strip < Strips; ++strip) {
       Floats dot = to_floats(dots[token][strip]);
-      dot = Group::kZero ? multiply_add(dot, scale, multiply(total, splat(-Group::kZero))) : multiply(dot, scale);
+      dot = Group::kZero ? multiply_add(dot, scale, multiply(total, splat(-Group::kZero)))
+                         : multiply(dot, scale);
       Floats& sum = sums.at[token][strip];
       sum = multiply_add(dot, groups[strip].scale, sum);
       if constexpr (Group::kHasOffset) sum = multiply_add(total, groups[strip].offset, sum);
@@ -118,8 +121,9 @@ struct QuantizedProduct : GroupPanels<typename WeightFormat::Group> {
     Sums<1, Tokens> sums(result, false);
     for (int column = 0; column < columns; column += Format::kSize, weights += kStepBytes) {
       Format::decode(StripBlocks{weights}, [&](unsigned index, const Group& group) SLUICE_INLINE_LAMBDA {
-        prefetch_bytes(weights + kStepBytes + kStreamPrefetchDistance + index * kGroupBytes, kGroupBytes);
-        add_group(&group, x + index / Panels::kGroupsPerBlock * Tokens, index % Panels::kGroupsPerBlock, sums);
+        prefetch_stream(weights + index * kGroupBytes, kGroupBytes);
+        add_group(&group, x + index / Panels::kGroupsPerBlock * Tokens, index % Panels::kGroupsPerBlock,
+                  sums);
       });
       x += Format::kSize / kBlockColumns * Tokens;
     }

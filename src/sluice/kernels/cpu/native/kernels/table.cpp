@@ -8,9 +8,11 @@ namespace sluice::SLUICE_ISA {
 
 template <class Product>
 constexpr FormatKernels format(const char* name) {
-  return {name, Product::kQuantized, interleave_strip<typename Product::Format>, multiply_band<Product>, decode_row<Product>};
+  return {name, Product::kQuantized, interleave_strip<typename Product::Format>, multiply_band<Product>,
+          decode_row<Product>};
 }
 
+// clang-format off
 constexpr FormatKernels kFormats[] = {
     format<FloatProduct<F32>>("F32"),
     format<FloatProduct<F16>>("F16"),
@@ -23,14 +25,28 @@ constexpr FormatKernels kFormats[] = {
     format<QuantizedProduct<Q5_K>>("Q5_K"),
     format<QuantizedProduct<Q6_K>>("Q6_K"),
 };
+// clang-format on
 
-const Kernels kKernels = {
-    kFormats,    sizeof kFormats / sizeof kFormats[0],
-    kLanes, kTileQueries,
+constexpr Kernels all_kernels() {
+  Kernels kernels{};
+  kernels.formats = kFormats;
+  kernels.format_count = sizeof kFormats / sizeof kFormats[0];
+  kernels.strip_rows = kLanes;
+  kernels.tile_queries = kTileQueries;
+  kernels.to_bytes = to_byte_blocks;
+  kernels.to_floats = to_float_blocks;
+  kernels.store = store_result;
+  kernels.store_gated = store_gated;
+  kernels.rotate_head = rotate_head;
+  kernels.cache_head = cache_head;
+  kernels.attend = attend;
+  kernels.penalize = penalize;
+  kernels.chunk_maxima = chunk_maxima;
+  kernels.exponentials = exponentials;
+  return kernels;
+}
 
-    to_byte_blocks, to_float_blocks, store_result, store_gated,
-    rotate_head,    cache_head,      attend,
-    penalize,       chunk_maxima,    exponentials,
-};
+// Initialised when compiled, so that loading the module runs none of this set's instructions.
+extern constexpr Kernels kKernels = all_kernels();
 
 }  // namespace sluice::SLUICE_ISA

@@ -35,7 +35,8 @@ void rotate_and_cache(const Attention& op, const Kernels& kernels, int row) {
     const Norm norm = head < op.heads ? op.query_norm : op.key_norm;
     kernels.rotate_head(head_of(op, row, head), op.head_size, norm, angles, op.pairs);
   }
-  uint16_t* cell = op.cache + entry.cell / kPageTokens * page_cells(op) + entry.cell % kPageTokens * op.head_size;
+  uint16_t* cell =
+      op.cache + entry.cell / kPageTokens * page_cells(op) + entry.cell % kPageTokens * op.head_size;
   for (int head = 0; head < 2 * op.kv_heads; ++head) {
     kernels.cache_head(head_of(op, row, op.heads + head), op.head_size, cell + head * head_cells(op));
   }
@@ -44,7 +45,8 @@ void rotate_and_cache(const Attention& op, const Kernels& kernels, int row) {
 // Numbers the step's tiles: by span, then key head, then position.
 class Tiles {
  public:
-  Tiles(const Attention& op, int tile_queries) : op_(op), group_(op.heads / op.kv_heads), size_(tile_queries) {
+  Tiles(const Attention& op, int tile_queries)
+      : op_(op), group_(op.heads / op.kv_heads), size_(tile_queries) {
     for (int index = 0; index < op.step.span_count; ++index) {
       const StepSpan& span = op.step.spans[index];
       count += op.kv_heads * per_head(span);
@@ -101,7 +103,9 @@ void merge(const AttentionTile& tile, const PartialAttention* partials, int part
   for (int query = 0; query < tile.count; ++query) {
     float best = partials[0].maximum[query], sum = 0;
     for (int part = 1; part < parts; ++part) best = std::max(best, partials[part].maximum[query]);
-    const auto weight = [&](int part) { return parts == 1 ? 1 : std::exp(partials[part].maximum[query] - best); };
+    const auto weight = [&](int part) {
+      return parts == 1 ? 1 : std::exp(partials[part].maximum[query] - best);
+    };
     for (int part = 0; part < parts; ++part) sum += weight(part) * partials[part].sum[query];
     float* out = outputs[query];
     for (int part = 0; part < parts; ++part) {

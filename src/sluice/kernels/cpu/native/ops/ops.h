@@ -1,5 +1,5 @@
-// The calls that a recording holds. kernels/backend.py says what each computes, kernels/step.py and
-// kernels/operands.py define the tables, and the Python side has checked every shape.
+// The calls that a recording holds. In sluice.kernels, backend.py says what each computes, step.py and
+// operands.py define the tables, and the Python side has checked every shape.
 #pragma once
 
 #include <vector>

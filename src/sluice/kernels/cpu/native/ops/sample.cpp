@@ -80,7 +80,8 @@ class Distribution {
   bool usable() const { return usable_; }
 
   int best_token() const {
-    return static_cast<int>(std::find(logits_ + best_chunk_ * kChunkLogits, logits_ + vocabulary_, best_) - logits_);
+    return static_cast<int>(std::find(logits_ + best_chunk_ * kChunkLogits, logits_ + vocabulary_, best_) -
+                            logits_);
   }
 
   // The k-th highest score. The k-th highest of the chunks' maxima cannot be above it.
@@ -121,7 +122,9 @@ class Distribution {
 
   // The token, among those from `floor` up, with the highest score plus noise.
   int draw(uint64_t key, float floor) const {
-    const auto noise_bits = [&](int token) { return static_cast<uint32_t>(splitmix(key, token) >> (64 - kNoiseBits)); };
+    const auto noise_bits = [&](int token) {
+      return static_cast<uint32_t>(splitmix(key, token) >> (64 - kNoiseBits));
+    };
     int winner = best_token();
     float highest = gumbel(noise_bits(winner));
     visit_from(std::max(floor, -kNoiseRange), [&](int token, float value, bool reaches) {
@@ -202,7 +205,8 @@ void Sample::operator()(Machine& machine) const {
     const SamplerSettings& own = settings[slot];
     float* scores = logits + output * stride;
     if (own.adjusted != 0) {
-      machine.kernels.penalize(scores, vocabulary, bias + slot * stride, counts + slot * stride, own.penalties);
+      machine.kernels.penalize(scores, vocabulary, bias + slot * stride, counts + slot * stride,
+                               own.penalties);
     }
     if (masks) apply_mask(scores, vocabulary, masks + output * ceil_divide<size_t>(stride, kMaskBits));
 

@@ -78,8 +78,10 @@ SLUICE_INLINE void load_across(const uint8_t* from, size_t stride, Ints* words) 
     const uint8_t* row = from + i * stride;
     rows[i] = _mm256_inserti128_si256(_mm256_castsi128_si256(load_128(row)), load_128(row + 4 * stride), 1);
   }
-  const Ints low01 = _mm256_unpacklo_epi32(rows[0], rows[1]), high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
-  const Ints low23 = _mm256_unpacklo_epi32(rows[2], rows[3]), high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
+  const Ints low01 = _mm256_unpacklo_epi32(rows[0], rows[1]),
+             high01 = _mm256_unpackhi_epi32(rows[0], rows[1]);
+  const Ints low23 = _mm256_unpacklo_epi32(rows[2], rows[3]),
+             high23 = _mm256_unpackhi_epi32(rows[2], rows[3]);
   words[0] = _mm256_unpacklo_epi64(low01, low23);
   words[1] = _mm256_unpackhi_epi64(low01, low23);
   words[2] = _mm256_unpacklo_epi64(high01, high23);

@@ -67,8 +67,10 @@ SLUICE_INLINE void load_across(const uint8_t* from, size_t stride, Ints* words) 
     rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0x0f00, load_128(row + 8 * stride));
     rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0xf000, load_128(row + 12 * stride));
   }
-  const Ints low01 = _mm512_unpacklo_epi32(rows[0], rows[1]), high01 = _mm512_unpackhi_epi32(rows[0], rows[1]);
-  const Ints low23 = _mm512_unpacklo_epi32(rows[2], rows[3]), high23 = _mm512_unpackhi_epi32(rows[2], rows[3]);
+  const Ints low01 = _mm512_unpacklo_epi32(rows[0], rows[1]),
+             high01 = _mm512_unpackhi_epi32(rows[0], rows[1]);
+  const Ints low23 = _mm512_unpacklo_epi32(rows[2], rows[3]),
+             high23 = _mm512_unpackhi_epi32(rows[2], rows[3]);
   words[0] = _mm512_unpacklo_epi64(low01, low23);
   words[1] = _mm512_unpackhi_epi64(low01, low23);
   words[2] = _mm512_unpacklo_epi64(high01, high23);

@@ -1,5 +1,5 @@
 // Short vectors with lane-wise operators, for the portable kernels: the compiler's own where it has them,
-// which become SSE2 or NEON, and otherwise arrays.
+// which become SSE2 or NEON, and otherwise arrays. Defining SLUICE_ARRAY_LANES tries the arrays anywhere.
 #pragma once
 
 #include "compiler.h"
@@ -41,14 +41,14 @@ struct Lanes {
   }
 };
 
-#define SLUICE_LANE_OPERATOR(op)                                       \
-  template <class T, int Count>                                        \
-  Lanes<T, Count> operator op(Lanes<T, Count> a, Lanes<T, Count> b) {  \
-    return a.each([&](int i) { return a[i] op b[i]; });                \
-  }                                                                    \
-  template <class T, int Count, class Scalar>                          \
-  Lanes<T, Count> operator op(Lanes<T, Count> a, Scalar b) {           \
-    return a.each([&](int i) { return a[i] op b; });                   \
+#define SLUICE_LANE_OPERATOR(op)                                      \
+  template <class T, int Count>                                       \
+  Lanes<T, Count> operator op(Lanes<T, Count> a, Lanes<T, Count> b) { \
+    return a.each([&](int i) { return a[i] op b[i]; });               \
+  }                                                                   \
+  template <class T, int Count, class Scalar>                         \
+  Lanes<T, Count> operator op(Lanes<T, Count> a, Scalar b) {          \
+    return a.each([&](int i) { return a[i] op b; });                  \
   }
 SLUICE_LANE_OPERATOR(+)
 SLUICE_LANE_OPERATOR(-)

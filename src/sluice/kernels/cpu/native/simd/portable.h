@@ -66,7 +66,9 @@ SLUICE_INLINE Ints bit_and(Ints a, Ints b) { return a & b; }
 SLUICE_INLINE Ints bit_or(Ints a, Ints b) { return a | b; }
 SLUICE_INLINE Ints shift_left(Ints x, int bits) { return x << bits; }
 SLUICE_INLINE Ints shift_right(Ints x, int bits) { return x >> bits; }
-SLUICE_INLINE Ints shift_right_signed(Ints x, int bits) { return bits_as<Ints>(bits_as<SignedInts>(x) >> bits); }
+SLUICE_INLINE Ints shift_right_signed(Ints x, int bits) {
+  return bits_as<Ints>(bits_as<SignedInts>(x) >> bits);
+}
 SLUICE_INLINE int32_t max_lane(Ints x) { return largest_lane(bits_as<SignedInts>(x)); }
 
 // Conversions. `as_` keeps the bits and `to_` the value. A half is a float16.
@@ -83,13 +85,16 @@ constexpr float kHalfStep = 0x1p-24f;                // between subnormal halves
 SLUICE_INLINE Floats load_halves(const void* from) {
   const Ints halves = convert<Ints>(read<Lanes<uint16_t, kLanes>>(from)), size = halves & (kHalfSign - 1);
   const Ints normal = (size << kDroppedBits) + kExponentGap;
-  const Floats large = as_floats(normal + (shift_right_signed(splat_int(kHalfInfinity - 1) - size, 31) & kExponentGap));
+  const Floats large =
+      as_floats(normal + (shift_right_signed(splat_int(kHalfInfinity - 1) - size, 31) & kExponentGap));
   const Floats value = where_negative(size - kHalfLeastNormal, to_floats(size) * kHalfStep, large);
   return as_floats(as_ints(value) | (halves & kHalfSign) << 16);
 }
 
 // To nearest, ties to even, for |x| up to 2^22. A NaN gives some integer.
-SLUICE_INLINE int32_t round_to_int(float x) { return (bits_as<int32_t>(x + 0x1.8p23f) & 0x7fffff) - 0x400000; }
+SLUICE_INLINE int32_t round_to_int(float x) {
+  return (bits_as<int32_t>(x + 0x1.8p23f) & 0x7fffff) - 0x400000;
+}
 
 inline uint32_t half_of_magnitude(float size) {
   if (size != size) return kHalfNan;
@@ -141,7 +146,8 @@ constexpr bool kDotIsNarrow = true;
 template <bool Signed>
 SLUICE_INLINE Ints dot_add(Ints partial, Ints codes, Ints x) {
   const Shorts even_codes = Signed ? even_bytes(codes) : bits_as<Shorts>(codes) & 0xff;
-  return bits_as<Ints>(bits_as<Shorts>(partial) + even_codes * even_bytes(x) + odd_bytes(codes) * odd_bytes(x));
+  return bits_as<Ints>(bits_as<Shorts>(partial) + even_codes * even_bytes(x) +
+                       odd_bytes(codes) * odd_bytes(x));
 }
 SLUICE_INLINE Ints widen_dot(Ints partial) {
   return shift_right_signed(partial << 16, 16) + shift_right_signed(partial, 16);
