@@ -34,7 +34,7 @@ def always(model, token):
     """Flags for an endless answer of one token."""
     vocabulary = json.loads((model / "tokenizer.json").read_text(encoding="utf-8"))["model"]["vocab"]
     limits = ["-c", str(LONG_CONTEXT), "--max-tokens", str(LONG_CONTEXT)]
-    return ["-m", str(model), "--logit-bias", f"{vocabulary[token]}=100", *limits]
+    return ["-m", str(model), "--device", "cpu", "--logit-bias", f"{vocabulary[token]}=100", *limits]
 
 
 @pytest.mark.parametrize("words", ["", "--help", "help generate", "--version", "--hardware"])
