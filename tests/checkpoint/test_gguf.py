@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tiny_models
 import torch
+from refusals import refusal
 
 from sluice.checkpoint import gguf_header, open_checkpoint
 from sluice.checkpoint.files import ModelFile
@@ -29,12 +30,6 @@ def write(tiny_pair, tmp_path):
 def opened(model):
     with closing(open_checkpoint(model)) as checkpoint:
         return checkpoint, {name: weight.decode() for name, weight in checkpoint.weights.items()}
-
-
-def refusal(model):
-    with pytest.raises(ModelError, match=r"\A.*; .*\Z") as caught:
-        open_checkpoint(model)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("variant", tiny_models.VARIANTS)

@@ -11,9 +11,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import tiny_models
 from huggingface_hub import constants
+from refusals import refusal
 
 from sluice.checkpoint import open_checkpoint
-from sluice.errors import ModelError
 from sluice.text import load_text
 
 REPO = "owner/tiny"
@@ -106,12 +106,6 @@ def format_of(name):
     with closing(open_checkpoint(name)) as checkpoint:
         assert load_text(checkpoint)[1].available
         return checkpoint.weights["output.weight"].format.name
-
-
-def refusal(name):
-    with pytest.raises(ModelError, match=r"\A.*; .*\Z") as caught:
-        open_checkpoint(name)
-    return str(caught.value)
 
 
 def test_only_the_needed_files_are_fetched_and_only_once(safetensors_hub, capsys):

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 import tiny_models
 import torch
+from refusals import refusal
 from safetensors.torch import load_file, save_file
 
 from sluice.checkpoint import files, open_checkpoint
@@ -35,12 +36,6 @@ def weights_of(model, **options):
 
 def assert_same(weights, expected):
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
-
-
-def refusal(model):
-    with pytest.raises(ModelError, match=r"\A.*; .*\Z") as caught:
-        open_checkpoint(model)
-    return str(caught.value)
 
 
 def edit_json(path, **changes):

@@ -13,21 +13,28 @@ from pathlib import Path
 import backends
 import pytest
 import torch
+from kernel_operands import HALF_FIELDS, PLAIN, step_tables
 
 from sluice.errors import DeviceError
 from sluice.kernels.cpu import backend as cpu
 from sluice.kernels.cpu.backend import CpuBackend, supported_isas
 from sluice.kernels.operands import AttentionSpec, Flag, Limits, SamplerState, Setting
-from sluice.kernels.step import PAGE_TOKENS, Span, Step, StepLayout
+from sluice.kernels.step import PAGE_TOKENS, Span
 from sluice.quant.formats import FORMATS, Q8_0
 from sluice.quant.weight import Weight
 
 LIMITS = Limits(
-    rows=600, outputs=8, context=2048, width=2048, matrix_elements=0, heads=8, head_size=64, vocabulary=50_000
+    rows=600,
+    outputs=8,
+    context=2048,
+    width=2048,
+    matrix_elements=0,
+    heads=8,
+    head_size=64,
+    vocabulary=50_000,
+    hidden_size=2048,
 )
 QUANTIZED = [name for name, format in FORMATS.items() if format.block_size > 1]
-PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-HALF_FIELDS = {"Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads Linux's /proc")
 
 
@@ -71,10 +78,7 @@ def multiply(ops, x, matrix):
 
 
 def step_of(*spans):
-    step, layout = Step(spans), StepLayout(LIMITS.rows, LIMITS.outputs, LIMITS.context // PAGE_TOKENS)
-    flat = layout.allocate(torch.device("cpu"))
-    layout.write(step, flat.numpy(), step.rows)
-    return layout.views(flat, step.rows, step.outputs)
+    return step_tables(backends.create("reference"), LIMITS, *spans)
 
 
 def embed(ops, table, tokens):

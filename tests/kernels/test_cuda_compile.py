@@ -39,7 +39,9 @@ class Collector:
 def typical_launches(capability):
     driver = Collector(capability)
     ops = CudaBackend(driver)
-    ops.reserve(Limits(128, 32, 8192, COLUMNS, 1 << 20, heads=8, head_size=256, vocabulary=1000))
+    ops.reserve(
+        Limits(128, 32, 8192, COLUMNS, 1 << 20, heads=8, head_size=256, vocabulary=1000, hidden_size=COLUMNS)
+    )
     layout, tensor = StepLayout(128, 32, 128), torch.empty(128, COLUMNS, device="meta")
     small, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in (1, 128))
     matrices = {name: Matrix(format, 64, COLUMNS, tensor) for name, format in FORMATS.items()}

@@ -6,20 +6,21 @@ from contextlib import closing
 import backends
 import pytest
 import torch
+from kernel_operands import step_tables
 from model_shapes import SHAPES
 from random_model import write_model
 
 import sluice
 from sluice.kernels.operands import AttentionSpec, Limits, Norm
 from sluice.kernels.reference import ops as reference
-from sluice.kernels.step import PAGE_TOKENS, Span, Step, StepLayout
+from sluice.kernels.step import PAGE_TOKENS, Span, Step
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
 
 pytestmark = backends.needs_gpu
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, CONTEXT = 4096, 32, 8, 128, 17408
-LIMITS = Limits(512, 64, CONTEXT, 28672, 1 << 25, HEADS, HEAD_SIZE, 1000, weight_bytes=512 << 20)
+LIMITS = Limits(512, 64, CONTEXT, 28672, 1 << 25, HEADS, HEAD_SIZE, 1000, HIDDEN, weight_bytes=512 << 20)
 
 
 @pytest.fixture(params=backends.GPU)
@@ -64,20 +65,19 @@ def test_attention(ops, shapes):
         Span([0] * count, past, [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))], slot)
         for slot, (past, count) in enumerate(shapes)
     ]
-    step, layout = Step(tuple(spans)), StepLayout(LIMITS.rows, LIMITS.outputs, CONTEXT // PAGE_TOKENS)
-    flat, rows, outputs = layout.allocate(torch.device("cpu")), ops.bucket(step.rows), ops.bucket(len(spans))
-    layout.write(step, flat.numpy(), rows)
+    tables, used = step_tables(ops, LIMITS, *spans), Step(tuple(spans)).rows
+    rows, on_host = len(tables.rows), step_tables(backends.create("reference"), LIMITS, *spans)
     angles = torch.rand(CONTEXT, HEAD_SIZE // 2) * 7
     spec = AttentionSpec(HEADS, KV_HEADS, HEAD_SIZE, 0.3, torch.stack([angles.cos(), angles.sin()], 1))
     qkv = torch.randn(rows, (HEADS + 2 * KV_HEADS) * HEAD_SIZE).half()
     want = torch.zeros(rows, HIDDEN)
-    reference.attention(qkv.float(), spec, cache.cpu(), layout.views(flat, rows, outputs), want)
+    reference.attention(qkv.float(), spec, cache.cpu(), on_host, want)
 
     spec = dataclasses.replace(spec, rotary=spec.rotary.to(ops.device))
-    qkv, tables = qkv.to(ops.device), layout.views(flat.to(ops.device), rows, outputs)
+    qkv = qkv.to(ops.device)
     out = torch.full((rows, HIDDEN), torch.nan, dtype=torch.float16, device=ops.device)
     ops.record(lambda: ops.attention(qkv, spec, cache, tables, out))()
-    assert worst_row_error(out[: step.rows].cpu(), want[: step.rows]) < 0.005
+    assert worst_row_error(out[:used].cpu(), want[:used]) < 0.005
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,11 @@ from contextlib import closing
 import backends
 import pytest
 import torch
+from kernel_operands import HALF_FIELDS, PLAIN, step_tables
 
 from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.operands import AttentionSpec, Flag, Limits, Norm, SamplerState, Setting
-from sluice.kernels.step import PAGE_TOKENS, Span, Step, StepLayout, sampled_token
+from sluice.kernels.step import PAGE_TOKENS, Span, Step, sampled_token
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
 
@@ -24,10 +25,9 @@ LIMITS = Limits(
     heads=16,
     head_size=256,
     vocabulary=150_000,
+    hidden_size=4096,
     weight_bytes=32 << 20,
 )
-PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-HALF_FIELDS = {"Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
 
 
 @pytest.fixture(params=backends.ALL)
@@ -78,10 +78,7 @@ def random_norm(ops, size):
 
 
 def upload(ops, *spans):
-    step, layout = Step(spans), StepLayout(LIMITS.rows, LIMITS.outputs, LIMITS.context // PAGE_TOKENS)
-    flat, rows = layout.allocate(torch.device("cpu")), ops.bucket(step.rows)
-    layout.write(step, flat.numpy(), rows)
-    return layout.views(flat.to(ops.device), rows, ops.bucket(step.outputs))
+    return step_tables(ops, LIMITS, *spans)
 
 
 def assert_rows_close(got, want, tolerance):

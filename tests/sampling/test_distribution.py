@@ -30,6 +30,7 @@ LIMITS = Limits(
     heads=1,
     head_size=64,
     vocabulary=VOCABULARY,
+    hidden_size=256,
 )
 
 

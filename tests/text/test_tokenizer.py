@@ -11,9 +11,10 @@ import pytest
 import tiny_models
 import tokenizers
 import transformers
+from refusals import refusal
 
 from sluice.checkpoint import open_checkpoint
-from sluice.errors import InputError, ModelError
+from sluice.errors import InputError
 from sluice.text import load_text
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,12 +47,6 @@ TEXTS = [*SAMPLES, *shuffled_fragments()]
 def tokenizer_of(model):
     with closing(open_checkpoint(model)) as checkpoint:
         return load_text(checkpoint)[0]
-
-
-def refusal(model):
-    with pytest.raises(ModelError, match=r"\A.*; .*\Z") as caught:
-        tokenizer_of(model)
-    return str(caught.value)
 
 
 def bare_model(folder, size):
@@ -285,7 +280,7 @@ def test_a_damaged_file_is_named(tmp_path, name, content, problem):
     bare_model(tmp_path, tiny_models.VOCABULARY)
     if content is not None:
         (tmp_path / name).write_bytes(content)
-    message = refusal(tmp_path)
+    message = refusal(tmp_path, tokenizer_of)
     assert str(tmp_path / name) in message and problem in message
 
 
@@ -301,5 +296,5 @@ def test_a_damaged_file_is_named(tmp_path, name, content, problem):
 )
 def test_an_unusable_gguf_vocabulary_is_named(tiny_pair, tmp_path, stated, problem):
     path = gguf_with(tiny_pair("llama")[1], tmp_path / "model.gguf", **stated)
-    message = refusal(path)
+    message = refusal(path, tokenizer_of)
     assert str(path) in message and problem in message

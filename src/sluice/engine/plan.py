@@ -90,15 +90,15 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         heads=config.heads,
         head_size=config.head_size,
         vocabulary=config.vocabulary,
-        weight_bytes=survey.matrix_bytes,
         hidden_size=config.hidden_size,
+        weight_bytes=survey.matrix_bytes,
     )
     token_bytes = config.layers * 2 * config.kv_heads * config.head_size * KV_ELEMENT_BYTES
     while True:
         parts = {
             "weights": survey.matrix_bytes + survey.float_bytes,
             "KV cache": cache_tokens * token_bytes,
-            "activations": runner_bytes(backend, limits, config.hidden_size, survey.activation_widths),
+            "activations": runner_bytes(backend, limits, survey.activation_widths),
             "scratch": backend.scratch_bytes(limits),
             "sampler": sampler_bytes(settings.max_batch, config.vocabulary),
             "runtime": runtime,

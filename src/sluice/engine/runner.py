@@ -29,9 +29,9 @@ def _layout(limits: Limits) -> StepLayout:
     return StepLayout(limits.rows, limits.outputs, pages_for(limits.context))
 
 
-def runner_bytes(backend: Backend, limits: Limits, hidden_size: int, widths: Mapping[str, int]) -> int:
+def runner_bytes(backend: Backend, limits: Limits, widths: Mapping[str, int]) -> int:
     """The device memory that a Runner allocates."""
-    words = (limits.rows + limits.outputs) * hidden_size + limits.outputs * (limits.vocabulary + 1)
+    words = (limits.rows + limits.outputs) * limits.hidden_size + limits.outputs * (limits.vocabulary + 1)
     words += _layout(limits).size(limits.rows)
     return 4 * words + limits.rows * sum(widths.values()) * backend.activation_dtype.itemsize
 
@@ -59,11 +59,11 @@ class Runner:
         empty = partial(torch.empty, dtype=torch.float32, device=backend.device)
         self._layout = _layout(limits)
         self._step = self._layout.allocate(backend.device)
-        self._hidden = empty(limits.rows, model.embedding.columns)
+        self._hidden = empty(limits.rows, limits.hidden_size)
         self._buffers = {
             name: empty(limits.rows * width, dtype=backend.activation_dtype) for name, width in widths.items()
         }
-        self._picked = empty(limits.outputs, model.embedding.columns)
+        self._picked = empty(limits.outputs, limits.hidden_size)
         self._logits = empty(limits.outputs, limits.vocabulary)
         self._tokens = empty(limits.outputs, dtype=torch.int32)
         self._masks = backend.allocate_shared(limits.outputs, mask_words(limits.vocabulary))

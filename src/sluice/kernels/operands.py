@@ -96,5 +96,5 @@ class Limits:
     heads: int
     head_size: int
     vocabulary: int
+    hidden_size: int  # of the residual stream, the only input that a product norms
     weight_bytes: int = 0  # `matrix_bytes` summed over the matrices that will be loaded
-    hidden_size: int = 0  # columns of any input that is normed; 0: up to `width`

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.errors import ModelError
 from sluice.kernels.backend import COLUMN_MULTIPLE, Backend
 from sluice.kernels.operands import Matrix, Norm
@@ -89,12 +90,12 @@ class Parameters:
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Weight:
         if name not in self:
-            raise self.refuse(f"tensor {name} is missing; download or convert the model again")
+            raise self.refuse(f"tensor {name} is missing; {REDOWNLOAD}")
         weight = self._checkpoint.weights[name]
         if weight.shape != shape:
             raise self.refuse(
                 f"tensor {name} has shape {list(weight.shape)} where the config implies {list(shape)}; "
-                "download or convert the model again"
+                f"{REDOWNLOAD}"
             )
         self._unused.discard(name)
         return weight

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from sluice.checkpoint.config import ModelConfig
+from sluice.checkpoint.record import EMBEDDING, OUTPUT
 from sluice.kernels.backend import Backend
 from sluice.layers.batch import Batch
 from sluice.layers.parameters import Parameters
@@ -16,10 +17,10 @@ class Decoder:
     def __init__(self, parameters: Parameters, config: ModelConfig, layers: Sequence[Layer]) -> None:
         shape = config.vocabulary, config.hidden_size
         self.layers = layers
-        self.embedding = parameters.matrix("token_embd.weight", *shape)
+        self.embedding = parameters.matrix(EMBEDDING, *shape)
         self.norm = parameters.norm("output_norm.weight", config.hidden_size)
-        tied = "output.weight" not in parameters
-        self.head = self.embedding if tied else parameters.matrix("output.weight", *shape)
+        tied = OUTPUT not in parameters
+        self.head = self.embedding if tied else parameters.matrix(OUTPUT, *shape)
 
     def project(self, ops: Backend, hidden: Tensor, logits: Tensor) -> None:
         ops.linear(hidden, (self.head,), logits, norm=self.norm)

@@ -47,8 +47,6 @@ OPTION_NAMES = tuple(entry.name for entry in fields(Sampling))
 def resolve_sampling(given: Mapping[str, Any], stated: Mapping[str, float], vocabulary: int) -> Sampling:
     """Check the options `given`. One that is absent or None is what the model `stated`, else the default."""
     values = {**DEFAULTS, "seed": secrets.randbits(63), **stated}
-    if "top_k" in stated:
-        values["top_k"] = max(0, int(stated["top_k"]))
     values |= {name: value for name, value in given.items() if value is not None}
 
     def real(name: str, low: float, high: float = math.inf) -> float:

@@ -1,6 +1,5 @@
 """Prefill and decode speed, measured as llama-bench does but through the scheduler and the sampler."""
 
-import math
 import random
 import statistics
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from sluice.engine.generation import Generation
 from sluice.errors import CapacityError, InputError
 from sluice.kernels.step import PAGE_TOKENS
 from sluice.progress import progress
+from sluice.state.kv import pages_for
 
 REPEATS = 3
 
@@ -47,7 +47,7 @@ class Workload:
     @property
     def cache_tokens(self) -> int:
         """Whole pages for every stream, and one to spare."""
-        return self.batch * (math.ceil(self.context / PAGE_TOKENS) + 1) * PAGE_TOKENS
+        return self.batch * (pages_for(self.context) + 1) * PAGE_TOKENS
 
 
 @dataclass(frozen=True)

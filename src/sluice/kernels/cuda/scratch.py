@@ -15,7 +15,7 @@ PANEL_ELEMENTS_PER_ROW = 1 << 16  # so a plan that shortens the prompt chunk als
 class Scratch:
     @staticmethod
     def total_bytes(limits: Limits) -> int:
-        halves = _panel_elements(limits) + limits.rows * (limits.width + _normalized_width(limits))
+        halves = _panel_elements(limits) + limits.rows * (limits.width + limits.hidden_size)
         return halves * HALF_BYTES + limits.outputs * ceil_div(limits.vocabulary, SEGMENT) * FLOAT_BYTES
 
     def __init__(self, limits: Limits, device: torch.device) -> None:
@@ -23,7 +23,7 @@ class Scratch:
             return torch.empty(count, dtype=torch.float16, device=device)
 
         self.weights = halves(_panel_elements(limits))
-        self._normalized = halves(limits.rows * _normalized_width(limits))
+        self._normalized = halves(limits.rows * limits.hidden_size)
         self._gates_and_ups = halves(limits.rows * limits.width)
         self._peaks = torch.empty(limits.outputs * ceil_div(limits.vocabulary, SEGMENT), device=device)
 
@@ -39,10 +39,6 @@ class Scratch:
 
     def peaks(self, outputs: int, vocabulary: int) -> Tensor:
         return _shaped(self._peaks, outputs, ceil_div(vocabulary, SEGMENT))
-
-
-def _normalized_width(limits: Limits) -> int:
-    return limits.hidden_size or limits.width
 
 
 def _panel_elements(limits: Limits) -> int:

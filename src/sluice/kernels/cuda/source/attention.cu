@@ -52,6 +52,9 @@ struct Work {
 
   DEVICE int row(int query) const { return span.first_row + first_token + query / BLOCK_HEADS; }
   DEVICE int head(int query) const { return first_head + query % BLOCK_HEADS; }
+
+  // No query lies before this, and only a window hides a key below it. A short span may be a tree.
+  DEVICE int lowest_position() const { return span.past + (span.count <= MAX_TREE_TOKENS ? 0 : first_token); }
 };
 
 // False if this block has nothing to do. A span's last tokens, which have the most keys, go first.
@@ -80,8 +83,7 @@ DEVICE bool find_work(const Arguments& args, Work& work) {
   work.kv_head = work.first_head / (args.heads.heads / args.heads.kv_heads);
   work.end_key = work.span.past + work.first_token + work.tokens;
 
-  const int lowest_position = work.span.past + (work.span.count <= MAX_TREE_TOKENS ? 0 : work.first_token);
-  const int first_tile = args.window ? max(0, lowest_position - args.window + 1) / KEY_TILE : 0;
+  const int first_tile = args.window ? max(0, work.lowest_position() - args.window + 1) / KEY_TILE : 0;
   const int tiles = ceil_div(work.end_key, KEY_TILE) - first_tile;
   const int split_tiles = max(args.min_split_tiles, ceil_div(tiles, gridDim.z));
   work.splits = ceil_div(tiles, split_tiles);
@@ -358,15 +360,13 @@ KERNEL(attend, THREADS, 1, Arguments) {
     for (int stage = 0; stage < STAGES; stage++) fetch_fresh(args, work, shared, work.first_tile + stage);
   }
 
-  // Keys below this are visible to every query, unless there is a window.
-  const int first_masked = work.span.past + (work.span.count <= MAX_TREE_TOKENS ? 0 : work.first_token);
   Softmax softmax;
   for (int tile = work.first_tile; tile < work.end_tile; tile++) {
     await_copies<STAGES - 1>();
     __syncthreads();
     Softmax::Scores scores = {};
     softmax.score(shared, stage_of(work, tile), scores);
-    if (args.window || (tile + 1) * KEY_TILE > first_masked) softmax.mask(args, work, tile, scores);
+    if (args.window || (tile + 1) * KEY_TILE > work.lowest_position()) softmax.mask(args, work, tile, scores);
     softmax.weigh(scores, args.scale * LOG2_E);
     softmax.add_values(shared, stage_of(work, tile), scores);
     __syncthreads();

@@ -16,7 +16,7 @@ DEVICE int lane_index() { return threadIdx.x % WARP; }
 DEVICE int warp_index() { return threadIdx.x / WARP; }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// For kernels that have nothing to read ahead.
+// Comes after whatever a kernel reads ahead, and before all else.
 DEVICE void begin_kernel() {
   allow_next_kernel();
   await_earlier_kernels();
