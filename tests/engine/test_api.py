@@ -101,6 +101,17 @@ def test_the_callers_torch_settings_do_not_matter(tiny_model, oracle, request, d
     assert_follows(oracle, prompt, answer.token_ids)
 
 
+@pytest.mark.parametrize("default", [torch.float16, torch.float64], ids=str)
+def test_the_gpus_scratch_memory_is_as_planned_under_any_default_type(tiny_model, request, default):
+    folder = tiny_model("llama3")
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(default)
+    with engines.load(folder, "cpu-emulated") as engine:
+        backend, plan = engine._loaded.backend, engine._loaded.plan
+        held = [*vars(backend._scratch).values(), *vars(backend._attention).values()]
+        assert sum(item.nbytes for item in held if torch.is_tensor(item)) == plan.parts["scratch"]
+
+
 # Refusals
 
 

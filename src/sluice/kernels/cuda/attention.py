@@ -66,7 +66,7 @@ class Attention:
     def __init__(self, card: Card, limits: Limits, device: torch.device) -> None:
         self._card, self._context = card, limits.context
         self._partials = torch.empty(
-            SPLIT_ROWS, limits.heads, limits.head_size + PARTIAL_EXTRA, device=device
+            SPLIT_ROWS, limits.heads, limits.head_size + PARTIAL_EXTRA, dtype=torch.float32, device=device
         )
         self._finished = torch.zeros(SPLIT_ROWS, limits.heads, dtype=torch.int32, device=device)
 

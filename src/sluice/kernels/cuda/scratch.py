@@ -25,7 +25,9 @@ class Scratch:
         self.weights = halves(_panel_elements(limits))
         self._normalized = halves(limits.rows * limits.hidden_size)
         self._gates_and_ups = halves(limits.rows * limits.width)
-        self._peaks = torch.empty(limits.outputs * ceil_div(limits.vocabulary, SEGMENT), device=device)
+        self._peaks = torch.empty(
+            limits.outputs * ceil_div(limits.vocabulary, SEGMENT), dtype=torch.float32, device=device
+        )
 
     def panel(self, columns: int) -> Tensor:
         """Room for whole strips of unpacked weights."""
