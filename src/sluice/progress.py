@@ -2,16 +2,24 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+_display: "ContextVar[Progress | None]" = ContextVar("display", default=None)
 
 
 @contextmanager
 def progress(label: str, total: int, *, announce: bool = False) -> Iterator[Callable[[int], None]]:
-    """Yield a function that advances the bar.
+    """Yield a function that advances the bar. A bar begun within another appears below it.
 
     Only a terminal gets the bar. Elsewhere, `announce` prints the label once instead.
     """
-    if not sys.stderr.isatty():
+    display = _display.get()
+    if display is None and not sys.stderr.isatty():
         if announce:
             print(f"{label}...", file=sys.stderr, flush=True)
         yield lambda amount: None
@@ -21,6 +29,11 @@ def progress(label: str, total: int, *, announce: bool = False) -> Iterator[Call
     from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(label), total=total)
-        yield lambda amount: bar.advance(task, amount)
+    with ExitStack() as cleanup:
+        bars = display or cleanup.enter_context(
+            Progress(console=Console(stderr=True), transient=True, redirect_stdout=False)
+        )
+        cleanup.callback(_display.reset, _display.set(bars))
+        task = bars.add_task(escape(label), total=total)
+        cleanup.callback(bars.remove_task, task)
+        yield lambda amount: bars.advance(task, amount)
