@@ -126,7 +126,7 @@ def test_every_float16_is_read_and_written_exactly(backend):
     ties = (values + values.roll(1, 1)) / 2
     values = torch.cat([values, ties, values * 1.0004]).view(-1, 1536)
     qkv = torch.cat([torch.zeros(len(values), 2 * 1536), values], 1)
-    cache = backend.allocate_cache(1, 2, 6, 256)[0]
+    cache = backend.allocate_cache(1, 2, 2, 6, 256)[0]
     spec = AttentionSpec(6, 6, 256, 1.0, torch.zeros(len(values), 2, 8))
     step = step_of(Span([0] * len(values), 0, [0, 1]))
     backend.record(lambda: backend.attention(qkv, spec, cache, step, torch.empty_like(values)))()

@@ -59,7 +59,7 @@ def test_products(ops, name):
     "shapes", [[(16384, 1)], [(9000, 24)], [(5000, 128)], [(37 * n, 1) for n in range(32)], [(9, 2)] * 50]
 )
 def test_attention(ops, shapes):
-    cache = torch.randn_like(ops.allocate_cache(1, 320, KV_HEADS, HEAD_SIZE)[0])
+    cache = torch.randn_like(ops.allocate_cache(1, 320, 2, KV_HEADS, HEAD_SIZE)[0])
     free = torch.randperm(len(cache)).tolist()
     spans = [
         Span([0] * count, past, [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))], slot)

@@ -196,7 +196,7 @@ def test_attention(backend, case):
     heads, kv_heads, size, pairs, normed, window, shapes = ATTENTION_CASES[case]
 
     def scenario(ops):
-        cache = ops.allocate_cache(2, 48, kv_heads, size)[1]
+        cache = ops.allocate_cache(2, 48, 2, kv_heads, size)[1]
         cache.fill_(torch.nan)
         free, spans = torch.randperm(48).tolist(), []
         for past, new in shapes:

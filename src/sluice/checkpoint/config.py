@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
+
 
 @dataclass(frozen=True)
 class RopeConfig:
@@ -13,10 +15,10 @@ class RopeConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    architecture: str  # "llama", "mistral", "qwen2" or "qwen3"
+    architecture: str  # the `model_type` of its text model's config.json
     layers: int
     hidden_size: int
-    ffn_size: int
+    ffn_size: int  # of dense layers; 0 if there is none
     heads: int
     kv_heads: int
     head_size: int
@@ -25,3 +27,15 @@ class ModelConfig:
     norm_epsilon: float
     rope: RopeConfig
     windows: tuple[int, ...]  # each layer's sliding window; 0 for none
+
+    attention_scale: float | None = None  # multiplies scores in place of head_size ** -0.5
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies every block's output
+    logit_divisor: float = 1.0
+
+    experts: ExpertShape | None = None
+    expert_layers: frozenset[int] = frozenset()
+    delta: DeltaShape | None = None
+    delta_layers: frozenset[int] = frozenset()
+    latent: LatentShape | None = None  # with it, `head_size` is `query_size` and `kv_heads` is 1
+    latent_epsilon: float = 1e-6  # of the norms inside latent attention

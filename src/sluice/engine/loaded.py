@@ -43,10 +43,13 @@ class LoadedModel:
                 with progress(f"Loading {checkpoint.name}", plan.limits.weight_bytes) as advance:
                     parameters = Parameters(checkpoint, backend, advance)
                     decoder = build_model(parameters, config, plan.context)
-                pages = pages_for(plan.cache_tokens)
-                storage = backend.allocate_cache(config.layers, pages, config.kv_heads, config.head_size)
+                needs, pages = parameters.needs, pages_for(plan.cache_tokens)
+                storage = backend.allocate_cache(needs.cache_layers, pages, *needs.cache_cell)
+                states = backend.allocate_states(needs.recurrent_layers, plan.max_batch, needs.state_floats)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
-                runner = Runner(backend, decoder, plan.limits, parameters.activation_widths, storage, sampler)
+                runner = Runner(
+                    backend, decoder, plan.limits, needs.activation_bytes, storage, states, sampler
+                )
                 cleanup.callback(runner.close)
                 runner.warm_up()
             except (MemoryError, torch.OutOfMemoryError) as error:

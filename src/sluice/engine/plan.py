@@ -1,5 +1,6 @@
 """One plan for all the memory a model will use, made before any of it is allocated."""
 
+import math
 import os
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -69,6 +70,7 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
     context, cache_tokens = _choose_context(checkpoint, settings)
     survey = Parameters(checkpoint, backend)
     build_model(survey, config, context)
+    needs = survey.needs
 
     host_bytes = resident_ram() + HOST_GROWTH_BYTES[settings.device]
     host_capacity = resident_ram() + available_ram()
@@ -85,20 +87,23 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         rows=backend.bucket(max(fewest_rows, min(backend.preferred_rows, cache_tokens))),
         outputs=outputs,
         context=context,
-        width=survey.widest,
-        matrix_elements=survey.largest_product,
+        width=needs.widest,
+        matrix_elements=needs.largest_product,
         heads=config.heads,
         head_size=config.head_size,
         vocabulary=config.vocabulary,
         hidden_size=config.hidden_size,
-        weight_bytes=survey.matrix_bytes,
+        weight_bytes=needs.matrix_bytes,
+        delta=config.delta,
+        experts=config.experts,
+        latent=config.latent,
     )
-    token_bytes = config.layers * 2 * config.kv_heads * config.head_size * KV_ELEMENT_BYTES
+    token_bytes = needs.cache_layers * math.prod(needs.cache_cell) * KV_ELEMENT_BYTES
     while True:
         parts = {
-            "weights": survey.matrix_bytes + survey.float_bytes,
+            "weights": needs.matrix_bytes + needs.float_bytes,
             "KV cache": cache_tokens * token_bytes,
-            "activations": runner_bytes(backend, limits, survey.activation_widths),
+            "activations": runner_bytes(limits, needs.activation_bytes),
             "scratch": backend.scratch_bytes(limits),
             "sampler": sampler_bytes(settings.max_batch, config.vocabulary),
             "runtime": runtime,

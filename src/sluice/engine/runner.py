@@ -29,11 +29,11 @@ def _layout(limits: Limits) -> StepLayout:
     return StepLayout(limits.rows, limits.outputs, pages_for(limits.context))
 
 
-def runner_bytes(backend: Backend, limits: Limits, widths: Mapping[str, int]) -> int:
+def runner_bytes(limits: Limits, row_bytes: Mapping[str, int]) -> int:
     """The device memory that a Runner allocates."""
     words = (limits.rows + limits.outputs) * limits.hidden_size + limits.outputs * (limits.vocabulary + 1)
     words += _layout(limits).size(limits.rows)
-    return 4 * words + limits.rows * sum(widths.values()) * backend.activation_dtype.itemsize
+    return 4 * words + limits.rows * sum(row_bytes.values())
 
 
 @dataclass(frozen=True)
@@ -51,17 +51,19 @@ class Runner:
         backend: Backend,
         model: Decoder,
         limits: Limits,
-        widths: Mapping[str, int],
+        row_bytes: Mapping[str, int],
         cache: Tensor,
+        states: Tensor,
         sampler: SamplerState,
     ) -> None:
-        self._backend, self._model, self._cache, self._sampler = backend, model, cache, sampler
+        self._backend, self._model, self._sampler = backend, model, sampler
+        self._cache, self._states = cache, states
         empty = partial(torch.empty, dtype=torch.float32, device=backend.device)
         self._layout = _layout(limits)
         self._step = self._layout.allocate(backend.device)
         self._hidden = empty(limits.rows, limits.hidden_size)
         self._buffers = {
-            name: empty(limits.rows * width, dtype=backend.activation_dtype) for name, width in widths.items()
+            name: empty(limits.rows * size, dtype=torch.uint8) for name, size in row_bytes.items()
         }
         self._picked = empty(limits.outputs, limits.hidden_size)
         self._logits = empty(limits.outputs, limits.vocabulary)
@@ -127,13 +129,13 @@ class Runner:
     def _stages(self, rows: int, outputs: int, masked: bool) -> list[Stage]:
         ops, model = self._backend, self._model
         step = self._layout.views(self._step, rows, outputs)
-        batch = Batch(ops, step, self._hidden[:rows], self._buffers, self._cache)
+        batch = Batch(ops, step, self._hidden[:rows], self._buffers, self._cache, self._states)
         picked, logits = self._picked[:outputs], self._logits[:outputs]
 
         def embed() -> None:
             if masked:
                 self.handoff.signal()
-            ops.embed(model.embedding, step, self._sampler.last, batch.hidden)
+            ops.embed(model.embedding, step, self._sampler.last, batch.hidden, model.embedding_scale)
 
         def run(layer: Layer) -> None:
             for block in layer:

@@ -10,7 +10,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from sluice.kernels.operands import AttentionSpec, Limits, Matrix, Norm, SamplerState
+from sluice.kernels.operands import (
+    AttentionSpec,
+    DeltaSpec,
+    Experts,
+    LatentSpec,
+    Limits,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    SamplerState,
+    Stack,
+)
+from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PAGE_TOKENS, StepBuffers
 from sluice.quant.weight import Weight
 
@@ -19,6 +32,12 @@ Recording = Callable[[], None]
 COLUMN_MULTIPLE = 8  # of every matrix's columns
 HEAD_MULTIPLE = 16  # of every head size
 MAX_HEAD_SIZE = 256
+MAX_DELTA_HEAD_SIZE = 128
+MAX_TAPS = 8
+MAX_LATENT_RANK = 512
+MAX_LATENT_ROTARY = 64
+MAX_EXPERTS = 1024
+MAX_USED_EXPERTS = 31
 NO_TOKEN = -1  # what `sample` gives when a row has a NaN, or its best logit is not finite
 
 
@@ -37,6 +56,14 @@ class Backend(ABC):
     def matrix_bytes(self, weight: Weight) -> int:
         """The memory that `load_matrix` keeps."""
         return weight.nbytes
+
+    def stack_bytes(self, weight: Weight) -> int:
+        """The memory that `load_stack` keeps."""
+        return weight.nbytes
+
+    def state_floats(self, shape: DeltaShape) -> int:
+        """The size of one sequence's state in one DeltaNet layer. Only the back end knows its layout."""
+        raise NotImplementedError
 
     def scratch_bytes(self, limits: Limits) -> int:
         """The memory that `reserve` keeps."""
@@ -61,13 +88,20 @@ class Backend(ABC):
     @abstractmethod
     def load_matrix(self, weight: Weight) -> Matrix: ...
 
-    def allocate_cache(self, layers: int, pages: int, kv_heads: int, head_size: int) -> Tensor:
-        """float16 `[layers, pages, 2, kv_heads, PAGE_TOKENS, head_size]`, keys then values.
+    def load_stack(self, weight: Weight) -> Stack:
+        raise NotImplementedError
+
+    def allocate_cache(self, layers: int, pages: int, kinds: int, heads: int, size: int) -> Tensor:
+        """float16 `[layers, pages, kinds, heads, PAGE_TOKENS, size]`: keys then values, or latents alone.
 
         Cells that no token has been written to may hold anything, NaN included.
         """
-        shape = (layers, pages, 2, kv_heads, PAGE_TOKENS, head_size)
+        shape = (layers, pages, kinds, heads, PAGE_TOKENS, size)
         return torch.empty(shape, dtype=torch.float16, device=self.device)
+
+    def allocate_states(self, layers: int, slots: int, floats: int) -> Tensor:
+        """float32 `[layers, slots, floats]`. A slot may hold anything until a span has it as its target."""
+        return torch.empty(layers, slots, floats, dtype=torch.float32, device=self.device)
 
     def allocate_shared(self, *shape: int) -> Tensor:
         """Zeroed int32 host memory that kernels can read and write while the host does."""
@@ -94,8 +128,8 @@ class Backend(ABC):
     # Ops
 
     @abstractmethod
-    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> None:
-        """float32 `out[r]` = the table row of row r's token. Token -1 - s stands for `last[s]`."""
+    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        """float32 `out[r]` = `scale` times the table row of row r's token. Token -1 - s is `last[s]`."""
 
     @abstractmethod
     def linear(
@@ -124,9 +158,44 @@ class Backend(ABC):
     ) -> None:
         """Norm and rotate, store the new keys and values in one layer's `cache`, and attend causally.
 
-        A row of `qkv` holds all query heads, then key heads, then value heads; it may be overwritten.
-        `out` is `[rows, heads * head_size]`. Its padding rows are unspecified.
+        A row of `qkv` holds all query heads, then key heads, then value heads, then any gates; it may be
+        overwritten. `out` is `[rows, heads * head_size]`. Here and below, its padding rows are unspecified.
         """
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        step: StepBuffers,
+        out: Tensor,
+    ) -> None:
+        """Store the new latents, normed, and their rotated keys in one layer's `cache`, and attend causally.
+
+        A query head is its plain part, then its rotary part. A row of `latents`, which is float32, is the
+        latent vector, then the rotary key. `out` is `[rows, heads * value_size]`.
+        """
+        raise NotImplementedError
+
+    def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
+        """Convolve, run the gated delta rule along each span, which must be a chain, then norm and gate.
+
+        A row of `x` holds the channels, the outputs' gates, each head's beta, each head's alpha, and padding
+        up to a multiple of COLUMN_MULTIPLE. `states` is one layer's. `out` is `[rows, values]`.
+        """
+        raise NotImplementedError
+
+    def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
+        """Fill `routes` for float32 `x`. A row with a NaN still gets valid choices."""
+        raise NotImplementedError
+
+    def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
+        """float32 `out` += the weighted outputs of each row's choices, and of the one `shared` expert.
+
+        The order of the sum does not vary between runs.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:

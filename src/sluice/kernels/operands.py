@@ -5,7 +5,9 @@ from enum import IntEnum
 
 from torch import Tensor
 
+from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
 from sluice.quant.formats import Format
+from sluice.quant.weight import Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +18,23 @@ class Matrix:
     rows: int
     columns: int
     data: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """`count` matrices `[rows, columns]`. On every back end `data` is their file's bytes, as uint8
+    `[count * rows, row_bytes]`, so the same bytes can serve any processor."""
+
+    format: Format
+    count: int
+    rows: int
+    columns: int
+    data: Tensor
+
+    @staticmethod
+    def of(weight: Weight, data: Tensor) -> "Stack":
+        rows = weight.shape[-2]
+        return Stack(weight.format, weight.rows // rows, rows, weight.columns, data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +51,8 @@ class AttentionSpec:
 
     `rotary` is float32 `[positions, 2, pairs]`, cosines then sines. Dimension i of a head turns with
     i + pairs, and dimensions from 2 * pairs on stay as they are. The norms act on each head before it is
-    rotated. With a `window`, a token at position p sees only the keys after p - window.
+    rotated. With a `window`, a token at position p sees only the keys after p - window. If `gated`,
+    each output is multiplied by the sigmoid of its gate.
     """
 
     heads: int
@@ -43,6 +63,67 @@ class AttentionSpec:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     window: int = 0
+    gated: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class LatentSpec:
+    """One layer's latent attention.
+
+    For a token whose normed latent vector is c, head h has the plain key `keys[h].T @ c` and the value
+    `values[h] @ c`. `rotary` is as in `AttentionSpec`, but dimension 2i turns with 2i + 1.
+    """
+
+    shape: LatentShape
+    scale: float
+    rotary: Tensor
+    norm: Norm
+    keys: Stack  # [heads, rank, plain_size]
+    values: Stack  # [heads, value_size, rank]
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaSpec:
+    """One layer's Gated DeltaNet. A state decays by `exp(decay_rate * softplus(alpha + decay_bias))`."""
+
+    shape: DeltaShape
+    convolution: Tensor  # float32 [taps, channels], the newest token's tap last
+    decay_rate: Tensor  # float32 [value_heads], negative
+    decay_bias: Tensor
+    norm: Norm  # of each value head's output
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    """`matrices` give a logit for each expert and then, if the shared expert has a gate, one for that."""
+
+    shape: ExpertShape
+    norm: Norm
+    matrices: tuple[Matrix, ...]
+    bias: Tensor | None = None  # float32 [count]
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """What routing hands to the experts.
+
+    inputs   activation_dtype [rows, hidden_size]  the normed residual stream
+    choices  int32            [rows, used]         distinct experts, best first; PADDING in a padding row
+    weights  float32          [rows, used + 1]     theirs, then the shared expert's: its gate's sigmoid, or 1
+    """
+
+    inputs: Tensor
+    choices: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Expert e gives `down[e] @ (silu(gate[e] @ x) * (up[e] @ x))`. The three formats may differ."""
+
+    gate: Stack
+    up: Stack
+    down: Stack
 
 
 class Setting(IntEnum):
@@ -96,5 +177,13 @@ class Limits:
     heads: int
     head_size: int
     vocabulary: int
-    hidden_size: int  # of the residual stream, the only input that a product norms
-    weight_bytes: int = 0  # `matrix_bytes` summed over the matrices that will be loaded
+    hidden_size: int  # of the residual stream
+    weight_bytes: int = 0  # `matrix_bytes` and `stack_bytes` summed over all that will be loaded
+    delta: DeltaShape | None = None
+    experts: ExpertShape | None = None
+    latent: LatentShape | None = None
+
+    @property
+    def normed_width(self) -> int:
+        """Of the widest input that a product norms."""
+        return max(self.hidden_size, self.latent.query_rank if self.latent else 0)

@@ -12,7 +12,7 @@ MAX_TREE_TOKENS = 64
 PADDING = -1
 
 ROW_FIELDS = 6
-SPAN_FIELDS = 4
+SPAN_FIELDS = 6
 OUTPUT_FIELDS = 2
 
 
@@ -28,6 +28,9 @@ class Span:
     `tokens` follow `past` cached ones, and `pages` covers both. `parents[i]` is the index within the span
     of the token that token i continues, or -1 for the end of the past; without it the span is a chain.
     With a `slot`, the token after the span's last is sampled by that slot's settings.
+
+    Recurrent layers start from the state in slot `source`, or from none, and leave theirs in `target`, which
+    may be the same. No other span of the step may name that target.
     """
 
     tokens: Sequence[int]
@@ -35,6 +38,8 @@ class Span:
     pages: Sequence[int]
     slot: int | None = None
     parents: Sequence[int] | None = None
+    source: int = PADDING
+    target: int = PADDING
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,8 @@ class StepBuffers:
                            low word first, of the span's tokens that are not this one's ancestors. The
                            cell is `page * PAGE_TOKENS + offset`, where this token's key and value go.
                            Padding rows come last and have cell and span PADDING.
-    spans    [spans, 4]    first row, token count (0 when unused), past, index of its first entry in `pages`
+    spans    [spans, 6]    first row, token count (0 when unused), past, index of its first entry in `pages`,
+                           source and target
     outputs  [outputs, 2]  the row to sample after, and the sampler slot (PADDING when unused)
     pages    [any]         the spans' page lists, end to end
     """
@@ -113,7 +119,7 @@ class StepLayout:
         pages: list[int] = []
         for index, span in enumerate(step.spans):
             first_row, count = len(table) // ROW_FIELDS, len(span.tokens)
-            spans += (first_row, count, span.past, len(pages))
+            spans += (first_row, count, span.past, len(pages), span.source, span.target)
             pages += span.pages
             if span.slot is not None:
                 outputs += (first_row + count - 1, span.slot)
@@ -121,7 +127,7 @@ class StepLayout:
                 page, offset = divmod(span.past + at, PAGE_TOKENS)
                 table += (token, span.past + depth, span.pages[page] * PAGE_TOKENS + offset, index, low, high)
         table += (0, 0, PADDING, PADDING, 0, 0) * (rows - len(table) // ROW_FIELDS)
-        spans += (0, 0, 0, 0) * (self.max_spans - len(step.spans))
+        spans += (0, 0, 0, 0, PADDING, PADDING) * (self.max_spans - len(step.spans))
         outputs += (0, PADDING) * (self.max_spans - len(outputs) // OUTPUT_FIELDS)
         flat[: self._pages_at + len(pages)] = spans + outputs + pages
         flat[self._rows_at : self.size(rows)] = table

@@ -6,6 +6,7 @@ plan comes before any allocation; then for real.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,11 +14,29 @@ from torch import Tensor
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.errors import ModelError
-from sluice.kernels.backend import COLUMN_MULTIPLE, Backend
-from sluice.kernels.operands import Matrix, Norm
+from sluice.experts.store import ExpertStore
+from sluice.kernels.backend import COLUMN_MULTIPLE, HEAD_MULTIPLE, Backend
+from sluice.kernels.operands import Matrix, Norm, Stack
+from sluice.kernels.shapes import DeltaShape
+from sluice.layers.batch import Activation
 from sluice.quant.weight import Weight
 
 FLOAT_BYTES = 4
+
+
+@dataclass
+class Needs:
+    """What a model has asked for."""
+
+    matrix_bytes: int = 0  # matrices and stacks, as the back end keeps them
+    float_bytes: int = 0
+    widest: int = 0
+    largest_product: int = 0
+    activation_bytes: dict[str, int] = field(default_factory=dict)  # of each buffer, for one token
+    cache_layers: int = 0
+    cache_cell: tuple[int, int, int] = (1, 1, HEAD_MULTIPLE)  # kinds, heads and size, for a token and layer
+    recurrent_layers: int = 0
+    state_floats: int = 0  # for a sequence and layer
 
 
 class Parameters:
@@ -26,49 +45,103 @@ class Parameters:
     ) -> None:
         """Without `on_load`, which is told the bytes each matrix takes once loaded, this is a survey."""
         self._checkpoint, self._backend, self._on_load = checkpoint, backend, on_load
+        self._config = checkpoint.config
         self._unused = set(checkpoint.weights)
-        self.matrix_bytes = 0
-        self.float_bytes = 0
-        self.activation_widths: dict[str, int] = {}
-        self.widest = 0
-        self.largest_product = 0
+        self.needs = Needs()
+        self.expert_store = ExpertStore(backend)
 
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint.weights
 
+    # Checks
+
     def refuse(self, reason: str) -> ModelError:
         return ModelError(f"{self._checkpoint.name}: {reason}")
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        weight = self._take(name, (rows, columns))
-        if columns % COLUMN_MULTIPLE:
+    def check_head_size(self, what: str, size: int, largest: int) -> None:
+        if size % HEAD_MULTIPLE or size > largest:
             raise self.refuse(
-                f"{name} has {columns} columns, and Sluice needs a multiple of {COLUMN_MULTIPLE}; "
+                f"its {what} are {size} wide, and Sluice needs a multiple of {HEAD_MULTIPLE} up to "
+                f"{largest}; use another model"
+            )
+
+    def check_all_used(self) -> None:
+        if self._unused:
+            raise self.refuse(
+                f"{len(self._unused)} tensor(s), such as {min(self._unused)}, have no place in a "
+                f"{self._config.architecture} model; use a standard checkpoint of it"
+            )
+
+    # Matrices
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        """A matrix, or several, that kernels can multiply by. It is not loaded yet."""
+        weight = self._take(name, shape)
+        if weight.columns % COLUMN_MULTIPLE:
+            raise self.refuse(
+                f"{name} has {weight.columns} columns, and Sluice needs a multiple of {COLUMN_MULTIPLE}; "
                 "use another model"
             )
+        return weight
+
+    def matrix(self, weight: Weight) -> Matrix:
         size = self._backend.matrix_bytes(weight)
-        self.matrix_bytes += size
-        self.widest = max(self.widest, columns)
+        self.needs.matrix_bytes += size
+        self.needs.widest = max(self.needs.widest, weight.columns)
         if self._on_load is None:
-            return Matrix(weight.format, rows, columns, torch.empty(0))
+            return Matrix(weight.format, weight.rows, weight.columns, torch.empty(0))
         matrix = self._backend.load_matrix(weight)
         self._on_load(size)
         return matrix
 
-    def product(self, columns: int, rows: dict[str, int]) -> tuple[Matrix, ...]:
-        """The matrices, by name and row count, that one op multiplies the same input by."""
-        self.widest = max(self.widest, sum(rows.values()))
-        self.largest_product = max(self.largest_product, sum(rows.values()) * columns)
-        return tuple(self.matrix(name, count, columns) for name, count in rows.items())
+    def stack(self, weight: Weight) -> Stack:
+        size = self._backend.stack_bytes(weight)
+        self.needs.matrix_bytes += size
+        if self._on_load is None:
+            return Stack.of(weight, torch.empty(0))
+        stack = self._backend.load_stack(weight)
+        self._on_load(size)
+        return stack
+
+    def product(self, columns: int, rows: dict[str, int], multiple: int = 1) -> tuple[Matrix, ...]:
+        """The matrices, by name and row count, that one op multiplies the same input by.
+
+        The last gains rows of zeros until all have a multiple of `multiple` between them.
+        """
+        weights = [self.weight(name, count, columns) for name, count in rows.items()]
+        if padding := -sum(rows.values()) % multiple:
+            weights[-1] = weights[-1].padded(padding)
+        total = sum(rows.values()) + padding
+        self.needs.widest = max(self.needs.widest, total)
+        self.needs.largest_product = max(self.needs.largest_product, total * columns)
+        return tuple(map(self.matrix, weights))
+
+    # Small tensors, which are float32
 
     def computed(self, shape: tuple[int, ...], compute: Callable[[], Tensor]) -> Tensor:
-        """A float32 tensor on the device, computed on the host unless this is a survey."""
-        self.float_bytes += math.prod(shape) * FLOAT_BYTES
+        """Computed on the host unless this is a survey."""
+        self.needs.float_bytes += math.prod(shape) * FLOAT_BYTES
         return torch.empty(0) if self._on_load is None else compute().to(self._backend.device)
 
-    def norm(self, name: str, size: int) -> Norm:
-        weight = self.computed((size,), self._take(name, (size,)).decode)
-        return Norm(weight, self._checkpoint.config.norm_epsilon)
+    def vector(self, name: str, size: int, factor: float = 1.0) -> Tensor:
+        weight = self._take(name, (size,))
+        return self.computed((size,), lambda: weight.decode() * factor)
+
+    def transposed(self, name: str, rows: int, columns: int) -> Tensor:
+        weight = self._take(name, (rows, columns))
+        return self.computed((columns, rows), lambda: weight.decode().T.contiguous())
+
+    def norm(self, name: str, size: int, epsilon: float | None = None) -> Norm:
+        return Norm(self.vector(name, size), epsilon or self._config.norm_epsilon)
+
+    def stream_norm(self, name: str, factor: float = 1.0) -> Norm:
+        """A norm of the residual stream, which is held in units of `residual_scale`.
+
+        Blocks can then add to it unscaled, and of a norm only the epsilon notices.
+        """
+        config = self._config
+        weight = self.vector(name, config.hidden_size, factor)
+        return Norm(weight, config.norm_epsilon / config.residual_scale**2)
 
     def bias(self, sizes: dict[str, int]) -> Tensor | None:
         """The named vectors end to end, or None if the checkpoint has none of them."""
@@ -77,16 +150,25 @@ class Parameters:
         parts = [self._take(name, (size,)) for name, size in sizes.items()]
         return self.computed((sum(sizes.values()),), lambda: torch.cat([part.decode() for part in parts]))
 
-    def activation(self, name: str, width: int) -> None:
-        """Ask for a buffer that `Batch.activation` will hand out."""
-        self.activation_widths[name] = max(width, self.activation_widths.get(name, 0))
+    # Memory that steps work in
 
-    def check_all_used(self) -> None:
-        if self._unused:
-            raise self.refuse(
-                f"{len(self._unused)} tensor(s), such as {min(self._unused)}, have no place in a "
-                f"{self._checkpoint.config.architecture} model; use a standard checkpoint of it"
-            )
+    def activation(self, buffer: str, width: int, dtype: torch.dtype | None = None) -> Activation:
+        activation = Activation(buffer, width, dtype or self._backend.activation_dtype)
+        sizes = self.needs.activation_bytes
+        sizes[buffer] = max(activation.row_bytes, sizes.get(buffer, 0))
+        return activation
+
+    def cache_layer(self, kinds: int, heads: int, size: int) -> int:
+        """Ask for a layer of the KV cache, and get its number. All layers have one shape."""
+        self.needs.cache_cell = kinds, heads, size
+        self.needs.cache_layers += 1
+        return self.needs.cache_layers - 1
+
+    def recurrent_layer(self, shape: DeltaShape) -> int:
+        """Ask for a layer of recurrent state, and get its number. All layers have one shape."""
+        self.needs.state_floats = self._backend.state_floats(shape)
+        self.needs.recurrent_layers += 1
+        return self.needs.recurrent_layers - 1
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Weight:
         if name not in self:

@@ -2,10 +2,16 @@
 
 from sluice.checkpoint.config import ModelConfig
 from sluice.layers.parameters import Parameters
-from sluice.models import llama
+from sluice.models import deepseek, llama, qwen35
 from sluice.models.decoder import Decoder
 
-_BUILDERS = {"llama": llama.build, "mistral": llama.build, "qwen2": llama.build, "qwen3": llama.build}
+_BUILDERS = {
+    **dict.fromkeys(
+        ("llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "granitemoe"), llama.build
+    ),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), qwen35.build),
+    "deepseek_v3": deepseek.build,
+}
 
 
 def build_model(parameters: Parameters, config: ModelConfig, context: int) -> Decoder:

@@ -17,10 +17,11 @@ class Decoder:
     def __init__(self, parameters: Parameters, config: ModelConfig, layers: Sequence[Layer]) -> None:
         shape = config.vocabulary, config.hidden_size
         self.layers = layers
-        self.embedding = parameters.matrix(EMBEDDING, *shape)
-        self.norm = parameters.norm("output_norm.weight", config.hidden_size)
+        self.embedding = parameters.matrix(parameters.weight(EMBEDDING, *shape))
+        self.embedding_scale = config.embedding_scale / config.residual_scale  # see `stream_norm`
+        self.norm = parameters.stream_norm("output_norm.weight", 1 / config.logit_divisor)
         tied = OUTPUT not in parameters
-        self.head = self.embedding if tied else parameters.matrix(OUTPUT, *shape)
+        self.head = self.embedding if tied else parameters.matrix(parameters.weight(OUTPUT, *shape))
 
     def project(self, ops: Backend, hidden: Tensor, logits: Tensor) -> None:
         ops.linear(hidden, (self.head,), logits, norm=self.norm)

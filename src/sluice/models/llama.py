@@ -1,17 +1,23 @@
-"""Llama and the families that share its block: Mistral (windows), Qwen2 (biases), Qwen3 (head norms)."""
+"""Llama and the families that share its block.
+
+Mistral adds windows, Qwen2 biases and Qwen3 head norms. Mixtral, Qwen3-MoE and Granite-MoE add experts.
+"""
 
 from sluice.checkpoint.config import ModelConfig
 from sluice.layers.attention import Attention, rotary_table
-from sluice.layers.mlp import Mlp
+from sluice.layers.mixture import feed_forward
 from sluice.layers.parameters import Parameters
 from sluice.models.decoder import Decoder, Layer
 
 
 def build(parameters: Parameters, config: ModelConfig, context: int) -> Decoder:
     rotary = rotary_table(parameters, config.rope, context)
-    head_norms = config.architecture == "qwen3"
+    head_norms = config.architecture in ("qwen3", "qwen3_moe")
     layers: list[Layer] = [
-        (Attention(parameters, config, index, rotary, head_norms=head_norms), Mlp(parameters, config, index))
+        (
+            Attention(parameters, config, index, rotary, head_norms=head_norms),
+            feed_forward(parameters, config, index),
+        )
         for index in range(config.layers)
     ]
     return Decoder(parameters, config, layers)

@@ -59,6 +59,16 @@ class Weight:
             self.fill(first_row, piece)
             yield first_row, piece
 
+    def padded(self, rows: int) -> "Weight":
+        """This matrix with more rows, whose zero bytes decode to zero in every format."""
+
+        def fill(first_row: int, out: Tensor) -> None:
+            own = out.zero_()[: max(0, self.rows - first_row)]
+            if len(own):
+                self.fill(first_row, own)
+
+        return Weight(self.format, (self.rows + rows, self.columns), fill)
+
     def read(self) -> Tensor:
         """All encoded rows, uint8 `[rows, row_bytes]`."""
         blocks = torch.empty(self.rows, self.row_bytes, dtype=torch.uint8)

@@ -103,7 +103,7 @@ class CpuBackend(Backend):
             self._open_draft = None
         return lambda: player.replay(draft.calls)
 
-    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> None:
+    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float = 1.0) -> None:
         draft = self._draft
         of = draft.operands
         draft.calls.embed(
@@ -111,6 +111,7 @@ class CpuBackend(Backend):
             of.step(step),
             of.words(last, len(last)),
             of.address(out, len(step.rows), table.columns),
+            scale,
         )
 
     def linear(

@@ -113,8 +113,8 @@ class CudaBackend(Backend):
 
     # Ops
 
-    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> None:
-        self._calls.append(strips.embed(table, step, last, out))
+    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        self._calls.append(strips.embed(table, step, last, out, scale))
 
     def linear(
         self,

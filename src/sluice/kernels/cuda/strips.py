@@ -45,8 +45,8 @@ def unpack(matrix: Matrix, first_row: int, out: Tensor) -> Launch:
     return _warp_per_strip(matrix.format, "unpack", _strip_count(len(out), matrix.columns), arguments)
 
 
-def embed(table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> Launch:
-    arguments = table.data, step.rows, last, out, table.columns
+def embed(table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float) -> Launch:
+    arguments = table.data, step.rows, last, out, table.columns, float(scale)
     return Launch(_module(table.format), "embed", (len(out), 1, 1), THREADS, arguments)
 
 

@@ -8,8 +8,22 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.backend import Backend, Recording
-from sluice.kernels.operands import AttentionSpec, Flag, Limits, Matrix, Norm, SamplerState
-from sluice.kernels.reference import ops, sampling
+from sluice.kernels.operands import (
+    AttentionSpec,
+    DeltaSpec,
+    Experts,
+    Flag,
+    LatentSpec,
+    Limits,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    SamplerState,
+    Stack,
+)
+from sluice.kernels.reference import delta_net, experts, latent_attention, ops, sampling
+from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
 
@@ -29,6 +43,12 @@ class ReferenceBackend(Backend):
     def load_matrix(self, weight: Weight) -> Matrix:
         return Matrix(weight.format, weight.rows, weight.columns, weight.read())
 
+    def load_stack(self, weight: Weight) -> Stack:
+        return Stack.of(weight, weight.read())
+
+    def state_floats(self, shape: DeltaShape) -> int:
+        return delta_net.state_floats(shape)
+
     def close(self) -> None:
         self._calls = []
 
@@ -42,8 +62,8 @@ class ReferenceBackend(Backend):
 
         return replay
 
-    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor) -> None:
-        self._calls.append(lambda: out.copy_(ops.embed(table, step, last)))
+    def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float = 1.0) -> None:
+        self._calls.append(lambda: out.copy_(ops.embed(table, step, last) * scale))
 
     def linear(
         self,
@@ -65,6 +85,28 @@ class ReferenceBackend(Backend):
         self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
     ) -> None:
         self._calls.append(partial(ops.attention, qkv, spec, cache, step, out))
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        step: StepBuffers,
+        out: Tensor,
+    ) -> None:
+        self._calls.append(
+            partial(latent_attention.latent_attention, queries, latents, spec, cache, step, out)
+        )
+
+    def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
+        self._calls.append(partial(delta_net.delta_net, x, spec, states, step, out))
+
+    def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
+        self._calls.append(partial(experts.route, x, router, step, routes))
+
+    def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
+        self._calls.append(partial(experts.add_experts, routes, routed, shared, out))
 
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
         self._calls.append(lambda: out.copy_(x[step.outputs[:, 0]]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sluice.kernels.operands import AttentionSpec, Matrix, Norm
+from sluice.kernels.operands import AttentionSpec, Matrix, Norm, Stack
 from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS, StepBuffers
 
 
@@ -19,6 +19,10 @@ def embed(table: Matrix, step: StepBuffers, last: Tensor) -> Tensor:
     tokens = step.rows[:, 0]
     tokens = torch.where(tokens < 0, last[(-1 - tokens).clamp(min=0)], tokens)
     return table.format.decode(table.data[tokens])
+
+
+def stacked(stack: Stack, number: int) -> Tensor:
+    return stack.format.decode(stack.data[number * stack.rows : (number + 1) * stack.rows])
 
 
 def linear(x: Tensor, matrices: Sequence[Matrix], norm: Norm | None, bias: Tensor | None) -> Tensor:
@@ -53,13 +57,15 @@ def visible_keys(rows: Tensor, past: int, window: int) -> Tensor:
 
 
 def attention(qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor) -> None:
-    for first_row, count, past, first_page in step.spans.tolist():
+    for first_row, count, past, first_page, _, _ in step.spans.tolist():
         if count == 0:
             continue
         here = slice(first_row, first_row + count)
         rows = step.rows[here]
         heads = qkv[here].view(count, -1, spec.head_size)
-        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+        queries, keys, values, gates = heads.split(
+            [spec.heads, spec.kv_heads, spec.kv_heads, spec.heads * spec.gated], 1
+        )
         angles = spec.rotary[rows[:, 1]]
         queries = rotate(normalize(queries, spec.query_norm), angles)
         keys = rotate(normalize(keys, spec.key_norm), angles)
@@ -71,4 +77,5 @@ def attention(qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers
         keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, 2).unbind(1)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
         scores.masked_fill_(~visible_keys(rows, past, spec.window), -torch.inf)
-        out[here] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1)
+        attended = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        out[here] = (attended * gates.sigmoid() if spec.gated else attended).flatten(1)

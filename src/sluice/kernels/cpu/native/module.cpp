@@ -124,8 +124,9 @@ void bind_recording(nb::module_& module) {
            })
       .def("embed",
            [](Recording& self, const MatrixArgument& table, const StepArgument& step, Address last,
-              Address out) {
-             self.calls.push_back(Embed{to_matrix(self.kernels, table), to_step(step), At{last}, At{out}});
+              Address out, float scale) {
+             self.calls.push_back(
+                 Embed{to_matrix(self.kernels, table), to_step(step), At{last}, At{out}, scale});
            })
       .def("gather",
            [](Recording& self, Address x, int columns, const StepArgument& step, Address out) {

@@ -70,6 +70,13 @@ struct Chunk {
     at<float4>(address + 4) = {values[4], values[5], values[6], values[7]};
   }
 
+  DEVICE Chunk times(float factor) const {
+    Chunk product;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) product[i] = values[i] * factor;
+    return product;
+  }
+
   DEVICE float sum_of_squares() const {
     float sum = 0;
 #pragma unroll

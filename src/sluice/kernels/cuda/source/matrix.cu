@@ -9,16 +9,16 @@ constexpr int THREADS = 128;
 
 DEVICE int strip_of_warp() { return blockIdx.x * (THREADS / WARP) + warp_index(); }
 
-template <class Element>
-DEVICE void decode_share(const u8* strip, int lane, Element* row, int first_column, int columns) {
+// Calls `visit(column, chunk)` for each chunk of one lane's share of a strip.
+template <class Visit>
+DEVICE void decode_share(const u8* strip, int lane, int first_column, int columns, Visit visit) {
   FORMAT share;
   load_strip(share, strip, lane);
 #pragma unroll
   for (int group = 0; group < STRIP_GROUPS; group++) {
     const int column = first_column + group * GROUP_COLUMNS + lane % ROW_LANES * CHUNK;
     if (column >= columns) break;
-    if constexpr (sizeof(Element) == sizeof(half)) at<uint4>(row + column) = share.decode(group);
-    else Chunk::of(share.decode(group)).store(row + column);
+    visit(column, share.decode(group));
   }
 }
 
@@ -51,8 +51,9 @@ KERNEL(unpack, THREADS, 1, UnpackArguments) {
   const int strip = strip_of_warp(), lane = lane_index(), row_strips = ceil_div(args.columns, STRIP_COLUMNS);
   const int row = strip / row_strips * STRIP_ROWS + lane / ROW_LANES;
   if (row >= args.rows) return;
-  decode_share(args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane, args.out + u64(row) * args.columns,
-               strip % row_strips * STRIP_COLUMNS, args.columns);
+  half* out = args.out + u64(row) * args.columns;
+  decode_share(args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane, strip % row_strips * STRIP_COLUMNS,
+               args.columns, [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
 }
 
 struct EmbedArguments {
@@ -61,6 +62,7 @@ struct EmbedArguments {
   const int* last_tokens;
   float* out;
   int columns;
+  float scale;
 };
 
 KERNEL(embed, THREADS, 1, EmbedArguments) {
@@ -71,5 +73,7 @@ KERNEL(embed, THREADS, 1, EmbedArguments) {
   const int lane = token % STRIP_ROWS * ROW_LANES + threadIdx.x % ROW_LANES;
   for (int strip = threadIdx.x / ROW_LANES; strip < row_strips; strip += THREADS / ROW_LANES)
     decode_share(args.strips + (u64(token / STRIP_ROWS) * row_strips + strip) * FORMAT::STRIP_BYTES, lane,
-                 args.out + u64(blockIdx.x) * args.columns, strip * STRIP_COLUMNS, args.columns);
+                 strip * STRIP_COLUMNS, args.columns, [&](int column, uint4 chunk) {
+                   Chunk::of(chunk).times(args.scale).store(args.out + u64(blockIdx.x) * args.columns + column);
+                 });
 }

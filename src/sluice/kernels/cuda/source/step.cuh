@@ -11,8 +11,9 @@ struct StepRow {
   u64 hidden;  // the span's tokens that are not this one's ancestors
 };
 
-struct alignas(16) StepSpan {
+struct alignas(8) StepSpan {
   int first_row, count, past, first_page;
+  int source, target;  // slots of recurrent state
 };
 
 struct StepOutput {

@@ -17,8 +17,9 @@ void Embed::operator()(Machine& machine) const {
     }
   }
   machine.pool.run(step.row_count, [&](int row, int) {
-    table.format->decode_row(table.data, table.row_bytes, token_of(row), table.columns,
-                             out + static_cast<size_t>(row) * table.columns);
+    float* values = out + static_cast<size_t>(row) * table.columns;
+    table.format->decode_row(table.data, table.row_bytes, token_of(row), table.columns, values);
+    for (int column = 0; column < table.columns; ++column) values[column] *= scale;
   });
 }
 

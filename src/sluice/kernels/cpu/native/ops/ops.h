@@ -16,7 +16,7 @@ struct StepRow {
 };
 
 struct StepSpan {
-  int32_t first_row, count, past, first_page;
+  int32_t first_row, count, past, first_page, source, target;
 };
 
 struct StepOutput {
@@ -53,6 +53,7 @@ struct Embed {
   Step step;
   const int32_t* last;
   float* out;
+  float scale;
 
   void operator()(Machine& machine) const;
 };

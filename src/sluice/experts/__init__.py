@@ -1,0 +1,1 @@
+"""Where routed experts live. A layer only says which ones its tokens chose."""

@@ -1,0 +1,59 @@
+"""Gated DeltaNet in float32, one token at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu, softplus
+
+from sluice.kernels.operands import DeltaSpec
+from sluice.kernels.reference.ops import normalize
+from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.step import PADDING, StepBuffers
+
+LENGTH_EPSILON = 1e-6
+
+
+def state_floats(shape: DeltaShape) -> int:
+    """Each value head's matrix, then the convolution's last inputs."""
+    return shape.values * shape.key_size + (shape.taps - 1) * shape.channels
+
+
+def _unit_length(heads: Tensor) -> Tensor:
+    return heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + LENGTH_EPSILON)
+
+
+def _advance(x: Tensor, spec: DeltaSpec, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One span's outputs, and the state after it."""
+    shape, count = spec.shape, len(x)
+    heads, key_width = shape.value_heads, shape.key_heads * shape.key_size
+    inputs, gates, betas, alphas, _ = x.tensor_split(
+        torch.tensor([shape.channels, shape.values, heads, heads]).cumsum(0), 1
+    )
+    memory, history = state.tensor_split([shape.values * shape.key_size])
+    inputs = torch.cat([history.view(-1, shape.channels), inputs])
+    mixed = silu((inputs.unfold(0, shape.taps, 1) * spec.convolution.T).sum(-1))
+    queries, keys, values = mixed.split([key_width, key_width, shape.values], 1)
+
+    numbers = torch.arange(heads)
+    key_head = numbers % shape.key_heads if shape.tiled else numbers // (heads // shape.key_heads)
+    queries, keys = (
+        _unit_length(part.view(count, shape.key_heads, -1))[:, key_head] for part in (queries, keys)
+    )
+    values, strengths = values.view(count, heads, -1), betas.sigmoid()
+    decays = torch.exp(spec.decay_rate * softplus(alphas + spec.decay_bias))
+
+    memory, outputs = memory.view(heads, shape.value_size, shape.key_size), []
+    for query, key, value, strength, decay in zip(queries, keys, values, strengths, decays, strict=True):
+        memory = memory * decay[:, None, None]
+        correction = (value - torch.einsum("hvk,hk->hv", memory, key)) * strength[:, None]
+        memory = memory + correction[:, :, None] * key[:, None, :]
+        outputs.append(torch.einsum("hvk,hk->hv", memory, query) * shape.key_size**-0.5)
+    out = normalize(torch.stack(outputs), spec.norm).flatten(1) * silu(gates)
+    return out, torch.cat([memory.flatten(), inputs[count:].flatten()])
+
+
+def delta_net(x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
+    for first_row, count, _, _, source, target in step.spans.tolist():
+        if count:
+            here = slice(first_row, first_row + count)
+            state = torch.zeros_like(states[target]) if source == PADDING else states[source]
+            out[here], states[target] = _advance(x[here], spec, state)

@@ -1,0 +1,46 @@
+"""Latent attention in float32, with every cached token expanded to each head's key and value."""
+
+import torch
+from torch import Tensor
+
+from sluice.kernels.operands import LatentSpec
+from sluice.kernels.reference.ops import normalize, stacked, visible_keys
+from sluice.kernels.step import PAGE_TOKENS, StepBuffers
+
+
+def _rotate_neighbours(heads: Tensor, angles: Tensor) -> Tensor:
+    """Turn `[tokens, heads, 2 * pairs]` by `[tokens, 2, pairs]`."""
+    cos, sin = angles[:, None, 0], angles[:, None, 1]
+    first, second = heads[..., 0::2], heads[..., 1::2]
+    return torch.stack([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2)
+
+
+def latent_attention(
+    queries: Tensor, latents: Tensor, spec: LatentSpec, cache: Tensor, step: StepBuffers, out: Tensor
+) -> None:
+    shape, cells = spec.shape, cache[:, 0, 0]
+    key_up, value_up = (
+        torch.stack([stacked(stack, head) for head in range(shape.heads)])
+        for stack in (spec.keys, spec.values)
+    )
+    for first_row, count, past, first_page, _, _ in step.spans.tolist():
+        if count == 0:
+            continue
+        here = slice(first_row, first_row + count)
+        rows = step.rows[here]
+        angles = spec.rotary[rows[:, 1]]
+        latent, turned = latents[here].split([shape.rank, shape.rotary_size], 1)
+        fresh = torch.cat(
+            [normalize(latent, spec.norm), _rotate_neighbours(turned[:, None], angles)[:, 0]], 1
+        )
+        cells[rows[:, 2] // PAGE_TOKENS, rows[:, 2] % PAGE_TOKENS] = fresh.half()
+
+        seen = torch.arange(past + count)
+        cached = cells[step.pages[first_page + seen // PAGE_TOKENS], seen % PAGE_TOKENS].float()
+        latent, turned = cached.split([shape.rank, shape.rotary_size], 1)
+        plain, rotary = queries[here].view(count, shape.heads, -1).tensor_split([shape.plain_size], 2)
+        scores = torch.einsum("qhd,khd->hqk", plain, torch.einsum("kr,hrd->khd", latent, key_up))
+        scores += torch.einsum("qhd,kd->hqk", _rotate_neighbours(rotary, angles), turned)
+        weights = (scores * spec.scale).masked_fill(~visible_keys(rows, past, 0), -torch.inf).softmax(-1)
+        values = torch.einsum("kr,hdr->khd", latent, value_up)
+        out[here] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)

@@ -1,0 +1,69 @@
+"""The sizes of the blocks that only some architectures have. Configs state them and kernels follow them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """A Gated DeltaNet block.
+
+    Value head v reads key head `v % key_heads` if `tiled`, as in GGUF files, and otherwise
+    `v // (value_heads // key_heads)`.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the causal convolution
+    tiled: bool = False
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values: all that is convolved."""
+        return 2 * self.key_heads * self.key_size + self.values
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    """A mixture of SwiGLU experts, and the rule that picks them.
+
+    Scores are the softmax, or each the sigmoid, of the router's logits. Experts are ranked by score plus
+    the router's bias, the lower number first in a tie, within the `used_groups` groups of neighbours whose
+    two best add up highest. An expert's weight is its score, over the chosen ones' sum if `normalize`,
+    times `scale`.
+    """
+
+    count: int
+    used: int
+    width: int
+    shared_width: int = 0  # of the expert that every token passes through
+    sigmoid: bool = False
+    normalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    used_groups: int = 1
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    """Latent attention: a token caches `rank` latent dimensions and `rotary_size` that all heads share."""
+
+    heads: int
+    query_rank: int  # 0: queries come straight from the residual stream
+    rank: int
+    plain_size: int  # of the part of a query or key head that is not rotated
+    rotary_size: int
+    value_size: int
+
+    @property
+    def query_size(self) -> int:
+        return self.plain_size + self.rotary_size
+
+    @property
+    def cached_size(self) -> int:
+        return self.rank + self.rotary_size
