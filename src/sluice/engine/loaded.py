@@ -58,7 +58,9 @@ class LoadedModel:
                 ) from error
 
             admit = partial(_admit, sampler)
-            scheduler = Scheduler(KvCache(storage), plan.max_batch, plan.chunk_tokens, admit)
+            scheduler = Scheduler(
+                KvCache(storage), plan.max_batch, plan.chunk_tokens, admit, bool(len(states))
+            )
             self.loop = Loop(
                 scheduler,
                 runner,

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 
 from sluice.engine.request import FinishReason, Request
-from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
+from sluice.kernels.step import PADDING, PAGE_TOKENS, Span, sampled_token
 from sluice.state.kv import KvCache, KvSequence, pages_for
 from sluice.state.prefixes import PrefixIndex
 
@@ -17,10 +17,16 @@ Assignment = tuple[Request, Span]
 
 class Scheduler:
     def __init__(
-        self, cache: KvCache, slots: int, chunk_tokens: int, on_admit: Callable[[Request, int], None]
+        self,
+        cache: KvCache,
+        slots: int,
+        chunk_tokens: int,
+        on_admit: Callable[[Request, int], None],
+        recurrent: bool = False,
     ) -> None:
         """`on_admit` is told each request that takes a slot, and the slot."""
         self._cache, self._chunk_tokens, self._on_admit = cache, chunk_tokens, on_admit
+        self._recurrent = recurrent
         self._prefixes = PrefixIndex(cache)
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # not worth trying again until a running request leaves
@@ -102,7 +108,7 @@ class Scheduler:
 
     def _vacate(self, request: Request) -> None:
         assert request.slot is not None
-        if request.reuse_prefix and request.error is None:
+        if request.reuse_prefix and request.error is None and not self._recurrent:
             self._prefixes.publish(request.tokens, request.kv)
         self._cache.release(request.kv)
         self._free_slots.append(request.slot)
@@ -123,4 +129,5 @@ class Scheduler:
         request.unseen += samples
         self._cache.commit(request.kv, range(count))
         pages = request.kv.pages[: pages_for(past + count)]
-        return Span(tokens, past, pages, request.slot if samples else None)
+        source = request.slot if past else PADDING
+        return Span(tokens, past, pages, request.slot if samples else None, None, source, request.slot)
