@@ -3,6 +3,7 @@
 
     benchmarks/build_llama_cpp.sh build/llama.cpp cuda
     python benchmarks/compare.py cuda --llama-cpp build/llama.cpp
+    python benchmarks/compare.py cuda --rows qwen3.5-9b
 
 GPU floors are tokens a second on one H100 80 GB. CPU floors are ratios to llama.cpp on two threads, and
 the engines take turns there so that both meet the same noise. Missing model files are written with
@@ -26,7 +27,10 @@ from sluice.errors import InputError, SluiceError
 from sluice.tools.bench import REPEATS, Benchmark, Workload, engine_sizes
 
 CPU_THREADS = 2
-QUANTS = {"llama-3.1-8b": "Q4_K_M", "smollm2-135m": "Q8_0"}
+QUANTS = {
+    **dict.fromkeys(("llama-3.1-8b", "qwen3.5-9b", "qwen3.6-35b-a3b", "granite-3.1-1b-a400m"), "Q4_K_M"),
+    "smollm2-135m": "Q8_0",
+}
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,16 @@ ROWS = (
     Row("cuda", "llama-3.1-8b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 3800),
     Row("cuda", "llama-3.1-8b", "prefill 512", Workload(prompt_tokens=512), 15000),
     Row("cuda", "llama-3.1-8b", "prefill 4,096", Workload(prompt_tokens=4096), 25000),
+    Row("cuda", "qwen3.5-9b", "decode 128", Workload(new_tokens=128), 320),
+    Row("cuda", "qwen3.5-9b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 2500),
+    Row("cuda", "qwen3.5-9b", "prefill 4,096", Workload(prompt_tokens=4096), 18000),
+    Row("cuda", "qwen3.6-35b-a3b", "decode 128", Workload(new_tokens=128), 400),
+    Row("cuda", "qwen3.6-35b-a3b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 1700),
+    Row("cuda", "qwen3.6-35b-a3b", "prefill 4,096", Workload(prompt_tokens=4096), 15000),
     Row("cpu", "smollm2-135m", "decode 64", Workload(new_tokens=64), 1.0),
     Row("cpu", "smollm2-135m", "prefill 256", Workload(prompt_tokens=256), 1.2),
+    Row("cpu", "granite-3.1-1b-a400m", "decode 64", Workload(new_tokens=64), 1.0),
+    Row("cpu", "granite-3.1-1b-a400m", "prefill 256", Workload(prompt_tokens=256), 1.3),
     Row("cpu", "llama-3.1-8b", "decode 16", Workload(new_tokens=16), 0.95),
     Row("cpu", "llama-3.1-8b", "prefill 128", Workload(prompt_tokens=128), 1.2),
 )

@@ -2,6 +2,18 @@
 
 from dataclasses import dataclass
 
+from sluice.kernels.shapes import DeltaShape, ExpertShape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scales:
+    """Granite's factors. The last divides."""
+
+    embedding: float
+    attention: float
+    residual: float
+    logits: float
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
@@ -10,7 +22,7 @@ class Shape:
     architecture: str
     layers: int
     hidden: int
-    feed_forward: int
+    feed_forward: int = 0  # of a dense model
     heads: int
     kv_heads: int
     head_size: int
@@ -19,9 +31,31 @@ class Shape:
     rope_base: float
     norm_epsilon: float = 1e-5
     tied: bool = False
+    rope_sections: tuple[int, ...] = ()  # pairs that each position axis turns, where not the whole head does
+    experts: ExpertShape | None = None
+    delta: DeltaShape | None = None
+    attention_interval: int = 1  # the last of every so many layers attends, and the others are DeltaNet
+    scales: Scales | None = None
 
+
+QWEN35_DELTA = DeltaShape(key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4)
 
 SHAPES = {
+    "granite-3.1-1b-a400m": Shape(
+        architecture="granitemoe",
+        layers=24,
+        hidden=1024,
+        heads=16,
+        kv_heads=8,
+        head_size=64,
+        vocabulary=49155,
+        context=131072,
+        rope_base=1.5e6,
+        norm_epsilon=1e-6,
+        tied=True,
+        experts=ExpertShape(count=32, used=8, width=512),
+        scales=Scales(embedding=12, attention=1 / 64, residual=0.22, logits=6),
+    ),
     "llama-3.1-8b": Shape(
         architecture="llama",
         layers=32,
@@ -47,6 +81,38 @@ SHAPES = {
         rope_base=1e6,
         norm_epsilon=1e-6,
         tied=True,
+    ),
+    "qwen3.5-9b": Shape(
+        architecture="qwen35",
+        layers=32,
+        hidden=4096,
+        feed_forward=12288,
+        heads=16,
+        kv_heads=4,
+        head_size=256,
+        vocabulary=248320,
+        context=262144,
+        rope_base=1e7,
+        norm_epsilon=1e-6,
+        rope_sections=(11, 11, 10, 0),
+        delta=QWEN35_DELTA,
+        attention_interval=4,
+    ),
+    "qwen3.6-35b-a3b": Shape(
+        architecture="qwen35moe",
+        layers=40,
+        hidden=2048,
+        heads=16,
+        kv_heads=2,
+        head_size=256,
+        vocabulary=248320,
+        context=262144,
+        rope_base=1e7,
+        norm_epsilon=1e-6,
+        rope_sections=(11, 11, 10, 0),
+        experts=ExpertShape(count=256, used=8, width=512, shared_width=512),
+        delta=QWEN35_DELTA,
+        attention_interval=4,
     ),
     "smollm2-135m": Shape(
         architecture="llama",

@@ -2,90 +2,65 @@
 """Write a GGUF file with a published model's dimensions and seeded random weights.
 
 Sluice and llama.cpp both load it, so they can be timed on the same bytes with nothing to download. Its
-text is noise. A new model is an entry in model_shapes.py, a new architecture an entry in `LAYERS`
-here, and a new weight format an entry in random_weights.py.
+text is noise. A new model is an entry in model_shapes.py, a new architecture an entry in
+model_tensors.py, and a new weight format an entry in random_weights.py.
 """
 
 import argparse
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
 from model_shapes import SHAPES, Shape
-from random_weights import TYPES, random_matrix
+from model_tensors import MIX, tensors
+from random_weights import TYPES, random_tensor
 
-MIX = "Q4_K_M"
 QUANTS = (MIX, *(kind.name for kind in TYPES))
-# What llama-quantize uses for rows that are no multiple of a K block's 256 weights.
-NARROW_ROWS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
+MAX_THREADS = 8  # each holds a whole tensor
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-Dimensions = tuple[int, ...]
-Layer = Iterator[tuple[str, Dimensions]]
-
-
-def llama_layer(shape: Shape) -> Layer:
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    yield "attn_norm", (shape.hidden,)
-    yield "attn_q", (queries, shape.hidden)
-    yield "attn_k", (keys, shape.hidden)
-    yield "attn_v", (keys, shape.hidden)
-    yield "attn_output", (shape.hidden, queries)
-    yield "ffn_norm", (shape.hidden,)
-    yield "ffn_gate", (shape.feed_forward, shape.hidden)
-    yield "ffn_up", (shape.feed_forward, shape.hidden)
-    yield "ffn_down", (shape.hidden, shape.feed_forward)
-
-
-def qwen3_layer(shape: Shape) -> Layer:
-    yield from llama_layer(shape)
-    yield "attn_q_norm", (shape.head_size,)
-    yield "attn_k_norm", (shape.head_size,)
-
-
-LAYERS: dict[str, Callable[[Shape], Layer]] = {"llama": llama_layer, "qwen3": qwen3_layer}
-
-
-def tensors(shape: Shape, quant: str) -> Iterator[tuple[str, Dimensions, Type]]:
-    """Every tensor of the file, in order."""
-
-    def entry(name: str, dimensions: Dimensions, *, wide: bool = False) -> tuple[str, Dimensions, Type]:
-        kind = (Type.Q6_K if wide else Type.Q4_K) if quant == MIX else Type[quant]
-        if dimensions[-1] % 256:
-            kind = NARROW_ROWS.get(kind, kind)
-        return f"{name}.weight", dimensions, kind if len(dimensions) > 1 else Type.F32
-
-    yield entry("token_embd", (shape.vocabulary, shape.hidden), wide=shape.tied)
-    yield entry("output_norm", (shape.hidden,))
-    if not shape.tied:
-        yield entry("output", (shape.vocabulary, shape.hidden), wide=True)
-    eighth = shape.layers // 8
-    for index in range(shape.layers):
-        # Q4_K_M widens two matrices in the first and last eighth of the layers, and in every third between.
-        widened = not eighth <= index < 7 * shape.layers // 8 or (index - eighth) % 3 == 2
-        for name, dimensions in LAYERS[shape.architecture](shape):
-            yield entry(f"blk.{index}.{name}", dimensions, wide=widened and name in ("attn_v", "ffn_down"))
 
 
 def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_block_count(shape.layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.hidden)
-    writer.add_feed_forward_length(shape.feed_forward)
+    writer.add_feed_forward_length(shape.experts.width if shape.experts else shape.feed_forward)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head_size)
     writer.add_value_length(shape.head_size)
     writer.add_layer_norm_rms_eps(shape.norm_epsilon)
     writer.add_rope_freq_base(shape.rope_base)
-    writer.add_rope_dimension_count(shape.head_size)
+    writer.add_rope_dimension_count(2 * sum(shape.rope_sections) or shape.head_size)
+    if shape.rope_sections:
+        writer.add_rope_dimension_sections(shape.rope_sections)
+    if experts := shape.experts:
+        writer.add_expert_count(experts.count)
+        writer.add_expert_used_count(experts.used)
+        writer.add_expert_feed_forward_length(experts.width)
+        if experts.shared_width:
+            writer.add_expert_shared_feed_forward_length(experts.shared_width)
+    if delta := shape.delta:
+        writer.add_full_attention_interval(shape.attention_interval)
+        writer.add_ssm_conv_kernel(delta.taps)
+        writer.add_ssm_state_size(delta.key_size)
+        writer.add_ssm_group_count(delta.key_heads)
+        writer.add_ssm_time_step_rank(delta.value_heads)
+        writer.add_ssm_inner_size(delta.values)
+    if scales := shape.scales:
+        writer.add_embedding_scale(scales.embedding)
+        writer.add_attention_scale(scales.attention)
+        writer.add_residual_scale(scales.residual)
+        writer.add_logit_scale(scales.logits)
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
@@ -106,6 +81,19 @@ def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_chat_template(CHAT_TEMPLATE)
 
 
+def contents(shape: Shape, quant: str, seed: int) -> Iterator[np.ndarray]:
+    """Each tensor's data, drawn a few ahead. Each has its own generator, so threads change no byte."""
+    threads = min(MAX_THREADS, os.cpu_count() or 1)
+    ahead: deque[Future[np.ndarray]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for index, tensor in enumerate(tensors(shape, quant)):
+            rng = np.random.Generator(np.random.SFC64([seed, index]))
+            ahead.append(pool.submit(random_tensor, rng, *tensor))
+            if len(ahead) > threads:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
+
+
 def write_model(shape: Shape, path: Path, *, quant: str = MIX, seed: int = 0) -> None:
     """Write one tensor at a time. `path` appears only when the file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -122,12 +110,8 @@ def write_model(shape: Shape, path: Path, *, quant: str = MIX, seed: int = 0) ->
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        rng = np.random.Generator(np.random.SFC64(seed))
-        for _, dimensions, kind in tensors(shape, quant):
-            if len(dimensions) == 1:
-                writer.write_tensor_data(1 + rng.standard_normal(dimensions, dtype=np.float32) / 10)
-            else:
-                writer.write_tensor_data(random_matrix(rng, dimensions, kind))
+        for data in contents(shape, quant, seed):
+            writer.write_tensor_data(data)
         writer.close()
         unfinished.replace(path)
     finally:

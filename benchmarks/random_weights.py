@@ -50,6 +50,15 @@ _SCALERS: dict[Type, Callable[[np.ndarray, float], None]] = {
 TYPES = (Type.F32, Type.F16, Type.BF16, *_SCALERS)
 
 
+def random_tensor(rng: np.random.Generator, name: str, shape: tuple[int, ...], kind: Type) -> np.ndarray:
+    """Norms are near 1, and DeltaNet's decay rates negative and mostly slow."""
+    if name.endswith("norm.weight"):
+        return 1 + rng.standard_normal(shape, dtype=np.float32) / 10
+    if name.endswith("ssm_a"):
+        return -np.exp(rng.standard_normal(shape, dtype=np.float32) - 2)
+    return random_matrix(rng, shape, kind)
+
+
 def random_matrix(rng: np.random.Generator, shape: tuple[int, ...], kind: Type) -> np.ndarray:
     """The stored form of weights with mean 0 and deviation 1/sqrt(columns)."""
     deviation = shape[-1] ** -0.5

@@ -1,6 +1,7 @@
 """The scripts in benchmarks/."""
 
 import json
+import math
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +11,8 @@ import gguf
 import numpy as np
 import pytest
 from model_shapes import SHAPES
-from random_model import MIX, QUANTS, tensors, write_model
+from model_tensors import MIX, tensors
+from random_model import QUANTS, write_model
 from random_weights import TYPES, random_matrix
 
 import sluice
@@ -34,7 +36,10 @@ else:
 
 
 def shrunk(name):
-    return replace(SHAPES[name], layers=1, hidden=256, feed_forward=288, heads=4, kv_heads=2, vocabulary=320)
+    shape = replace(SHAPES[name], hidden=256, feed_forward=288, heads=4, kv_heads=2, vocabulary=320)
+    experts = shape.experts and replace(shape.experts, count=16)
+    delta = shape.delta and replace(shape.delta, key_heads=2, value_heads=4)
+    return replace(shape, layers=shape.attention_interval, experts=experts, delta=delta)
 
 
 @pytest.fixture
@@ -65,13 +70,20 @@ def test_the_mix_is_that_of_llama_3_8b_q4_k_m():
     assert kinds == {"F32": 65, "Q4_K": 193, "Q6_K": 33}
 
 
+@pytest.mark.parametrize(("name", "billions"), [("qwen3.5-9b", 8.95), ("qwen3.6-35b-a3b", 34.66)])
+def test_a_shape_has_the_weights_of_its_published_text_model(name, billions):
+    count = sum(math.prod(dimensions) for _, dimensions, _ in tensors(SHAPES[name], MIX))
+    assert round(count / 1e9, 2) == billions
+
+
 @pytest.mark.parametrize("name", SHAPES)
 def test_sluice_runs_a_random_model(tmp_path, name):
     write_model(shrunk(name), tmp_path / "model.gguf")
     assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
     with sluice.Engine(tmp_path / "model.gguf", context=128) as engine:
         assert engine.decode(engine.encode("Grüße, world")) == "Grüße, world"
-        assert engine.logits(range(16)).std().item() == pytest.approx(1, abs=0.3)
+        divisor = SHAPES[name].scales.logits if SHAPES[name].scales else 1
+        assert engine.logits(range(16)).std().item() * divisor == pytest.approx(1, abs=0.3)
 
 
 def test_the_cpu_table_alternates_the_engines(programs, monkeypatch, capsys):
@@ -88,7 +100,7 @@ def test_the_cpu_table_alternates_the_engines(programs, monkeypatch, capsys):
 
 
 def test_the_gpu_rows_load_llama_cpp_three_times(programs):
-    workloads = [row.workload for row in compare.select("cuda", [])]
+    workloads = [row.workload for row in compare.select("cuda", ["llama"])]
     readings = compare.LlamaCpp(programs, programs / "model.gguf", "cuda", 4).measure(workloads, 3)
     assert readings == {workload: [100] * 3 for workload in workloads}
     shallow, deep, batched = calls(programs)
@@ -98,7 +110,7 @@ def test_the_gpu_rows_load_llama_cpp_three_times(programs):
 
 
 def test_a_floor_is_a_speed_on_the_gpu_and_a_ratio_on_the_cpu():
-    (gpu,), (cpu,) = compare.select("cuda", ["decode 128"]), compare.select("cpu", ["prefill 256"])
+    (gpu,), (cpu,) = compare.select("cuda", ["8b decode 128"]), compare.select("cpu", ["135m prefill"])
     assert compare.table_line(gpu, "m", 379, 100).endswith("| 3.79x | 380 | **no** |")
     assert compare.table_line(gpu, "m", 381, None).endswith("| 380 | yes |")
     assert compare.table_line(cpu, "m", 130, 100).endswith("| 1.30x | 1.20x | yes |")
