@@ -9,6 +9,7 @@ import functools
 import json
 from pathlib import Path
 
+import tiny_routing
 import tokenizers
 import torch
 import transformers
@@ -60,6 +61,23 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 128,
 }
 _YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
+_DEEPSEEK_ROPE = {**_YARN_ROPE, "mscale": 1.0, "mscale_all_dim": 1.0}
+
+
+def _qwen3_5_rope(share, sections):
+    return {"partial_rotary_factor": share, "mrope_section": sections, "mrope_interleaved": True}
+
+
+def _delta_net(interval, key_heads, value_heads, key_size, value_size):
+    return {
+        "num_hidden_layers": 3,
+        "full_attention_interval": interval,
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": key_size,
+        "linear_value_head_dim": value_size,
+    }
+
 
 VARIANTS = {
     "llama": _variant("llama", 192, 352, 6, 2, 32, tie_word_embeddings=True, attention_bias=True),
@@ -68,7 +86,31 @@ VARIANTS = {
     "mistral": _variant("mistral", 320, 512, 5, 1, 64, sliding_window=48),
     "qwen2": _variant("qwen2", 224, 416, 7, 1, 32, {"rope_theta": 100_000.0}),
     "qwen3": _variant("qwen3", 256, 768, 6, 3, 128, num_hidden_layers=3, tie_word_embeddings=True),
-}
+    "qwen3_5": _variant(
+        "qwen3_5_text", 160, 288, 3, 1, 256, _qwen3_5_rope(0.25, [11, 11, 10]),
+        **_delta_net(2, 2, 6, 32, 32), tie_word_embeddings=True,
+    ),
+    "qwen3_5_moe": _variant(
+        "qwen3_5_moe_text", 256, None, 4, 2, 64, _qwen3_5_rope(0.5, [6, 5, 5]),
+        **_delta_net(3, 1, 2, 128, 128), num_experts=12, num_experts_per_tok=3, moe_intermediate_size=96,
+        shared_expert_intermediate_size=160,
+    ),
+    "qwen3_moe": _variant(
+        "qwen3_moe", 192, 64, 6, 2, 64, num_experts=10, num_experts_per_tok=4, moe_intermediate_size=96,
+        norm_topk_prob=True,
+    ),
+    "granitemoe": _variant(
+        "granitemoe", 192, 96, 6, 3, 32, num_local_experts=9, num_experts_per_tok=3, tie_word_embeddings=True,
+        attention_multiplier=0.125, embedding_multiplier=3.0, residual_multiplier=0.4, logits_scaling=2.0,
+    ),
+    "mixtral": _variant("mixtral", 256, 256, 4, 2, 64, num_local_experts=4, num_experts_per_tok=2),
+    "deepseek_v3": _variant(
+        "deepseek_v3", 224, 288, 3, 3, 32, _DEEPSEEK_ROPE, num_hidden_layers=3, first_k_dense_replace=1,
+        q_lora_rank=96, kv_lora_rank=160, qk_nope_head_dim=64, qk_rope_head_dim=32, v_head_dim=96,
+        n_routed_experts=12, num_experts_per_tok=3, moe_intermediate_size=64, n_shared_experts=2, n_group=3,
+        topk_group=2, routed_scaling_factor=1.5, scoring_func="sigmoid",
+    ),
+}  # fmt: skip
 
 
 def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedModel:
@@ -82,13 +124,18 @@ def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedMod
         **copy.deepcopy(VARIANTS[variant]),
         **overrides,
     }
+    if settings["intermediate_size"] is None:
+        del settings["intermediate_size"]
     config = transformers.AutoConfig.for_model(**settings)
+    if "full_attention_interval" in settings:  # which transformers drops, and published configs state
+        config.full_attention_interval = settings["full_attention_interval"]
     with torch.random.fork_rng(devices=[]):
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     model.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(list(VARIANTS).index(variant))
     for name, parameter in model.named_parameters():
         parameter.copy_(_seeded(name, torch.randn(parameter.shape, generator=generator), config))
+    tiny_routing.make_decisive(model, generator)
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder)
     _save_tokenizer(Path(folder))
@@ -97,20 +144,31 @@ def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedMod
 
 def _seeded(name, noise, config):
     fan_in = noise.shape[-1] ** -0.5
+    if name.endswith("A_log"):
+        return noise / 2 - 2.5  # so that a state remembers some tens of tokens
     if name.endswith("bias"):
         return noise * (0.03 if "o_proj" in name else 0.3)
+    if "norm" in name:
+        offset = config.model_type.startswith("qwen3_5") and "linear_attn" not in name
+        return _seeded_norm(name, noise, config) - float(offset)
+    if "embed_tokens" in name or "lm_head" in name:
+        return noise * 0.25 / getattr(config, "embedding_multiplier", 1)
+    if name.endswith(("q_proj.weight", "k_proj.weight", "q_b_proj.weight")):
+        return noise * fan_in * SCORE_DEVIATION**0.5
+    if name.endswith(tiny_routing.WRITERS):
+        return noise * fan_in * (BRANCH_GAIN * 0.25 / getattr(config, "residual_multiplier", 1))
+    return noise * fan_in
+
+
+def _seeded_norm(name, noise, config):
+    weight = 1 + noise / 4
     if name.endswith(("q_norm.weight", "k_norm.weight")):
-        return (1 + noise / 4) * SCORE_DEVIATION**0.5
+        return weight * SCORE_DEVIATION**0.5
     if name == "model.norm.weight":
         # Random signs keep a tied model from always predicting the token it has just read.
-        return (1 + noise / 4) * noise.roll(1).sign() * LOGIT_DEVIATION / (config.hidden_size**0.5 * 0.25)
-    if "norm" in name:
-        return 1 + noise / 4
-    if "embed_tokens" in name or "lm_head" in name:
-        return noise * 0.25
-    if "q_proj" in name or "k_proj" in name:
-        return noise * fan_in * SCORE_DEVIATION**0.5
-    return noise * fan_in * (BRANCH_GAIN * 0.25 if "o_proj" in name or "down_proj" in name else 1)
+        weight = weight * noise.roll(1).sign() * LOGIT_DEVIATION / (config.hidden_size**0.5 * 0.25)
+        return weight * getattr(config, "embedding_multiplier", 1) * getattr(config, "logits_scaling", 1)
+    return weight
 
 
 @functools.cache
@@ -149,24 +207,16 @@ def write_gguf(model, path: Path, kind: str = "F16", *, shard_tensors: int = 0, 
     Mistral's sliding window.
     """
     import gguf
+    import tiny_conversion
 
     config = model.config
-    architecture = "llama" if config.model_type == "mistral" else config.model_type
-    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=shard_tensors)
-    _add_hyperparameters(writer, config)
+    writer = gguf.GGUFWriter(path, tiny_conversion.architecture_of(config), split_max_tensors=shard_tensors)
+    tiny_conversion.add_hyperparameters(writer, config)
     _add_tokenizer(writer, config.vocab_size)
-    if config.rope_parameters["rope_type"] == "llama3":
-        plain = config.rope_parameters["rope_theta"] ** -(
-            torch.arange(0, config.head_dim, 2) / config.head_dim
-        )
-        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
-        data = gguf.quantize(tensor.float().contiguous().numpy(), stored)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), data, raw_dtype=stored)
+    for name, tensor in tiny_conversion.converted_tensors(model).items():
+        small = tensor.ndim == 1 or "ffn_gate_inp" in name or "ssm_conv1d" in name
+        stored = gguf.GGMLQuantizationType["F32" if small else kind]
+        writer.add_tensor(name, gguf.quantize(tensor.float().contiguous().numpy(), stored), raw_dtype=stored)
     if edit:
         edit(writer)
     writer.write_header_to_file()
@@ -174,29 +224,6 @@ def write_gguf(model, path: Path, kind: str = "F16", *, shard_tensors: int = 0, 
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(Path(path))[0]
-
-
-def _add_hyperparameters(writer, config):
-    import gguf
-
-    rope = config.rope_parameters
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if config.model_type == "mistral" and config.sliding_window:
-        writer.add_sliding_window(config.sliding_window)
 
 
 def _add_tokenizer(writer, size):

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sluice.checkpoint.fields import Fields
-from sluice.checkpoint.hyperparameters import config_from_json
+from sluice.checkpoint.hyperparameters import describe_json
 from sluice.errors import ModelError
 
 BASE = {
@@ -46,7 +46,7 @@ ROPES = {
 
 
 def ours(**stated):
-    return config_from_json(Fields("config.json", BASE | stated))
+    return describe_json(Fields("config.json", BASE | stated)).config
 
 
 def theirs(**stated):
@@ -96,7 +96,7 @@ def test_a_null_window_is_none():
 @pytest.mark.parametrize(
     ("stated", "problem"),
     [
-        ({"model_type": "mamba"}, "model_type is 'mamba'.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "mamba"}, "model_type is 'mamba'.*llama, mistral, mixtral, qwen2"),
         ({"model_type": None}, "does not state model_type"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers is 1000000000000"),
         ({"hidden_size": "big\nger"}, "hidden_size is 'big"),
@@ -105,7 +105,6 @@ def test_a_null_window_is_none():
         ({"head_dim": 63}, "even head size"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"num_local_experts": 8}, "without experts"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq.*-q"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*yarn"),
         ({"rope_scaling": {"type": "yarn"}}, "does not state factor"),

@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from sluice.errors import ModelError
@@ -21,6 +21,7 @@ class Fields:
     source: str
     values: Mapping[str, Any]
     prefix: str = ""
+    spellings: Mapping[str, str] = field(default_factory=dict)  # of translated keys, as the file has them
 
     def get(self, key: str) -> Any:
         return self.values.get(self.prefix + key)
@@ -31,6 +32,14 @@ class Fields:
     def under(self, prefix: str) -> "Fields":
         """The keys that begin with `prefix` and a dot, as GGUF groups them."""
         return Fields(self.source, self.values, f"{self.prefix}{prefix}.")
+
+    def translated(self, keys: Mapping[str, str]) -> "Fields":
+        """Only the keys that are the values of `keys`, by their names there. Errors still name the file's."""
+        values = {name: self.get(key) for name, key in keys.items()}
+        return Fields(self.source, values, spellings={name: self._spelled(key) for name, key in keys.items()})
+
+    def updated(self, values: Mapping[str, Any]) -> "Fields":
+        return replace(self, values={**self.values, **{self.prefix + key: values[key] for key in values}})
 
     def section(self, key: str) -> "Fields":
         """A nested JSON object, empty if absent."""
@@ -78,13 +87,16 @@ class Fields:
     def invalid(self, key: str, expected: str) -> ModelError:
         return ModelError(f"{self._stated(key)} but must be {expected}; {REDOWNLOAD}")
 
+    def _spelled(self, key: str) -> str:
+        return self.spellings.get(key, self.prefix + key)
+
     def _stated(self, key: str) -> str:
-        return f"{self.source}: {self.prefix}{key} is {reprlib.repr(self.get(key))}"
+        return f"{self.source}: {self._spelled(key)} is {reprlib.repr(self.get(key))}"
 
     def _checked(self, key: str, default: T | None, expected: str, valid: Callable[[Any], bool]) -> T:
         if key not in self:
             if default is None:
-                raise ModelError(f"{self.source} does not state {self.prefix}{key}; {REDOWNLOAD}")
+                raise ModelError(f"{self.source} does not state {self._spelled(key)}; {REDOWNLOAD}")
             return default
         if not valid(self.get(key)):
             raise self.invalid(key, expected)

@@ -1,26 +1,24 @@
 """A GGUF file, single or split, as a checkpoint."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from sluice.checkpoint.config import RopeConfig
 from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.gguf_header import GgufHeader, TensorEntry, read_header
-from sluice.checkpoint.hyperparameters import config_from_gguf, gguf_architecture, sampling_from_gguf
+from sluice.checkpoint.hyperparameters import describe_gguf, gguf_architecture, sampling_from_gguf
 from sluice.checkpoint.record import EMBEDDING, Checkpoint
 from sluice.checkpoint.shards import all_shards, require_shards
+from sluice.checkpoint.tensor_names import stack_experts, without_layers
 from sluice.errors import ModelError
 from sluice.quant.formats import FORMATS, Format
 from sluice.quant.weight import Weight
 
+FIRST_NORM = "blk.0.attn_norm.weight"  # which a file of MTP heads lacks
 GGML_TYPES = {entry.ggml_type: entry for entry in FORMATS.values()}
-INTERLEAVED = re.compile(r"blk\.\d+\.attn_[qk]\.(weight|bias)")
-REORDER_BYTES = 16 << 20
 
 
 def open_gguf(name: str, path: Path, files: WeightFiles) -> Checkpoint:
@@ -28,14 +26,17 @@ def open_gguf(name: str, path: Path, files: WeightFiles) -> Checkpoint:
     metadata = headers[0].metadata
     gguf_architecture(metadata)  # first, since other faults may only be its consequences
     weights = _weights(headers, files)
-    if EMBEDDING not in weights:
-        raise ModelError(f"{path} has no {EMBEDDING}, so it is not a whole model; name the model's main file")
-    config = config_from_gguf(metadata, weights[EMBEDDING].rows)
+    for needed in (EMBEDDING, FIRST_NORM):
+        if needed not in weights:
+            raise ModelError(
+                f"{path} has no {needed}, so it is not a whole model; name the model's main file"
+            )
+    described = describe_gguf(metadata, weights[EMBEDDING].rows)
+    config, weights = described.config, without_layers(weights, described.mtp_layers)
     if divisors := weights.pop("rope_freqs.weight", None):
         config = replace(config, rope=_divided(config.rope, divisors, path))
-    if config.architecture == "llama":
-        for key in filter(INTERLEAVED.fullmatch, weights):
-            weights[key] = _halves_first(weights[key], config.head_size)
+    stack_experts(weights, str(path))
+    described.architecture.arrange_gguf(weights, config)
     stops = (metadata.token_ids(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     return Checkpoint(
         name, config, weights, sampling_from_gguf(metadata), frozenset().union(*stops), metadata, files.close
@@ -97,32 +98,3 @@ def _divided(rope: RopeConfig, divisors: Weight, path: Path) -> RopeConfig:
         raise ModelError(f"{path}: rope_freqs.weight must hold {pairs} positive numbers; {REDOWNLOAD}")
     frequencies = torch.tensor(rope.frequencies, dtype=torch.float64) / divisors.decode()
     return replace(rope, frequencies=tuple(frequencies.tolist()))
-
-
-def _halves_first(weight: Weight, head_size: int) -> Weight:
-    """Undo the llama converter's reordering, which stores output i of a head beside output i + d/2."""
-    if weight.shape[0] % head_size or len(weight.shape) > 2:
-        return weight  # for the model's check of shapes to refuse
-
-    def stored_at(outputs: Tensor) -> Tensor:
-        within = outputs % head_size
-        return outputs - within + within % (head_size // 2) * 2 + within // (head_size // 2)
-
-    def fill_bias(first_row: int, out: Tensor) -> None:
-        out.copy_(weight.read().view(weight.columns, -1)[stored_at(torch.arange(weight.columns))].view(1, -1))
-
-    def fill_matrix(first_row: int, out: Tensor) -> None:
-        stride = max(1, REORDER_BYTES // weight.row_bytes)
-        for at in range(0, len(out), stride):
-            piece = out[at : at + stride]
-            sources = stored_at(torch.arange(len(piece)) + first_row + at)
-            low, high = int(sources.min()), int(sources.max())
-            stored = torch.empty(high - low + 1, weight.row_bytes, dtype=torch.uint8)
-            weight.fill(low, stored)
-            torch.index_select(stored, 0, sources - low, out=piece)
-
-    if len(weight.shape) == 2:
-        return replace(weight, fill=fill_matrix)
-    if weight.format.block_size > 1:
-        raise ModelError(f"a query or key bias is quantized to {weight.format.name}; {REDOWNLOAD}")
-    return replace(weight, fill=fill_bias)

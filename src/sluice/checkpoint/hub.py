@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from sluice.checkpoint.files import PICKLE_REMEDY, read_json
-from sluice.checkpoint.hyperparameters import config_from_json
+from sluice.checkpoint.hyperparameters import describe_json
 from sluice.checkpoint.shards import (
     CONFIG,
     INDEX,
@@ -19,7 +19,8 @@ from sluice.checkpoint.shards import (
 from sluice.errors import ModelError, SluiceError
 
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
-VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",))  # best first
+# Best first.
+VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",), ("tiktoken.model",))
 SETTINGS = (
     INDEX,
     "generation_config.json",
@@ -73,7 +74,7 @@ def _download(repo: str, quant: str | None) -> Path:
 
     if quant is None and CONFIG in names and with_suffix(names, ".safetensors"):
         [config] = download([CONFIG])
-        config_from_json(read_json(config))  # refuse a model before its gigabytes arrive, not after
+        describe_json(read_json(config))  # refuse a model before its gigabytes arrive, not after
         print(f"Downloading {repo}...", file=sys.stderr, flush=True)
         download([name for name in SETTINGS if name in names] + _vocabulary(names))
         download(safetensors_shards(config.parent, names))  # last, so that their presence means "complete"

@@ -1,21 +1,33 @@
-"""A `ModelConfig` and sampling defaults from config.json, or from the same facts under their GGUF keys."""
+"""A model's architecture and config from config.json, or from the same facts under their GGUF keys."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
+from sluice.checkpoint.architectures import ARCHITECTURES
+from sluice.checkpoint.architectures.common import MAX_LAYERS, head_size
+from sluice.checkpoint.architectures.entry import Architecture
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
-from sluice.checkpoint.rope import MAX_CONTEXT, rope_config, scaled_context
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
-GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")  # Mistral is written as llama
-MAX_LAYERS = 4096
-MAX_HEAD_SIZE = 4096
-
-DENSE_ONLY = "choose a model without experts"
-LAYER_TYPES = ("full_attention", "sliding_attention")
+JSON_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
 # Hugging Face's name, then GGUF's.
+GGUF_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rotary_dim": "rope.dimension_count",
+    "max_position_embeddings": "context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_local_experts": "expert_count",
+    "num_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+}
 ROPE_KEYS = {
     "rope_theta": "freq_base",
     "factor": "scaling.factor",
@@ -33,72 +45,64 @@ SAMPLING_KEYS = {
 }
 
 
-def config_from_json(stated: Fields) -> ModelConfig:
-    architecture = _architecture(stated, "model_type", ARCHITECTURES)
-    if "quantization_config" in stated:
-        raise stated.unsupported("quantization_config", "use the unquantized model with -q, or its GGUF")
-    for key in ("num_experts", "num_local_experts"):
-        if stated.get(key):
-            raise stated.unsupported(key, DENSE_ONLY)
-    stated.only("hidden_act", "silu", "swish")
-    stated.only("mlp_bias", False)
-
-    layers, hidden = stated.integer("num_hidden_layers", high=MAX_LAYERS), stated.integer("hidden_size")
-    heads, kv_heads = _heads(stated, "num_attention_heads", "num_key_value_heads")
-    head_size = _head_size(stated, "head_dim", 128 if architecture == "qwen3" else hidden // heads)
-    context = stated.integer("max_position_embeddings", 2048, high=MAX_CONTEXT)
-    rope = _rope_from_json(stated, context)
-    return ModelConfig(
-        architecture=architecture,
-        layers=layers,
-        hidden_size=hidden,
-        ffn_size=stated.integer("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        vocabulary=stated.integer("vocab_size"),
-        max_context=scaled_context(rope, context),
-        norm_epsilon=stated.number("rms_norm_eps", 1e-6),
-        rope=rope_config(rope, head_size),
-        windows=_windows_from_json(stated, architecture, layers),
-    )
+@dataclass(frozen=True)
+class Description:
+    architecture: Architecture
+    config: ModelConfig
+    mtp_layers: range  # the numbers of the prediction heads that files store as further layers
 
 
-def gguf_architecture(metadata: Fields) -> str:
-    return _architecture(metadata, "general.architecture", GGUF_ARCHITECTURES)
+def text_settings(stated: Fields) -> Fields:
+    """A multimodal model nests those of its text model."""
+    return stated.section("text_config") if "text_config" in stated else stated
 
 
-def config_from_gguf(metadata: Fields, vocabulary: int) -> ModelConfig:
+def describe_json(stated: Fields) -> Description:
+    text = text_settings(stated)
+    named = {name: entry for entry in ARCHITECTURES for name in (entry.name, *entry.aliases)}
+    typed = text if "model_type" in text else stated
+    architecture = named.get(typed.text("model_type"))
+    if architecture is None:
+        raise typed.unsupported("model_type", _choose_from([entry.name for entry in ARCHITECTURES]))
+    for settings in (stated, text):
+        if "quantization_config" in settings:
+            scheme = settings.section("quantization_config")
+            raise Fields(settings.source, {"quantization": scheme.get("quant_method")}).unsupported(
+                "quantization", "use the model's GGUF, or its unquantized safetensors with -q"
+            )
+    values = {**JSON_DEFAULTS, **architecture.defaults, **text.values, "model_type": architecture.name}
+    text = Fields(text.source, values)
+    config = architecture.configure(text)
+    mtp_layers = text.integer("num_nextn_predict_layers", 0, low=0)
+    return Description(architecture, config, range(config.layers, config.layers + mtp_layers))
+
+
+def gguf_architecture(metadata: Fields) -> Architecture:
+    name = metadata.text("general.architecture")
+    for entry in ARCHITECTURES:
+        marked = entry.gguf_mark is None or metadata.under(name).get(entry.gguf_mark)
+        if name == (entry.gguf_name or entry.name) and marked:
+            return entry
+    names = [entry.gguf_name or entry.name for entry in ARCHITECTURES]
+    raise metadata.unsupported("general.architecture", _choose_from(names))
+
+
+def describe_gguf(metadata: Fields, vocabulary: int) -> Description:
     architecture = gguf_architecture(metadata)
-    stated = metadata.under(architecture)
-    if stated.get("expert_count"):
-        raise stated.unsupported("expert_count", DENSE_ONLY)
+    stated = metadata.under(metadata.text("general.architecture"))
     stated.only("attention.causal", True)
-
-    layers, hidden = stated.integer("block_count", high=MAX_LAYERS), stated.integer("embedding_length")
-    heads, kv_heads = _heads(stated, "attention.head_count", "attention.head_count_kv")
-    head_size = _head_size(stated, "attention.key_length", hidden // heads)
-    stated.only("attention.value_length", head_size)
-    stated.only("rope.dimension_count", head_size)
-    context = stated.integer("context_length", high=MAX_CONTEXT)
-    rope = _rope_from_gguf(stated.under("rope"), context)
-    window = stated.integer("attention.sliding_window", 0, low=0) if architecture == "llama" else 0
-    config = ModelConfig(
-        architecture=architecture,
-        layers=layers,
-        hidden_size=hidden,
-        ffn_size=stated.integer("feed_forward_length"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
-        vocabulary=vocabulary,
-        max_context=scaled_context(rope, context),
-        norm_epsilon=stated.number("attention.layer_norm_rms_epsilon"),
-        rope=rope_config(rope, head_size),
-        windows=(window,) * layers,
-    )
+    blocks = stated.integer("block_count", high=MAX_LAYERS)
+    layers = blocks - stated.integer("nextn_predict_layers", 0, low=0, high=blocks - 1)
+    implied = architecture.gguf_implies(stated)
+    rope = _rope_from_gguf(stated.under("rope"), implied.pop("rope_parameters", {}))
+    implied |= {"model_type": architecture.name, "num_hidden_layers": layers, "vocab_size": vocabulary}
+    translated = stated.translated({**GGUF_KEYS, **architecture.gguf_keys})
+    config = architecture.configure(translated.updated(implied | {"rope_parameters": rope}))
+    if config.latent is None:
+        stated.only("attention.value_length", head_size(translated))
     magnitude = config.rope.magnitude * stated.number("rope.scaling.attn_factor", 1)
-    return replace(config, rope=replace(config.rope, magnitude=magnitude))
+    config = replace(config, rope=replace(config.rope, magnitude=magnitude))
+    return Description(architecture, config, range(layers, blocks))
 
 
 def sampling_from_json(generation: Fields) -> dict[str, float]:
@@ -116,61 +120,18 @@ def _setting(stated: Fields, key: str) -> float:
     return int(value) if key == "top_k" else value
 
 
-def _architecture(stated: Fields, key: str, known: tuple[str, ...]) -> str:
-    if stated.text(key) not in known:
-        raise stated.unsupported(
-            key, f"choose a model of one of the architectures {', '.join(ARCHITECTURES)}"
-        )
-    return stated.text(key)
+def _choose_from(names: list[str]) -> str:
+    return f"choose a model of one of the architectures {', '.join(sorted(set(names)))}"
 
 
-def _heads(stated: Fields, query_key: str, kv_key: str) -> tuple[int, int]:
-    heads = stated.integer(query_key)
-    kv_heads = stated.integer(kv_key, heads)
-    if heads % kv_heads:
-        raise stated.invalid(kv_key, f"a divisor of the {heads} query heads")
-    return heads, kv_heads
-
-
-def _head_size(stated: Fields, key: str, default: int) -> int:
-    size = stated.integer(key, default)
-    if size % 2 or not 0 < size <= MAX_HEAD_SIZE:
-        raise stated.invalid(key, f"an even head size up to {MAX_HEAD_SIZE}, not {size}")
-    return size
-
-
-def _rope_from_json(stated: Fields, context: int) -> Fields:
-    """Newer files have `rope_parameters`; older ones have `rope_scaling` beside top-level keys."""
-    nested = stated.section("rope_scaling" if stated.get("rope_scaling") else "rope_parameters")
-    if any(kind in nested for kind in LAYER_TYPES):
-        raise stated.unsupported("rope_parameters", "choose a model whose layers share one RoPE")
-    defaults = {key: stated.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    defaults |= {"rope_type": nested.get("type"), "original_max_position_embeddings": context}
-    return Fields(stated.source, defaults | {key: nested.get(key) for key in nested.values if key in nested})
-
-
-def _rope_from_gguf(stated: Fields, context: int) -> Fields:
+def _rope_from_gguf(stated: Fields, implied: dict[str, Any]) -> dict[str, Any]:
     stated.only("scaling.yarn_ext_factor", 1, -1)
-    stated.only("scaling.yarn_log_multiplier", 0)
-    values = {"factor": stated.get("scale_linear"), "original_max_position_embeddings": context}
+    if "mscale" not in implied:
+        stated.only("scaling.yarn_log_multiplier", 0)
+    values = {"factor": stated.get("scale_linear")}
     values |= {name: stated.get(key) for name, key in ROPE_KEYS.items() if stated.get(key)}
     if stated.number("scaling.yarn_attn_factor", 1, above=-math.inf) < 1:
         # The converter also files `attn_factor` here, a damping that transformers and llama.cpp ignore.
         values.pop("attention_factor", None)
     kind = stated.text("scaling.type", "linear" if values["factor"] else "none")
-    return Fields(stated.source, values | {"rope_type": "default" if kind == "none" else kind})
-
-
-def _windows_from_json(stated: Fields, architecture: str, layers: int) -> tuple[int, ...]:
-    sliding = architecture == "mistral" or (
-        architecture != "llama" and stated.flag("use_sliding_window", False)
-    )
-    if not sliding:
-        return (0,) * layers
-    unstated = 0 if "sliding_window" in stated.values else 4096  # null means none; absent, the class default
-    window = stated.integer("sliding_window", unstated, low=0, high=MAX_CONTEXT)
-    first = 0 if architecture == "mistral" else stated.integer("max_window_layers", 28, low=0)
-    kinds = stated.array("layer_types", str, [LAYER_TYPES[layer >= first] for layer in range(layers)])
-    if len(kinds) != layers or not set(kinds) <= set(LAYER_TYPES):
-        raise stated.invalid("layer_types", f"{' or '.join(LAYER_TYPES)} for each of {layers} layers")
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+    return values | implied | {"rope_type": "default" if kind == "none" else kind}

@@ -9,6 +9,12 @@ from sluice.quant.encode import reencoded
 from sluice.quant.formats import F16, Q4_K, Q5_0, Q6_K, Q8_0, Format
 from sluice.quant.weight import Weight
 
+# Small, and each of their outputs steers much: routers, and DeltaNet's convolution, decay and write strength.
+SENSITIVE = tuple(
+    f".{name}.weight"
+    for name in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_alpha", "ssm_beta")
+)
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -19,7 +25,12 @@ class Recipe:
 
     def apply(self, weights: Mapping[str, Weight]) -> dict[str, Weight]:
         head = OUTPUT if OUTPUT in weights else EMBEDDING
-        return {name: _narrowed(w, self.head if name == head else self.body) for name, w in weights.items()}
+        return {
+            name: weight
+            if name.endswith(SENSITIVE)
+            else _narrowed(weight, self.head if name == head else self.body)
+            for name, weight in weights.items()
+        }
 
 
 RECIPES = {

@@ -14,12 +14,22 @@ DEFAULT_THETA = 10_000.0
 Scaled = tuple[np.ndarray, float]  # frequencies and magnitude
 
 
-def rope_config(parameters: Fields, head_size: int) -> RopeConfig:
+def rope_parameters(stated: Fields) -> Fields:
+    """Newer configs have `rope_parameters`; older ones have `rope_scaling` beside top-level keys."""
+    nested = stated.section("rope_scaling" if stated.get("rope_scaling") else "rope_parameters")
+    if "full_attention" in nested or "sliding_attention" in nested:
+        raise stated.unsupported("rope_parameters", "choose a model whose layers share one RoPE")
+    context = stated.integer("max_position_embeddings", high=MAX_CONTEXT)
+    defaults = {key: stated.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    defaults |= {"rope_type": nested.get("type"), "original_max_position_embeddings": context}
+    return Fields(stated.source, defaults | {key: nested.get(key) for key in nested.values if key in nested})
+
+
+def rope_config(parameters: Fields, rotary_size: int) -> RopeConfig:
     kind = parameters.text("rope_type", "default")
     if kind not in SCALINGS:
         raise parameters.unsupported("rope_type", f"choose a model whose RoPE is {', '.join(SCALINGS)}")
-    parameters.only("partial_rotary_factor", 1)
-    plain = _theta(parameters) ** -(np.arange(0, head_size, 2) / head_size)
+    plain = _theta(parameters) ** -(np.arange(0, rotary_size, 2) / rotary_size)
     frequencies, magnitude = SCALINGS[kind](plain, parameters)
     return RopeConfig(tuple(frequencies.tolist()), magnitude)
 
@@ -29,6 +39,17 @@ def scaled_context(parameters: Fields, stated: int) -> int:
     if parameters.get("rope_type") != "yarn":
         return stated
     return max(stated, min(int(parameters.number("factor") * _trained_context(parameters)), MAX_CONTEXT))
+
+
+def yarn_score_gain(parameters: Fields) -> float:
+    """DeepSeek's factor on whole attention scores, in place of one on their rotated part."""
+    if parameters.text("rope_type", "default") == "default" or not parameters.get("mscale_all_dim"):
+        return 1.0
+    return _gain(parameters, parameters.number("mscale_all_dim")) ** 2
+
+
+def _gain(parameters: Fields, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(parameters.number("factor"), 1))
 
 
 def _theta(parameters: Fields) -> float:
@@ -56,17 +77,15 @@ def _yarn(frequencies: np.ndarray, parameters: Fields) -> Scaled:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(_trained_context(parameters) / (times * math.tau), _theta(parameters))
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first = pair_that_turns(parameters.number("beta_fast", 32))
     last = pair_that_turns(parameters.number("beta_slow", 1))
     if parameters.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    magnitude = gain(1)
+    magnitude = _gain(parameters, 1)
     if parameters.get("mscale") and parameters.get("mscale_all_dim"):
-        magnitude = gain(parameters.number("mscale")) / gain(parameters.number("mscale_all_dim"))
+        magnitude = _gain(parameters, parameters.number("mscale"))
+        magnitude /= _gain(parameters, parameters.number("mscale_all_dim"))
     share = (np.arange(pairs) - first) / (last - first or 1e-3)
     return _slowed(frequencies, factor, share), parameters.number("attention_factor", magnitude)
 

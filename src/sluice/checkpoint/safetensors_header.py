@@ -7,6 +7,7 @@ from typing import Any
 
 from sluice.checkpoint.fields import MAX_COUNT
 from sluice.checkpoint.files import MAX_HEADER_BYTES, ModelFile, WeightFiles
+from sluice.checkpoint.tensor_names import is_text_tensor
 from sluice.errors import ModelError
 from sluice.quant.formats import BF16, F16, F32
 from sluice.quant.weight import Weight
@@ -17,6 +18,7 @@ MAX_DIMENSIONS = 8
 
 
 def read_tensors(file: ModelFile, files: WeightFiles) -> dict[str, Weight]:
+    """Those of the text model. The others may be of any type."""
     file.opening()
     length = int.from_bytes(file.read(0, LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
@@ -30,7 +32,8 @@ def read_tensors(file: ModelFile, files: WeightFiles) -> dict[str, Weight]:
     if not isinstance(table, dict):
         raise file.damaged("its header is not a JSON table of tensors")
     table.pop("__metadata__", None)
-    return {name: _weight(file, files, LENGTH_BYTES + length, name, entry) for name, entry in table.items()}
+    names = filter(is_text_tensor, table)
+    return {name: _weight(file, files, LENGTH_BYTES + length, name, table[name]) for name in names}
 
 
 def _weight(file: ModelFile, files: WeightFiles, data_offset: int, name: str, entry: Any) -> Weight:

@@ -1,6 +1,5 @@
 """A Hugging Face folder, config.json beside safetensors files, as a checkpoint."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -8,28 +7,14 @@ import torch
 
 from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.checkpoint.files import WeightFiles, read_json
-from sluice.checkpoint.hyperparameters import config_from_json, sampling_from_json
+from sluice.checkpoint.hyperparameters import describe_json, sampling_from_json, text_settings
 from sluice.checkpoint.record import EMBEDDING, OUTPUT, Checkpoint
 from sluice.checkpoint.safetensors_header import read_tensors
 from sluice.checkpoint.shards import CONFIG, require_shards
+from sluice.checkpoint.tensor_names import gguf_name, stack_experts, without_layers
 from sluice.errors import ModelError
 from sluice.quant.weight import Weight
 
-GLOBAL_NAMES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
-LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-TENSOR_NAME = re.compile(r"(?:model\.)?(?:layers\.(?P<layer>\d+)\.)?(?P<module>.+)\.(?P<kind>weight|bias)")
 COMPARE_BYTES = 4 << 20
 
 
@@ -38,33 +23,27 @@ def open_safetensors(name: str, paths: list[Path], files: WeightFiles) -> Checkp
     if not (folder / CONFIG).exists():
         raise ModelError(f"{folder / CONFIG} is missing; put the model's JSON files beside its weights")
     stated = read_json(folder / CONFIG)
-    config = config_from_json(stated)
+    described, text = describe_json(stated), text_settings(stated)
+    architecture, config = described.architecture, described.config
     require_shards(paths)
     weights: dict[str, Weight] = {}
     for path in paths:
         for key, weight in read_tensors(files.open(path), files).items():
-            if key.endswith(".inv_freq"):
-                continue
-            if _gguf_name(key) in weights:
+            renamed = gguf_name(key, architecture.tensor_names)
+            if renamed in weights:
                 raise ModelError(f"{path} repeats tensor {key!r}; keep one model's files in a folder")
-            weights[_gguf_name(key)] = weight
-    if stated.flag("tie_word_embeddings", False):
+            weights[renamed] = weight
+    weights = without_layers(weights, described.mtp_layers)
+    stack_experts(weights, str(folder))
+    architecture.arrange_safetensors(weights, config)
+    if stated.flag("tie_word_embeddings", False) or text.flag("tie_word_embeddings", False):
         _tie(weights)
     elif OUTPUT not in weights:
         raise ModelError(f"{folder} has no lm_head.weight, though {CONFIG} does not tie it; {REDOWNLOAD}")
 
     generation = read_json(folder / "generation_config.json", optional=True)
-    stop_ids = stated.token_ids("eos_token_id") | generation.token_ids("eos_token_id")
+    stop_ids = frozenset().union(*(each.token_ids("eos_token_id") for each in (stated, text, generation)))
     return Checkpoint(name, config, weights, sampling_from_json(generation), stop_ids, folder, files.close)
-
-
-def _gguf_name(name: str) -> str:
-    """An unknown name stays as it is, for the model to refuse."""
-    match = TENSOR_NAME.fullmatch(name)
-    if match is None:
-        return name
-    prefix, names = (f"blk.{match['layer']}.", LAYER_NAMES) if match["layer"] else ("", GLOBAL_NAMES)
-    return f"{prefix}{names[match['module']]}.{match['kind']}" if match["module"] in names else name
 
 
 def _tie(weights: dict[str, Weight]) -> None:

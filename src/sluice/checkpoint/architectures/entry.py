@@ -1,0 +1,40 @@
+"""What Sluice needs to know about an architecture in order to read its files."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from sluice.checkpoint.config import ModelConfig
+from sluice.checkpoint.fields import Fields
+from sluice.checkpoint.tensor_names import Weights
+
+Arrangement = Callable[[Weights, ModelConfig], None]
+
+
+def as_stored(weights: Weights, config: ModelConfig) -> None:
+    """The arrangement of a file whose tensors are already as layers take them."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`configure` reads config.json's keys. A GGUF's metadata is translated to those first.
+
+    An arrangement changes the renamed weights in place. It leaves one of an unexpected shape for the model to
+    refuse.
+    """
+
+    name: str  # the `model_type` of its text model
+    configure: Callable[[Fields], ModelConfig]
+
+    aliases: tuple[str, ...] = ()  # other values of `model_type`
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of the keys that config.json may leave out
+    tensor_names: Mapping[str, str] = field(default_factory=dict)  # within a layer: Hugging Face's, GGUF's
+    arrange_safetensors: Arrangement = as_stored
+
+    gguf_name: str | None = None  # its `general.architecture`, if that is not `name`
+    gguf_mark: str | None = None  # the key that tells it from later entries with that name
+    gguf_keys: Mapping[str, str] = field(default_factory=dict)  # config.json's, then GGUF's
+    gguf_implies: Callable[[Fields], dict[str, Any]] = (
+        lambda stated: {}
+    )  # values that have no key of their own
+    arrange_gguf: Arrangement = as_stored

@@ -1,0 +1,51 @@
+"""Llama, Mistral and Mixtral, all of which GGUF calls llama."""
+
+from sluice.checkpoint import views
+from sluice.checkpoint.architectures.common import dense_config, expert_shape, with_experts, with_window
+from sluice.checkpoint.architectures.entry import Architecture
+from sluice.checkpoint.config import ModelConfig
+from sluice.checkpoint.fields import Fields
+from sluice.checkpoint.tensor_names import Weights, in_layers
+
+
+def undo_interleaving(weights: Weights, config: ModelConfig) -> None:
+    """llama.cpp turns neighbouring dimensions in these models, so its converter reorders queries and keys."""
+    for tensor in ("attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias"):
+        for layer, weight in in_layers(weights, tensor):
+            if weight.shape[0] % config.head_size == 0 and len(weight.shape) <= 2:
+                weights[layer + tensor] = views.halves_first(weight, config.head_size)
+
+
+def _mistral(stated: Fields) -> ModelConfig:
+    return with_window(dense_config(stated), stated)
+
+
+def _mixtral(stated: Fields) -> ModelConfig:
+    return with_experts(_mistral(stated), expert_shape(stated, "num_local_experts", "intermediate_size"))
+
+
+LLAMA = Architecture("llama", dense_config, arrange_gguf=undo_interleaving)
+
+MISTRAL = Architecture(
+    "mistral",
+    _mistral,
+    defaults={"sliding_window": 4096},
+    gguf_name="llama",
+    gguf_mark="attention.sliding_window",
+    arrange_gguf=undo_interleaving,
+)
+
+MIXTRAL = Architecture(
+    "mixtral",
+    _mixtral,
+    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    tensor_names={
+        "block_sparse_moe.gate": "ffn_gate_inp",
+        "block_sparse_moe.experts.w1": "ffn_gate",
+        "block_sparse_moe.experts.w3": "ffn_up",
+        "block_sparse_moe.experts.w2": "ffn_down",
+    },
+    gguf_name="llama",
+    gguf_mark="expert_count",
+    arrange_gguf=undo_interleaving,
+)

@@ -1,0 +1,124 @@
+"""Qwen3.5 and Qwen3.6, dense or with experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from sluice.checkpoint import views
+from sluice.checkpoint.architectures.common import (
+    FULL_ATTENTION,
+    dense_config,
+    divisor,
+    even_size,
+    expert_shape,
+    head_size,
+    layers_of_type,
+    with_experts,
+)
+from sluice.checkpoint.architectures.entry import Architecture
+from sluice.checkpoint.config import ModelConfig
+from sluice.checkpoint.fields import Fields
+from sluice.checkpoint.rope import rope_parameters
+from sluice.checkpoint.tensor_names import Weights, in_layers
+from sluice.kernels.shapes import DeltaShape
+
+DELTA_NET = "linear_attention"
+
+
+def _dense(stated: Fields, has_mlp: bool = True) -> ModelConfig:
+    stated.only("attn_output_gate", True)
+    stated.only("attention_bias", False)
+    size, share = head_size(stated), rope_parameters(stated).number("partial_rotary_factor", 1)
+    config = dense_config(stated, even_size(stated, "rotary_dim", int(size * share), size), has_mlp)
+    value_heads = stated.integer("linear_num_value_heads")
+    shape = DeltaShape(
+        key_heads=divisor(stated, "linear_num_key_heads", None, value_heads, "value heads"),
+        value_heads=value_heads,
+        key_size=stated.integer("linear_key_head_dim"),
+        value_size=stated.integer("linear_value_head_dim"),
+        taps=stated.integer("linear_conv_kernel_dim"),
+        tiled=stated.flag("linear_heads_tiled", False),
+    )
+    interval = stated.integer("full_attention_interval", 4)
+    layers = layers_of_type(stated, DELTA_NET, ((layer + 1) % interval > 0 for layer in range(config.layers)))
+    return replace(config, delta=shape if layers else None, delta_layers=layers)
+
+
+def _moe(stated: Fields) -> ModelConfig:
+    shape = expert_shape(stated, "num_experts", "moe_intermediate_size")
+    shape = replace(shape, shared_width=stated.integer("shared_expert_intermediate_size"))
+    return with_experts(_dense(stated, has_mlp=False), shape)
+
+
+def _gguf_implies(stated: Fields) -> dict[str, Any]:
+    """The converter reorders value heads, also among a matrix's columns, where blocks forbid undoing it."""
+    value_size = stated.integer("ssm.inner_size") // stated.integer("ssm.time_step_rank")
+    recurrent = stated.array("attention.recurrent_layers", bool, [])
+    kinds = [DELTA_NET if flag else FULL_ATTENTION for flag in recurrent]
+    return {
+        "linear_heads_tiled": True,
+        "linear_value_head_dim": value_size,
+        "layer_types": kinds[: len(kinds) - stated.integer("nextn_predict_layers", 0, low=0)] or None,
+    }
+
+
+def _arrange(weights: Weights, config: ModelConfig) -> None:
+    size = config.head_size
+    for layer, both in in_layers(weights, "attn_q.weight"):
+        if both.rows == 2 * config.heads * size:
+            queries, gates = map(views.flattened, views.dealt(both, size, size))
+            weights |= {f"{layer}attn_q.weight": queries, f"{layer}attn_gate.weight": gates}
+    for tensor in ("ssm_conv1d.weight", "ffn_gate_inp_shexp.weight"):
+        for layer, weight in in_layers(weights, tensor):
+            weights[layer + tensor] = views.flattened(weight)
+
+
+def _arrange_safetensors(weights: Weights, config: ModelConfig) -> None:
+    for name, weight in weights.items():
+        if name.endswith("_norm.weight") and not name.endswith("ssm_norm.weight"):
+            weights[name] = views.mapped(weight, lambda offset: 1 + offset)
+        elif name.endswith(".ssm_a"):
+            weights[name] = views.mapped(weight, lambda logarithm: -logarithm.exp())
+    _arrange(weights, config)
+
+
+def _arrange_gguf(weights: Weights, config: ModelConfig) -> None:
+    for layer, _ in in_layers(weights, "post_attention_norm.weight"):
+        weights[f"{layer}ffn_norm.weight"] = weights.pop(f"{layer}post_attention_norm.weight")
+    _arrange(weights, config)
+
+
+DENSE = Architecture(
+    "qwen3_5_text",
+    _dense,
+    aliases=("qwen3_5",),
+    defaults={"head_dim": 256, "partial_rotary_factor": 0.25},
+    tensor_names={
+        "linear_attn.in_proj_qkv": "attn_qkv",
+        "linear_attn.in_proj_z": "attn_gate",
+        "linear_attn.in_proj_a": "ssm_alpha",
+        "linear_attn.in_proj_b": "ssm_beta",
+        "linear_attn.conv1d": "ssm_conv1d",
+        "linear_attn.norm": "ssm_norm",
+        "linear_attn.out_proj": "ssm_out",
+        "linear_attn.A_log": "ssm_a",
+        "linear_attn.dt_bias": "ssm_dt.bias",
+        "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+        "mlp.shared_expert.up_proj": "ffn_up_shexp",
+        "mlp.shared_expert.down_proj": "ffn_down_shexp",
+        "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    },
+    arrange_safetensors=_arrange_safetensors,
+    gguf_name="qwen35",
+    gguf_keys={
+        "linear_num_key_heads": "ssm.group_count",
+        "linear_num_value_heads": "ssm.time_step_rank",
+        "linear_key_head_dim": "ssm.state_size",
+        "linear_conv_kernel_dim": "ssm.conv_kernel",
+        "full_attention_interval": "full_attention_interval",
+        "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    },
+    gguf_implies=_gguf_implies,
+    arrange_gguf=_arrange_gguf,
+)
+
+MOE = replace(DENSE, name="qwen3_5_moe_text", configure=_moe, aliases=("qwen3_5_moe",), gguf_name="qwen35moe")

@@ -1,0 +1,98 @@
+"""The names that layers ask for, which are GGUF's, from those in a file. Experts become stacks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from sluice.checkpoint import views
+from sluice.checkpoint.fields import REDOWNLOAD
+from sluice.errors import ModelError
+from sluice.quant.weight import Weight
+
+Weights = dict[str, Weight]
+
+# Hugging Face's modules, then GGUF's. Each architecture adds those of its own.
+GLOBAL_MODULES = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
+LAYER_MODULES = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_proj": "ffn_gate",  # with the expert's number taken out
+    "mlp.experts.up_proj": "ffn_up",
+    "mlp.experts.down_proj": "ffn_down",
+}
+# Tensors that are not a module's weight or bias.
+LAYER_TENSORS = {
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "mlp.experts.down_proj": "ffn_down_exps.weight",
+}
+
+_HUGGING_FACE = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(?P<layer>\d+)\.)?(?P<tensor>.*)", re.S)
+_MODULE = re.compile(r"(?P<module>.+)\.(?P<kind>weight|bias)")
+_EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
+_NOT_TEXT = re.compile(
+    r"(model\.)?(visual|vision_tower|mm_projector|multi_modal_projector|mtp)\.|.*\.inv_freq$"
+)
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
+_ONE_EXPERT = re.compile(r"(?P<matrix>blk\.\d+\.ffn_(?:gate|up|down))\.(?P<number>\d{1,9})\.weight")
+
+
+def is_text_tensor(name: str) -> bool:
+    """Whether a Hugging Face tensor is needed: not one of a vision tower, an MTP head or a cached table."""
+    return not _NOT_TEXT.match(name)
+
+
+def gguf_name(name: str, own_names: Mapping[str, str]) -> str:
+    """`own_names` are an architecture's modules and tensors. Unknown ones stay, for the model to refuse."""
+    match = _HUGGING_FACE.fullmatch(name)
+    assert match is not None
+    prefix, tensor = f"blk.{match['layer']}." if match["layer"] else "", match["tensor"]
+    if whole := own_names.get(tensor) or LAYER_TENSORS.get(tensor):
+        return prefix + whole
+    if parts := _MODULE.fullmatch(_EXPERT_NUMBER.sub("", tensor)):
+        common = LAYER_MODULES if prefix else GLOBAL_MODULES
+        if module := own_names.get(parts["module"]) or common.get(parts["module"]):
+            return f"{prefix}{module}{''.join(_EXPERT_NUMBER.findall(tensor))}.{parts['kind']}"
+    return prefix + tensor if prefix else name
+
+
+def in_layers(weights: Weights, tensor: str) -> Iterator[tuple[str, Weight]]:
+    """Each layer's `blk.N.` and its tensor of that name. `weights` may change meanwhile."""
+    for name in [name for name in weights if name.endswith(f".{tensor}")]:
+        yield name.removesuffix(tensor), weights[name]
+
+
+def without_layers(weights: Weights, layers: range) -> Weights:
+    def kept(name: str) -> bool:
+        return not (match := _LAYER.match(name)) or int(match[1]) not in layers
+
+    return {name: weight for name, weight in weights.items() if kept(name)}
+
+
+def stack_experts(weights: Weights, source: str) -> None:
+    """Make `ffn_{gate,up,down}_exps` of separate experts, and of gates that are fused with their ups."""
+    separate: dict[str, dict[int, Weight]] = defaultdict(dict)
+    for match in filter(None, map(_ONE_EXPERT.fullmatch, list(weights))):
+        separate[match["matrix"]][int(match["number"])] = weights.pop(match[0])
+    for matrix, experts in separate.items():
+        if missing := set(range(len(experts))) - experts.keys():
+            raise ModelError(f"{source}: expert {min(missing)} of {matrix} is missing; {REDOWNLOAD}")
+        if len({(weight.format.name, weight.shape) for weight in experts.values()}) > 1:
+            raise ModelError(f"{source}: the experts of {matrix} differ in shape or type; {REDOWNLOAD}")
+        weights[f"{matrix}_exps.weight"] = views.stacked([experts[number] for number in sorted(experts)])
+
+    for layer, fused in in_layers(weights, "ffn_gate_up_exps.weight"):
+        if len(fused.shape) == 3 and fused.shape[1] % 2 == 0:
+            width = fused.shape[1] // 2
+            del weights[f"{layer}ffn_gate_up_exps.weight"]
+            gates, ups = views.dealt(fused, width, width)
+            weights |= {f"{layer}ffn_gate_exps.weight": gates, f"{layer}ffn_up_exps.weight": ups}

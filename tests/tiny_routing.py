@@ -1,0 +1,78 @@
+"""Routers whose choices no rounding can change, so that models with experts are held to tight bounds.
+
+A near tie between two experts may fall either way in float16, and the logits then differ by far more than a
+tolerance could allow. So the routers read only the first few dimensions of the residual stream, to which no
+block writes. Their logits then depend on the token alone, but for the factor that the norm divides by. Each
+token's embedding is drawn again until its choices are the same, and clear, for any plausible factor.
+"""
+
+import torch
+
+DIMENSIONS = 16
+LOGIT_DEVIATION = 1.2
+MARGIN = 0.02  # in log-odds, and a quarter of that between sigmoids; float16 moves them by about 0.001
+STREAM_SIZES = (0.18, 0.21, 0.25, 0.29, 0.33, 0.38, 0.44)  # the root mean squares that the stream may have
+WRITERS = ("o_proj.weight", "o_proj.bias", "out_proj.weight", "down_proj.weight", "experts.down_proj")
+
+
+def routers(model):
+    """The module that holds each router's weight, with the norm before it."""
+    return [
+        (module, layer.post_attention_layernorm)
+        for layer in model.model.layers
+        for name, module in layer.named_modules()
+        if name.endswith((".gate", ".router"))
+    ]
+
+
+def _best(values, count):
+    """A mask of each row's best, and their lead over the rest."""
+    ranked = values.topk(count + 1).values
+    return values >= ranked[:, -2:-1], ranked[:, -2] - ranked[:, -1]
+
+
+def choose(router, config, normed):
+    """A mask of each token's experts, and how far the choice is from a tie, in units of MARGIN."""
+    logits = normed @ router.weight[:, : normed.shape[1]].T
+    if config.model_type != "deepseek_v3":
+        chosen, lead = _best(logits, config.num_experts_per_tok)
+        return chosen, lead / MARGIN
+    scores = (logits.sigmoid() + router.e_score_correction_bias).unflatten(1, (config.n_group, -1))
+    group_lead = torch.tensor(torch.inf)
+    if config.topk_group < config.n_group:
+        groups, group_lead = _best(scores.topk(2).values.sum(-1), config.topk_group)
+        scores = scores.masked_fill(~groups[..., None], -torch.inf)
+    chosen, lead = _best(scores.flatten(1), config.num_experts_per_tok)
+    return chosen, lead.minimum(group_lead) * 4 / MARGIN
+
+
+def make_decisive(model, generator):
+    config, found = model.config, routers(model)
+    if not found:
+        return
+    for name, parameter in model.named_parameters():
+        if name.endswith(WRITERS):
+            (parameter.transpose(0, 1) if parameter.ndim == 3 else parameter)[:DIMENSIONS] = 0
+    for router, _ in found:
+        noise = torch.randn(len(router.weight), DIMENSIONS, generator=generator)
+        router.weight.zero_()[:, :DIMENSIONS] = noise * LOGIT_DEVIATION * DIMENSIONS**-0.5
+        if hasattr(router, "e_score_correction_bias"):
+            router.e_score_correction_bias.copy_(torch.randn(len(noise), generator=generator) / 10)
+
+    def is_clear(candidates):
+        clear = torch.ones(len(candidates), dtype=torch.bool)
+        for router, norm in found:
+            weighted = candidates * norm(torch.ones(config.hidden_size))[:DIMENSIONS]
+            weighted *= getattr(config, "embedding_multiplier", 1)
+            choices, leads = zip(
+                *(choose(router, config, weighted / size) for size in STREAM_SIZES), strict=True
+            )
+            clear &= (torch.stack(choices) == choices[0]).all(0).all(1) & (torch.stack(leads) > 1).all(0)
+        return clear
+
+    table = model.get_input_embeddings().weight
+    deviation, kept = table.std(), torch.empty(0, DIMENSIONS)
+    while len(kept) < len(table):
+        candidates = torch.randn(2 * len(table), DIMENSIONS, generator=generator) * deviation
+        kept = torch.cat([kept, candidates[is_clear(candidates)]])
+    table[:, :DIMENSIONS] = kept[: len(table)]
