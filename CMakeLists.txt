@@ -34,10 +34,15 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP
   ${NATIVE}/pool.cpp
   ${NATIVE}/system.cpp
   ${NATIVE}/ops/attention.cpp
+  ${NATIVE}/ops/delta_net.cpp
+  ${NATIVE}/ops/experts.cpp
   ${NATIVE}/ops/handoff.cpp
   ${NATIVE}/ops/interleave.cpp
+  ${NATIVE}/ops/latent_attention.cpp
   ${NATIVE}/ops/lookup.cpp
+  ${NATIVE}/ops/paged_attention.cpp
   ${NATIVE}/ops/product.cpp
+  ${NATIVE}/ops/route.cpp
   ${NATIVE}/ops/sample.cpp)
 target_include_directories(_native PRIVATE ${NATIVE})
 target_compile_options(_native PRIVATE ${COMMON_FLAGS})

@@ -9,16 +9,40 @@ from torch import Tensor
 
 import sluice.kernels.cpu._native as native
 from sluice.errors import DeviceError
-from sluice.kernels.backend import COLUMN_MULTIPLE, HEAD_MULTIPLE, MAX_HEAD_SIZE, Backend, Recording
+from sluice.kernels.backend import (
+    COLUMN_MULTIPLE,
+    HEAD_MULTIPLE,
+    MAX_EXPERTS,
+    MAX_HEAD_SIZE,
+    Backend,
+    Recording,
+)
 from sluice.kernels.cpu.arena import Arena
 from sluice.kernels.cpu.operands import Operands, padded_rows
-from sluice.kernels.operands import AttentionSpec, Flag, Limits, Matrix, Norm, SamplerState, Setting
+from sluice.kernels.cpu.shapes import delta_shape, expert_shape, latent_shape
+from sluice.kernels.operands import (
+    AttentionSpec,
+    DeltaSpec,
+    Experts,
+    Flag,
+    LatentSpec,
+    Limits,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    SamplerState,
+    Setting,
+    Stack,
+)
+from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PAGE_TOKENS, StepBuffers
 from sluice.quant.weight import Weight
 
 ISA_VARIABLE = "SLUICE_CPU_ISA"
 ISA_TITLES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable"}
 MASK_BITS = 32
+CACHE_LINE = 64
 STAGING_BYTES = 16 << 20  # several huge pages, so that the threads fault them in side by side
 
 
@@ -41,8 +65,8 @@ def _choose_isa(isa: str | None) -> str:
 class _Draft:
     """A recording's native calls, and the tensors that they point into."""
 
-    def __init__(self, isa: str, limits: Limits) -> None:
-        self.calls = native.Recording(isa)
+    def __init__(self, isa: str, limits: Limits, reservation: native.Reservation) -> None:
+        self.calls = native.Recording(isa, reservation)
         self.operands = Operands()
         self.limits = limits
 
@@ -64,12 +88,18 @@ class CpuBackend(Backend):
     def matrix_bytes(self, weight: Weight) -> int:
         return padded_rows(weight.rows) * weight.row_bytes
 
+    def stack_bytes(self, weight: Weight) -> int:
+        return -(-weight.nbytes // CACHE_LINE) * CACHE_LINE  # so that what is loaded next stays aligned
+
+    def state_floats(self, shape: DeltaShape) -> int:
+        return int(delta_shape(shape).state_floats())
+
     def scratch_bytes(self, limits: Limits) -> int:
-        return int(native.scratch_bytes(self.threads, *_scratch_sizes(limits)))
+        return int(self._reservation(limits).scratch_bytes())
 
     def reserve(self, limits: Limits) -> None:
         try:
-            player = native.Player(self.isa, self.threads, *_scratch_sizes(limits))
+            player = native.Player(self.isa, self._reservation(limits))
         except RuntimeError as error:
             raise DeviceError(f"could not start {self.threads} threads ({error}); lower --threads") from error
         self._reserved, self._arena = (player, limits), Arena(limits.weight_bytes)
@@ -87,6 +117,13 @@ class CpuBackend(Backend):
             self.record(partial(self._interleave, staged, data[first_row : first_row + len(rows)]))()
         return Matrix(weight.format, weight.rows, weight.columns, data)
 
+    def load_stack(self, weight: Weight) -> Stack:
+        data = self._arena.take(self.stack_bytes(weight))[: weight.nbytes].view(weight.rows, weight.row_bytes)
+        piece_rows = max(1, STAGING_BYTES // weight.row_bytes)  # a reader may need a copy of what it fills
+        for first_row in range(0, weight.rows, piece_rows):
+            weight.fill(first_row, data[first_row : first_row + piece_rows])
+        return Stack.of(weight, data)
+
     def close(self) -> None:
         if self._reserved is not None:
             self._reserved[0].close()
@@ -96,7 +133,7 @@ class CpuBackend(Backend):
         if self._reserved is None:
             raise RuntimeError("the CPU back end records only between reserve and close")
         player, limits = self._reserved
-        draft = self._open_draft = _Draft(self.isa, limits)
+        draft = self._open_draft = _Draft(self.isa, limits, self._reservation(limits))
         try:
             ops()
         finally:
@@ -141,7 +178,7 @@ class CpuBackend(Backend):
                 f"no kernel serves {spec.heads} heads over {spec.kv_heads}, of size {size} with {pairs} pairs"
             )
         draft.calls.attention(
-            of.address(qkv, rows, (spec.heads + 2 * spec.kv_heads) * size),
+            of.address(qkv, rows, ((1 + spec.gated) * spec.heads + 2 * spec.kv_heads) * size),
             spec.heads,
             spec.kv_heads,
             size,
@@ -151,9 +188,78 @@ class CpuBackend(Backend):
             of.norm(spec.query_norm, size),
             of.norm(spec.key_norm, size),
             spec.window,
+            spec.gated,
             of.address(cache, len(cache), 2, spec.kv_heads, PAGE_TOKENS, size, dtype=torch.float16),
             of.step(step),
             of.address(out, rows, spec.heads * size),
+        )
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        step: StepBuffers,
+        out: Tensor,
+    ) -> None:
+        of, rows, shape = self._draft.operands, len(step.rows), spec.shape
+        self._draft.calls.latent_attention(
+            of.address(queries, rows, shape.heads * shape.query_size),
+            of.address(latents, rows, shape.cached_size),
+            latent_shape(shape),
+            spec.scale,
+            of.address(spec.rotary, len(spec.rotary), 2, shape.rotary_size // 2),
+            of.norm(spec.norm, shape.rank),
+            of.stack(spec.keys, shape.heads, shape.rank, shape.plain_size),
+            of.stack(spec.values, shape.heads, shape.value_size, shape.rank),
+            of.address(cache, len(cache), 1, 1, PAGE_TOKENS, shape.cached_size, dtype=torch.float16),
+            of.step(step),
+            of.address(out, rows, shape.heads * shape.value_size),
+        )
+
+    def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
+        of, rows, shape = self._draft.operands, len(step.rows), spec.shape
+        columns = shape.channels + shape.values + 2 * shape.value_heads
+        columns += -columns % COLUMN_MULTIPLE
+        self._draft.calls.delta_net(
+            of.address(x, rows, columns),
+            columns,
+            delta_shape(shape),
+            of.address(spec.convolution, shape.taps, shape.channels),
+            of.address(spec.decay_rate, shape.value_heads),
+            of.address(spec.decay_bias, shape.value_heads),
+            of.norm(spec.norm, shape.value_size),
+            of.address(states, len(states), self.state_floats(shape)),
+            len(states),
+            of.step(step),
+            of.address(out, rows, shape.values),
+        )
+
+    def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
+        of, rows, columns, shape = self._draft.operands, len(step.rows), x.shape[1], router.shape
+        logits = sum(matrix.rows for matrix in router.matrices)
+        if logits not in (shape.count, shape.count + 1):
+            raise ValueError(f"a router gives {logits} logits for {shape.count} experts")
+        self._draft.calls.route(
+            of.address(x, rows, columns),
+            expert_shape(shape),
+            of.norm(router.norm, columns),
+            [of.matrix(matrix, columns) for matrix in router.matrices],
+            of.address(router.bias, shape.count),
+            of.step(step),
+            of.routes(routes, rows, columns, shape.used),
+        )
+
+    def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
+        of, (rows, used), columns = self._draft.operands, routes.choices.shape, out.shape[1]
+        if routed.gate.count > MAX_EXPERTS:
+            raise ValueError(f"no kernel serves {routed.gate.count} experts; the most is {MAX_EXPERTS}")
+        stacks = [of.experts(routed, routed.gate.count, columns)]
+        if shared is not None:
+            stacks.append(of.experts(shared, 1, columns))
+        self._draft.calls.experts(
+            of.routes(routes, rows, columns, used), rows, used, stacks, of.address(out, rows, columns)
         )
 
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
@@ -197,6 +303,16 @@ class CpuBackend(Backend):
         if self._open_draft is None:
             raise RuntimeError("ops are called only while a step is being recorded")
         return self._open_draft
+
+    def _reservation(self, limits: Limits) -> native.Reservation:
+        return native.Reservation(
+            self.threads,
+            *_scratch_sizes(limits),
+            limits.hidden_size,
+            limits.delta and delta_shape(limits.delta),
+            limits.experts and expert_shape(limits.experts),
+            limits.latent and latent_shape(limits.latent),
+        )
 
     def _interleave(self, staged: Matrix, out: Tensor) -> None:
         of = self._draft.operands

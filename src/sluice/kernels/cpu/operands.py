@@ -4,10 +4,14 @@ import torch
 from torch import Tensor
 
 import sluice.kernels.cpu._native as native
-from sluice.kernels.operands import Matrix, Norm
+from sluice.kernels.backend import COLUMN_MULTIPLE
+from sluice.kernels.operands import Experts, Matrix, Norm, Routes, Stack
 from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
 
 NULL = 0
+
+MatrixArgument = tuple[str, int, int, int, int]
+StackArgument = tuple[MatrixArgument, int]
 
 
 def padded_rows(rows: int) -> int:
@@ -38,12 +42,38 @@ class Operands:
     def norm(self, norm: Norm | None, size: int) -> tuple[int, float]:
         return (NULL, 0.0) if norm is None else (self.address(norm.weight, size), norm.epsilon)
 
-    def matrix(self, matrix: Matrix, columns: int) -> tuple[str, int, int, int, int]:
+    def matrix(self, matrix: Matrix, columns: int) -> MatrixArgument:
         if matrix.columns != columns:
             raise ValueError(f"expected a matrix of {columns} columns, not {matrix.columns}")
         row_bytes = matrix.format.row_bytes(columns)
         data = self.address(matrix.data, padded_rows(matrix.rows), row_bytes, dtype=torch.uint8)
         return matrix.format.name, data, row_bytes, matrix.rows, columns
+
+    def stack(self, stack: Stack, count: int, rows: int, columns: int) -> StackArgument:
+        found = [stack.count, stack.rows, stack.columns]
+        if found != [count, rows, columns] or columns % COLUMN_MULTIPLE:
+            raise ValueError(
+                f"expected a stack of {[count, rows, columns]}, its columns a multiple of {COLUMN_MULTIPLE}, "
+                f"not {found}"
+            )
+        row_bytes = stack.format.row_bytes(columns)
+        data = self.address(stack.data, count * rows, row_bytes, dtype=torch.uint8)
+        return (stack.format.name, data, row_bytes, rows, columns), count
+
+    def experts(self, experts: Experts, count: int, hidden_size: int) -> tuple[StackArgument, ...]:
+        width = experts.gate.rows
+        return (
+            self.stack(experts.gate, count, width, hidden_size),
+            self.stack(experts.up, count, width, hidden_size),
+            self.stack(experts.down, count, hidden_size, width),
+        )
+
+    def routes(self, routes: Routes, rows: int, hidden_size: int, used: int) -> tuple[int, int, int]:
+        return (
+            self.address(routes.inputs, rows, hidden_size),
+            self.words(routes.choices, rows, used),
+            self.address(routes.weights, rows, used + 1),
+        )
 
     def step(self, step: StepBuffers) -> tuple[int, ...]:
         rows, spans, outputs = step.rows.shape[0], step.spans.shape[0], step.outputs.shape[0]

@@ -35,7 +35,7 @@ struct Norm {
   float epsilon;
 };
 
-// Rows of an interleaved matrix times some tokens. The activations are tiles of kTileTokens
+// Rows of a matrix times some tokens. The activations are tiles of kTileTokens
 // tokens (the last may have fewer), each laid out as [block][token].
 struct Band {
   const uint8_t* weights;
@@ -44,14 +44,16 @@ struct Band {
   int columns;
   const void* activations;
   int tokens;
-  float* result;  // [tokens][kBandRows]
+  float* result;             // [tokens][kBandRows]
+  const uint8_t* following;  // the weights that the thread expects to take next, which are only prefetched
 };
 
 struct FormatKernels {
   const char* name;
   bool quantized;  // whether it takes ByteBlock or FloatBlock
   void (*interleave)(const uint8_t* rows, size_t row_bytes, uint8_t* strip);
-  void (*multiply)(const Band& band);
+  void (*multiply)(const Band& band);  // by interleaved rows
+  void (*multiply_file_rows)(const Band& band);
   void (*decode_row)(const uint8_t* matrix, size_t row_bytes, int row, int columns, float* out);
 };
 
@@ -63,10 +65,17 @@ struct Destination {
   int rows;
 };
 
+// A token's pass through an expert.
+struct Visit {
+  int row;
+  float weight;
+};
+
 // Attention
 
 constexpr int kPageTokens = 64;
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxValueSize = 512;  // of a latent vector
+constexpr int kMaxKeySize = kMaxValueSize + 64;
 constexpr int kMaxTileQueries = 32;
 constexpr int kKeyBlock = 32;
 
@@ -81,7 +90,8 @@ struct AttentionTile {
   Query queries[kMaxTileQueries];
   int count;
   int begin, end, past;
-  int head_size;
+  int head_size;   // of a query, and of a cell
+  int value_size;  // how much of a cell is the value
   float scale;
   const uint16_t* keys;  // this head's, in page 0
   const uint16_t* values;
@@ -93,14 +103,46 @@ struct AttentionTile {
 struct alignas(kCacheLine) PartialAttention {
   float maximum[kMaxTileQueries];
   float sum[kMaxTileQueries];
-  float values[kMaxTileQueries * kMaxHeadSize];  // [query][head_size]
+  float values[kMaxTileQueries * kMaxValueSize];  // [query][value_size]
 };
 
 struct alignas(kCacheLine) AttentionScratch {
-  float queries[kMaxTileQueries * kMaxHeadSize];
-  float transposed[kMaxTileQueries * kMaxHeadSize];
-  float block[kKeyBlock * kMaxHeadSize];
+  float queries[kMaxTileQueries * kMaxKeySize];
+  float transposed[kMaxTileQueries * kMaxKeySize];
+  float block[kKeyBlock * kMaxKeySize];
   float scores[kKeyBlock * kMaxTileQueries];
+};
+
+// DeltaNet
+
+constexpr int kMaxDeltaHeadSize = 128;
+constexpr int kMaxTaps = 8;
+
+// One head's channels over one span. The pointers are to its first channel.
+struct Convolution {
+  const float* x;
+  size_t stride;
+  int tokens, size, taps;
+  size_t channels;  // the stride of the weights and the histories
+  const float* weights;
+  const float* history;  // null: zeros
+  float* new_history;    // may be `history`
+  float length;          // that each token's output is scaled to, unless 0
+  float* out;            // [tokens][size]
+};
+
+// One value head over one span.
+struct DeltaHead {
+  int tokens, key_size, value_size;
+  const float *queries, *keys, *values;  // as `Convolution` leaves them
+  const float *gates, *betas, *alphas;   // a token's are `stride` after the one before's
+  size_t stride;
+  float decay_rate, decay_bias;
+  Norm norm;
+  const float* state;  // null: zeros
+  float* new_state;    // may be `state`
+  float* out;
+  size_t out_stride;
 };
 
 // Sampling
@@ -122,10 +164,18 @@ struct Kernels {
   void (*to_floats)(const float* x, int columns, Norm norm, FloatBlock* out, int stride);
   void (*store)(const float* result, const float* bias, bool accumulate, const Destination& to);
   void (*store_gated)(const float* gate, const float* up, const Destination& to);
+  // Adds each token's result, times its visit's weight, to its visit's row of the destination.
+  void (*add_weighted)(const float* result, const Visit* visits, const Destination& to);
+  void (*normalize)(const float* x, int columns, Norm norm, float* out);
+  void (*sigmoids)(const float* x, int count, float* out);
 
   void (*rotate_head)(float* head, int size, Norm norm, const float* angles, int pairs);
   void (*cache_head)(const float* head, int size, uint16_t* cell);
   void (*attend)(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out);
+  void (*gate_head)(float* head, int size, const float* gates);
+
+  void (*convolve)(const Convolution& head);
+  void (*delta_rule)(const DeltaHead& head);
 
   void (*penalize)(float* logits, int count, const float* bias, const int32_t* counts, Penalties penalties);
   // The largest of every kChunkLogits logits. False if any logit is NaN.

@@ -3,11 +3,6 @@
 #include <stdexcept>
 
 namespace sluice {
-namespace {
-
-size_t whole_lines(size_t bytes) { return ceil_divide<size_t>(bytes, kCacheLine) * kCacheLine; }
-
-}  // namespace
 
 std::vector<InstructionSet> supported_sets() {
   std::vector<InstructionSet> sets;

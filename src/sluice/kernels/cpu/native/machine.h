@@ -1,6 +1,7 @@
 // What ops run on: one instruction set's kernels, the pool, and scratch memory.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -36,8 +37,8 @@ class Machine {
   Machine(const Kernels& chosen, int threads, Scratch scratch);
 
   template <class T>
-  T* shared_scratch() const {
-    return reinterpret_cast<T*>(memory_.data());
+  T* shared_scratch(size_t offset = 0) const {
+    return reinterpret_cast<T*>(memory_.data() + offset);
   }
 
   template <class T>
@@ -56,6 +57,18 @@ class Machine {
 template <class T>
 constexpr T ceil_divide(T a, T b) {
   return (a + b - 1) / b;
+}
+
+constexpr size_t whole_lines(size_t bytes) { return ceil_divide<size_t>(bytes, kCacheLine) * kCacheLine; }
+
+// Calls `use(row, thread)` for rows that each take little work, several to a task.
+template <class Use>
+void for_each_row(Pool& pool, int rows, const Use& use) {
+  constexpr int kRowsPerTask = 8;
+  pool.run(ceil_divide(rows, kRowsPerTask), [&](int task, int thread) {
+    const int end = std::min(rows, (task + 1) * kRowsPerTask);
+    for (int row = task * kRowsPerTask; row < end; ++row) use(row, thread);
+  });
 }
 
 }  // namespace sluice

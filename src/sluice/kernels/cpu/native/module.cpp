@@ -1,6 +1,7 @@
 // The Python bindings. Tensors arrive as addresses, which backend.py has checked and keeps alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -23,6 +24,9 @@ namespace {
 using Address = uintptr_t;
 using NormArgument = std::pair<Address, float>;
 using MatrixArgument = std::tuple<std::string, Address, size_t, int, int>;
+using StackArgument = std::pair<MatrixArgument, int>;
+using ExpertsArgument = std::tuple<StackArgument, StackArgument, StackArgument>;
+using RoutesArgument = std::tuple<Address, Address, Address>;
 using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address>;
 
 // Converts to whichever pointer a field wants.
@@ -46,27 +50,69 @@ Matrix to_matrix(const Kernels& kernels, const MatrixArgument& matrix) {
   return {&find_format(kernels, format), At{data}, row_bytes, rows, columns};
 }
 
-Scratch scratch_for(int threads, int rows, int width, int vocabulary) {
-  Scratch most{};
-  for (Scratch need :
-       {Product::scratch(rows, width), Attention::scratch(threads), Sample::scratch(vocabulary)}) {
-    most = {std::max(most.shared, need.shared), std::max(most.per_thread, need.per_thread)};
-  }
-  return most;
+Stack to_stack(const Kernels& kernels, const StackArgument& stack) {
+  return {to_matrix(kernels, stack.first), stack.second};
 }
 
+Experts to_experts(const Kernels& kernels, const ExpertsArgument& experts) {
+  const auto& [gate, up, down] = experts;
+  return {to_stack(kernels, gate), to_stack(kernels, up), to_stack(kernels, down)};
+}
+
+std::vector<Matrix> to_matrices(const Kernels& kernels, const std::vector<MatrixArgument>& arguments) {
+  std::vector<Matrix> matrices;
+  for (const MatrixArgument& matrix : arguments) matrices.push_back(to_matrix(kernels, matrix));
+  return matrices;
+}
+
+Routes to_routes(const RoutesArgument& routes) {
+  const auto [inputs, choices, weights] = routes;
+  return {At{inputs}, At{choices}, At{weights}};
+}
+
+// The threads, and enough scratch memory for every op within the limits.
+struct Reservation {
+  Reservation(int thread_count, int rows, int width, int vocabulary, int hidden_size,
+              std::optional<DeltaShape> delta, std::optional<ExpertShape> experts,
+              std::optional<LatentShape> latent)
+      : threads(thread_count) {
+    include(Product::scratch(rows, width));
+    include(PagedAttention::scratch(threads));
+    include(Sample::scratch(vocabulary));
+    if (delta) include(DeltaNet::scratch(rows, *delta));
+    if (experts) include(Route::scratch(rows, hidden_size, *experts));
+    if (experts) include(Mixture::scratch(rows, hidden_size, *experts));
+    if (latent) include(LatentAttention::scratch(threads, rows, *latent));
+  }
+
+  void include(Scratch need) {
+    scratch = {std::max(scratch.shared, need.shared), std::max(scratch.per_thread, need.per_thread)};
+  }
+
+  void check(const std::string& op, Scratch need) const {
+    if (need.shared > scratch.shared || need.per_thread > scratch.per_thread) {
+      throw std::invalid_argument(op + " exceeds the scratch memory reserved; state its sizes in the limits");
+    }
+  }
+
+  int threads;
+  Scratch scratch{};
+};
+
 struct Recording {
-  explicit Recording(const std::string& isa) : kernels(find_kernels(isa)) {}
+  Recording(const std::string& isa, const Reservation& reservation)
+      : kernels(find_kernels(isa)), reserved(reservation) {}
 
   const Kernels& kernels;
+  Reservation reserved;
   std::vector<std::function<void(Machine&)>> calls;
 };
 
 // A machine that runs one recording at a time, until it is closed.
 class Player {
  public:
-  Player(const std::string& isa, int threads, int rows, int width, int vocabulary)
-      : machine_(std::in_place, find_kernels(isa), threads, scratch_for(threads, rows, width, vocabulary)) {}
+  Player(const std::string& isa, const Reservation& reserved)
+      : machine_(std::in_place, find_kernels(isa), reserved.threads, reserved.scratch) {}
 
   void replay(const Recording& recording) {
     std::lock_guard lock(mutex_);
@@ -115,9 +161,25 @@ std::vector<std::string> supported_isas() {
   return names;
 }
 
+void bind_sizes(nb::module_& module) {
+  nb::class_<DeltaShape>(module, "DeltaShape")
+      .def(nb::init<int, int, int, int, int, bool>())
+      .def("state_floats", &DeltaShape::state_floats);
+  nb::class_<ExpertShape>(module, "ExpertShape")
+      .def(nb::init<int, int, int, int, bool, bool, float, int, int>());
+  nb::class_<LatentShape>(module, "LatentShape").def(nb::init<int, int, int, int, int, int>());
+  nb::class_<Reservation>(module, "Reservation")
+      .def(nb::init<int, int, int, int, int, std::optional<DeltaShape>, std::optional<ExpertShape>,
+                    std::optional<LatentShape>>(),
+           nb::arg("threads"), nb::arg("rows"), nb::arg("width"), nb::arg("vocabulary"),
+           nb::arg("hidden_size"), nb::arg("delta").none(), nb::arg("experts").none(),
+           nb::arg("latent").none())
+      .def("scratch_bytes", [](const Reservation& self) { return self.scratch.total(self.threads); });
+}
+
 void bind_recording(nb::module_& module) {
   nb::class_<Recording>(module, "Recording")
-      .def(nb::init<const std::string&>())
+      .def(nb::init<const std::string&, const Reservation&>())
       .def("interleave",
            [](Recording& self, const MatrixArgument& matrix, Address out) {
              self.calls.push_back(Interleave{to_matrix(self.kernels, matrix), At{out}});
@@ -136,18 +198,71 @@ void bind_recording(nb::module_& module) {
            [](Recording& self, Address x, int tokens, const NormArgument& norm,
               const std::vector<MatrixArgument>& matrices, Address bias, bool accumulate, bool gated,
               Address out) {
-             Product op{At{x}, tokens, to_norm(norm), {}, At{bias}, accumulate, gated, At{out}};
-             for (const MatrixArgument& matrix : matrices)
-               op.matrices.push_back(to_matrix(self.kernels, matrix));
-             self.calls.push_back(std::move(op));
+             self.calls.push_back(Product{At{x}, tokens, to_norm(norm), to_matrices(self.kernels, matrices),
+                                          At{bias}, accumulate, gated, At{out}});
            })
       .def("attention",
            [](Recording& self, Address qkv, int heads, int kv_heads, int head_size, float scale,
               Address rotary, int pairs, const NormArgument& query_norm, const NormArgument& key_norm,
-              int window, Address cache, const StepArgument& step, Address out) {
+              int window, bool gated, Address cache, const StepArgument& step, Address out) {
              self.calls.push_back(Attention{At{qkv}, heads, kv_heads, head_size, scale, At{rotary}, pairs,
-                                            to_norm(query_norm), to_norm(key_norm), window, At{cache},
+                                            to_norm(query_norm), to_norm(key_norm), window, gated, At{cache},
                                             to_step(step), At{out}});
+           })
+      .def("latent_attention",
+           [](Recording& self, Address queries, Address latents, const LatentShape& shape, float scale,
+              Address rotary, const NormArgument& norm, const StackArgument& keys,
+              const StackArgument& values, Address cache, const StepArgument& step, Address out) {
+             const LatentAttention op{At{queries},
+                                      At{latents},
+                                      shape,
+                                      scale,
+                                      At{rotary},
+                                      to_norm(norm),
+                                      to_stack(self.kernels, keys),
+                                      to_stack(self.kernels, values),
+                                      At{cache},
+                                      to_step(step),
+                                      At{out}};
+             self.reserved.check("latent attention",
+                                 op.scratch(self.reserved.threads, op.step.row_count, shape));
+             self.calls.push_back(op);
+           })
+      .def("delta_net",
+           [](Recording& self, Address x, int columns, const DeltaShape& shape, Address convolution,
+              Address decay_rate, Address decay_bias, const NormArgument& norm, Address states, int slots,
+              const StepArgument& step, Address out) {
+             const DeltaNet op{At{x},          columns,        shape,         At{convolution},
+                               At{decay_rate}, At{decay_bias}, to_norm(norm), At{states},
+                               slots,          to_step(step),  At{out}};
+             self.reserved.check("DeltaNet", op.scratch(op.step.row_count, shape));
+             self.calls.push_back(op);
+           })
+      .def("route",
+           [](Recording& self, Address x, const ExpertShape& shape, const NormArgument& norm,
+              const std::vector<MatrixArgument>& matrices, Address bias, const StepArgument& step,
+              const RoutesArgument& routes) {
+             const int rows = to_step(step).row_count;
+             const Product logits{to_routes(routes).inputs,
+                                  rows,
+                                  {},
+                                  to_matrices(self.kernels, matrices),
+                                  nullptr,
+                                  false,
+                                  false,
+                                  nullptr};
+             self.reserved.check("routing", Route::scratch(rows, logits.matrices[0].columns, shape));
+             self.calls.push_back(
+                 Route{At{x}, shape, to_norm(norm), logits, At{bias}, to_step(step), to_routes(routes)});
+           })
+      .def("experts",
+           [](Recording& self, const RoutesArgument& routes, int rows, int used,
+              const std::vector<ExpertsArgument>& routed_then_shared, Address out) {
+             Mixture op{
+                 to_routes(routes), rows, used, to_experts(self.kernels, routed_then_shared[0]), {}, At{out}};
+             if (routed_then_shared.size() > 1) op.shared = to_experts(self.kernels, routed_then_shared[1]);
+             self.reserved.check("a mixture of experts", op.scratch(rows, op.hidden_size(), op.shape()));
+             self.calls.push_back(op);
            })
       .def("sample",
            [](Recording& self, Address logits, int vocabulary, const StepArgument& step, Address settings,
@@ -172,12 +287,10 @@ NB_MODULE(_native, module) {
   module.attr("PANEL_ROWS") = kPanelRows;
   module.def("supported_isas", supported_isas);
   module.def("allocate", allocate);
-  module.def("scratch_bytes", [](int threads, int rows, int width, int vocabulary) {
-    return scratch_for(threads, rows, width, vocabulary).total(threads);
-  });
+  bind_sizes(module);
   bind_recording(module);
   nb::class_<Player>(module, "Player")
-      .def(nb::init<const std::string&, int, int, int, int>())
+      .def(nb::init<const std::string&, const Reservation&>())
       .def("replay", &Player::replay, WithoutGil())
       .def("close", &Player::close, WithoutGil());
 }

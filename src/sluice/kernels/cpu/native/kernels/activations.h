@@ -36,6 +36,11 @@ class NormedRow {
   float factor_ = 1;
 };
 
+inline void normalize(const float* x, int columns, Norm norm, float* out) {
+  const NormedRow row(x, columns, norm);
+  for (int at = 0; at < columns; at += kLanes) store_first(out + at, columns - at, row.at(at));
+}
+
 inline void to_float_blocks(const float* x, int columns, Norm norm, FloatBlock* out, int stride) {
   const NormedRow row(x, columns, norm);
   for (int column = 0; column < columns; column += kBlockColumns, out += stride) {
@@ -86,10 +91,27 @@ inline void store_gated(const float* gate, const float* up, const Destination& t
   for (int token = 0; token < to.tokens; ++token) {
     for (int row = 0; row < to.rows; row += kLanes) {
       const int at = token * kBandRows + row;
-      const Floats x = load(gate + at);
-      const Floats silu = divide(x, add(splat(1), exponential(subtract(splat(0), x))));
-      store_first(to.out + token * to.stride + row, to.rows - row, multiply(silu, load(up + at)));
+      store_first(to.out + token * to.stride + row, to.rows - row,
+                  multiply(silu(load(gate + at)), load(up + at)));
     }
+  }
+}
+
+inline void add_weighted(const float* result, const Visit* visits, const Destination& to) {
+  for (int token = 0; token < to.tokens; ++token) {
+    float* out = to.out + visits[token].row * to.stride;
+    const Floats weight = splat(visits[token].weight);
+    for (int row = 0; row < to.rows; row += kLanes) {
+      const Floats sum = load_first(out + row, to.rows - row);
+      store_first(out + row, to.rows - row,
+                  multiply_add(load(result + token * kBandRows + row), weight, sum));
+    }
+  }
+}
+
+inline void sigmoids(const float* x, int count, float* out) {
+  for (int at = 0; at < count; at += kLanes) {
+    store_first(out + at, count - at, times_sigmoid(splat(1), load_first(x + at, count - at)));
   }
 }
 

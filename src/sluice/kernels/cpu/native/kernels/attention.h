@@ -16,10 +16,7 @@ constexpr float kNoScore = -1e30f;  // finite, so that a query that has seen no 
 static_assert(kTileQueries <= kMaxTileQueries && kKeyBlock == 32 && kPageTokens % kKeyBlock == 0);
 
 inline void rotate_head(float* head, int size, Norm norm, const float* angles, int pairs) {
-  if (norm.weight) {
-    const NormedRow row(head, size, norm);
-    for (int at = 0; at < size; at += kLanes) store(head + at, row.at(at));
-  }
+  if (norm.weight) normalize(head, size, norm, head);
   for (int at = 0; at < pairs; at += kLanes) {
     const int count = pairs - at;
     const Floats cos = load_first(angles + at, count), sin = load_first(angles + pairs + at, count);
@@ -31,6 +28,11 @@ inline void rotate_head(float* head, int size, Norm norm, const float* angles, i
 
 inline void cache_head(const float* head, int size, uint16_t* cell) {
   for (int at = 0; at < size; at += kLanes) store_halves(cell + at, load(head + at));
+}
+
+inline void gate_head(float* head, int size, const float* gates) {
+  for (int at = 0; at < size; at += kLanes)
+    store(head + at, times_sigmoid(load(head + at), load(gates + at)));
 }
 
 SLUICE_INLINE size_t cell_of(const AttentionTile& tile, int key) {
@@ -133,10 +135,10 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
                             lookahead);
     }
 
-    read_block(tile, tile.values, first, scratch.block);
-    multiply_lanes(scratch.block, size, 1, keys, size, scratch.scores, keep, values);
+    if (tile.values != tile.keys) read_block(tile, tile.values, first, scratch.block);
+    multiply_lanes(scratch.block, tile.value_size, 1, keys, size, scratch.scores, keep, values);
   }
-  transpose(values, kTileQueries, size, kTileQueries, out.values, size);
+  transpose(values, kTileQueries, tile.value_size, kTileQueries, out.values, tile.value_size);
 }
 
 SLUICE_INLINE void score_keys(const float* query, const float* keys, int size, Lookahead& lookahead,
@@ -175,7 +177,8 @@ SLUICE_INLINE float weigh_keys(float* scores, uint32_t hidden, float& running_ma
   return keep;
 }
 
-SLUICE_INLINE void add_values(const float* weights, const float* values, int size, float keep, float* out) {
+SLUICE_INLINE void add_values(const float* weights, const float* values, int stride, int size, float keep,
+                              float* out) {
   constexpr int kAtOnce = 8;
   for (int at = 0; at < size; at += kAtOnce * kLanes) {
     with_constant<kAtOnce>((size - at) / kLanes, [&](auto count) {
@@ -187,7 +190,7 @@ SLUICE_INLINE void add_values(const float* weights, const float* values, int siz
       for (int key = 0; key < kKeyBlock; ++key) {
         SLUICE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[v] = multiply_add(splat(weights[key]), load(values + key * size + at + v * kLanes), sums[v]);
+          sums[v] = multiply_add(splat(weights[key]), load(values + key * stride + at + v * kLanes), sums[v]);
         }
       }
       SLUICE_UNROLL
@@ -198,7 +201,7 @@ SLUICE_INLINE void add_values(const float* weights, const float* values, int siz
 
 inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
   const int size = tile.head_size;
-  std::memset(out.values, 0, tile.count * size * sizeof(float));
+  std::memset(out.values, 0, tile.count * tile.value_size * sizeof(float));
   for (int first = tile.begin; first < tile.end; first += kKeyBlock) {
     Lookahead lookahead = next_block(tile, first, tile.count * (kKeyBlock / kLanes) * (size / kLanes));
     float keep[kTileQueries];
@@ -209,10 +212,10 @@ inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch,
       const uint32_t hidden = hidden_keys(tile, tile.queries[query], first);
       keep[query] = weigh_keys(scores, hidden, out.maximum[query], out.sum[query]);
     }
-    read_block(tile, tile.values, first, scratch.block);
+    if (tile.values != tile.keys) read_block(tile, tile.values, first, scratch.block);
     for (int query = 0; query < tile.count; ++query) {
-      add_values(scratch.scores + query * kKeyBlock, scratch.block, size, keep[query],
-                 out.values + query * size);
+      add_values(scratch.scores + query * kKeyBlock, scratch.block, size, tile.value_size, keep[query],
+                 out.values + query * tile.value_size);
     }
   }
 }

@@ -21,12 +21,29 @@ constexpr size_t strip_bytes(int column) {
   return size_t{kLanes * Format::kBytes} * (column / Format::kSize);
 }
 
+// Multiplies every token by the panel at `row` and `column`, and prefetches two runs of `next_bytes`.
+template <class Product>
+void multiply_panel(const Band& band, const typename Product::Panel& panel, int row, int column,
+                    const uint8_t* next_first, const uint8_t* next_second, size_t next_bytes) {
+  const auto* activations = static_cast<const typename Product::Block*>(band.activations);
+  const size_t row_blocks = ceil_divide(band.columns, kBlockColumns);
+  const int columns = lesser(Product::kPanelColumns, band.columns - column);
+  Lookahead lookahead(next_first, next_second, next_bytes,
+                      ceil_divide(band.tokens, kTileTokens) * ceil_divide(columns, kBlockColumns));
+  for (int token = 0; token < band.tokens; token += kTileTokens) {
+    const int tokens = lesser(kTileTokens, band.tokens - token);
+    const auto* x = activations + token * row_blocks + column / kBlockColumns * tokens;
+    with_constant<kTileTokens>(tokens, [&](auto count) {
+      Product::template multiply_tile<decltype(count)::value>(panel, columns, x, column > 0, lookahead,
+                                                              band.result + token * kBandRows + row);
+    });
+  }
+}
+
 template <class Product>
 void multiply_by_panels(const Band& band) {
   using Format = typename Product::Format;
   constexpr int kWidth = Product::kPanelColumns;
-  const auto* activations = static_cast<const typename Product::Block*>(band.activations);
-  const size_t row_blocks = ceil_divide(band.columns, kBlockColumns);
   const auto weights_at = [&](int row, int column) {
     return band.weights + row * band.row_bytes + strip_bytes<Format>(column);
   };
@@ -36,7 +53,7 @@ void multiply_by_panels(const Band& band) {
     const int columns = lesser(kWidth, band.columns - column);
     for (int row = 0; row < band.rows; row += kPanelHeight) {
       for (int strip = 0; strip < kPanelStrips; ++strip) {
-        Product::unpack(weights_at(row + strip * kLanes, column), columns, panel, strip);
+        Product::unpack(Strip<Format>{weights_at(row + strip * kLanes, column)}, columns, panel, strip);
       }
 
       int next_row = row + kPanelHeight, next_column = column;
@@ -44,18 +61,9 @@ void multiply_by_panels(const Band& band) {
         next_column = column + kWidth < band.columns ? column + kWidth : 0;
         if (next_column) next_row = 0;
       }
-      Lookahead lookahead(weights_at(next_row, next_column), weights_at(next_row + kLanes, next_column),
-                          strip_bytes<Format>(lesser(kWidth, band.columns - next_column)),
-                          ceil_divide(band.tokens, kTileTokens) * ceil_divide(columns, kBlockColumns));
-
-      for (int token = 0; token < band.tokens; token += kTileTokens) {
-        const int tokens = lesser(kTileTokens, band.tokens - token);
-        const auto* x = activations + token * row_blocks + column / kBlockColumns * tokens;
-        with_constant<kTileTokens>(tokens, [&](auto count) {
-          Product::template multiply_tile<decltype(count)::value>(panel, columns, x, column > 0, lookahead,
-                                                                  band.result + token * kBandRows + row);
-        });
-      }
+      multiply_panel<Product>(band, panel, row, column, weights_at(next_row, next_column),
+                              weights_at(next_row + kLanes, next_column),
+                              strip_bytes<Format>(lesser(kWidth, band.columns - next_column)));
     }
   }
 }
@@ -66,8 +74,8 @@ void multiply_band(const Band& band) {
   const auto* x = static_cast<const typename Product::Block*>(band.activations);
   with_constant<kStreamTokens>(band.tokens, [&](auto count) {
     for (int row = 0; row < band.rows; row += kLanes) {
-      Product::template stream<decltype(count)::value>(band.weights + row * band.row_bytes, band.columns, x,
-                                                       band.result + row);
+      const Strip<typename Product::Format> strip{band.weights + row * band.row_bytes};
+      Product::template stream<decltype(count)::value>(strip, band.columns, x, band.result + row);
     }
   });
 }
@@ -75,11 +83,12 @@ void multiply_band(const Band& band) {
 // Unpacks the strip that holds `row`, and keeps that row's lane.
 template <class Product>
 void decode_row(const uint8_t* matrix, size_t row_bytes, int row, int columns, float* out) {
+  using Format = typename Product::Format;
   const uint8_t* strip = matrix + row / kLanes * kLanes * row_bytes;
   typename Product::Panel panel;
   for (int column = 0; column < columns; column += Product::kPanelColumns) {
     const int count = lesser(Product::kPanelColumns, columns - column);
-    Product::unpack(strip + strip_bytes<typename Product::Format>(column), count, panel, 0);
+    Product::unpack(Strip<Format>{strip + strip_bytes<Format>(column)}, count, panel, 0);
     Product::read_lane(panel, row % kLanes, count, out + column);
   }
 }

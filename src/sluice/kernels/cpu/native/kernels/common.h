@@ -12,6 +12,8 @@ namespace sluice::SLUICE_ISA {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+constexpr int kAcrossBytes = 16;  // that `load_across` reads of each row
+
 constexpr int lesser(int a, int b) { return a < b ? a : b; }
 constexpr int ceil_divide(int a, int b) { return (a + b - 1) / b; }
 
@@ -91,5 +93,11 @@ SLUICE_INLINE Floats exponential(Floats x) {
   const Floats power = as_floats(shift_left(as_ints(shifted), 23));
   return multiply(series, where_negative(as_ints(subtract(x, splat(kLeast))), splat(0), power));
 }
+
+// `y` times the sigmoid of `x`.
+SLUICE_INLINE Floats times_sigmoid(Floats y, Floats x) {
+  return divide(y, add(splat(1), exponential(subtract(splat(0), x))));
+}
+SLUICE_INLINE Floats silu(Floats x) { return times_sigmoid(x, x); }
 
 }  // namespace sluice::SLUICE_ISA

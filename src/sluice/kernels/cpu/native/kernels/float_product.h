@@ -42,25 +42,26 @@ struct FloatProduct : FloatPanels {
   using Format = WeightFormat;
   static constexpr size_t kStepBytes = strip_bytes<Format>(Format::kSize);
 
-  static SLUICE_NOINLINE void unpack(const uint8_t* weights, int columns, Panel& panel, int strip) {
-    for (int first = 0; first < columns; first += Format::kSize, weights += kStepBytes) {
+  template <class Weights>
+  static SLUICE_NOINLINE void unpack(Weights weights, int columns, Panel& panel, int strip) {
+    for (int first = 0; first < columns; first += Format::kSize, weights.advance()) {
+      const auto read = weights.blocks();
       SLUICE_UNROLL
-      for (int i = 0; i < Format::kSize; ++i)
-        panel[first + i][strip] = Format::decode(StripBlocks{weights}, i);
+      for (int i = 0; i < Format::kSize; ++i) panel[first + i][strip] = Format::decode(read, i);
     }
   }
 
-  template <int Tokens>
-  static SLUICE_NOINLINE void stream(const uint8_t* weights, int columns, const FloatBlock* x,
-                                     float* result) {
+  template <int Tokens, class Weights>
+  static SLUICE_NOINLINE void stream(Weights weights, int columns, const FloatBlock* x, float* result) {
     constexpr int kChains = Tokens <= 2 ? 4 : 2;  // of additions a token, which overlap
     Sums<kChains, Tokens> chains(result, false);
-    for (int first = 0; first < columns; first += Format::kSize, weights += kStepBytes) {
-      prefetch_stream(weights, kStepBytes);
+    for (int first = 0; first < columns; first += Format::kSize, weights.advance()) {
+      weights.prefetch(0, kStepBytes);
+      const auto read = weights.blocks();
       const FloatBlock* blocks = x + first / kBlockColumns * Tokens;
       SLUICE_UNROLL
       for (int i = 0; i < Format::kSize; ++i) {
-        const Floats column = Format::decode(StripBlocks{weights}, i);
+        const Floats column = Format::decode(read, i);
         SLUICE_UNROLL
         for (int token = 0; token < Tokens; ++token) {
           Floats& sum = chains.at[token][i % kChains];

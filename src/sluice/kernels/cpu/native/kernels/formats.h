@@ -17,7 +17,7 @@ struct F32 {
   static constexpr Halves kHalves{0, 0};
 
   template <class Blocks>
-  static SLUICE_INLINE Floats decode(Blocks blocks, int column) {
+  static SLUICE_INLINE Floats decode(const Blocks& blocks, int column) {
     return as_floats(blocks.word(4 * column));
   }
 };
@@ -27,7 +27,7 @@ struct F16 {
   static constexpr Halves kHalves{0, kBytes};
 
   template <class Blocks>
-  static SLUICE_INLINE Floats decode(Blocks blocks, int column) {
+  static SLUICE_INLINE Floats decode(const Blocks& blocks, int column) {
     return blocks.half(2 * column);
   }
 };
@@ -37,7 +37,7 @@ struct BF16 {
   static constexpr Halves kHalves{0, 0};
 
   template <class Blocks>
-  static SLUICE_INLINE Floats decode(Blocks blocks, int column) {
+  static SLUICE_INLINE Floats decode(const Blocks& blocks, int column) {
     const Ints pair = blocks.word(column / 2 * 4);
     return as_floats(column % 2 ? bit_and(pair, splat_int(0xffff0000)) : shift_left(pair, 16));
   }
@@ -75,7 +75,7 @@ SLUICE_INLINE Floats signed_byte(Ints words, int index) {
 
 // 32 codes from 16 bytes: the low nibbles, then the high ones.
 template <class Blocks>
-SLUICE_INLINE void read_nibbles(Blocks blocks, int offset, Ints (&codes)[8]) {
+SLUICE_INLINE void read_nibbles(const Blocks& blocks, int offset, Ints (&codes)[8]) {
   SLUICE_UNROLL
   for (int word = 0; word < 8; ++word)
     codes[word] = field(blocks.word(offset + word % 4 * 4), word / 4 * 4, 4);
@@ -97,7 +97,7 @@ struct Q8_0 {
   using Group = ScaledGroup<32, 8, 0>;
 
   template <class Blocks, class Emit>
-  static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
     Group group;
     group.scale = blocks.half(0);
     SLUICE_UNROLL
@@ -112,7 +112,7 @@ struct Q4_0 {
   using Group = ScaledGroup<32, 4, 8>;
 
   template <class Blocks, class Emit>
-  static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
     Group group;
     group.scale = blocks.half(0);
     read_nibbles(blocks, 2, group.codes);
@@ -126,7 +126,7 @@ struct Q5_0 {
   using Group = ScaledGroup<32, 5, 16>;
 
   template <class Blocks, class Emit>
-  static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
     Group group;
     group.scale = blocks.half(0);
     read_nibbles(blocks, 6, group.codes);
@@ -141,7 +141,7 @@ struct Q5_1 {
   using Group = OffsetGroup<32, 5>;
 
   template <class Blocks, class Emit>
-  static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
     Group group;
     group.scale = blocks.half(0);
     group.offset = blocks.half(2);
@@ -155,7 +155,7 @@ struct Q5_1 {
 class ScalesK {
  public:
   template <class Blocks>
-  SLUICE_INLINE explicit ScalesK(Blocks blocks) {
+  SLUICE_INLINE explicit ScalesK(const Blocks& blocks) {
     const Ints first = blocks.word(4), second = blocks.word(8), third = blocks.word(12);
     scale_unit_ = blocks.half(0);
     offset_unit_ = subtract(splat(0), blocks.half(2));
@@ -185,7 +185,7 @@ struct NibblesK {
   using Group = OffsetGroup<32, Bits>;
 
   template <class Blocks, class Emit>
-  static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
     const ScalesK scales(blocks);
     SLUICE_UNROLL
     for (int index = 0; index < 8; ++index) {
@@ -210,7 +210,7 @@ struct Q6_K {
   using Group = ScaledGroup<16, 6, 32>;
 
   template <class Blocks, class Emit>
-  static SLUICE_INLINE void decode(Blocks blocks, const Emit& emit) {
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
     const Floats unit = blocks.half(208);
     SLUICE_KEEP_LOOP
     for (int half = 0; half < 2; ++half) {

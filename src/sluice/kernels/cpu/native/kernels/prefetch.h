@@ -5,11 +5,11 @@
 
 namespace sluice::SLUICE_ISA {
 
-constexpr size_t kStreamDistance = 8192;
+constexpr int kStreamDistance = 8192;  // how far ahead a kernel that reads from front to back prefetches
 
-// For a kernel that reads memory from front to back, and is about to use `bytes` at `position`.
-SLUICE_INLINE void prefetch_stream(const uint8_t* position, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += kCacheLine) SLUICE_PREFETCH_L1(position + kStreamDistance + at);
+SLUICE_INLINE void prefetch_run(const void* first, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kCacheLine)
+    SLUICE_PREFETCH_L1(static_cast<const uint8_t*>(first) + at);
 }
 
 // Prefetches two runs of `bytes` each, evenly over a number of steps.

@@ -106,22 +106,22 @@ struct QuantizedProduct : GroupPanels<typename WeightFormat::Group> {
   static constexpr int kGroups = Format::kSize / Group::kSize;  // in a block of the format
   static constexpr int kStepBytes = strip_bytes<Format>(Format::kSize);
 
-  static SLUICE_NOINLINE void unpack(const uint8_t* weights, int columns, typename Panels::Panel& panel,
-                                     int strip) {
-    for (int block = 0; block < columns / Format::kSize; ++block, weights += kStepBytes) {
-      Format::decode(StripBlocks{weights}, [&](int index, const Group& group) SLUICE_INLINE_LAMBDA {
+  template <class Weights>
+  static SLUICE_NOINLINE void unpack(Weights weights, int columns, typename Panels::Panel& panel, int strip) {
+    for (int block = 0; block < columns / Format::kSize; ++block, weights.advance()) {
+      Format::decode(weights.blocks(), [&](int index, const Group& group) SLUICE_INLINE_LAMBDA {
         panel[block * kGroups + index][strip] = group;
       });
     }
   }
 
-  template <int Tokens>
-  static SLUICE_NOINLINE void stream(const uint8_t* weights, int columns, const ByteBlock* x, float* result) {
+  template <int Tokens, class Weights>
+  static SLUICE_NOINLINE void stream(Weights weights, int columns, const ByteBlock* x, float* result) {
     constexpr int kGroupBytes = ceil_divide(kStepBytes, kGroups);
     Sums<1, Tokens> sums(result, false);
-    for (int column = 0; column < columns; column += Format::kSize, weights += kStepBytes) {
-      Format::decode(StripBlocks{weights}, [&](unsigned index, const Group& group) SLUICE_INLINE_LAMBDA {
-        prefetch_stream(weights + index * kGroupBytes, kGroupBytes);
+    for (int column = 0; column < columns; column += Format::kSize, weights.advance()) {
+      Format::decode(weights.blocks(), [&](unsigned index, const Group& group) SLUICE_INLINE_LAMBDA {
+        weights.prefetch(index * kGroupBytes, kGroupBytes);
         add_group(&group, x + index / Panels::kGroupsPerBlock * Tokens, index % Panels::kGroupsPerBlock,
                   sums);
       });

@@ -5,7 +5,7 @@
 // load gives a field with a row in each lane, and a product reads the matrix from front to back.
 #pragma once
 
-#include "kernels/common.h"
+#include "kernels/prefetch.h"
 
 namespace sluice::SLUICE_ISA {
 
@@ -23,15 +23,27 @@ struct StripBlocks {
   SLUICE_INLINE Ints word(int offset) const { return load_ints(at(offset)); }
 };
 
+// A strip, block by block.
+template <class Format>
+struct Strip {
+  const uint8_t* first;
+
+  SLUICE_INLINE StripBlocks blocks() const { return {first}; }
+  // Called for each part of the current blocks' bytes as it is used.
+  SLUICE_INLINE void prefetch(int offset, int bytes) const {
+    prefetch_run(first + kStreamDistance + offset, bytes);
+  }
+  SLUICE_INLINE void advance() { first += kLanes * Format::kBytes; }
+};
+
 // Turns one strip of the file's rows into its interleaved form, at another address.
 template <class Format>
 void interleave_strip(const uint8_t* rows, size_t row_bytes, uint8_t* strip) {
   constexpr Halves kHalves = Format::kHalves;
   constexpr int kBegin = kHalves.begin == 0 ? kHalves.end : 0;  // of the words
   constexpr int kEnd = kHalves.begin == 0 ? Format::kBytes : kHalves.begin;
-  constexpr int kAtOnce = 4 * sizeof(uint32_t);
   static_assert((kHalves.begin == 0 || kHalves.end == Format::kBytes) && (kEnd - kBegin) % 4 == 0);
-  static_assert(kBegin == kEnd || kEnd - kBegin >= kAtOnce);
+  static_assert(kBegin == kEnd || kEnd - kBegin >= kAcrossBytes);
 
   for (size_t block = 0; block < row_bytes; block += Format::kBytes, strip += kLanes * Format::kBytes) {
     for (int row = 0; row < kLanes; ++row) {
@@ -39,8 +51,8 @@ void interleave_strip(const uint8_t* rows, size_t row_bytes, uint8_t* strip) {
         std::memcpy(strip + at * kLanes + 2 * row, rows + row * row_bytes + block + at, 2);
       }
     }
-    for (int next = kBegin; next < kEnd; next += kAtOnce) {
-      const int at = lesser(next, kEnd - kAtOnce);
+    for (int next = kBegin; next < kEnd; next += kAcrossBytes) {
+      const int at = lesser(next, kEnd - kAcrossBytes);
       Ints words[4];
       load_across(rows + block + at, row_bytes, words);
       std::memcpy(strip + at * kLanes, words, sizeof words);

@@ -1,5 +1,7 @@
 // The kernels of one instruction set. The build compiles this file once for each, as SLUICE_ISA.
 #include "kernels/attention.h"
+#include "kernels/delta_net.h"
+#include "kernels/file_rows.h"
 #include "kernels/float_product.h"
 #include "kernels/logits.h"
 #include "kernels/quantized_product.h"
@@ -8,7 +10,11 @@ namespace sluice::SLUICE_ISA {
 
 template <class Product>
 constexpr FormatKernels format(const char* name) {
-  return {name, Product::kQuantized, interleave_strip<typename Product::Format>, multiply_band<Product>,
+  return {name,
+          Product::kQuantized,
+          interleave_strip<typename Product::Format>,
+          multiply_band<Product>,
+          multiply_file_rows<Product>,
           decode_row<Product>};
 }
 
@@ -37,9 +43,15 @@ constexpr Kernels all_kernels() {
   kernels.to_floats = to_float_blocks;
   kernels.store = store_result;
   kernels.store_gated = store_gated;
+  kernels.add_weighted = add_weighted;
+  kernels.normalize = normalize;
+  kernels.sigmoids = sigmoids;
   kernels.rotate_head = rotate_head;
   kernels.cache_head = cache_head;
   kernels.attend = attend;
+  kernels.gate_head = gate_head;
+  kernels.convolve = convolve;
+  kernels.delta_rule = delta_rule;
   kernels.penalize = penalize;
   kernels.chunk_maxima = chunk_maxima;
   kernels.exponentials = exponentials;

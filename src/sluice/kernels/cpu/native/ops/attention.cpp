@@ -1,30 +1,18 @@
-// Attention over the paged cache.
-//
-// First every row's heads are normed and rotated, and its keys and values cached. Then the queries of a span
-// that share a key head are cut into tiles, and a tile is a task. When there are too few tiles to occupy the
-// threads, as in decoding, each tile's keys are split into parts whose softmaxes are merged afterwards.
-#include <algorithm>
-#include <cmath>
-
+// Grouped-query attention. Every row's heads are normed and rotated and its keys and values cached, a few
+// rows to a task; `PagedAttention` does the rest.
 #include "ops/ops.h"
 
 namespace sluice {
 namespace {
 
-constexpr int kRowsPerTask = 8;  // when rotating
-constexpr int kTasksPerThread = 4;
-constexpr int kLeastPartKeys = 128;
-
-struct ThreadScratch {
-  AttentionScratch scratch;
-  PartialAttention partial;
-};
-
+size_t row_floats(const Attention& op) {
+  return static_cast<size_t>((op.gated ? 2 : 1) * op.heads + 2 * op.kv_heads) * op.head_size;
+}
 size_t head_cells(const Attention& op) { return static_cast<size_t>(kPageTokens) * op.head_size; }
 size_t page_cells(const Attention& op) { return 2 * op.kv_heads * head_cells(op); }
 
 float* head_of(const Attention& op, size_t row, int head) {
-  return op.qkv + (row * (op.heads + 2 * op.kv_heads) + head) * op.head_size;
+  return op.qkv + row * row_floats(op) + head * op.head_size;
 }
 
 void rotate_and_cache(const Attention& op, const Kernels& kernels, int row) {
@@ -42,115 +30,27 @@ void rotate_and_cache(const Attention& op, const Kernels& kernels, int row) {
   }
 }
 
-// Numbers the step's tiles: by span, then key head, then position.
-class Tiles {
- public:
-  Tiles(const Attention& op, int tile_queries)
-      : op_(op), group_(op.heads / op.kv_heads), size_(tile_queries) {
-    for (int index = 0; index < op.step.span_count; ++index) {
-      const StepSpan& span = op.step.spans[index];
-      count += op.kv_heads * per_head(span);
-      most_keys = std::max(most_keys, span.past + span.count);
-    }
-    if (op.window) most_keys = std::min(most_keys, op.window);
-  }
-
-  // Describes tile `index` over all its keys, and where each of its queries' results goes.
-  void describe(int index, AttentionTile& tile, float** outputs) const {
-    const StepSpan* span = op_.step.spans;
-    for (; index >= op_.kv_heads * per_head(*span); ++span) index -= op_.kv_heads * per_head(*span);
-    const int kv_head = index / per_head(*span), first = index % per_head(*span) * size_;
-    tile.count = std::min(size_, span->count * group_ - first);
-    tile.past = span->past;
-    tile.head_size = op_.head_size;
-    tile.scale = op_.scale;
-    tile.keys = op_.cache + kv_head * head_cells(op_);
-    tile.values = tile.keys + op_.kv_heads * head_cells(op_);
-    tile.page_stride = page_cells(op_);
-    tile.pages = op_.step.pages + span->first_page;
-    tile.begin = INT32_MAX;
-    for (int query = 0; query < tile.count; ++query) {
-      const int token = (first + query) / group_, head = kv_head * group_ + (first + query) % group_;
-      const size_t row = span->first_row + token;
-      const StepRow& entry = op_.step.rows[row];
-      const int first_key = op_.window ? std::max(0, entry.position - op_.window + 1) : 0;
-      tile.queries[query] = {head_of(op_, row, head), first_key, span->past + token,
-                             entry.hidden_low | uint64_t{entry.hidden_high} << 32};
-      tile.begin = std::min(tile.begin, first_key / kKeyBlock * kKeyBlock);
-      tile.end = span->past + token + 1;
-      outputs[query] = op_.out + (row * op_.heads + head) * op_.head_size;
-    }
-  }
-
-  int count = 0;
-  int most_keys = 0;
-
- private:
-  int per_head(const StepSpan& span) const { return ceil_divide(span.count * group_, size_); }
-
-  const Attention& op_;
-  int group_, size_;
-};
-
-void narrow_to_part(AttentionTile& tile, int part, int parts) {
-  const int64_t blocks = ceil_divide(tile.end - tile.begin, kKeyBlock);
-  tile.end = std::min(tile.end, tile.begin + static_cast<int>(blocks * (part + 1) / parts) * kKeyBlock);
-  tile.begin += static_cast<int>(blocks * part / parts) * kKeyBlock;
-}
-
-void merge(const AttentionTile& tile, const PartialAttention* partials, int parts, float* const* outputs) {
-  const int size = tile.head_size;
-  for (int query = 0; query < tile.count; ++query) {
-    float best = partials[0].maximum[query], sum = 0;
-    for (int part = 1; part < parts; ++part) best = std::max(best, partials[part].maximum[query]);
-    const auto weight = [&](int part) {
-      return parts == 1 ? 1 : std::exp(partials[part].maximum[query] - best);
-    };
-    for (int part = 0; part < parts; ++part) sum += weight(part) * partials[part].sum[query];
-    float* out = outputs[query];
-    for (int part = 0; part < parts; ++part) {
-      const float* values = partials[part].values + query * size;
-      const float factor = weight(part) / sum;
-      for (int at = 0; at < size; ++at) out[at] = (part ? out[at] : 0) + factor * values[at];
-    }
-  }
-}
-
 }  // namespace
 
-Scratch Attention::scratch(int threads) {
-  return {sizeof(PartialAttention) * kTasksPerThread * threads, sizeof(ThreadScratch)};
-}
-
 void Attention::operator()(Machine& machine) const {
-  const Kernels& kernels = machine.kernels;
-  Pool& pool = machine.pool;
-  pool.run(ceil_divide(step.row_count, kRowsPerTask), [&](int task, int) {
-    const int end = std::min(step.row_count, (task + 1) * kRowsPerTask);
-    for (int row = task * kRowsPerTask; row < end; ++row) rotate_and_cache(*this, kernels, row);
-  });
+  for_each_row(machine.pool, step.row_count,
+               [&](int row, int) { rotate_and_cache(*this, machine.kernels, row); });
 
-  const Tiles tiles(*this, kernels.tile_queries);
-  if (tiles.count == 0) return;
-  const int parts =
-      std::max(1, std::min(kTasksPerThread * pool.threads() / tiles.count, tiles.most_keys / kLeastPartKeys));
-  PartialAttention* partials = machine.shared_scratch<PartialAttention>();
-  pool.run(tiles.count * parts, [&](int task, int thread) {
-    ThreadScratch& own = *machine.thread_scratch<ThreadScratch>(thread);
-    AttentionTile tile;
-    float* outputs[kMaxTileQueries];
-    tiles.describe(task / parts, tile, outputs);
-    narrow_to_part(tile, task % parts, parts);
-    kernels.attend(tile, own.scratch, parts == 1 ? own.partial : partials[task]);
-    if (parts == 1) merge(tile, &own.partial, 1, outputs);
-  });
-  if (parts == 1) return;
-  pool.run(tiles.count, [&](int index, int) {
-    AttentionTile tile;
-    float* outputs[kMaxTileQueries];
-    tiles.describe(index, tile, outputs);
-    merge(tile, partials + index * parts, parts, outputs);
-  });
+  PagedAttention attention;
+  attention.queries = qkv;
+  attention.gates = gated ? head_of(*this, 0, heads + 2 * kv_heads) : nullptr;
+  attention.query_stride = row_floats(*this);
+  attention.heads = heads;
+  attention.kv_heads = kv_heads;
+  attention.head_size = attention.value_size = head_size;
+  attention.scale = scale;
+  attention.window = window;
+  attention.keys = cache;
+  attention.values = cache + kv_heads * head_cells(*this);
+  attention.page_stride = page_cells(*this);
+  attention.step = step;
+  attention.out = out;
+  attention(machine);
 }
 
 }  // namespace sluice

@@ -2,9 +2,11 @@
 // operands.py define the tables, and the Python side has checked every shape.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "machine.h"
+#include "ops/shapes.h"
 
 namespace sluice {
 
@@ -38,6 +40,13 @@ struct Matrix {
   const uint8_t* data;
   size_t row_bytes;
   int rows, columns;
+};
+
+// `count` matrices, end to end and in their file's layout.
+struct Stack : Matrix {
+  int count;
+
+  const uint8_t* row(size_t number, int index) const { return data + (number * rows + index) * row_bytes; }
 };
 
 // Copies rows from their file's layout into the one that the other ops read.
@@ -77,6 +86,25 @@ struct Product {
   float* out;
 
   static Scratch scratch(int tokens, int columns);
+  int width() const;
+  void into(Machine& machine, float* output) const;
+  void operator()(Machine& machine) const { into(machine, out); }
+};
+
+// The part that both kinds of attention share. A head's result may replace its query.
+struct PagedAttention {
+  const float* queries;
+  const float* gates;  // laid out as the queries are, or null
+  size_t query_stride;
+  int heads, kv_heads, head_size, value_size;
+  float scale;
+  int window;
+  const uint16_t *keys, *values;  // the first head's, in page 0
+  size_t page_stride;
+  Step step;
+  float* out;  // [row][head][head_size], of which `value_size` are written
+
+  static Scratch scratch(int threads);
   void operator()(Machine& machine) const;
 };
 
@@ -88,11 +116,79 @@ struct Attention {
   int pairs;
   Norm query_norm, key_norm;
   int window;
+  bool gated;
   uint16_t* cache;
   Step step;
   float* out;
 
-  static Scratch scratch(int threads);
+  void operator()(Machine& machine) const;
+};
+
+struct LatentAttention {
+  const float *queries, *latents;
+  LatentShape shape;
+  float scale;
+  const float* rotary;
+  Norm norm;
+  Stack keys, values;
+  uint16_t* cache;
+  Step step;
+  float* out;
+
+  static Scratch scratch(int threads, int rows, const LatentShape& shape);
+  void operator()(Machine& machine) const;
+};
+
+struct DeltaNet {
+  const float* x;
+  int columns;
+  DeltaShape shape;
+  const float *convolution, *decay_rate, *decay_bias;
+  Norm norm;
+  float* states;
+  int slots;
+  Step step;
+  float* out;
+
+  static Scratch scratch(int rows, const DeltaShape& shape);
+  void operator()(Machine& machine) const;
+};
+
+struct Routes {
+  float* inputs;
+  int32_t* choices;
+  float* weights;
+};
+
+struct Route {
+  const float* x;
+  ExpertShape shape;
+  Norm norm;
+  Product logits;  // of `routes.inputs`, with no `out`
+  const float* bias;
+  Step step;
+  Routes routes;
+
+  static Scratch scratch(int rows, int hidden_size, const ExpertShape& shape);
+  void operator()(Machine& machine) const;
+};
+
+struct Experts {
+  Stack gate, up, down;
+};
+
+struct Mixture {
+  Routes routes;
+  int rows, used;
+  Experts routed;
+  std::optional<Experts> shared;
+  float* out;
+
+  static Scratch scratch(int rows, int hidden_size, const ExpertShape& shape);
+  int hidden_size() const { return routed.gate.columns; }
+  ExpertShape shape() const {
+    return {routed.gate.count, used, routed.gate.rows, shared ? shared->gate.rows : 0};
+  }
   void operator()(Machine& machine) const;
 };
 

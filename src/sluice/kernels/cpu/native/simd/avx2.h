@@ -59,6 +59,10 @@ SLUICE_INLINE Ints as_ints(Floats x) { return _mm256_castps_si256(x); }
 SLUICE_INLINE Floats as_floats(Ints x) { return _mm256_castsi256_ps(x); }
 SLUICE_INLINE Floats to_floats(Ints x) { return _mm256_cvtepi32_ps(x); }
 SLUICE_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load_128(from)); }
+SLUICE_INLINE Floats low_halves(Ints x) {
+  const Ints low = bit_and(x, splat_int(0xffff));
+  return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+}
 SLUICE_INLINE void store_halves(uint16_t* to, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

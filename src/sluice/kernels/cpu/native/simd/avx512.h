@@ -47,6 +47,7 @@ SLUICE_INLINE Ints as_ints(Floats x) { return _mm512_castps_si512(x); }
 SLUICE_INLINE Floats as_floats(Ints x) { return _mm512_castsi512_ps(x); }
 SLUICE_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
 SLUICE_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load_256(from)); }
+SLUICE_INLINE Floats low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x)); }
 SLUICE_INLINE void store_halves(uint16_t* to, Floats x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -82,13 +82,18 @@ constexpr int kDroppedBits = 13;                     // a float's fraction has t
 constexpr uint32_t kExponentGap = (127 - 15) << 23;  // between the two biases
 constexpr float kHalfStep = 0x1p-24f;                // between subnormal halves
 
-SLUICE_INLINE Floats load_halves(const void* from) {
-  const Ints halves = convert<Ints>(read<Lanes<uint16_t, kLanes>>(from)), size = halves & (kHalfSign - 1);
+// The half in the low 16 bits of each lane.
+SLUICE_INLINE Floats low_halves(Ints halves) {
+  const Ints size = halves & (kHalfSign - 1);
   const Ints normal = (size << kDroppedBits) + kExponentGap;
   const Floats large =
       as_floats(normal + (shift_right_signed(splat_int(kHalfInfinity - 1) - size, 31) & kExponentGap));
   const Floats value = where_negative(size - kHalfLeastNormal, to_floats(size) * kHalfStep, large);
   return as_floats(as_ints(value) | (halves & kHalfSign) << 16);
+}
+
+SLUICE_INLINE Floats load_halves(const void* from) {
+  return low_halves(convert<Ints>(read<Lanes<uint16_t, kLanes>>(from)));
 }
 
 // To nearest, ties to even, for |x| up to 2^22. A NaN gives some integer.

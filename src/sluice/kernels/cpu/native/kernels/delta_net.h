@@ -1,0 +1,174 @@
+// Gated DeltaNet for one head of one span: the causal convolution, and the delta rule.
+//
+// The rule takes a chunk of tokens at once, and passes over the state twice for it. The first pass reads
+// what the old state holds for each key and query. A small triangular system then gives each token's
+// correction, allowing for those before it, and the second pass adds them all. A chunk of one token is the
+// plain recurrent step. A lane is a value dimension, so nothing is summed across lanes, and the state lies as
+// [value_size / kLanes][key_size][kLanes], so that the second pass finds its slab in the first-level cache.
+#pragma once
+
+#include "kernels/activations.h"
+#include "kernels/prefetch.h"
+
+namespace sluice::SLUICE_ISA {
+
+constexpr int kSlabVectors = 2;
+constexpr int kChunkTokens =
+    kRegisters * 3 / 4 / (2 * kSlabVectors);  // the first pass's sums fit the registers
+constexpr int kRowsAhead = 8;  // the input's rows are too far apart for the processor to prefetch
+
+inline float dot(const float* a, const float* b, int size) {
+  Floats sum = splat(0);
+  for (int at = 0; at < size; at += kLanes) sum = multiply_add(load(a + at), load(b + at), sum);
+  return sum_lanes(sum);
+}
+
+inline void convolve(const Convolution& head) {
+  constexpr float kLengthEpsilon = 1e-6f;
+  constexpr float kSilence[kMaxDeltaHeadSize] = {};
+  const int kept = head.taps - 1;
+  const auto input = [&](int token) {  // negative: from before the span
+    if (token >= 0) return head.x + token * head.stride;
+    return head.history ? head.history + (kept + token) * head.channels : kSilence;
+  };
+  for (int token = 0; token < head.tokens; ++token) {
+    if (token + kRowsAhead < head.tokens) prefetch_run(input(token + kRowsAhead), head.size * sizeof(float));
+    const float* inputs[kMaxTaps];
+    for (int tap = 0; tap <= kept; ++tap) inputs[tap] = input(token - kept + tap);
+    float* out = head.out + token * head.size;
+    for (int at = 0; at < head.size; at += kLanes) {
+      Floats sum = splat(0);
+      for (int tap = 0; tap <= kept; ++tap) {
+        sum = multiply_add(load(inputs[tap] + at), load(head.weights + tap * head.channels + at), sum);
+      }
+      store(out + at, silu(sum));
+    }
+    if (head.length == 0) continue;
+    const Floats factor = splat(head.length / sqrtf(dot(out, out, head.size) + kLengthEpsilon));
+    for (int at = 0; at < head.size; at += kLanes) store(out + at, multiply(load(out + at), factor));
+  }
+  for (int row = 0; row < kept; ++row) {  // oldest first, since the new history may replace the old
+    std::memcpy(head.new_history + row * head.channels, input(head.tokens - kept + row),
+                head.size * sizeof(float));
+  }
+}
+
+// The scalars of a chunk. `left[t][j]` is the share of token j's correction that the state still holds at t.
+template <int Tokens>
+struct Chunk {
+  const float *queries, *keys, *values;
+  float strength[Tokens];
+  float old_left[Tokens];  // the same for the state before the chunk
+  float left[Tokens][Tokens];
+  float by_key[Tokens][Tokens], by_query[Tokens][Tokens];  // `left` times key j's product with t's
+
+  Chunk(const DeltaHead& head, int first)
+      : queries(head.queries + first * head.key_size),
+        keys(head.keys + first * head.key_size),
+        values(head.values + first * head.value_size) {
+    constexpr float kLeastShare = 1e-15f;  // below it a share is zero, so that no product is subnormal
+    constexpr float kLinearFrom = 20;      // softplus is the identity from here on
+    const auto share = [](float x) { return x < kLeastShare ? 0 : x; };
+    const int size = head.key_size;
+    for (int t = 0; t < Tokens; ++t) {
+      const size_t row = (first + t) * head.stride;
+      const float alpha = head.alphas[row] + head.decay_bias;
+      const float decay = share(expf(head.decay_rate * (alpha > kLinearFrom ? alpha : log1pf(expf(alpha)))));
+      strength[t] = 1 / (1 + expf(-head.betas[row]));
+      old_left[t] = t ? share(old_left[t - 1] * decay) : decay;
+      for (int j = 0; j <= t; ++j) {
+        left[t][j] = j < t ? share(left[t - 1][j] * decay) : 1;
+        by_key[t][j] = j < t ? left[t][j] * dot(keys + t * size, keys + j * size, size) : 0;
+        by_query[t][j] = left[t][j] * dot(queries + t * size, keys + j * size, size);
+      }
+    }
+  }
+};
+
+// Takes `Vectors * kLanes` value dimensions, from `first` on, through a chunk.
+template <int Tokens, int Vectors>
+SLUICE_NOINLINE void advance_slab(const DeltaHead& head, const Chunk<Tokens>& chunk, const float* state,
+                                  int first, float (*outputs)[kMaxDeltaHeadSize]) {
+  const int size = head.key_size;
+  const float *keys = chunk.keys, *queries = chunk.queries, *from = state + first * size;
+  float* to = head.new_state + first * size;
+
+  Floats for_key[Tokens][Vectors] = {}, for_query[Tokens][Vectors] = {};
+  for (int k = 0; k < size; ++k) {
+    if (Tokens == 1) prefetch_run(from + (size + k) * Vectors * kLanes, sizeof(Floats[Vectors]));
+    SLUICE_UNROLL
+    for (int i = 0; i < Tokens * Vectors; ++i) {
+      const int t = i / Vectors, v = i % Vectors;
+      const Floats held = load(from + (v * size + k) * kLanes);
+      for_key[t][v] = multiply_add(held, splat(keys[t * size + k]), for_key[t][v]);
+      for_query[t][v] = multiply_add(held, splat(queries[t * size + k]), for_query[t][v]);
+    }
+  }
+
+  Floats corrections[Tokens][Vectors];
+  SLUICE_UNROLL
+  for (int i = 0; i < Tokens * Vectors; ++i) {
+    const int t = i / Vectors, v = i % Vectors, at = first + v * kLanes;
+    Floats recalled = multiply(for_key[t][v], splat(chunk.old_left[t]));
+    SLUICE_UNROLL
+    for (int j = 0; j < t; ++j)
+      recalled = multiply_add(corrections[j][v], splat(chunk.by_key[t][j]), recalled);
+    const Floats error = subtract(load(chunk.values + t * head.value_size + at), recalled);
+    corrections[t][v] = multiply(error, splat(chunk.strength[t]));
+    Floats output = multiply(for_query[t][v], splat(chunk.old_left[t]));
+    SLUICE_UNROLL
+    for (int j = 0; j <= t; ++j)
+      output = multiply_add(corrections[j][v], splat(chunk.by_query[t][j]), output);
+    store(outputs[t] + at, output);
+  }
+
+  SLUICE_UNROLL
+  for (int i = 0; i < Tokens * Vectors; ++i) {
+    Floats& correction = corrections[i / Vectors][i % Vectors];
+    correction = multiply(correction, splat(chunk.left[Tokens - 1][i / Vectors]));
+  }
+  const Floats old_left = splat(chunk.old_left[Tokens - 1]);
+  for (int k = 0; k < size; ++k) {
+    Floats held[Vectors];
+    SLUICE_UNROLL
+    for (int v = 0; v < Vectors; ++v) held[v] = multiply(load(from + (v * size + k) * kLanes), old_left);
+    SLUICE_UNROLL
+    for (int i = 0; i < Tokens * Vectors; ++i) {
+      const int t = i / Vectors, v = i % Vectors;
+      held[v] = multiply_add(corrections[t][v], splat(keys[t * size + k]), held[v]);
+    }
+    SLUICE_UNROLL
+    for (int v = 0; v < Vectors; ++v) store(to + (v * size + k) * kLanes, held[v]);
+  }
+}
+
+template <int Tokens>
+void advance_chunk(const DeltaHead& head, const float* state, int first) {
+  const int size = head.value_size;
+  for (int t = 0; t < Tokens; ++t) prefetch_run(head.gates + (first + t) * head.stride, size * sizeof(float));
+  const Chunk<Tokens> chunk(head, first);
+  float outputs[Tokens][kMaxDeltaHeadSize];
+  for (int at = 0; at < size; at += kSlabVectors * kLanes) {
+    with_constant<kSlabVectors>((size - at) / kLanes, [&](auto vectors) {
+      advance_slab<Tokens, decltype(vectors)::value>(head, chunk, state, at, outputs);
+    });
+  }
+  for (int t = 0; t < Tokens; ++t) {
+    const NormedRow normed(outputs[t], size, head.norm);
+    const float* gates = head.gates + (first + t) * head.stride;
+    float* out = head.out + (first + t) * head.out_stride;
+    for (int at = 0; at < size; at += kLanes)
+      store(out + at, multiply(normed.at(at), silu(load(gates + at))));
+  }
+}
+
+inline void delta_rule(const DeltaHead& head) {
+  if (!head.state) std::memset(head.new_state, 0, head.key_size * head.value_size * sizeof(float));
+  for (int first = 0; first < head.tokens; first += kChunkTokens) {
+    const float* state = first == 0 && head.state ? head.state : head.new_state;
+    with_constant<kChunkTokens>(
+        head.tokens - first, [&](auto count) { advance_chunk<decltype(count)::value>(head, state, first); });
+  }
+}
+
+}  // namespace sluice::SLUICE_ISA

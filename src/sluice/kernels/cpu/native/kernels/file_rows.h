@@ -1,0 +1,125 @@
+// Multiplies a band of rows that lie as they do in their file, as the matrices of a stack do.
+//
+// The same block of kLanes rows is transposed as it is read, after which decoders and arithmetic are those
+// of a loaded matrix. The rows may start at any address, and no byte after the last is read. A strip is one
+// run of memory that is read out of order, so it is prefetched, in order, during an earlier strip. For that
+// reason panels go across the band before down it.
+#pragma once
+
+#include "kernels/band.h"
+
+namespace sluice::SLUICE_ISA {
+
+// The same block of kLanes rows. Its body is whole runs of words; its edge, where the halves lie, is one
+// more run, which may overlap the body.
+template <class Format>
+class FileBlocks {
+ public:
+  SLUICE_INLINE FileBlocks(const uint8_t* first, size_t row_bytes) {
+    load_across(first + kEdgeAt, row_bytes, edge_);
+    SLUICE_UNROLL
+    for (int at = 0; at < kBodyBytes; at += kAcrossBytes)
+      load_across(first + kBodyAt + at, row_bytes, body_ + at / 4);
+  }
+
+  SLUICE_INLINE Floats half(int offset) const { return low_halves(edge_from(offset)); }
+
+  SLUICE_INLINE Ints word(int offset) const {
+    if (kHalvesLead ? offset >= kBodyAt : offset < kBodyBytes) return body_[(offset - kBodyAt) / 4];
+    const int at = offset - kEdgeAt;
+    return at % 4 ? bit_or(edge_from(offset), shift_left(edge_[at / 4 + 1], 16)) : edge_from(offset);
+  }
+
+ private:
+  static constexpr Halves kHalves = Format::kHalves;
+  static constexpr bool kHalvesLead = kHalves.begin == 0;
+  static constexpr int kBodyBytes =
+      (Format::kBytes - (kHalves.end - kHalves.begin)) / kAcrossBytes * kAcrossBytes;
+  static constexpr int kBodyAt = kHalvesLead ? Format::kBytes - kBodyBytes : 0;
+  static constexpr int kEdgeAt = kHalvesLead ? 0 : Format::kBytes - kAcrossBytes;
+  static_assert(Format::kBytes >= kAcrossBytes && Format::kBytes - kBodyBytes <= kAcrossBytes);
+
+  // What lies from `offset` to the end of its word of the edge.
+  SLUICE_INLINE Ints edge_from(int offset) const {
+    const int at = offset - kEdgeAt;
+    return at % 4 ? shift_right(edge_[at / 4], 16) : edge_[at / 4];
+  }
+
+  Ints edge_[4], body_[kBodyBytes ? kBodyBytes / 4 : 1];
+};
+
+// What `Strip` is to a loaded matrix.
+template <class Format>
+struct FileStrip {
+  const uint8_t* first;
+  size_t row_bytes;
+  const uint8_t* later;  // the strip to prefetch
+
+  SLUICE_INLINE FileBlocks<Format> blocks() const { return {first, row_bytes}; }
+  SLUICE_INLINE void prefetch(int offset, int bytes) const { prefetch_run(later + offset, bytes); }
+  SLUICE_INLINE void advance() {
+    first += Format::kBytes;
+    later += kLanes * Format::kBytes;
+  }
+};
+
+// Where row `row` of a band lies, if the band that follows it is counted in.
+SLUICE_INLINE const uint8_t* row_or_following(const Band& band, int row) {
+  return row < band.rows ? band.weights + row * band.row_bytes
+                         : band.following + (row - band.rows) * band.row_bytes;
+}
+
+// Unpacks the strip at `row`, through a copy if the band ends inside or before it.
+template <class Product>
+void unpack_rows(const Band& band, int row, int column, int columns, typename Product::Panel& panel,
+                 int strip) {
+  using Format = typename Product::Format;
+  const size_t start = row * band.row_bytes + strip_bytes<Format>(column) / kLanes;
+  if (row + kLanes <= band.rows) {
+    return Product::unpack(FileStrip<Format>{band.weights + start, band.row_bytes, band.weights}, columns,
+                           panel, strip);
+  }
+  uint8_t copy[strip_bytes<Format>(Product::kPanelColumns)] = {};
+  const size_t bytes = strip_bytes<Format>(columns) / kLanes;
+  for (int lane = 0; row + lane < band.rows; ++lane) {
+    std::memcpy(copy + lane * bytes, band.weights + start + lane * band.row_bytes, bytes);
+  }
+  Product::unpack(FileStrip<Format>{copy, bytes, copy}, columns, panel, strip);
+}
+
+template <class Product>
+void multiply_rows_by_panels(const Band& band, int first_row) {
+  using Format = typename Product::Format;
+  typename Product::Panel panel;
+  for (int row = first_row; row < band.rows; row += kPanelHeight) {
+    const uint8_t* below = row_or_following(band, lesser(row + kPanelHeight, band.rows));
+    for (int column = 0; column < band.columns; column += Product::kPanelColumns) {
+      const int columns = lesser(Product::kPanelColumns, band.columns - column);
+      for (int strip = 0; strip < kPanelStrips; ++strip) {
+        unpack_rows<Product>(band, row + strip * kLanes, column, columns, panel, strip);
+      }
+      const uint8_t* next = below + strip_bytes<Format>(column);
+      multiply_panel<Product>(band, panel, row, column, next, next + kLanes * band.row_bytes,
+                              strip_bytes<Format>(columns));
+    }
+  }
+}
+
+template <class Product>
+void multiply_file_rows(const Band& band) {
+  int row = 0;
+  if (band.tokens <= kStreamTokens) {
+    const auto* x = static_cast<const typename Product::Block*>(band.activations);
+    const int lead = kLanes * ceil_divide(kStreamDistance, static_cast<int>(kLanes * band.row_bytes));
+    with_constant<kStreamTokens>(band.tokens, [&](auto count) {
+      for (; row + kLanes <= band.rows; row += kLanes) {
+        const FileStrip<typename Product::Format> strip{band.weights + row * band.row_bytes, band.row_bytes,
+                                                        row_or_following(band, row + lead)};
+        Product::template stream<decltype(count)::value>(strip, band.columns, x, band.result + row);
+      }
+    });
+  }
+  if (row < band.rows) multiply_rows_by_panels<Product>(band, row);
+}
+
+}  // namespace sluice::SLUICE_ISA

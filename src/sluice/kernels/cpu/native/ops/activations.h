@@ -1,0 +1,94 @@
+// What the ops that multiply by weights share: their input in blocks, and room for a task's results.
+#pragma once
+
+#include <algorithm>
+
+#include "ops/ops.h"
+
+namespace sluice {
+
+constexpr int kPassTokens = 44 * kTileTokens;  // their activations for one panel fit the second-level cache
+
+struct Results {
+  float first[kPassTokens * kBandRows];
+  float second[kPassTokens * kBandRows];
+};
+
+// The kinds of block that some matrices take.
+struct BlockKinds {
+  bool bytes = false, floats = false;
+
+  BlockKinds& include(const Matrix& matrix) {
+    (matrix.format->quantized ? bytes : floats) = true;
+    return *this;
+  }
+};
+
+// A view of tokens in the tiles that `Band` describes.
+class Activations {
+ public:
+  static size_t bytes(size_t tokens, int columns) {
+    return tokens * ceil_divide(columns, kBlockColumns) * (sizeof(FloatBlock) + sizeof(ByteBlock));
+  }
+
+  Activations(void* memory, int tokens, int columns, BlockKinds kinds)
+      : tokens_(tokens),
+        row_blocks_(ceil_divide(columns, kBlockColumns)),
+        kinds_(kinds),
+        floats_(static_cast<FloatBlock*>(memory)),
+        bytes_(reinterpret_cast<ByteBlock*>(floats_ + tokens * row_blocks_)) {}
+
+  // Writes `columns` of a token's values. They start at `first_column`, a multiple of kBlockColumns.
+  void write(const Kernels& kernels, int token, const float* x, int columns, Norm norm = {},
+             int first_column = 0) const {
+    const int stride = tile_tokens(token);
+    const size_t block = first_block(token) + first_column / kBlockColumns * stride;
+    if (kinds_.bytes) kernels.to_bytes(x, columns, norm, bytes_ + block, stride);
+    if (kinds_.floats) kernels.to_floats(x, columns, norm, floats_ + block, stride);
+  }
+
+  // Takes a token's blocks from a view of that token alone.
+  void copy(int token, const Activations& single) const {
+    const size_t first = first_block(token), stride = tile_tokens(token);
+    const auto spread = [&](const auto* from, auto* to) {
+      for (size_t block = 0; block < row_blocks_; ++block) to[first + block * stride] = from[block];
+    };
+    if (kinds_.bytes) spread(single.bytes_, bytes_);
+    if (kinds_.floats) spread(single.floats_, floats_);
+  }
+
+  // The tiles from the one that `token` starts.
+  const void* from(int token, const FormatKernels& format) const {
+    if (format.quantized) return bytes_ + token * row_blocks_;
+    return floats_ + token * row_blocks_;
+  }
+
+  // Multiplies all the tokens by up to `rows` rows of a stack's matrix, from `row` on.
+  void multiply(const Stack& stack, int number, int row, int rows, const uint8_t* following,
+                float* result) const {
+    stack.format->multiply_file_rows({stack.row(number, row), stack.row_bytes,
+                                      std::min(rows, stack.rows - row), stack.columns, from(0, *stack.format),
+                                      tokens_, result, following});
+  }
+
+ private:
+  int tile_tokens(int token) const {
+    return std::min(kTileTokens, tokens_ - token / kTileTokens * kTileTokens);
+  }
+  size_t first_block(int token) const {
+    return token / kTileTokens * kTileTokens * row_blocks_ + token % kTileTokens;
+  }
+
+  int tokens_;
+  size_t row_blocks_;
+  BlockKinds kinds_;
+  FloatBlock* floats_;
+  ByteBlock* bytes_;
+};
+
+// The most rows, in whole panels, that still cut `rows` into `bands` bands.
+inline int rows_per_band(int rows, int bands) {
+  return std::clamp(rows / (kPanelRows * bands) * kPanelRows, kPanelRows, kBandRows);
+}
+
+}  // namespace sluice
