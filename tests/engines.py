@@ -91,9 +91,13 @@ def assert_nothing_leaked(engine):
     def audit(_):
         for request in [*scheduler.running, *scheduler.waiting]:
             scheduler.finish(request, "cancelled")
-        while scheduler._prefixes.evict(scheduler._cache.total_pages):
+        memory = scheduler._memory
+        while memory.evict(memory.cache.total_pages):
             pass
-        return scheduler._cache.used_pages, sorted(scheduler._free_slots), set(scheduler._cache._references)
+        used, references = memory.cache.used_pages, set(memory.cache._references)
+        if engine._loaded.plan.state_slots:
+            used, references = used + memory.slots.used_slots, references | set(memory.slots._references)
+        return used, sorted(scheduler._free_slots), references
 
     assert loop.call(audit) == (0, list(range(engine._loaded.plan.max_batch)), {0})
 

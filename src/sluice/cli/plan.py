@@ -14,7 +14,7 @@ def plan(model: ModelOptions, as_json: Json = False, verbose: Verbose = False) -
     memory = plan_model(**keywords)
     if as_json:
         names = "model", "device", "context", "cache_tokens", "max_batch", "chunk_tokens", "total", "budget"
-        terminal.print_json({name: getattr(memory, name) for name in (*names, "parts")})
+        terminal.print_json({name: getattr(memory, name) for name in (*names, "state_slots", "parts")})
         return
     rows = {
         "Model": memory.model,
@@ -23,6 +23,8 @@ def plan(model: ModelOptions, as_json: Json = False, verbose: Verbose = False) -
         "KV pool": f"{memory.cache_tokens:,} tokens, shared by up to {memory.max_batch} sequences",
         "Prompt chunk": f"{memory.chunk_tokens:,} tokens",
     }
+    if memory.state_slots:
+        rows["Recurrent states"] = f"{memory.state_slots}, for running sequences and snapshots"
     sizes = memory.parts | {"total": memory.total, "budget": memory.budget}
     print(terminal.table(rows), end="\n\n")
     print(terminal.table({name: f"{size / MIB:>10,.1f} MiB" for name, size in sizes.items()}))

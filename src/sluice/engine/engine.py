@@ -93,15 +93,17 @@ class Engine:
 
     def stream_chat(self, messages: Iterable[Message], **options: Any) -> Generation:
         """Start what `chat` does, and return at once."""
-        return self.stream(self._loaded.template.encode(as_dicts(messages)), **options)
+        loaded, conversation = self._loaded, as_dicts(messages)
+        request = make_request(loaded, loaded.template.encode(conversation), options)
+        if loaded.plan.state_slots and request.reuse_prefix:
+            request.landmarks = loaded.template.landmarks(conversation, len(request.prompt))
+        return self._submit(loaded, [request])[0]
 
     def stream_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
         """Start one generation for each prompt, all at the same step."""
         loaded = self._loaded
         requests = [make_request(loaded, prompt, options) for prompt in as_list(prompts, "a list of prompts")]
-        generations = [Generation(request, loaded.tokenizer, self) for request in requests]
-        loaded.loop.submit(requests)
-        return generations
+        return self._submit(loaded, requests)
 
     # Tokens and logits
 
@@ -176,10 +178,13 @@ class Engine:
             raise InputError("no model is loaded; pass one to Engine(...) or call load(...)")
         return loaded
 
+    def _submit(self, loaded: LoadedModel, requests: list[Request]) -> list[Generation]:
+        generations = [Generation(request, loaded.tokenizer, self) for request in requests]
+        loaded.loop.submit(requests)
+        return generations
+
     def _run(self, loaded: LoadedModel, request: Request) -> None:
-        generation = Generation(request, loaded.tokenizer, self)
-        loaded.loop.submit([request])
-        _complete(generation, None)
+        _complete(self._submit(loaded, [request])[0], None)
 
 
 def _complete(generation: Generation, callback: Callback | None) -> str:

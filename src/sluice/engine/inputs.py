@@ -12,7 +12,7 @@ from sluice.errors import InputError
 from sluice.sampling.options import OPTION_NAMES, resolve_sampling
 
 DEFAULT_MAX_TOKENS = 2048
-_OPTIONS = (*OPTION_NAMES, "max_tokens", "ignore_eos", "reuse_prefix", "token_filter")
+_OPTIONS = (*OPTION_NAMES, "max_tokens", "ignore_eos", "reuse_prefix", "keep_prefix", "token_filter")
 
 Prompt = str | Iterable[int]
 Message = Mapping[str, Any] | Sequence[str]
@@ -73,5 +73,6 @@ def make_request(loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any]
         min(max_tokens, loaded.plan.context - len(tokens)),
         stop_ids=frozenset() if given.get("ignore_eos") else loaded.tokenizer.stop_ids,
         reuse_prefix=bool(given.get("reuse_prefix", True)),
+        keep_prefix=bool(given.get("keep_prefix", True)),
         token_filter=given.get("token_filter"),
     )

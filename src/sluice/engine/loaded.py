@@ -8,6 +8,7 @@ import torch
 
 from sluice.checkpoint import open_checkpoint
 from sluice.engine.loop import Loop
+from sluice.engine.memory import HybridMemory, KvMemory
 from sluice.engine.plan import make_plan
 from sluice.engine.request import Request
 from sluice.engine.runner import Runner
@@ -20,6 +21,7 @@ from sluice.models import build_model
 from sluice.progress import progress
 from sluice.sampling.slots import allocate_sampler, configure_slot
 from sluice.state.kv import KvCache, pages_for
+from sluice.state.recurrent import RecurrentSlots
 from sluice.text import load_text
 
 
@@ -45,7 +47,7 @@ class LoadedModel:
                     decoder = build_model(parameters, config, plan.context)
                 needs, pages = parameters.needs, pages_for(plan.cache_tokens)
                 storage = backend.allocate_cache(needs.cache_layers, pages, *needs.cache_cell)
-                states = backend.allocate_states(needs.recurrent_layers, plan.max_batch, needs.state_floats)
+                states = backend.allocate_states(needs.recurrent_layers, plan.state_slots, needs.state_floats)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
                 runner = Runner(
                     backend, decoder, plan.limits, needs.activation_bytes, storage, states, sampler
@@ -57,10 +59,9 @@ class LoadedModel:
                     f"memory ran out while loading {checkpoint.name}; close other programs or lower --context"
                 ) from error
 
-            admit = partial(_admit, sampler)
-            scheduler = Scheduler(
-                KvCache(storage), plan.max_batch, plan.chunk_tokens, admit, bool(len(states))
-            )
+            cache, slots = KvCache(storage), plan.state_slots
+            memory = HybridMemory(cache, RecurrentSlots(slots)) if slots else KvMemory(cache)
+            scheduler = Scheduler(memory, plan.max_batch, plan.chunk_tokens, partial(_admit, sampler))
             self.loop = Loop(
                 scheduler,
                 runner,

@@ -196,6 +196,7 @@ class Loop:
         if request.error is not None:
             self._scheduler.finish(request, "cancelled")
         elif token in request.stop_ids:
+            request.stop_token = token
             self._scheduler.finish(request, "stop")
         else:
             request.token_times.append(now)

@@ -14,12 +14,14 @@ from sluice.errors import CapacityError, InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Limits
 from sluice.kernels.step import PAGE_TOKENS
-from sluice.layers.parameters import Parameters
+from sluice.layers.parameters import FLOAT_BYTES, Parameters
 from sluice.models import build_model
 from sluice.sampling.slots import sampler_bytes
 from sluice.state.kv import pages_for
 
 DEFAULT_CONTEXT = 8192
+DEFAULT_MAX_BATCH = 32
+MIN_SNAPSHOTS = 3  # for one conversation: after its system prompt, its question and its last tool result
 MIN_CHUNK_TOKENS = 64
 MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_batch
 KV_ELEMENT_BYTES = 2
@@ -41,6 +43,7 @@ class MemoryPlan:
     context: int
     cache_tokens: int
     max_batch: int
+    state_slots: int  # of recurrent state, running and snapshots; 0 if the model has none
     parts: dict[str, int]
     budget: int
     limits: Limits
@@ -65,7 +68,7 @@ def plan_model(model: str | os.PathLike[str], **choices: Any) -> MemoryPlan:
 
 
 def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> MemoryPlan:
-    """The plan with the longest prompt chunk that fits."""
+    """The plan with the longest prompt chunk that fits, and then as many recurrent states as do."""
     config = checkpoint.config
     context, cache_tokens = _choose_context(checkpoint, settings)
     survey = Parameters(checkpoint, backend)
@@ -81,7 +84,7 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         _Memory("RAM", host_capacity, settings.ram).check(checkpoint, host_bytes, "")
         memory, runtime = _Memory("VRAM", device_capacity, settings.vram), backend.runtime_bytes()
 
-    outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch))
+    outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch or DEFAULT_MAX_BATCH))
     fewest_rows = backend.bucket(max(MIN_CHUNK_TOKENS, outputs))
     limits = Limits(
         rows=backend.bucket(max(fewest_rows, min(backend.preferred_rows, cache_tokens))),
@@ -99,34 +102,58 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         latent=config.latent,
     )
     token_bytes = needs.cache_layers * math.prod(needs.cache_cell) * KV_ELEMENT_BYTES
-    while True:
-        parts = {
+    state_bytes = needs.recurrent_layers * needs.state_floats * FLOAT_BYTES
+
+    def sizes(limits: Limits, max_batch: int, slots: int) -> dict[str, int]:
+        return {
             "weights": needs.matrix_bytes + needs.float_bytes,
             "KV cache": cache_tokens * token_bytes,
+            **({"recurrent state": slots * state_bytes} if slots else {}),
             "activations": runner_bytes(limits, needs.activation_bytes),
             "scratch": backend.scratch_bytes(limits),
-            "sampler": sampler_bytes(settings.max_batch, config.vocabulary),
+            "sampler": sampler_bytes(max_batch, config.vocabulary),
             "runtime": runtime,
         }
+
+    seatings = _seatings(settings.max_batch, recurrent=state_bytes > 0)
+    while True:
+        parts = sizes(limits, *seatings[-1])
         modest = parts["activations"] + parts["scratch"] <= MAX_WORKING_BYTES[settings.device]
         if (modest and sum(parts.values()) <= memory.budget) or limits.rows == fewest_rows:
             break
         limits = replace(limits, rows=backend.bucket(max(fewest_rows, limits.rows // 2)))
 
-    remedy = (
-        f", lower --context from {context} ({_mib(parts['KV cache'])} MiB), or use a smaller quantization"
-    )
-    memory.check(checkpoint, sum(parts.values()), remedy)
+    least, remedy = sum(parts.values()), f", lower --context from {context} ({_mib(parts['KV cache'])} MiB)"
+    if state_bytes and (settings.max_batch or 1) > 1:
+        remedy += f", lower max_batch or --batch from {settings.max_batch} ({_mib(state_bytes)} MiB each)"
+    memory.check(checkpoint, least, f"{remedy}, or use a smaller quantization")
+    # States beyond the fewest are a convenience, so they leave half of what is spare to other programs.
+    allowance = (least + memory.budget) // 2
+    max_batch, slots = next(each for each in seatings if sum(sizes(limits, *each).values()) <= allowance)
     return MemoryPlan(
         checkpoint.name,
         settings.device,
         context,
         cache_tokens,
-        settings.max_batch,
-        parts,
+        max_batch,
+        slots,
+        sizes(limits, max_batch, slots),
         memory.budget,
         limits,
     )
+
+
+def _seatings(max_batch: int | None, *, recurrent: bool) -> list[tuple[int, int]]:
+    """Choices of the sequences that run at once and the slots of recurrent state, from best to smallest.
+
+    At best each sequence has a slot to run in and one for a snapshot.
+    """
+    if not recurrent:
+        return [(max_batch or DEFAULT_MAX_BATCH, 0)]
+    if max_batch is None:
+        return [(batch, batch + max(batch, MIN_SNAPSHOTS)) for batch in range(DEFAULT_MAX_BATCH, 0, -1)]
+    snapshots = range(max(max_batch, MIN_SNAPSHOTS), MIN_SNAPSHOTS - 1, -1)
+    return [(max_batch, max_batch + count) for count in snapshots]
 
 
 def _choose_context(checkpoint: Checkpoint, settings: Settings) -> tuple[int, int]:

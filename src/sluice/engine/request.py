@@ -11,6 +11,8 @@ from torch import Tensor
 from sluice.sampling.masks import TokenFilter
 from sluice.sampling.options import Sampling
 from sluice.state.kv import KvSequence
+from sluice.state.recurrent import RecurrentSequence
+from sluice.text.chat import Landmarks
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -24,6 +26,8 @@ class Request:
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
     reuse_prefix: bool = True
+    keep_prefix: bool = True
+    landmarks: Landmarks = field(default_factory=Landmarks)
     token_filter: TokenFilter | None = None
     timed: bool = False
 
@@ -35,6 +39,7 @@ class Request:
     wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
     ended: threading.Event = field(default_factory=threading.Event)
     generated: list[int] = field(default_factory=list)
+    stop_token: int | None = None
     token_times: list[float] = field(default_factory=list)
     first_sampled_at: float | None = None
     cached_tokens: int = 0
@@ -45,6 +50,8 @@ class Request:
 
     # The scheduler's own.
     kv: KvSequence = field(default_factory=KvSequence)
+    state: RecurrentSequence = field(default_factory=RecurrentSequence)
+    marks: list[tuple[int, bool]] = field(default_factory=list)  # snapshots to come: where, and if shared
     slot: int | None = None
     unseen: int = 0  # tokens that a launched step will sample, and the host has not read yet
 

@@ -7,27 +7,20 @@ When pages run out, cached prefixes go first; then the youngest request waits an
 from collections import deque
 from collections.abc import Callable
 
+from sluice.engine.memory import Memory
 from sluice.engine.request import FinishReason, Request
-from sluice.kernels.step import PADDING, PAGE_TOKENS, Span, sampled_token
-from sluice.state.kv import KvCache, KvSequence, pages_for
-from sluice.state.prefixes import PrefixIndex
+from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
+from sluice.state.kv import KvSequence, pages_for
 
 Assignment = tuple[Request, Span]
 
 
 class Scheduler:
     def __init__(
-        self,
-        cache: KvCache,
-        slots: int,
-        chunk_tokens: int,
-        on_admit: Callable[[Request, int], None],
-        recurrent: bool = False,
+        self, memory: Memory, slots: int, chunk_tokens: int, on_admit: Callable[[Request, int], None]
     ) -> None:
         """`on_admit` is told each request that takes a slot, and the slot."""
-        self._cache, self._chunk_tokens, self._on_admit = cache, chunk_tokens, on_admit
-        self._recurrent = recurrent
-        self._prefixes = PrefixIndex(cache)
+        self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # not worth trying again until a running request leaves
         self.waiting: deque[Request] = deque()
@@ -47,7 +40,8 @@ class Scheduler:
             self._preempt(self.running[-1])
             ready = [request for request in self.running if self._can_advance(request)]
         while self.waiting and self._admit(self.waiting[0]):
-            ready.append(self.waiting.popleft())
+            if self._can_advance(admitted := self.waiting.popleft()):
+                ready.append(admitted)
 
         assignments, room = [], self._chunk_tokens
         for request in sorted(ready, key=lambda request: self._outstanding(request) > 1):
@@ -72,32 +66,28 @@ class Scheduler:
         if request.unseen and len(request.generated) + request.unseen >= request.max_tokens:
             return False
         outstanding = self._outstanding(request)
-        return outstanding > 0 and self._reserve(request.kv, outstanding)
-
-    def _reserve(self, sequence: KvSequence, count: int) -> bool:
-        while not self._cache.reserve(sequence, count):
-            if not self._prefixes.evict(self._cache.shortfall(sequence, count)):
-                return False
-        return True
+        return outstanding > 0 and self._memory.reserve(request, outstanding)
 
     def _fits(self, sequence: KvSequence, length: int) -> bool:
         """Whether evicting would make room. If not, the cached prefixes are better kept."""
         whole = sequence.pages[: sequence.length // PAGE_TOKENS]
         held = set(whole).union(*(request.kv.pages for request in self.running))
-        return len(held) + pages_for(length) - len(whole) <= self._cache.total_pages
+        return len(held) + pages_for(length) - len(whole) <= self._memory.cache.total_pages
 
     def _admit(self, request: Request) -> bool:
         if not self._free_slots or request is self._too_long:
             return False
-        # The last token is always run: its logits are what the next one is drawn from.
-        kv = self._prefixes.resume(request.tokens[:-1]) if request.reuse_prefix else KvSequence()
-        if not (self._fits(kv, request.length) and self._reserve(kv, request.length - kv.length)):
-            self._cache.release(kv)
+        if request.reuse_prefix:
+            # The last token is always run: its logits are what the next one is drawn from.
+            self._memory.resume(request, request.tokens[:-1])
+        fits = self._fits(request.kv, request.length)
+        if not (fits and self._memory.reserve_pages(request, self._outstanding(request))):
+            self._memory.release(request)
             self._too_long = request
             return False
         if not request.generated:
-            request.cached_tokens = kv.length
-        request.kv, request.slot = kv, self._free_slots.pop()
+            request.cached_tokens = request.kv.length
+        request.slot = self._free_slots.pop()
         self.running.append(request)
         self._on_admit(request, request.slot)
         return True
@@ -108,17 +98,17 @@ class Scheduler:
 
     def _vacate(self, request: Request) -> None:
         assert request.slot is not None
-        if request.reuse_prefix and request.error is None and not self._recurrent:
-            self._prefixes.publish(request.tokens, request.kv)
-        self._cache.release(request.kv)
+        if request.reuse_prefix and request.keep_prefix and request.error is None:
+            self._memory.publish(request)
+        self._memory.release(request)
         self._free_slots.append(request.slot)
         self.running.remove(request)
-        request.kv, request.slot, self._too_long = KvSequence(), None, None
+        request.slot, self._too_long = None, None
 
     def _take_span(self, request: Request, room: int) -> Span:
         assert request.slot is not None
         past, outstanding = request.kv.length, self._outstanding(request)
-        count = min(outstanding, room)
+        count = min(request.marks[0][0] - past if request.marks else outstanding, room)
         if request.unseen:
             tokens = [sampled_token(request.slot)]
         elif past >= len(request.prompt):
@@ -127,7 +117,6 @@ class Scheduler:
             tokens = request.tokens[past : past + count]
         samples = count == outstanding and request.max_tokens > 0
         request.unseen += samples
-        self._cache.commit(request.kv, range(count))
+        source, target = self._memory.commit(request, count)
         pages = request.kv.pages[: pages_for(past + count)]
-        source = request.slot if past else PADDING
-        return Span(tokens, past, pages, request.slot if samples else None, None, source, request.slot)
+        return Span(tokens, past, pages, request.slot if samples else None, source=source, target=target)

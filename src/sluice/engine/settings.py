@@ -13,7 +13,6 @@ from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
 
-DEFAULT_MAX_BATCH = 32
 MAX_BATCH = 256
 MAX_THREADS = 1024
 MIB = 1 << 20
@@ -41,7 +40,7 @@ class Settings:
     vram: int | None
     ram: int | None
     cache_tokens: int | None
-    max_batch: int
+    max_batch: int | None
 
 
 def check_settings(choices: Mapping[str, Any]) -> Settings:
@@ -59,7 +58,7 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         vram=parse_size("vram", choices.get("vram")),
         ram=parse_size("ram", choices.get("ram")),
         cache_tokens=count("cache_tokens", 2),
-        max_batch=count("max_batch", 1, MAX_BATCH) or DEFAULT_MAX_BATCH,
+        max_batch=count("max_batch", 1, MAX_BATCH),
     )
 
 

@@ -1,1 +1,1 @@
-"""What sequences remember between steps: KV pages, and the index of prefixes that can be resumed."""
+"""What sequences remember between steps: KV pages, recurrent state, and the prefixes they can resume."""

@@ -10,7 +10,7 @@ from sluice.state.kv import KvCache, KvSequence, KvSnapshot
 MAX_ENTRIES = 256
 
 
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     different = np.flatnonzero(first[:length] != second[:length])
     return int(different[0]) if len(different) else length
@@ -28,7 +28,7 @@ class PrefixIndex:
             return
         kept = []
         for entry in self._entries:
-            if _common_length(entry[0], key) == len(entry[0]):
+            if common_length(entry[0], key) == len(entry[0]):
                 self._cache.release(entry[1])
             else:
                 kept.append(entry)
@@ -41,7 +41,7 @@ class PrefixIndex:
         if not self._entries:
             return KvSequence()
         key = np.array(tokens, dtype=np.int32)
-        lengths = [_common_length(known, key) for known, _ in self._entries]
+        lengths = [common_length(known, key) for known, _ in self._entries]
         best = int(np.argmax(lengths))
         return self._cache.restore(self._entries[best][1], lengths[best])
 

@@ -1,11 +1,32 @@
 """A conversation as the tokens that the model's own template makes of it."""
 
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from sluice.errors import InputError
 from sluice.text.tokenizer import Tokenizer
+
+# Stand-ins for messages yet to be written. No real text starts alike, and the line break joins any before it.
+_UNKNOWN = "\n¤"
+_CALL = {"id": "000000000", "type": "function", "function": {"name": "f", "arguments": {}}}
+_QUESTION = {"role": "user", "content": _UNKNOWN}
+_NEXT_TURN: list[Mapping[str, Any]] = [{"role": "assistant", "content": _UNKNOWN}, _QUESTION]
+_NEXT_TOOL_RESULT: list[Mapping[str, Any]] = [
+    {"role": "assistant", "content": _UNKNOWN, "tool_calls": [_CALL]},
+    {"role": "tool", "content": _UNKNOWN, "tool_call_id": _CALL["id"]},
+]
+_REACH = 256  # characters on either side of a change that can be tokenized differently for it
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """How many of a prompt's tokens later prompts will repeat."""
+
+    opening: int = 0  # those of another conversation with the same system prompt
+    turns: tuple[int, ...] = ()  # those that continue this conversation
 
 
 class ChatTemplate:
@@ -20,11 +41,46 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Ends with the opening of the assistant's turn. Only the template can write a control token."""
+        return self._tokens(self._text(self._prepared(messages)))
+
+    def landmarks(self, messages: Sequence[Mapping[str, Any]], length: int) -> Landmarks:
+        """For a conversation that encodes to `length` tokens, found by rendering what might follow it.
+
+        A template may rewrite the opening of the assistant's turn, or drop reasoning from further back.
+        """
+        prepared = self._prepared(messages)
+        text = self._text(prepared)
+
+        def repeated(*later: Mapping[str, Any]) -> int | None:
+            try:
+                return max(0, length - self._tokens_lost(text, self._text(later)))
+            except InputError:  # the template refuses that conversation, so it will never be a prompt
+                return None
+
+        roles = [message["role"] for message in prepared]
+        sequels = [_NEXT_TURN, _NEXT_TOOL_RESULT] if roles[-1] == "tool" else [_NEXT_TURN]
+        turns = filter(None, (repeated(*prepared, *sequel) for sequel in sequels))
+        opening = None if "assistant" in roles else repeated(*prepared[:-1], _QUESTION)
+        return Landmarks(opening or 0, tuple(turns))
+
+    def _prepared(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        return self._escaped(list(map(_checked, messages)))
+
+    def _text(self, prepared: Sequence[Mapping[str, Any]]) -> str:
         render = self._render
-        if not messages:
+        if not prepared:
             raise InputError("the conversation is empty; give at least one message")
-        text = render({**self._variables, "messages": self._escaped(list(map(_checked, messages)))})
+        return render({**self._variables, "messages": list(prepared)})
+
+    def _tokens(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, special=False)  # a template prints the BOS itself
+
+    def _tokens_lost(self, text: str, other: str) -> int:
+        """How many tokens of `text` come after those it shares with `other`. Only the end is tokenized."""
+        same = _shared_length(text, other)
+        start = max(0, same - _REACH)
+        ours, theirs = self._tokens(text[start:]), self._tokens(other[start : same + _REACH])
+        return len(ours) - _shared_length(ours, theirs)
 
     @cached_property
     def _render(self) -> Callable[[Mapping[str, Any]], str]:
@@ -44,6 +100,11 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._escaped(item) for item in value]
         return value
+
+
+def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect(lengths, False, key=lambda length: first[:length] != second[:length])
 
 
 def _checked(message: Mapping[str, Any]) -> Mapping[str, Any]:

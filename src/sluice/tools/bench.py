@@ -94,7 +94,7 @@ class Benchmark:
     def warm_up(self) -> None:
         """Cache the depth, then run each phase once, so that no timed run compiles or records."""
         if self._workload.depth:
-            self._run(1, 1)
+            self._run(1, 1, keep=True)
         if self._workload.prompt_tokens:
             self.prefill()
         if self._workload.new_tokens:
@@ -113,12 +113,13 @@ class Benchmark:
         speed = joint_speed([stream.token_times for stream in streams], self._workload.new_tokens)
         return Reading(speed, _mean_wait(streams))
 
-    def _run(self, prompt_tokens: int, max_tokens: int) -> list[Generation]:
+    def _run(self, prompt_tokens: int, max_tokens: int, *, keep: bool = False) -> list[Generation]:
         streams = self._engine.stream_batch(
             [past + self._tokens(prompt_tokens) for past in self._pasts],
             max_tokens=max_tokens,
             ignore_eos=True,
             reuse_prefix=self._workload.depth > 0,
+            keep_prefix=keep,
         )
         for stream in streams:
             stream.wait()

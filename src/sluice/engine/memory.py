@@ -1,0 +1,138 @@
+"""What requests remember, for each kind of model: where they resume, what they hold and what they leave."""
+
+from abc import ABC, abstractmethod
+
+from sluice.engine.request import Request
+from sluice.kernels.step import PADDING
+from sluice.state.kv import KvCache, KvSequence
+from sluice.state.prefixes import PrefixIndex
+from sluice.state.recurrent import RecurrentSequence, RecurrentSlots
+from sluice.state.snapshots import SnapshotIndex
+
+# A snapshot inside a prompt ends a chunk there, so it costs a step and has to save more than that.
+MIN_TURN_GAIN = 9  # tokens; the step after the mark is a few tokens, and costs about as much as decoding one
+MIN_SHARED_GAIN = 256  # the step after the mark is a second prompt chunk
+
+
+class Memory(ABC):
+    def __init__(self, cache: KvCache) -> None:
+        self.cache = cache
+
+    @abstractmethod
+    def resume(self, request: Request, tokens: list[int]) -> None:
+        """Start the request at the longest prefix of `tokens` that it can continue from."""
+
+    @abstractmethod
+    def publish(self, request: Request) -> None:
+        """Keep what the request has committed, for later ones."""
+
+    @abstractmethod
+    def evict(self, pages: int) -> bool:
+        """Give up some of what was published, towards freeing `pages`. False if nothing is left."""
+
+    def reserve_pages(self, request: Request, count: int) -> bool:
+        while not self.cache.reserve(request.kv, count):
+            if not self.evict(self.cache.shortfall(request.kv, count)):
+                return False
+        return True
+
+    def reserve(self, request: Request, count: int) -> bool:
+        """Make all that `count` more tokens need writable, evicting if need be."""
+        return self.reserve_pages(request, count)
+
+    def commit(self, request: Request, count: int) -> tuple[int, int]:
+        """Accept a chain of `count` tokens, and give the source and target of its span."""
+        self.cache.commit(request.kv, range(count))
+        return PADDING, PADDING
+
+    def release(self, request: Request) -> None:
+        self.cache.release(request.kv)
+        request.kv = KvSequence()
+
+
+class KvMemory(Memory):
+    """Attention alone can resume after any token."""
+
+    def __init__(self, cache: KvCache) -> None:
+        super().__init__(cache)
+        self._prefixes = PrefixIndex(cache)
+
+    def resume(self, request: Request, tokens: list[int]) -> None:
+        request.kv = self._prefixes.resume(tokens)
+
+    def publish(self, request: Request) -> None:
+        self._prefixes.publish(request.tokens, request.kv)
+
+    def evict(self, pages: int) -> bool:
+        return self._prefixes.evict(pages)
+
+
+class HybridMemory(Memory):
+    """Recurrent layers resume only from a snapshot. A request leaves one at each mark, and where it ends."""
+
+    def __init__(self, cache: KvCache, slots: RecurrentSlots) -> None:
+        super().__init__(cache)
+        self.slots = slots
+        self._snapshots = SnapshotIndex(cache, slots)
+
+    def resume(self, request: Request, tokens: list[int]) -> None:
+        request.kv, request.state = self._snapshots.resume(tokens)
+        self._prefer(request)
+        if not request.keep_prefix:
+            return
+        shared = {request.landmarks.opening, self._snapshots.branch_point(request.prompt[:-1])}
+        turns, previous = _turn_points(request), request.kv.length
+        for position in sorted({*shared, *turns}):
+            is_shared = position in shared and position - previous >= MIN_SHARED_GAIN
+            if is_shared or (position in turns and position - previous >= MIN_TURN_GAIN):
+                request.marks.append((position, is_shared))
+                previous = position
+
+    def publish(self, request: Request) -> None:
+        self._publish(request, shared=False)
+
+    def evict(self, pages: int) -> bool:
+        return self._snapshots.evict()
+
+    def reserve(self, request: Request, count: int) -> bool:
+        if not self.reserve_pages(request, count):
+            return False
+        while not self.slots.reserve(request.state):
+            if not self._snapshots.evict_for(request.state):
+                return False
+        return True
+
+    def commit(self, request: Request, count: int) -> tuple[int, int]:
+        super().commit(request, count)
+        route = request.state.source, request.state.target
+        self.slots.commit(request.state)
+        if request.marks and request.marks[0][0] == request.kv.length:
+            self._publish(request, shared=request.marks.pop(0)[1])
+        return route
+
+    def release(self, request: Request) -> None:
+        super().release(request)
+        self.slots.release(request.state)
+        request.state, request.marks = RecurrentSequence(), []
+
+    def _publish(self, request: Request, *, shared: bool) -> None:
+        identity = None if shared else min(_turn_points(request))
+        self._snapshots.publish(_known_tokens(request), request.kv, request.state, identity)
+        self._prefer(request)
+
+    def _prefer(self, request: Request) -> None:
+        self._snapshots.prefer(_known_tokens(request), [*_turn_points(request), request.kv.length])
+
+
+def _turn_points(request: Request) -> set[int]:
+    """Where this conversation's next prompt may part from this one, or repeat it.
+
+    A prompt's last token is always run, so a snapshot after it would not serve the same prompt again.
+    """
+    last = len(request.prompt) - 1
+    return {last, *(min(position, last) for position in request.landmarks.turns)}
+
+
+def _known_tokens(request: Request) -> list[int]:
+    """The overlapped loop has already fed the stop token to the state when the host first sees it."""
+    return request.tokens if request.stop_token is None else [*request.tokens, request.stop_token]
