@@ -1,12 +1,15 @@
 """Each kind of vocabulary, against the library that defines it, and the text that comes back."""
 
+import base64
 import io
 import json
 import random
 import shutil
+import unicodedata
 from contextlib import closing
 
 import huggingface_hub
+import llama_tools
 import pytest
 import tiny_models
 import tokenizers
@@ -15,10 +18,21 @@ from refusals import refusal
 
 from sluice.checkpoint import open_checkpoint
 from sluice.errors import InputError
-from sluice.text import load_text
+from sluice.text import bpe, load_text
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
+KIMI_LETTERS = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+KIMI_PATTERN = "|".join(
+    [
+        r"[\p{Han}]+",
+        *(
+            r"[^\r\n\p{L}\p{N}]?" + letters.format(*KIMI_LETTERS) + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+            for letters in ("{}*{}+", "{}+{}*")
+        ),
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
 SAMPLES = [
     "",
     " ",
@@ -29,6 +43,7 @@ SAMPLES = [
     "Grüße, привет, γειά, שלום, مرحبا ١٢٣, नमस्ते, สวัสดี, 你好世界, こんにちは, 안녕",
     "🙂 👩‍👩‍👧‍👦🇯🇵 ❤️‍🔥 👍🏽!",
     "cafe\u0301 café ﬁ ½ Ⅷ x² ſ İ \u200b\ufeff\ufffd",
+    "camelCase HTTPServer's DON'T .method(@user) `tick` a漢b字C 々〇ー・カナ第12345章 e\u0301\u0301 !\u0301",
     " " * 41 + "=" * 41 + "a" * 41,
     tiny_models.CORPUS,
 ]
@@ -87,6 +102,19 @@ def assert_encodes_as(tokenizer, encode, texts=TEXTS):
         assert tokenizer.encode(text) == encode(text), repr(text)
 
 
+def unsplit_bpe():
+    """1,500 tokens whose merges cross words, so that any wrong split gives other tokens."""
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = byte_level(add_prefix_space=False, use_regex=False)
+    trained.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=1500, initial_alphabet=byte_level.alphabet(), show_progress=False
+    )
+    trained.train_from_iterator(TEXTS, trainer)
+    return trained
+
+
 @pytest.fixture(scope="module")
 def smollm_files():
     cached = [huggingface_hub.try_to_load_from_cache(SMOLLM, name) for name in SMOLLM_FILES]
@@ -134,14 +162,8 @@ def test_qwen2_encodes_as_transformers_does(tiny_pair, tmp_path, source):
 def test_llama3_splits_as_transformers_does_and_opens_with_its_bos(tmp_path):
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    split = tokenizers.pre_tokenizers
-    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
-    trained.pre_tokenizer = split.ByteLevel(add_prefix_space=False, use_regex=False)  # merges cross words
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=1500, initial_alphabet=split.ByteLevel.alphabet(), show_progress=False
-    )
-    trained.train_from_iterator(TEXTS, trainer)
-    trained.model.ignore_merges, trained.decoder = True, tokenizers.decoders.ByteLevel()
+    split, trained = tokenizers.pre_tokenizers, unsplit_bpe()
+    trained.model.ignore_merges = True
     words = split.Split(tokenizers.Regex(TikTokenConverter().pattern), "isolated")
     trained.pre_tokenizer = split.Sequence([words, trained.pre_tokenizer])
     trained.add_special_tokens(["<|begin_of_text|>", "<|eot_id|>"])
@@ -157,6 +179,53 @@ def test_llama3_splits_as_transformers_does_and_opens_with_its_bos(tmp_path):
         assert tokenizer.encode("", special=False) == []
         assert 1501 in tokenizer.stop_ids
         assert [tokenizer.decode(tokenizer.encode(text)) for text in TEXTS] == TEXTS
+
+
+def test_qwen3_5_splits_as_transformers_does(tmp_path):
+    trained, model = unsplit_bpe(), bare_model(tmp_path, 1501)
+    files = trained.model.save(str(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "Qwen3_5Tokenizer"}')
+    vocabulary, merges = tokenizers.models.BPE.read_file(*files)
+    expected = transformers.Qwen3_5Tokenizer(vocab=vocabulary, merges=merges)
+    path = gguf_with(model, tmp_path / "model.gguf", pre="qwen35", **byte_level_keys(trained))
+    for tokenizer in map(tokenizer_of, (tmp_path, path)):
+        assert_encodes_as(tokenizer, expected.encode)
+
+
+@pytest.mark.parametrize("pre", ["deepseek-v3", "qwen35", "refact"])
+def test_text_is_split_as_llama_cpp_does(tmp_path, pre):
+    keys = byte_level_keys(unsplit_bpe())
+    path = gguf_with(bare_model(tmp_path, 1500), tmp_path / "m.gguf", pre=pre, add_bos_token=False, **keys)
+    text = unicodedata.normalize("NFC", "".join(TEXTS))  # which llama.cpp leaves to its caller
+    assert tokenizer_of(path).encode(text) == llama_tools.tokenize(path, text)
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["as trained", "with ranks in any order"])
+def test_kimi_encodes_as_tiktoken_does(tmp_path, shuffled):
+    tiktoken = pytest.importorskip("tiktoken")
+    keys = byte_level_keys(unsplit_bpe())
+    tokens = [bytes(map(bpe.BYTE_OF.get, token)) for token in keys["tokens"]]
+    if shuffled:
+        random.Random(0).shuffle(tokens)
+    ranks = {token: rank for rank, token in enumerate(tokens)}
+    special = {"[BOS]": 1500, "[EOS]": 1501, "<|im_end|>": 1502, "<think>": 1506}
+    expected = tiktoken.Encoding("kimi", pat_str=KIMI_PATTERN, mergeable_ranks=ranks, special_tokens=special)
+
+    model, paths = bare_model(tmp_path, 1510), [tmp_path]
+    lines = [b"%s %d\r\n" % (base64.b64encode(token), rank) for token, rank in ranks.items()]
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    added = {index: {"content": token, "special": token != "<think>"} for token, index in special.items()}
+    settings = {"added_tokens_decoder": added, "bos_token": "[BOS]", "eos_token": "[EOS]"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    if not shuffled:
+        keys["tokens"] += ["[BOS]", "[EOS]", "<|im_end|>", "[PAD3]", "[PAD4]", "[PAD5]", "<think>"]
+        keys["token_type"] += [3, 3, 3, 5, 5, 5, 3]
+        paths.append(gguf_with(model, tmp_path / "model.gguf", pre="kimi-k2", bos_token_id=1500, **keys))
+    texts = [*TEXTS, "[BOS] a<think>b <|im_end|>\n"]
+    for tokenizer in map(tokenizer_of, paths):
+        assert_encodes_as(tokenizer, lambda text: expected.encode(text, allowed_special="all"), texts)
+        assert [tokenizer.decode(tokenizer.encode(text)) for text in texts] == texts
+        assert tokenizer.stop_ids >= {1501, 1502}
 
 
 @pytest.fixture(scope="module", params=[True, False], ids=["prefixed", "unprefixed"])
@@ -273,6 +342,9 @@ def test_bad_text_and_ids_are_refused(tiny_model, tmp_path):
         ("tokenizer.json", b'{"version": "1.0", "mod', "not a valid tokenizer"),
         ("tokenizer.json", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("tokenizer.model", b"\x0a\x50cut short", "not a SentencePiece model"),
+        ("tiktoken.model", b"IQ== 0\nIg== 1\nIw", "not a whole tiktoken vocabulary"),
+        ("tiktoken.model", b"IQ== 0\nIg== 2\n", "not a whole tiktoken vocabulary"),
+        ("tiktoken.model", b"IQ== 0\n", "not a whole tiktoken vocabulary"),
         ("tokenizer_config.json", b'{"added_tokens_decoder": {"99999999999": {}}}', "keyed by token ids"),
     ],
 )

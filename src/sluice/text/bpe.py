@@ -1,6 +1,6 @@
 """A `tokenizers` pipeline from a bare table of tokens: byte-level BPE, or SentencePiece's BPE."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -8,6 +8,11 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
 SPACE = "▁"  # SentencePiece's spelling of a space
+
+# Byte-level BPE spells a printable Latin-1 byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
 
 
 class Kind(IntEnum):
@@ -31,19 +36,40 @@ class Splitting:
     bos: bool = False  # unless the file says otherwise
 
 
+def _cased_word(upper: str, lower: str) -> str:
+    return f"{_LEAD}{upper}*{lower}+|{_LEAD}{upper}+{lower}*"
+
+
 _CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _SPACES = r"\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORD = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+"
-_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_CASED_WORD = _cased_word(_UPPER, _LOWER)
 _LINES = rf"\s*[\r\n]+|{_SPACES}"
 _GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 
 _STARCODER = Splitting((r"\p{N}", _GPT2))
 _LLAMA3 = Splitting((rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}",), whole_words=True, bos=True)
 _QWEN2 = Splitting((rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_LINES}",), nfc=True)
+_QWEN35 = Splitting(
+    (rf"(?i:{_CONTRACTION})|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_LINES}",),
+    nfc=True,
+)
+_DEEPSEEK_V3 = Splitting(
+    (
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Han and kana
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _LINES,
+    ),
+    bos=True,
+)
+_KIMI_WORD = _cased_word(*(rf"[{letters}&&\P{{Han}}]" for letters in (_UPPER, _LOWER)))
+_KIMI = Splitting(
+    (rf"\p{{Han}}+|(?:{_KIMI_WORD})(?i:{_CONTRACTION})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}",),
+    whole_words=True,
+)
 
 # By GGUF's `tokenizer.ggml.pre`.
 SPLITTINGS = {
@@ -57,6 +83,9 @@ SPLITTINGS = {
     "smaug-bpe": Splitting(_LLAMA3.patterns),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "qwen35": _QWEN35,
+    "deepseek-v3": _DEEPSEEK_V3,
+    "kimi-k2": _KIMI,
     "tekken": Splitting((rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_LINES}",), whole_words=True, bos=True),
 }
 
@@ -82,6 +111,11 @@ def byte_level(
     return backend
 
 
+def merges_by_rank(tokens: Sequence[str]) -> list[str]:
+    """tiktoken has no list of merges. It joins the neighbours that make the earliest token."""
+    return list(map(" ".join, _cuts({token: -rank for rank, token in enumerate(tokens)})))
+
+
 def sentencepiece(
     tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float], *, space_prefix: bool
 ) -> tokenizers.Tokenizer:
@@ -98,15 +132,20 @@ def sentencepiece(
 def _merges_by_score(
     tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float]
 ) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the best-scoring piece, and among equals the leftmost.
-
-    Preferring the longer left part has that effect on runs of spaces, which is where scores are equal.
-    """
+    """SentencePiece joins the neighbours that make the best-scoring piece, and among equals the leftmost."""
     pieces = {
         token: score for token, kind, score in zip(tokens, kinds, scores, strict=True) if kind == Kind.NORMAL
     }
     if len(set(pieces.values())) == 1:  # converted without scores; pieces are stored best first
         pieces = {piece: -rank for rank, piece in enumerate(pieces)}
+    return _cuts(pieces)
+
+
+def _cuts(pieces: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Every pair of pieces that makes another, the best score first.
+
+    Among equals, which runs of spaces are, preferring the longer left part joins the leftmost.
+    """
     merges = [
         (piece[:cut], piece[cut:])
         for piece in pieces

@@ -11,9 +11,11 @@ from sluice.errors import ModelError
 from sluice.text import bpe
 from sluice.text.bpe import SPACE, SPLITTINGS, Kind
 from sluice.text.sentencepiece_file import Pieces, read_pieces
+from sluice.text.tiktoken_file import read_ranked_tokens
 from sluice.text.vocabulary import Vocabulary
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+CLASS_SPLITTINGS = {"Qwen2Tokenizer": "qwen2", "Qwen3_5Tokenizer": "qwen35"}
 MAX_ID = 1 << 21
 
 Table = dict[int, tuple[str, int]]  # id to spelling and kind
@@ -35,6 +37,8 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
         backend, opening = _from_pieces(pieces, added, space_prefix), []
         roles = {"bos_token": "<s>", "eos_token": "</s>"} | roles
         settings = Fields(settings.source, {"add_bos_token": True, **settings.values})
+    elif (folder / "tiktoken.model").exists():
+        backend, opening = _from_ranks(read_ranked_tokens(folder / "tiktoken.model"), added), []
     else:
         raise ModelError(
             f"{folder / 'tokenizer.json'} is missing; put the model's tokenizer beside its weights"
@@ -107,7 +111,7 @@ def _from_merges(folder: Path, settings: Fields, added: Table, controls: set[str
         ids.integer(token, low=0, high=MAX_ID): (token, Kind.CONTROL if token in controls else Kind.NORMAL)
         for token in ids.values
     }
-    family = "qwen2" if settings.text("tokenizer_class", "").startswith("Qwen2") else "gpt-2"
+    family = CLASS_SPLITTINGS.get(settings.text("tokenizer_class", "").removesuffix("Fast"), "gpt-2")
     merges = read_text(folder / "merges.txt").split("\n")
     return bpe.byte_level(*_columns(table | added), merges, SPLITTINGS[family])
 
@@ -116,6 +120,12 @@ def _from_pieces(pieces: Pieces, added: Table, space_prefix: bool) -> tokenizers
     tokens, kinds = _columns(dict(enumerate(zip(pieces.tokens, pieces.kinds, strict=True))) | added)
     scores = pieces.scores + [0.0] * (len(tokens) - len(pieces.scores))
     return bpe.sentencepiece(tokens, kinds, scores, space_prefix=space_prefix)
+
+
+def _from_ranks(tokens: list[str], added: Table) -> tokenizers.Tokenizer:
+    """The file does not say how text is split. Kimi's code does, and only Kimi's folders have such a file."""
+    table: Table = {rank: (token, Kind.NORMAL) for rank, token in enumerate(tokens)}
+    return bpe.byte_level(*_columns(table | added), bpe.merges_by_rank(tokens), SPLITTINGS["kimi-k2"])
 
 
 def _columns(table: Table) -> tuple[list[str], list[int]]:

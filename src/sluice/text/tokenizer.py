@@ -5,17 +5,12 @@ import re
 from collections.abc import Callable, Sequence
 
 from sluice.errors import InputError
-from sluice.text.bpe import SPACE
+from sluice.text.bpe import BYTE_OF, SPACE
 from sluice.text.escaping import Escaper
 from sluice.text.vocabulary import END_OF_TURN, Vocabulary, is_control
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 MAX_PENDING_BYTES = 3  # of an unfinished UTF-8 character
-
-# Byte-level BPE spells a printable Latin-1 byte as itself, and the others as U+0100 onwards.
-_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
-BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + at): byte for at, byte in enumerate(_OTHERS)}
 
 
 class TextStream:

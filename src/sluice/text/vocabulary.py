@@ -9,6 +9,8 @@ import tokenizers
 END_OF_TURN = frozenset(
     {
         "</s>",
+        "[EOS]",
+        "[EOT]",
         "<|endoftext|>",
         "<|end_of_text|>",
         "<|im_end|>",
