@@ -1,9 +1,30 @@
-"""What the kernel tests need to make weights and steps."""
+"""What the kernel tests need to make operands and compare results."""
 
+import dataclasses
+from contextlib import closing, contextmanager
+
+import backends
 import torch
 
-from sluice.kernels.step import PAGE_TOKENS, Step, StepLayout
+from sluice.kernels.operands import Limits, Norm
+from sluice.kernels.step import PAGE_TOKENS, Span, Step, StepLayout
+from sluice.quant.formats import FORMATS
+from sluice.quant.weight import Weight
 
+LIMITS = Limits(
+    rows=256,
+    outputs=32,
+    context=4096,
+    width=4096,
+    matrix_elements=1 << 19,
+    heads=16,
+    head_size=256,
+    vocabulary=150_000,
+    hidden_size=4096,
+    weight_bytes=32 << 20,
+)
+CACHE_PAGES = 48
+TREE = [-1, 0, 0, 1, 2, 2, 5, -1, 7]
 PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 HALF_FIELDS = {"Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}  # offsets; else just 0
 
@@ -14,3 +35,99 @@ def step_tables(ops, limits, *spans):
     flat, rows = layout.allocate(torch.device("cpu")), ops.bucket(step.rows)
     layout.write(step, flat.numpy(), rows)
     return layout.views(flat.to(ops.device), rows, ops.bucket(step.outputs))
+
+
+@contextmanager
+def reserved(name, **limits):
+    torch.manual_seed(0)
+    with closing(backends.create(name)) as created:
+        created.reserve(dataclasses.replace(LIMITS, **limits))
+        yield created
+
+
+def random_weight(name, rows, columns):
+    format = FORMATS[name]
+    if name in PLAIN:
+        return Weight.from_blocks(format, (torch.randn(rows, columns) / 16).to(PLAIN[name]).view(torch.uint8))
+    blocks = torch.randint(
+        0, 256, (rows * columns // format.block_size, format.block_bytes), dtype=torch.uint8
+    )
+    for offset in HALF_FIELDS.get(name, (0,)):
+        scale = torch.randn(len(blocks), 1) * (1e-2 if format.block_size == 32 else 2e-4)
+        blocks[:, offset : offset + 2] = scale.half().view(torch.uint8)
+    return Weight.from_blocks(format, blocks.view(rows, -1))
+
+
+def on_both(backend, scenario):
+    """What `scenario(ops)` gives on the back end, and on the reference, from the same random numbers."""
+    results, state = [], torch.get_rng_state()
+    for ops in (backend, backends.create("reference")):
+        torch.set_rng_state(state)
+        results.append(scenario(ops))
+    return results
+
+
+def run(ops, calls):
+    ops.record(calls)()
+    ops.fence()()
+
+
+def activations(ops, *shape):
+    return torch.randn(shape).half().to(ops.device, ops.activation_dtype)
+
+
+def poisoned(ops, *shape, dtype=None):
+    return torch.full(shape, torch.nan, dtype=dtype or ops.activation_dtype, device=ops.device)
+
+
+def random_norm(ops, size):
+    return Norm((1 + torch.randn(size) / 4).to(ops.device), 1e-5)
+
+
+def upload(ops, *spans):
+    return step_tables(ops, LIMITS, *spans)
+
+
+def assert_rows_close(got, want, tolerance):
+    got, want = got.float().cpu(), want.float().cpu()
+    error = (got - want).norm(dim=-1) / want.norm(dim=-1)
+    assert error.max() < tolerance, f"row errors up to {error.max():.2g}"
+    assert (got - want).abs().max() < 3 * tolerance * want.abs().max()
+
+
+def product_tolerance(backend, *names):
+    """The CPU rounds activations to 8 bits for quantized weights; CUDA rounds both operands to 16."""
+    return 0.02 if backend.activation_dtype == torch.float32 and set(names) - set(PLAIN) else 0.003
+
+
+def random_stack(ops, name, count, rows, columns):
+    return ops.load_stack(
+        dataclasses.replace(random_weight(name, count * rows, columns), shape=(count, rows, columns))
+    )
+
+
+def random_rotary(ops, pairs):
+    angles = torch.rand(LIMITS.context, pairs) * 7
+    return torch.stack([angles.cos(), angles.sin()], 1).to(ops.device)
+
+
+def filled_cache(ops, cell, shapes):
+    """A layer's cache, a step and its row count, for spans given as (past, count or parents)."""
+    kinds, heads, size = cell
+    cache = ops.allocate_cache(2, CACHE_PAGES, *cell)[1].fill_(torch.nan)
+    free, spans = torch.randperm(CACHE_PAGES).tolist(), []
+    for past, new in shapes:
+        count, parents = (new, None) if isinstance(new, int) else (len(new), new)
+        pages = [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))]
+        spans.append(Span([0] * count, past, pages, parents=parents))
+        for index, page in enumerate(pages):
+            filled = max(0, min(PAGE_TOKENS, past - index * PAGE_TOKENS))
+            cache[page, :, :, :filled] = torch.randn(kinds, heads, filled, size).half().to(ops.device)
+    return cache, upload(ops, *spans), Step(tuple(spans)).rows
+
+
+def padded(values, step):
+    """`values` followed by NaN in the step's padding rows."""
+    out = values.new_full((len(step.rows), values.shape[1]), torch.nan)
+    out[: len(values)] = values
+    return out

@@ -3,94 +3,37 @@
 import dataclasses
 import threading
 import time
-from contextlib import closing
 
 import backends
 import pytest
 import torch
-from kernel_operands import HALF_FIELDS, PLAIN, step_tables
+from kernel_operands import (
+    LIMITS,
+    TREE,
+    activations,
+    assert_rows_close,
+    filled_cache,
+    on_both,
+    poisoned,
+    product_tolerance,
+    random_norm,
+    random_rotary,
+    random_weight,
+    reserved,
+    run,
+    upload,
+)
 
 from sluice.kernels.backend import NO_TOKEN
-from sluice.kernels.operands import AttentionSpec, Flag, Limits, Norm, SamplerState, Setting
-from sluice.kernels.step import PAGE_TOKENS, Span, Step, sampled_token
+from sluice.kernels.operands import AttentionSpec, Flag, SamplerState, Setting
+from sluice.kernels.step import Span, sampled_token
 from sluice.quant.formats import FORMATS
-from sluice.quant.weight import Weight
-
-LIMITS = Limits(
-    rows=256,
-    outputs=32,
-    context=4096,
-    width=4096,
-    matrix_elements=1 << 19,
-    heads=16,
-    head_size=256,
-    vocabulary=150_000,
-    hidden_size=4096,
-    weight_bytes=32 << 20,
-)
 
 
 @pytest.fixture(params=backends.ALL)
 def backend(request):
-    torch.manual_seed(0)
-    with closing(backends.create(request.param)) as created:
-        created.reserve(LIMITS)
+    with reserved(request.param) as created:
         yield created
-
-
-def random_weight(name, rows, columns):
-    format = FORMATS[name]
-    if name in PLAIN:
-        return Weight.from_blocks(format, (torch.randn(rows, columns) / 16).to(PLAIN[name]).view(torch.uint8))
-    blocks = torch.randint(
-        0, 256, (rows * columns // format.block_size, format.block_bytes), dtype=torch.uint8
-    )
-    for offset in HALF_FIELDS.get(name, (0,)):
-        scale = torch.randn(len(blocks), 1) * (1e-2 if format.block_size == 32 else 2e-4)
-        blocks[:, offset : offset + 2] = scale.half().view(torch.uint8)
-    return Weight.from_blocks(format, blocks.view(rows, -1))
-
-
-def on_both(backend, scenario):
-    """What `scenario(ops)` gives on the back end, and on the reference, from the same random numbers."""
-    results, state = [], torch.get_rng_state()
-    for ops in (backend, backends.create("reference")):
-        torch.set_rng_state(state)
-        results.append(scenario(ops))
-    return results
-
-
-def run(ops, calls):
-    ops.record(calls)()
-    ops.fence()()
-
-
-def activations(ops, *shape):
-    return torch.randn(shape).half().to(ops.device, ops.activation_dtype)
-
-
-def poisoned(ops, *shape, dtype=None):
-    return torch.full(shape, torch.nan, dtype=dtype or ops.activation_dtype, device=ops.device)
-
-
-def random_norm(ops, size):
-    return Norm((1 + torch.randn(size) / 4).to(ops.device), 1e-5)
-
-
-def upload(ops, *spans):
-    return step_tables(ops, LIMITS, *spans)
-
-
-def assert_rows_close(got, want, tolerance):
-    got, want = got.float().cpu(), want.float().cpu()
-    error = (got - want).norm(dim=-1) / want.norm(dim=-1)
-    assert error.max() < tolerance, f"row errors up to {error.max():.2g}"
-    assert (got - want).abs().max() < 3 * tolerance * want.abs().max()
-
-
-def product_tolerance(backend, *names):
-    """The CPU rounds activations to 8 bits for quantized weights; CUDA rounds both operands to 16."""
-    return 0.02 if backend.activation_dtype == torch.float32 and set(names) - set(PLAIN) else 0.003
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -109,7 +52,7 @@ def test_linear_of_each_format(backend, name, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 7, 16, 40])
 def test_linear_joins_formats_with_norm_and_bias(backend, tokens):
-    shapes = [("Q4_K", 96), ("F16", 32), ("Q6_K", 48)]
+    shapes = [("Q4_K", 96), ("F16", 32), ("Q6_K", 45), ("Q4_K", 2), ("Q8_0", 1)]
 
     def scenario(ops):
         matrices = [ops.load_matrix(random_weight(name, rows, 512)) for name, rows in shapes]
@@ -162,7 +105,7 @@ def test_embed_and_gather(backend, name):
         picked = poisoned(ops, len(step.outputs), columns, dtype=torch.float32)
 
         def calls():
-            ops.embed(table, step, last, hidden)
+            ops.embed(table, step, last, hidden, 12.5)
             ops.gather(hidden, step, picked)
 
         run(ops, calls)
@@ -171,7 +114,6 @@ def test_embed_and_gather(backend, name):
     assert_rows_close(*on_both(backend, scenario), 0.002)
 
 
-TREE = [-1, 0, 0, 1, 2, 2, 5, -1, 7]
 ATTENTION_CASES = {
     # heads, kv heads, head size, rotary pairs, head norms, window, spans as (past, count or parents)
     "first token": (4, 4, 64, 32, False, 0, [(0, 1)]),
@@ -186,6 +128,8 @@ ATTENTION_CASES = {
     "odd heads": (3, 1, 80, 16, False, 0, [(70, 3)]),
     "wide decode": (4, 1, 256, 32, True, 0, [(200, 2)]),
     "wide prefill": (4, 2, 256, 32, True, 0, [(30, 70)]),
+    "gated decode": (8, 1, 256, 32, True, 0, [(900, 1), (3, 2)]),
+    "gated prefill": (6, 2, 32, 8, True, 0, [(30, 70), (9, 1)]),
     "tree": (4, 2, 64, 32, False, 0, [(60, TREE), (3, 2)]),
     "large tree": (4, 2, 64, 32, False, 0, [(100, [-1, *(node // 2 for node in range(63))])]),
 }
@@ -196,25 +140,14 @@ def test_attention(backend, case):
     heads, kv_heads, size, pairs, normed, window, shapes = ATTENTION_CASES[case]
 
     def scenario(ops):
-        cache = ops.allocate_cache(2, 48, 2, kv_heads, size)[1]
-        cache.fill_(torch.nan)
-        free, spans = torch.randperm(48).tolist(), []
-        for past, new in shapes:
-            count, parents = (new, None) if isinstance(new, int) else (len(new), new)
-            pages = [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))]
-            spans.append(Span([0] * count, past, pages, parents=parents))
-            for index, page in enumerate(pages):
-                filled = max(0, min(PAGE_TOKENS, past - index * PAGE_TOKENS))
-                cache[page, :, :, :filled] = torch.randn(2, kv_heads, filled, size).half().to(ops.device)
-        step, rows = upload(ops, *spans), Step(tuple(spans)).rows
-        angles = torch.rand(LIMITS.context, pairs) * 7
-        rotary = torch.stack([angles.cos(), angles.sin()], 1).to(ops.device)
-        spec = AttentionSpec(heads, kv_heads, size, 2 * size**-0.5, rotary, window=window)
+        cache, step, rows = filled_cache(ops, (2, kv_heads, size), shapes)
+        rotary, gated = random_rotary(ops, pairs), case.startswith("gated")
+        spec = AttentionSpec(heads, kv_heads, size, 2 * size**-0.5, rotary, window=window, gated=gated)
         if normed:
             spec = dataclasses.replace(
                 spec, query_norm=random_norm(ops, size), key_norm=random_norm(ops, size)
             )
-        inputs = activations(ops, rows, (heads + 2 * kv_heads) * size)
+        inputs = activations(ops, rows, (heads + 2 * kv_heads + gated * heads) * size)
         qkv, out = poisoned(ops, len(step.rows), inputs.shape[1]), poisoned(ops, len(step.rows), heads * size)
         recording = ops.record(lambda: ops.attention(qkv, spec, cache, step, out))
         for _ in range(2):  # a second replay shows that the first left the scratch memory fit for use

@@ -1,0 +1,138 @@
+"""Routing and routed experts on every back end against the reference."""
+
+import backends
+import pytest
+import torch
+from kernel_operands import (
+    activations,
+    assert_rows_close,
+    on_both,
+    padded,
+    poisoned,
+    product_tolerance,
+    random_stack,
+    reserved,
+    run,
+    upload,
+)
+
+from sluice.kernels.operands import Experts, Norm, Router, Routes
+from sluice.kernels.shapes import ExpertShape
+from sluice.kernels.step import PADDING, Span
+from sluice.quant.formats import F32, FORMATS
+from sluice.quant.weight import Weight
+
+ROUTERS = {
+    # shape, whether it has a bias, whether the shared expert has a gate
+    "softmax": (ExpertShape(8, 2, 32), False, False),
+    "unnormalized": (ExpertShape(45, 5, 32, normalize=False), False, False),
+    "gated": (ExpertShape(256, 8, 32, shared_width=32), False, True),
+    "sigmoid": (ExpertShape(384, 8, 32, sigmoid=True, scale=2.827), True, False),
+    "groups": (ExpertShape(72, 6, 32, sigmoid=True, scale=2.5, groups=6, used_groups=2), True, False),
+}
+HIDDEN = 64
+
+
+def step_of(ops, tokens):
+    return upload(ops, Span([0] * tokens, 0, [0] * 4))
+
+
+def routed(ops, case, x):
+    """Inputs and weights are coarse enough to be exact in float16, so all back ends see the same ties."""
+    shape, biased, gated = ROUTERS[case]
+    weights = [torch.randint(-8, 9, (rows, HIDDEN)) / 32 for rows in (shape.count, 1)[: 1 + gated]]
+    matrices = tuple(ops.load_matrix(Weight.from_blocks(F32, part.view(torch.uint8))) for part in weights)
+    norm = Norm((torch.randint(2, 7, (HIDDEN,)) / 4).to(ops.device), 0.0)
+    bias = (torch.randn(shape.count) / 4 - 1).to(ops.device) if biased else None
+    step = step_of(ops, len(x))
+    rows, padded_x = len(step.rows), padded(x.to(ops.device), step)
+    routes = Routes(
+        poisoned(ops, rows, HIDDEN),
+        torch.full((rows, shape.used), 9999, dtype=torch.int32, device=ops.device),
+        poisoned(ops, rows, shape.used + 1, dtype=torch.float32),
+    )
+    run(ops, lambda: ops.route(padded_x, Router(shape, norm, matrices, bias), step, routes))
+    assert (routes.choices[len(x) :] == PADDING).all()
+    return [part[: len(x)].cpu() for part in (routes.inputs, routes.choices, routes.weights)]
+
+
+def signs(tokens):
+    return torch.randint(0, 2, (tokens, HIDDEN)) * 8.0 - 4
+
+
+@pytest.mark.parametrize("tokens", [1, 11, 70])
+@pytest.mark.parametrize("case", ROUTERS)
+@pytest.mark.parametrize("name", backends.ALL)
+def test_route(name, case, tokens):
+    with reserved(name, experts=ROUTERS[case][0]) as backend:
+        got, want = on_both(backend, lambda ops: routed(ops, case, signs(tokens)))
+    assert_rows_close(got[0], want[0], 1e-5)
+    assert got[1].tolist() == want[1].tolist()
+    torch.testing.assert_close(got[2], want[2], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("case", ["gated", "groups"])
+@pytest.mark.parametrize("name", backends.ALL)
+def test_a_broken_row_still_names_experts(name, case):
+    shape, x = ROUTERS[case][0], signs(2)
+    x[1, 5] = torch.nan
+    with reserved(name, experts=shape) as backend:
+        _, choices, weights = routed(backend, case, x)
+    assert all(len(set(row) & set(range(shape.count))) == shape.used for row in choices.tolist())
+    assert weights[0].isfinite().all()
+
+
+def mixed(ops, shape, hidden, formats, shared_formats, tokens, popular=0.0):
+    def experts(names, count, width):
+        sizes = (width, hidden), (width, hidden), (hidden, width)
+        return Experts(
+            *(random_stack(ops, name, count, *size) for name, size in zip(names, sizes, strict=True))
+        )
+
+    chosen = experts(formats, shape.count, shape.width)
+    shared = experts(shared_formats, 1, shape.shared_width) if shape.shared_width else None
+    step, ranking = step_of(ops, tokens), torch.rand(tokens, shape.count)
+    ranking[:, -1] += popular
+    choices = torch.full((len(step.rows), shape.used), PADDING, dtype=torch.int32)
+    choices[:tokens] = ranking.topk(shape.used).indices
+    routes = Routes(
+        padded(activations(ops, tokens, hidden) / 4, step),
+        choices.to(ops.device),
+        padded(torch.rand(tokens, shape.used + 1).to(ops.device), step),
+    )
+    start = padded(torch.randn(tokens, hidden).to(ops.device), step)
+    out, results = start.clone(), []
+    recording = ops.record(lambda: ops.experts(routes, chosen, shared, out))
+    for _ in range(1 if tokens > 32 else 2):
+        out.copy_(start)
+        recording()
+        ops.fence()()
+        results.append((out - start)[:tokens].cpu())
+    assert torch.equal(results[0], results[-1])
+    return results[0]
+
+
+def check(name, shape, hidden, formats, shared_formats, *arguments):
+    with reserved(name, experts=shape) as backend:
+        results = on_both(backend, lambda ops: mixed(ops, shape, hidden, formats, shared_formats, *arguments))
+        assert_rows_close(*results, 2 * product_tolerance(backend, *formats, *shared_formats))
+
+
+@pytest.mark.parametrize("tokens", [1, 13])
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("name", backends.ALL)
+def test_experts_of_each_format(name, format, tokens):
+    hidden, width = {1: (264, 40), 32: (288, 96), 256: (512, 256)}[FORMATS[format].block_size]
+    check(name, ExpertShape(3, 2, width), hidden, [format] * 3, [], tokens)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 16, 150])
+@pytest.mark.parametrize("name", backends.ALL)
+def test_shared_expert_and_mixed_formats(name, tokens):
+    shape = ExpertShape(11, 3, 64, shared_width=288)
+    check(name, shape, 256, ["Q4_K", "Q6_K", "Q5_0"], ["Q8_0", "F16", "Q8_0"], tokens)
+
+
+@pytest.mark.parametrize("name", backends.ALL)
+def test_many_experts_and_one_that_every_token_wants(name):
+    check(name, ExpertShape(300, 4, 16), 32, ["F16"] * 3, [], 100, 1.0)

@@ -1,0 +1,60 @@
+"""Latent attention on every back end against the reference."""
+
+import backends
+import pytest
+import torch
+from kernel_operands import (
+    TREE,
+    activations,
+    assert_rows_close,
+    filled_cache,
+    on_both,
+    padded,
+    poisoned,
+    product_tolerance,
+    random_norm,
+    random_rotary,
+    random_stack,
+    reserved,
+    run,
+)
+
+from sluice.kernels.operands import LatentSpec
+from sluice.kernels.shapes import LatentShape
+
+FULL, SMALL = LatentShape(2, 0, 512, 128, 64, 128), LatentShape(20, 0, 48, 32, 16, 16)
+CASES = {
+    # shape, formats of the keys and values, spans as (past, count or parents)
+    "decode": (FULL, ("Q8_0", "Q4_K"), [(300, 1)]),
+    "prefill": (FULL, ("F16", "F16"), [(20, 70)]),
+    "batch": (SMALL, ("F16", "BF16"), [(63, 1), (0, 1), (700, 1), (5, 6)]),
+    "mixed": (SMALL, ("F32", "F16"), [(100, 1), (0, 90)]),
+    "tree": (SMALL, ("F16", "BF16"), [(60, TREE)]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", backends.ALL)
+def test_latent_attention(name, case):
+    shape, formats, spans = CASES[case]
+
+    def scenario(ops):
+        cache, step, rows = filled_cache(ops, (1, 1, shape.cached_size), spans)
+        spec = LatentSpec(
+            shape,
+            shape.query_size**-0.5 / (8 if formats[0] == "Q8_0" else 1),
+            random_rotary(ops, shape.rotary_size // 2),
+            random_norm(ops, shape.rank),
+            random_stack(ops, formats[0], shape.heads, shape.rank, shape.plain_size),
+            random_stack(ops, formats[1], shape.heads, shape.value_size, shape.rank),
+        )
+        queries = padded(activations(ops, rows, shape.heads * shape.query_size), step)
+        latents = padded(torch.randn(rows, shape.cached_size).to(ops.device), step)
+        out = poisoned(ops, len(step.rows), shape.heads * shape.value_size)
+        run(ops, lambda: ops.latent_attention(queries, latents, spec, cache, step, out))
+        return out[:rows], cache.float().cpu()
+
+    with reserved(name, latent=shape, heads=shape.heads, head_size=shape.query_size) as backend:
+        (got, got_cache), (want, want_cache) = on_both(backend, scenario)
+        assert_rows_close(got, want, 2 * product_tolerance(backend, *formats))
+    torch.testing.assert_close(got_cache, want_cache, rtol=0.002, atol=0.002, equal_nan=True)
