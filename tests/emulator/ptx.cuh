@@ -38,6 +38,7 @@ struct alignas(16) float4 {
 #define copysignf __builtin_copysignf
 #define expf __builtin_expf
 #define logf __builtin_logf
+#define log1pf __builtin_log1pf
 #define fast_exp2 __builtin_exp2f
 #define __ffs __builtin_ffs
 
@@ -125,6 +126,12 @@ inline u32 __ballot_sync(u32, bool vote) {
   u32 bits = 0;
   for (int lane = 0; lane < 32; lane++) bits |= u32(offered<bool>(votes[lane])) << lane;
   return bits;
+}
+
+inline u32 warp_largest(u32 value) {
+  const Offer* values = exchange(&value, sizeof(value));
+  for (int lane = 0; lane < 32; lane++) value = max(value, offered<u32>(values[lane]));
+  return value;
 }
 
 inline double member(u32 pair, int index) { return half_to_float(pair >> 16 * index); }

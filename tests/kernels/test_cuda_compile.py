@@ -10,13 +10,29 @@ from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.compiler import Compiler
 from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Module
-from sluice.kernels.operands import AttentionSpec, Flag, Limits, Matrix, Norm, SamplerState
+from sluice.kernels.operands import (
+    AttentionSpec,
+    DeltaSpec,
+    Experts,
+    Flag,
+    LatentSpec,
+    Limits,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    SamplerState,
+    Stack,
+)
+from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
 from sluice.kernels.step import StepLayout
 from sluice.quant.formats import FORMATS
 
 # The most shared memory that a block can have, in KiB, from the CUDA programming guide.
 CARDS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 COLUMNS = 4096
+DELTA, LATENT = DeltaShape(2, 4, 128, 128, 4), LatentShape(16, 0, 512, 128, 64, 128)
+EXPERTS = ExpertShape(16, 4, 512, shared_width=512, sigmoid=True, groups=4, used_groups=2)
 
 
 class Collector:
@@ -32,6 +48,9 @@ class Collector:
     def prepare(self, modules):
         pass
 
+    def matmul(self, *operands):
+        pass
+
     def pinned(self, shape, dtype):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -39,13 +58,14 @@ class Collector:
 def typical_launches(capability):
     driver = Collector(capability)
     ops = CudaBackend(driver)
-    ops.reserve(
-        Limits(128, 32, 8192, COLUMNS, 1 << 20, heads=8, head_size=256, vocabulary=1000, hidden_size=COLUMNS)
-    )
+    ops.reserve(Limits(128, 32, 8192, COLUMNS, 1 << 20, 16, 256, 1000, COLUMNS, 0, DELTA, EXPERTS, LATENT))
     layout, tensor = StepLayout(128, 32, 128), torch.empty(128, COLUMNS, device="meta")
     small, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in (1, 128))
     matrices = {name: Matrix(format, 64, COLUMNS, tensor) for name, format in FORMATS.items()}
     norm = Norm(tensor, 1e-5)
+
+    def stack(name, rows, columns):
+        return Stack(FORMATS[name], 16, rows, columns, tensor)
 
     def calls():
         for matrix in matrices.values():
@@ -54,9 +74,20 @@ def typical_launches(capability):
         ops.linear(tensor[:16], [matrices["Q6_K"]], tensor[:16], accumulate=True)
         ops.gated_linear(tensor[:32], matrices["Q4_K"], matrices["Q4_K"], tensor[:32], norm=norm)
         for size in (128, 256):
-            spec = AttentionSpec(8, 2, size, 1.0, torch.empty(1, 2, size // 2))
+            spec = AttentionSpec(8, 2, size, 1.0, torch.empty(1, 2, size // 2), gated=size == 256)
             for step in (small, large):
                 ops.attention(tensor[: len(step.rows)], spec, tensor, step, tensor)
+        latent = LatentSpec(LATENT, 1.0, tensor, norm, stack("Q8_0", 512, 128), stack("Q8_0", 128, 512))
+        experts = Experts(
+            stack("Q4_K", 512, COLUMNS), stack("Q4_K", 512, COLUMNS), stack("Q6_K", COLUMNS, 512)
+        )
+        for step in (small, large):
+            x = tensor[: len(step.rows)]
+            routes = Routes(x, x[:, : EXPERTS.used], x)
+            ops.delta_net(x, DeltaSpec(DELTA, tensor, tensor, tensor, norm), tensor, step, x)
+            ops.latent_attention(x, x, latent, tensor, step, x)
+            ops.route(x, Router(EXPERTS, norm, (Matrix(FORMATS["F16"], 16, COLUMNS, tensor),)), step, routes)
+            ops.experts(routes, experts, experts, x)
         ops.wait(ops.allocate_shared(len(Flag)), 1.0)
         ops.sample(tensor[:1, :1000], small, SamplerState(*[tensor] * 5), None, tensor)
 

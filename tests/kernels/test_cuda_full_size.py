@@ -6,11 +6,13 @@ from contextlib import closing
 import backends
 import pytest
 import torch
+from engines import limit_chunks, load, random_tokens
 from kernel_operands import step_tables
 from model_shapes import SHAPES
 from random_model import write_model
 
 import sluice
+from sluice.engine import loaded
 from sluice.kernels.operands import AttentionSpec, Limits, Norm
 from sluice.kernels.reference import ops as reference
 from sluice.kernels.step import PAGE_TOKENS, Span, Step
@@ -80,11 +82,12 @@ def test_attention(ops, shapes):
     assert worst_row_error(out[:used].cpu(), want[:used]) < 0.005
 
 
-@pytest.fixture(scope="module")
-def wide_model(tmp_path_factory):
+@pytest.fixture(scope="module", params=["llama-3.1-8b", "qwen3.5-9b", "qwen3.6-35b-a3b"])
+def wide_model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("wide") / "model.gguf"
-    write_model(dataclasses.replace(SHAPES["llama-3.1-8b"], layers=4), path)
-    return path
+    write_model(dataclasses.replace(SHAPES[request.param], layers=4, vocabulary=8192), path)
+    yield path
+    path.unlink()
 
 
 def test_overlapping_kernels_change_no_token(wide_model, monkeypatch):
@@ -104,3 +107,19 @@ def test_overlapping_kernels_change_no_token(wide_model, monkeypatch):
     monkeypatch.setenv("SLUICE_CUDA_ARCH", "compute_80")
     assert list(answers()) == overlapped
     assert len(set(overlapped[0])) > 100
+
+
+@pytest.mark.parametrize("mode", backends.GPU)
+def test_steps_of_every_size_agree_with_the_reference(wide_model, mode, monkeypatch):
+    """A near tie between experts may fall either way, which moves that token's logits and few others."""
+    tokens = random_tokens(500)
+    with monkeypatch.context() as patch:
+        patch.setattr(loaded, "create_backend", lambda settings: backends.create("reference"))
+        with sluice.Engine(wide_model, device="cpu") as engine:
+            want = engine.logits(tokens)
+    with load(wide_model, mode) as engine:
+        for chunk in (1, 4, 16, 64, 100, 500):
+            limit_chunks(engine, chunk)
+            errors = (engine.logits(tokens) - want).norm(dim=-1) / want.norm(dim=-1)
+            print(chunk, errors.median(), errors.quantile(0.9), errors.max())
+            assert errors.median() < 0.01 and errors.quantile(0.9) < 0.05, chunk

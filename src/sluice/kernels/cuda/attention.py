@@ -7,9 +7,9 @@ from torch import Tensor
 
 from sluice.errors import ModelError
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
 from sluice.kernels.cuda.strips import WARP
-from sluice.kernels.operands import AttentionSpec, Limits, Norm
+from sluice.kernels.operands import AttentionSpec, LatentSpec, Limits, Norm
 from sluice.kernels.step import StepBuffers
 
 MMA_SIZE = 16
@@ -17,6 +17,7 @@ CHUNK = 8
 PARTIAL_EXTRA = 4
 MAX_FUSED_ROWS = 64
 SPLIT_ROWS = 512  # rows times splits that the scratch memory holds
+MAX_PARTIAL_FLOATS = 8 << 20
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 128
 DEEP_STAGES = 4  # for a block that has a multiprocessor to itself
@@ -33,6 +34,16 @@ class Shape:
     warp_tiles: int
     key_tile: int
     stages: int
+    rank: int = 0  # with it, attention is latent
+    value_warps: int = 1
+
+    @property
+    def value_size(self) -> int:
+        return self.rank or self.head_size
+
+    @property
+    def threads(self) -> int:
+        return self.row_warps * self.key_warps * self.value_warps * WARP
 
     @property
     def query_rows(self) -> int:
@@ -40,8 +51,9 @@ class Shape:
 
     @property
     def shared_bytes(self) -> int:
-        inputs = (self.query_rows + self.stages * 2 * self.key_tile) * (self.head_size + CHUNK) * 2
-        return max(inputs, self.key_warps * self.query_rows * (self.head_size + PARTIAL_EXTRA) * 4)
+        kinds = 1 if self.rank else 2
+        inputs = (self.query_rows + self.stages * kinds * self.key_tile) * (self.head_size + CHUNK) * 2
+        return max(inputs, self.key_warps * self.query_rows * (self.value_size + PARTIAL_EXTRA) * 4)
 
 
 def choose_shape(card: Card, head_size: int, few_rows: bool, few_blocks: bool) -> Shape:
@@ -58,67 +70,108 @@ def choose_shape(card: Card, head_size: int, few_rows: bool, few_blocks: bool) -
     return shape
 
 
+def choose_latent_shape(card: Card, head_size: int, rank: int, few_rows: bool) -> Shape:
+    value_warps = 2 if rank % (2 * MMA_SIZE) == 0 else 1
+    row_warps, key_warps = (1, 2) if few_rows else (4, 1)
+    shape = Shape(
+        head_size, row_warps, key_warps, 1, 32, 2 if card.capability >= 80 else 1, rank, value_warps
+    )
+    for smaller in ({"row_warps": min(2, row_warps)}, {"stages": 1}, {"row_warps": 1, "key_warps": 1}):
+        if shape.shared_bytes > card.shared_bytes:
+            shape = replace(shape, **smaller)
+    return shape
+
+
+def _partials_shape(limits: Limits) -> tuple[int, int, int]:
+    size = (limits.latent.rank if limits.latent else limits.head_size) + PARTIAL_EXTRA
+    return min(SPLIT_ROWS, ceil_div(MAX_PARTIAL_FLOATS, limits.heads * size)), limits.heads, size
+
+
 class Attention:
     @staticmethod
     def scratch_bytes(limits: Limits) -> int:
-        return SPLIT_ROWS * limits.heads * (limits.head_size + PARTIAL_EXTRA + 1) * 4
+        rows, heads, size = _partials_shape(limits)
+        return rows * heads * (size + 1) * 4
 
     def __init__(self, card: Card, limits: Limits, device: torch.device) -> None:
         self._card, self._context = card, limits.context
-        self._partials = torch.empty(
-            SPLIT_ROWS, limits.heads, limits.head_size + PARTIAL_EXTRA, dtype=torch.float32, device=device
-        )
-        self._finished = torch.zeros(SPLIT_ROWS, limits.heads, dtype=torch.int32, device=device)
+        self._partials = torch.empty(_partials_shape(limits), dtype=torch.float32, device=device)
+        self._finished = torch.zeros(self._partials.shape[:2], dtype=torch.int32, device=device)
 
     def launches(
         self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
     ) -> list[Launch]:
-        rows, pairs, group = len(qkv), spec.rotary.shape[-1], spec.heads // spec.kv_heads
+        rows, pairs = len(qkv), spec.rotary.shape[-1]
         if pairs % CHUNK:
             raise ModelError(
                 f"the model rotates {2 * pairs} dimensions of a head, and the GPU kernels need a multiple of "
                 f"{2 * CHUNK}; use --device cpu"
             )
         fused = rows <= MAX_FUSED_ROWS
-        block_heads = max(count for count in range(1, MMA_SIZE + 1) if group % count == 0)
-        head_blocks = spec.heads // block_heads
-        few_blocks = head_blocks * len(step.outputs) <= self._card.multiprocessors
+        few_blocks = spec.heads // _block_heads(spec) * len(step.outputs) <= self._card.multiprocessors
         shape = choose_shape(self._card, spec.head_size, fused, few_blocks)
+        heads = _heads_argument(qkv, spec, cache, step, spec.heads * (1 + spec.gated) + 2 * spec.kv_heads)
+        attend = self._attend(shape, heads, spec, step, out, fused)
+        if fused:
+            return [attend]
+        return [Launch(attend.module, "prepare_heads", (rows, 1, 1), shape.threads, heads), attend]
+
+    def over_latents(
+        self, queries: Tensor, latent: LatentSpec, cache: Tensor, step: StepBuffers, out: Tensor
+    ) -> Launch:
+        """From queries in the cache's own terms to each head's weighted sum of latent vectors."""
+        sizes = latent.shape
+        spec = AttentionSpec(sizes.heads, 1, sizes.cached_size, latent.scale, latent.rotary)
+        shape = choose_latent_shape(self._card, spec.head_size, sizes.rank, len(step.rows) <= MAX_FUSED_ROWS)
+        return self._attend(
+            shape, _heads_argument(queries, spec, cache, step, spec.heads), spec, step, out, False
+        )
+
+    def _attend(
+        self, shape: Shape, heads: Argument, spec: AttentionSpec, step: StepBuffers, out: Tensor, fused: bool
+    ) -> Launch:
+        rows, block_heads = len(step.rows), _block_heads(spec)
         module = Module.of(
             "attention.cu",
-            HEAD_SIZE=spec.head_size,
+            HEAD_SIZE=shape.head_size,
+            VALUE_SIZE=shape.value_size,
             BLOCK_HEADS=block_heads,
             ROW_WARPS=shape.row_warps,
             KEY_WARPS=shape.key_warps,
+            VALUE_WARPS=shape.value_warps,
             WARP_TILES=shape.warp_tiles,
             KEY_TILE=shape.key_tile,
             STAGES=shape.stages,
             SHARED_BYTES=shape.shared_bytes,
             FUSED=fused,
+            GATED=spec.gated,
+            LATENT=shape.rank > 0,
         )
-        full_tiles = ceil_div(rows, shape.query_rows // block_heads)
+        head_blocks, full_tiles = spec.heads // block_heads, ceil_div(rows, shape.query_rows // block_heads)
         most_tiles = min(rows, full_tiles + len(step.spans) - 1)
         splits = self._splits(shape, rows, head_blocks * max(full_tiles, len(step.outputs)))
-
-        (query_norm, query_epsilon), (key_norm, key_epsilon) = _parts(spec.query_norm), _parts(spec.key_norm)
-        heads = (qkv, cache, step.rows, spec.rotary, query_norm, key_norm, spec.heads, spec.kv_heads, pairs)
-        heads_argument = (*heads, query_epsilon, key_epsilon)
         tables = step.spans, step.pages, out, self._partials, self._finished
         numbers = len(step.spans), spec.window, MIN_SPLIT_KEYS // shape.key_tile, float(spec.scale)
-        threads, grid = shape.row_warps * shape.key_warps * WARP, (head_blocks, most_tiles, splits)
-        attend = Launch(
-            module, "attend", grid, threads, (heads_argument, *tables, *numbers), shape.shared_bytes
-        )
-        if fused:
-            return [attend]
-        return [Launch(module, "prepare_heads", (rows, 1, 1), threads, heads_argument), attend]
+        grid = head_blocks, most_tiles, splits
+        return Launch(module, "attend", grid, shape.threads, (heads, *tables, *numbers), shape.shared_bytes)
 
     def _splits(self, shape: Shape, rows: int, likely_blocks: int) -> int:
         resident = 1 if shape.stages == DEEP_STAGES else 2
         to_fill_card = resident * self._card.multiprocessors // likely_blocks
-        return max(
-            1, min(to_fill_card, SPLIT_ROWS // rows, MAX_SPLITS, ceil_div(self._context, MIN_SPLIT_KEYS))
-        )
+        most = min(len(self._partials) // rows, MAX_SPLITS, ceil_div(self._context, MIN_SPLIT_KEYS))
+        return max(1, min(to_fill_card, most))
+
+
+def _block_heads(spec: AttentionSpec) -> int:
+    return max(count for count in range(1, MMA_SIZE + 1) if spec.heads // spec.kv_heads % count == 0)
+
+
+def _heads_argument(
+    qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, row_heads: int
+) -> tuple[Argument, ...]:
+    (query_norm, query_epsilon), (key_norm, key_epsilon) = _parts(spec.query_norm), _parts(spec.key_norm)
+    counts = spec.heads, spec.kv_heads, row_heads, spec.rotary.shape[-1]
+    return qkv, cache, step.rows, spec.rotary, query_norm, key_norm, *counts, query_epsilon, key_epsilon
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:

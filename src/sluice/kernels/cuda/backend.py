@@ -7,14 +7,27 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.backend import Backend, Recording
-from sluice.kernels.cuda import product, strips
+from sluice.kernels.cuda import delta_net, experts, latent_attention, product, strips
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
-from sluice.kernels.cuda.scratch import Scratch
+from sluice.kernels.cuda.scratch import Layout, Scratch, aligned
 from sluice.kernels.cuda.strips import STRIP_ROWS, WARP
 from sluice.kernels.cuda.upload import Uploader, arena_bytes
-from sluice.kernels.operands import AttentionSpec, Limits, Matrix, Norm, SamplerState
+from sluice.kernels.operands import (
+    AttentionSpec,
+    DeltaSpec,
+    Experts,
+    LatentSpec,
+    Limits,
+    Matrix,
+    Norm,
+    Router,
+    Routes,
+    SamplerState,
+    Stack,
+)
+from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
 
@@ -29,7 +42,27 @@ ROWS = Module.of("rows.cu")
 ROW_THREADS = 512
 SAMPLE = Module.of("sample.cu")
 ADJUST_THREADS, DRAW_THREADS = 256, 512
+SEGMENT = 128  # logits to a peak
 HANDOFF = Module.of("handoff.cu")
+
+
+def _peaks_loan(outputs: int, vocabulary: int) -> Layout:
+    return [(torch.float32, (outputs, ceil_div(vocabulary, SEGMENT)))]
+
+
+def _largest_loans(limits: Limits) -> list[Layout]:
+    rows = limits.rows
+    loans = [[(torch.float16, (rows, limits.width))], _peaks_loan(limits.outputs, limits.vocabulary)]
+    if limits.delta:
+        loans.append(delta_net.loan(limits.delta, rows))
+    if limits.experts:
+        loans += (
+            experts.logits_loan(limits.experts, rows),
+            experts.loan(limits.experts, rows, limits.hidden_size),
+        )
+    if limits.latent:
+        loans.append(latent_attention.loan(limits.latent, rows))
+    return loans
 
 
 class CudaBackend(Backend):
@@ -53,8 +86,14 @@ class CudaBackend(Backend):
     def matrix_bytes(self, weight: Weight) -> int:
         return arena_bytes(weight)
 
+    def stack_bytes(self, weight: Weight) -> int:
+        return aligned(weight.nbytes)
+
+    def state_floats(self, shape: DeltaShape) -> int:
+        return delta_net.state_floats(shape)
+
     def scratch_bytes(self, limits: Limits) -> int:
-        return Scratch.total_bytes(limits) + Attention.scratch_bytes(limits)
+        return Scratch.total_bytes(limits, _largest_loans(limits)) + Attention.scratch_bytes(limits)
 
     def runtime_bytes(self) -> int:
         return RUNTIME_BYTES + RUNTIME_BYTES_PER_MULTIPROCESSOR * self._card.multiprocessors
@@ -67,13 +106,16 @@ class CudaBackend(Backend):
         return self._driver.used_bytes()
 
     def reserve(self, limits: Limits) -> None:
-        self._scratch = Scratch(limits, self.device)
+        self._scratch = Scratch(limits, _largest_loans(limits), self.device)
         self._attention = Attention(self._card, limits, self.device)
         self._uploader = Uploader(self._driver, limits.weight_bytes, self._scratch.weights)
         self._reserved = True
 
     def load_matrix(self, weight: Weight) -> Matrix:
         return self._uploader.upload(weight)
+
+    def load_stack(self, weight: Weight) -> Stack:
+        return self._uploader.upload_stack(weight)
 
     def allocate_shared(self, *shape: int) -> Tensor:
         return self._driver.pinned(shape, torch.int32)
@@ -140,7 +182,7 @@ class CudaBackend(Backend):
         if len(x) <= MAX_GRAPH_ROWS:
             self._calls.append(product.gated_linear(self._card, x, gate, up, out))
             return
-        both = self._scratch.gates_and_ups(len(x), 2 * gate.rows)
+        (both,) = self._scratch.borrow([(torch.float16, (len(x), 2 * gate.rows))])
         self._large_product(x, (gate, up), both, accumulate=False)
         self._each_row("apply_gate", out, both, out, gate.rows)
 
@@ -149,6 +191,30 @@ class CudaBackend(Backend):
     ) -> None:
         self._calls += self._attention.launches(qkv, spec, cache, step, out)
 
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        spec: LatentSpec,
+        cache: Tensor,
+        step: StepBuffers,
+        out: Tensor,
+    ) -> None:
+        self._calls += latent_attention.launches(
+            self._card, self._scratch, self._attention, (queries, latents), spec, cache, step, out
+        )
+
+    def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
+        self._calls += delta_net.launches(self._card, self._scratch, x, spec, states, step, out)
+
+    def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
+        (logits,) = self._scratch.borrow(experts.logits_loan(router.shape, len(x)))
+        self.linear(self._normalized(x, router.norm, routes.inputs), router.matrices, logits)
+        self._calls.append(experts.choose(logits, router, step, routes))
+
+    def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
+        self._calls += experts.launches(self._card, self._scratch, routes, routed, shared, out)
+
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
         self._each_row("gather", out, x, step.outputs, out, x.shape[1])
 
@@ -156,7 +222,7 @@ class CudaBackend(Backend):
         self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
     ) -> None:
         outputs, vocabulary = logits.shape
-        peaks = self._scratch.peaks(outputs, vocabulary)
+        (peaks,) = self._scratch.borrow(_peaks_loan(outputs, vocabulary))
         slots = state.settings, state.seeds, state.bias, state.counts, state.last
         arguments = (logits, peaks, step.rows, step.outputs, *slots, masks, out, vocabulary)
         blocks = ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
@@ -172,8 +238,9 @@ class CudaBackend(Backend):
     def _each_row(self, kernel: str, out: Tensor, *arguments: Argument) -> None:
         self._calls.append(Launch(ROWS, kernel, (len(out), 1, 1), ROW_THREADS, arguments))
 
-    def _normalized(self, x: Tensor, norm: Norm) -> Tensor:
-        out = self._scratch.normalized(*x.shape)
+    def _normalized(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = self._scratch.normalized(*x.shape)
         self._each_row("rms_norm", out, x, norm.weight, out, x.shape[1], float(norm.epsilon))
         return out
 

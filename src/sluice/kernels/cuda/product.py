@@ -14,7 +14,7 @@ from sluice.kernels.operands import Matrix
 GROUP_TOKENS = 8
 TILE_ROWS = 2 * STRIP_ROWS
 MIN_WARPS = 4
-MAX_MATRICES = 3
+MAX_MATRICES = 4
 STORE_HALF, STORE_FLOAT, ADD_FLOAT = range(3)
 
 # By the bytes in a strip, which a lane holds in registers.

@@ -1,5 +1,8 @@
 """The memory that ops borrow between one kernel and the next."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,40 +10,48 @@ from sluice.kernels.cuda.launch import ceil_div
 from sluice.kernels.cuda.strips import STRIP_ROWS
 from sluice.kernels.operands import Limits
 
-SEGMENT = 128  # logits to a peak, as in sample.cu
 HALF_BYTES, FLOAT_BYTES = 2, 4
+ALIGNMENT = 256
 PANEL_ELEMENTS_PER_ROW = 1 << 16  # so a plan that shortens the prompt chunk also shrinks the panel
+
+Layout = Sequence[tuple[torch.dtype, tuple[int, ...]]]  # the tensors that one op needs at once
+
+
+def aligned(size: int) -> int:
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
 class Scratch:
+    """A product's two inputs have buffers of their own, so any op may use one while it holds a loan."""
+
     @staticmethod
-    def total_bytes(limits: Limits) -> int:
-        halves = _panel_elements(limits) + limits.rows * (limits.width + limits.hidden_size)
-        return halves * HALF_BYTES + limits.outputs * ceil_div(limits.vocabulary, SEGMENT) * FLOAT_BYTES
+    def total_bytes(limits: Limits, loans: Sequence[Layout]) -> int:
+        return (_panel_elements(limits) + limits.rows * limits.normed_width) * HALF_BYTES + _loan_bytes(loans)
 
-    def __init__(self, limits: Limits, device: torch.device) -> None:
-        def halves(count: int) -> Tensor:
-            return torch.empty(count, dtype=torch.float16, device=device)
-
-        self.weights = halves(_panel_elements(limits))
-        self._normalized = halves(limits.rows * limits.hidden_size)
-        self._gates_and_ups = halves(limits.rows * limits.width)
-        self._peaks = torch.empty(
-            limits.outputs * ceil_div(limits.vocabulary, SEGMENT), dtype=torch.float32, device=device
-        )
+    def __init__(self, limits: Limits, loans: Sequence[Layout], device: torch.device) -> None:
+        """`loans` has the largest of each kind that `borrow` will be asked for."""
+        self.weights = torch.empty(_panel_elements(limits), dtype=torch.float16, device=device)
+        self._normalized = torch.empty(limits.rows * limits.normed_width, dtype=torch.float16, device=device)
+        self._lent = torch.empty(_loan_bytes(loans), dtype=torch.uint8, device=device)
 
     def panel(self, columns: int) -> Tensor:
         """Room for whole strips of unpacked weights."""
-        return _shaped(self.weights, len(self.weights) // columns // STRIP_ROWS * STRIP_ROWS, columns)
+        return _shaped(self.weights, (len(self.weights) // columns // STRIP_ROWS * STRIP_ROWS, columns))
 
     def normalized(self, rows: int, columns: int) -> Tensor:
-        return _shaped(self._normalized, rows, columns)
+        return _shaped(self._normalized, (rows, columns))
 
-    def gates_and_ups(self, rows: int, columns: int) -> Tensor:
-        return _shaped(self._gates_and_ups, rows, columns)
+    def borrow(self, layout: Layout) -> list[Tensor]:
+        """Tensors that the next op to borrow will overwrite."""
+        tensors, free = [], self._lent
+        for dtype, shape in layout:
+            tensors.append(_shaped(free.view(dtype), shape))
+            free = free[aligned(tensors[-1].nbytes) :]
+        return tensors
 
-    def peaks(self, outputs: int, vocabulary: int) -> Tensor:
-        return _shaped(self._peaks, outputs, ceil_div(vocabulary, SEGMENT))
+
+def _loan_bytes(loans: Sequence[Layout]) -> int:
+    return max(sum(aligned(math.prod(shape) * dtype.itemsize) for dtype, shape in loan) for loan in loans)
 
 
 def _panel_elements(limits: Limits) -> int:
@@ -48,5 +59,5 @@ def _panel_elements(limits: Limits) -> int:
     return max(one_float_strip_row, min(limits.matrix_elements, limits.rows * PANEL_ELEMENTS_PER_ROW))
 
 
-def _shaped(flat: Tensor, rows: int, columns: int) -> Tensor:
-    return flat[: rows * columns].view(rows, columns)
+def _shaped(flat: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return flat[: math.prod(shape)].view(shape)

@@ -9,17 +9,21 @@
 //
 // With FUSED, a block takes the step's own keys from the QKV product, and stores those of its own tokens.
 // It can then fetch older keys while that product still runs. Without it, `prepare_heads` comes first.
+//
+// With GATED, outputs are multiplied by the sigmoid of their gates. With LATENT, latents.cu takes the place
+// of `prepare_heads`, and a value is the first VALUE_SIZE of its key. So wide a value is divided between
+// VALUE_WARPS warps, which each compute the same scores.
 #include "heads.cuh"
 
-constexpr int WARPS = ROW_WARPS * KEY_WARPS;
+constexpr int WARPS = ROW_WARPS * KEY_WARPS * VALUE_WARPS;
 constexpr int THREADS = WARPS * WARP;
-constexpr int MMA_SIZE = 16;  // rows, and depth
 constexpr int WARP_ROWS = WARP_TILES * MMA_SIZE;
 constexpr int QUERY_ROWS = ROW_WARPS * WARP_ROWS;
 constexpr int TILE_TOKENS = QUERY_ROWS / BLOCK_HEADS;
 constexpr int WARP_KEYS = KEY_TILE / KEY_WARPS;
+constexpr int WARP_VALUES = VALUE_SIZE / VALUE_WARPS;
 constexpr int PADDED_HEAD = HEAD_SIZE + CHUNK;  // the padding spreads rows over the banks
-constexpr int PARTIAL_SIZE = HEAD_SIZE + 4;     // floats: weighted values, the peak score, the weights' sum
+constexpr int PARTIAL_SIZE = VALUE_SIZE + 4;    // floats: weighted values, the peak score, the weights' sum
 constexpr float NO_PEAK = -1e30f;               // finite, so that a row with no visible key gives no NaN
 
 struct Arguments {
@@ -36,7 +40,7 @@ struct Arguments {
 union Shared {
   struct {
     half queries[QUERY_ROWS][PADDED_HEAD];
-    half cached[STAGES][2][KEY_TILE][PADDED_HEAD];
+    half cached[STAGES][CACHED_KINDS][KEY_TILE][PADDED_HEAD];
   };
   float partials[KEY_WARPS][QUERY_ROWS][PARTIAL_SIZE];
 };
@@ -59,25 +63,8 @@ struct Work {
 
 // False if this block has nothing to do. A span's last tokens, which have the most keys, go first.
 DEVICE bool find_work(const Arguments& args, Work& work) {
-  int tile = blockIdx.y;
-  for (int first = 0;; first += WARP) {
-    if (first >= args.span_count) return false;
-    const StepSpan span =
-        first + lane_index() < args.span_count ? args.spans[first + lane_index()] : StepSpan{};
-    int end = ceil_div(span.count, TILE_TOKENS);
-#pragma unroll
-    for (int distance = 1; distance < WARP; distance *= 2) {
-      const int before = __shfl_up_sync(ALL_LANES, end, distance);
-      if (lane_index() >= distance) end += before;
-    }
-    if (const u32 reached = __ballot_sync(ALL_LANES, tile < end)) {
-      const int lane = __ffs(reached) - 1;
-      work.span = args.spans[first + lane];
-      work.first_token = (__shfl_sync(ALL_LANES, end, lane) - 1 - tile) * TILE_TOKENS;
-      break;
-    }
-    tile -= __shfl_sync(ALL_LANES, end, WARP - 1);
-  }
+  if (!find_tile<TILE_TOKENS>(args.spans, args.span_count, blockIdx.y, work.span, work.first_token))
+    return false;
   work.tokens = min(TILE_TOKENS, work.span.count - work.first_token);
   work.first_head = blockIdx.x * BLOCK_HEADS;
   work.kv_head = work.first_head / (args.heads.heads / args.heads.kv_heads);
@@ -101,7 +88,7 @@ DEVICE void fetch_cached(const Arguments& args, const Work& work, Shared& shared
     const int cell =
         args.pages[work.span.first_page + first_key / PAGE_TOKENS] * PAGE_TOKENS + first_key % PAGE_TOKENS;
 #pragma unroll
-    for (int kind = KEY; kind <= VALUE; kind++) {
+    for (int kind = KEY; kind < CACHED_KINDS; kind++) {
       const half* source = args.heads.cached(cell, kind, work.kv_head);
 #pragma unroll
       for (int turn = 0; turn < ceil_div(KEY_TILE * HEAD_CHUNKS, THREADS); turn++) {
@@ -137,14 +124,16 @@ DEVICE void fetch_fresh(const Arguments& args, const Work& work, Shared& shared,
 
 // A warp's running softmax. A lane has two rows of each tile, 8 apart, which it shares with three others.
 struct Softmax {
-  float values[WARP_TILES][HEAD_SIZE / 8][4];
+  float values[WARP_TILES][WARP_VALUES / 8][4];
   float peaks[WARP_TILES][2];  // in units of log 2
   float sums[WARP_TILES][2];   // of this lane's keys only
 
   using Scores = float[WARP_TILES][WARP_KEYS / 8][4];
 
-  static DEVICE int first_query() { return warp_index() / KEY_WARPS * WARP_ROWS; }
-  static DEVICE int first_key() { return warp_index() % KEY_WARPS * WARP_KEYS; }
+  static DEVICE int first_query() { return warp_index() / (KEY_WARPS * VALUE_WARPS) * WARP_ROWS; }
+  static DEVICE int key_warp() { return warp_index() % KEY_WARPS; }
+  static DEVICE int first_key() { return key_warp() * WARP_KEYS; }
+  static DEVICE int first_value() { return warp_index() / KEY_WARPS % VALUE_WARPS * WARP_VALUES; }
   static DEVICE int query(int tile, int which) {
     return first_query() + tile * MMA_SIZE + which * 8 + lane_index() / 4;
   }
@@ -210,7 +199,7 @@ struct Softmax {
         peaks[tile][which] = peak;
         sums[tile][which] *= decay;
 #pragma unroll
-        for (int i = 0; i < HEAD_SIZE / 4; i++) values[tile][i / 2][which * 2 + i % 2] *= decay;
+        for (int i = 0; i < WARP_VALUES / 4; i++) values[tile][i / 2][which * 2 + i % 2] *= decay;
 #pragma unroll
         for (int i = 0; i < WARP_KEYS / 4; i++) {
           float& entry = scores[tile][i / 2][which * 2 + i % 2];
@@ -231,9 +220,10 @@ struct Softmax {
         w[tile] = {to_pair(a[0], a[1]), to_pair(a[2], a[3]), to_pair(b[0], b[1]), to_pair(b[2], b[3])};
       }
 #pragma unroll
-      for (int c = 0; c < HEAD_SIZE / 8; c += 2) {
+      for (int c = 0; c < WARP_VALUES / 8; c += 2) {
         const uint4 v = load_fragments_transposed(
-            &shared.cached[stage][VALUE][first_key() + n * 8 + lane % 16][(c + lane / 16) * 8]);
+            &shared.cached[stage][LATENT ? KEY : VALUE][first_key() + n * 8 + lane % 16]
+                          [first_value() + (c + lane / 16) * 8]);
 #pragma unroll
         for (int tile = 0; tile < WARP_TILES; tile++) {
           mma(values[tile][c], w[tile].x, w[tile].y, w[tile].z, w[tile].w, v.x, v.y);
@@ -248,13 +238,14 @@ struct Softmax {
     for (int tile = 0; tile < WARP_TILES; tile++)
 #pragma unroll
       for (int which = 0; which < 2; which++) {
-        float* partial = shared.partials[warp_index() % KEY_WARPS][query(tile, which)];
+        float* partial = shared.partials[key_warp()][query(tile, which)];
 #pragma unroll
-        for (int c = 0; c < HEAD_SIZE / 8; c++)
-          at<float2>(partial + c * 8 + lane_index() % 4 * 2) = {values[tile][c][which * 2],
-                                                                values[tile][c][which * 2 + 1]};
+        for (int c = 0; c < WARP_VALUES / 8; c++)
+          at<float2>(partial + first_value() + c * 8 + lane_index() % 4 * 2) = {
+              values[tile][c][which * 2], values[tile][c][which * 2 + 1]};
         const float sum = reduce_lanes<4>(sums[tile][which], Sum());
-        if (lane_index() % 4 == 0) at<float2>(partial + HEAD_SIZE) = {peaks[tile][which], sum};
+        if (lane_index() % 4 == 0 && first_value() == 0)
+          at<float2>(partial + VALUE_SIZE) = {peaks[tile][which], sum};
       }
   }
 };
@@ -272,10 +263,16 @@ struct Merged {
     sum = sum * kept + peak_and_sum.y * added, peak = highest;
   }
 
-  DEVICE void store(half* out) const {
+  DEVICE void store(const Arguments& args, int row, int head, int column) const {
     const float scale = __fdividef(1.0f, sum);
-    at<uint2>(out) = {to_pair(values.x * scale, values.y * scale),
-                      to_pair(values.z * scale, values.w * scale)};
+    float4 scales = {scale, scale, scale, scale};
+    if (GATED) {
+      const uint2 gates = at<uint2>(args.heads.gates(row, head) + column);
+      const float2 a = from_pair(gates.x), b = from_pair(gates.y);
+      scales = {scale * sigmoid(a.x), scale * sigmoid(a.y), scale * sigmoid(b.x), scale * sigmoid(b.y)};
+    }
+    at<uint2>(args.out + (u64(row) * args.heads.heads + head) * VALUE_SIZE + column) = {
+        to_pair(values.x * scales.x, values.y * scales.y), to_pair(values.z * scales.z, values.w * scales.w)};
   }
 };
 
@@ -283,9 +280,9 @@ struct Merged {
 // step.
 template <class Visit>
 DEVICE void each_output(const Arguments& args, const Work& work, Visit visit) {
-  for (int i = threadIdx.x; i < work.tokens * BLOCK_HEADS * (HEAD_SIZE / 4); i += THREADS) {
-    const int query = i / (HEAD_SIZE / 4);
-    visit(query, i % (HEAD_SIZE / 4) * 4, u64(work.row(query)) * args.heads.heads + work.head(query));
+  for (int i = threadIdx.x; i < work.tokens * BLOCK_HEADS * (VALUE_SIZE / 4); i += THREADS) {
+    const int query = i / (VALUE_SIZE / 4);
+    visit(query, i % (VALUE_SIZE / 4) * 4, u64(work.row(query)) * args.heads.heads + work.head(query));
   }
 }
 
@@ -295,11 +292,11 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Shared&
 #pragma unroll
     for (int warp = 0; warp < KEY_WARPS; warp++)
       merged.add(at<float4>(&shared.partials[warp][query][column]),
-                 at<float2>(&shared.partials[warp][query][HEAD_SIZE]));
-    if (work.splits == 1) return merged.store(args.out + head * HEAD_SIZE + column);
+                 at<float2>(&shared.partials[warp][query][VALUE_SIZE]));
+    if (work.splits == 1) return merged.store(args, work.row(query), work.head(query), column);
     float* partial = args.partials + (head * gridDim.z + blockIdx.z) * PARTIAL_SIZE;
     at<float4>(partial + column) = merged.values;
-    if (column == 0) at<float2>(partial + HEAD_SIZE) = {merged.peak, merged.sum};
+    if (column == 0) at<float2>(partial + VALUE_SIZE) = {merged.peak, merged.sum};
   });
   if (work.splits == 1) return;
 
@@ -309,7 +306,7 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Shared&
   if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(finished, 1) == work.splits - 1)) return;
   __threadfence();
   if (threadIdx.x == 0) *finished = 0;
-  each_output(args, work, [&](int, int column, u64 head) {
+  each_output(args, work, [&](int query, int column, u64 head) {
     constexpr int IN_FLIGHT = 16;
     const float* partials = args.partials + head * gridDim.z * PARTIAL_SIZE;
     Merged merged;
@@ -320,13 +317,13 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Shared&
       for (int i = 0; i < IN_FLIGHT; i++) {
         const float* partial = partials + min(first + i, work.splits - 1) * PARTIAL_SIZE;
         parts[i] = __ldcg(&at<float4>(partial + column)),
-        totals[i] = __ldcg(&at<float2>(partial + HEAD_SIZE));
+        totals[i] = __ldcg(&at<float2>(partial + VALUE_SIZE));
       }
 #pragma unroll
       for (int i = 0; i < IN_FLIGHT; i++)
         if (first + i < work.splits) merged.add(parts[i], totals[i]);
     }
-    merged.store(args.out + head * HEAD_SIZE + column);
+    merged.store(args, work.row(query), work.head(query), column);
   });
 }
 
@@ -337,23 +334,21 @@ KERNEL(attend, THREADS, 1, Arguments) {
   if (!find_work(args, work)) return;
 
   // Query rows beyond the last keep whatever shared memory held. Their results go nowhere.
-  const auto each_query_chunk = [&](auto visit) {
-    each_head_chunk(work.tokens * BLOCK_HEADS, warp_index(), WARPS, visit);
-  };
+  const int queries = work.tokens * BLOCK_HEADS;
   if (!FUSED) {
     await_earlier_kernels();
-    each_query_chunk([&](int query, int column, bool exists) {
-      if (exists)
-        copy_async(&shared.queries[query][column],
-                   args.heads.produced(work.row(query), QUERY, work.head(query)) + column);
-    });
+    for (int chunk = threadIdx.x; chunk < queries * HEAD_CHUNKS; chunk += THREADS) {
+      const int query = chunk / HEAD_CHUNKS, column = chunk % HEAD_CHUNKS * CHUNK;
+      copy_async(&shared.queries[query][column],
+                 args.heads.produced(work.row(query), QUERY, work.head(query)) + column);
+    }
   }
   for (int stage = 0; stage < STAGES; stage++) fetch_cached(args, work, shared, work.first_tile + stage);
   if (FUSED) {
     if (int(threadIdx.x) * CHUNK < 2 * args.heads.rotary_pairs)
       prefetch_line(args.heads.angles(work.row(0)) + threadIdx.x * CHUNK);
     await_earlier_kernels();
-    each_query_chunk([&](int query, int column, bool exists) {
+    each_head_chunk(queries, warp_index(), WARPS, [&](int query, int column, bool exists) {
       const uint4 chunk = args.heads.read(exists, work.row(query), QUERY, work.head(query), column);
       if (exists) at<uint4>(&shared.queries[query][column]) = chunk;
     });

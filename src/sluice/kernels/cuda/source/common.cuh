@@ -6,7 +6,8 @@ using half = u16;
 
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
-constexpr int CHUNK = 8;  // halves in one 16-byte access
+constexpr int CHUNK = 8;      // halves in one 16-byte access
+constexpr int MMA_SIZE = 16;  // rows, and depth
 constexpr float HALF_MAX = 65504.0f;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr u32 INFINITY_BITS = 0x7f800000;
@@ -36,7 +37,12 @@ DEVICE const T& at(const void* address) {
 DEVICE float saturate_half(float x) { return fabsf(x) > HALF_MAX ? copysignf(HALF_MAX, x) : x; }
 DEVICE u32 to_saturated_pair(float a, float b) { return to_pair(saturate_half(a), saturate_half(b)); }
 
-DEVICE float swiglu(float gate, float up) { return __fdividef(gate, 1.0f + fast_exp2(-LOG2_E * gate)) * up; }
+DEVICE float to_float(half value) { return from_pair(value).x; }
+DEVICE half to_half(float value) { return to_saturated_pair(value, 0); }
+
+DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float swiglu(float gate, float up) { return silu(gate) * up; }
 
 // A chunk as floats.
 struct Chunk {
@@ -77,6 +83,13 @@ struct Chunk {
     return product;
   }
 
+  DEVICE Chunk times(const Chunk& factors) const {
+    Chunk product;
+#pragma unroll
+    for (int i = 0; i < CHUNK; i++) product[i] = values[i] * factors[i];
+    return product;
+  }
+
   DEVICE float sum_of_squares() const {
     float sum = 0;
 #pragma unroll
@@ -103,6 +116,17 @@ DEVICE T reduce_lanes(T value, Combine combine) {
 #pragma unroll
   for (int distance = LANES / 2; distance > 0; distance /= 2)
     value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+  return value;
+}
+
+// The sum over this lane and those before it. The whole warp must call it.
+template <class T>
+DEVICE T running_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < WARP; distance *= 2) {
+    const T before = __shfl_up_sync(ALL_LANES, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
   return value;
 }
 

@@ -3,7 +3,7 @@
 //   FILE_BYTES    of 256 columns of one row, in the file
 //   STRIP_BYTES   of a strip, in GPU memory
 //   each_field    visits the fields in the order they are stored
-//   gather        fills the fields from the file's blocks, once, at load
+//   gather        fills the fields from the file's blocks: at load for a matrix, and at every use for a stack
 //   decode        gives the lane's chunk of one group as float16
 #pragma once
 #include "strip.cuh"
@@ -24,11 +24,15 @@ struct Plain : Sized<STRIP_COLUMNS * ELEMENT_BYTES, STRIP_COLUMNS * 2> {
     visit(pairs);
   }
 
-  template <class PairAt>
-  DEVICE void gather_pairs(const FileRow& row, PairAt pair_at) {
+  // `chunk_at` gives the chunk at a byte of the row.
+  template <class ChunkAt>
+  DEVICE void gather_chunks(const FileRow& row, ChunkAt chunk_at) {
 #pragma unroll
-    for (int i = 0; i < STRIP_GROUPS * 4; i++)
-      pairs[i] = pair_at(row.column(i / 4, i % 4 * 2) * ELEMENT_BYTES);
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      const uint4 v = chunk_at((group * GROUP_COLUMNS + row.first_column) * ELEMENT_BYTES);
+      pairs[4 * group] = v.x, pairs[4 * group + 1] = v.y, pairs[4 * group + 2] = v.z,
+                pairs[4 * group + 3] = v.w;
+    }
   }
 
   DEVICE uint4 decode(int group) const {
@@ -38,24 +42,28 @@ struct Plain : Sized<STRIP_COLUMNS * ELEMENT_BYTES, STRIP_COLUMNS * 2> {
 
 struct F16 : Plain<2> {
   DEVICE void gather(const FileRow& row) {
-    gather_pairs(row, [&](int offset) { return row.four_bytes(offset); });
+    gather_chunks(row, [&](int offset) { return row.read<uint4>(offset); });
   }
 };
 
 struct BF16 : Plain<2> {
+  static DEVICE u32 narrowed(u32 two) {
+    return to_saturated_pair(__uint_as_float(two << 16), __uint_as_float(two & 0xffff0000));
+  }
+
   DEVICE void gather(const FileRow& row) {
-    gather_pairs(row, [&](int offset) {
-      return to_saturated_pair(__uint_as_float(row.two_bytes(offset) << 16),
-                               __uint_as_float(row.two_bytes(offset + 2) << 16));
+    gather_chunks(row, [&](int offset) {
+      const uint4 v = row.read<uint4>(offset);
+      return uint4{narrowed(v.x), narrowed(v.y), narrowed(v.z), narrowed(v.w)};
     });
   }
 };
 
 struct F32 : Plain<4> {
   DEVICE void gather(const FileRow& row) {
-    gather_pairs(row, [&](int offset) {
-      return to_saturated_pair(__uint_as_float(row.four_bytes(offset)),
-                               __uint_as_float(row.four_bytes(offset + 4)));
+    gather_chunks(row, [&](int offset) {
+      const float4 a = row.read<float4>(offset), b = row.read<float4>(offset + sizeof(float4));
+      return Chunk{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}.pairs();
     });
   }
 };
@@ -75,8 +83,10 @@ struct Q8_0 : Sized<STRIP_GROUPS * 34> {
   DEVICE void gather(const FileRow& row) {
     scales.gather(row, 0, BLOCK_BYTES);
 #pragma unroll
-    for (int i = 0; i < STRIP_GROUPS * 2; i++)
-      codes[i] = row.four_bytes(i / 2 * BLOCK_BYTES + CODES_AT + row.first_column + i % 2 * 4) ^ BYTE_SIGNS;
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      const uint2 v = row.eight_bytes<2>(group * BLOCK_BYTES + CODES_AT + row.first_column);
+      codes[2 * group] = v.x ^ BYTE_SIGNS, codes[2 * group + 1] = v.y ^ BYTE_SIGNS;
+    }
   }
 
   DEVICE uint4 decode(int group) const {
@@ -103,11 +113,22 @@ struct SmallBlocks : Sized<STRIP_GROUPS * BLOCK_BYTES> {
   DEVICE void gather(const FileRow& row) {
     scales.gather(row, 0, BLOCK_BYTES);
     if constexpr (HAS_MINIMUM) minimums.gather(row, 2, BLOCK_BYTES);
-    codes.gather(row, [&](int column) {
-      const int block = column / 32 * BLOCK_BYTES, i = column % 32;
-      const u32 nibble = row.byte(block + LOW_AT + i % 16) >> i / 16 * 4 & 15;
-      return BITS == 4 ? nibble : nibble | (row.byte(block + HIGH_AT + i / 8) >> i % 8 & 1) << 4;
-    });
+    codes.high = {};
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      const int block = group * BLOCK_BYTES;
+      u32 first_half, second_half;
+      split_nibbles(row.eight_bytes<BLOCK_BYTES>(block + LOW_AT + row.first_column % 16), first_half,
+                    second_half);
+      codes.low[group] = row.first_column < 16 ? first_half : second_half;
+      if constexpr (BITS == 5) {
+        // Odd columns' bits go to the upper half word, and then all move from two bits apart to four.
+        u32 bits = row.read<u8>(block + HIGH_AT + row.first_column / CHUNK);
+        bits = (bits | bits << 15) & 0x55 * BOTH;
+        bits = (bits | bits << 4) & 0x0505 * BOTH;
+        codes.high[group / 4] |= ((bits | bits << 2) & 0x1111 * BOTH) << group % 4;
+      }
+    }
   }
 
   DEVICE uint4 decode(int group) const {
@@ -134,13 +155,14 @@ struct ScaledGroups : Sized<BLOCK_BYTES> {
   }
 
   DEVICE void gather(const FileRow& row) {
+    const uint4 v = row.read<uint4>(0);
+    header = {{v.x, v.y, v.z, v.w}};
 #pragma unroll
-    for (int i = 0; i < 4; i++) header[i] = row.four_bytes(4 * i);
-    codes.gather(row, [&](int column) {
-      const int group = column / 32, i = column % 32;
-      const u32 nibble = row.byte(LOW_AT + group / 2 * 32 + i) >> group % 2 * 4 & 15;
-      return BITS == 4 ? nibble : nibble | (row.byte(HIGH_AT + i) >> group & 1) << 4;
-    });
+    for (int group = 0; group < STRIP_GROUPS; group += 2)
+      split_nibbles(row.read<uint2>(LOW_AT + group / 2 * GROUP_COLUMNS + row.first_column), codes.low[group],
+                    codes.low[group + 1]);
+    if constexpr (BITS == 5)
+      split_nibbles(row.read<uint2>(HIGH_AT + row.first_column), codes.high[0], codes.high[1]);
   }
 
   // The group's scale (kind 0) or negated minimum (kind 1), twice.
@@ -174,16 +196,18 @@ struct Q6_K : Sized<210> {
   }
 
   DEVICE void gather(const FileRow& row) {
-    unit.bits = row.two_bytes(UNIT_AT);
-    scales = {{BYTE_SIGNS, BYTE_SIGNS}};
+    unit.bits = row.read<u16>(UNIT_AT);
 #pragma unroll
-    for (int group = 0; group < STRIP_GROUPS; group++)
-      scales[group / 4] ^= row.byte(SCALES_AT + row.column(group, 0) / 16) << group % 4 * 8;
-    codes.gather(row, [&](int column) {
-      const int part = column / 128, i = column % 128;
-      return (row.byte(part * 64 + i % 64) >> i / 64 * 4 & 15) |
-             (row.byte(HIGH_AT + part * 32 + i % 32) >> i / 32 * 2 & 3) << 4;
-    });
+    for (int part = 0; part < 2; part++) {  // of four groups
+      const uint2 both = row.eight_bytes<2>(SCALES_AT + part * 8);
+      scales[part] = __byte_perm(both.x, both.y, row.first_column < 16 ? 0x6420 : 0x7531) ^ BYTE_SIGNS;
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        split_nibbles(row.eight_bytes<2>((2 * part + i) * GROUP_COLUMNS + row.first_column),
+                      codes.low[4 * part + i], codes.low[4 * part + i + 2]);
+      split_nibbles(row.eight_bytes<2>(HIGH_AT + part * GROUP_COLUMNS + row.first_column),
+                    codes.high[2 * part], codes.high[2 * part + 1]);
+    }
   }
 
   DEVICE uint4 decode(int group) const {

@@ -13,6 +13,7 @@ constexpr int HEAD_LANES = HEAD_CHUNKS <= 2    ? 2
 constexpr int WARP_HEADS = WARP / HEAD_LANES;
 
 enum Kind { KEY, VALUE, QUERY };
+constexpr int CACHED_KINDS = LATENT ? 1 : 2;
 
 struct Heads {
   half* qkv;
@@ -21,19 +22,20 @@ struct Heads {
   const float* rotary;
   const float* query_norm;
   const float* key_norm;
-  int heads, kv_heads, rotary_pairs;
+  int heads, kv_heads, row_heads, rotary_pairs;  // `row_heads` counts all in a row of `qkv`
   float query_epsilon, key_epsilon;
 
   DEVICE half* cached(int cell, int kind, int kv_head) const {
-    return cache +
-           (((u64(cell / PAGE_TOKENS) * 2 + kind) * kv_heads + kv_head) * PAGE_TOKENS + cell % PAGE_TOKENS) *
-               HEAD_SIZE;
+    return cache + (((u64(cell / PAGE_TOKENS) * CACHED_KINDS + kind) * kv_heads + kv_head) * PAGE_TOKENS +
+                    cell % PAGE_TOKENS) *
+                       HEAD_SIZE;
   }
 
   DEVICE half* produced(int row, int kind, int head) const {
-    return qkv + (u64(row) * (heads + 2 * kv_heads) + (kind == QUERY ? 0 : heads + kind * kv_heads) + head) *
-                     HEAD_SIZE;
+    return qkv + (u64(row) * row_heads + (kind == QUERY ? 0 : heads + kind * kv_heads) + head) * HEAD_SIZE;
   }
+
+  DEVICE const half* gates(int row, int head) const { return produced(row, VALUE, kv_heads + head); }
 
   DEVICE const float* angles(int row) const { return rotary + u64(rows[row].position) * 2 * rotary_pairs; }
 

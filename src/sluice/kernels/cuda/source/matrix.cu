@@ -36,7 +36,7 @@ KERNEL(pack, THREADS, 1, PackArguments) {
   const int offset = strip % args.row_strips * FORMAT::FILE_BYTES;
   FORMAT share;
   share.gather({args.file_rows + u64(row) * args.row_bytes + offset,
-                row < args.rows ? args.row_bytes - offset : 0, lane % ROW_LANES * CHUNK});
+                row < args.rows ? args.row_bytes - offset : 0, lane % ROW_LANES * CHUNK, false});
   store_strip(share, args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane);
 }
 
@@ -72,8 +72,9 @@ KERNEL(embed, THREADS, 1, EmbedArguments) {
   const int row_strips = ceil_div(args.columns, STRIP_COLUMNS);
   const int lane = token % STRIP_ROWS * ROW_LANES + threadIdx.x % ROW_LANES;
   for (int strip = threadIdx.x / ROW_LANES; strip < row_strips; strip += THREADS / ROW_LANES)
-    decode_share(args.strips + (u64(token / STRIP_ROWS) * row_strips + strip) * FORMAT::STRIP_BYTES, lane,
-                 strip * STRIP_COLUMNS, args.columns, [&](int column, uint4 chunk) {
-                   Chunk::of(chunk).times(args.scale).store(args.out + u64(blockIdx.x) * args.columns + column);
-                 });
+    decode_share(
+        args.strips + (u64(token / STRIP_ROWS) * row_strips + strip) * FORMAT::STRIP_BYTES, lane,
+        strip * STRIP_COLUMNS, args.columns, [&](int column, uint4 chunk) {
+          Chunk::of(chunk).times(args.scale).store(args.out + u64(blockIdx.x) * args.columns + column);
+        });
 }

@@ -13,11 +13,10 @@
 #include "formats.cuh"
 
 constexpr int THREADS = WARPS * WARP;
-constexpr int GROUP_TOKENS = 8;
 constexpr int BLOCK_TOKENS = TOKEN_GROUPS * GROUP_TOKENS;
 constexpr int BLOCK_STRIP_ROWS = 2 * TILES * STRIP_ROWS;
 constexpr int BLOCK_OUTPUTS = GATED ? BLOCK_STRIP_ROWS / 2 : BLOCK_STRIP_ROWS;
-constexpr int MAX_MATRICES = 3;
+constexpr int MAX_MATRICES = 4;
 constexpr int BANK_PADDING = 4;
 
 enum Output { STORE_HALF, STORE_FLOAT, ADD_FLOAT };
@@ -103,10 +102,7 @@ DEVICE void multiply(const Arguments& args, const Matrix& matrix, int first_row,
       for (int tile = 0; tile < TILES; tile++) {
         const uint4 u = upper.current[tile].decode(group), l = lower.current[tile].decode(group);
 #pragma unroll
-        for (int t = 0; t < TOKEN_GROUPS; t++) {
-          mma(sums[tile][t], u.x, l.x, u.y, l.y, b[t].x, b[t].y);
-          mma(sums[tile][t], u.z, l.z, u.w, l.w, b[t].z, b[t].w);
-        }
+        for (int t = 0; t < TOKEN_GROUPS; t++) multiply_group(sums[tile][t], u, l, b[t]);
       }
     }
     upper.advance(strip, row_strips);
@@ -152,7 +148,7 @@ DEVICE void write_outputs(const Arguments& args, const Matrix& matrix, int first
     const u64 index = u64(first_token + token) * args.out_columns + column;
     float value = GATED ? swiglu(total(row), total(BLOCK_STRIP_ROWS / 2 + row)) : total(row);
     if (args.bias) value += args.bias[column];
-    if (args.output == STORE_HALF) static_cast<half*>(args.out)[index] = to_saturated_pair(value, 0);
+    if (args.output == STORE_HALF) static_cast<half*>(args.out)[index] = to_half(value);
     else if (args.output == STORE_FLOAT) static_cast<float*>(args.out)[index] = value;
     else atomicAdd(static_cast<float*>(args.out) + index, value);  // unlike +=, waits for no read
   }
@@ -160,7 +156,9 @@ DEVICE void write_outputs(const Arguments& args, const Matrix& matrix, int first
 
 KERNEL(product, THREADS, RESIDENT_BLOCKS, Arguments) {
   const int block = blockIdx.x;
-  const int reached = (block >= args.matrices[1].first_block) + (block >= args.matrices[2].first_block);
+  int reached = 0;
+#pragma unroll
+  for (int i = 1; i < MAX_MATRICES; i++) reached += block >= args.matrices[i].first_block;
   const Matrix& matrix = args.matrices[GATED ? 0 : reached];
   const int first_row = (block - matrix.first_block) * BLOCK_OUTPUTS;
   Sums sums = {};

@@ -83,6 +83,16 @@ DEVICE u64 nanoseconds() {
   return now;
 }
 
+DEVICE u32 warp_largest(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, value);
+#else
+  for (int distance = 16; distance > 0; distance /= 2)
+    value = max(value, __shfl_xor_sync(~0u, value, distance));
+  return value;
+#endif
+}
+
 // Tensor cores
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8], in the fragment layouts of mma.m16n8k16.

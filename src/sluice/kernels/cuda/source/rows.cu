@@ -61,7 +61,7 @@ KERNEL(add_bias, THREADS, 1, BiasArguments) {
     const u64 index = u64(blockIdx.x) * args.columns + column;
     if (args.out_is_half) {
       half& value = static_cast<half*>(args.out)[index];
-      value = to_saturated_pair(from_pair(value).x + args.bias[column], 0);
+      value = to_half(to_float(value) + args.bias[column]);
     } else {
       static_cast<float*>(args.out)[index] += args.bias[column];
     }

@@ -19,3 +19,21 @@ struct alignas(8) StepSpan {
 struct StepOutput {
   int row, slot;
 };
+
+// With every span cut into tiles of TOKENS, finds tile number `tile`, or returns false if there are fewer.
+// A span's last tile comes first. The whole warp must call it.
+template <int TOKENS>
+DEVICE bool find_tile(const StepSpan* spans, int span_count, int tile, StepSpan& span, int& first_token) {
+  for (int first = 0; first < span_count; first += WARP) {
+    const int count = first + lane_index() < span_count ? spans[first + lane_index()].count : 0;
+    const int end = running_sum(ceil_div(count, TOKENS));
+    if (const u32 reached = __ballot_sync(ALL_LANES, tile < end)) {
+      const int lane = __ffs(reached) - 1;
+      span = spans[first + lane];
+      first_token = (__shfl_sync(ALL_LANES, end, lane) - 1 - tile) * TOKENS;
+      return true;
+    }
+    tile -= __shfl_sync(ALL_LANES, end, WARP - 1);
+  }
+  return false;
+}

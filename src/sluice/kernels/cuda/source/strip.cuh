@@ -15,6 +15,14 @@ constexpr int STRIP_COLUMNS = 256;
 constexpr int ROW_LANES = WARP / STRIP_ROWS;
 constexpr int GROUP_COLUMNS = ROW_LANES * CHUNK;
 constexpr int STRIP_GROUPS = STRIP_COLUMNS / GROUP_COLUMNS;
+constexpr int GROUP_TOKENS = 8;
+
+// Adds one group of columns of two strips times GROUP_TOKENS tokens. A lane gives the chunk of token l / 4,
+// and has the sums of its upper row, then of its lower row, for tokens 2 * (l % 4) and the next.
+DEVICE void multiply_group(float (&sums)[4], uint4 upper, uint4 lower, uint4 tokens) {
+  mma(sums, upper.x, lower.x, upper.y, lower.y, tokens.x, tokens.y);
+  mma(sums, upper.z, lower.z, upper.w, lower.w, tokens.z, tokens.w);
+}
 
 // A lane's copy of WORDS words that SHARERS neighbouring lanes have in common.
 template <int WORDS, int SHARERS>
@@ -87,11 +95,24 @@ struct FileRow {
   const u8* bytes;
   int size;
   int first_column;  // of this lane's chunk in group 0
+  bool whole;        // known when compiling, so that `size` need not be checked
 
-  DEVICE u32 byte(int offset) const { return offset < size ? bytes[offset] : 0; }
-  DEVICE u32 two_bytes(int offset) const { return offset < size ? at<u16>(bytes + offset) : 0; }
-  DEVICE u32 four_bytes(int offset) const { return two_bytes(offset) | two_bytes(offset + 2) << 16; }
-  DEVICE int column(int group, int index) const { return group * GROUP_COLUMNS + first_column + index; }
+  template <class T>
+  DEVICE T read(int offset) const {
+    return whole || offset < size ? at<T>(bytes + offset) : T{};
+  }
+
+  // Eight bytes of a block whose fields are aligned to ALIGNMENT, which is 2 at the least.
+  template <int ALIGNMENT>
+  DEVICE uint2 eight_bytes(int offset) const {
+    if constexpr (ALIGNMENT % 8 == 0) return read<uint2>(offset);
+    if (!whole && offset >= size) return {};
+    const int skew = (reinterpret_cast<u64>(bytes) + offset) & 2;
+    const u8* aligned = bytes + offset - skew;
+    const u32 middle = at<u32>(aligned + 4), order = skew ? 0x5432 : 0x3210;
+    return {__byte_perm(at<u32>(aligned), middle, order),
+            __byte_perm(middle, skew ? at<u32>(aligned + 8) : 0, order)};
+  }
 };
 
 // Integers become float16 with no conversion instruction: with n < 1024 in its mantissa, 1024.0 is 1024 + n.
@@ -121,45 +142,31 @@ DEVICE uint4 scale_chunk(uint4 v, u32 scale, u32 shift) {
           pair_fma(v.w, scale, shift)};
 }
 
-// A lane's 64 codes of 4, 5 or 6 bits.
+// From a chunk's eight bytes, its low and its high nibbles, each with pair p at bit 4p of the half words.
+DEVICE void split_nibbles(uint2 bytes, u32& low, u32& high) {
+  constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;
+  const u32 even = __byte_perm(bytes.x, bytes.y, 0x5140), odd = __byte_perm(bytes.x, bytes.y, 0x7362);
+  low = (even & LOW_NIBBLES) | (odd << 4 & ~LOW_NIBBLES);
+  high = (even >> 4 & LOW_NIBBLES) | (odd & ~LOW_NIBBLES);
+}
+
+// A lane's 64 codes of 4, 5 or 6 bits, in words ordered as `split_nibbles` gives them.
 //
-// A word of `low` has one chunk's low nibbles: pair p at bit 4p of each half word. The other bits of pairs
-// 2q and 2q + 1 (a "quad") lie four bits apart in `high`, so that one shift brings both into place.
+// A word of `low` has one chunk's low nibbles. In a word of `high`, a nibble has the other bits of the same
+// column in WORD_GROUPS groups, the first lowest.
 template <int BITS>
 struct Codes {
   static constexpr int HIGH_BITS = BITS - 4;
   static constexpr u32 HIGH_MASK = (1 << HIGH_BITS) - 1;
-  static constexpr int BYTE_QUADS = HIGH_BITS ? 4 / HIGH_BITS : 1;
-  static constexpr int WORD_QUADS = 2 * BYTE_QUADS;
+  static constexpr int WORD_GROUPS = HIGH_BITS ? 4 / HIGH_BITS : STRIP_GROUPS;
 
   LaneField<STRIP_GROUPS> low;
-  LaneField<HIGH_BITS ? 2 * STRIP_GROUPS / WORD_QUADS : 1> high;
+  LaneField<STRIP_GROUPS / WORD_GROUPS> high;
 
   template <class Visit>
   DEVICE void each_field(Visit visit) {
     visit(low);
     if constexpr (HIGH_BITS > 0) visit(high);
-  }
-
-  static DEVICE int high_position(int quad) {
-    return quad % BYTE_QUADS * HIGH_BITS + quad / BYTE_QUADS % 2 * 8;
-  }
-
-  // `code_at` gives the code of a column of the strip.
-  template <class CodeAt>
-  DEVICE void gather(const FileRow& row, CodeAt code_at) {
-    low = {}, high = {};
-#pragma unroll
-    for (int group = 0; group < STRIP_GROUPS; group++) {
-#pragma unroll
-      for (int i = 0; i < CHUNK; i++) {
-        const u32 code = code_at(row.column(group, i));
-        const int pair = i / 2, member = i % 2 * 16, quad = 2 * group + pair / 2;
-        low[group] |= (code & 15) << (4 * pair + member);
-        if constexpr (HIGH_BITS > 0)
-          high[quad / WORD_QUADS] |= code >> 4 << (high_position(quad) + pair % 2 * 4 + member);
-      }
-    }
   }
 
   // A chunk's codes less OFFSET, exactly.
@@ -171,8 +178,8 @@ struct Codes {
       const u32 nibbles = low[group] >> 8 * q;
       u32 even = and_or(nibbles, 0x0f * BOTH, PAIR_1024), odd = and_or(nibbles, 0xf0 * BOTH, PAIR_1024);
       if constexpr (HIGH_BITS > 0) {
-        const int quad = 2 * group + q, position = high_position(quad);
-        const u32 word = high[quad / WORD_QUADS];
+        const int position = 8 * q + group % WORD_GROUPS * HIGH_BITS;
+        const u32 word = high[group / WORD_GROUPS];
         const u32 bits = position < 4 ? word << (4 - position) : word >> (position - 4);
         even = and_or(bits, (HIGH_MASK << 4) * BOTH, even), odd = and_or(bits, (HIGH_MASK << 8) * BOTH, odd);
       }
@@ -188,8 +195,8 @@ struct GroupHalves : RowField<STRIP_GROUPS / 2> {
   DEVICE void gather(const FileRow& row, int offset, int block_bytes) {
 #pragma unroll
     for (int i = 0; i < STRIP_GROUPS / 2; i++)
-      words[i] = row.two_bytes(2 * i * block_bytes + offset) |
-                 row.two_bytes((2 * i + 1) * block_bytes + offset) << 16;
+      words[i] = row.read<u16>(2 * i * block_bytes + offset) |
+                 u32(row.read<u16>((2 * i + 1) * block_bytes + offset)) << 16;
   }
 
   DEVICE u32 of(int group) const { return pair_repeat(words[group / 2], group % 2); }

@@ -1,0 +1,93 @@
+"""Launches of `source/grouped.cu`: each matrix of a stack times its own group of rows."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from sluice.kernels.cuda.driver import Card
+from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
+from sluice.kernels.cuda.product import GROUP_TOKENS
+from sluice.kernels.cuda.scratch import HALF_BYTES
+from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
+from sluice.kernels.operands import Stack
+
+OPEN, CLOSE, BY_HEAD = "OPEN", "CLOSE", "BY_HEAD"
+PADDED_COLUMNS = STRIP_COLUMNS + 32
+ITEM_BYTES = 12
+NO_STACK: Argument = (None, 0, 0)
+
+Pair = tuple[Stack, Stack]  # gate and up, or one stack twice
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The macros that the kernel's header describes."""
+
+    token_groups: int
+    warps: int
+    stages: int
+    resident_blocks: int
+    prefetch: bool = True
+
+    @property
+    def tile_items(self) -> int:
+        return self.token_groups * GROUP_TOKENS
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.tile_items * (self.stages * PADDED_COLUMNS * HALF_BYTES + ITEM_BYTES)
+
+
+def choose_shape(card: Card, job: str, items: float) -> Shape:
+    """`items` is how many a matrix has on average."""
+    stages = 2 if card.capability >= 80 else 1
+    if items <= 4:
+        return Shape(1, 4, stages, 4)
+    if items <= 24:
+        return Shape(4, 4, stages, 3)
+    return Shape(8, 4, stages, 2)
+
+
+def stack_argument(stack: Stack) -> Argument:
+    return stack.data, stack.rows, stack.columns
+
+
+def launch(
+    shape: Shape,
+    job: str,
+    routed: Pair,
+    shared: Pair | None,
+    tiles: int,
+    tables: tuple[Tensor | None, ...],
+    x: Tensor,
+    out: Tensor,
+    used: int = 0,
+) -> Launch:
+    """`tables` are the tiles, items and weights. `out` is `[rows, slots, stride]`."""
+    stacks = (*routed, *(shared or routed))
+    names = ("UPPER", "LOWER", "SHARED_UPPER", "SHARED_LOWER")
+    module = Module.of(
+        "grouped.cu",
+        JOB=job,
+        **{name: stack.format.name for name, stack in zip(names, stacks, strict=True)},
+        RAGGED=any(stack.columns % STRIP_COLUMNS for stack in stacks),
+        TOKEN_GROUPS=shape.token_groups,
+        WARPS=shape.warps,
+        STAGES=shape.stages,
+        RESIDENT_BLOCKS=shape.resident_blocks,
+        PREFETCH=shape.prefetch,
+        SHARED_BYTES=shape.shared_bytes,
+    )
+    rows, slots, out_stride = out.shape
+    block_outputs = shape.warps * STRIP_ROWS * (2 if job == OPEN else 4)
+    grid = ceil_div(max(stack.rows for stack in stacks), block_outputs), tiles, slots if job == BY_HEAD else 1
+    arguments = (*map(stack_argument, stacks), *tables, x, out, rows, used, slots, x.shape[-1], out_stride)
+    return Launch(module, "multiply_grouped", grid, shape.warps * WARP, arguments, shape.shared_bytes)
+
+
+def by_head(card: Card, stack: Stack, x: Tensor, out: Tensor) -> Launch:
+    """Between the first columns of `x` and of `out`, both `[rows, heads, any]`."""
+    shape = choose_shape(card, BY_HEAD, len(x))
+    return launch(
+        shape, BY_HEAD, (stack, stack), None, ceil_div(len(x), shape.tile_items), (None,) * 3, x, out
+    )

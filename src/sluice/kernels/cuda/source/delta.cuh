@@ -1,0 +1,55 @@
+// What the two forms of Gated DeltaNet share. Both take each value head by itself.
+//
+// A head has its own queries, keys and values, its "channels", though it may share the first two with others.
+// Its state is a matrix [VALUE_SIZE, KEY_SIZE], then the last TAPS - 1 inputs of those channels.
+#pragma once
+#include "step.cuh"
+
+constexpr int QUERIES_AT = 0, KEYS_AT = KEY_SIZE, VALUES_AT = 2 * KEY_SIZE;
+constexpr int HEAD_CHANNELS = VALUES_AT + VALUE_SIZE;
+constexpr int HISTORY = TAPS - 1;
+constexpr int HISTORY_AT = VALUE_SIZE * KEY_SIZE;
+constexpr int HEAD_FLOATS = HISTORY_AT + HISTORY * HEAD_CHANNELS;
+constexpr float LENGTH_EPSILON = 1e-6f;
+constexpr float SOFTPLUS_LINEAR = 20.0f;  // from here on, softplus(x) is x in float32
+
+struct Delta {
+  const half* x;
+  const float* convolution;
+  const float* decay_rate;
+  const float* decay_bias;
+  const float* norm;
+  const StepSpan* spans;
+  float* states;
+  half* out;
+  half* records;  // for the chunked form
+  int rows, span_count, x_stride, key_heads, value_heads, tiled;
+  float epsilon;
+
+  DEVICE int channels() const { return 2 * key_heads * KEY_SIZE + value_heads * VALUE_SIZE; }
+
+  // Where a row of `x`, or of `convolution`, has one of a head's channels.
+  DEVICE int channel(int head, int own) const {
+    if (own >= VALUES_AT) return 2 * key_heads * KEY_SIZE + head * VALUE_SIZE + own - VALUES_AT;
+    const int key_head = tiled ? head % key_heads : head / (value_heads / key_heads);
+    return (own / KEY_SIZE * key_heads + key_head) * KEY_SIZE + own % KEY_SIZE;
+  }
+
+  DEVICE const half* input(int row) const { return x + u64(row) * x_stride; }
+  DEVICE const half* gates(int row, int head) const { return input(row) + channels() + head * VALUE_SIZE; }
+  DEVICE half* output(int row, int head) const { return out + (u64(row) * value_heads + head) * VALUE_SIZE; }
+  DEVICE float* state(int slot, int head) const {
+    return states + (u64(slot) * value_heads + head) * HEAD_FLOATS;
+  }
+
+  DEVICE float strength(int row, int head) const { return sigmoid(to_float(gates(row, value_heads)[head])); }
+
+  // To the base 2.
+  DEVICE float log_decay(int row, int head) const {
+    const float alpha = to_float(gates(row, value_heads)[value_heads + head]) + decay_bias[head];
+    return LOG2_E * decay_rate[head] * (alpha > SOFTPLUS_LINEAR ? alpha : log1pf(expf(alpha)));
+  }
+
+  // What norms a head's outputs, whose squares sum to `squares`, if queries had unit length.
+  DEVICE float output_scale(float squares) const { return rsqrtf(squares / VALUE_SIZE + epsilon * KEY_SIZE); }
+};

@@ -1,0 +1,127 @@
+// The experts of a few tokens, in two kernels. Tokens rarely share an expert, so each is taken by itself.
+//
+// A token has a slot for each of its choices, and a last one for the shared expert if there is one.
+// `open_experts` gives a block 8 gate and 8 up rows of one slot, and its warps the strips along them.
+// `close_experts` gives a block 16 outputs of one token, and its warps the strips of all the slots' down
+// rows, so that the sum over experts stays in the block.
+//
+//   GATE, UP, DOWN                         the formats of the routed experts
+//   SHARED_GATE, SHARED_UP, SHARED_DOWN    and of the shared one
+#include "stack.cuh"
+#include "step.cuh"
+
+struct Experts {
+  Stack gate, up, down;
+};
+
+struct Arguments {
+  Experts routed, shared;
+  const half* inputs;
+  const int* choices;
+  const float* weights;
+  half* opened;  // [rows, slots, opened_stride]
+  float* out;
+  int used, slots, opened_stride;
+};
+
+// All of the mma's 8 tokens are the one at `x`, so sums 0 and 2 are the upper and lower row's.
+template <class Upper, class Lower>
+DEVICE void multiply_strip(float (&sums)[4], const Upper& upper, const Lower& lower, const half* x, int strip,
+                           int columns) {
+#pragma unroll
+  for (int group = 0; group < STRIP_GROUPS; group++) {
+    const int column = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + lane_index() % ROW_LANES * CHUNK;
+    multiply_group(sums, upper.decode(group), lower.decode(group),
+                   RAGGED && column >= columns ? uint4{} : at<uint4>(x + column));
+  }
+}
+
+// Gives thread t < 16 the block's total for upper row t, or lower row t - 8.
+template <int WARPS>
+DEVICE float total_of_warps(float upper, float lower) {
+  __shared__ float of_warp[WARPS][2 * STRIP_ROWS];
+  if (lane_index() % ROW_LANES < 2)
+    of_warp[warp_index()][lane_index() % 2 * STRIP_ROWS + lane_index() / ROW_LANES] =
+        lane_index() % 2 ? lower : upper;
+  __syncthreads();
+  float total = 0;
+  if (threadIdx.x < 2 * STRIP_ROWS) {
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) total += of_warp[warp][threadIdx.x];
+  }
+  return total;
+}
+
+template <class Gate, class Up>
+DEVICE void open_expert(const Experts& experts, int expert, const half* x, float (&sums)[4]) {
+  const int row = blockIdx.x * STRIP_ROWS + lane_index() / ROW_LANES;
+  const StackRow<Gate> gate(experts.gate, expert, row);
+  const StackRow<Up> up(experts.up, expert, row);
+  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += OPEN_WARPS) {
+    const Gate gates = gate.gather(strip);
+    const Up ups = up.gather(strip);
+    gate.prefetch(strip + OPEN_WARPS), up.prefetch(strip + OPEN_WARPS);
+    multiply_strip(sums, gates, ups, x, strip, experts.gate.columns);
+  }
+}
+
+KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
+  await_earlier_kernels();
+  allow_next_kernel();  // only now, so that `close_experts` finds the routes written when it starts
+  const int slot = blockIdx.y, token = blockIdx.z, first_row = blockIdx.x * STRIP_ROWS;
+  const bool shared = slot == args.used;
+  const Experts& experts = shared ? args.shared : args.routed;
+  const int choice = args.choices[token * args.used + (shared ? 0 : slot)];
+  if (choice == PADDING || first_row >= experts.gate.rows) return;
+
+  const half* x = args.inputs + u64(token) * experts.gate.columns;
+  float sums[4] = {};
+  if (!shared || (same_format<GATE, SHARED_GATE> && same_format<UP, SHARED_UP>))
+    open_expert<GATE, UP>(experts, shared ? 0 : choice, x, sums);
+  else open_expert<SHARED_GATE, SHARED_UP>(experts, 0, x, sums);
+  const float total = total_of_warps<OPEN_WARPS>(sums[0], sums[2]);
+  if (warp_index() > 0) return;
+  const float up = __shfl_xor_sync(ALL_LANES, total, STRIP_ROWS);
+  if (threadIdx.x < STRIP_ROWS)
+    args.opened[(token * args.slots + slot) * args.opened_stride + first_row + threadIdx.x] =
+        to_half(swiglu(total, up));
+}
+
+template <class Down>
+DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, int slot, int strip,
+                        float (&sums)[4]) {
+  const int row = blockIdx.x * 2 * STRIP_ROWS + lane_index() / ROW_LANES;
+  const Down upper = StackRow<Down>(down, expert, row).gather(strip);
+  const Down lower = StackRow<Down>(down, expert, row + STRIP_ROWS).gather(strip);
+  await_earlier_kernels();
+  multiply_strip(sums, upper, lower, args.opened + (blockIdx.y * args.slots + slot) * args.opened_stride,
+                 strip, down.columns);
+}
+
+KERNEL(close_experts, CLOSE_WARPS* WARP, CLOSE_RESIDENT_BLOCKS, Arguments) {
+  allow_next_kernel();
+  // Lane s holds slot s. The routes are read past L1, which may still hold an earlier layer's.
+  const int token = blockIdx.y, lane = lane_index();
+  const int choice = lane < args.used ? __ldcg(args.choices + token * args.used + lane) : 0;
+  const float weight = lane <= args.used ? __ldcg(args.weights + token * (args.used + 1) + lane) : 0;
+  const bool padding = __shfl_sync(ALL_LANES, choice, 0) == PADDING;
+  const int expert_strips = args.routed.down.row_strips(), routed_strips = args.used * expert_strips;
+  const int strips = padding ? 0 : routed_strips + args.shared.down.row_strips();
+
+  float upper = 0, lower = 0;
+  for (int item = warp_index(); item < strips; item += CLOSE_WARPS) {
+    const bool shared = item >= routed_strips;
+    const int slot = shared ? args.used : item / expert_strips, strip = item - slot * expert_strips;
+    const int expert = __shfl_sync(ALL_LANES, choice, slot);
+    float sums[4] = {};
+    if (!shared || same_format<DOWN, SHARED_DOWN>)
+      close_strip<DOWN>(args, shared ? args.shared.down : args.routed.down, expert, slot, strip, sums);
+    else close_strip<SHARED_DOWN>(args, args.shared.down, expert, slot, strip, sums);
+    const float share = __shfl_sync(ALL_LANES, weight, slot);
+    upper += share * sums[0], lower += share * sums[2];
+  }
+  await_earlier_kernels();
+  const float total = total_of_warps<CLOSE_WARPS>(upper, lower);
+  const int row = blockIdx.x * 2 * STRIP_ROWS + threadIdx.x, rows = args.routed.down.rows;
+  if (threadIdx.x < 2 * STRIP_ROWS && row < rows) atomicAdd(args.out + u64(token) * rows + row, total);
+}

@@ -1,0 +1,48 @@
+// Reads matrices that lie as their file has them, a strip at a time, through the decoders of formats.cuh.
+//
+//   RAGGED   some stack's columns are no multiple of STRIP_COLUMNS
+#pragma once
+#include "formats.cuh"
+
+constexpr int LINE_BYTES = 128;
+
+struct Stack {
+  const u8* data;
+  int rows, columns;  // of each matrix
+
+  DEVICE int row_strips() const { return ceil_div(columns, STRIP_COLUMNS); }
+};
+
+// One lane's view of one row. A row past the matrix's last repeats that.
+template <class Format>
+struct StackRow {
+  const u8* bytes;
+  int size;
+
+  DEVICE StackRow(const Stack& stack, int matrix, int row)
+      : size(stack.columns / CHUNK * Format::FILE_BYTES / (STRIP_COLUMNS / CHUNK)) {
+    bytes = stack.data + (u64(matrix) * stack.rows + min(row, stack.rows - 1)) * size;
+  }
+
+  DEVICE Format gather(int strip) const {
+    const int offset = strip * Format::FILE_BYTES;
+    Format share;
+    share.gather({bytes + offset, size - offset, lane_index() % ROW_LANES * CHUNK, !RAGGED});
+    return share;
+  }
+
+  // The row's lanes take a line each, in turn.
+  DEVICE void prefetch(int strip) const {
+#pragma unroll
+    for (int first = 0; first < Format::FILE_BYTES; first += ROW_LANES * LINE_BYTES) {
+      const int offset = first + lane_index() % ROW_LANES * LINE_BYTES;
+      if (offset < Format::FILE_BYTES && strip * Format::FILE_BYTES < size)
+        prefetch_line(bytes + min((strip + 1) * Format::FILE_BYTES - offset, size) - 1);
+    }
+  }
+};
+
+template <class First, class Second>
+constexpr bool same_format = false;
+template <class Format>
+constexpr bool same_format<Format, Format> = true;
