@@ -214,6 +214,15 @@ def test_plan(run, model):
     assert all(part in text for part in plan["parts"])
 
 
+@pytest.mark.parametrize("variant", ["qwen3_5", "qwen3_5_moe", "granitemoe", "deepseek_v3"])
+def test_the_measuring_commands_run_every_kind_of_layer(run, tiny_model, variant):
+    model = ("-m", tiny_model(variant))
+    assert ("recurrent state" in run("plan", *model).out) == variant.startswith("qwen3_5")
+    bench = run("bench", *model, "-p", 20, "-n", 3, "-r", 1, "--batch", 2, "-v", "--json")
+    assert bench.json["decode_tok_s"] > 0 and "layer 1" in bench.err
+    assert run("perplexity", "-", *model, "--json", stdin=TEXT).json["perplexity"] > 1
+
+
 def test_hardware(run):
     assert sluice.hardware().cpu.model in run("--hardware").out
     assert run("hardware", "--json").json["ram"] == sluice.hardware().ram

@@ -36,6 +36,9 @@ class Card(ReferenceBackend):
     def scratch_bytes(self, limits):
         return limits.rows * MIB
 
+    def state_floats(self, shape):
+        return 2 * MIB  # so that a slot for the two such layers of the tiny Qwen3.5 is 16 MiB
+
     def bucket(self, rows):
         return rows and 1 << (rows - 1).bit_length()
 
@@ -44,7 +47,7 @@ class Card(ReferenceBackend):
 def plan_on_card(tiny_model, monkeypatch):
     monkeypatch.setattr(planning, "create_backend", lambda settings: Card())
     monkeypatch.setitem(planning.MAX_WORKING_BYTES, "cpu", planning.MAX_WORKING_BYTES["cuda"])
-    return lambda **settings: plan_model(tiny_model("llama3"), **settings)
+    return lambda variant="llama3", **settings: plan_model(tiny_model(variant), **settings)
 
 
 @pytest.mark.parametrize(
@@ -70,12 +73,14 @@ def test_what_is_no_size(size):
 
 
 @on_each_device
-def test_the_plan_counts_what_is_then_allocated(load, device):
-    engine = load(device, context=200, cache_tokens=500, max_batch=5)
+@pytest.mark.parametrize("variant", ["llama3", "qwen3_5_moe", "deepseek_v3"])
+def test_the_plan_counts_what_is_then_allocated(load, device, variant):
+    engine = load(device, variant, context=200, cache_tokens=500, max_batch=5)
     plan, runner = engine._loaded.plan, engine._loaded.loop._runner
     buffers = [runner._step, runner._hidden, runner._picked, runner._logits, runner._tokens]
     assert (plan.context, plan.cache_tokens) == (200, 512)
     assert plan.parts["KV cache"] == runner._cache.nbytes
+    assert plan.parts.get("recurrent state") == (runner._states.nbytes or None)
     assert plan.parts["activations"] == sum(t.nbytes for t in [*buffers, *runner._buffers.values()])
     assert plan.parts["sampler"] == sum(tensor.nbytes for tensor in vars(runner._sampler).values())
 
@@ -99,6 +104,25 @@ def test_a_tight_limit_shortens_the_prompt_chunk_before_it_refuses(plan_on_card)
     with pytest.raises(sluice.CapacityError, match="--vram allows 150") as refusal:
         plan_on_card(vram=150)
     assert plan_on_card(vram=re.search(r"--vram to (\d+)", str(refusal.value))[1]).chunk_tokens == 64
+
+
+def test_recurrent_states_shrink_to_one_conversation_before_the_chunk_does(plan_on_card, monkeypatch):
+    monkeypatch.setattr(Card, "device_capacity", lambda self: 4096 * MIB)
+    plans = [plan_on_card("qwen3_5", vram=vram) for vram in (None, 1000, 700, 320)]
+    assert [(plan.max_batch, plan.state_slots, plan.chunk_tokens) for plan in plans] == [
+        (32, 64, 512),
+        (6, 12, 512),
+        (1, 4, 512),
+        (1, 4, 128),
+    ]
+    assert all(plan.total <= plan.budget for plan in plans)
+
+
+def test_a_stated_batch_is_kept_or_refused(plan_on_card):
+    plan = plan_on_card("qwen3_5", max_batch=16, vram=500)
+    assert (plan.max_batch, plan.state_slots) == (16, 19)
+    with pytest.raises(sluice.CapacityError, match=r"raise --vram .* lower max_batch or --batch from 16"):
+        plan_on_card("qwen3_5", max_batch=16, vram=400)
 
 
 def test_working_memory_stays_modest_where_there_is_room_for_more(plan_on_card, monkeypatch):

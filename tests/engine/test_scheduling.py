@@ -1,6 +1,7 @@
 """Batching, prefix reuse, preemption and cancelling change when tokens are computed, never which."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from engines import (
@@ -17,6 +18,23 @@ from engines import (
 from tiny_models import CONTEXT, EOS_ID
 
 pytestmark = in_each_mode
+# Where a hybrid resumes is the subject of test_snapshots.py.
+attention_only = pytest.mark.parametrize("variant", ["llama3"])
+
+
+@pytest.fixture(params=["llama3", "qwen3_5_moe"])
+def variant(request):
+    return request.param
+
+
+@pytest.fixture
+def load(load, variant):
+    return partial(load, variant=variant)
+
+
+@pytest.fixture
+def oracle(tiny_pair, variant):
+    return tiny_pair(variant)[1]
 
 
 def computed_tokens(steps):
@@ -55,6 +73,7 @@ def test_requests_join_and_leave_a_running_batch(load, oracle, mode):
     assert answers[-1].token_times[-1] < answers[0].token_times[-1]
 
 
+@attention_only
 def test_only_an_asynchronous_back_end_launches_before_it_reads(load, mode):
     engine = load(mode)
     steps = watch_steps(engine)
@@ -101,6 +120,7 @@ def test_earlier_turns_of_a_chat_are_not_recomputed(load, mode):
 
 
 @pytest.mark.parametrize("shared", [1, 63, 64, 100, 150])
+@attention_only
 def test_branches_of_one_prefix_do_not_disturb_it_or_each_other(load, oracle, mode, shared):
     engine = load(mode)
     trunk = random_tokens(150)
@@ -122,6 +142,14 @@ def test_a_request_can_stay_out_of_the_prefix_cache(load, mode):
     assert [answer.cached_tokens for answer in answers] == [0, 0, 0, 79]
 
 
+def test_a_request_can_read_the_prefix_cache_and_add_nothing(load, mode):
+    engine, prompt = load(mode), random_tokens(80)
+    finished(engine.stream(prompt[:40], max_tokens=1))
+    answers = [finished(engine.stream(prompt, max_tokens=1, keep_prefix=False)) for _ in range(2)]
+    assert [answer.cached_tokens for answer in answers] == [40, 40]
+
+
+@attention_only
 def test_a_prefix_loses_only_the_pages_that_others_need(load, oracle, mode):
     engine, prompt = load(mode, context=256), random_tokens(250)
     finished(engine.stream(prompt, max_tokens=1))
@@ -144,7 +172,7 @@ def test_requests_that_outgrow_the_cache_take_turns(load, oracle, mode, reuse_pr
     scheduler, preempted = scheduler_of(engine), []
     preempt = scheduler._preempt
     scheduler._preempt = lambda request: (preempted.append(request), preempt(request))
-    prompts = [random_tokens(40, seed) for seed in range(4)]
+    prompts = [random_tokens(40, seed) for seed in range(7)]
     answers = engine.stream_batch(prompts, max_tokens=110, reuse_prefix=reuse_prefix, **GREEDY)
     for prompt, answer in zip(prompts, answers, strict=True):
         assert len(finished(answer).token_ids) == 110
@@ -171,12 +199,13 @@ def test_cancelling_a_running_and_a_waiting_request_spares_the_others(load, orac
     for index in (0, 1, 3):
         assert_follows(oracle, prompts[index], answers[index].token_ids)
 
-    resumed = prompts[0] + answers[0].token_ids
+    resumed = [*prompts[0], *answers[0].token_ids, 7]
     answer = finished(engine.stream(resumed, max_tokens=10, **GREEDY))
-    assert answer.cached_tokens == len(resumed) - 1
+    assert answer.cached_tokens == len(resumed) - 1 - (mode == "cpu")
     assert_follows(oracle, resumed, answer.token_ids)
 
 
+@attention_only
 def test_a_dropped_generation_is_cancelled(load, mode):
     engine = load(mode, max_batch=1)
     steps = watch_steps(engine)

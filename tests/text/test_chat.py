@@ -3,20 +3,16 @@
 import json
 import shutil
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import tiny_models
 import tokenizers
 import transformers
+from templates import published
 
 from sluice.checkpoint import open_checkpoint
 from sluice.errors import InputError, ModelError
 from sluice.text import load_text
-
-ROOT = Path(__file__).parents[2]
-PUBLISHED = sorted(path for folder in (ROOT, ROOT.parent) for path in folder.glob("shared/templates/*.jinja"))
-NOT_PUBLISHED = pytest.param(None, marks=pytest.mark.skip(reason="there is no shared/templates folder"))
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CONVERSATION = [
@@ -70,12 +66,33 @@ def test_templates_render_as_in_transformers(with_template, template):
     assert text_of(folder)[1].encode(CONVERSATION) == expected(folder, CONVERSATION)
 
 
-@pytest.mark.parametrize("path", PUBLISHED or [NOT_PUBLISHED], ids=lambda path: path and path.stem)
-def test_published_templates_render_as_in_transformers(with_template, path):
+@pytest.mark.parametrize("template", published())
+def test_published_templates_render_as_in_transformers(with_template, template):
     folder = with_template("the file comes first")
-    shutil.copy(path, folder / "chat_template.jinja")
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     for messages in (HELLO, CONVERSATION):
         assert text_of(folder)[1].encode(messages) == expected(folder, messages)
+
+
+@pytest.mark.parametrize("source", [pytest.param(tiny_models.CHATML, id="chatml"), *published()])
+def test_landmarks_lie_just_before_where_later_prompts_differ(with_template, source):
+    folder = with_template(source)
+    system = {"role": "system", "content": tiny_models.CORPUS}
+    first, template = [system, *HELLO], text_of(folder)[1]
+    prompt = template.encode(first)
+    landmarks = template.landmarks(first, len(prompt))
+    for position, later in (
+        (landmarks.opening, [system, CONVERSATION[1]]),
+        (min(landmarks.turns), [*first, *CONVERSATION[2:]]),
+    ):
+        tokens = expected(folder, later)
+        assert tokens[:position] == prompt[:position] and tokens[: position + 3] != prompt[: position + 3]
+
+
+def test_a_template_that_refuses_further_turns_has_no_landmarks_for_them(with_template):
+    source = "{% if messages | length > 1 %}{{ raise_exception('one only') }}{% endif %}" + tiny_models.CHATML
+    template = text_of(with_template(source))[1]
+    assert template.landmarks(HELLO, len(template.encode(HELLO))).turns == ()
 
 
 def test_a_gguf_brings_its_own_template(tiny_pair, tmp_path):

@@ -27,9 +27,10 @@ def test_streams_that_never_overlap_have_no_joint_speed():
     [Workload(64, 63), Workload(130, 1, depth=64), Workload(5, 2, depth=127, batch=40)],
     ids=["plain", "deep", "wide"],
 )
-def test_a_workload_fits_its_engine_and_reuses_only_the_depth(tiny_model, monkeypatch, workload):
+@pytest.mark.parametrize("variant", ["llama", "qwen3_5_moe"])
+def test_a_workload_fits_its_engine_and_reuses_only_the_depth(tiny_model, monkeypatch, workload, variant):
     runs = []
-    with sluice.Engine(tiny_model("llama"), **engine_sizes([workload])) as engine:
+    with sluice.Engine(tiny_model(variant), **engine_sizes([workload])) as engine:
         submit = engine.stream_batch
 
         def record(prompts, **options):
@@ -46,6 +47,8 @@ def test_a_workload_fits_its_engine_and_reuses_only_the_depth(tiny_model, monkey
         assert stream.prompt_tokens == workload.depth + workload.prompt_tokens
         assert 0 <= stream.cached_tokens - workload.depth <= 1  # a random token may match by chance
     assert all(len(stream.token_ids) == workload.stream_tokens for stream in decode)
+    # Streams that wrote alike would share their experts, and make a mixture look faster than it is.
+    assert len({tuple(stream.token_ids) for stream in decode}) == workload.batch
 
 
 def test_a_workload_beyond_the_context_is_refused(tiny_model):

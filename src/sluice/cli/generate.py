@@ -26,7 +26,7 @@ def generate(
         raise InputError('the prompt is empty; give some text, or pipe it in with "-"')
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off; leave one of them out")
-    options = sampling.keywords()
+    options = sampling.keywords() | {"reuse_prefix": False}  # no prompt follows, so keep no snapshot
 
     with model.load() as engine:
         if not (raw or engine.has_chat_template or system is not None):

@@ -20,7 +20,7 @@ from sluice.layers.parameters import Parameters
 from sluice.models import build_model
 from sluice.progress import progress
 from sluice.sampling.slots import allocate_sampler, configure_slot
-from sluice.state.kv import KvCache, pages_for
+from sluice.state.kv import KvCache
 from sluice.state.recurrent import RecurrentSlots
 from sluice.text import load_text
 
@@ -45,8 +45,8 @@ class LoadedModel:
                 with progress(f"Loading {checkpoint.name}", plan.limits.weight_bytes) as advance:
                     parameters = Parameters(checkpoint, backend, advance)
                     decoder = build_model(parameters, config, plan.context)
-                needs, pages = parameters.needs, pages_for(plan.cache_tokens)
-                storage = backend.allocate_cache(needs.cache_layers, pages, *needs.cache_cell)
+                needs = parameters.needs
+                storage = backend.allocate_cache(needs.cache_layers, plan.cache_pages, *needs.cache_cell)
                 states = backend.allocate_states(needs.recurrent_layers, plan.state_slots, needs.state_floats)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
                 runner = Runner(

@@ -42,6 +42,7 @@ class MemoryPlan:
     device: str
     context: int
     cache_tokens: int
+    cache_pages: int
     max_batch: int
     state_slots: int  # of recurrent state, running and snapshots; 0 if the model has none
     parts: dict[str, int]
@@ -103,11 +104,13 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
     )
     token_bytes = needs.cache_layers * math.prod(needs.cache_cell) * KV_ELEMENT_BYTES
     state_bytes = needs.recurrent_layers * needs.state_floats * FLOAT_BYTES
+    # A snapshot shares its conversation's pages but for the last, which is only partly filled.
+    pages = pages_for(cache_tokens) + (MIN_SNAPSHOTS if state_bytes else 0)
 
     def sizes(limits: Limits, max_batch: int, slots: int) -> dict[str, int]:
         return {
             "weights": needs.matrix_bytes + needs.float_bytes,
-            "KV cache": cache_tokens * token_bytes,
+            "KV cache": pages * PAGE_TOKENS * token_bytes,
             **({"recurrent state": slots * state_bytes} if slots else {}),
             "activations": runner_bytes(limits, needs.activation_bytes),
             "scratch": backend.scratch_bytes(limits),
@@ -135,6 +138,7 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
         settings.device,
         context,
         cache_tokens,
+        pages,
         max_batch,
         slots,
         sizes(limits, max_batch, slots),

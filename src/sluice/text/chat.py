@@ -13,10 +13,12 @@ from sluice.text.tokenizer import Tokenizer
 _UNKNOWN = "\n¤"
 _CALL = {"id": "000000000", "type": "function", "function": {"name": "f", "arguments": {}}}
 _QUESTION = {"role": "user", "content": _UNKNOWN}
-_NEXT_TURN: list[Mapping[str, Any]] = [{"role": "assistant", "content": _UNKNOWN}, _QUESTION]
-_NEXT_TOOL_RESULT: list[Mapping[str, Any]] = [
-    {"role": "assistant", "content": _UNKNOWN, "tool_calls": [_CALL]},
-    {"role": "tool", "content": _UNKNOWN, "tool_call_id": _CALL["id"]},
+_ANSWER = {"role": "assistant", "content": _UNKNOWN}
+_RESULT = {"role": "tool", "content": _UNKNOWN, "tool_call_id": _CALL["id"]}
+_NEXT_TURN: list[Mapping[str, Any]] = [_ANSWER, _QUESTION]
+_NEXT_TOOL_CALLS: list[list[Mapping[str, Any]]] = [
+    [{**_ANSWER, "tool_calls": [_CALL]}, _RESULT],
+    [{**_ANSWER, "tool_calls": [_CALL], "reasoning_content": _UNKNOWN}, _RESULT],
 ]
 _REACH = 256  # characters on either side of a change that can be tokenized differently for it
 
@@ -58,7 +60,7 @@ class ChatTemplate:
                 return None
 
         roles = [message["role"] for message in prepared]
-        sequels = [_NEXT_TURN, _NEXT_TOOL_RESULT] if roles[-1] == "tool" else [_NEXT_TURN]
+        sequels = [_NEXT_TURN, *_NEXT_TOOL_CALLS] if roles[-1] == "tool" else [_NEXT_TURN]
         turns = filter(None, (repeated(*prepared, *sequel) for sequel in sequels))
         opening = None if "assistant" in roles else repeated(*prepared[:-1], _QUESTION)
         return Landmarks(opening or 0, tuple(turns))
