@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("engines")
+pytest.register_assert_rewrite("engines", "parity")
 
 
 @pytest.fixture(scope="session")

@@ -51,7 +51,7 @@ def convert(folder, path, *options, tiny=True):
 
 def quantize(path, kind):
     quantized = path.with_stem(kind)
-    _run(program("llama-quantize"), path, quantized, kind, "2")
+    _run(program("llama-quantize"), "--allow-requantize", path, quantized, kind, "2")
     return quantized
 
 

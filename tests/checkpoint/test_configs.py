@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import tiny_models
 import torch
 import transformers
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -115,3 +116,25 @@ def test_a_null_window_is_none():
 def test_what_cannot_be_run_is_refused_in_a_line(stated, problem):
     with pytest.raises(ModelError, match=rf"\Aconfig.json.*{problem}.*\Z"):
         ours(**stated)
+
+
+@pytest.mark.parametrize(
+    ("variant", "stated", "problem"),
+    [
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5.*from 1 to 4"),
+        ("qwen3_moe", {"num_experts": None}, "does not state num_experts"),
+        ("qwen3_5", {"linear_num_key_heads": 4}, "divisor of the 6 value heads"),
+        ("qwen3_5", {"layer_types": ["linear_attention"]}, "for each of 3 layers"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate is False"),
+        ("deepseek_v3", {"n_group": 5}, "divisor of the 12 experts"),
+        ("deepseek_v3", {"n_group": 12}, "at most half"),
+        ("deepseek_v3", {"n_group": 6, "topk_group": 1}, "topk_group is 1.*from 2 to 6"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "'fp8'.*GGUF"),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_unusable_experts_and_heads_are_refused_in_a_line(variant, stated, problem, nested):
+    values = BASE | tiny_models.VARIANTS[variant] | stated
+    with pytest.raises(ModelError, match=rf"\Aconfig.json.*{problem}.*\Z"):
+        describe_json(Fields("config.json", {"text_config": values} if nested else values))

@@ -31,6 +31,18 @@ def test_each_matrix_gets_its_format_and_stays_close(tiny_model, variant, quant,
             assert error < (0.006 if quant == "q8_0" else 0.08), name
 
 
+def test_experts_are_quantized_and_what_steers_them_is_not(tiny_model):
+    with closing(open_checkpoint(tiny_model("qwen3_5_moe"), quant="q4_k")) as checkpoint:
+        formats = {name: weight.format.name for name, weight in checkpoint.weights.items()}
+    expected = {
+        "Q4_K": ["ffn_gate_exps", "ffn_up_exps", "ffn_up_shexp", "attn_qkv", "ssm_out"],
+        "Q5_0": ["ffn_down_exps"],  # 96 wide
+        "F32": ["ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_alpha", "ssm_beta"],
+    }
+    for format, names in expected.items():
+        assert {formats[f"blk.0.{name}.weight"] for name in names} == {format}
+
+
 @pytest.mark.parametrize(("kind", "twin_quant"), [("F32", "q8_0"), ("Q4_0", None)])
 def test_a_gguf_is_narrowed_but_never_widened(tiny_pair, tmp_path, kind, twin_quant):
     pytest.importorskip("gguf")

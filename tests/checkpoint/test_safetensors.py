@@ -42,13 +42,31 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("variant", tiny_models.VARIANTS)
+@pytest.mark.parametrize("variant", ["llama", "mistral", "qwen2", "qwen3"])
 def test_weights_have_the_names_that_gguf_gives_them(tiny_pair, variant):
     gguf = pytest.importorskip("gguf")
     folder, model = tiny_pair(variant)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, model.config.num_hidden_layers)
     expected = {names.get_name(key, (".weight", ".bias")): value for key, value in model.named_parameters()}
     assert_same(weights_of(folder), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda matrix: None, "expert 1 of blk.0.ffn_up is missing"),
+        (lambda matrix: matrix[1:], "differ in shape or type"),
+        (torch.Tensor.half, "differ in shape or type"),
+        (lambda matrix: matrix.to(torch.float8_e4m3fn), "has type 'F8_E4M3'"),
+    ],
+)
+def test_a_faulty_expert_is_named(tiny_model, tmp_path, change, problem):
+    path = shutil.copytree(tiny_model("mixtral"), tmp_path / "model") / "model.safetensors"
+    tensors, name = load_file(path), "model.layers.0.block_sparse_moe.experts.1.w3.weight"
+    if (changed := change(tensors.pop(name))) is not None:
+        tensors[name] = changed
+    save_file(tensors, path)
+    assert problem in refusal(path.parent)
 
 
 @pytest.mark.parametrize(("dtype", "format"), [(torch.float16, "F16"), (torch.bfloat16, "BF16")])

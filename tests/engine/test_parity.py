@@ -1,26 +1,27 @@
 """Logits against transformers: tiny seeded models of every architecture, and a trained one."""
 
 import copy
+import functools
 from dataclasses import replace
 
 import engines
+import llama_tools
 import pytest
 import tiny_models
 import torch
 import transformers
 from backends import needs_gpu
 from engines import GREEDY, assert_follows, finished, limit_chunks, on_each_device, random_tokens
+from parity import PROMPT, agrees, alter_checkpoints, assert_agrees, logits_in_one_batch, logits_of
 
 import sluice
-from sluice.checkpoint import hub
-from sluice.layers import attention, parameters
+from sluice.checkpoint import hub, views
 
-PROMPT = random_tokens(200)  # beyond three pages, Mistral's window and Llama 3's original context
 CHUNKS = (7, 24, 70)
-LARGEST_ERROR = 0.06  # float16 activations give about 0.01, and a mean of 0.0015
-MEAN_ERROR = 0.006
+BATCH = [PROMPT[:70], PROMPT[5:8], PROMPT[9:30], PROMPT[40:41]]
 
-TRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QUESTION = "How does a canal lock raise a boat? Then write a Python function that counts the locks."
 ANSWER = """A lock is a chamber with a gate at each end. The boat enters at the lower level, and the gate is
 closed behind it. The keeper then opens the sluices in the upper gate, so that water flows in from above
@@ -35,21 +36,11 @@ def count_locks(features):
 For example, a canal that climbs 30 metres in steps of 2.5 metres needs 12 locks."""
 
 
-def agrees(logits, expected):
-    error = (logits - expected).abs()
-    return bool(error.max() < LARGEST_ERROR and error.mean() < MEAN_ERROR)
-
-
-def assert_agrees(engine, expected, manner):
-    logits = engine.logits(PROMPT[: len(expected)])
-    error = (logits - expected).abs()
-    assert (logits.dtype, logits.shape) == (torch.float32, expected.shape)
-    assert agrees(logits, expected), f"{manner}: largest error {error.max():.4f}, mean {error.mean():.4f}"
-
-
-def logits_of(model, tokens):
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0]
+def assert_answers_follow(engine, model, prompts, tokens):
+    for prompt, answer in zip(
+        prompts, engine.stream_batch(prompts, max_tokens=tokens, **GREEDY), strict=True
+    ):
+        assert_follows(model, prompt, finished(answer).token_ids)
 
 
 @pytest.mark.parametrize("mode", [*engines.DEVICES, pytest.param("cuda-turing", marks=needs_gpu)])
@@ -63,8 +54,10 @@ def test_tiny_models(tiny_pair, tmp_path, variant, container, mode):
     assert expected.std() >= 2
     with engines.load(path, mode) as engine:
         assert_agrees(engine, expected, "whole")
-        answer = finished(engine.stream(PROMPT[:100], max_tokens=40, **GREEDY))
-        assert_follows(model, PROMPT[:100], answer.token_ids)
+        for prompt, logits in zip(BATCH, logits_in_one_batch(engine, BATCH), strict=True):
+            assert agrees(logits, logits_of(model, prompt)), f"{len(prompt)} tokens in a batch"
+        assert_answers_follow(engine, model, [PROMPT[:100]], 40)
+        assert_answers_follow(engine, model, BATCH, 12)
         for chunk in CHUNKS:
             limit_chunks(engine, chunk)
             assert_agrees(engine, expected, f"in chunks of {chunk}")
@@ -72,12 +65,11 @@ def test_tiny_models(tiny_pair, tmp_path, variant, container, mode):
         assert_agrees(engine, expected[:140], "token by token")
 
 
-def test_the_cuda_back_end_runs_a_model_without_a_card(load, oracle):
-    engine = load("cpu-emulated")
-    assert_agrees(engine, logits_of(oracle, PROMPT[:100]), "whole")
-    prompts = [PROMPT[:70], PROMPT[5:8], PROMPT[9:30]]
-    for prompt, answer in zip(prompts, engine.stream_batch(prompts, max_tokens=4, **GREEDY), strict=True):
-        assert_follows(oracle, prompt, finished(answer).token_ids)
+@pytest.mark.parametrize(("variant", "tokens"), [("llama3", 100), ("qwen3_5_moe", 70), ("deepseek_v3", 70)])
+def test_the_cuda_back_end_runs_a_model_without_a_card(load, tiny_pair, variant, tokens):
+    engine, model = load("cpu-emulated", variant), tiny_pair(variant)[1]
+    assert_agrees(engine, logits_of(model, PROMPT[:tokens]), "whole")
+    assert_answers_follow(engine, model, BATCH[:3], 4)
 
 
 @on_each_device
@@ -102,38 +94,83 @@ def test_sharded_half_precision_safetensors(tmp_path, device, dtype):
 @on_each_device
 @pytest.mark.parametrize("variant", tiny_models.VARIANTS)
 def test_the_comparison_notices_a_missing_rope(load, tiny_pair, monkeypatch, variant, device):
-    table = attention.rotary_table
+    def still(checkpoint):
+        rope = checkpoint.config.rope
+        rope = replace(rope, frequencies=(0.0,) * len(rope.frequencies))
+        return replace(checkpoint, config=replace(checkpoint.config, rope=rope))
 
-    def still(parameters, rope, positions):
-        return table(parameters, replace(rope, frequencies=(0.0,) * len(rope.frequencies)), positions)
-
-    monkeypatch.setattr("sluice.models.llama.rotary_table", still)
+    alter_checkpoints(monkeypatch, still)
     assert not agrees(load(device, variant).logits(PROMPT), logits_of(tiny_pair(variant)[1], PROMPT))
+
+
+def unweighted(norm):
+    return torch.ones_like(norm)
+
+
+def without_offset(norm):
+    return norm - 1
 
 
 @on_each_device
 @pytest.mark.parametrize(
-    "dropped", ["2.attn_norm", "2.attn_q_norm", "2.attn_k_norm", "2.ffn_norm", "output_norm"]
+    ("variant", "tensor", "fault"),
+    [
+        *(("qwen3", f"blk.2.{norm}_norm.weight", unweighted) for norm in ("attn", "attn_q", "attn_k", "ffn")),
+        ("qwen3", "output_norm.weight", unweighted),
+        ("qwen3_5", "blk.1.attn_k_norm.weight", without_offset),
+        ("qwen3_5", "blk.2.ffn_norm.weight", without_offset),
+        ("qwen3_5", "blk.2.ssm_norm.weight", unweighted),
+        ("qwen3_5", "blk.1.attn_gate.weight", torch.zeros_like),
+        ("qwen3_5", "blk.2.attn_gate.weight", torch.zeros_like),
+        ("qwen3_5", "blk.2.ssm_alpha.weight", torch.zeros_like),
+        ("qwen3_5", "blk.2.ssm_beta.weight", torch.zeros_like),
+        ("qwen3_5", "blk.2.ssm_dt.bias", torch.zeros_like),
+        ("qwen3_5_moe", "blk.2.ffn_gate_inp_shexp.weight", torch.zeros_like),
+        ("mixtral", "blk.1.ffn_norm.weight", unweighted),
+        ("deepseek_v3", "blk.2.attn_q_a_norm.weight", unweighted),
+        ("deepseek_v3", "blk.2.attn_kv_a_norm.weight", unweighted),
+        ("deepseek_v3", "blk.2.exp_probs_b.bias", torch.zeros_like),
+    ],
 )
-def test_the_comparison_notices_a_missing_norm(load, tiny_pair, monkeypatch, dropped, device):
-    """Even the mildest fault shows: one norm of the last layer that normalizes but lacks its weights."""
-    norm = parameters.Parameters.norm
+def test_the_comparison_notices_a_missing_norm_or_gate(
+    load, tiny_pair, monkeypatch, variant, tensor, fault, device
+):
+    """Even the mildest fault shows: one tensor, in the last layer that has it, at its neutral value."""
 
-    def unweighted(self, name, size):
-        loaded = norm(self, name, size)
-        if name.endswith(f"{dropped}.weight"):
-            loaded.weight.fill_(1)
-        return loaded
+    def faulty(checkpoint):
+        weights = checkpoint.weights
+        return replace(checkpoint, weights={**weights, tensor: views.mapped(weights[tensor], fault)})
 
-    monkeypatch.setattr(parameters.Parameters, "norm", unweighted)
-    assert not agrees(load(device, "qwen3").logits(PROMPT), logits_of(tiny_pair("qwen3")[1], PROMPT))
+    alter_checkpoints(monkeypatch, faulty)
+    assert not agrees(load(device, variant).logits(PROMPT), logits_of(tiny_pair(variant)[1], PROMPT))
 
 
-@pytest.fixture(scope="module")
-def trained():
+@pytest.mark.parametrize(
+    ("variant", "shape", "fault"),
+    [
+        ("qwen3_5", "delta", {"tiled": True}),
+        ("qwen3_moe", "experts", {"normalize": False}),
+        ("deepseek_v3", "experts", {"used_groups": 3}),
+        ("deepseek_v3", "experts", {"scale": 1.0}),
+    ],
+    ids=str,
+)
+def test_the_comparison_notices_a_wrong_rule(load, tiny_pair, monkeypatch, variant, shape, fault):
+    def faulty(checkpoint):
+        config = checkpoint.config
+        return replace(
+            checkpoint, config=replace(config, **{shape: replace(getattr(config, shape), **fault)})
+        )
+
+    alter_checkpoints(monkeypatch, faulty)
+    assert not agrees(load("cpu", variant).logits(PROMPT), logits_of(tiny_pair(variant)[1], PROMPT))
+
+
+@functools.cache
+def trained(repo):
     """The folder, a conversation's tokens, and transformers' float32 log-probabilities for them."""
     try:
-        folder = hub.fetch(TRAINED, None)
+        folder = hub.fetch(repo, None)
     except sluice.ModelError as error:
         pytest.skip(str(error))
     messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
@@ -142,15 +179,30 @@ def trained():
     return folder, tokens, logits_of(model, tokens).log_softmax(-1)
 
 
+def assert_close_to_trained(engine, repo, limit):
+    _, tokens, expected = trained(repo)
+    for chunk in (len(tokens), 13):
+        limit_chunks(engine, chunk)
+        divergence = (expected.exp() * (expected - engine.logits(tokens).log_softmax(-1))).sum(-1).mean()
+        print(f"mean KL over {len(tokens)} tokens, in chunks of {chunk}: {divergence:.2e}")
+        assert divergence < limit
+    assert "Paris" in engine.chat([("user", "What is the capital of France?")], temperature=0, max_tokens=24)
+
+
 @on_each_device
-@pytest.mark.parametrize(("quant", "limit"), [(None, 0.002), ("q8_0", 0.02)])
-def test_a_trained_model(trained, device, quant, limit):
-    folder, tokens, expected = trained
-    with engines.load(folder, device, quant=quant, context=512) as engine:
-        for chunk in (len(tokens), 13):
-            limit_chunks(engine, chunk)
-            divergence = (expected.exp() * (expected - engine.logits(tokens).log_softmax(-1))).sum(-1).mean()
-            print(f"mean KL on {device}, {quant or 'unquantized'}, chunks of {chunk}: {divergence:.6f}")
-            assert divergence < limit
-        answer = engine.chat([("user", "What is the capital of France?")], temperature=0, max_tokens=24)
-    assert "Paris" in answer
+@pytest.mark.parametrize(
+    ("repo", "quant", "limit"), [(SMOLLM, None, 0.002), (SMOLLM, "q8_0", 0.02), (GRANITE, None, 0.002)]
+)
+def test_a_trained_model(device, repo, quant, limit):
+    with engines.load(trained(repo)[0], device, quant=quant, context=512) as engine:
+        assert_close_to_trained(engine, repo, limit)
+
+
+@on_each_device
+def test_granite_as_llama_cpp_converts_and_quantizes_it(tmp_path, device):
+    llama_tools.program("llama-quantize")  # skips before the download
+    path = llama_tools.convert(trained(GRANITE)[0], tmp_path / "granite.gguf", "--outtype", "f16", tiny=False)
+    for file, limit in ((path, 0.002), (llama_tools.quantize(path, "Q4_K_M"), 0.15)):
+        with engines.load(file, device, context=512) as engine:
+            assert_close_to_trained(engine, GRANITE, limit)
+        file.unlink()

@@ -91,7 +91,7 @@ DENSE = Architecture(
     "qwen3_5_text",
     _dense,
     aliases=("qwen3_5",),
-    defaults={"head_dim": 256, "partial_rotary_factor": 0.25},
+    defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4},
     tensor_names={
         "linear_attn.in_proj_qkv": "attn_qkv",
         "linear_attn.in_proj_z": "attn_gate",
