@@ -9,6 +9,7 @@
 #define SLUICE_NOINLINE __declspec(noinline)
 #define SLUICE_UNROLL
 #define SLUICE_KEEP_LOOP
+#define SLUICE_COMPUTE_NOW(vector) static_cast<void>(0)
 #if defined(_M_X64)
 #define SLUICE_PREFETCH_L1(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0)
 #define SLUICE_PREFETCH_L2(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T1)
@@ -30,6 +31,11 @@
 #define SLUICE_CONVERT_VECTOR(x, Type) __builtin_convertvector(x, Type)
 #define SLUICE_PREFETCH_L1(address) __builtin_prefetch(address, 0, 3)
 #define SLUICE_PREFETCH_L2(address) __builtin_prefetch(address, 0, 2)
+#if defined(__AVX2__)
+#define SLUICE_COMPUTE_NOW(vector) __asm__ volatile("" : "+v"(vector))
+#else
+#define SLUICE_COMPUTE_NOW(vector) static_cast<void>(0)
+#endif
 #if defined(__x86_64__)
 #define SLUICE_PAUSE() __builtin_ia32_pause()
 #elif defined(__aarch64__)

@@ -65,12 +65,6 @@ struct Destination {
   int rows;
 };
 
-// A token's pass through an expert.
-struct Visit {
-  int row;
-  float weight;
-};
-
 // Attention
 
 constexpr int kPageTokens = 64;
@@ -164,8 +158,7 @@ struct Kernels {
   void (*to_floats)(const float* x, int columns, Norm norm, FloatBlock* out, int stride);
   void (*store)(const float* result, const float* bias, bool accumulate, const Destination& to);
   void (*store_gated)(const float* gate, const float* up, const Destination& to);
-  // Adds each token's result, times its visit's weight, to its visit's row of the destination.
-  void (*add_weighted)(const float* result, const Visit* visits, const Destination& to);
+  void (*add_scaled)(const float* x, int count, float factor, float* sums);
   void (*normalize)(const float* x, int columns, Norm norm, float* out);
   void (*sigmoids)(const float* x, int count, float* out);
 

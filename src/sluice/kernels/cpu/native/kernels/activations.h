@@ -97,15 +97,10 @@ inline void store_gated(const float* gate, const float* up, const Destination& t
   }
 }
 
-inline void add_weighted(const float* result, const Visit* visits, const Destination& to) {
-  for (int token = 0; token < to.tokens; ++token) {
-    float* out = to.out + visits[token].row * to.stride;
-    const Floats weight = splat(visits[token].weight);
-    for (int row = 0; row < to.rows; row += kLanes) {
-      const Floats sum = load_first(out + row, to.rows - row);
-      store_first(out + row, to.rows - row,
-                  multiply_add(load(result + token * kBandRows + row), weight, sum));
-    }
+inline void add_scaled(const float* x, int count, float factor, float* sums) {
+  for (int at = 0; at < count; at += kLanes) {
+    const Floats sum = load_first(sums + at, count - at);
+    store_first(sums + at, count - at, multiply_add(load_first(x + at, count - at), splat(factor), sum));
   }
 }
 

@@ -10,6 +10,8 @@
 
 namespace sluice::SLUICE_ISA {
 
+constexpr int kStripsAhead = 2;  // of a stream's prefetches: every row of the next strip is needed at once
+
 // The same block of kLanes rows. Its body is whole runs of words; its edge, where the halves lie, is one
 // more run, which may overlap the body.
 template <class Format>
@@ -18,8 +20,11 @@ class FileBlocks {
   SLUICE_INLINE FileBlocks(const uint8_t* first, size_t row_bytes) {
     load_across(first + kEdgeAt, row_bytes, edge_);
     SLUICE_UNROLL
-    for (int at = 0; at < kBodyBytes; at += kAcrossBytes)
-      load_across(first + kBodyAt + at, row_bytes, body_ + at / 4);
+    for (int at = 0; at < kBodyBytes; at += kRunsAtOnce * kAcrossBytes) {
+      with_constant<kRunsAtOnce>((kBodyBytes - at) / kAcrossBytes, [&](auto runs) SLUICE_INLINE_LAMBDA {
+        load_across<decltype(runs)::value>(first + kBodyAt + at, row_bytes, body_ + at / 4);
+      });
+    }
   }
 
   SLUICE_INLINE Floats half(int offset) const { return low_halves(edge_from(offset)); }
@@ -37,6 +42,7 @@ class FileBlocks {
       (Format::kBytes - (kHalves.end - kHalves.begin)) / kAcrossBytes * kAcrossBytes;
   static constexpr int kBodyAt = kHalvesLead ? Format::kBytes - kBodyBytes : 0;
   static constexpr int kEdgeAt = kHalvesLead ? 0 : Format::kBytes - kAcrossBytes;
+  static constexpr int kRunsAtOnce = kBodyBytes > kCacheLine ? 2 : 1;  // two are slower for small blocks
   static_assert(Format::kBytes >= kAcrossBytes && Format::kBytes - kBodyBytes <= kAcrossBytes);
 
   // What lies from `offset` to the end of its word of the edge.
@@ -110,11 +116,10 @@ void multiply_file_rows(const Band& band) {
   int row = 0;
   if (band.tokens <= kStreamTokens) {
     const auto* x = static_cast<const typename Product::Block*>(band.activations);
-    const int lead = kLanes * ceil_divide(kStreamDistance, static_cast<int>(kLanes * band.row_bytes));
     with_constant<kStreamTokens>(band.tokens, [&](auto count) {
       for (; row + kLanes <= band.rows; row += kLanes) {
         const FileStrip<typename Product::Format> strip{band.weights + row * band.row_bytes, band.row_bytes,
-                                                        row_or_following(band, row + lead)};
+                                                        row_or_following(band, row + kStripsAhead * kLanes)};
         Product::template stream<decltype(count)::value>(strip, band.columns, x, band.result + row);
       }
     });

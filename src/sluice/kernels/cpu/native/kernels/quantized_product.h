@@ -124,6 +124,7 @@ struct QuantizedProduct : GroupPanels<typename WeightFormat::Group> {
         weights.prefetch(index * kGroupBytes, kGroupBytes);
         add_group(&group, x + index / Panels::kGroupsPerBlock * Tokens, index % Panels::kGroupsPerBlock,
                   sums);
+        SLUICE_COMPUTE_NOW(sums.at[0][0]);  // or the block's prefetches would all come first, in a burst
       });
       x += Format::kSize / kBlockColumns * Tokens;
     }

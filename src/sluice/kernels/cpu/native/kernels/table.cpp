@@ -43,7 +43,7 @@ constexpr Kernels all_kernels() {
   kernels.to_floats = to_float_blocks;
   kernels.store = store_result;
   kernels.store_gated = store_gated;
-  kernels.add_weighted = add_weighted;
+  kernels.add_scaled = add_scaled;
   kernels.normalize = normalize;
   kernels.sigmoids = sigmoids;
   kernels.rotate_head = rotate_head;

@@ -63,12 +63,11 @@ class Activations {
     return floats_ + token * row_blocks_;
   }
 
-  // Multiplies all the tokens by up to `rows` rows of a stack's matrix, from `row` on.
+  // Multiplies all the tokens by `rows` rows of a stack's matrix, from `row` on.
   void multiply(const Stack& stack, int number, int row, int rows, const uint8_t* following,
                 float* result) const {
-    stack.format->multiply_file_rows({stack.row(number, row), stack.row_bytes,
-                                      std::min(rows, stack.rows - row), stack.columns, from(0, *stack.format),
-                                      tokens_, result, following});
+    stack.format->multiply_file_rows({stack.row(number, row), stack.row_bytes, rows, stack.columns,
+                                      from(0, *stack.format), tokens_, result, following});
   }
 
  private:

@@ -1,10 +1,13 @@
 // A mixture of experts. The tokens that chose the same expert form a group, and the shared expert's group,
-// which is last, has every token. Then the pool runs three times:
+// which is last, has every token. Then:
 //
-// 1. Each token is laid out in blocks once, and copied to its groups. A few tokens need no second thread.
+// 1. Each token is laid out in blocks once, and copied to its groups.
 // 2. A task is a band of one group's gate and up matrices. It leaves SwiGLU's output in blocks.
-// 3. A task is a band of the output. It goes through the groups in order and adds that band of each one's
-//    down matrix, so a token's sum is in the order of its experts' numbers, whatever the threads do.
+// 3. A task is a band of one group's down matrix. Its results take the place of the group's input.
+// 4. Each token adds its experts' results in the order of its choices, whatever the threads did.
+//
+// Tasks go by group and then by band, so a thread reads whole matrices from front to back. For a few tokens
+// the first and last stage are one task each, and the threads meet only twice.
 #include <algorithm>
 #include <stdexcept>
 
@@ -13,14 +16,13 @@
 namespace sluice {
 namespace {
 
-constexpr int kTasksPerThread = 4;  // wanted, so that threads finish together
+constexpr int kTasksPerThread = 8;  // wanted, so that threads finish together
 
 // Up to kPassTokens tokens that pass through one expert.
 struct Group {
   const Experts* experts;
   int number;
   int count;
-  Visit* visits;
   uint8_t *input_memory, *inner_memory;
 
   int width() const { return experts->gate.rows; }
@@ -28,6 +30,9 @@ struct Group {
   Activations inputs() const {
     return {input_memory, count, experts->gate.columns,
             BlockKinds().include(experts->gate).include(experts->up)};
+  }
+  float* output(size_t token) const {
+    return reinterpret_cast<float*>(input_memory) + token * experts->down.rows;
   }
   Activations inner() const { return {inner_memory, count, width(), BlockKinds().include(experts->down)}; }
 };
@@ -42,13 +47,12 @@ struct Layout {
   Layout(size_t rows, int hidden_size, const ExpertShape& shape) {
     const size_t routed = rows * shape.used, all = routed + rows;
     seats = sizeof(Group) * (shape.count + 1 + all / kPassTokens);
-    visits = seats + sizeof(Seat) * all;
-    inputs = whole_lines(visits + sizeof(Visit) * all);
+    inputs = whole_lines(seats + sizeof(Seat) * all);
     inner = inputs + Activations::bytes(shape.shared_width ? all : routed, hidden_size);
     end = inner + Activations::bytes(routed, shape.width) + Activations::bytes(rows, shape.shared_width);
   }
 
-  size_t seats, visits, inputs, inner, end;
+  size_t seats, inputs, inner, end;
 };
 
 class Groups {
@@ -56,7 +60,6 @@ class Groups {
   Groups(const Mixture& op, const Machine& machine) : op_(op), groups_(machine.shared_scratch<Group>()) {
     const Layout layout(op.rows, op.hidden_size(), op.shape());
     seats_ = machine.shared_scratch<Seat>(layout.seats);
-    free_visits_ = machine.shared_scratch<Visit>(layout.visits);
     free_inputs_ = machine.shared_scratch<uint8_t>(layout.inputs);
     free_inner_ = machine.shared_scratch<uint8_t>(layout.inner);
 
@@ -79,12 +82,10 @@ class Groups {
 
     for (int row = 0; row < op.rows; ++row) {
       for (int rank = 0; rank <= op.used; ++rank) {
-        const int at = row * (op.used + 1) + rank;
         const int number = rank < op.used ? op.routes.choices[row * op.used + rank]
                            : op.shared    ? experts
                                           : kPadding;
-        seats_[at] =
-            number == kPadding ? Seat{kPadding, 0} : take(next[number], {row, op.routes.weights[at]});
+        seats_[row * (op.used + 1) + rank] = number == kPadding ? Seat{kPadding, 0} : take(next[number]);
       }
     }
   }
@@ -101,17 +102,15 @@ class Groups {
     const Seat first{count, 0};
     for (; tokens > 0; tokens -= kPassTokens) {
       const int size = std::min(tokens, kPassTokens);
-      groups_[count++] = {&experts, number, size, free_visits_, free_inputs_, free_inner_};
-      free_visits_ += size;
+      groups_[count++] = {&experts, number, size, free_inputs_, free_inner_};
       free_inputs_ += Activations::bytes(size, experts.gate.columns);
       free_inner_ += Activations::bytes(size, experts.gate.rows);
     }
     return first;
   }
 
-  Seat take(Seat& next, Visit visit) {
+  static Seat take(Seat& next) {
     const Seat seat = next;
-    groups_[seat.group].visits[seat.token] = visit;
     if (++next.token == kPassTokens) next = {seat.group + 1, 0};
     return seat;
   }
@@ -119,7 +118,6 @@ class Groups {
   const Mixture& op_;
   Group* groups_;
   Seat* seats_;
-  Visit* free_visits_;
   uint8_t *free_inputs_, *free_inner_;
 };
 
@@ -137,51 +135,72 @@ void distribute(const Mixture& op, const Groups& groups, Machine& machine) {
   });
 }
 
-void gate_and_up(const Groups& groups, Machine& machine) {
-  const int wanted = ceil_divide(kTasksPerThread * machine.pool.threads(), groups.count);
-  const int band_rows = rows_per_band(groups[0].width(), wanted);
-  const int routed_bands = ceil_divide(groups[0].width(), band_rows);
-  const int shared_bands = ceil_divide(groups[groups.count - 1].width(), band_rows);
+// Some rows of one of a group's matrices.
+struct Piece {
+  const Group& group;
+  int row, rows;
+
+  const uint8_t* in(const Stack Experts::* stack) const {
+    return (group.experts->*stack).row(group.number, row);
+  }
+};
+
+// Calls `use(piece, next, results)` for every band of every group's matrix in `stack`, and the band after it.
+template <class Use>
+void for_each_band(const Groups& groups, const Stack Experts::* stack, Machine& machine, const Use& use) {
+  const auto height = [&](int group) { return (groups[group].experts->*stack).rows; };
+  const int band_rows =
+      rows_per_band(height(0), ceil_divide(kTasksPerThread * machine.pool.threads(), groups.count));
+  const int routed_bands = ceil_divide(height(0), band_rows);
+  const int shared_bands = ceil_divide(height(groups.count - 1), band_rows);
   const int routed_tasks = groups.routed_count * routed_bands;
   const int tasks = routed_tasks + (groups.count - groups.routed_count) * shared_bands;
-  const auto locate = [&](int task) -> std::pair<const Group&, int> {
-    if (task < routed_tasks) return {groups[task / routed_bands], task % routed_bands * band_rows};
-    task -= routed_tasks;
-    return {groups[groups.routed_count + task / shared_bands], task % shared_bands * band_rows};
+  const auto piece = [&](int task) {
+    const bool shared = task >= routed_tasks;
+    const int index = shared ? task - routed_tasks : task, bands = shared ? shared_bands : routed_bands;
+    const int group = (shared ? groups.routed_count : 0) + index / bands, row = index % bands * band_rows;
+    return Piece{groups[group], row, std::min(band_rows, height(group) - row)};
   };
-
   machine.pool.run(tasks, [&](int task, int thread) {
-    const auto [group, row] = locate(task);
-    const auto [next, next_row] = locate(std::min(task + 1, tasks - 1));
-    const Experts& experts = *group.experts;
-    Results& results = *machine.thread_scratch<Results>(thread);
-    const Activations inputs = group.inputs(), inner = group.inner();
-    inputs.multiply(experts.gate, group.number, row, band_rows, experts.up.row(group.number, row),
-                    results.first);
-    inputs.multiply(experts.up, group.number, row, band_rows, next.experts->gate.row(next.number, next_row),
-                    results.second);
-
-    const int rows = std::min(band_rows, group.width() - row);
-    machine.kernels.store_gated(results.first, results.second, {results.first, kBandRows, group.count, rows});
-    for (int token = 0; token < group.count; ++token) {
-      inner.write(machine.kernels, token, results.first + token * kBandRows, rows, {}, row);
-    }
+    use(piece(task), piece(std::min(task + 1, tasks - 1)), *machine.thread_scratch<Results>(thread));
   });
 }
 
-void down(const Mixture& op, const Groups& groups, Machine& machine) {
-  const int height = op.hidden_size();
-  const int band_rows = rows_per_band(height, kTasksPerThread * machine.pool.threads());
-  machine.pool.run(ceil_divide(height, band_rows), [&](int band, int thread) {
-    const int row = band * band_rows, rows = std::min(band_rows, height - row);
-    float* result = machine.thread_scratch<Results>(thread)->first;
-    for (int index = 0; index < groups.count; ++index) {
-      const Group &group = groups[index], &next = groups[(index + 1) % groups.count];
-      const uint8_t* following =
-          next.experts->down.row(next.number, index + 1 < groups.count ? row : row + rows);
-      group.inner().multiply(group.experts->down, group.number, row, rows, following, result);
-      machine.kernels.add_weighted(result, group.visits,
-                                   {op.out + row, static_cast<size_t>(height), group.count, rows});
+void gate_and_up(const Groups& groups, Machine& machine) {
+  for_each_band(
+      groups, &Experts::gate, machine, [&](const Piece& piece, const Piece& next, Results& results) {
+        const auto& [group, row, rows] = piece;
+        const Activations inputs = group.inputs(), inner = group.inner();
+        inputs.multiply(group.experts->gate, group.number, row, rows, piece.in(&Experts::up), results.first);
+        inputs.multiply(group.experts->up, group.number, row, rows, next.in(&Experts::gate), results.second);
+        machine.kernels.store_gated(results.first, results.second,
+                                    {results.first, kBandRows, group.count, rows});
+        for (int token = 0; token < group.count; ++token) {
+          inner.write(machine.kernels, token, results.first + token * kBandRows, rows, {}, row);
+        }
+      });
+}
+
+void down(const Groups& groups, Machine& machine) {
+  for_each_band(
+      groups, &Experts::down, machine, [&](const Piece& piece, const Piece& next, Results& results) {
+        const auto& [group, row, rows] = piece;
+        const Stack& stack = group.experts->down;
+        group.inner().multiply(stack, group.number, row, rows, next.in(&Experts::down), results.first);
+        machine.kernels.store(results.first, nullptr, false,
+                              {group.output(0) + row, static_cast<size_t>(stack.rows), group.count, rows});
+      });
+}
+
+void collect(const Mixture& op, const Groups& groups, Machine& machine) {
+  const int columns = op.hidden_size();
+  for_each_row(machine.pool, op.rows, [&](size_t row, int) {
+    for (int rank = 0; rank <= op.used; ++rank) {
+      const Seat seat = groups.seat(row, rank);
+      if (seat.group == kPadding) continue;
+      const float weight = op.routes.weights[row * (op.used + 1) + rank];
+      machine.kernels.add_scaled(groups[seat.group].output(seat.token), columns, weight,
+                                 op.out + row * columns);
     }
   });
 }
@@ -198,7 +217,8 @@ void Mixture::operator()(Machine& machine) const {
   if (groups.count == 0) return;
   distribute(*this, groups, machine);
   gate_and_up(groups, machine);
-  down(*this, groups, machine);
+  down(groups, machine);
+  collect(*this, groups, machine);
 }
 
 }  // namespace sluice

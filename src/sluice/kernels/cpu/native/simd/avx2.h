@@ -75,6 +75,7 @@ SLUICE_INLINE int round_to_bytes(const Floats* x, int8_t* to) {
   return sum_bytes(bytes);
 }
 
+template <int Runs = 1>
 SLUICE_INLINE void load_across(const uint8_t* from, size_t stride, Ints* words) {
   Ints rows[4];
   SLUICE_UNROLL
@@ -90,6 +91,7 @@ SLUICE_INLINE void load_across(const uint8_t* from, size_t stride, Ints* words) 
   words[1] = _mm256_unpackhi_epi64(low01, low23);
   words[2] = _mm256_unpacklo_epi64(high01, high23);
   words[3] = _mm256_unpackhi_epi64(high01, high23);
+  if constexpr (Runs == 2) load_across(from + 16, stride, words + 4);
 }
 
 SLUICE_INLINE Floats add_neighbours(Floats a, Floats b) {

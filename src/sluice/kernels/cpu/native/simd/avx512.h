@@ -58,24 +58,33 @@ SLUICE_INLINE int round_to_bytes(const Floats* x, int8_t* to) {
   return sum_bytes(bytes);
 }
 
+template <int Runs = 1>
 SLUICE_INLINE void load_across(const uint8_t* from, size_t stride, Ints* words) {
-  Ints rows[4];
+  Ints rows[Runs][4];  // quarter q of `rows[run][i]` is that run of row 4q + i
   SLUICE_UNROLL
   for (int i = 0; i < 4; ++i) {
-    const uint8_t* row = from + i * stride;
-    rows[i] = _mm512_castsi128_si512(load_128(row));
-    rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0x00f0, load_128(row + 4 * stride));
-    rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0x0f00, load_128(row + 8 * stride));
-    rows[i] = _mm512_mask_broadcast_i32x4(rows[i], 0xf000, load_128(row + 12 * stride));
+    const uint8_t *a = from + i * stride, *b = a + 4 * stride, *c = a + 8 * stride, *d = a + 12 * stride;
+    if constexpr (Runs == 1) {
+      Ints row = _mm512_castsi128_si512(load_128(a));
+      row = _mm512_mask_broadcast_i32x4(row, 0x00f0, load_128(b));
+      row = _mm512_mask_broadcast_i32x4(row, 0x0f00, load_128(c));
+      rows[0][i] = _mm512_mask_broadcast_i32x4(row, 0xf000, load_128(d));
+    } else {
+      const Ints ab = _mm512_inserti64x4(_mm512_castsi256_si512(load_256(a)), load_256(b), 1);
+      const Ints cd = _mm512_inserti64x4(_mm512_castsi256_si512(load_256(c)), load_256(d), 1);
+      rows[0][i] = _mm512_shuffle_i32x4(ab, cd, _MM_SHUFFLE(2, 0, 2, 0));
+      rows[1][i] = _mm512_shuffle_i32x4(ab, cd, _MM_SHUFFLE(3, 1, 3, 1));
+    }
   }
-  const Ints low01 = _mm512_unpacklo_epi32(rows[0], rows[1]),
-             high01 = _mm512_unpackhi_epi32(rows[0], rows[1]);
-  const Ints low23 = _mm512_unpacklo_epi32(rows[2], rows[3]),
-             high23 = _mm512_unpackhi_epi32(rows[2], rows[3]);
-  words[0] = _mm512_unpacklo_epi64(low01, low23);
-  words[1] = _mm512_unpackhi_epi64(low01, low23);
-  words[2] = _mm512_unpacklo_epi64(high01, high23);
-  words[3] = _mm512_unpackhi_epi64(high01, high23);
+  SLUICE_UNROLL
+  for (const auto& run : rows) {
+    const Ints low01 = _mm512_unpacklo_epi32(run[0], run[1]), high01 = _mm512_unpackhi_epi32(run[0], run[1]);
+    const Ints low23 = _mm512_unpacklo_epi32(run[2], run[3]), high23 = _mm512_unpackhi_epi32(run[2], run[3]);
+    *words++ = _mm512_unpacklo_epi64(low01, low23);
+    *words++ = _mm512_unpackhi_epi64(low01, low23);
+    *words++ = _mm512_unpacklo_epi64(high01, high23);
+    *words++ = _mm512_unpackhi_epi64(high01, high23);
+  }
 }
 
 SLUICE_INLINE Floats add_neighbours(Floats a, Floats b) {

@@ -124,11 +124,14 @@ SLUICE_INLINE int round_to_bytes(const Floats* x, int8_t* to) {
 
 // Across lanes
 
-// Reads 16 bytes from each of kLanes rows, `stride` apart. Lane r of `words[w]` is word w of row r.
+// Reads one or two runs of 16 bytes from each of kLanes rows, `stride` apart. Lane r of `words[w]` is word w
+// of row r.
+template <int Runs = 1>
 SLUICE_INLINE void load_across(const uint8_t* from, size_t stride, Ints* words) {
   const Ints a = load_ints(from), b = load_ints(from + stride);
   const Ints c = load_ints(from + 2 * stride), d = load_ints(from + 3 * stride);
   for (int word = 0; word < 4; ++word) words[word] = Ints{a[word], b[word], c[word], d[word]};
+  if constexpr (Runs == 2) load_across(from + 16, stride, words + 4);
 }
 
 // The sums of neighbouring lanes: those of `a`, then those of `b`.
