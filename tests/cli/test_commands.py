@@ -267,7 +267,7 @@ def test_closed_outputs_are_no_failure(model, monkeypatch):
         ("chat -m MODEL --max-tokens 0", 2, ["max_tokens", "0"]),
         ("bench -m MODEL -p 0 -n 0", 2, ["nothing to measure"]),
         ("bench -m MODEL --batch 0", 2, ["--batch"]),
-        ("bench -m MODEL -p 100 -c 64", 2, ["64", "-c"]),
+        ("bench -m MODEL -p 100 -c 64 --device cpu", 2, ["64", "-c"]),
         ("perplexity absent.txt -m MODEL", 2, ["absent.txt"]),
         ("plan -m MODEL --ram lots", 2, ["lots", "8G"]),
         ("plan -m MODEL --ram 1", 1, ["--ram"]),

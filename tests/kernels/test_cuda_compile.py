@@ -48,9 +48,6 @@ class Collector:
     def prepare(self, modules):
         pass
 
-    def matmul(self, *operands):
-        pass
-
     def pinned(self, shape, dtype):
         return torch.empty(shape, dtype=dtype, device=self.device)
 

@@ -4,6 +4,7 @@ import backends
 import pytest
 import torch
 from kernel_operands import (
+    LIMITS,
     activations,
     assert_rows_close,
     on_both,
@@ -112,8 +113,8 @@ def mixed(ops, shape, hidden, formats, shared_formats, tokens, popular=0.0):
     return results[0]
 
 
-def check(name, shape, hidden, formats, shared_formats, *arguments):
-    with reserved(name, experts=shape) as backend:
+def check(name, shape, hidden, formats, shared_formats, *arguments, room=LIMITS.weight_bytes):
+    with reserved(name, experts=shape, weight_bytes=room) as backend:
         results = on_both(backend, lambda ops: mixed(ops, shape, hidden, formats, shared_formats, *arguments))
         assert_rows_close(*results, 2 * product_tolerance(backend, *formats, *shared_formats))
 
@@ -136,3 +137,10 @@ def test_shared_expert_and_mixed_formats(name, tokens):
 @pytest.mark.parametrize("name", backends.ALL)
 def test_many_experts_and_one_that_every_token_wants(name):
     check(name, ExpertShape(300, 4, 16), 32, ["F16"] * 3, [], 100, 1.0)
+
+
+@pytest.mark.parametrize("tokens", [1, 8, 16, 256])
+@pytest.mark.parametrize("name", backends.GPU)
+def test_a_layer_of_the_35b_model(name, tokens):
+    shape, formats = ExpertShape(256, 8, 512, shared_width=512), ["Q4_K", "Q4_K", "Q6_K"]
+    check(name, shape, 2048, formats, formats, tokens, room=600 << 20)

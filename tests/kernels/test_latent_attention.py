@@ -1,5 +1,7 @@
 """Latent attention on every back end against the reference."""
 
+from dataclasses import replace
+
 import backends
 import pytest
 import torch
@@ -30,6 +32,7 @@ CASES = {
     "batch": (SMALL, ("F16", "BF16"), [(63, 1), (0, 1), (700, 1), (5, 6)]),
     "mixed": (SMALL, ("F32", "F16"), [(100, 1), (0, 90)]),
     "tree": (SMALL, ("F16", "BF16"), [(60, TREE)]),
+    "all of DeepSeek-V3": (replace(FULL, heads=128), ("Q8_0", "Q8_0"), [(1500, 1), (600, 3)]),
 }
 
 
@@ -37,6 +40,8 @@ CASES = {
 @pytest.mark.parametrize("name", backends.ALL)
 def test_latent_attention(name, case):
     shape, formats, spans = CASES[case]
+    if shape.heads > SMALL.heads and name in backends.EMULATED:
+        pytest.skip("too large to emulate")
 
     def scenario(ops):
         cache, step, rows = filled_cache(ops, (1, 1, shape.cached_size), spans)

@@ -61,9 +61,9 @@ class Backend(ABC):
         """The memory that `load_stack` keeps."""
         return weight.nbytes
 
+    @abstractmethod
     def state_floats(self, shape: DeltaShape) -> int:
         """The size of one sequence's state in one DeltaNet layer. Only the back end knows its layout."""
-        raise NotImplementedError
 
     def scratch_bytes(self, limits: Limits) -> int:
         """The memory that `reserve` keeps."""
@@ -88,8 +88,8 @@ class Backend(ABC):
     @abstractmethod
     def load_matrix(self, weight: Weight) -> Matrix: ...
 
-    def load_stack(self, weight: Weight) -> Stack:
-        raise NotImplementedError
+    @abstractmethod
+    def load_stack(self, weight: Weight) -> Stack: ...
 
     def allocate_cache(self, layers: int, pages: int, kinds: int, heads: int, size: int) -> Tensor:
         """float16 `[layers, pages, kinds, heads, PAGE_TOKENS, size]`: keys then values, or latents alone.
@@ -162,6 +162,7 @@ class Backend(ABC):
         overwritten. `out` is `[rows, heads * head_size]`. Here and below, its padding rows are unspecified.
         """
 
+    @abstractmethod
     def latent_attention(
         self,
         queries: Tensor,
@@ -176,26 +177,25 @@ class Backend(ABC):
         A query head is its plain part, then its rotary part. A row of `latents`, which is float32, is the
         latent vector, then the rotary key. `out` is `[rows, heads * value_size]`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
         """Convolve, run the gated delta rule along each span, which must be a chain, then norm and gate.
 
         A row of `x` holds the channels, the outputs' gates, each head's beta, each head's alpha, and padding
         up to a multiple of COLUMN_MULTIPLE. `states` is one layer's. `out` is `[rows, values]`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
         """Fill `routes` for float32 `x`. A row with a NaN still gets valid choices."""
-        raise NotImplementedError
 
+    @abstractmethod
     def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
         """float32 `out` += the weighted outputs of each row's choices, and of the one `shared` expert.
 
         The order of the sum does not vary between runs.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:

@@ -1,5 +1,6 @@
 """Launches of `source/attention.cu`, and the scratch memory through which its blocks meet."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -60,7 +61,8 @@ def choose_shape(card: Card, head_size: int, few_rows: bool, few_blocks: bool) -
     key_tile = 32 if head_size > WIDE_HEAD else 64
     stages = 2 if card.capability >= 80 else 1  # without asynchronous copies a second gains nothing
     if few_rows:
-        shape = Shape(head_size, 1, key_tile // MMA_SIZE, 1, key_tile, stages)
+        value_warps = math.gcd(head_size // MMA_SIZE, 4) if head_size > WIDE_HEAD else 1
+        shape = Shape(head_size, 1, key_tile // MMA_SIZE, 1, key_tile, stages, value_warps=value_warps)
         deep = replace(shape, stages=DEEP_STAGES)
         return deep if few_blocks and stages > 1 and deep.shared_bytes <= card.shared_bytes else shape
     shape = Shape(head_size, 4, 1, 1 if head_size > WIDE_HEAD else 2, key_tile, stages)
@@ -71,7 +73,7 @@ def choose_shape(card: Card, head_size: int, few_rows: bool, few_blocks: bool) -
 
 
 def choose_latent_shape(card: Card, head_size: int, rank: int, few_rows: bool) -> Shape:
-    value_warps = 2 if rank % (2 * MMA_SIZE) == 0 else 1
+    value_warps = math.gcd(rank // MMA_SIZE, 4 if few_rows else 2)
     row_warps, key_warps = (1, 2) if few_rows else (4, 1)
     shape = Shape(
         head_size, row_warps, key_warps, 1, 32, 2 if card.capability >= 80 else 1, rank, value_warps

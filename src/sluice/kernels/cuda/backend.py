@@ -69,7 +69,7 @@ class CudaBackend(Backend):
     activation_dtype = torch.float16
     asynchronous = True
     preferred_rows = 2048
-    warm_rows = (1, 16, 32, preferred_rows)
+    warm_rows = (1, 16, 32, 256, preferred_rows)
 
     _scratch: Scratch
     _attention: Attention
@@ -201,7 +201,7 @@ class CudaBackend(Backend):
         out: Tensor,
     ) -> None:
         self._calls += latent_attention.launches(
-            self._card, self._scratch, self._attention, (queries, latents), spec, cache, step, out
+            self._scratch, self._attention, queries, latents, spec, cache, step, out
         )
 
     def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
@@ -209,11 +209,13 @@ class CudaBackend(Backend):
 
     def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
         (logits,) = self._scratch.borrow(experts.logits_loan(router.shape, len(x)))
-        self.linear(self._normalized(x, router.norm, routes.inputs), router.matrices, logits)
+        self._normalized(x, router.norm, routes.inputs)
+        # A router has so few rows that cuBLAS is the slower at any number of tokens.
+        self._calls += product.linear(self._card, routes.inputs, router.matrices, logits, None, False)
         self._calls.append(experts.choose(logits, router, step, routes))
 
     def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
-        self._calls += experts.launches(self._card, self._scratch, routes, routed, shared, out)
+        self._calls += experts.launches(self._scratch, routes, routed, shared, out)
 
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
         self._each_row("gather", out, x, step.outputs, out, x.shape[1])

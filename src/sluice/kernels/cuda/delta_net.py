@@ -43,9 +43,8 @@ def launches(
     numbers = rows, spans, x.shape[1], shape.key_heads, heads, int(shape.tiled), float(spec.norm.epsilon)
     arguments = (x, *weights, step.spans, states, out, records, *numbers)
     if rows <= MAX_STEPPED_ROWS:
-        module = Module.of(
-            "delta_steps.cu", RESIDENT_BLOCKS=choose_resident_blocks(card, heads * spans), **sizes
-        )
+        resident = 1 if heads * spans <= card.multiprocessors else 2
+        module = Module.of("delta_steps.cu", RESIDENT_BLOCKS=resident, **sizes)
         return [Launch(module, "delta_steps", (heads, spans, 1), shape.value_size * ROW_LANES, arguments)]
 
     slices = shape.value_size // WARP_ROWS
@@ -60,10 +59,6 @@ def launches(
         Launch(module, "scan_chunks", (slices // warps, heads, spans), warps * WARP, arguments, shared_bytes),
         Launch(module, "finish_outputs", (rows, 1, 1), FINISH_THREADS, arguments),
     ]
-
-
-def choose_resident_blocks(card: Card, blocks: int) -> int:
-    return 2
 
 
 def _head_channels(shape: DeltaShape) -> int:

@@ -1,12 +1,9 @@
 """Launches for a mixture: `source/route.cu`, then `experts.cu` for a few tokens or `grouped.cu` for more."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from sluice.kernels.cuda import grouped
-from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Launch, Module, ceil_div
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
@@ -18,23 +15,8 @@ ROUTE_THREADS = 128
 DISPATCH = Module.of("dispatch.cu")
 SORT_THREADS, ADD_THREADS = 1024, 256
 TILE_FIELDS = 4
-LOGIT_MULTIPLE = 8  # cuBLAS is quickest on aligned rows
+OPEN_WARPS, OPEN_RESIDENT_BLOCKS = 4, 5
 MAX_CLOSE_WARPS = 18
-
-
-@dataclass(frozen=True)
-class Shape:
-    """Of the blocks of `experts.cu`."""
-
-    open_warps: int
-    open_resident_blocks: int
-    close_warps: int
-    close_resident_blocks: int
-
-
-def choose_shape(card: Card, rows: int, open_strips: int, close_strips: int) -> Shape:
-    close_warps = ceil_div(close_strips, ceil_div(close_strips, MAX_CLOSE_WARPS))
-    return Shape(min(4, open_strips), 6, close_warps, 1)
 
 
 def is_few(shape: ExpertShape, rows: int) -> bool:
@@ -43,7 +25,7 @@ def is_few(shape: ExpertShape, rows: int) -> bool:
 
 
 def logits_loan(shape: ExpertShape, rows: int) -> Layout:
-    return [(torch.float32, (rows, ceil_div(shape.count + 1, LOGIT_MULTIPLE) * LOGIT_MULTIPLE))]
+    return [(torch.float32, (rows, shape.count + 1))]
 
 
 def loan(shape: ExpertShape, rows: int, hidden_size: int) -> Layout:
@@ -70,77 +52,49 @@ def choose(logits: Tensor, router: Router, step: StepBuffers, routes: Routes) ->
 
 
 def launches(
-    card: Card, scratch: Scratch, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor
+    scratch: Scratch, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor
 ) -> list[Launch]:
     (rows, used), hidden_size = routes.choices.shape, out.shape[1]
     shape = ExpertShape(routed.gate.count, used, routed.gate.rows, shared.gate.rows if shared else 0)
     opened, results, items, tiles = scratch.borrow(loan(shape, rows, hidden_size))
     if is_few(shape, rows):
-        return _few(card, routes, routed, shared, opened, out)
+        return _each_by_itself(routes, routed, shared, opened, out)
 
     slots, choices = opened.shape[1], rows * used
-    opening, closing = (
-        grouped.choose_shape(card, job, choices / shape.count) for job in (grouped.OPEN, grouped.CLOSE)
-    )
-    size = opening.tile_items
-    count = min(choices, choices // size + shape.count) + (ceil_div(rows, size) if shared else 0)
-    tables = tiles, items, routes.weights
+    blocks = grouped.choose_shape(choices / shape.count)
+    size, tables = blocks.tile_items, (tiles, items, routes.weights)
+    most_tiles = min(choices, choices // size + shape.count) + (ceil_div(rows, size) if shared else 0)
     ups = (routed.gate, routed.up), (shared.gate, shared.up) if shared else None
     downs = (routed.down, routed.down), (shared.down, shared.down) if shared else None
+    sorting = routes.choices, items, tiles, rows, used, slots, size, most_tiles
+    adding = results, routes.choices, out, used, slots, hidden_size
     return [
-        Launch(
-            DISPATCH,
-            "sort_items",
-            (1, 1, 1),
-            SORT_THREADS,
-            (routes.choices, items, tiles, rows, used, slots, size, count),
-        ),
-        grouped.launch(opening, grouped.OPEN, *ups, count, tables, routes.inputs, opened, used),
-        grouped.launch(closing, grouped.CLOSE, *downs, count, tables, opened, results, used),
-        Launch(
-            DISPATCH,
-            "add_results",
-            (rows, 1, 1),
-            ADD_THREADS,
-            (results, routes.choices, out, used, slots, hidden_size),
-        ),
+        Launch(DISPATCH, "sort_items", (1, 1, 1), SORT_THREADS, sorting),
+        grouped.launch(blocks, grouped.OPEN, *ups, most_tiles, tables, routes.inputs, opened, used),
+        grouped.launch(blocks, grouped.CLOSE, *downs, most_tiles, tables, opened, results, used),
+        Launch(DISPATCH, "add_results", (rows, 1, 1), ADD_THREADS, adding),
     ]
 
 
-def _few(
-    card: Card, routes: Routes, routed: Experts, shared: Experts | None, opened: Tensor, out: Tensor
+def _each_by_itself(
+    routes: Routes, routed: Experts, shared: Experts | None, opened: Tensor, out: Tensor
 ) -> list[Launch]:
     (rows, slots, width), used, hidden_size = opened.shape, routes.choices.shape[1], out.shape[1]
-    stacks = [
-        stack for experts in (routed, shared or routed) for stack in (experts.gate, experts.up, experts.down)
-    ]
-    names = ("GATE", "UP", "DOWN", "SHARED_GATE", "SHARED_UP", "SHARED_DOWN")
-    close_strips = used * ceil_div(routed.down.columns, STRIP_COLUMNS) + (
-        ceil_div(shared.down.columns, STRIP_COLUMNS) if shared else 0
-    )
-    shape = choose_shape(card, rows, ceil_div(hidden_size, STRIP_COLUMNS), close_strips)
+    stacks = [stack for one in (routed, shared or routed) for stack in (one.gate, one.up, one.down)]
+    downs = [routed.down] * used + ([shared.down] if shared else [])
+    strips = sum(ceil_div(down.columns, STRIP_COLUMNS) for down in downs)
+    close_warps = ceil_div(strips, ceil_div(strips, MAX_CLOSE_WARPS))
     module = Module.of(
         "experts.cu",
-        **{name: stack.format.name for name, stack in zip(names, stacks, strict=True)},
-        RAGGED=any(stack.columns % STRIP_COLUMNS for stack in stacks),
-        OPEN_WARPS=shape.open_warps,
-        OPEN_RESIDENT_BLOCKS=shape.open_resident_blocks,
-        CLOSE_WARPS=shape.close_warps,
-        CLOSE_RESIDENT_BLOCKS=shape.close_resident_blocks,
+        **grouped.format_macros(("GATE", "UP", "DOWN"), stacks),
+        OPEN_WARPS=OPEN_WARPS,
+        OPEN_RESIDENT_BLOCKS=OPEN_RESIDENT_BLOCKS,
+        CLOSE_WARPS=close_warps,
     )
-    entries = [grouped.stack_argument(stack) for stack in stacks]
-    if shared is None:
-        entries[3:] = [grouped.NO_STACK] * 3
-    arguments = (*entries, routes.inputs, routes.choices, routes.weights, opened, out, used, slots, width)
+    tensors = routes.inputs, routes.choices, routes.weights, opened, out
+    arguments = (*map(grouped.stack_argument, stacks), *tensors, used, slots, width)
+    close_grid = ceil_div(hidden_size, 2 * STRIP_ROWS), rows, 1
     return [
-        Launch(
-            module, "open_experts", (width // STRIP_ROWS, slots, rows), shape.open_warps * WARP, arguments
-        ),
-        Launch(
-            module,
-            "close_experts",
-            (ceil_div(hidden_size, 2 * STRIP_ROWS), rows, 1),
-            shape.close_warps * WARP,
-            arguments,
-        ),
+        Launch(module, "open_experts", (width // STRIP_ROWS, slots, rows), OPEN_WARPS * WARP, arguments),
+        Launch(module, "close_experts", close_grid, close_warps * WARP, arguments),
     ]

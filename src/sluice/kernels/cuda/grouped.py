@@ -1,10 +1,10 @@
 """Launches of `source/grouped.cu`: each matrix of a stack times its own group of rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
 from sluice.kernels.cuda.product import GROUP_TOKENS
 from sluice.kernels.cuda.scratch import HALF_BYTES
@@ -14,7 +14,6 @@ from sluice.kernels.operands import Stack
 OPEN, CLOSE, BY_HEAD = "OPEN", "CLOSE", "BY_HEAD"
 PADDED_COLUMNS = STRIP_COLUMNS + 32
 ITEM_BYTES = 12
-NO_STACK: Argument = (None, 0, 0)
 
 Pair = tuple[Stack, Stack]  # gate and up, or one stack twice
 
@@ -25,9 +24,7 @@ class Shape:
 
     token_groups: int
     warps: int
-    stages: int
     resident_blocks: int
-    prefetch: bool = True
 
     @property
     def tile_items(self) -> int:
@@ -35,21 +32,27 @@ class Shape:
 
     @property
     def shared_bytes(self) -> int:
-        return self.tile_items * (self.stages * PADDED_COLUMNS * HALF_BYTES + ITEM_BYTES)
+        return self.tile_items * (PADDED_COLUMNS * HALF_BYTES + ITEM_BYTES)
 
 
-def choose_shape(card: Card, job: str, items: float) -> Shape:
-    """`items` is how many a matrix has on average."""
-    stages = 2 if card.capability >= 80 else 1
+def choose_shape(items: float) -> Shape:
+    """`items` is how many a matrix has on average. Small blocks hide each other's waits for memory."""
     if items <= 4:
-        return Shape(1, 4, stages, 4)
+        return Shape(token_groups=1, warps=2, resident_blocks=8)
     if items <= 24:
-        return Shape(4, 4, stages, 3)
-    return Shape(8, 4, stages, 2)
+        return Shape(token_groups=4, warps=4, resident_blocks=4)
+    return Shape(token_groups=8, warps=4, resident_blocks=3)
 
 
 def stack_argument(stack: Stack) -> Argument:
     return stack.data, stack.rows, stack.columns
+
+
+def format_macros(names: Sequence[str], stacks: Sequence[Stack]) -> dict[str, int | str]:
+    """For the routed stacks of these names, followed by the shared ones."""
+    every_name = [*names, *(f"SHARED_{name}" for name in names)]
+    formats = {name: stack.format.name for name, stack in zip(every_name, stacks, strict=True)}
+    return {**formats, "RAGGED": any(stack.columns % STRIP_COLUMNS for stack in stacks)}
 
 
 def launch(
@@ -65,17 +68,13 @@ def launch(
 ) -> Launch:
     """`tables` are the tiles, items and weights. `out` is `[rows, slots, stride]`."""
     stacks = (*routed, *(shared or routed))
-    names = ("UPPER", "LOWER", "SHARED_UPPER", "SHARED_LOWER")
     module = Module.of(
         "grouped.cu",
         JOB=job,
-        **{name: stack.format.name for name, stack in zip(names, stacks, strict=True)},
-        RAGGED=any(stack.columns % STRIP_COLUMNS for stack in stacks),
+        **format_macros(("UPPER", "LOWER"), stacks),
         TOKEN_GROUPS=shape.token_groups,
         WARPS=shape.warps,
-        STAGES=shape.stages,
         RESIDENT_BLOCKS=shape.resident_blocks,
-        PREFETCH=shape.prefetch,
         SHARED_BYTES=shape.shared_bytes,
     )
     rows, slots, out_stride = out.shape
@@ -85,9 +84,9 @@ def launch(
     return Launch(module, "multiply_grouped", grid, shape.warps * WARP, arguments, shape.shared_bytes)
 
 
-def by_head(card: Card, stack: Stack, x: Tensor, out: Tensor) -> Launch:
+def by_head(stack: Stack, x: Tensor, out: Tensor) -> Launch:
     """Between the first columns of `x` and of `out`, both `[rows, heads, any]`."""
-    shape = choose_shape(card, BY_HEAD, len(x))
+    shape = choose_shape(len(x))
     return launch(
         shape, BY_HEAD, (stack, stack), None, ceil_div(len(x), shape.tile_items), (None,) * 3, x, out
     )

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from sluice.kernels.cuda import grouped
 from sluice.kernels.cuda.attention import Attention
-from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Launch, Module
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.operands import LatentSpec
@@ -24,22 +23,22 @@ def loan(shape: LatentShape, rows: int) -> Layout:
 
 
 def launches(
-    card: Card,
     scratch: Scratch,
     attention: Attention,
-    inputs: tuple[Tensor, Tensor],
+    queries: Tensor,
+    latents: Tensor,
     spec: LatentSpec,
     cache: Tensor,
     step: StepBuffers,
     out: Tensor,
 ) -> list[Launch]:
-    (queries, latents), shape, rows = inputs, spec.shape, len(out)
+    shape, rows = spec.shape, len(out)
     absorbed, attended = scratch.borrow(loan(shape, rows))
     sizes = shape.heads, shape.rank, shape.plain_size, shape.rotary_size, float(spec.norm.epsilon)
     arguments = (queries, latents, spec.norm.weight, spec.rotary, step.rows, cache, absorbed, *sizes)
     return [
         Launch(LATENTS, "prepare_latents", (rows, 1, 1), THREADS, arguments),
-        grouped.by_head(card, spec.keys, queries.view(rows, shape.heads, -1), absorbed),
+        grouped.by_head(spec.keys, queries.view(rows, shape.heads, -1), absorbed),
         attention.over_latents(absorbed, spec, cache, step, attended),
-        grouped.by_head(card, spec.values, attended, out.view(rows, shape.heads, -1)),
+        grouped.by_head(spec.values, attended, out.view(rows, shape.heads, -1)),
     ]

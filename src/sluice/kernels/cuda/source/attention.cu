@@ -10,9 +10,10 @@
 // With FUSED, a block takes the step's own keys from the QKV product, and stores those of its own tokens.
 // It can then fetch older keys while that product still runs. Without it, `prepare_heads` comes first.
 //
+// A wide value is divided between VALUE_WARPS warps, which each compute the same scores.
+//
 // With GATED, outputs are multiplied by the sigmoid of their gates. With LATENT, latents.cu takes the place
-// of `prepare_heads`, and a value is the first VALUE_SIZE of its key. So wide a value is divided between
-// VALUE_WARPS warps, which each compute the same scores.
+// of `prepare_heads`, and a value is the first VALUE_SIZE of its key.
 #include "heads.cuh"
 
 constexpr int WARPS = ROW_WARPS * KEY_WARPS * VALUE_WARPS;

@@ -157,9 +157,9 @@ KERNEL(delta_steps, THREADS, RESIDENT_BLOCKS, Delta) {
     for (int t = warp_index(); t < count; t += WARPS) measure(tokens[t]);
     __syncthreads();
     for (int t = 0; t < count; t++) state.advance(tokens[t]);
+    if (first + count == span.count) state.store(args.state(span.target, head));
     __syncthreads();
     for (int t = warp_index(); t < count; t += WARPS)
       write_output(args, tokens[t], args.output(first_row + t, head));
   }
-  state.store(args.state(span.target, head));
 }

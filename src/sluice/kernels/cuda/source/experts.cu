@@ -57,12 +57,8 @@ DEVICE void open_expert(const Experts& experts, int expert, const half* x, float
   const int row = blockIdx.x * STRIP_ROWS + lane_index() / ROW_LANES;
   const StackRow<Gate> gate(experts.gate, expert, row);
   const StackRow<Up> up(experts.up, expert, row);
-  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += OPEN_WARPS) {
-    const Gate gates = gate.gather(strip);
-    const Up ups = up.gather(strip);
-    gate.prefetch(strip + OPEN_WARPS), up.prefetch(strip + OPEN_WARPS);
-    multiply_strip(sums, gates, ups, x, strip, experts.gate.columns);
-  }
+  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += OPEN_WARPS)
+    multiply_strip(sums, gate.gather(strip), up.gather(strip), x, strip, experts.gate.columns);
 }
 
 KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
@@ -98,7 +94,7 @@ DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, in
                  strip, down.columns);
 }
 
-KERNEL(close_experts, CLOSE_WARPS* WARP, CLOSE_RESIDENT_BLOCKS, Arguments) {
+KERNEL(close_experts, CLOSE_WARPS* WARP, 1, Arguments) {
   allow_next_kernel();
   // Lane s holds slot s. The routes are read past L1, which may still hold an earlier layer's.
   const int token = blockIdx.y, lane = lane_index();
@@ -106,7 +102,7 @@ KERNEL(close_experts, CLOSE_WARPS* WARP, CLOSE_RESIDENT_BLOCKS, Arguments) {
   const float weight = lane <= args.used ? __ldcg(args.weights + token * (args.used + 1) + lane) : 0;
   const bool padding = __shfl_sync(ALL_LANES, choice, 0) == PADDING;
   const int expert_strips = args.routed.down.row_strips(), routed_strips = args.used * expert_strips;
-  const int strips = padding ? 0 : routed_strips + args.shared.down.row_strips();
+  const int strips = padding ? 0 : routed_strips + (args.slots - args.used) * args.shared.down.row_strips();
 
   float upper = 0, lower = 0;
   for (int item = warp_index(); item < strips; item += CLOSE_WARPS) {

@@ -1,7 +1,7 @@
 // Multiplies each matrix of a stack by the items that chose it, on tensor cores.
 //
 // A block takes one tile of up to TOKEN_GROUPS * 8 items, and WARPS * 32 weight rows. The items' inputs pass
-// through shared memory a strip's width at a time, STAGES deep. Each warp decodes its own rows in registers,
+// through shared memory a strip's width at a time. Each warp decodes its own rows in registers,
 // four neighbouring ones to a lane, so that a lane's outputs lie side by side.
 //
 //   JOB                           see `Job`
@@ -39,7 +39,7 @@ struct Arguments {
 };
 
 struct Shared {
-  half inputs[STAGES][TILE_ITEMS][PADDED_COLUMNS];
+  half inputs[TILE_ITEMS][PADDED_COLUMNS];
   int items[TILE_ITEMS], input_rows[TILE_ITEMS];
   float weights[TILE_ITEMS];
 };
@@ -52,12 +52,10 @@ DEVICE int first_output() { return blockIdx.x * BLOCK_OUTPUTS + threadIdx.x / RO
 // Items beyond the tile's last keep whatever shared memory held. Their sums go nowhere.
 DEVICE void fetch_inputs(const Arguments& args, const Tile& tile, Shared& shared, int strip, int columns) {
   const int within = threadIdx.x % STRIP_CHUNKS * CHUNK, column = strip * STRIP_COLUMNS + within;
-  if (strip * STRIP_COLUMNS < columns) {
-    for (int i = threadIdx.x / STRIP_CHUNKS; i < tile.count; i += THREADS / STRIP_CHUNKS) {
-      half* target = &shared.inputs[strip % STAGES][i][within];
-      if (RAGGED && column >= columns) at<uint4>(target) = {};
-      else copy_async(target, args.x + u64(shared.input_rows[i]) * args.x_stride + column);
-    }
+  for (int i = threadIdx.x / STRIP_CHUNKS; i < tile.count; i += THREADS / STRIP_CHUNKS) {
+    half* target = &shared.inputs[i][within];
+    if (RAGGED && column >= columns) at<uint4>(target) = {};
+    else copy_async(target, args.x + u64(shared.input_rows[i]) * args.x_stride + column);
   }
   commit_copies();
 }
@@ -71,20 +69,12 @@ DEVICE void multiply(const Arguments& args, const Pair& stacks, const Tile& tile
                                     {stacks.upper, tile.matrix, row + STEP}};
   const StackRow<Lower> lowers[] = {{stacks.lower, tile.matrix, row + BELOW},
                                     {stacks.lower, tile.matrix, row + STEP + BELOW}};
-  const auto prefetch = [&](int strip) {
-    uppers[0].prefetch(strip), lowers[0].prefetch(strip), uppers[1].prefetch(strip),
-        lowers[1].prefetch(strip);
-  };
-  if (PREFETCH) prefetch(0);
   __syncthreads();
-  for (int strip = 0; strip < STAGES - 1; strip++) fetch_inputs(args, tile, shared, strip, columns);
-
   for (int strip = 0; strip < stacks.upper.row_strips(); strip++) {
-    fetch_inputs(args, tile, shared, strip + STAGES - 1, columns);
-    if (PREFETCH) prefetch(strip + 1);
+    fetch_inputs(args, tile, shared, strip, columns);
     const Upper upper[] = {uppers[0].gather(strip), uppers[1].gather(strip)};
     const Lower lower[] = {lowers[0].gather(strip), lowers[1].gather(strip)};
-    await_copies<STAGES - 1>();
+    await_copies<0>();
     __syncthreads();
 #pragma unroll
     for (int group = 0; group < STRIP_GROUPS; group++) {
@@ -93,7 +83,7 @@ DEVICE void multiply(const Arguments& args, const Pair& stacks, const Tile& tile
 #pragma unroll
       for (int t = 0; t < TOKEN_GROUPS; t++) {
         if (t % SKIPPED_GROUPS == 0 && t > 0 && t * GROUP_TOKENS >= tile.count) break;
-        const uint4 b = at<uint4>(&shared.inputs[strip % STAGES][t * GROUP_TOKENS + lane / ROW_LANES]
+        const uint4 b = at<uint4>(&shared.inputs[t * GROUP_TOKENS + lane / ROW_LANES]
                                                 [group * GROUP_COLUMNS + lane % ROW_LANES * CHUNK]);
         multiply_group(sums[0][t], u[0], l[0], b);
         multiply_group(sums[1][t], u[1], l[1], b);

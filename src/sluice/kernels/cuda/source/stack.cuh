@@ -4,8 +4,6 @@
 #pragma once
 #include "formats.cuh"
 
-constexpr int LINE_BYTES = 128;
-
 struct Stack {
   const u8* data;
   int rows, columns;  // of each matrix
@@ -29,16 +27,6 @@ struct StackRow {
     Format share;
     share.gather({bytes + offset, size - offset, lane_index() % ROW_LANES * CHUNK, !RAGGED});
     return share;
-  }
-
-  // The row's lanes take a line each, in turn.
-  DEVICE void prefetch(int strip) const {
-#pragma unroll
-    for (int first = 0; first < Format::FILE_BYTES; first += ROW_LANES * LINE_BYTES) {
-      const int offset = first + lane_index() % ROW_LANES * LINE_BYTES;
-      if (offset < Format::FILE_BYTES && strip * Format::FILE_BYTES < size)
-        prefetch_line(bytes + min((strip + 1) * Format::FILE_BYTES - offset, size) - 1);
-    }
   }
 };
 
