@@ -115,9 +115,11 @@ template <class Product>
 void multiply_file_rows(const Band& band) {
   int row = 0;
   if (band.tokens <= kStreamTokens) {
+    // Panels take the rows of a last partial strip, and must start on a multiple of their height.
+    const int streamed = band.rows % kLanes ? band.rows / kPanelHeight * kPanelHeight : band.rows;
     const auto* x = static_cast<const typename Product::Block*>(band.activations);
     with_constant<kStreamTokens>(band.tokens, [&](auto count) {
-      for (; row + kLanes <= band.rows; row += kLanes) {
+      for (; row < streamed; row += kLanes) {
         const FileStrip<typename Product::Format> strip{band.weights + row * band.row_bytes, band.row_bytes,
                                                         row_or_following(band, row + kStripsAhead * kLanes)};
         Product::template stream<decltype(count)::value>(strip, band.columns, x, band.result + row);
