@@ -85,9 +85,4 @@ class Activations {
   ByteBlock* bytes_;
 };
 
-// The most rows, in whole panels, that still cut `rows` into `bands` bands.
-inline int rows_per_band(int rows, int bands) {
-  return std::clamp(rows / (kPanelRows * bands) * kPanelRows, kPanelRows, kBandRows);
-}
-
 }  // namespace sluice

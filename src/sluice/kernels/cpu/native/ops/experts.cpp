@@ -18,6 +18,13 @@ namespace {
 
 constexpr int kTasksPerThread = 8;  // wanted, so that threads finish together
 
+// The room for tokens' inputs, and later for their results.
+size_t input_bytes(size_t tokens, int hidden_size) {
+  return whole_lines(std::max(Activations::bytes(1, hidden_size),
+                              sizeof(float[kBandRows]) * ceil_divide(hidden_size, kBandRows))) *
+         tokens;
+}
+
 // Up to kPassTokens tokens that pass through one expert.
 struct Group {
   const Experts* experts;
@@ -31,8 +38,10 @@ struct Group {
     return {input_memory, count, experts->gate.columns,
             BlockKinds().include(experts->gate).include(experts->up)};
   }
-  float* output(size_t token) const {
-    return reinterpret_cast<float*>(input_memory) + token * experts->down.rows;
+  // The down matrix's results lie as [band of kBandRows][token][row], so that products write them in place.
+  float* output(int token, size_t row) const {
+    return reinterpret_cast<float*>(input_memory) + (row / kBandRows * count + token) * kBandRows +
+           row % kBandRows;
   }
   Activations inner() const { return {inner_memory, count, width(), BlockKinds().include(experts->down)}; }
 };
@@ -48,7 +57,7 @@ struct Layout {
     const size_t routed = rows * shape.used, all = routed + rows;
     seats = sizeof(Group) * (shape.count + 1 + all / kPassTokens);
     inputs = whole_lines(seats + sizeof(Seat) * all);
-    inner = inputs + Activations::bytes(shape.shared_width ? all : routed, hidden_size);
+    inner = inputs + input_bytes(shape.shared_width ? all : routed, hidden_size);
     end = inner + Activations::bytes(routed, shape.width) + Activations::bytes(rows, shape.shared_width);
   }
 
@@ -103,7 +112,7 @@ class Groups {
     for (; tokens > 0; tokens -= kPassTokens) {
       const int size = std::min(tokens, kPassTokens);
       groups_[count++] = {&experts, number, size, free_inputs_, free_inner_};
-      free_inputs_ += Activations::bytes(size, experts.gate.columns);
+      free_inputs_ += input_bytes(size, experts.gate.columns);
       free_inner_ += Activations::bytes(size, experts.gate.rows);
     }
     return first;
@@ -149,8 +158,9 @@ struct Piece {
 template <class Use>
 void for_each_band(const Groups& groups, const Stack Experts::* stack, Machine& machine, const Use& use) {
   const auto height = [&](int group) { return (groups[group].experts->*stack).rows; };
-  const int band_rows =
-      rows_per_band(height(0), ceil_divide(kTasksPerThread * machine.pool.threads(), groups.count));
+  const int wanted = kTasksPerThread * machine.pool.threads();
+  int band_rows = kBandRows;
+  while (band_rows > kPanelRows && groups.count * ceil_divide(height(0), band_rows) < wanted) band_rows /= 2;
   const int routed_bands = ceil_divide(height(0), band_rows);
   const int shared_bands = ceil_divide(height(groups.count - 1), band_rows);
   const int routed_tasks = groups.routed_count * routed_bands;
@@ -182,14 +192,11 @@ void gate_and_up(const Groups& groups, Machine& machine) {
 }
 
 void down(const Groups& groups, Machine& machine) {
-  for_each_band(
-      groups, &Experts::down, machine, [&](const Piece& piece, const Piece& next, Results& results) {
-        const auto& [group, row, rows] = piece;
-        const Stack& stack = group.experts->down;
-        group.inner().multiply(stack, group.number, row, rows, next.in(&Experts::down), results.first);
-        machine.kernels.store(results.first, nullptr, false,
-                              {group.output(0) + row, static_cast<size_t>(stack.rows), group.count, rows});
-      });
+  for_each_band(groups, &Experts::down, machine, [&](const Piece& piece, const Piece& next, Results&) {
+    const auto& [group, row, rows] = piece;
+    group.inner().multiply(group.experts->down, group.number, row, rows, next.in(&Experts::down),
+                           group.output(0, row));
+  });
 }
 
 void collect(const Mixture& op, const Groups& groups, Machine& machine) {
@@ -199,8 +206,10 @@ void collect(const Mixture& op, const Groups& groups, Machine& machine) {
       const Seat seat = groups.seat(row, rank);
       if (seat.group == kPadding) continue;
       const float weight = op.routes.weights[row * (op.used + 1) + rank];
-      machine.kernels.add_scaled(groups[seat.group].output(seat.token), columns, weight,
-                                 op.out + row * columns);
+      for (int at = 0; at < columns; at += kBandRows) {
+        machine.kernels.add_scaled(groups[seat.group].output(seat.token, at),
+                                   std::min(kBandRows, columns - at), weight, op.out + row * columns + at);
+      }
     }
   });
 }

@@ -26,6 +26,11 @@ Activations lay_out(const Product& op, Machine& machine) {
   return activations;
 }
 
+int choose_band_rows(int width, int tokens, int threads) {
+  const int panels = width / (kPanelRows * kTasksPerThread * threads);
+  return tokens <= kStreamTokens ? kPanelRows : std::clamp(panels * kPanelRows, kPanelRows, kBandRows);
+}
+
 }  // namespace
 
 Scratch Product::scratch(int tokens, int columns) {
@@ -41,8 +46,7 @@ int Product::width() const {
 void Product::into(Machine& machine, float* output) const {
   const Activations activations = lay_out(*this, machine);
   const size_t side_by_side = gated ? 1 : matrices.size(), stride = width();
-  const int band_rows =
-      tokens <= kStreamTokens ? kPanelRows : rows_per_band(width(), kTasksPerThread * machine.pool.threads());
+  const int band_rows = choose_band_rows(width(), tokens, machine.pool.threads());
   int bands = 0;
   for (size_t index = 0; index < side_by_side; ++index) bands += ceil_divide(matrices[index].rows, band_rows);
 
