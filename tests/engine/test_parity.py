@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import shutil
 from dataclasses import replace
 
 import engines
@@ -22,6 +23,7 @@ BATCH = [PROMPT[:70], PROMPT[5:8], PROMPT[9:30], PROMPT[40:41]]
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SYSTEM = "You are a helpful assistant."  # since Granite's own has the date in it
 QUESTION = "How does a canal lock raise a boat? Then write a Python function that counts the locks."
 ANSWER = """A lock is a chamber with a gate at each end. The boat enters at the lower level, and the gate is
 closed behind it. The keeper then opens the sluices in the upper gate, so that water flows in from above
@@ -69,7 +71,7 @@ def test_tiny_models(tiny_pair, tmp_path, variant, container, mode):
 def test_the_cuda_back_end_runs_a_model_without_a_card(load, tiny_pair, variant, tokens):
     engine, model = load("cpu-emulated", variant), tiny_pair(variant)[1]
     assert_agrees(engine, logits_of(model, PROMPT[:tokens]), "whole")
-    assert_answers_follow(engine, model, BATCH[:3], 4)
+    assert_answers_follow(engine, model, [PROMPT[: tokens - 30], *BATCH[1:3]], 4)
 
 
 @on_each_device
@@ -173,20 +175,30 @@ def trained(repo):
         folder = hub.fetch(repo, None)
     except sluice.ModelError as error:
         pytest.skip(str(error))
-    messages = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
+    turns = ({"system": SYSTEM} if repo == GRANITE else {}) | {"user": QUESTION, "assistant": ANSWER}
+    messages = [{"role": role, "content": content} for role, content in turns.items()]
     tokens = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(messages)["input_ids"]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return folder, tokens, logits_of(model, tokens).log_softmax(-1)
+
+
+def divergence(expected, logits):
+    return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
+
+
+def assert_chats(engine):
+    messages = [("system", SYSTEM), ("user", "What is the capital of France?")]
+    assert "Paris" in engine.chat(messages, temperature=0, max_tokens=24)
 
 
 def assert_close_to_trained(engine, repo, limit):
     _, tokens, expected = trained(repo)
     for chunk in (len(tokens), 13):
         limit_chunks(engine, chunk)
-        divergence = (expected.exp() * (expected - engine.logits(tokens).log_softmax(-1))).sum(-1).mean()
-        print(f"mean KL over {len(tokens)} tokens, in chunks of {chunk}: {divergence:.2e}")
-        assert divergence < limit
-    assert "Paris" in engine.chat([("user", "What is the capital of France?")], temperature=0, max_tokens=24)
+        found = divergence(expected, engine.logits(tokens))
+        print(f"mean KL over {len(tokens)} tokens, in chunks of {chunk}: {found:.2e}")
+        assert found < limit
+    assert_chats(engine)
 
 
 @on_each_device
@@ -202,7 +214,17 @@ def test_a_trained_model(device, repo, quant, limit):
 def test_granite_as_llama_cpp_converts_and_quantizes_it(tmp_path, device):
     llama_tools.program("llama-quantize")  # skips before the download
     path = llama_tools.convert(trained(GRANITE)[0], tmp_path / "granite.gguf", "--outtype", "f16", tiny=False)
-    for file, limit in ((path, 0.002), (llama_tools.quantize(path, "Q4_K_M"), 0.15)):
-        with engines.load(file, device, context=512) as engine:
-            assert_close_to_trained(engine, GRANITE, limit)
-        file.unlink()
+    with engines.load(path, device, context=512) as engine:
+        assert_close_to_trained(engine, GRANITE, 0.002)
+
+    quantized = llama_tools.quantize(path, "Q4_K_M")
+    prompts, theirs = zip(
+        *(llama_tools.last_logits(quantized, ANSWER[:end]) for end in range(60, 500, 80)), strict=True
+    )
+    with engines.load(quantized, device, context=512) as engine:
+        ours = [engine.logits(prompt)[-1] for prompt in prompts]
+        assert_chats(engine)
+    found = divergence(torch.stack(theirs).log_softmax(-1), torch.stack(ours))
+    print(f"mean KL from llama.cpp for Q4_K_M: {found:.2e}")
+    assert found < 0.05
+    shutil.rmtree(tmp_path)
