@@ -13,6 +13,10 @@ class InputError(SluiceError, ValueError):
     """An argument or a prompt is not acceptable."""
 
 
+class ContextError(InputError):
+    """A prompt leaves no room for an answer in the context."""
+
+
 class CapacityError(SluiceError):
     """The work does not fit the memory there is, or the budget that was given."""
 

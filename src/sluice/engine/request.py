@@ -12,7 +12,7 @@ from sluice.sampling.masks import TokenFilter
 from sluice.sampling.options import Sampling
 from sluice.state.kv import KvSequence
 from sluice.state.recurrent import RecurrentSequence
-from sluice.text.chat import Landmarks
+from sluice.text.chat_prompt import Landmarks
 
 FinishReason = Literal["stop", "length", "cancelled"]
 

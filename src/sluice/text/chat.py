@@ -2,11 +2,12 @@
 
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from sluice.errors import InputError
+from sluice.text.chat_prompt import ChatPrompt, Landmarks
+from sluice.text.replies import PlainParser
 from sluice.text.tokenizer import Tokenizer
 
 # Stand-ins for messages yet to be written. No real text starts alike, and the line break joins any before it.
@@ -23,14 +24,6 @@ _NEXT_TOOL_CALLS: list[list[Mapping[str, Any]]] = [
 _REACH = 256  # characters on either side of a change that can be tokenized differently for it
 
 
-@dataclass(frozen=True)
-class Landmarks:
-    """How many of a prompt's tokens later prompts will repeat."""
-
-    opening: int = 0  # those of another conversation with the same system prompt
-    turns: tuple[int, ...] = ()  # those that continue this conversation
-
-
 class ChatTemplate:
     def __init__(
         self, model: str, source: str | None, roles: Mapping[str, str], tokenizer: Tokenizer
@@ -44,6 +37,11 @@ class ChatTemplate:
     def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Ends with the opening of the assistant's turn. Only the template can write a control token."""
         return self._tokens(self._text(self._prepared(messages)))
+
+    def prepare(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatPrompt:
+        """`options` has any of CHAT_OPTIONS, unchecked, with None for the default."""
+        tokens = self.encode(messages)
+        return ChatPrompt(tokens, lambda: self.landmarks(messages, len(tokens)), PlainParser)
 
     def landmarks(self, messages: Sequence[Mapping[str, Any]], length: int) -> Landmarks:
         """For a conversation that encodes to `length` tokens, found by rendering what might follow it.
