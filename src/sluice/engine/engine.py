@@ -11,23 +11,26 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from sluice.arguments import check_names
 from sluice.engine.generation import Generation
 from sluice.engine.hardware import peak_ram
 from sluice.engine.inputs import (
     Message,
     Prompt,
-    as_dicts,
     as_list,
     checked_ids,
     checked_prompt,
     make_request,
+    prepare_chat,
 )
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.request import Request
 from sluice.engine.runner import Runner
 from sluice.engine.settings import check_settings
+from sluice.engine.status import Status
 from sluice.errors import InputError
 from sluice.sampling.options import resolve_sampling
+from sluice.text.chat_prompt import CHAT_OPTIONS, ChatPrompt
 
 TIMED_STEPS = 5
 
@@ -93,14 +96,12 @@ class Engine:
 
     def stream_chat(self, messages: Iterable[Message], **options: Any) -> Generation:
         """Start what `chat` does, and return at once."""
-        loaded, conversation = self._loaded, as_dicts(messages)
-        request = make_request(loaded, loaded.template.encode(conversation), options)
-        if loaded.plan.state_slots and request.reuse_prefix:
-            request.landmarks = loaded.template.landmarks(conversation, len(request.prompt))
-        return self._submit(loaded, [request])[0]
+        loaded = self._loaded
+        chat = prepare_chat(loaded, messages, options)
+        return self._submit(loaded, [make_request(loaded, chat.tokens, options, chat)], chat)[0]
 
     def stream_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
-        """Start one generation for each prompt, all at the same step."""
+        """Start one generation for each prompt, all at once."""
         loaded = self._loaded
         requests = [make_request(loaded, prompt, options) for prompt in as_list(prompts, "a list of prompts")]
         return self._submit(loaded, requests)
@@ -111,6 +112,20 @@ class Engine:
         if not isinstance(text, str):
             raise InputError(f"{text!r:.80} is not text; give a string")
         return self._loaded.tokenizer.encode(text)
+
+    def encode_chat(self, messages: Iterable[Message], **options: Any) -> list[int]:
+        """The prompt that `chat` would make. It may be longer than the context."""
+        check_names("option", options, CHAT_OPTIONS)
+        return prepare_chat(self._loaded, messages, options).tokens
+
+    def token_bytes(self, token_id: int) -> bytes:
+        loaded = self._loaded
+        return loaded.tokenizer.token_bytes(*checked_ids(loaded, [token_id]))
+
+    def prepare_grammars(self) -> None:
+        """Do now what would otherwise delay the first answer that has a schema or grammar."""
+        if (loaded := self._loaded).tokenizer.stop_ids:
+            loaded.grammar_vocabulary()
 
     def decode(self, token_ids: Iterable[int]) -> str:
         loaded = self._loaded
@@ -138,6 +153,10 @@ class Engine:
     # Looking inside
 
     @property
+    def name(self) -> str:
+        return self._loaded.plan.model
+
+    @property
     def context(self) -> int:
         return self._loaded.plan.context
 
@@ -156,6 +175,9 @@ class Engine:
     @property
     def has_chat_template(self) -> bool:
         return self._loaded.template.available
+
+    def status(self) -> Status:
+        return self._loaded.loop.status()
 
     def layer_times(self) -> list[tuple[str, float]]:
         """Seconds for each stage of a one-token step at the start of a sequence, each run by itself."""
@@ -178,8 +200,10 @@ class Engine:
             raise InputError("no model is loaded; pass one to Engine(...) or call load(...)")
         return loaded
 
-    def _submit(self, loaded: LoadedModel, requests: list[Request]) -> list[Generation]:
-        generations = [Generation(request, loaded.tokenizer, self) for request in requests]
+    def _submit(
+        self, loaded: LoadedModel, requests: list[Request], chat: ChatPrompt | None = None
+    ) -> list[Generation]:
+        generations = [Generation(request, loaded.tokenizer, self, chat) for request in requests]
         loaded.loop.submit(requests)
         return generations
 

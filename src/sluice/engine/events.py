@@ -1,4 +1,4 @@
-"""What `Generation.poll` gives: the parts of the reply, each token's log-probability if asked for, and the end."""
+"""What `Generation.poll` gives: the reply's parts, log-probabilities if asked for, and the end."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from sluice.text.replies import Part
 
 @dataclass(frozen=True)
 class Logprob:
-    """By the model itself, before penalties, grammars and temperature. `top` are the likeliest tokens there."""
+    """By the model itself, before penalties, grammars and temperature. `top` are the likeliest there."""
 
     token_id: int
     token: bytes

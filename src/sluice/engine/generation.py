@@ -1,21 +1,31 @@
 """The caller's side of a request: its text as it arrives, and its figures."""
 
 import threading
+from collections.abc import Callable
 
+from sluice.engine.events import End, Event, Logprob
 from sluice.engine.request import Request
 from sluice.text import Tokenizer
+from sluice.text.chat_prompt import ChatPrompt
+from sluice.text.replies import Part, PlainParser, Reply, ReplyParser
+from sluice.text.stops import AnswerText
 
 
 class Generation:
     """An answer being generated. Iterate over it for pieces of text; dropping it cancels it."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer, owner: object) -> None:
-        self._request = request
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, owner: object, chat: ChatPrompt | None
+    ) -> None:
+        self._request, self._tokenizer = request, tokenizer
         self._owner = owner  # keeps the engine alive
-        self._stream = tokenizer.stream(request.prompt)
+        self._stream = AnswerText(tokenizer, request.prompt, request.stop_strings)
         self._pieces: list[str] = []  # one for each token decoded so far, then one for the end
         self._yielded = 0
         self._decoding = threading.Lock()
+        self._new_parser: Callable[[], ReplyParser] = chat.parser if chat else PlainParser
+        self._markers = chat.markers if chat else frozenset()
+        self._parser, self._polled = self._new_parser(), 0
 
     def __iter__(self) -> "Generation":
         return self
@@ -45,6 +55,45 @@ class Generation:
         self._request.ended.wait()
         if self._request.error is not None:
             raise self._request.error
+
+    def notify(self, callback: Callable[[], object]) -> None:
+        """Call `callback` now, and on the loop's thread whenever `poll` may have more. It must not raise."""
+        self._request.on_progress = callback
+        if self._request.finish_reason is not None:
+            self._request.on_progress = None
+        callback()
+
+    def poll(self) -> list[Event]:
+        """What has happened since the last call, for one reader. It never blocks."""
+        self._decode()
+        request = self._request
+        events: list[Event] = []
+        for index in range(self._polled, len(self._pieces)):
+            self._polled += 1
+            if request.top_logprobs is not None and index < len(request.generated):
+                events.append(self._logprob(index))
+            events += self._parse(self._parser, index)
+            if index == len(request.generated):
+                events.append(End(str(request.finish_reason), index, self._stream.stop_string, request.error))
+        return events
+
+    @property
+    def reply(self) -> Reply:
+        """The answer so far, divided into content, reasoning and tool calls."""
+        self._decode()
+        parser = self._new_parser()
+        return Reply.of(part for index in range(len(self._pieces)) for part in self._parse(parser, index))
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        """One for each of `token_ids`, if the option asked for them."""
+        request = self._request
+        return list(map(self._logprob, range(min(len(request.scores), len(request.generated)))))
+
+    @property
+    def stop_string(self) -> str | None:
+        self._decode()
+        return self._stream.stop_string
 
     @property
     def text(self) -> str:
@@ -88,6 +137,23 @@ class Generation:
     def decode_tok_s(self) -> float | None:
         times = self._request.token_times
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+
+    def _parse(self, parser: ReplyParser, index: int) -> list[Part]:
+        text, generated = self._pieces[index], self._request.generated
+        if index == len(generated):
+            return parser.push(text) + parser.finish()
+        if generated[index] in self._markers and generated[index] in self._tokenizer.control_ids:
+            text += self._tokenizer.token_bytes(generated[index]).decode()
+        return parser.push(text)
+
+    def _logprob(self, index: int) -> Logprob:
+        spell, token, score = (
+            self._tokenizer.token_bytes,
+            self._request.generated[index],
+            self._request.scores[index],
+        )
+        top = tuple(Logprob(other, spell(other), logprob) for other, logprob in score.top)
+        return Logprob(token, spell(token), score.logprob, top)
 
     def _decode(self) -> bool:
         """Turn the new tokens into pieces. True if no more will come."""

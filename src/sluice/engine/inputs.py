@@ -7,12 +7,27 @@ from torch import Tensor
 
 from sluice.arguments import check_names, whole_number
 from sluice.engine.loaded import LoadedModel
+from sluice.engine.logprobs import MAX_TOP
 from sluice.engine.request import Request
-from sluice.errors import InputError
+from sluice.errors import ContextError, InputError
+from sluice.sampling import schemas
+from sluice.sampling.grammar import Constraint, Preamble
 from sluice.sampling.options import OPTION_NAMES, resolve_sampling
+from sluice.text.chat_prompt import CHAT_OPTIONS, ChatPrompt
+from sluice.text.stops import AnswerText, check_stops
 
 DEFAULT_MAX_TOKENS = 2048
-_OPTIONS = (*OPTION_NAMES, "max_tokens", "ignore_eos", "reuse_prefix", "keep_prefix", "token_filter")
+_OPTIONS = (
+    *OPTION_NAMES,
+    *schemas.FORM_OPTIONS,
+    "max_tokens",
+    "stop",
+    "logprobs",
+    "ignore_eos",
+    "reuse_prefix",
+    "keep_prefix",
+    "token_filter",
+)
 
 Prompt = str | Iterable[int]
 Message = Mapping[str, Any] | Sequence[str]
@@ -53,26 +68,61 @@ def checked_prompt(loaded: LoadedModel, prompt: Prompt, answer_tokens: int) -> l
     if not tokens:
         raise InputError("the prompt is empty; give at least one token")
     if len(tokens) + answer_tokens > loaded.plan.context:
-        raise InputError(
+        raise ContextError(
             f"the prompt has {len(tokens)} tokens, too many for a context of {loaded.plan.context}; "
             "shorten it or raise --context"
         )
     return tokens
 
 
-def make_request(loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any]) -> Request:
-    check_names("option", options, _OPTIONS)
+def prepare_chat(loaded: LoadedModel, messages: Iterable[Message], options: Mapping[str, Any]) -> ChatPrompt:
+    schemas.check_depth("tools", options.get("tools"))
+    return loaded.template.prepare(as_dicts(messages), {name: options.get(name) for name in CHAT_OPTIONS})
+
+
+def make_request(
+    loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any], chat: ChatPrompt | None = None
+) -> Request:
+    check_names("option", options, (*_OPTIONS, *CHAT_OPTIONS) if chat else _OPTIONS)
     given = {name: value for name, value in options.items() if value is not None}
     if "token_filter" in given and not callable(given["token_filter"]):
         raise InputError(f"token_filter is {given['token_filter']!r:.80}; give a function")
     tokens = checked_prompt(loaded, prompt, answer_tokens=1)
     max_tokens = whole_number("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 1)
-    return Request(
+    stops, constraint = check_stops(given.get("stop", ())), _constraint(loaded, given, chat)
+    request = Request(
         tokens,
         resolve_sampling(given, loaded.stated_sampling, loaded.plan.limits.vocabulary),
         min(max_tokens, loaded.plan.context - len(tokens)),
-        stop_ids=frozenset() if given.get("ignore_eos") else loaded.tokenizer.stop_ids,
+        stop_ids=frozenset() if given.get("ignore_eos") and not constraint else loaded.tokenizer.stop_ids,
         reuse_prefix=bool(given.get("reuse_prefix", True)),
         keep_prefix=bool(given.get("keep_prefix", True)),
         token_filter=given.get("token_filter"),
+        constraint=constraint,
+        stop_strings=stops,
+        stop_finder=AnswerText(loaded.tokenizer, tokens, stops) if stops else None,
+        top_logprobs=whole_number("logprobs", given["logprobs"], 0, MAX_TOP) if "logprobs" in given else None,
     )
+    if chat and loaded.plan.state_slots and request.reuse_prefix:
+        request.landmarks = chat.landmarks()
+    return request
+
+
+def _constraint(
+    loaded: LoadedModel, options: Mapping[str, Any], chat: ChatPrompt | None
+) -> Constraint | None:
+    """Where the model may call tools or answer, a form binds the answer and leaves the calls open."""
+    form = schemas.check_form(options)
+    calls = schemas.lark_form(chat.call_grammar) if chat and chat.call_grammar else None
+    if chat and chat.must_call and calls:
+        forms = [calls]
+    elif form is not None:
+        forms = schemas.either(calls, form) if calls else [form]
+    else:
+        return None
+    preamble = None
+    if chat and (marks := chat.reasoning):
+        opener = loaded.tokenizer.encode(marks.opener, special=False)
+        if marks.open or len(opener) == 1:
+            preamble = Preamble(marks.closer.encode(), None if marks.open else opener[0])
+    return Constraint(loaded.grammar_vocabulary(), forms, preamble)

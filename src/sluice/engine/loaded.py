@@ -1,6 +1,7 @@
 """Everything that exists while one model is loaded, put together in the order the plan requires."""
 
 import os
+import threading
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -19,6 +20,7 @@ from sluice.kernels.operands import SamplerState
 from sluice.layers.parameters import Parameters
 from sluice.models import build_model
 from sluice.progress import progress
+from sluice.sampling.grammar import GrammarVocabulary
 from sluice.sampling.slots import allocate_sampler, configure_slot
 from sluice.state.kv import KvCache
 from sluice.state.recurrent import RecurrentSlots
@@ -39,6 +41,8 @@ class LoadedModel:
             cleanup.callback(backend.close)
             plan = self.plan = make_plan(checkpoint, backend, settings)
             self.tokenizer, self.template = load_text(checkpoint)
+            self._grammar_vocabulary: GrammarVocabulary | None = None
+            self._grammar_lock = threading.Lock()
             self.stated_sampling = dict(checkpoint.sampling)
             try:
                 backend.reserve(plan.limits)
@@ -70,6 +74,19 @@ class LoadedModel:
                 on_exit=backend.close,
             )
             cleanup.pop_all()
+
+    def grammar_vocabulary(self) -> GrammarVocabulary:
+        """Built at first use, which takes about a second for a large vocabulary."""
+        tokenizer = self.tokenizer
+        with self._grammar_lock:
+            if self._grammar_vocabulary is None:
+                self._grammar_vocabulary = GrammarVocabulary(
+                    list(map(tokenizer.token_bytes, range(self.plan.limits.vocabulary))),
+                    tokenizer.control_ids,
+                    tokenizer.stop_ids,
+                    lambda text: tokenizer.encode(tokenizer.escape(text), special=False),
+                )
+            return self._grammar_vocabulary
 
 
 def _admit(sampler: SamplerState, request: Request, slot: int) -> None:

@@ -16,13 +16,15 @@ from typing import TypeVar
 import numpy as np
 
 from sluice.engine.handoff import TIMEOUT_SECONDS
+from sluice.engine.logprobs import read_score
+from sluice.engine.masking import fill_masks
 from sluice.engine.request import Request
 from sluice.engine.runner import Launch, Runner
 from sluice.engine.scheduler import Assignment, Scheduler
+from sluice.engine.status import Status
 from sluice.errors import DeviceError, InputError, ModelError, SluiceError
 from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.step import Step
-from sluice.sampling.masks import ALLOW_ALL, pack_mask
 
 Result = TypeVar("Result")
 
@@ -31,7 +33,7 @@ Result = TypeVar("Result")
 class _Flight:
     launch: Launch
     sampling: list[Request]  # in the order of `launch.tokens`
-    failures: dict[Request, BaseException]  # what their token filters raised
+    failures: dict[Request, BaseException]  # what went wrong in making their masks
 
 
 class Loop:
@@ -69,6 +71,10 @@ class Loop:
 
         self._post(run)
         return future.result()
+
+    def status(self) -> Status:
+        with self._lock:  # the scheduler is there until `_stopped` is set
+            return Status(self._stopped) if self._stopped else self._scheduler.status()
 
     def close(self) -> None:
         """End every unfinished request with an error, and wait for the thread."""
@@ -125,11 +131,12 @@ class Loop:
 
     def _launch(self, assignments: list[Assignment], previous: _Flight | None) -> _Flight:
         sampling = [request for request, span in assignments if span.slot is not None]
-        filtered = any(request.token_filter is not None for request in sampling)
+        filtered = any(request.masked for request in sampling)
         failures: dict[Request, BaseException] = {}
         launch = self._runner.launch(
             Step(tuple(span for _, span in assignments)),
             self._mask_job(sampling, previous, failures) if filtered else None,
+            scored=[output for output, request in enumerate(sampling) if request.top_logprobs is not None],
             timed=any(request.timed for request in sampling),
         )
         first_row = 0
@@ -144,26 +151,18 @@ class Loop:
     def _mask_job(
         self, sampling: list[Request], previous: _Flight | None, failures: dict[Request, BaseException]
     ) -> Callable[[np.ndarray], None]:
-        filters = [
-            (output, request, request.token_filter, list(request.generated))
-            for output, request in enumerate(sampling)
-            if request.token_filter is not None
-        ]
+        answers = {
+            row: (request, list(request.generated)) for row, request in enumerate(sampling) if request.masked
+        }
 
         def fill(masks: np.ndarray) -> None:
-            masks[: len(sampling)] = ALLOW_ALL
-            for output, request, token_filter, history in filters:
-                if request.finish_reason is not None:
-                    continue
-                if previous is not None and request in previous.sampling:
-                    history.append(int(previous.launch.tokens[previous.sampling.index(request)]))
-                    if request in previous.failures or history[-1] in (NO_TOKEN, *request.stop_ids):
-                        continue
-                try:
-                    if (allowed := token_filter(history)) is not None:
-                        masks[output] = pack_mask(allowed, self._vocabulary)
-                except BaseException as error:
-                    failures[request] = error
+            """By now the step before has sampled, though the loop may not have read its tokens."""
+            for row, (request, answer) in list(answers.items()):
+                if request.finish_reason is not None or (previous and request in previous.failures):
+                    del answers[row]
+                elif previous and request in previous.sampling:
+                    answer.append(int(previous.launch.tokens[previous.sampling.index(request)]))
+            fill_masks(masks, answers, self._vocabulary, failures)
 
         return fill
 
@@ -174,16 +173,21 @@ class Loop:
             # Either step may be the one that gave up, and so sampled without its masks.
             for late in filter(None, (flight, self._flight)):
                 for request in late.sampling:
-                    if request.token_filter is not None:
-                        message = f"token_filter took over {TIMEOUT_SECONDS:g} s; make it quicker"
+                    if request.masked:
+                        cause = "token_filter" if request.token_filter else "the grammar"
+                        message = f"{cause} took over {TIMEOUT_SECONDS:g} s; make it quicker"
                         late.failures[request] = InputError(message)
-        for request, token in zip(flight.sampling, flight.launch.tokens.tolist(), strict=False):
+        for output, (request, token) in enumerate(
+            zip(flight.sampling, flight.launch.tokens.tolist(), strict=False)
+        ):
             if request.finish_reason is not None:
                 continue
             request.unseen -= 1
             request.first_sampled_at = request.first_sampled_at or now
             if request.timed:
                 request.stage_seconds.append(flight.launch.stage_seconds)
+            if request.top_logprobs is not None:
+                request.scores.append(read_score(flight.launch.scores[output], request.top_logprobs))
             request.error = flight.failures.get(request)
             if token == NO_TOKEN and request.error is None:
                 request.error = ModelError(
@@ -201,6 +205,11 @@ class Loop:
         else:
             request.token_times.append(now)
             request.generated.append(token)
-            request.wakeups.put(None)
-            if len(request.generated) == request.max_tokens:
+            if finder := request.stop_finder:
+                finder.push(token)
+            if finder and finder.stop_string is not None:
+                self._scheduler.finish(request, "stop")
+            elif len(request.generated) == request.max_tokens:
                 self._scheduler.finish(request, "length")
+            else:
+                request.wake()

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 
 from sluice.engine.request import Request
-from sluice.kernels.step import PADDING
+from sluice.kernels.step import PADDING, PAGE_TOKENS
 from sluice.state.kv import KvCache, KvSequence
 from sluice.state.prefixes import PrefixIndex
 from sluice.state.recurrent import RecurrentSequence, RecurrentSlots
@@ -29,6 +29,10 @@ class Memory(ABC):
     @abstractmethod
     def evict(self, pages: int) -> bool:
         """Give up some of what was published, towards freeing `pages`. False if nothing is left."""
+
+    @abstractmethod
+    def held(self) -> tuple[int, int]:
+        """How many pages and recurrent states are in use but not published."""
 
     def reserve_pages(self, request: Request, count: int) -> bool:
         while not self.cache.reserve(request.kv, count):
@@ -66,6 +70,18 @@ class KvMemory(Memory):
     def evict(self, pages: int) -> bool:
         return self._prefixes.evict(pages)
 
+    def held(self) -> tuple[int, int]:
+        return self.cache.used_pages - len(self._prefixes.pages()), 0
+
+    def commit(self, request: Request, count: int) -> tuple[int, int]:
+        """A prompt's pages serve others as soon as they are full."""
+        before = request.kv.length
+        route = super().commit(request, count)
+        whole = min(request.kv.length, len(request.prompt)) // PAGE_TOKENS * PAGE_TOKENS
+        if whole > before and request.publishes:
+            self._prefixes.publish(request.prompt[:whole], request.kv)
+        return route
+
 
 class HybridMemory(Memory):
     """Recurrent layers resume only from a snapshot. A request leaves one at each mark, and where it ends."""
@@ -93,6 +109,10 @@ class HybridMemory(Memory):
 
     def evict(self, pages: int) -> bool:
         return self._snapshots.evict()
+
+    def held(self) -> tuple[int, int]:
+        pages, states = self._snapshots.pages(), self._snapshots.states()
+        return self.cache.used_pages - len(pages), self.slots.used_slots - len(states)
 
     def reserve(self, request: Request, count: int) -> bool:
         if not self.reserve_pages(request, count):

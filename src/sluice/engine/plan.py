@@ -27,6 +27,9 @@ MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_
 KV_ELEMENT_BYTES = 2
 DRIFT_BYTES = 16 * MIB  # how much the process's own size may differ on the next run
 
+# Full contexts in a cache of "auto" size, if they fit half of the spare memory.
+MAX_AUTO_CONTEXTS = {"cpu": 4, "cuda": 32}
+
 # What the process grows by after planning, besides the parts: the tokenizer, staging buffers and Python.
 HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
 
@@ -133,6 +136,11 @@ def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> M
     # States beyond the fewest are a convenience, so they leave half of what is spare to other programs.
     allowance = (least + memory.budget) // 2
     max_batch, slots = next(each for each in seatings if sum(sizes(limits, *each).values()) <= allowance)
+    if settings.roomy_cache and token_bytes:
+        spare = (memory.budget - sum(sizes(limits, max_batch, slots).values())) // 2
+        wanted = (min(max_batch, MAX_AUTO_CONTEXTS[settings.device]) - 1) * pages_for(context)
+        extra = min(wanted, spare // (PAGE_TOKENS * token_bytes))
+        pages, cache_tokens = pages + extra, cache_tokens + extra * PAGE_TOKENS
     return MemoryPlan(
         checkpoint.name,
         settings.device,

@@ -2,17 +2,21 @@
 
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Literal
 
 from torch import Tensor
 
+from sluice.engine.logprobs import Score
+from sluice.sampling.grammar import Constraint
 from sluice.sampling.masks import TokenFilter
 from sluice.sampling.options import Sampling
 from sluice.state.kv import KvSequence
 from sluice.state.recurrent import RecurrentSequence
 from sluice.text.chat_prompt import Landmarks
+from sluice.text.stops import AnswerText
 
 FinishReason = Literal["stop", "length", "cancelled"]
 
@@ -29,17 +33,23 @@ class Request:
     keep_prefix: bool = True
     landmarks: Landmarks = field(default_factory=Landmarks)
     token_filter: TokenFilter | None = None
+    constraint: Constraint | None = None
+    stop_strings: tuple[str, ...] = ()
+    stop_finder: AnswerText | None = None  # the loop's own reading of the text, if there are stop strings
+    top_logprobs: int | None = None
     timed: bool = False
 
     # Written by the caller.
     cancelled: bool = False
+    on_progress: Callable[[], object] | None = None
     submitted_at: float = field(default_factory=time.perf_counter)
 
-    # Written by the loop. `wakeups` gets an entry after each token and at the end.
+    # Written by the loop. It calls `wake` after each token and at the end.
     wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
     ended: threading.Event = field(default_factory=threading.Event)
     generated: list[int] = field(default_factory=list)
     stop_token: int | None = None
+    scores: list[Score] = field(default_factory=list)
     token_times: list[float] = field(default_factory=list)
     first_sampled_at: float | None = None
     cached_tokens: int = 0
@@ -63,7 +73,21 @@ class Request:
     def length(self) -> int:
         return len(self.prompt) + len(self.generated)
 
+    @property
+    def publishes(self) -> bool:
+        return self.reuse_prefix and self.keep_prefix
+
+    @property
+    def masked(self) -> bool:
+        return self.token_filter is not None or self.constraint is not None
+
+    def wake(self) -> None:
+        self.wakeups.put(None)
+        if (callback := self.on_progress) is not None:
+            callback()
+
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self.ended.set()
-        self.wakeups.put(None)
+        self.wake()
+        self.on_progress = self.constraint = None  # the first may refer back to this, and the second is large

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sluice.engine import logprobs
 from sluice.engine.handoff import HandOff
 from sluice.kernels.backend import Backend, Recording
 from sluice.kernels.operands import Limits, SamplerState
@@ -42,6 +43,7 @@ class Launch:
 
     wait: Callable[[], None]
     tokens: np.ndarray
+    scores: Tensor  # a row for `logprobs.read_score` beside each token that was to be scored
     stage_seconds: list[tuple[str, float]]
 
 
@@ -70,7 +72,11 @@ class Runner:
         self._tokens = empty(limits.outputs, dtype=torch.int32)
         self._masks = backend.allocate_shared(limits.outputs, mask_words(limits.vocabulary))
         self._host_buffers = [
-            (backend.allocate_shared(len(self._step)), backend.allocate_shared(limits.outputs))
+            (
+                backend.allocate_shared(len(self._step)),
+                backend.allocate_shared(limits.outputs),
+                backend.allocate_shared(limits.outputs, logprobs.WORDS),
+            )
             for _ in range(STEPS_IN_FLIGHT)
         ]
         self._launches = 0
@@ -85,30 +91,38 @@ class Runner:
         self._backend.fence()()
 
     def launch(
-        self, step: Step, fill_masks: Callable[[np.ndarray], None] | None = None, *, timed: bool = False
+        self,
+        step: Step,
+        fill_masks: Callable[[np.ndarray], None] | None = None,
+        *,
+        scored: Collection[int] = (),
+        timed: bool = False,
     ) -> Launch:
         """Start `step`. The launch before the previous one must have been waited for.
 
         `fill_masks` runs on the hand-off's worker while the layers do, when earlier steps' tokens are
-        known, and sets one mask for each output. `timed` runs and times the stages one at a time.
+        known, and sets one mask for each output. `scored` are the outputs whose log-probabilities are
+        wanted. `timed` runs and times the stages one at a time.
         """
         bucket = self._backend.bucket
         rows, outputs, masked = bucket(step.rows), bucket(step.outputs), fill_masks is not None
-        upload, tokens = self._host_buffers[self._launches % STEPS_IN_FLIGHT]
+        upload, tokens, scores = self._host_buffers[self._launches % STEPS_IN_FLIGHT]
         self._launches += 1
         recording = self._step_recording(rows, outputs, masked)
         self._layout.write(step, upload.numpy(), rows)
         size = self._layout.size(rows)
         self._step[:size].copy_(upload[:size], non_blocking=True)
         if fill_masks is not None:
-            self.handoff.expect(partial(fill_masks, self._masks.numpy()))
+            self.handoff.expect(partial(fill_masks, self._masks.numpy()[: step.outputs]))
         seconds = []
         if timed:
             seconds = self._time(self._stages(rows, outputs, masked))
         else:
             recording()
         tokens.copy_(self._tokens, non_blocking=True)
-        return Launch(self._backend.fence(), tokens.numpy(), seconds)
+        if scored:  # the sampler has overwritten the logits, so they are computed again
+            logprobs.start_scoring(self._project_picked(outputs), self._tokens, scored, scores)
+        return Launch(self._backend.fence(), tokens.numpy(), scores, seconds)
 
     def read_hidden(self, first_row: int, count: int) -> Tensor:
         """A host copy of rows of the last launch's final residual stream."""
@@ -116,15 +130,17 @@ class Runner:
 
     def project(self, hidden: Tensor) -> Tensor:
         """Host logits for at most `limits.outputs` rows from `read_hidden`."""
-        count, rows = len(hidden), self._backend.bucket(len(hidden))
-        picked, logits = self._picked[:rows], self._logits[:rows]
-        picked[:count].copy_(hidden)
-        self._recording(rows, lambda: self._model.project(self._backend, picked, logits))()
-        return logits[:count].to("cpu", copy=True)
+        self._picked[: len(hidden)].copy_(hidden)
+        return self._project_picked(self._backend.bucket(len(hidden)))[: len(hidden)].to("cpu", copy=True)
 
     def close(self) -> None:
         self.handoff.close()
         self._recordings.clear()
+
+    def _project_picked(self, rows: int) -> Tensor:
+        picked, logits = self._picked[:rows], self._logits[:rows]
+        self._recording(rows, lambda: self._model.project(self._backend, picked, logits))()
+        return logits
 
     def _stages(self, rows: int, outputs: int, masked: bool) -> list[Stage]:
         ops, model = self._backend, self._model

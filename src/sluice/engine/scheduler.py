@@ -1,18 +1,25 @@
 """Decides which tokens each step holds. It touches no tensor.
 
-Every running request that is decoding gets its token first, and prompt chunks fill the rest of the step.
+Every running request that is decoding gets its token first. Short prompts come next, and chunks of long ones
+fill the rest of the step, which is kept small while others wait for their tokens.
 When pages run out, cached prefixes go first; then the youngest request waits and is recomputed later.
 """
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
 
 from sluice.engine.memory import Memory
 from sluice.engine.request import FinishReason, Request
+from sluice.engine.status import Status
 from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
 from sluice.state.kv import KvSequence, pages_for
 
 Assignment = tuple[Request, Span]
+
+BUSY_SHARE = 4  # of the largest step, one part in this many is used while a request decodes
+MIN_BUSY_TOKENS = 64
+MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # worth waiting for another request to compute
 
 
 class Scheduler:
@@ -23,12 +30,26 @@ class Scheduler:
         self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # not worth trying again until a running request leaves
+        self._slots, self._preemptions = slots, 0
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
 
     @property
     def idle(self) -> bool:
         return not self.waiting and not self.running
+
+    def status(self) -> Status:
+        cache, (pages, states) = self._memory.cache, self._memory.held()
+        return Status(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            max_batch=self._slots,
+            total_pages=cache.total_pages,
+            used_pages=cache.used_pages,
+            held_pages=pages,
+            held_states=states,
+            preemptions=self._preemptions,
+        )
 
     def schedule(self, *, step_in_flight: bool) -> list[Assignment]:
         """The next step's spans, already committed: a chain is always accepted whole."""
@@ -39,12 +60,20 @@ class Scheduler:
         while self.running and not ready and not step_in_flight:
             self._preempt(self.running[-1])
             ready = [request for request in self.running if self._can_advance(request)]
-        while self.waiting and self._admit(self.waiting[0]):
-            if self._can_advance(admitted := self.waiting.popleft()):
-                ready.append(admitted)
+        for request in list(self.waiting) if self._free_slots else ():
+            if any(_leads(other, request) for other in self.running):
+                continue
+            if not self._admit(request):
+                break
+            self.waiting.remove(request)
+            if self._can_advance(request):
+                ready.append(request)
 
         assignments, room = [], self._chunk_tokens
-        for request in sorted(ready, key=lambda request: self._outstanding(request) > 1):
+        if decoding := sum(self._decodes(request) for request in ready):
+            room = min(room, max(room // BUSY_SHARE, decoding + MIN_BUSY_TOKENS))
+        lengths = (1, room // 2)
+        for request in sorted(ready, key=lambda request: bisect_left(lengths, self._outstanding(request))):
             if room:
                 span = self._take_span(request, room)
                 assignments.append((request, span))
@@ -61,6 +90,9 @@ class Scheduler:
     @staticmethod
     def _outstanding(request: Request) -> int:
         return request.length + request.unseen - request.kv.length
+
+    def _decodes(self, request: Request) -> bool:
+        return request.kv.length >= len(request.prompt) and self._outstanding(request) == 1
 
     def _can_advance(self, request: Request) -> bool:
         if request.unseen and len(request.generated) + request.unseen >= request.max_tokens:
@@ -93,12 +125,13 @@ class Scheduler:
         return True
 
     def _preempt(self, request: Request) -> None:
+        self._preemptions += 1
         self._vacate(request)
         self.waiting.appendleft(request)
 
     def _vacate(self, request: Request) -> None:
         assert request.slot is not None
-        if request.reuse_prefix and request.keep_prefix and request.error is None:
+        if request.publishes and request.error is None:
             self._memory.publish(request)
         self._memory.release(request)
         self._free_slots.append(request.slot)
@@ -120,3 +153,11 @@ class Scheduler:
         source, target = self._memory.commit(request, count)
         pages = request.kv.pages[: pages_for(past + count)]
         return Span(tokens, past, pages, request.slot if samples else None, source=source, target=target)
+
+
+def _leads(leader: Request, follower: Request) -> bool:
+    """Whether the leader is about to compute, and publish, a stretch of the follower's prompt."""
+    end = min(leader.kv.length + MIN_SHARED_TOKENS, len(leader.prompt) - 1)
+    if end < max(MIN_SHARED_TOKENS, leader.kv.length + 1) or not (leader.publishes and follower.reuse_prefix):
+        return False
+    return leader.prompt[:end] == follower.prompt[:end]

@@ -40,12 +40,14 @@ class Settings:
     vram: int | None
     ram: int | None
     cache_tokens: int | None
+    roomy_cache: bool  # `cache_tokens` was "auto"
     max_batch: int | None
 
 
 def check_settings(choices: Mapping[str, Any]) -> Settings:
     """A choice that is absent or None gets its default."""
-    check_names("setting", choices, [entry.name for entry in fields(Settings)])
+    check_names("setting", choices, [entry.name for entry in fields(Settings) if entry.name != "roomy_cache"])
+    roomy_cache = str(choices.get("cache_tokens")).strip().lower() == "auto"
 
     def count(name: str, low: int, high: float = math.inf) -> int | None:
         return None if choices.get(name) is None else whole_number(name, choices[name], low, high)
@@ -57,7 +59,8 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         threads=count("threads", 1, MAX_THREADS) or default_threads(),
         vram=parse_size("vram", choices.get("vram")),
         ram=parse_size("ram", choices.get("ram")),
-        cache_tokens=count("cache_tokens", 2),
+        cache_tokens=None if roomy_cache else count("cache_tokens", 2),
+        roomy_cache=roomy_cache,
         max_batch=count("max_batch", 1, MAX_BATCH),
     )
 

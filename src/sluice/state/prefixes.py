@@ -1,4 +1,4 @@
-"""Finished sequences, kept until their pages are needed, so that a later prompt can resume from one."""
+"""Sequences, kept until their pages are needed, so that a later prompt can resume from one."""
 
 from collections.abc import Sequence
 
@@ -44,6 +44,9 @@ class PrefixIndex:
         lengths = [common_length(known, key) for known, _ in self._entries]
         best = int(np.argmax(lengths))
         return self._cache.restore(self._entries[best][1], lengths[best])
+
+    def pages(self) -> set[int]:
+        return {page for _, snapshot in list(self._entries) for page in snapshot.pages}
 
     def evict(self, pages: int) -> bool:
         """Cut up to `pages` pages off the end of the oldest entry. False if there is no entry."""

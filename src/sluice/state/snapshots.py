@@ -60,6 +60,12 @@ class SnapshotIndex:
         others.sort(key=lambda entry: entry.identity is None or matches[entry] < entry.identity)
         self._entries = others + wanted
 
+    def pages(self) -> set[int]:
+        return {page for entry in list(self._entries) for page in entry.kv.pages}
+
+    def states(self) -> set[int]:
+        return {entry.state for entry in list(self._entries)}
+
     def evict(self) -> bool:
         """Drop a snapshot for its pages. It is of no use without all of them. False if there is none."""
         return self._drop_first(self._entries)

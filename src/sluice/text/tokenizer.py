@@ -10,6 +10,7 @@ from sluice.text.escaping import Escaper
 from sluice.text.vocabulary import END_OF_TURN, Vocabulary, is_control
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+LONG_TEXT = 1000  # characters
 MAX_PENDING_BYTES = 3  # of an unfinished UTF-8 character
 
 
@@ -47,6 +48,7 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self._literals = {index: token.content for index, token in added.items()}
         self._controls = {index: token for index, token in added.items() if is_control(token)}
+        self.control_ids = frozenset(self._controls)
         self._escaper = Escaper(backend, self._controls.values())
 
         stops = {index for index, spelling in self._literals.items() if spelling in END_OF_TURN}
@@ -65,7 +67,11 @@ class Tokenizer:
             ) from None
         if self._always_prefixed and text.startswith((" ", SPACE)):
             text = " " + text  # the library adds its space only where there is none
-        ids = (self._opening if special else []) + self._backend.encode(text, add_special_tokens=False).ids
+        if len(text) < LONG_TEXT:
+            encoded = self._backend.encode(text, add_special_tokens=False)
+        else:  # only this method releases the GIL, which running requests need
+            (encoded,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
+        ids = (self._opening if special else []) + encoded.ids
         if max(ids, default=0) >= self._size:
             spelling = self._backend.id_to_token(max(ids))
             raise InputError(
@@ -81,7 +87,7 @@ class Tokenizer:
         """Undoes `encode`: control tokens are spelled out, but for a BOS that `encode` would add."""
         if list(ids[: len(self._opening)]) == self._opening:
             ids = ids[len(self._opening) :]
-        stream = TextStream(self._bytes, b"", self._space_prefix)
+        stream = TextStream(self.token_bytes, b"", self._space_prefix)
         return "".join(map(stream.push, ids)) + stream.flush()
 
     def stream(self, context: Sequence[int] = ()) -> TextStream:
@@ -91,9 +97,10 @@ class Tokenizer:
         return TextStream(self._visible_bytes, pending, self._space_prefix and opens_text)
 
     def _visible_bytes(self, token: int) -> bytes:
-        return b"" if token in self._controls else self._bytes(token)
+        return b"" if token in self._controls else self.token_bytes(token)
 
-    def _bytes(self, token: int) -> bytes:
+    def token_bytes(self, token: int) -> bytes:
+        """A control token is spelled out."""
         if not 0 <= token < self._size:
             raise InputError(f"{token} is not a token of this model; ids run from 0 to {self._size - 1}")
         if token in self._controls or (self._byte_level and token in self._literals):

@@ -1,0 +1,33 @@
+"""Log-probabilities of sampled tokens, found on the device so that only a few numbers reach the host."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MAX_TOP = 20
+BLOCK_ROWS = 8  # bounds the temporary memory
+WORDS = 1 + 2 * MAX_TOP  # the sampled token's value, the likeliest tokens' values, and their ids
+
+
+@dataclass(frozen=True)
+class Score:
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def start_scoring(logits: Tensor, tokens: Tensor, rows: Collection[int], host: Tensor) -> None:
+    """Begin to fill those rows of `host`, int32 `[outputs, WORDS]`."""
+    for first in sorted({row // BLOCK_ROWS * BLOCK_ROWS for row in rows}):
+        here = slice(first, min(first + BLOCK_ROWS, max(rows) + 1))
+        values = logits[here].log_softmax(-1)
+        sampled = values.gather(1, tokens[here, None].long().clamp(0, values.shape[1] - 1))
+        best, ids = values.topk(MAX_TOP)
+        words = torch.cat([sampled.view(torch.int32), best.view(torch.int32), ids.int()], 1)
+        host[here].copy_(words, non_blocking=True)
+
+
+def read_score(words: Tensor, top: int) -> Score:
+    values, ids = words[: 1 + MAX_TOP].view(torch.float32).tolist(), words[1 + MAX_TOP :].tolist()
+    return Score(values[0], list(zip(ids[:top], values[1:], strict=False)))

@@ -1,0 +1,23 @@
+"""How busy an engine is, and what it holds."""
+
+from dataclasses import dataclass
+
+from sluice.errors import SluiceError
+
+
+@dataclass(frozen=True)
+class Status:
+    """Read while the loop runs, so the figures may be a step apart.
+
+    Pages and states are `held` when the prefix cache does not account for them. An idle engine holds none.
+    """
+
+    failure: SluiceError | None = None  # what stopped the engine
+    running: int = 0
+    waiting: int = 0
+    max_batch: int = 0
+    total_pages: int = 0
+    used_pages: int = 0
+    held_pages: int = 0
+    held_states: int = 0
+    preemptions: int = 0
