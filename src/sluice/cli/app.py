@@ -9,11 +9,19 @@ from typing import Annotated, Any
 
 import typer
 
-from sluice.cli import bench, chat, generate, hardware, perplexity, plan, terminal
+from sluice.cli import bench, chat, generate, hardware, perplexity, plan, serve, terminal
 from sluice.cli.options import with_groups
 from sluice.errors import InputError, SluiceError
 
-COMMANDS = (chat.chat, generate.generate, bench.bench, perplexity.perplexity, plan.plan, hardware.hardware)
+COMMANDS = (
+    chat.chat,
+    generate.generate,
+    serve.serve,
+    bench.bench,
+    perplexity.perplexity,
+    plan.plan,
+    hardware.hardware,
+)
 INTERRUPTED = 130
 # Click's UsageError. Newer releases of typer carry a private copy of click, so it has no import path.
 UsageError: Any = typer.BadParameter.__base__
@@ -66,6 +74,7 @@ def _top_level(
     """Run open language models on this machine.
 
     `sluice -m MODEL` is short for `sluice chat -m MODEL`, and `sluice --hardware` for `sluice hardware`.
+    `sluice -m MODEL --serve` is `sluice serve -m MODEL`.
     """
 
 
@@ -75,10 +84,11 @@ def _command_first(words: list[str], commands: Mapping[str, Any]) -> list[str]:
         return [*words[1:], "--help"]
     if words[0] in ("-h", "--help", "--version") or not words[0].startswith("-"):
         return words
-    valued = {name for option in commands["chat"].params if not option.is_flag for name in option.opts}
+    options = [*commands["chat"].params, *commands["serve"].params]
+    valued = {name for option in options if not option.is_flag for name in option.opts}
     for at, word in enumerate(words):
         is_value = at > 0 and words[at - 1] in valued
-        if not is_value and (word in commands or word == "--hardware"):
+        if not is_value and (word in commands or word in ("--hardware", "--serve")):
             return [word.removeprefix("--"), *words[:at], *words[at + 1 :]]
     return ["chat", *words]
 

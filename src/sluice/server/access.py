@@ -1,0 +1,82 @@
+"""Who may call the server: the key, the origins of web pages, and the names it answers to."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Iterable
+
+from starlette.datastructures import Headers
+
+from sluice.errors import InputError
+from sluice.server.errors import ApiError
+
+_AUTHORITY = r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?"
+_HOST = re.compile(_AUTHORITY, re.ASCII)
+_ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://(?:{_AUTHORITY})?", re.ASCII)
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
+
+
+class Access:
+    def __init__(self, key: str | None = None, origins: Iterable[str] = (), *, loopback: bool = True) -> None:
+        """`origins` are allowed besides the local ones. `loopback` is whether the server is bound to it."""
+        if key is not None and not re.fullmatch(r"[!-~]+", key):
+            raise InputError("the API key is empty or has odd characters; use printable ASCII without spaces")
+        self._key_digest = None if key is None else _digest(key)
+        self._origins = {_checked_origin(origin) for origin in origins}
+        self._checks_host = loopback and key is None
+
+    def allows(self, origin: str) -> bool:
+        origin = origin.lower()
+        match = _ORIGIN.fullmatch(origin)
+        return bool({"*", origin} & self._origins or (match and match["host"] and _is_local(match["host"])))
+
+    def check_caller(self, headers: Headers) -> None:
+        """CORS only hides the answer from a foreign page, so its request is refused before any work."""
+        if (origin := headers.get("origin")) is not None and not self.allows(origin):
+            message = f"pages from {origin!r:.80} may not call this server; allow them with --cors-origin"
+            raise ApiError(403, message, "origin_not_allowed")
+        if self._checks_host and not _cannot_be_rebound(host := headers.get("host", "localhost")):
+            message = f"the host {host!r:.80} is not this machine; call 127.0.0.1, or serve with --api-key"
+            raise ApiError(403, message, "host_not_allowed")
+
+    def check_key(self, headers: Headers) -> None:
+        if self._key_digest is None:
+            return
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(_digest(key), self._key_digest) for key in offered):
+            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key`"
+            raise ApiError(401, message, "invalid_api_key")
+
+
+def _digest(key: str) -> bytes:
+    """Digests are of one length, so comparing them does not give the key's away."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _checked_origin(given: str) -> str:
+    origin = re.sub(r"(?<!/)/$", "", given.strip().lower())
+    if origin != "*" and not _ORIGIN.fullmatch(origin):
+        raise InputError(f"--cors-origin is {given!r:.80}; give an origin such as https://example.com, or *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)  # as browsers write it
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+
+
+def _is_local(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host.removesuffix(".").rpartition(".")[2] == "localhost"
+
+
+def _cannot_be_rebound(authority: str) -> bool:
+    """A page can point a name of its own at 127.0.0.1, and the browser then takes the server for its origin."""
+    if not (match := _HOST.fullmatch(authority.lower())):
+        return False
+    host = match["host"]
+    return _is_local(host) or _address(host) is not None or host in _CONTAINER_HOSTS

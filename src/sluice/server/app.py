@@ -1,0 +1,41 @@
+"""The table of routes, and the shape that each one's errors take."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import Response
+
+from sluice.server import housekeeping
+from sluice.server.access import Access
+from sluice.server.errors import ApiError, ErrorShape, openai_error
+from sluice.server.gate import Gate
+from sluice.server.service import Service
+from sluice.server.wire import json_response
+
+ROUTERS = (housekeeping.router,)
+
+
+def error_shape(request: HTTPConnection) -> ErrorShape:
+    return openai_error
+
+
+def create_app(service: Service, access: Access) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    app.state.service = service
+    for router in ROUTERS:
+        app.include_router(router)
+    app.add_middleware(Gate, access=access, shape=error_shape)
+    return app
+
+
+async def _no_route(request: Request, fault: Any) -> Response:
+    asked = f"{request.method} {request.scope['path']:.80}"
+    remedy = (
+        f"use {fault.headers['Allow']}" if fault.status_code == 405 else "see docs/server.md for the routes"
+    )
+    error = ApiError(fault.status_code, f"there is no route {asked}; {remedy}")
+    response = json_response(error_shape(request)(error), error.status)
+    response.headers.update(fault.headers or {})
+    return response

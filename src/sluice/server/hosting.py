@@ -1,0 +1,102 @@
+"""Uvicorn as Sluice runs it: its connections, and how it stops."""
+
+import asyncio
+import gc
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from sluice.server.access import Access
+from sluice.server.app import create_app
+from sluice.server.listener import BACKLOG
+from sluice.server.service import Service
+
+STALL_SECONDS = 60.0
+KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, or they would reuse a closing one
+FAREWELL_SECONDS = 1.0  # for the last errors to reach their clients
+SWITCH_SECONDS = 0.00025  # the engine's thread waits this long for the GIL; Python's 5 ms is over a step
+
+
+class _Connection(H11Protocol):
+    """Sends each write at once, and drops a client that has stopped reading."""
+
+    _stall: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        super().connection_made(transport)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._stall = self.loop.call_later(STALL_SECONDS, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._end_stall()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._end_stall()
+
+    def _end_stall(self) -> None:
+        if self._stall is not None:
+            self._stall.cancel()
+
+
+class HttpServer(uvicorn.Server):
+    """SIGTERM lets the requests under way finish, for `drain_seconds`. Ctrl-C or a second signal does not."""
+
+    def __init__(
+        self, service: Service, access: Access, drain_seconds: float, on_ready: Callable[[], None]
+    ) -> None:
+        config = uvicorn.Config(
+            create_app(service, access),
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._service, self._drain_seconds, self._on_ready = service, drain_seconds, on_ready
+        self._deadline = 0.0
+        self.interrupted = False
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        at_once = self.should_exit or self.interrupted
+        self._deadline = time.monotonic() + (0 if at_once else self._drain_seconds)
+        self.should_exit = True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not draining.done() and time.monotonic() < self._deadline:
+            await asyncio.wait([draining], timeout=0.05)
+        self._service.close()
+        await asyncio.wait([draining], timeout=FAREWELL_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await draining
+
+
+def favour_the_engine() -> None:
+    """Keep the interpreter from stalling the engine's thread. Call it once everything is loaded."""
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # a full collection would otherwise visit all of torch and the vocabulary

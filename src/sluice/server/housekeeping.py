@@ -1,0 +1,44 @@
+"""The routes that describe the server: its health, its model and its metrics."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from sluice.server.gate import OPEN_PATH
+from sluice.server.service import Service
+from sluice.server.wire import json_response
+
+router = APIRouter()
+
+
+@router.api_route(OPEN_PATH, methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    Service.of(request).check_health()
+    return json_response({"status": "ok"})
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Response:
+    return json_response({"object": "list", "data": [_model(Service.of(request))]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request) -> Response:
+    """Any name means the loaded model, as it does in a request for an answer."""
+    return json_response(_model(Service.of(request)))
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(generate_latest(Service.of(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _model(service: Service) -> dict[str, Any]:
+    return {
+        "id": service.engine.name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "sluice",
+        "max_model_len": service.engine.context,
+    }

@@ -1,0 +1,82 @@
+"""Prometheus figures. They are counted when a request ends or read when scraped, never for a token."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sluice.server.runs import Run
+
+if TYPE_CHECKING:
+    from sluice import Engine
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_STATUS_GAUGES = {
+    "running": ("sequences_running", "Sequences in the batch"),
+    "waiting": ("sequences_waiting", "Sequences waiting for the batch"),
+    "max_batch": ("max_batch", "Sequences that may run at once"),
+    "total_pages": ("kv_pages", "Pages of the KV cache"),
+    "used_pages": ("kv_pages_used", "Pages in use, cached prefixes included"),
+    "held_pages": ("kv_pages_held", "Pages that sequences hold"),
+    "held_states": ("states_held", "Recurrent states that sequences hold"),
+}
+
+
+class _EngineCollector(Collector):
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+
+    def collect(self) -> list[Metric]:
+        status = self._engine.status()
+        return [
+            GaugeMetricFamily("sluice_engine_up", "0 once the engine has failed", status.failure is None),
+            CounterMetricFamily("sluice_preemptions", "Sequences put back to wait", status.preemptions),
+            *(
+                GaugeMetricFamily(f"sluice_{name}", meaning, getattr(status, field))
+                for field, (name, meaning) in _STATUS_GAUGES.items()
+            ),
+        ]
+
+
+class Metrics:
+    def __init__(self, engine: "Engine", admitted: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_EngineCollector(engine))
+        Gauge("sluice_answers_due", "Answers admitted and not ended", registry=registry).set_function(
+            admitted
+        )
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"sluice_{name}", meaning, labels, registry=registry)
+
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(f"sluice_{name}_seconds", meaning, registry=registry, buckets=_SECONDS)
+
+        self._requests = counter("http_requests", "Responses begun", "route", "status")
+        self._answers = counter("answers", "Answers ended", "finish_reason")
+        self._prompt = counter("prompt_tokens", "Prompt tokens, cached ones included")
+        self._cached = counter("cached_tokens", "Prompt tokens that were not recomputed")
+        self._generated = counter("generated_tokens", "Tokens generated")
+        self._first_token = seconds("time_to_first_token", "From submission to an answer's first token")
+        self._per_token = seconds("time_per_token", "An answer's mean time between tokens")
+
+    def count_response(self, route: str, status: int) -> None:
+        self._requests.labels(route, status).inc()
+
+    def count_run(self, run: Run) -> None:
+        usage = run.usage
+        self._prompt.inc(usage.prompt)
+        self._cached.inc(usage.cached)
+        for choice, generation in enumerate(run.generations):
+            end = run.ends.get(choice)
+            self._answers.labels(
+                "error" if end and end.error else end.finish_reason if end else "cancelled"
+            ).inc()
+            self._generated.inc(end.tokens if end else len(generation.token_ids))
+            if generation.ttft_s is not None:
+                self._first_token.observe(generation.ttft_s)
+            if speed := generation.decode_tok_s:
+                self._per_token.observe(1 / speed)

@@ -1,0 +1,92 @@
+"""The engine as the routes share it: which jobs are let in, and what becomes of them."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from starlette.requests import HTTPConnection
+from starlette.types import Receive
+
+from sluice.server.errors import ApiError, Disconnected
+from sluice.server.jobs import MAX_CHOICES, Job
+from sluice.server.metrics import Metrics
+from sluice.server.runs import Run
+from sluice.server.wakeups import Waker
+
+if TYPE_CHECKING:
+    from sluice import Engine
+
+
+class Service:
+    """Used from the event loop only."""
+
+    def __init__(self, engine: "Engine", max_queue: int) -> None:
+        self.engine = engine
+        self.started_at = int(time.time())
+        self._places = engine.status().max_batch + max_queue
+        self._taken = 0
+        self._runs: set[Run] = set()
+        self._closed: ApiError | None = None
+        self.metrics = Metrics(engine, admitted=lambda: self._taken)
+
+    @staticmethod
+    def of(request: HTTPConnection) -> "Service":
+        return request.app.state.service
+
+    def check_health(self) -> None:
+        if (error := self._outage()) is not None:
+            raise error
+
+    @asynccontextmanager
+    async def run(self, job: Job, receive: Receive) -> AsyncIterator[Run]:
+        """Admit and start `job`. It is cancelled when its client disconnects, or the block is left."""
+        self._admit(job)
+        run = Run(job, self.engine.name)
+        self._runs.add(run)
+        watcher = asyncio.create_task(_abort_on_disconnect(run, receive))
+        try:
+            run.follow(await asyncio.to_thread(job.start, self.engine), self._waker)
+            yield run
+        except Exception:
+            self.check_health()
+            raise
+        finally:
+            watcher.cancel()
+            run.cancel()
+            self._runs.remove(run)
+            self._taken -= job.choices
+            self.metrics.count_run(run)
+
+    def close(self) -> None:
+        """End every job with an error, and let no more in."""
+        self._closed = ApiError(503, "the server is shutting down; try again later", "shutting_down")
+        for run in self._runs:
+            run.abort(self._closed)
+
+    @cached_property
+    def _waker(self) -> Waker:
+        return Waker()
+
+    def _outage(self) -> ApiError | None:
+        if self._closed is None and (failure := self.engine.status().failure) is not None:
+            return ApiError(503, f"the server must be restarted: {failure}", "engine_failed")
+        return self._closed
+
+    def _admit(self, job: Job) -> None:
+        self.check_health()
+        if job.choices > (most := min(MAX_CHOICES, self._places)):
+            message = f"the request asks for {job.choices} answers; ask for {most} at most"
+            raise ApiError(400, message, "invalid_value", "n")
+        if self._taken + job.choices > self._places:
+            message = f"the queue is full, with {self._taken} answers due; try again, or raise --max-queue"
+            raise ApiError(429, message, "queue_full")
+        self._taken += job.choices
+
+
+async def _abort_on_disconnect(run: Run, receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    run.abort(Disconnected())

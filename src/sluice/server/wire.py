@@ -1,0 +1,22 @@
+"""JSON and server-sent events as they are written."""
+
+import json
+
+from starlette.responses import Response
+
+# ASCII only: some clients would take U+2028 or U+0085 for the end of an event's line.
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(dumps(body), status, media_type="application/json")
+
+
+def sse(data: object, event: str | None = None) -> str:
+    return f"data: {dumps(data)}\n\n" if event is None else f"event: {event}\ndata: {dumps(data)}\n\n"
+
+
+def finite(logprob: float) -> float:
+    return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB
