@@ -1,0 +1,39 @@
+"""The two routes, and which requests get their errors in Anthropic's shape."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.requests import HTTPConnection
+
+from sluice.server.anthropic.reply import MessageWriter
+from sluice.server.anthropic.request import Prompt, translate
+from sluice.server.blocks import respond
+from sluice.server.bodies import read_body
+from sluice.server.service import Service
+from sluice.server.wire import json_response
+
+PATH = "/v1/messages"
+
+router = APIRouter()
+
+
+def is_anthropic(request: HTTPConnection) -> bool:
+    return request.scope["path"].startswith(PATH) or "anthropic-version" in request.headers
+
+
+@router.post(PATH)
+async def messages(request: Request) -> Response:
+    asked, job = await read_body(request, translate)
+    return respond(job, partial(MessageWriter, max_tokens=asked.max_tokens), stream=asked.stream)
+
+
+@router.post(f"{PATH}/count_tokens")
+async def count_tokens(request: Request) -> Response:
+    engine = Service.of(request).engine
+
+    def count(body: dict[str, Any]) -> int:
+        prompt = Prompt.model_validate(body)
+        return len(engine.encode_chat(prompt.conversation(), **prompt.chat_options()))
+
+    return json_response({"input_tokens": await read_body(request, count)})

@@ -1,0 +1,102 @@
+"""A reply as a row of blocks, each opened, filled and closed, for the protocols that write it so."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.responses import Response
+
+from sluice.engine.events import End, Event
+from sluice.server.answers import Streamed, Whole
+from sluice.server.errors import ApiError
+from sluice.server.jobs import Job
+from sluice.server.runs import Run
+from sluice.server.wire import dumps
+from sluice.text.replies import CallArguments, CallStart, Content, Reasoning
+
+
+@dataclass
+class Block:
+    """Text, reasoning or a call, by its first part. A call's text is its arguments."""
+
+    index: int
+    first: Content | Reasoning | CallStart
+    pieces: list[str] = field(default_factory=list)
+    cut: bool = False  # the token limit ended it
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def arguments(self) -> dict[str, Any] | None:
+        """None if they are no JSON object, as when the call was cut."""
+        try:
+            arguments = json.loads(self.text)
+            dumps(arguments)  # refuses the infinities that the parser lets through
+        except (ValueError, RecursionError):
+            return None
+        return arguments if isinstance(arguments, dict) else None
+
+
+class BlockWriter(ABC):
+    """A `StreamWriter` for one choice, which can also give the reply whole."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.blocks: list[Block] = []
+
+    def write(self, choice: int, events: list[Event]) -> str:
+        return "".join(map(self._write_one, events))
+
+    @abstractmethod
+    def opening(self) -> str: ...
+
+    @abstractmethod
+    def block_opening(self, block: Block) -> str: ...
+
+    @abstractmethod
+    def block_piece(self, block: Block, text: str) -> str: ...
+
+    @abstractmethod
+    def block_closing(self, block: Block) -> str: ...
+
+    @abstractmethod
+    def closing(self) -> str: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> str: ...
+
+    @abstractmethod
+    def whole(self) -> dict[str, Any]:
+        """The body of a reply that has ended."""
+
+    def _write_one(self, event: Event) -> str:
+        last = self.blocks[-1] if self.blocks else None
+        written = ""
+        if isinstance(event, End) and last:
+            last.cut = event.finish_reason != "stop"
+            return self.block_closing(last)
+        if isinstance(event, CallStart) or (
+            isinstance(event, Content | Reasoning) and not (last and type(last.first) is type(event))
+        ):
+            written = self.block_closing(last) if last else ""
+            self.blocks.append(last := Block(len(self.blocks), event))
+            written += self.block_opening(last)
+        if isinstance(event, Content | Reasoning | CallArguments) and last:
+            last.pieces.append(event.text)
+            written += self.block_piece(last, event.text)
+        return written
+
+
+def respond(job: Job, new_writer: Callable[[Run], BlockWriter], *, stream: bool) -> Response:
+    """A whole reply goes through the writer too, so that it cannot differ from a streamed one."""
+
+    def render(run: Run, choices: list[list[Event]]) -> dict[str, Any]:
+        writer = new_writer(run)
+        writer.write(0, choices[0])
+        return writer.whole()
+
+    return Streamed(job, new_writer) if stream else Whole(job, render)
