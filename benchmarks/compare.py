@@ -20,7 +20,7 @@ from pathlib import Path
 
 from llama_cpp_baseline import PROGRAMS, LlamaCpp
 from model_shapes import SHAPES
-from random_model import write_model
+from random_model import borrowed_words, write_model
 
 import sluice
 from sluice.errors import InputError, SluiceError
@@ -127,11 +127,11 @@ def find_programs(folder: Path) -> Path:
     )
 
 
-def random_file(shape: str, folder: Path) -> Path:
-    path = folder / f"{shape}-{QUANTS[shape].lower()}.gguf"
+def random_file(shape: str, folder: Path, vocabulary: Path | None = None) -> Path:
+    path = folder / f"{shape}-{QUANTS[shape].lower()}{f'-{vocabulary.stem}' if vocabulary else ''}.gguf"
     if not path.exists():
         print(f"Writing {path}", file=sys.stderr, flush=True)
-        write_model(SHAPES[shape], path, quant=QUANTS[shape])
+        write_model(SHAPES[shape], path, quant=QUANTS[shape], words=vocabulary and borrowed_words(vocabulary))
     return path
 
 

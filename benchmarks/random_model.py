@@ -12,7 +12,8 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
@@ -21,8 +22,13 @@ from model_shapes import SHAPES, Shape
 from model_tensors import MIX, tensors
 from random_weights import TYPES, random_tensor
 
+from sluice.checkpoint.files import ModelFile
+from sluice.checkpoint.gguf_header import read_header
+from sluice.errors import InputError
+
 QUANTS = (MIX, *(kind.name for kind in TYPES))
 MAX_THREADS = 8  # each holds a whole tensor
+CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -63,18 +69,43 @@ def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_logit_scale(scales.logits)
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
-    """Byte-level BPE: the 256 bytes, one merge, filler words, and ChatML's three control tokens."""
+@dataclass(frozen=True)
+class Words:
+    """Byte-level BPE. `splitting` is GGUF's name for the way text is cut before merging."""
+
+    tokens: list[str]
+    merges: list[str]
+    splitting: str
+
+
+def byte_words() -> Words:
+    """The 256 bytes and one merge."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     alphabet = [*map(chr, printable), *map(chr, range(256, 512 - len(printable)))]
-    control = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    words = [*alphabet, "Ġw"]
-    words += [f"Ġw{index}" for index in range(size - len(words) - len(control))]
+    return Words([*alphabet, "Ġw"], ["Ġ w"], "qwen2")
+
+
+def borrowed_words(path: Path) -> Words:
+    """Those of another GGUF file, without its control tokens."""
+    with closing(ModelFile(path)) as file:
+        stated = read_header(file).metadata.under("tokenizer.ggml")
+    stated.only("model", "gpt2")
+    kinds = zip(stated.array("tokens", str), stated.array("token_type", int), strict=False)
+    tokens = [token for token, kind in kinds if kind == gguf.TokenType.NORMAL and token not in CONTROL]
+    return Words(tokens, stated.array("merges", str), stated.text("pre"))
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, size: int, base: Words) -> None:
+    """`base`, then as many filler words as there is room for, then ChatML's control tokens."""
+    room = size - len(CONTROL)
+    if len(base.tokens) > room:
+        raise InputError(f"{len(base.tokens):,} tokens do not fit the shape's {room:,}; borrow fewer")
+    words = list(dict.fromkeys([*base.tokens, *(f"Ġw{index}" for index in range(room))]))[:room]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(words + control)
-    writer.add_token_types([gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.CONTROL] * len(control))
-    writer.add_token_merges(["Ġ w"])
+    writer.add_tokenizer_pre(base.splitting)
+    writer.add_token_list(words + CONTROL)
+    writer.add_token_types([gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.CONTROL] * len(CONTROL))
+    writer.add_token_merges(base.merges)
     writer.add_bos_token_id(size - 3)
     writer.add_eos_token_id(size - 1)
     writer.add_add_bos_token(False)
@@ -94,7 +125,9 @@ def contents(shape: Shape, quant: str, seed: int) -> Iterator[np.ndarray]:
         yield from (future.result() for future in ahead)
 
 
-def write_model(shape: Shape, path: Path, *, quant: str = MIX, seed: int = 0) -> None:
+def write_model(
+    shape: Shape, path: Path, *, quant: str = MIX, seed: int = 0, words: Words | None = None
+) -> None:
     """Write one tensor at a time. `path` appears only when the file is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.part")
@@ -102,7 +135,7 @@ def write_model(shape: Shape, path: Path, *, quant: str = MIX, seed: int = 0) ->
     try:
         writer.add_name(f"{path.stem} (random weights)")
         add_settings(writer, shape)
-        add_vocabulary(writer, shape.vocabulary)
+        add_vocabulary(writer, shape.vocabulary, words or byte_words())
         for name, dimensions, kind in tensors(shape, quant):
             block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
             size = math.prod(dimensions) // block_size * block_bytes
