@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sluice.errors import CapacityError, DeviceError, InputError, ModelError, SluiceError
+from sluice.errors import CapacityError, ContextError, DeviceError, InputError, ModelError, SluiceError
 
 if TYPE_CHECKING:
     from sluice.engine.engine import Engine
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CapacityError",
+    "ContextError",
     "DeviceError",
     "Engine",
     "Generation",

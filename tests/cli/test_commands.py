@@ -289,3 +289,45 @@ def test_an_unforeseen_failure_is_one_line_too(run, monkeypatch):
 
     monkeypatch.setattr(sluice, "hardware", fail)
     assert_refused(run("hardware"), 1, "RuntimeError: first second", "-v")
+
+
+def test_generate_with_a_schema_from_a_windows_file(run, model, tmp_path):
+    schema = {"type": "object", "properties": {"né": {"enum": [3, 4]}}, "required": ["né"]}
+    schema["additionalProperties"] = False
+    path = tmp_path / "schema.json"
+    path.write_text(json.dumps(schema, indent=1, ensure_ascii=False), encoding="utf-16", newline="\r\n")
+    for source in (path, json.dumps(schema)):
+        result = run("generate", "Hi", "-m", model, "--json-schema", source, "--seed", 1)
+        assert result.json in ({"né": 3}, {"né": 4})
+
+
+def test_generate_with_a_regex_a_grammar_or_a_stop(run, model, tmp_path):
+    (tmp_path / "answer.gbnf").write_bytes(b'\xef\xbb\xbfroot ::= word "!"\r\nword ::= "gate"\r\n')
+    assert run("generate", "Hi", "-m", model, "--grammar", tmp_path / "answer.gbnf").out == "gate!\n"
+    assert run("generate", "Hi", "-m", model, "--raw", "--regex", "ab{3}c", "--stop", "bc").out == "abb\n"
+    cut = run("generate", "Hi", "-m", model, "--json-object", "--max-tokens", 1)
+    assert cut.out.startswith("{") and "--max-tokens" in cut.err
+
+
+def test_generate_prints_a_forced_call(run, model):
+    parameters = {"type": "object", "properties": {}, "additionalProperties": False}
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": parameters}} for name in ("a", "b")
+    ]
+    words = "generate", "Hi", "-m", model, "--tools", json.dumps(tools), "--tool-choice", "b", "--temp", 0
+    call = json.loads(run(*words).out.splitlines()[0])
+    assert (call["name"], json.loads(call["arguments"])) == ("b", {})
+    assert run(*words, "--json").json["tool_calls"][0]["name"] == "b"
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"),
+    [
+        (("--json-schema", "{oops"), "--json-schema"),
+        (("--json-schema", "absent.json"), "absent.json"),
+        (("--json-object", "--regex", "a"), "regex"),
+        (("--raw", "--no-reasoning"), "--raw"),
+    ],
+)
+def test_a_bad_form_is_refused_before_the_model_is_opened(run, flags, word):
+    assert_refused(run("generate", "Hi", "-m", "./absent.gguf", *flags), 2, word)

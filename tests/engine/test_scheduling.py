@@ -230,3 +230,30 @@ def test_threads_share_an_engine(load, oracle, mode):
     with ThreadPoolExecutor(8) as pool:
         for prompt, generated in pool.map(work, range(20)):
             assert_follows(oracle, prompt, generated)
+
+
+def test_requests_that_arrive_together_compute_a_shared_prompt_once(load, oracle, mode):
+    engine, prompt = load(mode, cache_tokens=4096), random_tokens(700)
+    limit_chunks(engine, 200)
+    steps = watch_steps(engine)
+    answers = engine.stream_batch([prompt, random_tokens(150), prompt, prompt], max_tokens=5, **GREEDY)
+    for answer in (answers[0], *answers[2:]):
+        assert_follows(oracle, prompt, finished(answer).token_ids)
+    assert [answer.cached_tokens >= 640 for answer in answers] == [False, False, True, True]
+    assert sum(step.rows for step in steps) < 700 + 150 + 2 * 64 + 4 * 5
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(load, mode):
+    engine = load(mode, cache_tokens=4096)
+    limit_chunks(engine, 256)
+    running = engine.stream(
+        random_tokens(3), max_tokens=1000, regex="a+b", logit_bias={engine.encode("b")[0]: -99}
+    )
+    next(running)
+    with paused(engine):
+        steps = watch_steps(engine)
+        long, short = (engine.stream(random_tokens(count), max_tokens=1, **GREEDY) for count in (900, 20))
+    assert finished(short).token_times < finished(long).token_times
+    running.cancel()
+    reading = [step for step in steps if step.rows > 1]
+    assert len(reading) > 10 and all(step.rows <= 65 and len(step.spans[0].tokens) == 1 for step in reading)

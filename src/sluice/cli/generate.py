@@ -1,20 +1,28 @@
 """`sluice generate`: one prompt, one answer."""
 
+import json
 import sys
-from typing import Annotated
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sluice.cli import report, terminal
+from sluice.cli.answer_form import AnswerForm
 from sluice.cli.options import Json, ModelOptions, SamplingOptions, System, Verbose
 from sluice.cli.text_input import STANDARD_INPUT, read_text, typed_text
 from sluice.errors import InputError
+from sluice.sampling.schemas import FORM_OPTIONS
+
+if TYPE_CHECKING:
+    from sluice import Generation
 
 
 def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help='The text, or "-" to read standard input.')],
     model: ModelOptions,
     sampling: SamplingOptions,
+    form: AnswerForm,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: System = None,
     as_json: Json = False,
@@ -26,10 +34,12 @@ def generate(
         raise InputError('the prompt is empty; give some text, or pipe it in with "-"')
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off; leave one of them out")
-    options = sampling.keywords() | {"reuse_prefix": False}  # no prompt follows, so keep no snapshot
+    options = sampling.keywords() | form.keywords(raw)
+    options["reuse_prefix"] = False  # no prompt follows, so keep no snapshot
+    formed = bool(options.keys() & {*FORM_OPTIONS, "tools"})
 
     with model.load() as engine:
-        if not (raw or engine.has_chat_template or system is not None):
+        if not (raw or engine.has_chat_template or system is not None or "tools" in options):
             terminal.note("This model has no chat template, so the prompt is continued as with --raw.")
             raw = True
         if raw:
@@ -40,12 +50,25 @@ def generate(
         if as_json:
             answer.wait()
             terminal.print_json(report.answer_fields(answer))
+        elif formed:
+            _print_reply(answer)
         else:
             for piece in answer:
                 print(piece, end="", flush=True)
             print(flush=True)
-        if verbose or sys.stderr.isatty():
+        if formed or verbose or sys.stderr.isatty():
             report.note_if_cut_short(engine, answer, remedy="raise -c")
+        if verbose or sys.stderr.isatty():
             terminal.note(report.answer_summary(answer))
         if verbose:
             report.note_layer_times(engine)
+
+
+def _print_reply(answer: "Generation") -> None:
+    """For a program to read: the content without the reasoning, then a line of JSON for each call."""
+    answer.wait()
+    reply = answer.reply
+    if reply.content or not reply.tool_calls:
+        print(reply.content)
+    for call in reply.tool_calls:
+        print(json.dumps(asdict(call), ensure_ascii=False))

@@ -1,5 +1,6 @@
 """What the commands say about an engine and an answer."""
 
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from sluice.cli import terminal
@@ -12,7 +13,7 @@ MIB = 2**20
 
 def answer_fields(answer: "Generation") -> dict[str, Any]:
     names = "text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "ttft_s", "decode_tok_s"
-    return {name: getattr(answer, name) for name in names}
+    return {name: getattr(answer, name) for name in names} | asdict(answer.reply)
 
 
 def answer_summary(answer: "Generation") -> str:

@@ -8,7 +8,6 @@ from sluice.engine.request import Request
 from sluice.text import Tokenizer
 from sluice.text.chat_prompt import ChatPrompt
 from sluice.text.replies import Part, PlainParser, Reply, ReplyParser
-from sluice.text.stops import AnswerText
 
 
 class Generation:
@@ -19,7 +18,7 @@ class Generation:
     ) -> None:
         self._request, self._tokenizer = request, tokenizer
         self._owner = owner  # keeps the engine alive
-        self._stream = AnswerText(tokenizer, request.prompt, request.stop_strings)
+        self._stream = request.new_text(tokenizer)
         self._pieces: list[str] = []  # one for each token decoded so far, then one for the end
         self._yielded = 0
         self._decoding = threading.Lock()

@@ -14,7 +14,7 @@ from sluice.sampling import schemas
 from sluice.sampling.grammar import Constraint, Preamble
 from sluice.sampling.options import OPTION_NAMES, resolve_sampling
 from sluice.text.chat_prompt import CHAT_OPTIONS, ChatPrompt
-from sluice.text.stops import AnswerText, check_stops
+from sluice.text.stops import check_stops
 
 DEFAULT_MAX_TOKENS = 2048
 _OPTIONS = (
@@ -100,9 +100,10 @@ def make_request(
         token_filter=given.get("token_filter"),
         constraint=constraint,
         stop_strings=stops,
-        stop_finder=AnswerText(loaded.tokenizer, tokens, stops) if stops else None,
         top_logprobs=whole_number("logprobs", given["logprobs"], 0, MAX_TOP) if "logprobs" in given else None,
     )
+    if stops:
+        request.stop_finder = request.new_text(loaded.tokenizer)
     if chat and loaded.plan.state_slots and request.reuse_prefix:
         request.landmarks = chat.landmarks()
     return request

@@ -15,6 +15,7 @@ from sluice.sampling.masks import TokenFilter
 from sluice.sampling.options import Sampling
 from sluice.state.kv import KvSequence
 from sluice.state.recurrent import RecurrentSequence
+from sluice.text import Tokenizer
 from sluice.text.chat_prompt import Landmarks
 from sluice.text.stops import AnswerText
 
@@ -80,6 +81,10 @@ class Request:
     @property
     def masked(self) -> bool:
         return self.token_filter is not None or self.constraint is not None
+
+    def new_text(self, tokenizer: Tokenizer) -> AnswerText:
+        """Call it before submitting. What a grammar spells takes nothing over from the prompt's end."""
+        return AnswerText(tokenizer, None if self.constraint else self.prompt, self.stop_strings)
 
     def wake(self) -> None:
         self.wakeups.put(None)

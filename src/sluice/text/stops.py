@@ -22,8 +22,8 @@ def check_stops(stop: object) -> tuple[str, ...]:
 class AnswerText:
     """Text that may be the start of a stop string waits. No stop string reaches across a control token."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: tuple[str, ...]) -> None:
-        self._stream, self._controls, self._stops = tokenizer.stream(prompt), tokenizer.control_ids, stops
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] | None, stops: tuple[str, ...]) -> None:
+        self._stream, self._controls, self._stops = tokenizer.stream(context), tokenizer.control_ids, stops
         self._initials = {stop[0] for stop in stops}
         self._held = ""
         self.stop_string: str | None = None

@@ -83,6 +83,10 @@ class Tokenizer:
         """A form of `text` in which `encode` finds no control token, even after more is added around it."""
         return self._escaper.escape(text)
 
+    def escape_markup(self, text: str) -> str:
+        """As `escape`, and tags such as `<tool_call>` and `</think>` stay text too."""
+        return self._escaper.escape(text, markup=True)
+
     def decode(self, ids: Sequence[int]) -> str:
         """Undoes `encode`: control tokens are spelled out, but for a BOS that `encode` would add."""
         if list(ids[: len(self._opening)]) == self._opening:
@@ -90,8 +94,10 @@ class Tokenizer:
         stream = TextStream(self.token_bytes, b"", self._space_prefix)
         return "".join(map(stream.push, ids)) + stream.flush()
 
-    def stream(self, context: Sequence[int] = ()) -> TextStream:
-        """For the tokens that follow `context`. Control tokens give no text."""
+    def stream(self, context: Sequence[int] | None = ()) -> TextStream:
+        """For the tokens that follow `context`, or with None, just their bytes. Controls give no text."""
+        if context is None:
+            return TextStream(self._visible_bytes, b"", False)
         opens_text = len(context) == 0 or context[-1] in self._controls
         pending = b"".join(map(self._visible_bytes, context[-MAX_PENDING_BYTES:]))
         return TextStream(self._visible_bytes, pending, self._space_prefix and opens_text)
