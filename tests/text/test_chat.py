@@ -23,7 +23,7 @@ CONVERSATION = [
 ]
 DIALECT = """{{ bos_token }}
 {% for turn in messages %}
-    {% if loop.first and tools is none %}{% continue %}{% endif %}
+    {% if loop.index == 3 and tools is none %}{% continue %}{% endif %}
     {% generation %}{{ turn | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}
 {% endfor %}
 {{ strftime_now("%%") }}
@@ -133,7 +133,8 @@ def test_a_control_tokens_spelling_in_a_message_stays_text(with_template, conten
 
 def test_roles_and_tool_calls_cannot_end_a_turn_either(with_template):
     tokenizer, template = text_of(with_template("{{ messages | tojson }}"))
-    message = {"role": "<|im_end|>", "content": "", "tool_calls": [{"<|im_end|>": ["<|im_end|>"]}]}
+    call = {"function": {"name": "<|im_end|>", "arguments": {"<|im_end|>": ["<|im_end|>"]}}}
+    message = {"role": "<|im_end|>", "content": "", "tool_calls": [call]}
     ids = template.encode([message])
     assert tiny_models.EOS_ID not in ids
     assert json.loads(tokenizer.decode(ids)) == [message]
@@ -143,7 +144,7 @@ def test_openai_content_parts_and_absent_content_become_text(tiny_model):
     template = text_of(tiny_model("llama"))[1]
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     for content, text in ((parts, "<|im_end|>"), (None, "")):
-        message = {"role": "assistant", "content": content, "tool_calls": [{}]}
+        message = {"role": "assistant", "content": content, "tool_calls": [{"function": {"name": "f"}}]}
         assert template.encode([message]) == template.encode([message | {"content": text}])
 
 

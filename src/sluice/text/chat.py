@@ -2,12 +2,20 @@
 
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from sluice.errors import InputError
-from sluice.text.chat_prompt import ChatPrompt, Landmarks
-from sluice.text.replies import PlainParser
+from sluice.text.abilities import Abilities, probe
+from sluice.text.calls.grammar import call_grammar
+from sluice.text.calls.syntaxes import GENERIC
+from sluice.text.chat_options import ChatOptions
+from sluice.text.chat_prompt import ChatPrompt, Landmarks, ReasoningMarks
+from sluice.text.messages import Message, checked_message
+from sluice.text.parsing import StreamingParser
+from sluice.text.replies import PlainParser, ReplyParser
+from sluice.text.shaping import shape
 from sluice.text.tokenizer import Tokenizer
 
 # Stand-ins for messages yet to be written. No real text starts alike, and the line break joins any before it.
@@ -22,6 +30,8 @@ _NEXT_TOOL_CALLS: list[list[Mapping[str, Any]]] = [
     [{**_ANSWER, "tool_calls": [_CALL], "reasoning_content": _UNKNOWN}, _RESULT],
 ]
 _REACH = 256  # characters on either side of a change that can be tokenized differently for it
+_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_CUT = "\ue000cut\ue000"  # put at the end of a message that the reply continues
 
 
 class ChatTemplate:
@@ -31,46 +41,114 @@ class ChatTemplate:
         self.available = source is not None
         self._model = model
         self._source = source
-        self._variables = {**roles, "tools": None, "documents": None, "add_generation_prompt": True}
+        self._variables = {**roles, "documents": None, "add_generation_prompt": True}
         self._tokenizer = tokenizer
+        self._reasoning_tags = next((tags for tags in _REASONING_TAGS if tags[0] in (source or "")), None)
 
     def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """Ends with the opening of the assistant's turn. Only the template can write a control token."""
-        return self._tokens(self._text(self._prepared(messages)))
-
-    def prepare(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatPrompt:
-        """`options` has any of CHAT_OPTIONS, unchecked, with None for the default."""
-        tokens = self.encode(messages)
-        return ChatPrompt(tokens, lambda: self.landmarks(messages, len(tokens)), PlainParser)
+        return self.prepare(messages, {}).tokens
 
     def landmarks(self, messages: Sequence[Mapping[str, Any]], length: int) -> Landmarks:
-        """For a conversation that encodes to `length` tokens, found by rendering what might follow it.
+        return self.prepare(messages, {}).landmarks()
+
+    def prepare(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatPrompt:
+        """`options` has any of CHAT_OPTIONS, unchecked, with None for the default.
+
+        The prompt ends with the opening of the assistant's turn. Only the template can write a control token.
+        """
+        able = self._abilities
+        try:
+            chosen = ChatOptions.of(options)
+            conversation = [self._prepared(message, chosen.has_tools) for message in messages]
+            tools, variables = (self._escaped(value) for value in (chosen.shown, chosen.variables))
+        except RecursionError:
+            raise InputError("the messages or options are nested too deeply; flatten them") from None
+        if not conversation:
+            raise InputError("the conversation is empty; give at least one message")
+
+        def render(messages: Sequence[Message]) -> str:
+            return self._render(variables | shape(messages, tools, chosen.has_tools, able))
+
+        if chosen.continues:
+            text, reasoning = self._continued(conversation, render)
+        else:
+            text, reasoning = self._opened(render(conversation), chosen.reasoning)
+        tokens = self._tokens(text)
+        syntax, allowed = able.syntax or GENERIC, chosen.allowed
+        controls = self._controls if allowed else {}
+
+        def parser() -> ReplyParser:
+            if reasoning or allowed:
+                return StreamingParser(reasoning, syntax, allowed, chosen.parallel)
+            return PlainParser()
+
+        return ChatPrompt(
+            tokens,
+            lambda: self._landmarks(conversation, text, len(tokens), render),
+            parser,
+            frozenset(controls.values()),
+            reasoning,
+            call_grammar(syntax, allowed.values(), chosen.parallel, controls) if allowed else None,
+            chosen.must_call,
+        )
+
+    def _opened(self, text: str, wanted: bool | None) -> tuple[str, ReasoningMarks | None]:
+        """Reasoning that is not wanted, and that the template opens regardless, is closed at once."""
+        if self._reasoning_tags is None:
+            return text, None
+        opener, closer = self._reasoning_tags
+        ending = text[-_REACH:].rstrip()
+        if ending.endswith(opener) and wanted is False:
+            return f"{text}\n{closer}\n\n", None
+        return text, None if ending.endswith(closer) else ReasoningMarks(
+            opener, closer, ending.endswith(opener)
+        )
+
+    def _continued(
+        self, conversation: list[Message], render: Callable[[Sequence[Message]], str]
+    ) -> tuple[str, ReasoningMarks | None]:
+        """The text up to the end of the last message's content."""
+        *earlier, last = conversation
+        if last["role"] != "assistant" or "tool_calls" in last:
+            raise InputError(
+                "continue_final_message is set, but the last message is not the assistant's text; add that"
+            )
+        text, cut, _ = render([*earlier, {**last, "content": last["content"] + _CUT}]).rpartition(_CUT)
+        if not cut:
+            raise InputError(f"the chat template of {self._model} drops the last message; do not continue it")
+        if self._reasoning_tags:
+            opener, closer = self._reasoning_tags
+            if last["content"].lstrip().startswith(opener) and closer not in last["content"]:
+                return text, ReasoningMarks(opener, closer, open=True)
+        return text, None
+
+    def _landmarks(
+        self, conversation: list[Message], text: str, length: int, render: Callable[[Sequence[Message]], str]
+    ) -> Landmarks:
+        """For a conversation whose `text` has `length` tokens, found by rendering what might follow it.
 
         A template may rewrite the opening of the assistant's turn, or drop reasoning from further back.
         """
-        prepared = self._prepared(messages)
-        text = self._text(prepared)
 
-        def repeated(*later: Mapping[str, Any]) -> int | None:
+        def repeated(kept: list[Message], sequel: Sequence[Mapping[str, Any]]) -> int | None:
             try:
-                return max(0, length - self._tokens_lost(text, self._text(later)))
+                later = render([*kept, *map(checked_message, sequel)])
             except InputError:  # the template refuses that conversation, so it will never be a prompt
                 return None
+            return max(0, length - self._tokens_lost(text, later))
 
-        roles = [message["role"] for message in prepared]
+        roles = [message["role"] for message in conversation]
         sequels = [_NEXT_TURN, *_NEXT_TOOL_CALLS] if roles[-1] == "tool" else [_NEXT_TURN]
-        turns = filter(None, (repeated(*prepared, *sequel) for sequel in sequels))
-        opening = None if "assistant" in roles else repeated(*prepared[:-1], _QUESTION)
+        turns = filter(None, (repeated(conversation, sequel) for sequel in sequels))
+        opening = None if "assistant" in roles else repeated(conversation[:-1], [_QUESTION])
         return Landmarks(opening or 0, tuple(turns))
 
-    def _prepared(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-        return self._escaped(list(map(_checked, messages)))
-
-    def _text(self, prepared: Sequence[Mapping[str, Any]]) -> str:
-        render = self._render
-        if not prepared:
-            raise InputError("the conversation is empty; give at least one message")
-        return render({**self._variables, "messages": list(prepared)})
+    def _prepared(self, message: Mapping[str, Any], has_tools: bool) -> Message:
+        """A tool's result comes from outside the conversation, so it cannot spell a call's tags either."""
+        checked = checked_message(message)
+        if has_tools and checked["role"] == "tool":
+            return {**self._escaped(checked), "content": self._tokenizer.escape_markup(checked["content"])}
+        return {**self._escaped(checked)}
 
     def _tokens(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, special=False)  # a template prints the BOS itself
@@ -83,6 +161,20 @@ class ChatTemplate:
         return len(ours) - _shared_length(ours, theirs)
 
     @cached_property
+    def _controls(self) -> dict[str, int]:
+        """The ids of those of the syntax's tags that are control tokens."""
+        controls = {}
+        for tag in (self._abilities.syntax or GENERIC).tags:
+            with suppress(InputError):  # the model has no embedding for it
+                if (token := self._tokens(tag)[-1]) in self._tokenizer.control_ids:
+                    controls[tag] = token
+        return controls
+
+    @cached_property
+    def _abilities(self) -> Abilities:
+        return probe(self._render)
+
+    @cached_property
     def _render(self) -> Callable[[Mapping[str, Any]], str]:
         if self._source is None:
             raise InputError(
@@ -90,7 +182,8 @@ class ChatTemplate:
             )
         from sluice.text.sandbox import compile_template  # Jinja is slow to import
 
-        return compile_template(self._source, self._model)
+        render = compile_template(self._source, self._model)
+        return lambda variables: render({**self._variables, **variables})
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -105,22 +198,3 @@ class ChatTemplate:
 def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     lengths = range(1, min(len(first), len(second)) + 1)
     return bisect(lengths, False, key=lambda length: first[:length] != second[:length])
-
-
-def _checked(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A template prints whatever it is given, so content that is not text would reach the model as Python."""
-    match message:
-        case {"role": str(), "content": str()}:
-            return message
-        case {"role": str(), "content": [*parts]}:
-            return {**message, "content": "".join(map(_text_of, parts))}
-        case {"role": str(), "tool_calls": [_, *_]} if message.get("content") is None:
-            return {**message, "content": ""}
-    raise InputError(f"{message!r:.80} is no message; give it a role and a content, both as text")
-
-
-def _text_of(part: Any) -> str:
-    match part:
-        case {"type": "text", "text": str(text)}:
-            return text
-    raise InputError(f"{part!r:.80} is not text; give parts of the form {{'type': 'text', 'text': ...}}")

@@ -12,6 +12,10 @@ from itertools import groupby
 import tokenizers
 from tokenizers import normalizers
 
+from sluice.text.vocabulary import MARKUP
+
+RESULT_TAGS = frozenset({"<tool_response>", "</tool_response>"})
+
 
 class Escaper:
     def __init__(self, backend: tokenizers.Tokenizer, controls: Collection[tokenizers.AddedToken]) -> None:
@@ -19,10 +23,19 @@ class Escaper:
         self._marker = f"{secrets.randbits(128):039}"  # digits survive a template's tojson, upper and trim
         removal = normalizers.Replace(self._marker, "")
         backend.normalizer = normalizers.Sequence([removal, *filter(None, [backend.normalizer])])
-        late = [token for token in controls if token.normalized]  # these would be sought after the removal
+        added = backend.get_added_tokens_decoder().values()
+        tags = [token for token in added if token.content in MARKUP | RESULT_TAGS]
+        late = [token for token in (*controls, *tags) if token.normalized]  # sought after the removal
         backend.add_tokens([_unnormalized(token) for token in late])
+        self._controls, self._with_markup = _Spellings(controls), _Spellings([*controls, *tags])
 
-        spellings = sorted(token.content for token in controls)
+    def escape(self, text: str, markup: bool = False) -> str:
+        return (self._with_markup if markup else self._controls).broken(text, self._marker)
+
+
+class _Spellings:
+    def __init__(self, tokens: Collection[tokenizers.AddedToken]) -> None:
+        spellings = sorted(token.content for token in tokens)
         starts = [
             f"{re.escape(first)}(?={'|'.join(re.escape(spelling[1:]) for spelling in group)})"
             for first, group in groupby(spellings, lambda spelling: spelling[0])
@@ -31,12 +44,12 @@ class Escaper:
         self._beginnings = {spelling[:end] for spelling in spellings for end in range(1, len(spelling))}
         self._longest = max(map(len, spellings), default=0)
 
-    def escape(self, text: str) -> str:
+    def broken(self, text: str, marker: str) -> str:
         """Also breaks a spelling begun at the end of `text`, which a template might join to its rest."""
-        text = self._starts.sub(rf"\g<0>{self._marker}", text)
+        text = self._starts.sub(rf"\g<0>{marker}", text)
         end = len(text.rstrip())
         if any(text[start:end] in self._beginnings for start in range(max(0, end - self._longest), end)):
-            return text[:end] + self._marker + text[end:]
+            return text[:end] + marker + text[end:]
         return text
 
 

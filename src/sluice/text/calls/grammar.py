@@ -1,0 +1,136 @@
+"""A Lark grammar, in llguidance's dialect, of a reply that consists of calls."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from sluice.text.calls.syntaxes import TAG, Body, Syntax, numbered_id
+from sluice.text.calls.tools import Schema, Tool, choices
+
+# White space is one optional blank after a separator, so that a weak model cannot fill its answer with it.
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": True,
+    "lenient": True,  # a keyword that llguidance lacks is not enforced, rather than the tool refused
+}
+_UNSUPPORTED_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back-references, word boundaries
+_INDEX = "\0"
+_END = "\n</parameter>"
+_XML_RULES = r"""text[lazy]: /(?s:.*)<\/parameter>/
+UNCLOSED: ~/(?s:.*)<\/parameter>(?s:.*)/"""
+
+
+def call_grammar(syntax: Syntax, tools: Iterable[Tool], parallel: bool, controls: Mapping[str, int]) -> str:
+    """`controls` has the id of each tag that is a control token."""
+
+    def literal(text: str) -> str:
+        pieces = filter(None, TAG.split(text)) if any(tag in text for tag in controls) else [text]
+        return " ".join(f"<[{controls[piece]}]>" if piece in controls else _quoted(piece) for piece in pieces)
+
+    opening = literal(syntax.opening)
+    if syntax.opening and syntax.other_opener:
+        opening = f"({opening} | {literal(TAG.sub(syntax.other_opener, syntax.opening, count=1))})"
+    more = f"({literal(syntax.between)} call)*" if parallel and not syntax.bare else ""
+    rules: list[str] = []
+    calls = []
+    for number, tool in enumerate(tools):
+        head = syntax.head(numbered_id(tool.name, _INDEX) if syntax.numbered else tool.name)
+        calls.append(f"{' /[0-9]{1,4}/ '.join(map(literal, head.split(_INDEX)))} arguments{number}")
+        if syntax.body is Body.XML:
+            rules += _xml_rules(f"arguments{number}", tool)
+        else:
+            rules.append(f"arguments{number}: {_json(_closed(_enforceable(tool.schema, '#')))}")
+    return "\n".join(
+        [
+            f"start: {opening} call {more} {literal(syntax.closing)}",
+            f"call: ({' | '.join(calls)}) {literal(syntax.tail)}",
+            *rules,
+            _XML_RULES if syntax.body is Body.XML else "",
+        ]
+    )
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+
+
+def _json(schema: Schema) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}"
+
+
+def _closed(schema: Schema) -> Schema:
+    """Where a tool lists its parameters, the model is not to invent others."""
+    listed = schema.get("properties")
+    extended = any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf", "patternProperties"))
+    if isinstance(listed, Mapping) and not extended and all(key in listed for key in _required(schema)):
+        return {"additionalProperties": False, **schema, "type": "object"}
+    return {**schema, "type": "object"}
+
+
+def _required(schema: Schema) -> list[str]:
+    required = schema.get("required")
+    return list(map(str, required)) if isinstance(required, list | tuple) else []
+
+
+def _enforceable(schema: Any, root: str) -> Any:
+    """Without the patterns that llguidance would refuse, and with references that start at `root`."""
+    if isinstance(schema, list | tuple):
+        return [_enforceable(item, root) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if not isinstance(value, str):
+            kept[key] = _enforceable(value, root)
+        elif key == "$ref":
+            kept[key] = value.replace("#", root, 1)
+        elif key not in ("$schema", "$id") and not (key == "pattern" and _UNSUPPORTED_PATTERN.search(value)):
+            kept[key] = value
+    return kept
+
+
+def _xml_rules(name: str, tool: Tool) -> Iterator[str]:
+    """An element for each parameter, in the schema's order."""
+    required, elements = _required(tool.object_schema), []
+    for number, key in enumerate(dict.fromkeys([*tool.properties, *required])):
+        parameter, terminal = tool.parameter(key), f"{name.upper()}_{number}"
+        if tool.properties.get(key) is False or not parameter.types:  # no value fits
+            continue
+        texts = [text for form in parameter.forms for text in _texts(form)] if parameter.is_text else []
+        if not texts:
+            value = f"{_json(_property_schema(tool, key))} {_quoted(_END)}"
+        elif "text" in texts:
+            value = "text"
+        else:
+            value = terminal
+            yield f"{terminal}: {' | '.join(texts)}"
+        tag = _quoted(f"<parameter={key}>\n")
+        elements.append(rf'({tag} {value} "\n")' + ("" if key in required else "?"))
+    if "properties" not in tool.object_schema and not required:
+        elements.append(r'(/<parameter=[A-Za-z0-9_]{1,64}>\n/ text "\n")*')
+    yield f"{name}: " + (" ".join(elements) or '""')
+
+
+def _property_schema(tool: Tool, key: str) -> Schema:
+    """It stands alone, so it carries the tool's schema if it refers to a part of that."""
+    root = "#/$defs/tool"
+    schema = _enforceable(tool.properties.get(key), root)
+    if not isinstance(schema, Mapping):
+        return {}
+    if '"$ref"' in json.dumps(schema):
+        return {**schema, "$defs": {"tool": _enforceable(tool.schema, root)}}
+    return schema
+
+
+def _texts(form: Schema) -> list[str]:
+    """The ways to write a string without quotes, each with its closing tag."""
+    values = [None] if form.get("type") == "null" else choices(form)
+    if values is not None:
+        return [_quoted(("null" if value is None else value) + _END) for value in values]
+    low, high = form.get("minLength", 0), form.get("maxLength", "")
+    if (low, high) == (0, "") or not re.fullmatch("[0-9]+,[0-9]*", f"{low},{high}"):
+        return ["text"]
+    return [f"(/(?s:.{{{low},{high}}})/ & UNCLOSED) {_quoted(_END)}"]

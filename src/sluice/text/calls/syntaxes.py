@@ -1,0 +1,120 @@
+"""How each family of models writes a tool call. One entry serves the parser, the grammar and the prompt."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+NAME = "NAME"  # where a syntax has the tool's name
+TAG = re.compile(r"(<[^<>\s]+>)")
+
+# The name of the call that `sign` looks for, in a conversation that the template has rendered.
+PROBE = "probe_tool"
+
+
+class Body(Enum):
+    ENVELOPE = auto()  # a JSON object of the name and the arguments
+    JSON = auto()  # the arguments alone
+    XML = auto()  # an element for each argument
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """Calls are `opening`, each as `before`, body and `after` with `between` them, and `closing`."""
+
+    sign: str
+    body: Body
+    before: str = ""
+    after: str = ""
+    between: str = ""
+    opening: str = ""
+    closing: str = ""
+    other_opener: str = ""  # models write this in place of the first tag of `opening`, or before a bare call
+    arguments_key: str = "arguments"
+    numbered: bool = False  # the name is written as an id, functions.NAME:INDEX
+    result_role: str = "tool"
+
+    @property
+    def bare(self) -> bool:
+        """No tag tells a call from other JSON."""
+        return not self.opening and not self.before
+
+    @property
+    def tags(self) -> set[str]:
+        return set(TAG.findall(self.opening + self.before + self.after + self.closing + self.other_opener))
+
+    def head(self, name: str) -> str:
+        """All of a call that comes before its arguments."""
+        if self.body is Body.ENVELOPE:
+            return f'{self.before}{{"name": "{name}", "{self.arguments_key}": '
+        return self.before.replace(NAME, name)
+
+    @property
+    def tail(self) -> str:
+        return "}" + self.after if self.body is Body.ENVELOPE else self.after
+
+    def write(self, calls: Iterable[tuple[str, str]]) -> str:
+        """From each call's name and its arguments as JSON, for templates that do not print calls."""
+        written = (self.head(name) + arguments + self.tail for name, arguments in calls)
+        return self.opening + self.between.join(written) + self.closing
+
+
+def numbered_id(name: str, index: object) -> str:
+    return f"functions.{name}:{index}"
+
+
+def _deepseek(sign: str, before: str, after: str, between: str) -> Syntax:
+    return Syntax(
+        sign,
+        Body.JSON,
+        before=f"<｜tool▁call▁begin｜>{before}",
+        after=f"{after}<｜tool▁call▁end｜>",
+        between=between,
+        opening="<｜tool▁calls▁begin｜>",
+        closing="<｜tool▁calls▁end｜>",
+    )
+
+
+QWEN3 = Syntax(
+    rf'<tool_call>\s*\{{"name": "{PROBE}"',
+    Body.ENVELOPE,
+    before="<tool_call>\n",
+    after="\n</tool_call>",
+    between="\n",
+)
+QWEN35 = Syntax(
+    rf"<tool_call>\s*<function={PROBE}>",
+    Body.XML,
+    before=f"<tool_call>\n<function={NAME}>\n",
+    after="</function>\n</tool_call>",
+    between="\n",
+)
+LLAMA3 = Syntax(
+    rf'\{{"name": "{PROBE}", "parameters": \{{"probe_key"',
+    Body.ENVELOPE,
+    between="; ",
+    other_opener="<|python_tag|>",
+    arguments_key="parameters",
+)
+GRANITE = Syntax(
+    r"<\|tool_call\|>",
+    Body.ENVELOPE,
+    between=", ",
+    opening="<|tool_call|>[",
+    closing="]",
+    other_opener="<tool_call>",
+    result_role="tool_response",
+)
+DEEPSEEK_V31 = _deepseek(f"{PROBE}<｜tool▁sep｜>", f"{NAME}<｜tool▁sep｜>", "", "")
+DEEPSEEK_V3 = _deepseek(f"<｜tool▁sep｜>{PROBE}", f"function<｜tool▁sep｜>{NAME}\n```json\n", "\n```", "\n")
+KIMI = Syntax(
+    r"<\|tool_call_argument_begin\|>",
+    Body.JSON,
+    before=f"<|tool_call_begin|>{NAME}<|tool_call_argument_begin|>",
+    after="<|tool_call_end|>",
+    opening="<|tool_calls_section_begin|>",
+    closing="<|tool_calls_section_end|>",
+    numbered=True,
+)
+SYNTAXES = (QWEN3, QWEN35, LLAMA3, GRANITE, DEEPSEEK_V31, DEEPSEEK_V3, KIMI)
+GENERIC = QWEN3  # taught in the system message, where a template has none of these

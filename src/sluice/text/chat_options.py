@@ -1,0 +1,81 @@
+"""A chat request's options, checked."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sluice.errors import InputError
+from sluice.text.calls.tools import Tool, checked_tools
+from sluice.text.folder_vocabulary import ROLES
+
+_SWITCHES = ("enable_thinking", "thinking")  # templates' names for `reasoning`
+_RESERVED = ("messages", "tools", "custom_tools", "add_generation_prompt", "raise_exception", "strftime_now")
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    has_tools: bool  # even if none may be called
+    shown: Sequence[Mapping[str, Any]]  # the definitions that go into the prompt
+    allowed: Mapping[str, Tool]
+    must_call: bool
+    parallel: bool
+    reasoning: bool | None
+    variables: Mapping[str, Any]
+    continues: bool  # the reply goes on from the last message
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> "ChatOptions":
+        definitions, choice = options.get("tools"), options.get("tool_choice")
+        tools = {} if definitions is None else checked_tools(definitions)
+        allowed = _allowed(tools, choice)
+        variables = _variables(options.get("template_options"))
+        if (reasoning := _flag(options, "reasoning")) is not None:
+            variables |= dict.fromkeys(_SWITCHES, reasoning)
+        return ChatOptions(
+            has_tools=bool(tools),
+            shown=definitions if definitions and allowed else (),
+            allowed=allowed,
+            must_call=choice not in (None, "auto", "none"),
+            parallel=_flag(options, "parallel_tool_calls") is not False,
+            reasoning=reasoning,
+            variables=variables,
+            continues=bool(_flag(variables, "continue_final_message")),
+        )
+
+
+def _flag(options: Mapping[str, Any], name: str) -> bool | None:
+    value = options.get(name)
+    if value is None or isinstance(value, bool):
+        return value
+    raise InputError(f"{name} is {value!r:.80}; give true or false")
+
+
+def _allowed(tools: dict[str, Tool], choice: Any) -> dict[str, Tool]:
+    match choice:
+        case None | "auto":
+            return tools
+        case "none":
+            return {}
+        case "required" | {"type": "function", "function": {"name": str()}} if not tools:
+            raise InputError("tool_choice demands a call, but there are no tools; give tools too")
+        case "required":
+            return tools
+        case {"type": "function", "function": {"name": str(name)}}:
+            if name not in tools:
+                raise InputError(f"tool_choice names {name!r:.80}; name one of {', '.join(tools):.200}")
+            return {name: tools[name]}
+    raise InputError(
+        f"tool_choice is {choice!r:.80}; give 'auto', 'none', 'required' or "
+        "{'type': 'function', 'function': {'name': ...}}"
+    )
+
+
+def _variables(given: Any) -> dict[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise InputError(f"template_options is {given!r:.80}; give the template's variables by name")
+    for name in given:
+        if name in _RESERVED or name in ROLES:
+            raise InputError(f"template_options cannot set {name}, which Sluice provides; leave it out")
+    return dict(given)

@@ -1,0 +1,64 @@
+"""OpenAI's chat messages, checked and brought to one form."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from sluice.errors import InputError
+
+Message = dict[str, Any]
+
+PARSED = "parsed_arguments"  # beside a call's `arguments` until the conversation is shaped
+_OPTIONAL = ("tool_calls", "reasoning_content")  # templates ask only whether these are present
+
+
+def checked_message(message: Mapping[str, Any]) -> Message:
+    """A template prints whatever it is given, so content that is not text would reach the model as Python."""
+    match message:
+        case {"role": str(), "content": str(content)}:
+            pass
+        case {"role": str(), "content": [*parts]}:
+            content = "".join(map(_text_of, parts))
+        case {"role": "assistant"} if message.get("content") is None:
+            content = ""
+        case _:
+            raise InputError(f"{message!r:.80} is no message; give it a role and a content, both as text")
+    checked = {key: value for key, value in message.items() if key not in _OPTIONAL or value}
+    checked["content"] = content
+    if checked["role"] == "developer":
+        checked["role"] = "system"
+    if not isinstance(reasoning := checked.get("reasoning_content", ""), str):
+        raise InputError(f"reasoning_content is {reasoning!r:.80}; give it as text")
+    if calls := checked.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise InputError(f"tool_calls is {calls!r:.80}; give a list of calls")
+        checked["tool_calls"] = list(map(_checked_call, calls))
+    return checked
+
+
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return text
+    raise InputError(f"{part!r:.80} is not text; give parts of the form {{'type': 'text', 'text': ...}}")
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    match call:
+        case {"function": {"name": str()} as function} | ({"name": str()} as function):
+            arguments = function.get("arguments") or {}
+            if isinstance(arguments, str | Mapping) and isinstance(call.get("id") or "", str):
+                function = {**function, "arguments": arguments, PARSED: _parsed(arguments)}
+                return {**call, "function": function}
+    raise InputError(
+        f"{call!r:.80} is no tool call; give {{'id': ..., 'function': {{'name': ..., 'arguments': ...}}}}"
+    )
+
+
+def _parsed(arguments: str | Mapping[str, Any]) -> Mapping[str, Any]:
+    """Clients send back calls that the model spoiled. Refusing those would end the conversation for good."""
+    try:
+        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        parsed = None
+    return parsed if isinstance(parsed, Mapping) else {"arguments": arguments}
