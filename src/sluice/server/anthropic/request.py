@@ -11,7 +11,7 @@ from sluice.server.errors import unsupported
 from sluice.server.jobs import Job
 from sluice.server.transcript import Media, Transcript, function_choice, function_tool, paragraphs
 
-# Claude Code opens its system prompt with this line. It differs between requests, so no prefix would be reused.
+# Claude Code opens its system prompt with this line, which differs between requests and would defeat reuse.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _HOSTED_FIELDS = ("mcp_servers", "container")
 
@@ -72,7 +72,7 @@ class Tool(Fields):
     @classmethod
     def _is_custom(cls, kind: str) -> str:
         if kind != "custom":
-            raise ValueError("Anthropic's own tools are not supported, so give a name and an input_schema")
+            raise ValueError("built-in tools are not supported, so give a name and an input_schema")
         return kind
 
 
@@ -106,7 +106,14 @@ class Prompt(Fields):
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: ThinkingSetting = ThinkingSetting(type="disabled")
 
-    def conversation(self) -> list[dict[str, Any]]:
+    def chat(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """The messages and the chat options. The reply continues a final message of the assistant's."""
+        messages, options = self._conversation(), self._options()
+        if messages and messages[-1]["role"] == "assistant":
+            options["template_options"] = {"continue_final_message": True}
+        return messages, options
+
+    def _conversation(self) -> list[dict[str, Any]]:
         transcript = Transcript()
         if system := paragraphs(_BILLING_LINE.sub("", text) for text in _texts(self.system)):
             transcript.add_text("system", system)
@@ -119,7 +126,7 @@ class Prompt(Fields):
         messages = transcript.messages()
         return messages[:-1] if messages[-1:] == [{"role": "assistant", "content": ""}] else messages
 
-    def chat_options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, Any]:
         options: dict[str, Any] = {"reasoning": self.thinking.type != "disabled"}
         choice = self.tool_choice
         if self.tools or choice.type in ("any", "tool"):
@@ -150,16 +157,13 @@ def translate(body: dict[str, Any]) -> tuple[MessageRequest, Job]:
         if body.get(name):
             raise unsupported(name, name, "run the tools in the client")
     asked = MessageRequest.model_validate(body)
-    messages = asked.conversation()
-    if messages and messages[-1]["role"] == "assistant":
-        what = "continuing a final assistant message (prefill)"
-        raise unsupported("messages", what, "end with a user message, and use output_config.format for JSON")
+    messages, chat_options = asked.chat()
     form = asked.output_config.format or asked.output_format
     options = asked.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}) | {
         "stop": asked.stop_sequences,
         "json_schema": form and form.json_schema,
     }
-    return asked, Job(options | asked.chat_options(), messages)
+    return asked, Job(options | chat_options, messages)
 
 
 def _texts(content: Texts) -> list[str]:

@@ -33,7 +33,7 @@ async def count_tokens(request: Request) -> Response:
     engine = Service.of(request).engine
 
     def count(body: dict[str, Any]) -> int:
-        prompt = Prompt.model_validate(body)
-        return len(engine.encode_chat(prompt.conversation(), **prompt.chat_options()))
+        conversation, options = Prompt.model_validate(body).chat()
+        return len(engine.encode_chat(conversation, **options))
 
     return json_response({"input_tokens": await read_body(request, count)})

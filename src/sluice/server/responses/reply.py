@@ -13,7 +13,7 @@ from sluice.server.wire import sse
 from sluice.text.replies import CallStart, Content, Reasoning
 
 _MESSAGE, _REASONING, _FUNCTION, _CUSTOM = "message", "reasoning", "function_call", "custom_tool_call"
-# For each type of item: the prefix of its id, the stem of its text's events, and the field with the whole text.
+# By type of item: the prefix of its id, the stem of its text's events, and the field with the whole text.
 _KINDS = {
     _MESSAGE: ("msg", "output_text", "text"),
     _REASONING: ("rs", "reasoning_text", "text"),
@@ -61,7 +61,7 @@ class ResponseWriter(BlockWriter):
         return self._event(response["status"], response=response)
 
     def failure(self, error: ApiError) -> str:
-        """The official clients raise for an event that has an `error`, and agents look for the failed response."""
+        """Agents look for a failed response, and the official client raises only for an `error`."""
         fault = {"code": "server_error", "message": error.message}
         return self._event("failed", response=self._response("failed") | {"error": fault}, error=fault)
 

@@ -24,8 +24,8 @@ _REFUSED = {
 }
 _LOGPROBS = "message.output_text.logprobs"
 _ECHOED = {
-    "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature", "text",
-    "tool_choice", "top_p",
+    "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature",
+    "text", "tool_choice", "top_p",
 }  # fmt: skip
 
 

@@ -68,7 +68,7 @@ class Allowed(Fields):
     tools: list[Annotated[Named | BuiltIn, Field(discriminator="type")]]
 
 
-ToolChoice = Annotated[Named | Allowed, Field(discriminator="type")] | Literal["auto", "none", "required"]
+ToolChoice = Literal["auto", "none", "required"] | Annotated[Named | Allowed, Field(discriminator="type")]
 
 
 @dataclass(frozen=True)
