@@ -75,7 +75,7 @@ def _is_local(host: str) -> bool:
 
 
 def _cannot_be_rebound(authority: str) -> bool:
-    """A page can point a name of its own at 127.0.0.1, and the browser then takes the server for its origin."""
+    """A page can point its own name at 127.0.0.1, and the browser then takes the server for its origin."""
     if not (match := _HOST.fullmatch(authority.lower())):
         return False
     host = match["host"]

@@ -31,7 +31,7 @@ class Whole(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with Service.of(HTTPConnection(scope)).run(self._job, receive) as run:
-            choices: list[list[Event]] = [[] for _ in run.generations]
+            choices: list[list[Event]] = [[] for _ in range(self._job.choices)]
             while not run.done:
                 for choice, events in await run.news():
                     choices[choice] += events

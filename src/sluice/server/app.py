@@ -7,18 +7,28 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
-from sluice.server import housekeeping
+from sluice.server import chat, completions, housekeeping, tokens
 from sluice.server.access import Access
+from sluice.server.anthropic import routes as anthropic
+from sluice.server.anthropic.reply import anthropic_error
 from sluice.server.errors import ApiError, ErrorShape, openai_error
 from sluice.server.gate import Gate
+from sluice.server.responses import routes as responses
 from sluice.server.service import Service
 from sluice.server.wire import json_response
 
-ROUTERS = (housekeeping.router,)
+ROUTERS = (
+    housekeeping.router,
+    chat.router,
+    completions.router,
+    tokens.router,
+    responses.router,
+    anthropic.router,
+)
 
 
 def error_shape(request: HTTPConnection) -> ErrorShape:
-    return openai_error
+    return anthropic_error if anthropic.is_anthropic(request) else openai_error
 
 
 def create_app(service: Service, access: Access) -> FastAPI:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from sluice.server.errors import ApiError, Disconnected
+from sluice.server.errors import ApiError, Disconnected, missing
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 128
@@ -117,19 +117,19 @@ def _explain(error: ValidationError, body: dict[str, Any]) -> ApiError:
     path, fault = max(faults, key=lambda entry: len(entry[0]))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
     if fault["type"] == "missing":
-        return ApiError(400, f"{param} is missing; add it", "missing_required_parameter", param)
+        return missing(param)
     reason = "input should be an object" if fault["type"] == "model_type" else fault["msg"]
     reason = reason.removeprefix("Value error, ")
     message = f"{param or 'the body'} is {fault['input']!r:.80}; {reason[:1].lower()}{reason[1:]:.300}"
     return ApiError(400, message, "invalid_value", param or None)
 
 
-def _path(location: tuple[int | str, ...], value: Any, missing: bool) -> list[int | str]:
+def _path(location: tuple[int | str, ...], value: Any, absent: bool) -> list[int | str]:
     """The steps of `location` that lead through the body. The others name a union's alternatives."""
     path = []
-    for step in location[:-1] if missing else location:
+    for step in location[:-1] if absent else location:
         indexes = isinstance(value, list) and isinstance(step, int) and step < len(value)
         if indexes or (isinstance(value, dict) and step in value):
             path.append(step)
             value = value[step]
-    return [*path, location[-1]] if missing else path
+    return [*path, location[-1]] if absent else path

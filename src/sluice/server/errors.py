@@ -27,6 +27,10 @@ class Disconnected(ApiError):
 ErrorShape = Callable[[ApiError], dict[str, Any]]
 
 
+def missing(param: str) -> ApiError:
+    return ApiError(400, f"{param} is missing; add it", "missing_required_parameter", param)
+
+
 def unsupported(param: str, what: str, remedy: str = "leave it out") -> ApiError:
     return ApiError(400, f"{what} is not supported; {remedy}", "unsupported_value", param)
 

@@ -1,7 +1,6 @@
 """A job under way, as the event loop sees it."""
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from sluice.server.jobs import Job
 from sluice.server.wakeups import Waker
 
 if TYPE_CHECKING:
-    from sluice import Generation
+    from sluice import Engine, Generation
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,12 @@ class Run:
             sum(end.tokens for end in self.ends.values()),
         )
 
-    def follow(self, generations: list["Generation"], waker: Waker) -> None:
-        self.generations = generations
-        wake: Callable[[], None] = partial(waker.wake, self._news)
-        for generation in generations:
-            generation.notify(wake)
+    def start(self, engine: "Engine", waker: Waker) -> None:
+        """Called on a worker thread. The run may have been aborted while it waited for one."""
+        if self._error is None:
+            self.generations = self.job.start(engine)
+            for generation in self.generations:
+                generation.notify(partial(waker.wake, self._news))
 
     async def news(self) -> list[tuple[int, list[Event]]]:
         """Wait for events, and give all there are, by choice. An error that ended a choice is raised."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -19,6 +20,8 @@ from sluice.server.wakeups import Waker
 if TYPE_CHECKING:
     from sluice import Engine
 
+STARTERS = 8  # threads that render, tokenize and compile; bodies have others, so that a refusal never waits
+
 
 class Service:
     """Used from the event loop only."""
@@ -29,6 +32,7 @@ class Service:
         self._places = engine.status().max_batch + max_queue
         self._taken = 0
         self._runs: set[Run] = set()
+        self._starters = ThreadPoolExecutor(STARTERS, "sluice-start")
         self._closed: ApiError | None = None
         self.metrics = Metrics(engine, admitted=lambda: self._taken)
 
@@ -48,7 +52,9 @@ class Service:
         self._runs.add(run)
         watcher = asyncio.create_task(_abort_on_disconnect(run, receive))
         try:
-            run.follow(await asyncio.to_thread(job.start, self.engine), self._waker)
+            await asyncio.get_running_loop().run_in_executor(
+                self._starters, run.start, self.engine, self._waker
+            )
             yield run
         except Exception:
             self.check_health()

@@ -1,0 +1,141 @@
+"""/v1/completions: prompts continued as they are, with no chat template."""
+
+import codecs
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, field_validator
+
+from sluice.engine.events import End, Event, Logprob
+from sluice.server.answers import Streamed, Whole
+from sluice.server.bodies import read_body
+from sluice.server.envelopes import ChunkWriter, envelope
+from sluice.server.errors import unsupported
+from sluice.server.generation_fields import GenerationFields
+from sluice.server.jobs import Job
+from sluice.server.runs import Run
+from sluice.server.service import Service
+from sluice.server.wire import dumps, finite
+from sluice.text.replies import Content
+
+if TYPE_CHECKING:
+    from sluice import Engine
+
+router = APIRouter()
+
+
+class _CompletionFields(GenerationFields):
+    prompt: list[Any]
+    max_tokens: int | None = 16  # the protocol's default
+    logprobs: int | None = None
+    echo: bool = False
+    suffix: str = ""
+    best_of: int = Field(1, ge=1)
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _as_prompts(cls, given: object) -> list[Any]:
+        """The engine checks the token ids."""
+        if isinstance(given, str) or (isinstance(given, list) and all(type(item) is int for item in given)):
+            return [given]
+        if isinstance(given, list) and all(isinstance(item, str | list) for item in given):
+            return given
+        raise ValueError("give a string, a list of token ids, or a list of those")
+
+    def job(self) -> Job:
+        if self.suffix:
+            raise unsupported("suffix", "suffix", "write the model's fill-in-the-middle tokens in the prompt")
+        if self.best_of > self.n:
+            raise unsupported("best_of", "best_of above n", "ask for n answers and choose among them")
+        if self.echo and self.logprobs is not None:
+            raise unsupported("echo", "echo with logprobs", "score a prompt with `sluice perplexity`")
+        return Job(self.options() | {"logprobs": self.logprobs}, prompts=self.prompt, n=self.n)
+
+
+class _Choice:
+    """Turns a choice's events into text and log-probabilities. Offsets count from the prompt's start."""
+
+    def __init__(self, fields: _CompletionFields, prompt: str) -> None:
+        self._echo = prompt if fields.echo else ""
+        self._scored = fields.logprobs is not None
+        self._offset = len(prompt)
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def read(self, events: list[Event]) -> tuple[str, dict[str, Any] | None, str | None]:
+        """The text, the log-probabilities and the finish reason that `events` add."""
+        text = self._echo + "".join([event.text for event in events if isinstance(event, Content)])
+        self._echo = ""
+        finish = last.finish_reason if isinstance(last := events[-1], End) else None
+        return text, self._logprobs(events) if self._scored else None, finish
+
+    def _logprobs(self, events: list[Event]) -> dict[str, Any]:
+        scores, offsets = [event for event in events if isinstance(event, Logprob)], []
+        for score in scores:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(score.token))
+        return {
+            "tokens": [_spelling(score.token) for score in scores],
+            "token_logprobs": [finite(score.logprob) for score in scores],
+            "top_logprobs": list(map(_top, scores)),
+            "text_offset": offsets,
+        }
+
+
+def _top(score: Logprob) -> dict[str, float]:
+    """The chosen token is always there. Of two tokens with one spelling, the likelier stays."""
+    top: dict[str, float] = {}
+    for other in (*score.top, score):
+        top.setdefault(_spelling(other.token), finite(other.logprob))
+    return top
+
+
+def _spelling(token: bytes) -> str:
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+@router.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    fields, job, prompts = await read_body(request, partial(_read, Service.of(request).engine))
+
+    def choices() -> list[_Choice]:  # called once the job is admitted, which bounds n
+        return [_Choice(fields, prompt) for prompt in prompts for _ in range(job.n)]
+
+    if fields.stream:
+        return Streamed(job, lambda run: _Writer(run, choices(), fields.stream_options.include_usage))
+    return Whole(job, lambda run, events: _completion(run, choices(), events))
+
+
+def _read(engine: "Engine", body: dict[str, Any]) -> tuple[_CompletionFields, Job, list[str]]:
+    """The prompts are also given as text, where the reply depends on that."""
+    fields = _CompletionFields.model_validate(body)
+    job, needed = fields.job(), fields.echo or fields.logprobs is not None
+    texts = [
+        prompt if isinstance(prompt, str) else engine.decode(prompt) if needed else ""
+        for prompt in job.prompts
+    ]
+    return fields, job, texts
+
+
+def _completion(run: Run, choices: list[_Choice], events: list[list[Event]]) -> dict[str, Any]:
+    rendered = []
+    for index, choice in enumerate(choices):
+        text, logprobs, finish = choice.read(events[index])
+        rendered.append({"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish})
+    return envelope(run, "cmpl", "text_completion", rendered)
+
+
+class _Writer(ChunkWriter):
+    def __init__(self, run: Run, choices: list[_Choice], include_usage: bool) -> None:
+        super().__init__(run, "cmpl", "text_completion", include_usage)
+        self._choices = choices
+
+    def opening(self) -> str:
+        return ""
+
+    def write(self, choice: int, events: list[Event]) -> str:
+        text, logprobs, finish = self._choices[choice].read(events)
+        return self.chunk(choice, f'"text":{dumps(text)}', logprobs, finish)
