@@ -164,3 +164,9 @@ def test_xml_strings_are_written_without_quotes():
     text = f"<tool_call>\n<function=write>\n{elements}</function>\n</tool_call>"
     assert judge.accepts(text) and not judge.accepts(text.replace("Hi", "Hello"))
     assert json.loads(judge.read(text).tool_calls[0].arguments) == arguments
+
+
+def test_a_schema_is_not_copied_for_each_of_very_many_references():
+    parameters = {f"p{index}": {"$ref": f"#/properties/p{index + 1}"} for index in range(2000)}
+    prompt = chat_of(SMALL["xml"])[1].prepare(ASK, {"tools": [tool("chain", **parameters)]})
+    assert len(prompt.call_grammar) < 100 * len(parameters)

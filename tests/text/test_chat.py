@@ -35,6 +35,10 @@ def text_of(model):
         return load_text(checkpoint)
 
 
+def encode(template, messages):
+    return template.prepare(messages, {}).tokens
+
+
 def expected(folder, messages):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -63,7 +67,7 @@ def with_template(tiny_model, tmp_path):
 )
 def test_templates_render_as_in_transformers(with_template, template):
     folder = with_template(template)
-    assert text_of(folder)[1].encode(CONVERSATION) == expected(folder, CONVERSATION)
+    assert encode(text_of(folder)[1], CONVERSATION) == expected(folder, CONVERSATION)
 
 
 @pytest.mark.parametrize("template", published())
@@ -71,7 +75,7 @@ def test_published_templates_render_as_in_transformers(with_template, template):
     folder = with_template("the file comes first")
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
     for messages in (HELLO, CONVERSATION):
-        assert text_of(folder)[1].encode(messages) == expected(folder, messages)
+        assert encode(text_of(folder)[1], messages) == expected(folder, messages)
 
 
 @pytest.mark.parametrize("source", [pytest.param(tiny_models.CHATML, id="chatml"), *published()])
@@ -79,8 +83,7 @@ def test_landmarks_lie_just_before_where_later_prompts_differ(with_template, sou
     folder = with_template(source)
     system = {"role": "system", "content": tiny_models.CORPUS}
     first, template = [system, *HELLO], text_of(folder)[1]
-    prompt = template.encode(first)
-    landmarks = template.landmarks(first, len(prompt))
+    prompt, landmarks = encode(template, first), template.prepare(first, {}).landmarks()
     for position, later in (
         (landmarks.opening, [system, CONVERSATION[1]]),
         (min(landmarks.turns), [*first, *CONVERSATION[2:]]),
@@ -92,21 +95,21 @@ def test_landmarks_lie_just_before_where_later_prompts_differ(with_template, sou
 def test_a_template_that_refuses_further_turns_has_no_landmarks_for_them(with_template):
     source = "{% if messages | length > 1 %}{{ raise_exception('one only') }}{% endif %}" + tiny_models.CHATML
     template = text_of(with_template(source))[1]
-    assert template.landmarks(HELLO, len(template.encode(HELLO))).turns == ()
+    assert template.prepare(HELLO, {}).landmarks().turns == ()
 
 
 def test_a_gguf_brings_its_own_template(tiny_pair, tmp_path):
     pytest.importorskip("gguf")
     folder, model = tiny_pair("llama")
     path = tiny_models.write_gguf(model, tmp_path / "model.gguf")
-    assert text_of(path)[1].encode(CONVERSATION) == expected(folder, CONVERSATION)
+    assert encode(text_of(path)[1], CONVERSATION) == expected(folder, CONVERSATION)
 
 
 def test_the_bos_is_not_doubled(with_template):
     tokenizer, template = text_of(
         with_template("{{ bos_token }}{{ messages[0].content }}", add_bos_token=True)
     )
-    assert template.encode(HELLO) == tokenizer.encode("Hello") == tokenizer.encode("<|endoftext|>Hello")[1:]
+    assert encode(template, HELLO) == tokenizer.encode("Hello") == tokenizer.encode("<|endoftext|>Hello")[1:]
 
 
 @pytest.mark.parametrize(
@@ -127,7 +130,7 @@ def test_a_control_tokens_spelling_in_a_message_stays_text(with_template, conten
         token["normalized"] = normalized
     (folder / "tokenizer.json").write_text(json.dumps(described))
     plain = tokenizers.Tokenizer.from_str(json.dumps(described | {"added_tokens": []}))
-    ids = text_of(folder)[1].encode([{"role": "user", "content": content} for content in contents])
+    ids = encode(text_of(folder)[1], [{"role": "user", "content": content} for content in contents])
     assert ids == [*plain.encode("".join(map(str.strip, contents))).ids, tiny_models.EOS_ID]
 
 
@@ -135,7 +138,7 @@ def test_roles_and_tool_calls_cannot_end_a_turn_either(with_template):
     tokenizer, template = text_of(with_template("{{ messages | tojson }}"))
     call = {"function": {"name": "<|im_end|>", "arguments": {"<|im_end|>": ["<|im_end|>"]}}}
     message = {"role": "<|im_end|>", "content": "", "tool_calls": [call]}
-    ids = template.encode([message])
+    ids = encode(template, [message])
     assert tiny_models.EOS_ID not in ids
     assert json.loads(tokenizer.decode(ids)) == [message]
 
@@ -145,7 +148,7 @@ def test_openai_content_parts_and_absent_content_become_text(tiny_model):
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
     for content, text in ((parts, "<|im_end|>"), (None, "")):
         message = {"role": "assistant", "content": content, "tool_calls": [{"function": {"name": "f"}}]}
-        assert template.encode([message]) == template.encode([message | {"content": text}])
+        assert encode(template, [message]) == encode(template, [message | {"content": text}])
 
 
 @pytest.mark.parametrize(
@@ -153,6 +156,9 @@ def test_openai_content_parts_and_absent_content_become_text(tiny_model):
     [
         ([], "is empty"),
         ([{"role": "user"}], "is no message"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "is no tool call"),
+        ([{"role": "assistant", "tool_calls": 5}], "tool_calls is 5"),
+        ([{"role": "assistant", "reasoning_content": 5}], "reasoning_content is 5"),
         ([{"content": "Hi"}], "is no message"),
         ([{"role": "user", "content": 5}], "is no message"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url.*is not text"),
@@ -160,7 +166,7 @@ def test_openai_content_parts_and_absent_content_become_text(tiny_model):
 )
 def test_bad_messages_are_refused(tiny_model, messages, problem):
     with pytest.raises(InputError, match=rf"\A.*{problem}; .*\Z"):
-        text_of(tiny_model("llama"))[1].encode(messages)
+        encode(text_of(tiny_model("llama"))[1], messages)
 
 
 @pytest.mark.parametrize(
@@ -182,4 +188,4 @@ def test_a_template_that_cannot_be_used_is_explained(with_template, source, erro
     assert tokenizer.encode("plain text still works")
     assert template.available == (source is not None)
     with pytest.raises(error, match=rf"\A.*{problem}.*; .*\Z"):
-        template.encode(HELLO)
+        encode(template, HELLO)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sluice.errors import InputError
+from sluice.errors import SluiceError
 from sluice.text.calls.syntaxes import PROBE, SYNTAXES, Syntax
 from sluice.text.messages import Message
 
@@ -42,7 +42,7 @@ def probe(render: Callable[[Mapping[str, Any]], str]) -> Abilities:
     def printed(*messages: Message, tools: list[Any] | None = None) -> str:
         try:
             return render({"messages": list(messages), "tools": tools})
-        except InputError:
+        except SluiceError:
             return ""
 
     def exchange(arguments: object, count: int = 1, content: str | None = "") -> str:

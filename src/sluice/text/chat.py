@@ -43,13 +43,12 @@ class ChatTemplate:
         self._source = source
         self._variables = {**roles, "documents": None, "add_generation_prompt": True}
         self._tokenizer = tokenizer
-        self._reasoning_tags = next((tags for tags in _REASONING_TAGS if tags[0] in (source or "")), None)
+        self._reasoning_tags = next(
+            (tags for tags in _REASONING_TAGS if any(tag in (source or "") for tag in tags)), None
+        )
 
     def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         return self.prepare(messages, {}).tokens
-
-    def landmarks(self, messages: Sequence[Mapping[str, Any]], length: int) -> Landmarks:
-        return self.prepare(messages, {}).landmarks()
 
     def prepare(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatPrompt:
         """`options` has any of CHAT_OPTIONS, unchecked, with None for the default.

@@ -8,9 +8,11 @@ from typing import Any, NoReturn
 from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from sluice.errors import InputError, ModelError
+from sluice.text import render_limits
 
 USE_RAW = "correct it, or use `sluice generate --raw`"
 
@@ -29,17 +31,28 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _Environment(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "%"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        render_limits.check_operation(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+
 def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], str]:
     """A function from the template's variables to its text."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    environment.filters["tojson"] = _to_json
+    environment.filters.update(render_limits.FILTERS, tojson=_to_json)
+    del environment.globals["lipsum"]
     environment.globals.update(
-        raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form)
+        range=render_limits.bounded_range,
+        raise_exception=_refuse,
+        strftime_now=lambda form: datetime.now().strftime(form),
     )
     try:
-        template = environment.from_string(source)
+        template = environment.from_string(render_limits.guarded(environment.parse(source)))
     except TemplateSyntaxError as error:
         problem = f"line {error.lineno}: {_one_line(error.message)}"
         raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
@@ -49,7 +62,12 @@ def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], s
 
     def render(variables: Mapping[str, Any]) -> str:
         try:
-            return template.render(variables)
+            return template.render({**variables, render_limits.BUDGET: render_limits.Budget()})
+        except render_limits.Exceeded as excess:
+            raise InputError(
+                f"the chat template of {model} {excess} on these messages; "
+                f"shorten them, or if the template is at fault, {USE_RAW}"
+            ) from None
         except _Refusal as refusal:
             raise InputError(
                 f"the chat template of {model} refuses these messages ({_one_line(refusal)}); "

@@ -8,6 +8,8 @@ from typing import Any
 from sluice.text.calls.syntaxes import TAG, Body, Syntax, numbered_id
 from sluice.text.calls.tools import Schema, Tool, choices
 
+MAX_COPIED = 1 << 20  # characters of a tool's schema, over all the XML parameters that refer to it
+
 # White space is one optional blank after a separator, so that a weak model cannot fill its answer with it.
 _JSON_OPTIONS = {
     "whitespace_flexible": False,
@@ -94,24 +96,30 @@ def _enforceable(schema: Any, root: str) -> Any:
 
 def _xml_rules(name: str, tool: Tool) -> Iterator[str]:
     """An element for each parameter, in the schema's order."""
-    required, elements = _required(tool.object_schema), []
-    for number, key in enumerate(dict.fromkeys([*tool.properties, *required])):
-        parameter, terminal = tool.parameter(key), f"{name.upper()}_{number}"
-        if tool.properties.get(key) is False or not parameter.types:  # no value fits
-            continue
-        texts = [text for form in parameter.forms for text in _texts(form)] if parameter.is_text else []
-        if not texts:
+    required, elements = dict.fromkeys(_required(tool.object_schema)), []
+    referring = {key for key, schema in tool.properties.items() if _refers(schema)}
+    unchecked = referring if len(referring) * len(json.dumps(tool.schema)) > MAX_COPIED else set()
+    for number, key in enumerate({**tool.properties, **required}):
+        if key in unchecked:
+            value = "text"
+        elif tool.properties.get(key) is False or not (parameter := tool.parameter(key)).types:
+            continue  # no value fits
+        elif not parameter.is_text:
             value = f"{_json(_property_schema(tool, key))} {_quoted(_END)}"
-        elif "text" in texts:
+        elif "text" in (texts := [text for form in parameter.forms for text in _texts(form)]):
             value = "text"
         else:
-            value = terminal
-            yield f"{terminal}: {' | '.join(texts)}"
+            value = f"{name.upper()}_{number}"
+            yield f"{value}: {' | '.join(texts)}"
         tag = _quoted(f"<parameter={key}>\n")
         elements.append(rf'({tag} {value} "\n")' + ("" if key in required else "?"))
     if "properties" not in tool.object_schema and not required:
         elements.append(r'(/<parameter=[A-Za-z0-9_]{1,64}>\n/ text "\n")*')
     yield f"{name}: " + (" ".join(elements) or '""')
+
+
+def _refers(schema: Any) -> bool:
+    return '"$ref"' in json.dumps(schema)
 
 
 def _property_schema(tool: Tool, key: str) -> Schema:
@@ -120,7 +128,7 @@ def _property_schema(tool: Tool, key: str) -> Schema:
     schema = _enforceable(tool.properties.get(key), root)
     if not isinstance(schema, Mapping):
         return {}
-    if '"$ref"' in json.dumps(schema):
+    if _refers(schema):
         return {**schema, "$defs": {"tool": _enforceable(tool.schema, root)}}
     return schema
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sluice.errors import InputError
@@ -31,7 +32,7 @@ class Parameter:
 
     forms: tuple[Schema, ...]
 
-    @property
+    @cached_property
     def types(self) -> set[str]:
         return {name for form in self.forms for name in _types(form)}
 
@@ -47,10 +48,10 @@ class Tool:
     name: str
     schema: Schema
 
-    @property
+    @cached_property
     def object_schema(self) -> Schema:
         """The schema, or the one that it only refers to."""
-        forms = list(self._forms(self.schema, set()))
+        forms = list(self._forms(self.schema))
         return forms[0] if len(forms) == 1 else {}
 
     @property
@@ -59,19 +60,22 @@ class Tool:
         return properties if isinstance(properties, Mapping) else {}
 
     def parameter(self, key: str) -> Parameter:
-        return Parameter(tuple(self._forms(self.properties.get(key), set())))
+        return Parameter(tuple(self._forms(self.properties.get(key))))
 
-    def _forms(self, schema: Any, followed: set[str]) -> Iterator[Schema]:
-        match schema:
-            case {"$ref": str(reference)}:
-                if reference not in followed:
-                    followed.add(reference)
-                    yield from self._forms(self._target(reference), followed)
-            case {"anyOf": [*forms]} | {"oneOf": [*forms]} | {"allOf": [_] as forms} if "type" not in schema:
-                for form in forms:
-                    yield from self._forms(form, followed)
-            case _:
-                yield schema if isinstance(schema, Mapping) else {}
+    def _forms(self, schema: Any) -> Iterator[Schema]:
+        pending, followed = [schema], set()
+        while pending:
+            match schema := pending.pop():
+                case {"$ref": str(reference)}:
+                    if reference not in followed:
+                        followed.add(reference)
+                        pending.append(self._target(reference))
+                case {"anyOf": [*forms]} | {"oneOf": [*forms]} | {"allOf": [_] as forms} if (
+                    "type" not in schema
+                ):
+                    pending += reversed(forms)
+                case _:
+                    yield schema if isinstance(schema, Mapping) else {}
 
     def _target(self, reference: str) -> Any:
         target: Any = self.schema
