@@ -46,7 +46,7 @@ def test_forms_hold_in_a_batch_with_free_answers_and_preemption(load, oracle, mo
         assert answer.finish_reason == "stop"
         jsonschema.validate(json.loads(answer.text), SCHEMA)
     assert len({answer.text for answer in objects}) > 5 and engine.status().preemptions > 0
-    assert re.fullmatch(forms["regex"], finished(others[0]).text)
+    assert re.fullmatch(forms["regex"], finished(others[0]).text, re.ASCII)
     nested = finished(others[1]).text
     assert nested == "(" * (len(nested) // 2) + "x" + ")" * (len(nested) // 2)
     assert_follows(oracle, prompts[1], finished(free).token_ids)
@@ -83,7 +83,7 @@ def test_a_form_starts_where_the_reasoning_ends(tiny_model, tmp_path, template, 
 
         question = [("user", "Hi")]
         reply = finished(engine.stream_chat(question, regex=r"\d{4}", token_filter=steer)).reply
-        assert reply.reasoning == "the gate" and re.fullmatch(r"\d{4}", reply.content)
+        assert reply.reasoning == "the gate" and re.fullmatch("[0-9]{4}", reply.content)
         eager = dict.fromkeys(script[:1], 50)
         assert re.fullmatch(
             r"\d{4}", engine.chat(question, regex=r"\d{4}", reasoning=False, logit_bias=eager)

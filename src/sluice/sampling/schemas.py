@@ -10,6 +10,7 @@ FORM_OPTIONS = ("json_schema", "regex", "grammar")
 MAX_DEPTH = 32
 MAX_CHARACTERS = 1 << 20
 MAX_MESSAGE = 240
+ASCII_CLASSES = "dw"  # as in JSON Schema's patterns; otherwise \d is any script's digit
 
 # With unbounded white space between JSON's tokens, a weak model never gets to the next one.
 JSON_DEFAULTS = {"whitespace_pattern": r"[ \t\r\n]{1,24}", "coerce_one_of": True}
@@ -35,7 +36,9 @@ def check_form(options: Mapping[str, Any]) -> Form | None:
 
     try:
         value.encode()
-        return lark_form(f"start: /{regex_to_lark(value)}/" if name == "regex" else any_to_lark(value))
+        return lark_form(
+            f"start: /{regex_to_lark(value, ASCII_CLASSES)}/" if name == "regex" else any_to_lark(value)
+        )
     except Exception as error:  # the converter from GBNF has no error type of its own
         raise InputError(f"the {name} is not valid ({one_line(error)}); correct it") from None
 
