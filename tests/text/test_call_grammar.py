@@ -8,6 +8,7 @@ import llguidance
 import pytest
 from templates import SIZE, SMALL, chat_of, tool
 
+from sluice.sampling import schemas
 from sluice.text.replies import Reply
 
 ASK = [{"role": "user", "content": "Go."}]
@@ -74,14 +75,18 @@ class Judge:
 
     bos_token_id = None
 
-    def __init__(self, source, **options):
+    def __init__(self, source, answer=None, **options):
         self.tokenizer, template = chat_of(source)
         self.prompt = template.prepare(ASK, {"tool_choice": "required", "reasoning": False} | options)
         self.tokens = list(map(self.tokenizer.token_bytes, range(SIZE)))
         self.special_token_ids = sorted(self.tokenizer.control_ids)
         (self.eos_token_id,) = self.tokenizer.stop_ids
         vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
-        self.matcher = llguidance.LLMatcher(vocabulary, self.prompt.call_grammar, log_level=0)
+        grammar = self.prompt.call_grammar
+        if answer:
+            forms = schemas.either(schemas.lark_form(grammar), schemas.check_form({"json_schema": answer}))
+            grammar = json.dumps({"grammars": forms})
+        self.matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0)
         assert not self.matcher.is_error(), self.matcher.get_error()
 
     def __call__(self, text):
@@ -116,7 +121,7 @@ class Judge:
 @pytest.mark.parametrize(("tools", "replies"), [(TOOLS, 30), (AWKWARD, 30)], ids=["usual", "awkward"])
 def test_whatever_the_grammar_allows_is_read_as_calls(syntax, tools, replies):
     judge, rng = Judge(SMALL[syntax], tools=tools), random.Random(syntax)
-    schemas = {each["function"]["name"]: each["function"].get("parameters", {}) for each in tools}
+    by_name = {each["function"]["name"]: each["function"].get("parameters", {}) for each in tools}
     names = []
     for _ in range(replies):
         text = judge.wander(rng)
@@ -127,7 +132,7 @@ def test_whatever_the_grammar_allows_is_read_as_calls(syntax, tools, replies):
             arguments = json.loads(call.arguments)
             assert isinstance(arguments, dict)
             if tools is TOOLS:  # the others have keywords that are not enforced
-                jsonschema.validate(arguments, schemas[call.name])
+                jsonschema.validate(arguments, by_name[call.name])
     assert len(set(names)) >= 3
     assert (len(names) > replies) == (syntax != "bare")
 
@@ -139,7 +144,9 @@ def test_a_named_tool_is_called_once_if_calls_are_not_parallel(syntax):
     rng = random.Random(0)
     for text in {judge.wander(rng) for _ in range(10)}:
         assert text.count("now") == 1
-        assert [(call.name, call.arguments) for call in judge.read(text).tool_calls] == [("now", "{}")]
+        assert [(call.name, json.loads(call.arguments)) for call in judge.read(text).tool_calls] == [
+            ("now", {})
+        ]
 
 
 def test_white_space_is_bounded_and_no_parameter_is_invented():
@@ -149,6 +156,13 @@ def test_white_space_is_bounded_and_no_parameter_is_invented():
         call % '{"on":true,"ratio":1}'
     )
     assert not judge.accepts(call % '{"on":  true}') and not judge.accepts(call % '{"on": true, "off": 1}')
+
+
+def test_a_bare_call_and_a_json_answer_are_both_possible():
+    judge = Judge(SMALL["bare"], {"properties": {"name": {"const": "Ada"}}}, tools=TOOLS)
+    for text in ('{"name": "now", "parameters": {}}', '{"name": "Ada"}', '{"age": 36}'):
+        assert judge.accepts(text)
+    assert not judge.accepts('{"name": "Bob"}')
 
 
 def test_granite_may_open_its_calls_either_way():

@@ -93,7 +93,7 @@ def test_the_generic_form_uses_only_the_usual_roles():
     system, _, calls, results, _ = text.split("<|im_start|>")[1:]
     assert system.startswith("system\nBe brief.\n\n") and json.dumps(TOOLS[0]["function"]) in system
     assert calls.startswith('assistant\n<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n')
-    assert results.startswith("user\n<tool_response>\nSnow\n</tool_response>\n\n<tool_response>\nFog")
+    assert results.startswith("user\nThe tool returned this result:\nSnow\n\nThe tool returned")
 
 
 def test_a_template_without_a_system_role_gets_it_in_the_users_turn():
@@ -102,14 +102,13 @@ def test_a_template_without_a_system_role_gets_it_in_the_users_turn():
         "{{ raise_exception('alternate') }}{% endif %}[{{ turn.content }}]{% endfor %}"
     )
     assert text_of(strict, [SYSTEM, ASK]) == "[Be brief.\n\nGo.]"
-    assert text_of(strict, [*LOOP, ASK], tools=TOOLS).endswith("Fog\n</tool_response>\n\nGo.]")
+    assert text_of(strict, [*LOOP, ASK], tools=TOOLS).endswith("Fog\n\nGo.]")
 
 
 def test_granite_gets_its_calls_as_text_and_its_own_role_for_results():
-    tokenizer, template = chat_of(SMALL["list"])
-    tokens = template.prepare(LOOP, {}).tokens
-    assert tokenizer.encode("<|tool_call|>")[0] in tokens
-    assert '"Oslo"}}, {"name"' in tokenizer.decode(tokens) and "|>tool_response" in tokenizer.decode(tokens)
+    text = text_of(SMALL["list"], LOOP)
+    assert 'assistant\n<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}, {"name"' in text
+    assert text.count("<|im_start|>tool_response") == 2
 
 
 @pytest.mark.parametrize("source", [pytest.param(SMALL["bare"], id="bare"), *published("llama*")])

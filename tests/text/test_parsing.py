@@ -165,6 +165,7 @@ def test_json_content_is_not_held_back_once_it_cannot_be_a_call():
     ("syntax", "text", "content", "arguments"),
     [
         ("json", f"First.\n\n<tool_call>{NOW}</tool_call>\nThen.", "First.\nThen.", ["{}"]),
+        ("json", f"<tool_call>{NOW}\n</tool_", "", ["{}"]),
         ("json", f"<tool_call><tool_call>{NOW}", "<tool_call>", ["{}"]),
         ("json", '<tool_call>{"arguments": {"a": 1}, "name": "now"}</tool_call>\n', "", ['{"a": 1}']),
         ("json", '<tool_call>{"name": "now", "arguments": "{\\"a\\": 1}"}</tool_call>', "", ['{"a": 1}']),

@@ -71,6 +71,11 @@ class Scanner:
                 return False
         return True
 
+    def ends_within(self, mark: str) -> bool:
+        """Whether all that is left of the whole text is the start of `mark`. If so, it is read."""
+        rest = self._text[self._at : self._at + len(mark)]
+        return self.ended and mark.startswith(rest) and bool(self._move(len(rest), self.hold))
+
     def run(self, characters: re.Pattern[str], sink: Sink) -> Step[None]:
         """Reads while `characters`, a repeated class, matches."""
         while True:

@@ -116,7 +116,7 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
 def _with_result_as_text(message: Message) -> Message:
     if message["role"] != "tool":
         return message
-    return _stand_in(f"<tool_response>\n{message['content']}\n</tool_response>")
+    return _stand_in(f"The tool returned this result:\n{message['content']}")
 
 
 def _description(tools: Sequence[Mapping[str, Any]], syntax: Syntax) -> str:

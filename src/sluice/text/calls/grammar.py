@@ -8,6 +8,8 @@ from typing import Any
 from sluice.text.calls.syntaxes import TAG, Body, Syntax, numbered_id
 from sluice.text.calls.tools import Schema, Tool, choices
 
+MAX_CALLS = 32  # a weak model repeats its call for as long as it may
+MAX_COUNTED = 256  # characters of an XML string; llguidance spends lexer states on each
 MAX_COPIED = 1 << 20  # characters of a tool's schema, over all the XML parameters that refer to it
 
 # White space is one optional blank after a separator, so that a weak model cannot fill its answer with it.
@@ -18,6 +20,8 @@ _JSON_OPTIONS = {
     "coerce_one_of": True,
     "lenient": True,  # a keyword that llguidance lacks is not enforced, rather than the tool refused
 }
+# A bare call starts as a JSON answer does. llguidance keeps both open only if they skip the same white space.
+_BARE_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,24}", "coerce_one_of": True, "lenient": True}
 _UNSUPPORTED_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back-references, word boundaries
 _INDEX = "\0"
 _END = "\n</parameter>"
@@ -27,6 +31,8 @@ UNCLOSED: ~/(?s:.*)<\/parameter>(?s:.*)/"""
 
 def call_grammar(syntax: Syntax, tools: Iterable[Tool], parallel: bool, controls: Mapping[str, int]) -> str:
     """`controls` has the id of each tag that is a control token."""
+    if syntax.bare:
+        return "start: " + " | ".join(_json(_envelope(syntax, tool), _BARE_OPTIONS) for tool in tools)
 
     def literal(text: str) -> str:
         pieces = filter(None, TAG.split(text)) if any(tag in text for tag in controls) else [text]
@@ -35,7 +41,7 @@ def call_grammar(syntax: Syntax, tools: Iterable[Tool], parallel: bool, controls
     opening = literal(syntax.opening)
     if syntax.opening and syntax.other_opener:
         opening = f"({opening} | {literal(TAG.sub(syntax.other_opener, syntax.opening, count=1))})"
-    more = f"({literal(syntax.between)} call)*" if parallel and not syntax.bare else ""
+    more = f"({literal(syntax.between)} call){{0,{MAX_CALLS - 1}}}" if parallel else ""
     rules: list[str] = []
     calls = []
     for number, tool in enumerate(tools):
@@ -59,8 +65,14 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
-def _json(schema: Schema) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS})}"
+def _json(schema: Schema, options: Schema = _JSON_OPTIONS) -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
+
+
+def _envelope(syntax: Syntax, tool: Tool) -> Schema:
+    arguments = _closed(_enforceable(tool.schema, f"#/properties/{syntax.arguments_key}"))
+    fields = {"name": {"const": tool.name}, syntax.arguments_key: arguments}
+    return _closed({"properties": fields, "required": list(fields)})
 
 
 def _closed(schema: Schema) -> Schema:
@@ -138,7 +150,8 @@ def _texts(form: Schema) -> list[str]:
     values = [None] if form.get("type") == "null" else choices(form)
     if values is not None:
         return [_quoted(("null" if value is None else value) + _END) for value in values]
-    low, high = form.get("minLength", 0), form.get("maxLength", "")
-    if (low, high) == (0, "") or not re.fullmatch("[0-9]+,[0-9]*", f"{low},{high}"):
-        return ["text"]
-    return [f"(/(?s:.{{{low},{high}}})/ & UNCLOSED) {_quoted(_END)}"]
+    low, high = (
+        str(length) if type(length) is int and 0 <= length <= MAX_COUNTED else ""
+        for length in (form.get("minLength"), form.get("maxLength"))
+    )
+    return [f"(/(?s:.{{{low or 0},{high}}})/ & UNCLOSED) {_quoted(_END)}" if low or high else "text"]

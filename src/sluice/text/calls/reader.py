@@ -45,12 +45,12 @@ class CallReader:
             yield from scanner.take_all(_marks(syntax.between))
 
     def _drop(self, text: str) -> Step[bool]:
-        """Models leave out closing marks, so each is optional."""
-        found = ""
+        """Models leave out closing marks, so each is optional, and may be cut short."""
+        found = False
         for mark in _marks(text):
-            if found := (yield from self._scanner.take(mark)):
+            if found := bool((yield from self._scanner.take(mark))) or self._scanner.ends_within(mark):
                 self._scanner.release()
-        return bool(found)
+        return found
 
     def _call(self) -> Step[bool]:
         scanner, name = self._scanner, ""

@@ -100,9 +100,9 @@ GRANITE = Syntax(
     r"<\|tool_call\|>",
     Body.ENVELOPE,
     between=", ",
-    opening="<|tool_call|>[",
+    opening="<tool_call>[",  # what the model writes, and needs to see in past turns, despite its template
     closing="]",
-    other_opener="<tool_call>",
+    other_opener="<|tool_call|>",
     result_role="tool_response",
 )
 DEEPSEEK_V31 = _deepseek(f"{PROBE}<｜tool▁sep｜>", f"{NAME}<｜tool▁sep｜>", "", "")
