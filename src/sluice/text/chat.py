@@ -99,9 +99,9 @@ class ChatTemplate:
         ending = text[-_REACH:].rstrip()
         if ending.endswith(opener) and wanted is False:
             return f"{text}\n{closer}\n\n", None
-        return text, None if ending.endswith(closer) else ReasoningMarks(
-            opener, closer, ending.endswith(opener)
-        )
+        if ending.endswith(closer):
+            return text, None
+        return text, ReasoningMarks(opener, closer, ending.endswith(opener))
 
     def _continued(
         self, conversation: list[Message], render: Callable[[Sequence[Message]], str]

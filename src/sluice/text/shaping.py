@@ -18,7 +18,7 @@ def shape(
     """The template's `messages` and `tools`."""
     syntax, shaped = able.syntax or GENERIC, list(messages)
     has_calls = any("tool_calls" in message for message in shaped)
-    generic = able.syntax is None and (has_tools or (has_calls and not able.calls))
+    generic = able.syntax is None and has_tools
     if generic or not able.calls:
         shaped = [_with_calls_as_text(message, syntax) for message in shaped]
     else:
