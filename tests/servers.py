@@ -1,8 +1,10 @@
 """Servers for tests, on free loopback ports: a real process, or the real app over a scripted engine."""
 
+import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from types import SimpleNamespace
 
 import anthropic
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import sluice
@@ -29,6 +32,7 @@ except ImportError:
     import httpx
 
 PATIENCE_SECONDS = 120
+ALLOW_TEXT_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated")  # the client frowns on them
 SEARCH_PATH = [str(Path(sluice.__file__).parents[1]), os.environ.get("PYTHONPATH")]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "SLUICE_API_KEY"}
 ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, SEARCH_PATH))
@@ -40,6 +44,14 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+def refusal(response, status=400):
+    """The error of a refused request, which must have OpenAI's shape and a message of one line."""
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"} and "\n" not in error["message"]
+    return SimpleNamespace(**error)
 
 
 class Server:
@@ -55,6 +67,18 @@ class Server:
         shared = {"api_key": key or "none", "max_retries": 0, "timeout": PATIENCE_SECONDS}
         self.openai = openai.OpenAI(base_url=f"{url}/v1", http_client=client(), **shared)
         self.anthropic = anthropic.Anthropic(base_url=url, http_client=client(), **shared)
+
+    def post_unread(self, path, body):
+        """A socket that has sent a request, and takes in little of the answer until the test reads it."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(PATIENCE_SECONDS)
+        connection.connect(("127.0.0.1", self.port))
+        raw = json.dumps(body)
+        headers = {"host": "127.0.0.1", "content-length": len(raw), **self.http.headers}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n{raw}".encode())
+        return connection
 
     def metric(self, name, **labels):
         """The sum of the samples of that name with those labels."""
@@ -109,6 +133,8 @@ class ScriptedGeneration:
         self._callback()
 
     def poll(self):
+        if len(self._batches) > 1:
+            self._callback()
         return self._batches.pop(0) if self._batches else []
 
     def notify(self, callback):
@@ -149,17 +175,17 @@ class ScriptedEngine:
 
 
 @contextmanager
-def scripted(key=None, origins=(), max_queue=8):
-    """The real app and HTTP server on a thread of this process. The server also has its `engine`."""
+def scripted(key=None, origins=(), max_queue=8, drain=0):
+    """The real app and HTTP server on a thread of this process. The server has its `engine` and `host`."""
     engine, ready = ScriptedEngine(), threading.Event()
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(listen("127.0.0.1", 0))
-        host = HttpServer(Service(engine, max_queue), Access(key, origins), 0, ready.set)
+        host = HttpServer(Service(engine, max_queue), Access(key, origins), drain, ready.set)
         thread = threading.Thread(target=host.run, args=([listener],), daemon=True)
         thread.start()
         cleanup.callback(thread.join, PATIENCE_SECONDS)
-        cleanup.callback(host.handle_exit, signal.SIGTERM, None)
+        cleanup.callback(host.handle_exit, signal.SIGINT, None)
         assert ready.wait(PATIENCE_SECONDS)
         server = Server(url_of(listener), key, cleanup)
-        server.engine = engine
+        server.engine, server.host = engine, host
         yield server

@@ -57,15 +57,17 @@ def serve(model: ModelOptions, options: ServerOptions, verbose: Verbose = False)
             from sluice.server.hosting import HttpServer, favour_the_engine
             from sluice.server.service import Service
 
+            service = Service(engine, options.max_queue)
+
             def on_ready() -> None:
                 favour_the_engine()
                 terminal.note(
-                    f"Serving {engine.name} at {url_of(listener)} "
+                    f"Serving {service.model} at {url_of(listener)} "
                     f"on {engine.description}, with a context of {engine.context:,} tokens."
                 )
 
             engine.prepare_grammars()
-            server = HttpServer(Service(engine, options.max_queue), access, options.drain, on_ready)
+            server = HttpServer(service, access, options.drain, on_ready)
             server.run([listener])
     if server.interrupted:
         raise KeyboardInterrupt

@@ -4,9 +4,9 @@ import asyncio
 import json
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from sluice.server.errors import ApiError, Disconnected, missing
@@ -16,6 +16,8 @@ MAX_DEPTH = 128
 BODY_SECONDS = 60
 
 Result = TypeVar("Result")
+Item = TypeVar("Item")
+Items = Annotated[list[Item], Field(fail_fast=True)]  # or a million bad items would make a million errors
 
 
 class Fields(BaseModel):
@@ -115,7 +117,7 @@ def _explain(error: ValidationError, body: dict[str, Any]) -> ApiError:
     """One line about one fault. Of a union's alternatives, the one that got furthest is reported."""
     faults = [(_path(fault["loc"], body, fault["type"] == "missing"), fault) for fault in error.errors()]
     path, fault = max(faults, key=lambda entry: len(entry[0]))
-    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).lstrip(".")
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path).lstrip(".")
     if fault["type"] == "missing":
         return missing(param)
     reason = "input should be an object" if fault["type"] == "model_type" else fault["msg"]

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from sluice.server.bodies import Fields
+from sluice.server.bodies import Fields, Items
 from sluice.server.errors import ApiError, missing, unsupported
 from sluice.server.generation_fields import GenerationFields
 from sluice.server.jobs import Job
@@ -35,12 +35,14 @@ class Message(Fields):
     """The chat template checks the calls."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: list[ContentPart] | str | None = Field(None, validation_alias=AliasChoices("content", "refusal"))
+    content: Items[ContentPart] | str | None = Field(
+        None, validation_alias=AliasChoices("content", "refusal")
+    )
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoning")
     )
     name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: Items[dict[str, Any]] | None = None
     tool_call_id: str | None = None
     function_call: dict[str, Any] | None = None
     audio: Any = None
@@ -69,15 +71,23 @@ class Message(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[dict[str, Any]]
+    tools: Items[dict[str, Any]]
+
+
+class ToolChoice(Fields):
+    """The engine checks the form that names a function."""
+
+    type: str
+    function: Any = None
+    allowed_tools: AllowedTools | None = None
 
 
 class Conversation(Fields):
     """All that shapes the prompt."""
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[dict[str, Any]] = Field(default_factory=list)
-    tool_choice: dict[str, Any] | str | None = None
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[dict[str, Any]] = Field(default_factory=list)
+    tool_choice: ToolChoice | str | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -103,25 +113,30 @@ class Conversation(Fields):
         for index, tool in enumerate(self.tools):
             if (kind := tool.get("type")) not in ("function", None):
                 raise unsupported(f"tools[{index}].type", f"a tool of type {kind!r:.40}", "use a function")
-        if not isinstance(self.tool_choice, dict) or self.tool_choice.get("type") != "allowed_tools":
+        if not isinstance(self.tool_choice, ToolChoice):
             return self.tools, self.tool_choice
-        allowed = AllowedTools.model_validate(self.tool_choice.get("allowed_tools"))
-        names, offered = list(map(_name, allowed.tools)), list(map(_name, self.tools))
-        if unknown := [name for name in names if name not in offered]:
-            message = f"tool_choice allows {unknown[0]!r:.80}, which is not in tools; add it there"
+        if self.tool_choice.type != "allowed_tools":
+            return self.tools, self.tool_choice.model_dump(exclude_none=True)
+        if (allowed := self.tool_choice.allowed_tools) is None:
+            raise missing("tool_choice.allowed_tools")
+        names = set(map(_name, allowed.tools))
+        if unknown := names.difference(map(_name, self.tools)):
+            message = f"tool_choice allows {min(unknown)!r:.80}, which is not in tools; add it there"
             raise ApiError(400, message, "invalid_value", "tool_choice")
         return [tool for tool in self.tools if _name(tool) in names], allowed.mode
 
 
-def _name(tool: dict[str, Any]) -> object:
-    function = tool.get("function")
-    return function.get("name") if isinstance(function, dict) else None
+def _name(tool: dict[str, Any]) -> str:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return ""
 
 
 class ChatFields(Conversation, GenerationFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    modalities: list[str] = Field(default_factory=list)
+    modalities: Items[str] = Field(default_factory=list)
 
     def job(self) -> Job:
         if set(self.modalities) - {"text"}:

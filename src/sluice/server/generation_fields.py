@@ -1,10 +1,10 @@
 """The fields that OpenAI's two completion routes share, and the engine's options that they stand for."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from sluice.server.bodies import Fields
+from sluice.server.bodies import Fields, Items
 from sluice.server.errors import missing
 
 NO_LIMIT = -1  # for max_tokens and top_k, as clients of llama.cpp and vLLM write it
@@ -44,7 +44,7 @@ class EngineFields(Fields):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[Annotated[str, Field(max_length=20)], Any] | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
     regex: str | None = None
@@ -55,7 +55,7 @@ class GenerationFields(EngineFields):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     n: int = Field(1, ge=1)
-    stop: list[str] | str = Field(default_factory=list)
+    stop: Items[str] | str = Field(default_factory=list)
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -1,5 +1,6 @@
 """The routes that describe the server: its health, its model and its metrics."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -20,7 +21,9 @@ async def health(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_model(Service.of(request))]})
+    entry = _model(Service.of(request))
+    page = {"has_more": False, "first_id": entry["id"], "last_id": entry["id"]}
+    return json_response({"object": "list", "data": [entry], **page})
 
 
 @router.get("/v1/models/{name:path}")
@@ -35,10 +38,14 @@ async def metrics(request: Request) -> Response:
 
 
 def _model(service: Service) -> dict[str, Any]:
+    """With the fields of both OpenAI's and Anthropic's entries."""
     return {
-        "id": service.engine.name,
+        "id": service.model,
         "object": "model",
         "created": service.started_at,
         "owned_by": "sluice",
+        "type": "model",
+        "display_name": service.model,
+        "created_at": datetime.fromtimestamp(service.started_at, UTC).isoformat(),
         "max_model_len": service.engine.context,
     }

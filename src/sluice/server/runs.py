@@ -52,9 +52,15 @@ class Run:
                 generation.notify(partial(waker.wake, self._news))
 
     async def news(self) -> list[tuple[int, list[Event]]]:
-        """Wait for events, and give all there are, by choice. An error that ended a choice is raised."""
-        while self._error is None:
+        """Wait for events, and give all there are, by choice. An error that ended a choice is raised.
+
+        It always waits for a wake-up first, so a stream that is never short of events lets others run.
+        """
+        while True:
+            await self._news.wait()
             self._news.clear()
+            if self._error is not None:
+                raise self._error
             found = []
             for choice, generation in enumerate(self.generations):
                 if choice in self.ends or not (events := generation.poll()):
@@ -66,8 +72,6 @@ class Run:
                 found.append((choice, events))
             if found:
                 return found
-            await self._news.wait()
-        raise self._error
 
     def abort(self, error: BaseException) -> None:
         """Stop the work, and make `news` raise `error`."""

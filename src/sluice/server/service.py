@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from starlette.requests import HTTPConnection
 from starlette.types import Receive
 
-from sluice.server.errors import ApiError, Disconnected
+from sluice.server.errors import ApiError, Disconnected, log
 from sluice.server.jobs import MAX_CHOICES, Job
 from sluice.server.metrics import Metrics
 from sluice.server.runs import Run
@@ -28,12 +29,13 @@ class Service:
 
     def __init__(self, engine: "Engine", max_queue: int) -> None:
         self.engine = engine
+        self.model = _short_name(engine.name)
         self.started_at = int(time.time())
         self._places = engine.status().max_batch + max_queue
         self._taken = 0
         self._runs: set[Run] = set()
         self._starters = ThreadPoolExecutor(STARTERS, "sluice-start")
-        self._closed: ApiError | None = None
+        self._outage: tuple[str, str] | None = None  # a message and a code
         self.metrics = Metrics(engine, admitted=lambda: self._taken)
 
     @staticmethod
@@ -41,14 +43,17 @@ class Service:
         return request.app.state.service
 
     def check_health(self) -> None:
-        if (error := self._outage()) is not None:
-            raise error
+        if self._outage is None and (failure := self.engine.status().failure) is not None:
+            self._outage = f"the server must be restarted: {failure}", "engine_failed"
+            log.error(self._outage[0])
+        if self._outage is not None:
+            raise ApiError(503, *self._outage)
 
     @asynccontextmanager
     async def run(self, job: Job, receive: Receive) -> AsyncIterator[Run]:
         """Admit and start `job`. It is cancelled when its client disconnects, or the block is left."""
         self._admit(job)
-        run = Run(job, self.engine.name)
+        run = Run(job, self.model)
         self._runs.add(run)
         watcher = asyncio.create_task(_abort_on_disconnect(run, receive))
         try:
@@ -68,18 +73,13 @@ class Service:
 
     def close(self) -> None:
         """End every job with an error, and let no more in."""
-        self._closed = ApiError(503, "the server is shutting down; try again later", "shutting_down")
+        self._outage = "the server is shutting down; try again later", "shutting_down"
         for run in self._runs:
-            run.abort(self._closed)
+            run.abort(ApiError(503, *self._outage))
 
     @cached_property
     def _waker(self) -> Waker:
         return Waker()
-
-    def _outage(self) -> ApiError | None:
-        if self._closed is None and (failure := self.engine.status().failure) is not None:
-            return ApiError(503, f"the server must be restarted: {failure}", "engine_failed")
-        return self._closed
 
     def _admit(self, job: Job) -> None:
         self.check_health()
@@ -90,6 +90,14 @@ class Service:
             message = f"the queue is full, with {self._taken} answers due; try again, or raise --max-queue"
             raise ApiError(429, message, "queue_full")
         self._taken += job.choices
+
+
+def _short_name(model: str) -> str:
+    """A hub model keeps its name. Of a path, clients see the last part only."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        return model
+    return path.stem if path.is_file() else path.resolve().name
 
 
 async def _abort_on_disconnect(run: Run, receive: Receive) -> None:

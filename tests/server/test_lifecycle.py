@@ -1,0 +1,127 @@
+"""The server as a process: starting, draining, and an engine that is held up or dies."""
+
+import signal
+import socket
+import subprocess
+import sys
+
+import openai
+import pytest
+import servers
+from servers import refusal, wait_until
+
+from sluice.cli import main
+
+pytestmark = servers.ALLOW_TEXT_COMPLETIONS
+
+TEXT = "/v1/completions"
+ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
+# The command, with each step of the engine noted in the file `steps`. While `hold` exists, steps beyond the
+# number in `after` wait; once `fail` exists, the step raises.
+PUPPET = """
+import pathlib, sys, time
+from sluice.cli import main
+from sluice.engine.runner import Runner
+
+folder, launch = pathlib.Path(sys.argv[1]), Runner.launch
+
+def controlled(*arguments, **keywords):
+    with (folder / "steps").open("a") as steps:
+        steps.write(".")
+        count = steps.tell()
+    while (folder / "hold").exists() and count > int((folder / "after").read_text()):
+        time.sleep(0.01)
+    if (folder / "fail").exists():
+        raise RuntimeError("the card fell out")
+    return launch(*arguments, **keywords)
+
+Runner.launch = controlled
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+@pytest.fixture
+def puppet(tiny_model, tmp_path):
+    """A server with `hold(steps)`, which stops the engine after that many more, `release()` and `steps()`."""
+    (tmp_path / "steps").touch()
+    with servers.serve(tiny_model("llama3"), program=("-c", PUPPET, tmp_path)) as server:
+
+        def hold(steps):
+            (tmp_path / "after").write_text(str(server.steps() + steps))
+            (tmp_path / "hold").touch()
+
+        server.steps = lambda: (tmp_path / "steps").stat().st_size
+        server.hold, server.release = hold, (tmp_path / "hold").unlink
+        yield server
+
+
+def test_a_disconnect_during_prefill_and_then_a_drain(puppet):
+    before = puppet.steps()
+    puppet.hold(0)
+    with puppet.post_unread(TEXT, {"prompt": [7] * 1000}):
+        wait_until(lambda: puppet.steps() > before)
+    wait_until(lambda: puppet.metric("sluice_answers_due") == 0)
+    puppet.release()
+    puppet.wait_until_idle()
+    assert puppet.steps() == before + 1
+
+    puppet.hold(20)
+    chunks = puppet.openai.completions.create(**ENDLESS, stream=True, stream_options={"include_usage": True})
+    puppet.process.send_signal(signal.SIGTERM)
+
+    def refuses_connections():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", puppet.port)) != 0
+
+    wait_until(refuses_connections)
+    puppet.release()
+    assert list(chunks)[-1].usage.completion_tokens == 1000
+    assert puppet.process.wait(servers.PATIENCE_SECONDS) == 0
+
+
+def test_an_engine_that_dies_and_then_ctrl_c(puppet, tmp_path):
+    puppet.hold(20)
+    chunks = puppet.openai.completions.create(**ENDLESS, stream=True)
+    with puppet.post_unread(TEXT, {"prompt": "b", "max_tokens": 1000, "ignore_eos": True}) as waiting:
+        wait_until(lambda: puppet.metric("sluice_answers_due") == 2)
+        (tmp_path / "fail").touch()
+        puppet.release()
+        with pytest.raises(openai.APIError, match="the card fell out"):
+            list(chunks)
+        assert waiting.recv(100).startswith(b"HTTP/1.1 503")
+    for response in puppet.http.get("/health"), puppet.http.post(TEXT, json={"prompt": "c"}):
+        assert refusal(response, 503).code == "engine_failed"
+    assert puppet.metric("sluice_engine_up") == 0 and puppet.log().count("the card fell out") == 1
+
+    puppet.process.send_signal(signal.SIGINT)
+    assert puppet.process.wait(servers.PATIENCE_SECONDS) == 130
+
+
+def test_a_taken_port_is_one_line_before_anything_heavy_is_imported():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        command = [
+            sys.executable,
+            "-X",
+            "importtime",
+            "-m",
+            "sluice",
+            "--port",
+            port,
+            "-m",
+            "./absent",
+            "--serve",
+        ]
+        done = subprocess.run(command, env=servers.ENVIRONMENT, capture_output=True, encoding="utf-8")
+    lines = done.stderr.splitlines()
+    (said,) = [line for line in lines if not line.startswith("import time:")]
+    assert done.returncode == 1 and said.startswith(f"error: port {port} on 127.0.0.1 is taken; ")
+    assert not {"torch", "fastapi", "uvicorn"} & {line.rpartition("|")[2].strip() for line in lines}
+
+
+@pytest.mark.parametrize(
+    "flag", ["--port=70000", "--max-queue=-1", "--drain=nan", "--cors-origin=chat.example", "--max-batch=0"]
+)
+def test_bad_flags_are_reported_before_the_model_is_opened(flag, capsys):
+    assert main(["serve", "-m", "./absent", "--port=0", flag]) == 2
+    assert flag.partition("=")[2] in capsys.readouterr().err
