@@ -111,7 +111,7 @@ def test_files_saved_on_windows_read_the_same(tiny_model, folder):
 
     def summary(model):
         with closing(open_checkpoint(model)) as checkpoint:
-            prompt = load_text(checkpoint)[1].encode([{"role": "user", "content": "Hello"}])
+            prompt = load_text(checkpoint)[1].prepare([{"role": "user", "content": "Hello"}], {}).tokens
             return checkpoint.config, checkpoint.stop_ids, prompt
 
     assert summary(folder) == summary(tiny_model("llama3"))

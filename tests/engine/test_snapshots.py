@@ -60,7 +60,7 @@ class Client:
         self.engine._loaded.loop.call(lambda _: self.steps.clear())
         start = self.engine.stream_chat if chat else self.engine.stream
         answer = finished(start(conversation, **{"max_tokens": 6, **GREEDY, **options}))
-        answer.prompt = self.template.encode(conversation) if chat else conversation
+        answer.prompt = self.template.prepare(conversation, {}).tokens if chat else conversation
         answer.chunks = [step.rows for step in self.steps if step.spans[0].past < answer.prompt_tokens]
         assert sum(answer.chunks) == answer.prompt_tokens - answer.cached_tokens
         if "token_filter" not in options:

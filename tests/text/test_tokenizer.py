@@ -18,7 +18,7 @@ from refusals import refusal
 
 from sluice.checkpoint import open_checkpoint
 from sluice.errors import InputError
-from sluice.text import bpe, load_text
+from sluice.text import bpe, load_text, turn_cache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
@@ -100,6 +100,10 @@ def byte_level_keys(backend):
 def assert_encodes_as(tokenizer, encode, texts=TEXTS):
     for text in texts:
         assert tokenizer.encode(text) == encode(text), repr(text)
+    ends = [tokenizer.token_bytes(end).decode() for end in tokenizer.stop_ids & tokenizer.control_ids]
+    conversation = "".join(text + end for text in texts for end in ends * 2 or [""])
+    for long in (conversation * 4, conversation * 4 + " more"):  # the second has cached turns
+        assert tokenizer._turns.encode(long) == tokenizer._backend.encode(long, add_special_tokens=False).ids
 
 
 def unsplit_bpe():
@@ -370,3 +374,14 @@ def test_an_unusable_gguf_vocabulary_is_named(tiny_pair, tmp_path, stated, probl
     path = gguf_with(tiny_pair("llama")[1], tmp_path / "model.gguf", **stated)
     message = refusal(path, tokenizer_of)
     assert str(path) in message and problem in message
+
+
+def test_the_turn_cache_is_bounded_and_cuts_only_where_that_is_safe(monkeypatch):
+    backend = unsplit_bpe()
+    backend.add_special_tokens(["<end>", "<stop>", "x<st", tokenizers.AddedToken("</s>", lstrip=True)])
+    monkeypatch.setattr(turn_cache, "MAX_CHARACTERS", 1000)
+    cache = turn_cache.TurnCache(backend, [backend.token_to_id(end) for end in ("<end>", "<stop>", "</s>")])
+    for number in range(50):
+        text = f"{number} x<stop> a </s> b<end>c"
+        assert cache.encode(text) == backend.encode(text).ids
+    assert "<end>c" in cache._known and len(cache._known) < 10

@@ -1,6 +1,7 @@
 """Holds answers to a grammar, with masks that llguidance computes while the model's layers run."""
 
 import json
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,7 +13,7 @@ from sluice.errors import InputError
 from sluice.sampling.masks import ALLOW_ALL, pack_mask
 from sluice.sampling.schemas import Form, one_line
 
-MASK_THREADS = 4
+MAX_MASK_THREADS = 12
 MAX_BLANK_TOKENS = 2  # between the reasoning and the answer
 
 
@@ -152,4 +153,4 @@ def compute_masks(constraints: dict[int, Constraint], masks: np.ndarray) -> None
 def _executor() -> Any:
     import llguidance
 
-    return llguidance.LLExecutor(MASK_THREADS)
+    return llguidance.LLExecutor(min(MAX_MASK_THREADS, os.cpu_count() or 1))

@@ -47,9 +47,6 @@ class ChatTemplate:
             (tags for tags in _REASONING_TAGS if any(tag in (source or "") for tag in tags)), None
         )
 
-    def encode(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        return self.prepare(messages, {}).tokens
-
     def prepare(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatPrompt:
         """`options` has any of CHAT_OPTIONS, unchecked, with None for the default.
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from sluice.errors import InputError
 from sluice.text.bpe import BYTE_OF, SPACE
 from sluice.text.escaping import Escaper
+from sluice.text.turn_cache import TurnCache
 from sluice.text.vocabulary import END_OF_TURN, Vocabulary, is_control
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -55,6 +56,7 @@ class Tokenizer:
         if (eos := backend.token_to_id(vocabulary.roles.get("eos_token", ""))) is not None:
             stops.add(eos)
         self.stop_ids = frozenset(index for index in stops | stated_stops if 0 <= index < size)
+        self._turns = TurnCache(backend, self.stop_ids & self.control_ids)
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """`special` puts the BOS first if the model wants one. A control token's spelling is that token."""
@@ -68,10 +70,10 @@ class Tokenizer:
         if self._always_prefixed and text.startswith((" ", SPACE)):
             text = " " + text  # the library adds its space only where there is none
         if len(text) < LONG_TEXT:
-            encoded = self._backend.encode(text, add_special_tokens=False)
-        else:  # only this method releases the GIL, which running requests need
-            (encoded,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
-        ids = (self._opening if special else []) + encoded.ids
+            ids = self._backend.encode(text, add_special_tokens=False).ids
+        else:
+            ids = self._turns.encode(text)
+        ids = self._opening + ids if special else ids
         if max(ids, default=0) >= self._size:
             spelling = self._backend.id_to_token(max(ids))
             raise InputError(

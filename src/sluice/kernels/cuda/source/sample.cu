@@ -9,6 +9,7 @@
 constexpr int ADJUST_THREADS = 256;
 constexpr int DRAW_THREADS = 512;
 constexpr int SEGMENT = 128;
+constexpr int BLOCK_MASK_WORDS = ADJUST_THREADS / WARP * SEGMENT / 32;
 constexpr int LIST_CAPACITY = 4096;
 constexpr int NO_TOKEN = -1;
 constexpr int NOISE_BITS = 23;
@@ -40,7 +41,16 @@ KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
   const int segment = blockIdx.x * (ADJUST_THREADS / WARP) + warp_index(),
             segments = ceil_div(args.vocabulary, SEGMENT);
   begin_kernel();
-  if (slot == PADDING || segment >= segments) return;
+  if (slot == PADDING) return;
+  // Masks lie in host memory, where each read is a trip over the bus. So the block's words come in one.
+  __shared__ u32 allowed[BLOCK_MASK_WORDS];
+  if (args.masks) {
+    const int word = blockIdx.x * BLOCK_MASK_WORDS + threadIdx.x, words = ceil_div(args.vocabulary, 32);
+    if (threadIdx.x < BLOCK_MASK_WORDS && word < words)
+      allowed[threadIdx.x] = args.masks[output * words + word];
+    __syncthreads();
+  }
+  if (segment >= segments) return;
   const Settings settings = args.settings[slot];
   float* logits = args.logits + u64(output) * args.vocabulary;
   float values[SEGMENT / WARP], peak = -infinity();
@@ -58,8 +68,7 @@ KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
       if (count > 0) logit = logit > 0 ? logit / settings.repetition : logit * settings.repetition;
       if (generated > 0) logit = logit - settings.presence - settings.frequency * generated;
     }
-    if (args.masks && !(args.masks[output * ceil_div(args.vocabulary, 32) + token / 32] >> token % 32 & 1))
-      logit = -infinity();
+    if (args.masks && !(allowed[token / 32 % BLOCK_MASK_WORDS] >> token % 32 & 1)) logit = -infinity();
     if (settings.adjusted || args.masks) logits[token] = logit;
     peak = fmaxf(peak, logit == logit ? logit : infinity());
   }
