@@ -26,15 +26,14 @@ CALLS = [
 
 
 @pytest.fixture(scope="module")
-def running():
+def server():
     with servers.scripted() as server:
         yield server
 
 
-@pytest.fixture
-def server(running):
-    running.engine.script = [End("stop", 0)]
-    return running
+@pytest.fixture(autouse=True)
+def empty_answer(server):
+    server.engine.script = [End("stop", 0)]
 
 
 def given(server, **fields):
@@ -192,3 +191,8 @@ def test_a_refusal_names_its_field(server, fields, param):
     path = "/v1/completions" if "prompt" in fields else CHAT
     error = refusal(server.http.post(path, json={"messages": HELLO, **fields}))
     assert (error.type, error.param) == ("invalid_request_error", param)
+
+
+def test_a_refusal_lists_the_forms_that_a_field_may_have(server):
+    error = refusal(server.http.post(CHAT, json={"messages": HELLO, "stop": 7}))
+    assert error.message == "stop is 7; give a list or a string"

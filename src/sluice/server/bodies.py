@@ -3,7 +3,8 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -114,16 +115,24 @@ def _check_text(text: str) -> None:
 
 
 def _explain(error: ValidationError, body: dict[str, Any]) -> ApiError:
-    """One line about one fault. Of a union's alternatives, the one that got furthest is reported."""
+    """One line about one fault. Of a union's alternatives, those that got furthest are reported."""
     faults = [(_path(fault["loc"], body, fault["type"] == "missing"), fault) for fault in error.errors()]
     path, fault = max(faults, key=lambda entry: len(entry[0]))
     param = "".join(f"[{step}]" if isinstance(step, int) else f".{step:.80}" for step in path).lstrip(".")
     if fault["type"] == "missing":
         return missing(param)
-    reason = "input should be an object" if fault["type"] == "model_type" else fault["msg"]
-    reason = reason.removeprefix("Value error, ")
-    message = f"{param or 'the body'} is {fault['input']!r:.80}; {reason[:1].lower()}{reason[1:]:.300}"
+    reasons = dict.fromkeys(_reason(other) for other_path, other in faults if other_path == path)
+    reason = " or ".join(reasons).replace(" or give ", " or ")
+    message = f"{param or 'the body'} is {fault['input']!r:.80}; {reason:.300}"
     return ApiError(400, message, "invalid_value", param or None)
+
+
+def _reason(fault: Mapping[str, Any]) -> str:
+    if fault["type"] in ("model_type", "dict_type"):
+        return "give an object"
+    reason = fault["msg"].removeprefix("Value error, ")
+    reason = re.sub(r"^Input should be (?=a |')", "give ", reason).replace("a valid ", "a ")
+    return (reason[:1].lower() + reason[1:]).replace("a integer", "an integer")
 
 
 def _path(location: tuple[int | str, ...], value: Any, absent: bool) -> list[int | str]:
