@@ -216,6 +216,11 @@ def saying(*blocks):
     return {"messages": [{"role": "user", "content": list(blocks)}]}
 
 
+def prefilled(block):
+    return {"messages": [*ASK["messages"], {"role": "assistant", "content": [block]}]}
+
+
+CALL = {"type": "tool_use", "id": "a", "name": "tides", "input": {}}
 PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 
 
@@ -230,7 +235,14 @@ PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/pn
         (saying(PICTURE), r"content\[0\] is .* only text"),
         (saying({"type": "document", "source": {"type": "text", "data": "Hi"}}), "only text"),
         (saying({"type": "tool_result", "tool_use_id": "a", "content": [PICTURE]}), "only text"),
-        (saying({"type": "tool_use", "id": "a", "name": "tides", "input": {}}), "'tool_result'"),
+        (saying(CALL), "'tool_result'"),
+        (saying(), r"messages\[0\].content is \[\]; .* at least 1"),
+        (prefilled(CALL), "the call's result"),
+        (prefilled({"type": "thinking", "thinking": "Well."}), "no text"),
+        (
+            prefilled(text("{")) | {"output_format": {"type": "json_schema", "schema": PLACE}},
+            "give one of them",
+        ),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "built-in tools"),
         ({"tools": [{"name": "tides"}]}, r"tools\[0\].input_schema is missing"),
         (choosing("required"), "tool_choice.type is .*'any'"),

@@ -119,7 +119,7 @@ def test_a_prompt_beyond_the_context_is_counted_but_not_answered(server):
         ("responses", {"input": []}),
         ("responses", {"input": "Hi", "tool_choice": "required", "tools": [{"type": "web_search"}]}),
         ("responses", {"input": "Hi", "temperature": -1}),
-        ("messages", {"messages": [{"role": "user", "content": []}]}),
+        ("messages", {"messages": [{"role": "assistant", "content": ""}]}),
         ("messages", {"messages": [READY], "tool_choice": {"type": "any"}}),
         (
             "messages",

@@ -27,6 +27,7 @@ CHAT, TEXT, RESPONSES, MESSAGES = ROUTES = (
 SHARES = {"text": 45, "schema": 15, "tool": 10, "disconnect": 15, "bad": 15}
 FLAGS = "--context", 1024, "--cache-tokens", 1024, "--max-batch", 16
 ROOM = 250  # tokens, more than any schema or call here can take
+RUSH_EVERY = 500  # requests. In a rush the answers are long and have one prompt, so they outgrow the cache
 MOST_GROWTH = 8 << 20
 WORDS = CORPUS.split()
 
@@ -113,11 +114,12 @@ class Visit:
         fields = {"n": {"const": self.number}}
         schema = {"type": "object", "properties": fields, "required": ["n"], "additionalProperties": False}
         form, limit = (
-            ({}, self.random.choice([1, 4, 16, 30, 130]))
-            if self.kind == "text"
-            else ({self.kind: schema}, ROOM)
+            ({}, self.random.choice([1, 4, 16, 40])) if self.kind == "text" else ({self.kind: schema}, ROOM)
         )
-        body = request_body(self.route, self.prompt(self.random.choice([3, 20, 60])), limit, **form)
+        prompt = self.prompt(self.random.choice([3, 20, 60]))
+        if self.number % RUSH_EVERY < CLIENTS and not form:
+            prompt, limit = " ".join(WORDS[:10]), ROOM
+        body = request_body(self.route, prompt, limit, **form)
         choices = self.random.choice([1, 1, 2, 3]) if self.route in (CHAT, TEXT) else 1
         self.post(self.encoded(body | {"n": choices}))
         response = self.connection.getresponse()

@@ -49,7 +49,9 @@ class ToolResult(Fields):
 
 class UserMessage(Fields):
     role: Literal["user"]
-    content: str | list[Annotated[Text | ToolResult | Attachment, Field(discriminator="type")]]
+    content: str | list[Annotated[Text | ToolResult | Attachment, Field(discriminator="type")]] = Field(
+        min_length=1
+    )
 
 
 class AssistantMessage(Fields):
@@ -110,6 +112,9 @@ class Prompt(Fields):
         """The messages and the chat options. The reply continues a final message of the assistant's."""
         messages, options = self._conversation(), self._options()
         if messages and messages[-1]["role"] == "assistant":
+            if "tool_calls" in messages[-1] or not messages[-1]["content"]:
+                what = "a final assistant message that has a call, or no text,"
+                raise unsupported("messages", what, "end with a user message, such as the call's result")
             options["template_options"] = {"continue_final_message": True}
         return messages, options
 
@@ -159,6 +164,8 @@ def translate(body: dict[str, Any]) -> tuple[MessageRequest, Job]:
     asked = MessageRequest.model_validate(body)
     messages, chat_options = asked.chat()
     form = asked.output_config.format or asked.output_format
+    if form and messages and messages[-1]["role"] == "assistant":
+        raise unsupported("messages", "a final assistant message with an output format", "give one of them")
     options = asked.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}) | {
         "stop": asked.stop_sequences,
         "json_schema": form and form.json_schema,

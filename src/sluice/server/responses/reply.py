@@ -36,9 +36,8 @@ class ResponseWriter(BlockWriter):
 
     def block_opening(self, block: Block) -> str:
         item = self._item(block, "in_progress", "", parts=[])
-        return self._event("output_item.added", output_index=block.index, item=item) + self._part_event(
-            block, "added"
-        )
+        added = self._event("output_item.added", output_index=block.index, item=item)
+        return added + self._part_event(block, "added")
 
     def block_piece(self, block: Block, text: str) -> str:
         """A custom tool's input is inside JSON, so it waits for the end of the call."""
@@ -111,17 +110,15 @@ class ResponseWriter(BlockWriter):
     def _item(self, block: Block, status: str, text: str, parts: list[dict[str, Any]]) -> dict[str, Any]:
         kind = self._kind(block)
         item: dict[str, Any] = {"id": self._item_id(block), "type": kind, "status": status}
-        if not isinstance(call := block.first, CallStart):
-            return (
-                item | {"content": parts} | ({"role": "assistant"} if kind == _MESSAGE else {"summary": []})
-            )
-        item |= {"call_id": call.id, "name": call.name, _KINDS[kind][2]: text}
-        offer = self._offered.get(call.name)
-        return (
-            item | {"name": offer.tool.name, "namespace": offer.namespace}
-            if offer and offer.namespace
-            else item
-        )
+        if isinstance(call := block.first, CallStart):
+            item |= {"call_id": call.id, "name": call.name, _KINDS[kind][2]: text}
+            if (offer := self._offered.get(call.name)) and offer.namespace:
+                item |= {"name": offer.tool.name, "namespace": offer.namespace}
+        elif kind == _MESSAGE:
+            item |= {"role": "assistant", "content": parts}
+        else:
+            item |= {"summary": [], "content": parts}
+        return item
 
     def _part_event(self, block: Block, stage: str) -> str:
         if isinstance(block.first, CallStart):
