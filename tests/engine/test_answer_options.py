@@ -70,6 +70,6 @@ def test_refusals(load):
     engine = load("cpu", context=64)
     with pytest.raises(sluice.ContextError):
         engine.stream(random_tokens(64))
-    for options in ({"logprobs": 21}, {"stop": 3}, {"tools": []}):
+    for options in ({"logprobs": 21}, {"stop": 3}, {"logit_bias": {"9" * 5000: 1}}, {"tools": []}):
         with pytest.raises(sluice.InputError, match=next(iter(options))):
             engine.stream("a", **options)

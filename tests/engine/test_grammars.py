@@ -129,3 +129,9 @@ def test_a_bad_form_is_refused_in_one_line(load, options, words):
     with pytest.raises(sluice.InputError, match=words) as caught:
         load("cpu").stream("a", **options)
     assert "\n" not in str(caught.value)
+
+
+def test_a_form_cannot_continue_a_message(load):
+    begun = [("user", "Hi"), ("assistant", '{"a":')]
+    with pytest.raises(sluice.InputError, match="continue"):
+        load("cpu").chat(begun, json_schema={}, template_options={"continue_final_message": True})

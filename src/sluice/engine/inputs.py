@@ -121,6 +121,8 @@ def _constraint(
         forms = schemas.either(calls, form) if calls else [form]
     else:
         return None
+    if chat and chat.continues:
+        raise InputError("a schema, grammar or forced call cannot continue a message; leave one of them out")
     preamble = None
     if chat and (marks := chat.reasoning):
         opener = loaded.tokenizer.encode(marks.opener, special=False)

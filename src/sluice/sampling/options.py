@@ -21,6 +21,7 @@ DEFAULTS: Mapping[str, Any] = {
 }
 GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 MAX_ADJUSTMENT = 1_000_000
+MAX_ID_DIGITS = 18
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def _check_bias(bias: object, vocabulary: int) -> dict[int, float]:
         raise InputError(f"logit_bias is {bias!r}; give a mapping from token ids to numbers")
     checked = {}
     for key, value in bias.items():
-        token = int(key) if isinstance(key, str) and key.isdecimal() else key  # JSON keys are strings
+        spelled = isinstance(key, str) and key.isdecimal() and len(key) <= MAX_ID_DIGITS  # as JSON's keys are
+        token = int(key) if spelled else key
         token = whole_number("a token id in logit_bias", token, 0, vocabulary - 1)
         name = f"logit_bias[{token}]"
         banned = value == -math.inf

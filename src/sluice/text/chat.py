@@ -86,6 +86,7 @@ class ChatTemplate:
             reasoning,
             call_grammar(syntax, allowed.values(), chosen.parallel, controls) if allowed else None,
             chosen.must_call,
+            chosen.continues,
         )
 
     def _opened(self, text: str, wanted: bool | None) -> tuple[str, ReasoningMarks | None]:

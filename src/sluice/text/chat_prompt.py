@@ -32,3 +32,4 @@ class ChatPrompt:
     reasoning: ReasoningMarks | None = None  # None if this reply will have none
     call_grammar: str | None = None  # Lark, of all that follows the reasoning in a reply of calls, if one may
     must_call: bool = False
+    continues: bool = False  # the prompt holds the start of the reply
