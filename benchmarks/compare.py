@@ -131,7 +131,8 @@ def random_file(shape: str, folder: Path, vocabulary: Path | None = None) -> Pat
     path = folder / f"{shape}-{QUANTS[shape].lower()}{f'-{vocabulary.stem}' if vocabulary else ''}.gguf"
     if not path.exists():
         print(f"Writing {path}", file=sys.stderr, flush=True)
-        write_model(SHAPES[shape], path, quant=QUANTS[shape], words=vocabulary and borrowed_words(vocabulary))
+        words = borrowed_words(vocabulary) if vocabulary else None
+        write_model(SHAPES[shape], path, quant=QUANTS[shape], words=words)
     return path
 
 

@@ -172,9 +172,12 @@ def main() -> None:
     settings = {"device": arguments.device} | ({"threads": arguments.threads} if arguments.threads else {})
 
     with sluice.Engine(model, **settings, **engine_sizes(workloads)) as engine:
-        baselines = [bench(engine, workload, repeats).decode_tok_s for workload in workloads]
+        baselines = [bench(engine, workload, repeats).decode_tok_s or 0.0 for workload in workloads]
         prompts = [long_prompt(engine, length, number) for number in range(2 * (1 + repeats))]
-        forms = {"text": [engine.decode(prompt) for prompt in prompts[::2]], "token ids": prompts[1::2]}
+        forms: dict[str, Sequence[str | list[int]]] = {
+            "text": [engine.decode(prompt) for prompt in prompts[::2]],
+            "token ids": prompts[1::2],
+        }
         processor = engine.description
 
     with serving([f"--{name}={value}" for name, value in {"model": model, **settings}.items()]) as port:
