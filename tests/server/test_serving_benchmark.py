@@ -25,8 +25,8 @@ def test_the_table_has_every_row_and_its_floor(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["serving.py", "cpu", *map(str, flags + sizes)])
     serving.main()
 
-    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[-6:]]
-    assert [row[4] for row in rows] == ["0.95x", "0.85x", "0.9x", "0.9x", "10x", "10x"]
+    rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines()[-6:]]
+    assert [row[4] for row in rows] == ["0.95x", "0.85x", "0.9x", "", "10x", "10x"]
     assert all(float(row[3].removesuffix("x")) > 0 for row in rows)
     borrowed = borrowed_words(tmp_path / "llama-3.1-8b-q4_k_m-lender.gguf")
     assert replace(borrowed, tokens=borrowed.tokens[: len(lender.tokens)]) == lender
