@@ -88,9 +88,10 @@ def decode_speed(port: int, route: str, bodies: Sequence[dict[str, Any]], tokens
     if min(counts) < tokens:
         raise SluiceError(f"an answer ended after {min(counts)} of {tokens} tokens; lower --new-tokens")
     start = min((answer.first_text for answer in answers if answer.first_text), default=None)
-    if start is None:
-        raise SluiceError("the model wrote no text to start the clock; raise --new-tokens")
-    return sum(count - 1 for count in counts) / (max(answer.ended for answer in answers) - start)
+    end = max(answer.ended for answer in answers)
+    if start is None or start == end:
+        raise SluiceError("no text came before the end to start the clock; raise --new-tokens")
+    return sum(count - 1 for count in counts) / (end - start)
 
 
 def streaming_row(port: int, workload: Workload, baseline: float, repeats: int) -> Row:

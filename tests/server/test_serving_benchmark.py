@@ -23,6 +23,11 @@ def test_the_table_has_every_row_and_its_floor(tmp_path, monkeypatch, capsys):
     flags = ["--models", tmp_path, "--vocabulary", tmp_path / "lender.gguf", "--threads", 1, "--repeats", 1]
     sizes = ["--new-tokens", 16, "--prompt-tokens", 200]
     monkeypatch.setattr(sys, "argv", ["serving.py", "cpu", *map(str, flags + sizes)])
+
+    def ending_later(*request):  # so small a model may send its whole answer in one piece
+        return [replace(each, ended=each.ended + 0.01) for each in serving_client.stream_together(*request)]
+
+    monkeypatch.setattr(serving, "stream_together", ending_later)
     serving.main()
 
     rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines()[-6:]]
@@ -43,3 +48,6 @@ def test_speed_counts_usage_from_the_first_text_to_the_last_end(monkeypatch):
     assert serving.decode_speed(0, serving.TEXT, [{}, {}], 11) == 20 / 4
     with pytest.raises(SluiceError, match="ended after 11 of 12 tokens"):
         serving.decode_speed(0, serving.TEXT, [{}, {}], 12)
+    monkeypatch.setattr(serving, "stream_together", lambda *_: [answer(2, 2)])
+    with pytest.raises(SluiceError, match="start the clock"):
+        serving.decode_speed(0, serving.TEXT, [{}], 11)
