@@ -23,3 +23,8 @@ class CapacityError(SluiceError):
 
 class DeviceError(SluiceError):
     """A processor is unavailable or failed."""
+
+
+def one_line(message: object) -> str:
+    """Another library's message, fit to quote in one of ours."""
+    return " ".join(str(message).split())

@@ -141,7 +141,7 @@ class Generation:
         text, generated = self._pieces[index], self._request.generated
         if index == len(generated):
             return parser.push(text) + parser.finish()
-        if generated[index] in self._markers and generated[index] in self._tokenizer.control_ids:
+        if generated[index] in self._markers:
             text += self._tokenizer.token_bytes(generated[index]).decode()
         return parser.push(text)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from sluice.errors import InputError
 from sluice.sampling.masks import ALLOW_ALL, pack_mask
-from sluice.sampling.schemas import Form, one_line
+from sluice.sampling.schemas import Form, excerpt
 
 MAX_MASK_THREADS = 12
 MAX_BLANK_TOKENS = 2  # between the reasoning and the answer
@@ -87,7 +87,7 @@ class Constraint:
         self.matcher = llguidance.LLMatcher(vocabulary.native, source, log_level=0, limits=limits)
         self.matcher.compute_bitmask()  # some faults show only now
         if self.matcher.is_error():
-            problem = one_line(self.matcher.get_error())
+            problem = excerpt(self.matcher.get_error())
             raise InputError(f"the schema or grammar cannot be used ({problem}); correct or simplify it")
         self._vocabulary, self._preamble = vocabulary, preamble
         self._seen = 0
@@ -116,7 +116,7 @@ class Constraint:
         """Turn the matcher's mask into this step's."""
         if self.matcher.is_error():
             mask[:] = ALLOW_ALL
-            problem = one_line(self.matcher.get_error())
+            problem = excerpt(self.matcher.get_error())
             raise InputError(f"the schema or grammar failed in mid-answer ({problem}); simplify it")
         if self.reasoning:
             mask[:] = self._vocabulary.all_but_stops

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from sluice.errors import InputError
+from sluice.errors import InputError, one_line
 
 FORM_OPTIONS = ("json_schema", "regex", "grammar")
 MAX_DEPTH = 32
@@ -40,7 +40,7 @@ def check_form(options: Mapping[str, Any]) -> Form | None:
             f"start: /{regex_to_lark(value, ASCII_CLASSES)}/" if name == "regex" else any_to_lark(value)
         )
     except Exception as error:  # the converter from GBNF has no error type of its own
-        raise InputError(f"the {name} is not valid ({one_line(error)}); correct it") from None
+        raise InputError(f"the {name} is not valid ({excerpt(error)}); correct it") from None
 
 
 def lark_form(source: str) -> Form:
@@ -65,8 +65,8 @@ def check_depth(name: str, value: object) -> None:
     raise InputError(f"{name} nests objects and lists over {MAX_DEPTH} deep; flatten it with $defs")
 
 
-def one_line(message: object) -> str:
-    return " ".join(str(message).split())[:MAX_MESSAGE]
+def excerpt(message: object) -> str:
+    return one_line(message)[:MAX_MESSAGE]
 
 
 def _json_form(schema: object) -> Form:
@@ -76,7 +76,7 @@ def _json_form(schema: object) -> Form:
     try:
         size = len(json.dumps(dict(schema), ensure_ascii=False, allow_nan=False).encode())
     except (TypeError, ValueError) as error:
-        raise InputError(f"json_schema is not JSON ({one_line(error)}); correct it") from None
+        raise InputError(f"json_schema is not JSON ({excerpt(error)}); correct it") from None
     if size > MAX_CHARACTERS:
         raise InputError(f"json_schema has {size:,} bytes; give at most {MAX_CHARACTERS:,}")
     return {"json_schema": {"x-guidance": JSON_DEFAULTS, **schema}}

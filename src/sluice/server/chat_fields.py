@@ -4,12 +4,12 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
+from sluice.engine.logprobs import MAX_TOP
 from sluice.server.bodies import Fields, Items
 from sluice.server.errors import ApiError, missing, unsupported
 from sluice.server.generation_fields import GenerationFields
 from sluice.server.jobs import Job
 
-MAX_TOP_LOGPROBS = 20
 _REFUSED = {
     "audio": "leave it out",
     "web_search_options": "give the model a search function in tools",
@@ -135,7 +135,7 @@ def _name(tool: dict[str, Any]) -> str:
 
 class ChatFields(Conversation, GenerationFields):
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP)
     modalities: Items[str] = Field(default_factory=list)
 
     def job(self) -> Job:

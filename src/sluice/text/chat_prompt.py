@@ -27,7 +27,7 @@ class ReasoningMarks:
 class ChatPrompt:
     tokens: list[int]
     landmarks: Callable[[], Landmarks]  # renders the conversation several times more
-    parser: Callable[[], ReplyParser]  # it is given control tokens too, spelled out, if they are `markers`
+    parser: Callable[[], ReplyParser]  # it is also given `markers`, which are control tokens, spelled out
     markers: frozenset[int] = frozenset()
     reasoning: ReasoningMarks | None = None  # None if this reply will have none
     call_grammar: str | None = None  # Lark, of all that follows the reasoning in a reply of calls, if one may

@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
-from sluice.errors import InputError, ModelError
+from sluice.errors import InputError, ModelError, one_line
 from sluice.text import render_limits
 
 USE_RAW = "correct it, or use `sluice generate --raw`"
@@ -54,10 +54,10 @@ def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], s
     try:
         template = environment.from_string(render_limits.guarded(environment.parse(source)))
     except TemplateSyntaxError as error:
-        problem = f"line {error.lineno}: {_one_line(error.message)}"
+        problem = f"line {error.lineno}: {one_line(error.message)}"
         raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
     except (SyntaxError, RecursionError) as error:  # from Python, compiling what Jinja made of it
-        problem = _one_line(error)
+        problem = one_line(error)
         raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
 
     def render(variables: Mapping[str, Any]) -> str:
@@ -70,16 +70,16 @@ def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], s
             ) from None
         except _Refusal as refusal:
             raise InputError(
-                f"the chat template of {model} refuses these messages ({_one_line(refusal)}); "
+                f"the chat template of {model} refuses these messages ({one_line(refusal)}); "
                 "change them to suit it"
             ) from None
         except SecurityError as error:
             raise ModelError(
-                f"the chat template of {model} is unsafe ({_one_line(error)}); {USE_RAW}"
+                f"the chat template of {model} is unsafe ({one_line(error)}); {USE_RAW}"
             ) from None
         except Exception as error:  # a template can fail in any way that a Python expression can
             raise InputError(
-                f"the chat template of {model} fails on these messages ({_one_line(error)}); "
+                f"the chat template of {model} fails on these messages ({one_line(error)}); "
                 "check their roles and contents"
             ) from error
 
@@ -93,7 +93,3 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _one_line(message: object) -> str:
-    return " ".join(str(message).split())
