@@ -64,6 +64,7 @@ def test_status_shows_what_is_held_and_what_stopped_the_engine(tiny_model):
         with pytest.raises(sluice.DeviceError):
             engine.generate("a")
         assert isinstance(engine.status().failure, sluice.DeviceError)
+        assert engine.failure is engine.status().failure
 
 
 def test_refusals(load):

@@ -28,7 +28,7 @@ from sluice.engine.request import Request
 from sluice.engine.runner import Runner
 from sluice.engine.settings import check_settings
 from sluice.engine.status import Status
-from sluice.errors import InputError
+from sluice.errors import InputError, SluiceError
 from sluice.sampling.options import resolve_sampling
 from sluice.text.chat_prompt import CHAT_OPTIONS, ChatPrompt
 
@@ -175,6 +175,11 @@ class Engine:
     @property
     def has_chat_template(self) -> bool:
         return self._loaded.template.available
+
+    @property
+    def failure(self) -> SluiceError | None:
+        """As in `status`, which also has to count every cached page."""
+        return self._loaded.loop.failure
 
     def status(self) -> Status:
         return self._loaded.loop.status()

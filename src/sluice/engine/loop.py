@@ -72,6 +72,10 @@ class Loop:
         self._post(run)
         return future.result()
 
+    @property
+    def failure(self) -> SluiceError | None:
+        return self._stopped
+
     def status(self) -> Status:
         with self._lock:  # the scheduler is there until `_stopped` is set
             return Status(self._stopped) if self._stopped else self._scheduler.status()

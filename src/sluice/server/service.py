@@ -43,7 +43,7 @@ class Service:
         return request.app.state.service
 
     def check_health(self) -> None:
-        if self._outage is None and (failure := self.engine.status().failure) is not None:
+        if self._outage is None and (failure := self.engine.failure) is not None:
             self._outage = f"the server must be restarted: {failure}", "engine_failed"
             log.error(self._outage[0])
         if self._outage is not None:
