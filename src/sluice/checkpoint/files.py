@@ -13,7 +13,7 @@ from torch import Tensor
 from sluice.checkpoint.fields import REDOWNLOAD, Fields
 from sluice.errors import ModelError
 from sluice.quant.formats import Format
-from sluice.quant.weight import Weight
+from sluice.quant.weight import Location, SourceFile, Weight
 
 MAX_HEADER_BYTES = 256 << 20
 READ_THREADS = 8
@@ -37,7 +37,9 @@ class ModelFile:
             raise ModelError(f"{path} is missing; {REDOWNLOAD}") from None
         except OSError as error:
             raise unreadable(path, error) from error
-        self.size = os.fstat(self._file.fileno()).st_size
+        status = os.fstat(self._file.fileno())
+        self.size = status.st_size
+        self.source = SourceFile(path.absolute(), status.st_size, status.st_mtime_ns)
 
     def close(self) -> None:
         self._file.close()
@@ -112,7 +114,7 @@ class WeightFiles:
         def fill(first_row: int, out: Tensor) -> None:
             self._read(file, offset + first_row * row_bytes, out.view(-1).numpy().data)
 
-        weight = Weight(format, shape, fill)
+        weight = Weight(format, shape, fill, lambda row: Location(file.source, offset + row * row_bytes))
         if offset + weight.nbytes > file.size:
             raise file.truncated(offset + weight.nbytes)
         return weight

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sluice.quant.encode import reencoded
 from sluice.quant.formats import F16, F32
-from sluice.quant.weight import Weight
+from sluice.quant.weight import Location, Weight
 
 REORDER_BYTES = 16 << 20
 
@@ -22,14 +22,30 @@ def _runs(first_row: int, out: Tensor, length: int) -> Iterator[tuple[int, int, 
         first_row += len(piece)
 
 
+def _relocated(
+    sources: Sequence[Weight], find: Callable[[int], tuple[Weight, int]], paired_rows: int = 0
+) -> Callable[[int], Location] | None:
+    """A view's `locate`. `find` gives the source that a row comes from, and its row there."""
+
+    def locate(row: int) -> Location:
+        source, its_row = find(row)
+        assert source.locate is not None
+        location = source.locate(its_row)
+        return replace(location, paired_rows=paired_rows) if paired_rows else location
+
+    return locate if all(source.locate for source in sources) else None
+
+
 def stacked(matrices: Sequence[Weight]) -> Weight:
     """Matrices of one shape and format as `[count, rows, columns]`."""
+    rows = matrices[0].rows
 
     def fill(first_row: int, out: Tensor) -> None:
-        for number, within, piece in _runs(first_row, out, matrices[0].rows):
+        for number, within, piece in _runs(first_row, out, rows):
             matrices[number].fill(within, piece)
 
-    return Weight(matrices[0].format, (len(matrices), *matrices[0].shape), fill)
+    locate = _relocated(matrices, lambda row: (matrices[row // rows], row % rows))
+    return Weight(matrices[0].format, (len(matrices), *matrices[0].shape), fill, locate)
 
 
 def dealt(weight: Weight, first: int, second: int) -> tuple[Weight, Weight]:
@@ -41,13 +57,15 @@ def dealt(weight: Weight, first: int, second: int) -> tuple[Weight, Weight]:
             for number, within, piece in _runs(first_row, out, rows):
                 weight.fill(number * period + start + within, piece)
 
-        return Weight(weight.format, (weight.rows // period, rows, weight.columns), fill)
+        locate = _relocated([weight], lambda row: (weight, row // rows * period + start + row % rows))
+        return Weight(weight.format, (weight.rows // period, rows, weight.columns), fill, locate)
 
     return share(0, first), share(first, second)
 
 
 def flattened(weight: Weight) -> Weight:
-    return replace(weight, shape=(weight.rows, weight.columns))
+    """A stack as one matrix, whose rows need not be one run in a file."""
+    return Weight(weight.format, (weight.rows, weight.columns), weight.fill)
 
 
 def transposed(stack: Weight) -> Weight:
@@ -95,4 +113,4 @@ def halves_first(weight: Weight, head_size: int) -> Weight:
 
     if len(weight.shape) == 1:
         return mapped(weight, lambda bias: bias[stored_at(torch.arange(len(bias)))])
-    return replace(weight, fill=fill)
+    return replace(weight, fill=fill, locate=_relocated([weight], lambda row: (weight, row), head_size))

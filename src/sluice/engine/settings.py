@@ -42,6 +42,7 @@ class Settings:
     cache_tokens: int | None
     roomy_cache: bool  # `cache_tokens` was "auto"
     max_batch: int | None
+    prefetch: bool
 
 
 def check_settings(choices: Mapping[str, Any]) -> Settings:
@@ -62,7 +63,14 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         cache_tokens=None if roomy_cache else count("cache_tokens", 2),
         roomy_cache=roomy_cache,
         max_batch=count("max_batch", 1, MAX_BATCH),
+        prefetch=choices.get("prefetch") is None or _truth("prefetch", choices["prefetch"]),
     )
+
+
+def _truth(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is {value!r:.80}; give True or False")
+    return value
 
 
 def _choose_device(device: str | None) -> str:

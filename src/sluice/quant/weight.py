@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,16 +12,41 @@ from sluice.quant.formats import Format
 
 
 @dataclass(frozen=True)
+class SourceFile:
+    """A file as it was when its header was read."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a run of rows starts in a file.
+
+    If `paired_rows` is not 0, each run of that many rows is stored with row i beside row i + paired_rows / 2.
+    """
+
+    file: SourceFile
+    offset: int
+    paired_rows: int = 0
+
+
+@dataclass(frozen=True)
 class Weight:
     """`shape` is in PyTorch order, so a matrix is `[outputs, inputs]` and a vector is one row.
 
     `fill(first_row, out)` writes consecutive rows into `out`, a contiguous uint8 CPU tensor
     `[n, row_bytes]`. Reading by rows is what keeps loading within a small, fixed amount of memory.
+
+    `locate(first_row)` says where the rows from there to the end of their matrix lie. A weight that is
+    computed as it is read has none.
     """
 
     format: Format
     shape: tuple[int, ...]
     fill: Callable[[int, Tensor], None]
+    locate: Callable[[int], Location] | None = None
 
     @staticmethod
     def from_blocks(format: Format, blocks: Tensor) -> "Weight":

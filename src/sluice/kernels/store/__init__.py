@@ -1,0 +1,1 @@
+"""Weights that do not all fit the device: where they lie, and the host's side of running them."""
