@@ -28,22 +28,9 @@ else()
   set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 endif()
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP
-  ${NATIVE}/module.cpp
-  ${NATIVE}/machine.cpp
-  ${NATIVE}/pool.cpp
-  ${NATIVE}/system.cpp
-  ${NATIVE}/ops/attention.cpp
-  ${NATIVE}/ops/delta_net.cpp
-  ${NATIVE}/ops/experts.cpp
-  ${NATIVE}/ops/handoff.cpp
-  ${NATIVE}/ops/interleave.cpp
-  ${NATIVE}/ops/latent_attention.cpp
-  ${NATIVE}/ops/lookup.cpp
-  ${NATIVE}/ops/paged_attention.cpp
-  ${NATIVE}/ops/product.cpp
-  ${NATIVE}/ops/route.cpp
-  ${NATIVE}/ops/sample.cpp)
+file(GLOB SOURCES CONFIGURE_DEPENDS
+  ${NATIVE}/*.cpp ${NATIVE}/ops/*.cpp ${NATIVE}/disk/*.cpp ${NATIVE}/store/*.cpp)
+nanobind_add_module(_native NOMINSIZE NOSTRIP ${SOURCES})
 target_include_directories(_native PRIVATE ${NATIVE})
 target_compile_options(_native PRIVATE ${COMMON_FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
