@@ -13,7 +13,7 @@ import tiny_models
 from huggingface_hub import constants
 from refusals import refusal
 
-from sluice.checkpoint import open_checkpoint
+from sluice.checkpoint import open_checkpoint, outline_checkpoint
 from sluice.text import load_text
 
 REPO = "owner/tiny"
@@ -118,6 +118,30 @@ def test_only_the_needed_files_are_fetched_and_only_once(safetensors_hub, capsys
     hub.requests.clear()
     assert format_of(f"{REPO}/") == "F32"
     assert not hub.requests
+
+
+def test_an_outline_fetches_only_the_config_and_only_once(safetensors_hub, capsys):
+    hub = safetensors_hub
+    assert outline_checkpoint(REPO).outlined
+    assert hub.fetched == {"config.json"} and "Downloading" not in capsys.readouterr().err
+    hub.requests.clear()
+    assert outline_checkpoint(REPO, quant="q4_k").outlined and not hub.requests
+    assert format_of(REPO) == "F32"
+    with closing(outline_checkpoint(REPO)) as checkpoint:
+        assert not checkpoint.outlined
+
+
+def test_a_quantized_repository_is_outlined_with_a_quant(safetensors_hub):
+    hub, scheme = safetensors_hub, {"quantization_config": {"quant_method": "fp8"}}
+    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | scheme).encode()
+    assert "-q q4_k" in refusal(REPO, outline_checkpoint)
+    assert outline_checkpoint(REPO, quant="q4_k").outlined and hub.fetched == {"config.json"}
+
+
+def test_a_hub_gguf_is_opened_in_place_of_an_outline(gguf_hub):
+    assert "has several GGUF files" in refusal(REPO, outline_checkpoint)
+    with closing(outline_checkpoint(f"{REPO}:Q4_0")) as checkpoint:
+        assert not checkpoint.outlined and gguf_hub.fetched == {"tiny-Q4_0.gguf"}
 
 
 def test_an_unfinished_download_is_completed(safetensors_hub, tmp_path):

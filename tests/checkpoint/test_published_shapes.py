@@ -9,9 +9,13 @@ import torch
 import transformers
 from refusals import refusal
 
+from sluice.checkpoint import outline_checkpoint
 from sluice.checkpoint.files import WeightFiles
 from sluice.engine.plan import plan_model
 from sluice.errors import CapacityError
+from sluice.kernels.reference.backend import ReferenceBackend
+from sluice.layers.parameters import Parameters
+from sluice.models import build_model
 
 ROOT = Path(__file__).parents[2]
 SHAPES = [shapes for folder in (ROOT, ROOT.parent) for shapes in folder.glob("shared/shapes")]
@@ -74,3 +78,25 @@ def test_every_tensor_has_its_place_and_none_is_read(tmp_path, monkeypatch, name
             plan_model(tmp_path, device="cpu", quant="q4_k", ram="1G")
     finally:
         path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("qwen3-0.6b", 596_049_920),
+        ("qwen3.5-9b", 8_953_803_264),
+        ("qwen3.6-35b-a3b", 34_660_610_688),
+        ("qwen3.5-397b-a17b", 396_346_350_336),
+        ("llama-3.1-8b", 8_030_261_248),
+        ("llama-3.3-70b", 70_553_706_496),
+        ("llama-3.1-405b", 405_853_388_800),
+        ("deepseek-v3", 671_026_404_352),
+        ("kimi-k2.5", 1_026_408_209_408),
+    ],
+)
+def test_an_outline_has_the_published_number_of_parameters(name, count):
+    """As transformers counts those of the text model, which leaves out the routers' biases."""
+    outline = outline_checkpoint(SHAPES[0] / f"{name}.json", quant="q4_k")
+    build_model(Parameters(outline, ReferenceBackend()), outline.config, 64)
+    counted = (weight for tensor, weight in outline.weights.items() if "exp_probs_b" not in tensor)
+    assert sum(math.prod(weight.shape) for weight in counted) == count

@@ -5,7 +5,7 @@ import os
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from torch import Tensor
@@ -43,6 +43,12 @@ class ModelFile:
 
     def close(self) -> None:
         self._file.close()
+
+    def forget_pages(self) -> None:
+        """Only advice: the system keeps pages that are unwritten or mapped, and all of a RAM disk's."""
+        if hasattr(os, "posix_fadvise") and not self._file.closed:
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def read(self, offset: int, count: int) -> bytearray:
         data = bytearray(count)
@@ -107,6 +113,10 @@ class WeightFiles:
         self._pool.shutdown()
         for file in self._files:
             file.close()
+
+    def forget_pages(self) -> None:
+        for file in self._files:
+            file.forget_pages()
 
     def weight(self, file: ModelFile, offset: int, format: Format, shape: tuple[int, ...]) -> Weight:
         row_bytes = format.row_bytes(shape[-1])

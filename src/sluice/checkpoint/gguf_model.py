@@ -38,9 +38,8 @@ def open_gguf(name: str, path: Path, files: WeightFiles) -> Checkpoint:
     stack_experts(weights, str(path))
     described.architecture.arrange_gguf(weights, config)
     stops = (metadata.token_ids(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
-    return Checkpoint(
-        name, config, weights, sampling_from_gguf(metadata), frozenset().union(*stops), metadata, files.close
-    )
+    sampling, stop_ids = sampling_from_gguf(metadata), frozenset().union(*stops)
+    return Checkpoint(name, config, weights, sampling, stop_ids, metadata, files.close, files.forget_pages)
 
 
 def _headers(path: Path, files: WeightFiles) -> list[GgufHeader]:

@@ -31,19 +31,22 @@ SETTINGS = (
 LISTING_TIMEOUT_S = 20
 
 
-def fetch(repo: str, quant: str | None) -> Path:
-    """The model's folder or first GGUF file. A model that is wholly cached causes no request."""
-    if cached := _cached(repo, quant):
+def fetch(repo: str, quant: str | None, *, config_only: bool = False) -> Path:
+    """The model's folder or first GGUF file. A model that is wholly cached causes no request.
+
+    With `config_only`, a folder of safetensors need hold no more than its config.json.
+    """
+    if cached := _cached(repo, quant, config_only):
         return cached
     try:
-        return _download(repo, quant)
+        return _download(repo, quant, config_only)
     except SluiceError:
         raise
     except Exception as error:  # the client's transport, and so its errors, differ between releases
         raise _explained(repo, error) from error
 
 
-def _cached(repo: str, quant: str | None) -> Path | None:
+def _cached(repo: str, quant: str | None, config_only: bool) -> Path | None:
     from huggingface_hub import constants
 
     root = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
@@ -52,6 +55,8 @@ def _cached(repo: str, quant: str | None) -> Path | None:
         names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     except OSError:
         return None
+    if config_only and quant is None and CONFIG in names and not gguf_models(names):
+        return folder
     if quant is None and (shards := safetensors_shards(folder, names)):
         return folder if names >= {CONFIG, *shards} and _vocabulary(names) else None
     first = _choose_gguf(gguf_models(names), quant)
@@ -63,7 +68,7 @@ def _cached(repo: str, quant: str | None) -> Path | None:
     return folder / first
 
 
-def _download(repo: str, quant: str | None) -> Path:
+def _download(repo: str, quant: str | None, config_only: bool) -> Path:
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -74,6 +79,8 @@ def _download(repo: str, quant: str | None) -> Path:
 
     if quant is None and CONFIG in names and with_suffix(names, ".safetensors"):
         [config] = download([CONFIG])
+        if config_only:
+            return config.parent
         describe_json(read_json(config))  # refuse a model before its gigabytes arrive, not after
         print(f"Downloading {repo}...", file=sys.stderr, flush=True)
         download([name for name in SETTINGS if name in names] + _vocabulary(names))

@@ -10,6 +10,7 @@ from sluice.checkpoint.architectures.entry import Architecture
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
 
+QUANTIZATION = "quantization_config"
 JSON_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
 # Hugging Face's name, then GGUF's.
@@ -57,6 +58,18 @@ def text_settings(stated: Fields) -> Fields:
     return stated.section("text_config") if "text_config" in stated else stated
 
 
+def ties_embedding(stated: Fields) -> bool:
+    return any(settings.flag("tie_word_embeddings", False) for settings in (stated, text_settings(stated)))
+
+
+def quantization_method(stated: Fields) -> Fields | None:
+    """That of quantized safetensors, under the key `quantization`."""
+    for settings in (stated, text_settings(stated)):
+        if QUANTIZATION in settings:
+            return Fields(stated.source, {"quantization": settings.section(QUANTIZATION).get("quant_method")})
+    return None
+
+
 def describe_json(stated: Fields) -> Description:
     text = text_settings(stated)
     named = {name: entry for entry in ARCHITECTURES for name in (entry.name, *entry.aliases)}
@@ -64,12 +77,10 @@ def describe_json(stated: Fields) -> Description:
     architecture = named.get(typed.text("model_type"))
     if architecture is None:
         raise typed.unsupported("model_type", _choose_from([entry.name for entry in ARCHITECTURES]))
-    for settings in (stated, text):
-        if "quantization_config" in settings:
-            scheme = settings.section("quantization_config")
-            raise Fields(settings.source, {"quantization": scheme.get("quant_method")}).unsupported(
-                "quantization", "use the model's GGUF, or its unquantized safetensors with -q"
-            )
+    if method := quantization_method(stated):
+        raise method.unsupported(
+            "quantization", "use the model's GGUF, or its unquantized safetensors with -q"
+        )
     values = {**JSON_DEFAULTS, **architecture.defaults, **text.values, "model_type": architecture.name}
     text = Fields(text.source, values)
     config = architecture.configure(text)

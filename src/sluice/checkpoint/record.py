@@ -17,6 +17,7 @@ class Checkpoint:
     """Weights have their GGUF names. Query and key rows are in Hugging Face order: i turns with i + d/2.
 
     `close` releases the weight files, after which no weight can be read. Everything else stays usable.
+    Until then, `forget_pages` asks the system to drop what it has cached of those files.
     """
 
     name: str
@@ -26,3 +27,5 @@ class Checkpoint:
     stop_ids: frozenset[int]  # those it states by number; the tokenizer knows more by their spelling
     text: Path | Fields = field(repr=False)  # the folder with the tokenizer's files, or a GGUF's metadata
     close: Callable[[], None] = field(repr=False)
+    forget_pages: Callable[[], None] = field(default=lambda: None, repr=False)
+    outlined: bool = False  # from a config alone, so its weights can be planned for but not read

@@ -7,7 +7,7 @@ import torch
 
 from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.checkpoint.files import WeightFiles, read_json
-from sluice.checkpoint.hyperparameters import describe_json, sampling_from_json, text_settings
+from sluice.checkpoint.hyperparameters import describe_json, sampling_from_json, text_settings, ties_embedding
 from sluice.checkpoint.record import EMBEDDING, OUTPUT, Checkpoint
 from sluice.checkpoint.safetensors_header import read_tensors
 from sluice.checkpoint.shards import CONFIG, require_shards
@@ -36,14 +36,15 @@ def open_safetensors(name: str, paths: list[Path], files: WeightFiles) -> Checkp
     weights = without_layers(weights, described.mtp_layers)
     stack_experts(weights, str(folder))
     architecture.arrange_safetensors(weights, config)
-    if stated.flag("tie_word_embeddings", False) or text.flag("tie_word_embeddings", False):
+    if ties_embedding(stated):
         _tie(weights)
     elif OUTPUT not in weights:
         raise ModelError(f"{folder} has no lm_head.weight, though {CONFIG} does not tie it; {REDOWNLOAD}")
 
     generation = read_json(folder / "generation_config.json", optional=True)
     stop_ids = frozenset().union(*(each.token_ids("eos_token_id") for each in (stated, text, generation)))
-    return Checkpoint(name, config, weights, sampling_from_json(generation), stop_ids, folder, files.close)
+    sampling = sampling_from_json(generation)
+    return Checkpoint(name, config, weights, sampling, stop_ids, folder, files.close, files.forget_pages)
 
 
 def _tie(weights: dict[str, Weight]) -> None:

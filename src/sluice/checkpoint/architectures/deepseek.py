@@ -16,6 +16,7 @@ from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.rope import rope_parameters, yarn_score_gain
 from sluice.checkpoint.tensor_names import Weights, in_layers
+from sluice.checkpoint.tensor_shapes import Tensors, feed_forward, latent_attention
 from sluice.kernels.shapes import ExpertShape, LatentShape
 
 GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
@@ -97,6 +98,14 @@ def _split_keys_from_values(weights: Weights, config: ModelConfig) -> None:
             weights |= {f"{layer}attn_k_b.weight": views.transposed(keys), f"{layer}attn_v_b.weight": values}
 
 
+def _layer_tensors(config: ModelConfig, layer: int) -> Tensors:
+    assert config.latent is not None
+    yield "attn_norm.weight", (config.hidden_size,)
+    yield from latent_attention(config.latent, config.hidden_size)
+    yield "ffn_norm.weight", (config.hidden_size,)
+    yield from feed_forward(config, layer)
+
+
 DEEPSEEK_V3 = Architecture(
     "deepseek_v3",
     _configure,
@@ -139,4 +148,5 @@ DEEPSEEK_V3 = Architecture(
     },
     gguf_implies=_gguf_implies,
     arrange_gguf=_split_keys_from_values,
+    layer_tensors=_layer_tensors,
 )

@@ -7,12 +7,17 @@ from typing import Any
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.tensor_names import Weights
+from sluice.checkpoint.tensor_shapes import LayerTensors, llama_layer
 
 Arrangement = Callable[[Weights, ModelConfig], None]
 
 
 def as_stored(weights: Weights, config: ModelConfig) -> None:
     """The arrangement of a file whose tensors are already as layers take them."""
+
+
+def stated_biases(stated: Fields) -> tuple[str, ...]:
+    return ("attn_q", "attn_k", "attn_v", "attn_output") if stated.flag("attention_bias", False) else ()
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,7 @@ class Architecture:
         lambda stated: {}
     )  # values that have no key of their own
     arrange_gguf: Arrangement = as_stored
+
+    # For an outline, which has only config.json to go by.
+    layer_tensors: LayerTensors = llama_layer
+    biased: Callable[[Fields], tuple[str, ...]] = stated_biases  # a layer's matrices that have a bias

@@ -1,6 +1,7 @@
 """Qwen2, Qwen3 and Qwen3-MoE."""
 
 from dataclasses import replace
+from functools import partial
 
 from sluice.checkpoint.architectures.common import (
     dense_config,
@@ -13,6 +14,9 @@ from sluice.checkpoint.architectures.common import (
 from sluice.checkpoint.architectures.entry import Architecture
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
+from sluice.checkpoint.tensor_shapes import llama_layer
+
+_qwen3_layer = partial(llama_layer, head_norms=True)
 
 
 def _dense(stated: Fields) -> ModelConfig:
@@ -34,9 +38,13 @@ def _moe(stated: Fields) -> ModelConfig:
     return with_experts(config, replace(shape, normalize=stated.flag("norm_topk_prob", False)), sparse)
 
 
-QWEN2 = Architecture("qwen2", _dense, defaults={"sliding_window": 4096})
+QWEN2 = Architecture(
+    "qwen2", _dense, defaults={"sliding_window": 4096}, biased=lambda stated: ("attn_q", "attn_k", "attn_v")
+)
 
-QWEN3 = Architecture("qwen3", _dense, defaults={"sliding_window": 4096, "head_dim": 128})
+QWEN3 = Architecture(
+    "qwen3", _dense, defaults={"sliding_window": 4096, "head_dim": 128}, layer_tensors=_qwen3_layer
+)
 
 QWEN3_MOE = Architecture(
     "qwen3_moe",
@@ -44,4 +52,5 @@ QWEN3_MOE = Architecture(
     defaults={"sliding_window": 4096},
     gguf_name="qwen3moe",
     gguf_implies=lambda stated: {"norm_topk_prob": True},
+    layer_tensors=_qwen3_layer,
 )

@@ -19,6 +19,7 @@ from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.rope import rope_parameters
 from sluice.checkpoint.tensor_names import Weights, in_layers
+from sluice.checkpoint.tensor_shapes import Tensors, attention, delta_net, feed_forward
 from sluice.kernels.shapes import DeltaShape
 
 DELTA_NET = "linear_attention"
@@ -87,6 +88,16 @@ def _arrange_gguf(weights: Weights, config: ModelConfig) -> None:
     _arrange(weights, config)
 
 
+def _layer_tensors(config: ModelConfig, layer: int) -> Tensors:
+    yield "attn_norm.weight", (config.hidden_size,)
+    if config.delta and layer in config.delta_layers:
+        yield from delta_net(config.delta, config.hidden_size)
+    else:
+        yield from attention(config, head_norms=True, gated=True)
+    yield "post_attention_norm.weight", (config.hidden_size,)
+    yield from feed_forward(config, layer, shared_gate=True)
+
+
 DENSE = Architecture(
     "qwen3_5_text",
     _dense,
@@ -119,6 +130,7 @@ DENSE = Architecture(
     },
     gguf_implies=_gguf_implies,
     arrange_gguf=_arrange_gguf,
+    layer_tensors=_layer_tensors,
 )
 
 MOE = replace(DENSE, name="qwen3_5_moe_text", configure=_moe, aliases=("qwen3_5_moe",), gguf_name="qwen35moe")

@@ -1,0 +1,71 @@
+"""A config.json alone as a checkpoint: the weights' names, shapes and formats, and none of their values."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torch import Tensor
+
+from sluice.checkpoint.fields import Fields
+from sluice.checkpoint.files import read_json
+from sluice.checkpoint.hyperparameters import (
+    QUANTIZATION,
+    describe_json,
+    quantization_method,
+    text_settings,
+    ties_embedding,
+)
+from sluice.checkpoint.recipes import RECIPES, Recipe
+from sluice.checkpoint.record import Checkpoint
+from sluice.checkpoint.tensor_names import in_layers
+from sluice.checkpoint.tensor_shapes import model_tensors
+from sluice.errors import ModelError
+from sluice.quant.formats import BF16, F16, F32, Format
+from sluice.quant.weight import Location, SourceFile, Weight
+
+DTYPES = {"bfloat16": BF16, "float16": F16, "float32": F32}
+DTYPE_KEYS = ("dtype", "torch_dtype")
+PASS_QUANT = f"pass {' or '.join(f'-q {name}' for name in RECIPES)} to plan for a GGUF of that type"
+
+
+def outline_config(name: str, path: Path, recipe: Recipe | None) -> Checkpoint:
+    """With a recipe, the weights are those of a file that is already quantized so."""
+    stated = read_json(path)
+    if recipe is None and (method := quantization_method(stated)):
+        raise method.unsupported("quantization", PASS_QUANT)
+    stated = _unquantized(stated)
+    described, text = describe_json(stated), text_settings(stated)
+    architecture, config = described.architecture, described.config
+    source, stored = SourceFile(path.absolute(), size=0, modified_ns=0), _stored_format(stated, recipe)
+
+    def fill(first_row: int, out: Tensor) -> None:
+        raise ModelError(f"{name} gives a model's config without its weights; name a whole model to run it")
+
+    def locate(first_row: int) -> Location:
+        return Location(source, 0)
+
+    tensors = model_tensors(config, architecture.layer_tensors, tied=ties_embedding(stated))
+    weights = {tensor: Weight(stored, shape, fill) for tensor, shape in tensors}
+    for matrix in architecture.biased(text):
+        for layer, weight in in_layers(weights, f"{matrix}.weight"):
+            weights[f"{layer}{matrix}.bias"] = Weight(stored, (weight.rows,), fill)
+    architecture.arrange_gguf(weights, config)
+    formatted = recipe.apply(weights) if recipe else weights
+    weights = {tensor: replace(weight, fill=fill, locate=locate) for tensor, weight in formatted.items()}
+    stop_ids = stated.token_ids("eos_token_id") | text.token_ids("eos_token_id")
+    return Checkpoint(name, config, weights, {}, stop_ids, path.parent, close=lambda: None, outlined=True)
+
+
+def _unquantized(stated: Fields) -> Fields:
+    if "text_config" in stated:
+        stated = stated.updated({"text_config": _unquantized(text_settings(stated)).values})
+    return stated.updated({QUANTIZATION: None})
+
+
+def _stored_format(stated: Fields, recipe: Recipe | None) -> Format:
+    for settings in (text_settings(stated), stated):
+        for key in filter(settings.__contains__, DTYPE_KEYS):
+            if format := DTYPES.get(settings.text(key).lower().removeprefix("torch.")):
+                return format
+            if recipe is None:
+                raise settings.unsupported(key, PASS_QUANT)
+    return BF16
