@@ -4,18 +4,20 @@
     benchmarks/build_llama_cpp.sh build/llama.cpp cuda
     python benchmarks/compare.py cuda --llama-cpp build/llama.cpp
     python benchmarks/compare.py cuda --rows qwen3.5-9b
+    python benchmarks/compare.py cuda --rows "a3b decode 128" --vram 8G --llama-flags="-ncmoe 32 -t 15"
 
 GPU floors are tokens a second on one H100 80 GB. CPU floors are ratios to llama.cpp on two threads, and
 the engines take turns there so that both meet the same noise. Missing model files are written with
-random weights, so nothing is downloaded.
+random weights, so nothing is downloaded. The floors are for models that fit, so --vram and --ram drop them.
 """
 
 import argparse
+import shlex
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llama_cpp_baseline import PROGRAMS, LlamaCpp
@@ -39,7 +41,7 @@ class Row:
     shape: str
     work: str
     workload: Workload
-    floor: float
+    floor: float | None
 
 
 ROWS = (
@@ -65,17 +67,23 @@ HEADER = "| Model | Work | Sluice, tok/s | llama.cpp, tok/s | Ratio | Floor | Ho
 
 
 def measure(
-    rows: Sequence[Row], model: Path, programs: Path | None, repeats: int
+    rows: Sequence[Row],
+    model: Path,
+    programs: Path | None,
+    repeats: int,
+    budgets: Mapping[str, str] | None = None,
+    llama_flags: Sequence[str] = (),
 ) -> list[tuple[float, float | None]]:
     """Median tokens a second of Sluice and llama.cpp, for rows of one model and device."""
     device, workloads = rows[0].device, [row.workload for row in rows]
     threads = CPU_THREADS if device == "cpu" else sluice.hardware().cpu.threads
-    baseline = LlamaCpp(programs, model, device, threads) if programs else None
+    baseline = LlamaCpp(programs, model, device, threads, llama_flags) if programs else None
     turns = [1] * repeats if device == "cpu" else [repeats]
     ours: dict[Workload, list[float]] = defaultdict(list)
     theirs: dict[Workload, list[float]] = defaultdict(list)
 
-    with sluice.Engine(model, device=device, threads=threads, **engine_sizes(workloads)) as engine:
+    settings = {**engine_sizes(workloads), **(budgets or {})}
+    with sluice.Engine(model, device=device, threads=threads, **settings) as engine:
         benchmarks = [Benchmark(engine, workload) for workload in workloads]
         for turn, count in enumerate(turns):
             for row, benchmark in zip(rows, benchmarks, strict=True):
@@ -102,8 +110,10 @@ def log(label: str, readings: Sequence[float]) -> None:
 
 def table_line(row: Row, model: str, ours: float, theirs: float | None) -> str:
     ratio = ours / theirs if theirs else None
-    reached, floor = (ratio, f"{row.floor:.2f}x") if row.device == "cpu" else (ours, f"{row.floor:,.0f}")
-    holds = "" if reached is None else "yes" if reached >= row.floor else "**no**"
+    floor = holds = ""
+    if row.floor is not None:
+        reached, floor = (ratio, f"{row.floor:.2f}x") if row.device == "cpu" else (ours, f"{row.floor:,.0f}")
+        holds = "" if reached is None else "yes" if reached >= row.floor else "**no**"
     baseline = (f"{theirs:,.1f}", f"{ratio:.2f}x") if theirs else ("", "")
     return f"| {' | '.join((model, row.work, f'{ours:,.1f}', *baseline, floor, holds))} |"
 
@@ -145,6 +155,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--file", nargs=2, action="append", default=[], metavar=("SHAPE", "GGUF"), help="use real weights")
     add("--llama-cpp", type=Path, default="build/llama.cpp", metavar="DIR", help="default %(default)s")
     add("--no-llama-cpp", action="store_true", help="measure Sluice alone")
+    add("--llama-flags", type=shlex.split, default=[], metavar="FLAGS", help='as in --llama-flags="-t 15"')
+    add("--vram", metavar="SIZE", help="Sluice's limit, such as 8G")
+    add("--ram", metavar="SIZE", help="Sluice's limit")
     add("--repeats", type=int, default=REPEATS, help="default %(default)s")
     arguments = parser.parse_args()
     if arguments.repeats < 1:
@@ -157,6 +170,9 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     selected = select(arguments.device, arguments.rows)
+    budgets = {name: size for name in ("vram", "ram") if (size := getattr(arguments, name)) is not None}
+    if budgets:
+        selected = [replace(row, floor=None) for row in selected]
     programs = None if arguments.no_llama_cpp else find_programs(arguments.llama_cpp)
     lines = []
     for shape in dict.fromkeys(row.shape for row in selected):
@@ -164,13 +180,16 @@ def main() -> None:
         given = dict(arguments.file).get(shape)
         model = Path(given) if given else random_file(shape, arguments.models)
         label = model.name if given else f"{shape} {QUANTS[shape]}, random weights"
-        for row, speeds in zip(rows, measure(rows, model, programs, arguments.repeats), strict=True):
-            lines.append(table_line(row, label, *speeds))
+        speeds = measure(rows, model, programs, arguments.repeats, budgets, arguments.llama_flags)
+        lines += [table_line(row, label, *pair) for row, pair in zip(rows, speeds, strict=True)]
 
     machine = sluice.hardware()
     on_gpu = arguments.device == "cuda" and machine.gpus
     processor = machine.gpus[0].name if on_gpu else f"{machine.cpu.model}, {CPU_THREADS} threads"
-    print(f"{processor}; median of {arguments.repeats}.\n", HEADER, *lines, sep="\n")
+    conditions = [processor, *(f"Sluice with --{name} {size}" for name, size in budgets.items())]
+    if programs and arguments.llama_flags:
+        conditions.append(f"llama.cpp with {shlex.join(arguments.llama_flags)}")
+    print(f"{'; '.join(conditions)}; median of {arguments.repeats}.\n", HEADER, *lines, sep="\n")
 
 
 if __name__ == "__main__":

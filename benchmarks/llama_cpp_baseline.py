@@ -4,6 +4,7 @@ import json
 import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,27 @@ from sluice.errors import SluiceError
 from sluice.tools.bench import Workload
 
 PROGRAMS = ("llama-bench", "llama-batched-bench")
+SHORT_NAMES = {
+    "--threads": "-t",
+    "--n-gpu-layers": "-ngl",
+    "--flash-attn": "-fa",
+    "--device": "-dev",
+    "--ubatch-size": "-ub",
+}
 
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """`programs` is the folder that holds them. Each workload is prefill or decode, not both."""
+    """`programs` is the folder that holds them. Each workload is prefill or decode, not both.
+
+    `flags` go to both programs, and take the place of those of the same name that are set here.
+    """
 
     programs: Path
     model: Path
     device: str
     threads: int
+    flags: Sequence[str] = ()
 
     def measure(self, workloads: Sequence[Workload], repeats: int) -> dict[Workload, list[float]]:
         """`repeats` readings of tokens a second for each workload."""
@@ -55,7 +67,11 @@ class LlamaCpp:
 
     def _run(self, program: str, *arguments: object) -> list[dict[str, Any]]:
         placement = ("-ngl", 999, "-fa", "on") if self.device == "cuda" else ("-ngl", 0, "-dev", "none")
-        command = [self.programs / program, "-m", self.model, "-t", self.threads, *placement, *arguments]
+        own = ("-t", self.threads, *placement, *arguments)
+        # Given a flag twice, llama-bench would run a test for each value.
+        given = {SHORT_NAMES.get(flag, flag) for flag in self.flags}
+        kept = [pair for pair in zip(own[::2], own[1::2], strict=True) if pair[0] not in given]
+        command = [self.programs / program, "-m", self.model, *chain(*kept), *self.flags]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
         results = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
         if done.returncode or not results:
