@@ -59,6 +59,15 @@ class ModelOptions:
         str | None, _model("--vram", metavar="SIZE", help="GPU memory limit: 8000 is MiB, 8G is GiB.")
     ] = None
     ram: Annotated[str | None, _model("--ram", metavar="SIZE", help="RAM limit, in the same units.")] = None
+    prefetch: Annotated[
+        bool,
+        typer.Option(
+            "--prefetch/--no-prefetch",
+            help="Fetch experts before their router has chosen them (on).",
+            rich_help_panel="Model",
+            show_default=False,
+        ),
+    ] = True
 
     def keywords(self) -> dict[str, Any]:
         if self.model is None:
