@@ -1,8 +1,8 @@
 """The dimensions of published models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from sluice.kernels.shapes import DeltaShape, ExpertShape
+from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,13 +16,19 @@ class Scales:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Yarn:
+    factor: float
+    original_context: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Shape:
     """`architecture` is GGUF's name for it; `tied` models use their embedding as the output matrix."""
 
     architecture: str
     layers: int
     hidden: int
-    feed_forward: int = 0  # of a dense model
+    feed_forward: int = 0  # of dense layers
     heads: int
     kv_heads: int
     head_size: int
@@ -36,11 +42,43 @@ class Shape:
     delta: DeltaShape | None = None
     attention_interval: int = 1  # the last of every so many layers attends, and the others are DeltaNet
     scales: Scales | None = None
+    latent: LatentShape | None = None  # with it, `head_size` is its `query_size` and `kv_heads` is 1
+    dense_layers: int = 0  # before those with experts
+    yarn: Yarn | None = None
+    even_routing: bool = False  # whether weights are scaled so that even deep layers use all their experts
+
+    @property
+    def expert_layers(self) -> range:
+        """A model that is cut short keeps at least one."""
+        return range(min(self.dense_layers, self.layers - 1), self.layers) if self.experts else range(0)
 
 
 QWEN35_DELTA = DeltaShape(key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4)
+DEEPSEEK_LATENT = LatentShape(
+    heads=128, query_rank=1536, rank=512, plain_size=128, rotary_size=64, value_size=128
+)
 
 SHAPES = {
+    "deepseek-v3": Shape(
+        architecture="deepseek2",
+        layers=61,
+        hidden=7168,
+        feed_forward=18432,
+        heads=128,
+        kv_heads=1,
+        head_size=192,
+        vocabulary=129280,
+        context=163840,
+        rope_base=1e4,
+        norm_epsilon=1e-6,
+        experts=ExpertShape(
+            count=256, used=8, width=2048, shared_width=2048, sigmoid=True, scale=2.5, groups=8, used_groups=4
+        ),
+        latent=DEEPSEEK_LATENT,
+        dense_layers=3,
+        yarn=Yarn(factor=40, original_context=4096),
+        even_routing=True,
+    ),
     "granite-3.1-1b-a400m": Shape(
         architecture="granitemoe",
         layers=24,
@@ -56,12 +94,41 @@ SHAPES = {
         experts=ExpertShape(count=32, used=8, width=512),
         scales=Scales(embedding=12, attention=1 / 64, residual=0.22, logits=6),
     ),
+    "kimi-k2.5": Shape(
+        architecture="deepseek2",
+        layers=61,
+        hidden=7168,
+        feed_forward=18432,
+        heads=64,
+        kv_heads=1,
+        head_size=192,
+        vocabulary=163840,
+        context=262144,
+        rope_base=5e4,
+        experts=ExpertShape(count=384, used=8, width=2048, shared_width=2048, sigmoid=True, scale=2.827),
+        latent=replace(DEEPSEEK_LATENT, heads=64),
+        dense_layers=1,
+        yarn=Yarn(factor=64, original_context=4096),
+        even_routing=True,
+    ),
     "llama-3.1-8b": Shape(
         architecture="llama",
         layers=32,
         hidden=4096,
         feed_forward=14336,
         heads=32,
+        kv_heads=8,
+        head_size=128,
+        vocabulary=128256,
+        context=131072,
+        rope_base=5e5,
+    ),
+    "llama-3.3-70b": Shape(
+        architecture="llama",
+        layers=80,
+        hidden=8192,
+        feed_forward=28672,
+        heads=64,
         kv_heads=8,
         head_size=128,
         vocabulary=128256,
@@ -97,6 +164,23 @@ SHAPES = {
         rope_sections=(11, 11, 10, 0),
         delta=QWEN35_DELTA,
         attention_interval=4,
+    ),
+    "qwen3.5-397b-a17b": Shape(
+        architecture="qwen35moe",
+        layers=60,
+        hidden=4096,
+        heads=32,
+        kv_heads=2,
+        head_size=256,
+        vocabulary=248320,
+        context=262144,
+        rope_base=1e7,
+        norm_epsilon=1e-6,
+        rope_sections=(11, 11, 10, 0),
+        experts=ExpertShape(count=512, used=10, width=1024, shared_width=1024),
+        delta=replace(QWEN35_DELTA, value_heads=64),
+        attention_interval=4,
+        even_routing=True,
     ),
     "qwen3.6-35b-a3b": Shape(
         architecture="qwen35moe",

@@ -2,32 +2,37 @@
 """Write a GGUF file with a published model's dimensions and seeded random weights.
 
 Sluice and llama.cpp both load it, so they can be timed on the same bytes with nothing to download. Its
-text is noise. A new model is an entry in model_shapes.py, a new architecture an entry in
-model_tensors.py, and a new weight format an entry in random_weights.py.
+text is noise. A new model is an entry in model_shapes.py, and a new weight format an entry in
+random_weights.py.
 """
 
 import argparse
 import math
 import os
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
 import numpy as np
+from gguf import GGMLQuantizationType as Type
 from model_shapes import SHAPES, Shape
-from model_tensors import MIX, tensors
+from model_tensors import MIX, Dimensions, tensors
 from random_weights import TYPES, random_tensor
 
 from sluice.checkpoint.files import ModelFile
 from sluice.checkpoint.gguf_header import read_header
+from sluice.checkpoint.record import EMBEDDING
 from sluice.errors import InputError
+from sluice.kernels.shapes import ExpertShape, LatentShape
 
 QUANTS = (MIX, *(kind.name for kind in TYPES))
-MAX_THREADS = 8  # each holds a whole tensor
+MAX_THREADS = 16  # each holds a whole matrix, or a piece of a stack
+MAX_STACK_PIECE = 1 << 28  # weights
+ROUTED = "_exps.weight"
+YARN_LOG_MULTIPLIER = 0.1
+QUIET_GAIN = 1 / 8
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -36,25 +41,36 @@ CHAT_TEMPLATE = (
 
 
 def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    latent = shape.latent
     writer.add_block_count(shape.layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.hidden)
-    writer.add_feed_forward_length(shape.experts.width if shape.experts else shape.feed_forward)
+    all_experts = shape.experts if not shape.dense_layers else None
+    writer.add_feed_forward_length(all_experts.width if all_experts else shape.feed_forward)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_value_length(shape.head_size)
+    writer.add_key_length(latent.cached_size if latent else shape.head_size)
+    writer.add_value_length(latent.rank if latent else shape.head_size)
     writer.add_layer_norm_rms_eps(shape.norm_epsilon)
     writer.add_rope_freq_base(shape.rope_base)
-    writer.add_rope_dimension_count(2 * sum(shape.rope_sections) or shape.head_size)
+    writer.add_rope_dimension_count(
+        latent.rotary_size if latent else 2 * sum(shape.rope_sections) or shape.head_size
+    )
     if shape.rope_sections:
         writer.add_rope_dimension_sections(shape.rope_sections)
     if experts := shape.experts:
         writer.add_expert_count(experts.count)
         writer.add_expert_used_count(experts.used)
         writer.add_expert_feed_forward_length(experts.width)
-        if experts.shared_width:
+        if latent:
+            add_deepseek_settings(writer, shape, latent, experts)
+        elif experts.shared_width:
             writer.add_expert_shared_feed_forward_length(experts.shared_width)
+    if yarn := shape.yarn:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(yarn.factor)
+        writer.add_rope_scaling_orig_ctx_len(yarn.original_context)
+        writer.add_rope_scaling_yarn_log_mul(YARN_LOG_MULTIPLIER)
     if delta := shape.delta:
         writer.add_full_attention_interval(shape.attention_interval)
         writer.add_ssm_conv_kernel(delta.taps)
@@ -67,6 +83,22 @@ def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_attention_scale(scales.attention)
         writer.add_residual_scale(scales.residual)
         writer.add_logit_scale(scales.logits)
+
+
+def add_deepseek_settings(
+    writer: gguf.GGUFWriter, shape: Shape, latent: LatentShape, experts: ExpertShape
+) -> None:
+    writer.add_q_lora_rank(latent.query_rank)
+    writer.add_kv_lora_rank(latent.rank)
+    writer.add_key_length_mla(latent.query_size)
+    writer.add_value_length_mla(latent.value_size)
+    writer.add_leading_dense_block_count(shape.expert_layers.start)
+    writer.add_expert_shared_count(experts.shared_width // experts.width)
+    writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    writer.add_expert_weights_norm(experts.normalize)
+    writer.add_expert_weights_scale(experts.scale)
+    writer.add_expert_group_count(experts.groups)
+    writer.add_expert_group_used_count(experts.used_groups)
 
 
 @dataclass(frozen=True)
@@ -112,43 +144,97 @@ def add_vocabulary(writer: gguf.GGUFWriter, size: int, base: Words) -> None:
     writer.add_chat_template(CHAT_TEMPLATE)
 
 
-def contents(shape: Shape, quant: str, seed: int) -> Iterator[np.ndarray]:
-    """Each tensor's data, drawn a few ahead. Each has its own generator, so threads change no byte."""
-    threads = min(MAX_THREADS, os.cpu_count() or 1)
-    ahead: deque[Future[np.ndarray]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        for index, tensor in enumerate(tensors(shape, quant)):
-            rng = np.random.Generator(np.random.SFC64([seed, index]))
-            ahead.append(pool.submit(random_tensor, rng, *tensor))
-            if len(ahead) > threads:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
+@dataclass(frozen=True)
+class Piece:
+    """A tensor, or part of a large stack. Each has its own generator, so threads change no byte."""
+
+    name: str
+    dimensions: Dimensions
+    kind: Type
+    gain: float
+    offset: int  # from the start of the file's data
+    stream: tuple[int, int]  # the tensor's number and the piece's
+
+    def write(self, path: Path, data_offset: int, seed: int) -> None:
+        rng = np.random.Generator(np.random.SFC64([seed, *self.stream]))
+        data = random_tensor(rng, self.name, self.dimensions, self.kind, self.gain)
+        with path.open("r+b") as file:
+            file.seek(data_offset + self.offset)
+            file.write(data.data)
 
 
-def write_model(
-    shape: Shape, path: Path, *, quant: str = MIX, seed: int = 0, words: Words | None = None
-) -> None:
-    """Write one tensor at a time. `path` appears only when the file is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_name(f"{path.name}.part")
-    writer = gguf.GGUFWriter(unfinished, shape.architecture)
-    try:
-        writer.add_name(f"{path.stem} (random weights)")
+def stored_bytes(dimensions: Dimensions, kind: Type) -> int:
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return math.prod(dimensions) // block_size * block_bytes
+
+
+def aligned(size: int) -> int:
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
+
+
+def gain(shape: Shape, name: str) -> float:
+    """Random attention adds much the same vector to every token, which then all choose the same experts.
+
+    A loud embedding and quiet attention keep tokens apart.
+    """
+    if not shape.even_routing:
+        return 1
+    if name == EMBEDDING:
+        return shape.hidden**0.5
+    return QUIET_GAIN if name.endswith(("attn_output.weight", "ssm_out.weight")) else 1
+
+
+def lay_out(shape: Shape, quant: str) -> tuple[list[Piece], int]:
+    """The pieces of the file's data, and its size."""
+    pieces, offset = [], 0
+    for index, (name, dimensions, kind) in enumerate(tensors(shape, quant)):
+        parts = [dimensions]
+        if len(dimensions) == 3:
+            count, *matrix = dimensions
+            most = max(1, MAX_STACK_PIECE // math.prod(matrix))
+            parts = [(min(most, count - first), *matrix) for first in range(0, count, most)]
+        for number, part in enumerate(parts):
+            pieces.append(Piece(name, part, kind, gain(shape, name), offset, (index, number)))
+            offset += stored_bytes(part, kind)
+        offset = aligned(offset)
+    return pieces, offset
+
+
+def write_header(shape: Shape, path: Path, title: str, quant: str, words: Words) -> None:
+    with closing(gguf.GGUFWriter(path, shape.architecture)) as writer:
+        writer.add_name(title)
         add_settings(writer, shape)
-        add_vocabulary(writer, shape.vocabulary, words or byte_words())
+        add_vocabulary(writer, shape.vocabulary, words)
         for name, dimensions, kind in tensors(shape, quant):
-            block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
-            size = math.prod(dimensions) // block_size * block_bytes
+            size = stored_bytes(dimensions, kind)
             writer.add_tensor_info(name, dimensions, np.dtype(np.float32), size, raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for data in contents(shape, quant, seed):
-            writer.write_tensor_data(data)
-        writer.close()
+
+
+def write_model(
+    shape: Shape,
+    path: Path,
+    *,
+    quant: str = MIX,
+    seed: int = 0,
+    words: Words | None = None,
+    sparse: bool = False,
+) -> None:
+    """`path` appears only when the file is whole. If `sparse`, routed experts are holes, which are zeros."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_name(f"{path.name}.part")
+    pieces, size = lay_out(shape, quant)
+    drawn = [piece for piece in pieces if not (sparse and piece.name.endswith(ROUTED))]
+    try:
+        write_header(shape, unfinished, f"{path.stem} (random weights)", quant, words or byte_words())
+        data_offset = aligned(unfinished.stat().st_size)
+        os.truncate(unfinished, data_offset + size)
+        with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
+            list(pool.map(lambda piece: piece.write(unfinished, data_offset, seed), drawn))
         unfinished.replace(path)
     finally:
-        writer.close()
         unfinished.unlink(missing_ok=True)
 
 
@@ -159,6 +245,11 @@ def main() -> None:
     parser.add_argument("-q", "--quant", type=str.upper, choices=QUANTS, default=MIX, help=f"default {MIX}")
     parser.add_argument("--layers", type=int, help="this many layers instead of the model's")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--sparse",
+        action="store_true",
+        help="leave routed experts as holes in the file: a test of capacity, not of speed",
+    )
     arguments = parser.parse_args()
 
     shape = SHAPES[arguments.shape]
@@ -166,7 +257,14 @@ def main() -> None:
         if arguments.layers < 1:
             parser.error(f"--layers must be 1 or more, not {arguments.layers}")
         shape = replace(shape, layers=arguments.layers)
-    write_model(shape, arguments.output, quant=arguments.quant, seed=arguments.seed)
+    if arguments.sparse and not shape.experts:
+        parser.error(f"{arguments.shape} has no experts to leave as holes; leave out --sparse")
+    try:
+        write_model(
+            shape, arguments.output, quant=arguments.quant, seed=arguments.seed, sparse=arguments.sparse
+        )
+    except OSError as error:
+        parser.error(f"cannot write {arguments.output}: {error.strerror}; choose another place")
     print(f"{arguments.output}: {arguments.output.stat().st_size / 1e9:.2f} GB")
 
 

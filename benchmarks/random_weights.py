@@ -50,18 +50,24 @@ _SCALERS: dict[Type, Callable[[np.ndarray, float], None]] = {
 TYPES = (Type.F32, Type.F16, Type.BF16, *_SCALERS)
 
 
-def random_tensor(rng: np.random.Generator, name: str, shape: tuple[int, ...], kind: Type) -> np.ndarray:
-    """Norms are near 1, and DeltaNet's decay rates negative and mostly slow."""
+def random_tensor(
+    rng: np.random.Generator, name: str, shape: tuple[int, ...], kind: Type, gain: float = 1
+) -> np.ndarray:
+    """Norms are near 1, and DeltaNet's decay rates negative and mostly slow. Routers favour no expert."""
+    if name.endswith("exp_probs_b.bias"):
+        return np.zeros(shape, np.float32)
     if name.endswith("norm.weight"):
         return 1 + rng.standard_normal(shape, dtype=np.float32) / 10
     if name.endswith("ssm_a"):
         return -np.exp(rng.standard_normal(shape, dtype=np.float32) - 2)
-    return random_matrix(rng, shape, kind)
+    return random_matrix(rng, shape, kind, gain)
 
 
-def random_matrix(rng: np.random.Generator, shape: tuple[int, ...], kind: Type) -> np.ndarray:
-    """The stored form of weights with mean 0 and deviation 1/sqrt(columns)."""
-    deviation = shape[-1] ** -0.5
+def random_matrix(
+    rng: np.random.Generator, shape: tuple[int, ...], kind: Type, gain: float = 1
+) -> np.ndarray:
+    """The stored form of weights with mean 0 and deviation gain/sqrt(columns)."""
+    deviation = gain * shape[-1] ** -0.5
     if kind not in _SCALERS:
         values = rng.standard_normal(shape, dtype=np.float32)
         values *= deviation

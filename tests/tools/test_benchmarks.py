@@ -4,18 +4,22 @@ import json
 import math
 import sys
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 
 import compare
 import gguf
 import numpy as np
 import pytest
+import random_model
+import torch
 from model_shapes import SHAPES
 from model_tensors import MIX, tensors
 from random_model import QUANTS, write_model
 from random_weights import TYPES, random_matrix
 
 import sluice
+from sluice.checkpoint import open_checkpoint
 from sluice.quant.formats import FORMATS
 
 # Stands in for both of llama.cpp's programs: 100 tokens a second, and each command line logged.
@@ -39,7 +43,12 @@ def shrunk(name):
     shape = replace(SHAPES[name], hidden=256, feed_forward=288, heads=4, kv_heads=2, vocabulary=320)
     experts = shape.experts and replace(shape.experts, count=16)
     delta = shape.delta and replace(shape.delta, key_heads=2, value_heads=4)
-    return replace(shape, layers=shape.attention_interval, experts=experts, delta=delta)
+    shape = replace(shape, layers=shape.attention_interval, experts=experts, delta=delta)
+    if shape.latent:
+        experts = replace(experts, width=256, shared_width=256)
+        latent = replace(shape.latent, heads=4, query_rank=256)
+        return replace(shape, layers=2, kv_heads=1, experts=experts, latent=latent)
+    return shape
 
 
 @pytest.fixture
@@ -70,7 +79,17 @@ def test_the_mix_is_that_of_llama_3_8b_q4_k_m():
     assert kinds == {"F32": 65, "Q4_K": 193, "Q6_K": 33}
 
 
-@pytest.mark.parametrize(("name", "billions"), [("qwen3.5-9b", 8.95), ("qwen3.6-35b-a3b", 34.66)])
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("qwen3.5-9b", 8.95),
+        ("qwen3.6-35b-a3b", 34.66),
+        ("qwen3.5-397b-a17b", 396.35),
+        ("llama-3.3-70b", 70.55),
+        ("deepseek-v3", 671.03),
+        ("kimi-k2.5", 1026.41),
+    ],
+)
 def test_a_shape_has_the_weights_of_its_published_text_model(name, billions):
     count = sum(math.prod(dimensions) for _, dimensions, _ in tensors(SHAPES[name], MIX))
     assert round(count / 1e9, 2) == billions
@@ -84,6 +103,48 @@ def test_sluice_runs_a_random_model(tmp_path, name):
         assert engine.decode(engine.encode("Grüße, world")) == "Grüße, world"
         divisor = SHAPES[name].scales.logits if SHAPES[name].scales else 1
         assert engine.logits(range(16)).std().item() * divisor == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize("name", ["kimi-k2.5", "qwen3.5-397b-a17b"])
+def test_a_sparse_file_differs_only_in_its_routed_experts(tmp_path, monkeypatch, name):
+    monkeypatch.setitem(SHAPES, name, shrunk(name))
+    monkeypatch.setattr(random_model, "MAX_STACK_PIECE", 3 * 256 * SHAPES[name].experts.width)
+    whole, sparse = tmp_path / "whole.gguf", tmp_path / "sparse.gguf"
+    for arguments in ([whole], [sparse, "--sparse"]):
+        monkeypatch.setattr(sys, "argv", ["random_model.py", name, "--layers", "1", *map(str, arguments)])
+        random_model.main()
+    holes = 0
+    for full, other in zip(gguf.GGUFReader(whole).tensors, gguf.GGUFReader(sparse).tensors, strict=True):
+        if "_exps" in full.name:
+            holes += other.n_bytes
+            assert not gguf.dequantize(other.data, other.tensor_type).any()
+            experts = gguf.dequantize(full.data, full.tensor_type).reshape(16, -1)
+            assert experts.std(1) == pytest.approx(int(full.shape[0]) ** -0.5, rel=0.1)
+            assert len(np.unique(experts[:, :64], axis=0)) == 16
+        else:
+            assert np.array_equal(full.data, other.data)
+    assert holes and sparse.stat().st_blocks * 512 < sparse.stat().st_size - holes / 2
+    with sluice.Engine(sparse, context=128) as engine:
+        assert engine.logits(range(16)).std().item() == pytest.approx(1, abs=0.3)
+
+
+def test_a_sparse_models_router_favours_no_expert(tmp_path):
+    shape = shrunk("kimi-k2.5")
+    shape = replace(shape, experts=replace(shape.experts, count=384))
+    write_model(shape, tmp_path / "model.gguf", sparse=True)
+    with closing(open_checkpoint(tmp_path / "model.gguf")) as checkpoint:
+        assert checkpoint.config.experts.sigmoid and checkpoint.config.expert_layers == {1}
+        embedding, attended = (
+            checkpoint.weights[name].decode() for name in ("token_embd.weight", "blk.1.attn_output.weight")
+        )
+        assert embedding.norm(dim=1).mean() > 4 * attended.norm()  # so that a token, not its context, chooses
+        router, bias = (
+            checkpoint.weights[f"blk.1.{name}"].decode()
+            for name in ("ffn_gate_inp.weight", "exp_probs_b.bias")
+        )
+    hidden = torch.randn(4800, shape.hidden, generator=torch.Generator().manual_seed(0))
+    counts = ((hidden @ router.T).sigmoid() + bias).topk(8).indices.flatten().bincount(minlength=384)
+    assert counts.min() > 30 and counts.max() < 200  # of 100 on average
 
 
 def test_the_cpu_table_alternates_the_engines(programs, monkeypatch, capsys):
