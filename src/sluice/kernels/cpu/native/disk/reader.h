@@ -23,14 +23,19 @@ struct Extent {
   }
 };
 
+class DiskFile;
+class Dispatcher;
+
 // Stands for some reads. It must stay where it is, and their buffers must too, until it has `landed`.
 class Arrival {
  public:
   bool landed() const { return unfinished_.load(std::memory_order_acquire) == 0; }
 
  private:
-  friend class Reader;
+  friend class Dispatcher;
   std::atomic<int> unfinished_{0};
+  const DiskFile* file_ = nullptr;  // of the latest read
+  std::string problem_;             // the first since the last `await`
 };
 
 // One thread at a time calls `open`, `start` and `await`. Any thread may ask for `totals`.
@@ -41,7 +46,11 @@ class Reader {
     double seconds;  // during which some read was under way
   };
 
-  Reader();
+  static constexpr double kPatienceSeconds = 60;  // with a silent drive
+
+  // Throws std::runtime_error, with one line for the user, if SLUICE_READER asks for what cannot be done.
+  explicit Reader(double patience_seconds);
+  Reader() : Reader(kPatienceSeconds) {}
   ~Reader();  // returns once nothing can write to a buffer any more
 
   // The size and time are those the file had when its header was read. Throws std::runtime_error, with one
@@ -53,11 +62,16 @@ class Reader {
   void start(const Extent& extent, uint8_t* buffer, Arrival& arrival);
 
   // Blocks until the arrival has landed, or the drive has been silent for too long. The result is empty if
-  // every byte came from an unchanged file, and otherwise one line for the user.
+  // every byte came from an unchanged file, and otherwise one line for the user. After a silence the
+  // arrival has not landed, and its buffers may still be written.
   std::string await(Arrival& arrival);
 
   Totals totals() const;
   std::string method() const;  // such as "io_uring, direct" or "pread, buffered"
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace sluice

@@ -1,0 +1,81 @@
+// The reader on its own, for probes and benchmarks.
+#include "bindings.h"
+
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+#include "disk/ram_probe.h"
+#include "disk/reader.h"
+#include "system.h"
+
+namespace sluice {
+namespace {
+
+// A reader with numbered buffers and as many arrivals, which therefore outlive its reads.
+class SlotReader {
+ public:
+  SlotReader(size_t slots, size_t slot_bytes, double patience_seconds)
+      : slot_bytes_(slot_bytes),
+        pages_(slots * Extent::room(slot_bytes)),
+        extents_(slots),
+        arrivals_(slots),
+        reader(patience_seconds) {
+    std::memset(pages_.data(), 0, slots * Extent::room(slot_bytes));  // so that no read pays for page faults
+  }
+
+  void start(int file, uint64_t offset, size_t bytes, size_t slot, size_t arrival) {
+    if (bytes > slot_bytes_) throw std::invalid_argument("the extent is larger than a slot");
+    extents_.at(slot) = {file, offset, bytes};
+    reader.start(extents_[slot], buffer(slot), arrivals_.at(arrival));
+  }
+
+  void wait(size_t arrival) {
+    const std::string problem = reader.await(arrivals_.at(arrival));
+    if (!problem.empty()) throw std::runtime_error(problem);
+  }
+
+  bool landed(size_t arrival) const { return arrivals_.at(arrival).landed(); }
+
+  nb::bytes contents(size_t slot) const {
+    const Extent& extent = extents_.at(slot);
+    return nb::bytes(buffer(slot) + extent.lead(), extent.bytes);
+  }
+
+ private:
+  uint8_t* buffer(size_t slot) const { return pages_.data() + slot * Extent::room(slot_bytes_); }
+
+  size_t slot_bytes_;
+  Pages pages_;
+  std::vector<Extent> extents_;
+  std::vector<Arrival> arrivals_;
+
+ public:
+  Reader reader;  // last, so that it is destroyed first
+};
+
+}  // namespace
+
+void bind_disk(nb::module_& module) {
+  using namespace nb::literals;
+
+  module.def("measure_ram", measure_ram, "threads"_a, "bytes"_a, "seconds"_a, WithoutGil());
+  nb::class_<SlotReader>(module, "SlotReader")
+      .def(nb::init<size_t, size_t, double>(), "slots"_a, "slot_bytes"_a,
+           "patience_seconds"_a = Reader::kPatienceSeconds)
+      .def("open",
+           [](SlotReader& self, const nb::bytes& path, uint64_t size, int64_t modified_ns) {
+             return self.reader.open({path.c_str(), path.size()}, size, modified_ns);
+           })
+      .def("start", &SlotReader::start, "file"_a, "offset"_a, "bytes"_a, "slot"_a, "arrival"_a)
+      .def("wait", &SlotReader::wait, WithoutGil())
+      .def("landed", &SlotReader::landed)
+      .def("contents", &SlotReader::contents)
+      .def("method", [](const SlotReader& self) { return self.reader.method(); })
+      .def("totals", [](const SlotReader& self) {
+        const Reader::Totals totals = self.reader.totals();
+        return std::pair(totals.bytes, totals.seconds);
+      });
+}
+
+}  // namespace sluice

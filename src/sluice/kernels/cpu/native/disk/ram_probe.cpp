@@ -1,0 +1,101 @@
+#include "disk/ram_probe.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#include "compiler.h"
+#include "pool.h"
+#include "system.h"
+
+#if defined(SLUICE_X86) && defined(_MSC_VER)
+#include <intrin.h>
+#elif defined(SLUICE_X86)
+#include <cpuid.h>
+#include <immintrin.h>
+#endif
+
+namespace sluice {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kTaskBytes = size_t{256} << 10;
+constexpr size_t kStreams = 4;  // as a kernel reads several rows at once
+constexpr size_t kLookahead = 1024;
+
+// A server's last cache can hold the whole buffer, so its lines are sent back to memory before each pass.
+#if defined(SLUICE_X86)
+
+bool has_clflushopt() {
+  constexpr unsigned kClflushopt = 1u << 23;  // leaf 7, EBX
+#if defined(_MSC_VER)
+  int registers[4];
+  __cpuidex(registers, 7, 0);
+  return registers[1] & kClflushopt;
+#else
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ebx & kClflushopt;
+#endif
+}
+
+#if !defined(_MSC_VER) || defined(__clang__)
+__attribute__((target("clflushopt")))
+#endif
+void evict(uint8_t* data) {
+  static const bool possible = has_clflushopt();  // older processors have small caches
+  if (!possible) return;
+  for (size_t at = 0; at < kTaskBytes; at += kCacheLine) _mm_clflushopt(data + at);
+  _mm_mfence();
+}
+
+#elif defined(__aarch64__) && defined(__linux__)
+
+void evict(uint8_t* data) {
+  for (size_t at = 0; at < kTaskBytes; at += kCacheLine) {
+    __asm__ volatile("dc civac, %0" : : "r"(data + at) : "memory");
+  }
+  __asm__ volatile("dsb ish" : : : "memory");
+}
+
+#else
+
+void evict(uint8_t*) {}
+
+#endif
+
+// One load fetches a whole line, so the width of the processor's vectors does not matter.
+void touch(const uint8_t* data) {
+  constexpr size_t kStreamBytes = kTaskBytes / kStreams;
+  for (size_t at = 0; at < kStreamBytes; at += kCacheLine) {
+    for (size_t stream = 0; stream < kStreams; ++stream) {
+      const volatile uint8_t* line = data + stream * kStreamBytes + at;
+      SLUICE_PREFETCH_L2(data + stream * kStreamBytes + std::min(at + kLookahead, kStreamBytes - 1));
+      [[maybe_unused]] const uint8_t loaded = *line;
+    }
+  }
+}
+
+}  // namespace
+
+double measure_ram(int threads, size_t bytes, double seconds) {
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  const int tasks = static_cast<int>(bytes / kTaskBytes);
+  const Pages pages(bytes);
+  Pool pool(threads);
+  const auto each = [&](auto action) {
+    pool.run(tasks, [&](int task, int) { action(pages.data() + task * kTaskBytes); });
+  };
+
+  each([](uint8_t* data) { std::memset(data, 1, kTaskBytes); });  // unwritten pages are all one page
+  auto fastest = Clock::duration::max();
+  do {
+    each(evict);
+    const auto began = Clock::now();
+    each(touch);
+    fastest = std::min(fastest, Clock::now() - began);
+  } while (Clock::now() < deadline);
+  return static_cast<double>(tasks * kTaskBytes) / std::chrono::duration<double>(fastest).count();
+}
+
+}  // namespace sluice
