@@ -34,7 +34,8 @@ def ram_bandwidth(threads: int, *, fresh: bool = False) -> float:
 def disk_bandwidth(path: Path, *, fresh: bool = False) -> float:
     """What the drive under this file delivers to Sluice's reader.
 
-    A file with too little data gets the drive's remembered figure, or else a rough one that is not kept.
+    A file that is small, mostly holes or just written gets the drive's remembered figure, or else a rough
+    one that is not kept.
     """
     subject = ("disk", *disk_probe.identify_drive(path), os.environ.get("SLUICE_READER", "").lower())
     if not fresh and (known := recall(subject)):

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from sluice.errors import CapacityError, DeviceError, one_line
 
@@ -18,7 +19,7 @@ def identify_card() -> tuple[object, ...]:
 
     if not torch.cuda.is_available():
         raise DeviceError("there is no CUDA card to measure; use --device cpu")
-    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    card: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     return card.name, card.total_memory, str(card.uuid), card.pci_bus_id
 
 

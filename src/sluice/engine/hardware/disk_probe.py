@@ -1,11 +1,12 @@
 """Times Sluice's reader on a file, and names the drive under it."""
 
-import errno
 import os
 import random
 import stat
 import sys
 import time
+from collections import deque
+from io import FileIO
 from pathlib import Path
 
 from sluice.engine.hardware.processors import default_threads
@@ -18,6 +19,7 @@ FIRST_IN_FLIGHT = 2  # one more joins with each that lands, so that a slow drive
 SECONDS = 0.5
 MAX_PLACES = 8192
 MIN_TELLING_BYTES = 256 << 20  # less is over too soon, and fits in a drive's own cache
+SETTLING_SECONDS = 60  # a direct read of a newer file may have to wait for it to be written out
 
 
 def identify_drive(path: Path, root: Path = ROOT) -> tuple[object, ...]:
@@ -39,59 +41,64 @@ def identify_drive(path: Path, root: Path = ROOT) -> tuple[object, ...]:
 
 
 def measure(path: Path) -> tuple[float, bool]:
-    """Bytes a second, and whether the file held enough data for that to describe its drive."""
-    import sluice.kernels.cpu._native as native
-
+    """Bytes a second, and whether the file was fit to describe its drive."""
     status = _status(path)
     if not status.st_size:
         raise ModelError(f"{path} is empty, so its drive cannot be measured; name a model's file")
     extent = min(EXTENT_BYTES, status.st_size)
     try:
-        places = _places_with_data(path, status.st_size, extent)
-        telling = len(places) * extent >= MIN_TELLING_BYTES
-        places = places or [0]
-        slots = min(IN_FLIGHT, len(places))
-        reader = native.SlotReader(slots, extent)
-        file = reader.open(os.fsencode(path), status.st_size, status.st_mtime_ns)
-        deadline = time.monotonic() + SECONDS
-        started = landed = 0
-        while True:
-            window = min(slots, FIRST_IN_FLIGHT + landed)
-            while started < min(len(places), landed + window) and (
-                not started or time.monotonic() < deadline
-            ):
-                reader.start(file, places[started], extent, started % slots, started % slots)
-                started += 1
-            if landed == started:
-                break
-            reader.wait(landed % slots)
-            landed += 1
+        with path.open("rb", buffering=0) as file:
+            places = _places_with_data(file, status.st_size, extent)
+            speed = _read_speed(file, status, places or [0], extent)
     except OSError as error:
         raise _unreadable(path, error) from error
     except RuntimeError as error:
         raise ModelError(str(error)) from None
+    settled = abs(time.time() - status.st_mtime) > SETTLING_SECONDS
+    return speed, settled and len(places) * extent >= MIN_TELLING_BYTES
+
+
+def _read_speed(file: FileIO, status: os.stat_result, places: list[int], extent: int) -> float:
+    import sluice.kernels.cpu._native as native
+
+    slots = min(IN_FLIGHT, len(places))
+    reader = native.SlotReader(slots, extent)
+    number = reader.open(os.fsencode(file.name), status.st_size, status.st_mtime_ns)
+    deadline = time.monotonic() + SECONDS
+    flying: deque[int] = deque()
+    for index, place in enumerate(places):
+        if len(flying) == min(slots, FIRST_IN_FLIGHT + index // 2):
+            reader.wait(flying.popleft())
+            if time.monotonic() > deadline:
+                break
+        if "buffered" in reader.method() and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), place, extent, os.POSIX_FADV_DONTNEED)
+        flying.append(index % slots)
+        reader.start(number, place, extent, slot=flying[-1], arrival=flying[-1])
+    for slot in flying:
+        reader.wait(slot)
     delivered, seconds = reader.totals()
-    return delivered / seconds, telling
+    return float(delivered / seconds)
 
 
-def _places_with_data(path: Path, size: int, extent: int) -> list[int]:
+def _places_with_data(file: FileIO, size: int, extent: int) -> list[int]:
     """Offsets of distinct extents in random order. A hole is read without the drive, so none has one."""
-    count = size // extent
-    places = [index * extent for index in random.Random().sample(range(count), min(count, MAX_PLACES))]
-    if not hasattr(os, "SEEK_HOLE"):
-        return places
-    with path.open("rb", buffering=0) as file:
-        solid, hole = [], 0
-        for place in sorted(places):
-            try:
-                hole = hole if place < hole else file.seek(place, os.SEEK_HOLE)
-            except OSError as error:
-                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
-                    raise
-                return places
-            if place + extent <= hole:
-                solid.append(place)
-    return random.Random().sample(solid, len(solid))
+    candidates = range(0, size - extent + 1, extent)
+    places = random.Random().sample(candidates, min(len(candidates), MAX_PLACES))
+    solid, hole = set(), 0
+    for place in sorted(places):
+        if place >= hole:
+            hole = _next_hole(file, place, size)
+        if place + extent <= hole:
+            solid.add(place)
+    return [place for place in places if place in solid]
+
+
+def _next_hole(file: FileIO, offset: int, size: int) -> int:
+    try:
+        return file.seek(offset, os.SEEK_HOLE)
+    except (AttributeError, OSError):  # a system that cannot tell
+        return size
 
 
 def _drives_under(device: Path) -> tuple[str, ...]:

@@ -164,8 +164,8 @@ std::string Dispatcher::await(Arrival& arrival) {
         for (const Piece& piece : lane.waiting) finish(piece, piece.file->silent(patience_seconds_));
         lane.waiting.clear();
       }
-      arrival.problem_.clear();
-      return arrival.file_->silent(patience_seconds_);
+      // The arrival keeps its problem: when its other reads land, those given up here are still missing.
+      if (!arrival.landed()) return arrival.file_->silent(patience_seconds_);
     }
   }
   return std::exchange(arrival.problem_, {});

@@ -9,6 +9,8 @@
 
 #if defined(__linux__)
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace sluice {
@@ -30,6 +32,24 @@ size_t usable_cores() {
   return std::max(1u, std::thread::hardware_concurrency());
 }
 
+// From Linux 6.12, a thread that asks for short turns gets a core as soon as it wakes, though all are
+// computing. Its share of the time stays the same, and older kernels ignore the request.
+void ask_for_short_turns() {
+#if defined(__linux__)
+  constexpr uint64_t kTurnNanoseconds = 100'000;
+  struct {  // sched_attr, which older C libraries lack
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t runtime, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  attributes.runtime = kTurnNanoseconds;
+  if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
+#endif
+}
+
 class BlockingWorker final : public Worker {
  public:
   BlockingWorker(Method method, Dispatcher& dispatcher) {
@@ -47,6 +67,7 @@ class BlockingWorker final : public Worker {
  private:
   void run(Method method, Dispatcher& dispatcher) {
     name_thread("sluice-disk");
+    if (method == Method::kDirect) ask_for_short_turns();  // the others copy, which takes long turns
     while (!dispatcher.stopping()) {
       if (const std::optional<Piece> piece = dispatcher.take(method, *this)) {
         dispatcher.report(*piece, piece->file->handle().read(piece->buffer, piece->asked(), piece->offset));
@@ -84,6 +105,7 @@ class RingWorker final : public Worker {
 
   void run() {
     name_thread("sluice-disk");
+    ask_for_short_turns();
     while (!dispatcher_.stopping() || bytes_ > 0) {
       if (const std::optional<Ring::Completion> completion = ring_.reap()) {
         end(completion->tag, completion->outcome);
