@@ -281,7 +281,7 @@ ssize_t pread(int file, void* buffer, size_t bytes, off_t offset) {
     if (error > 0) FAIL(error);
     return 0;
   }
-  if (most && bytes > most) bytes = (most + 4095) / 4096 * 4096;
+  if (most && bytes > most + 4096) bytes = (most + 4095) / 4096 * 4096;
   const ssize_t count = REAL(pread)(file, buffer, bytes, offset);
   if (!most || count <= most) return count;
   for (long at = most; at < count; ++at) ((char*)buffer)[at] = 0;
