@@ -17,6 +17,7 @@ import torch
 
 from sluice.kernels.cuda.compiler import SOURCE, module_source
 from sluice.kernels.cuda.driver import Card
+from sluice.kernels.cuda.launch import Address
 
 EMULATOR = Path(__file__).parent / "emulator"
 COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing"]
@@ -92,6 +93,15 @@ class EmulatedDriver:
 
     def pinned(self, shape, dtype):
         return torch.zeros(shape, dtype=dtype)
+
+    def pin(self, memory):
+        return Address(memory.data_ptr())
+
+    def unpin(self, memory):
+        pass
+
+    def event(self, *, aside):
+        return lambda: None, lambda: None
 
     def free_bytes(self):
         return 8 << 30

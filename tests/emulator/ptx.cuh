@@ -59,6 +59,11 @@ T load_once(const T* address) {
   return *address;
 }
 template <class T>
+T load_fresh(const T* address) {
+  __sync_synchronize();
+  return *address;
+}
+template <class T>
 T atomicAdd(T* address, T value) {
   const T old = *address;
   *address += value;

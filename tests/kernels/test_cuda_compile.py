@@ -10,6 +10,7 @@ from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.compiler import Compiler
 from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Module
+from sluice.kernels.cuda.link import Link
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -51,6 +52,9 @@ class Collector:
     def pinned(self, shape, dtype):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
+    def pin(self, memory):
+        return memory
+
 
 def typical_launches(capability):
     driver = Collector(capability)
@@ -89,6 +93,7 @@ def typical_launches(capability):
         ops.sample(tensor[:1, :1000], small, SamplerState(*[tensor] * 5), None, tensor)
 
     ops.record(calls)
+    driver.graph(Link(driver, tensor, 1024).take_order(0, 16, aside=False))
     return driver.launches
 
 

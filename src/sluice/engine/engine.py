@@ -29,6 +29,7 @@ from sluice.engine.runner import Runner
 from sluice.engine.settings import check_settings
 from sluice.engine.status import Status
 from sluice.errors import InputError, SluiceError
+from sluice.kernels.store.usage import Tiers
 from sluice.sampling.options import resolve_sampling
 from sluice.text.chat_prompt import CHAT_OPTIONS, ChatPrompt
 
@@ -40,8 +41,9 @@ Callback = Callable[[str], object]
 class Engine:
     """A loaded model. Calls from several threads are safe, and are batched together.
 
-    The settings are quant, context, device, threads, vram, ram, cache_tokens and max_batch. Those given
-    here are the defaults of every later `load`. docs/python.md describes them and the generation options.
+    The settings are quant, context, device, threads, vram, ram, cache_tokens, max_batch and prefetch.
+    Those given here are the defaults of every later `load`. docs/python.md describes them and the
+    generation options.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -183,6 +185,10 @@ class Engine:
 
     def status(self) -> Status:
         return self._loaded.loop.status()
+
+    def tiers(self) -> Tiers:
+        """Where the weights are, and what has passed between VRAM, RAM and the disk."""
+        return self._loaded.tiers()
 
     def layer_times(self) -> list[tuple[str, float]]:
         """Seconds for each stage of a one-token step at the start of a sequence, each run by itself."""

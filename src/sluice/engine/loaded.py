@@ -7,7 +7,8 @@ from functools import partial
 
 import torch
 
-from sluice.checkpoint import open_checkpoint
+from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.engine import tiering
 from sluice.engine.loop import Loop
 from sluice.engine.memory import HybridMemory, KvMemory
 from sluice.engine.plan import make_plan
@@ -17,8 +18,10 @@ from sluice.engine.scheduler import Scheduler
 from sluice.engine.settings import Settings, create_backend
 from sluice.errors import CapacityError
 from sluice.kernels.operands import SamplerState
-from sluice.layers.parameters import Parameters
+from sluice.kernels.store.usage import Tiers
+from sluice.layers.parameters import Needs, Parameters
 from sluice.models import build_model
+from sluice.models.decoder import Decoder
 from sluice.progress import progress
 from sluice.sampling.grammar import GrammarVocabulary
 from sluice.sampling.slots import allocate_sampler, configure_slot
@@ -45,11 +48,7 @@ class LoadedModel:
             self._grammar_lock = threading.Lock()
             self.stated_sampling = dict(checkpoint.sampling)
             try:
-                backend.reserve(plan.limits)
-                with progress(f"Loading {checkpoint.name}", plan.limits.weight_bytes) as advance:
-                    parameters = Parameters(checkpoint, backend, advance)
-                    decoder = build_model(parameters, config, plan.context)
-                needs = parameters.needs
+                decoder, needs = self._load_weights(checkpoint, settings)
                 storage = backend.allocate_cache(needs.cache_layers, plan.cache_pages, *needs.cache_cell)
                 states = backend.allocate_states(needs.recurrent_layers, plan.state_slots, needs.state_floats)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
@@ -75,6 +74,10 @@ class LoadedModel:
             )
             cleanup.pop_all()
 
+    def tiers(self) -> Tiers:
+        weight_bytes, store = self.plan.dense + self.plan.experts, self.backend.store
+        return Tiers(weight_bytes, store.traffic(), store.reader()) if store else Tiers(weight_bytes)
+
     def grammar_vocabulary(self) -> GrammarVocabulary:
         """Built at first use, which takes about a second for a large vocabulary."""
         tokenizer = self.tokenizer
@@ -87,6 +90,22 @@ class LoadedModel:
                     lambda text: tokenizer.encode(tokenizer.escape(text), special=False),
                 )
             return self._grammar_vocabulary
+
+    def _load_weights(self, checkpoint: Checkpoint, settings: Settings) -> tuple[Decoder, Needs]:
+        backend, limits, placement, stored = self.backend, self.plan.limits, self.plan.placement, None
+        move_cost = tiering.move_cost(placement, settings) if placement else 0.0
+        backend.reserve(limits)
+        total = limits.weight_bytes + (placement.layout.loaded_bytes if placement else 0)
+        with progress(f"Loading {checkpoint.name}", total) as advance:
+            if placement:
+                store = tiering.open_store(placement, advance, move_cost)
+                backend.attach(store, limits)
+                stored = tiering.stored_weights(store, placement, settings)
+            parameters = Parameters(checkpoint, backend, advance, stored)
+            decoder = build_model(parameters, checkpoint.config, limits.context)
+        if placement and placement.layout.reads_disk:
+            checkpoint.forget_pages()
+        return decoder, parameters.needs
 
 
 def _admit(sampler: SamplerState, request: Request, slot: int) -> None:

@@ -133,6 +133,13 @@ class Loop:
         if previous is not None:
             self._land(previous)
 
+    def _survived_reads(self) -> bool:
+        """False if a read of weights has failed. No step under way can be trusted then, so all end here."""
+        failure = self._runner.take_read_failure()
+        if failure is not None:
+            self._scheduler.abandon(ModelError(failure))
+        return failure is None
+
     def _launch(self, assignments: list[Assignment], previous: _Flight | None) -> _Flight:
         sampling = [request for request, span in assignments if span.slot is not None]
         filtered = any(request.masked for request in sampling)
@@ -147,6 +154,8 @@ class Loop:
         for request, span in assignments:
             if request.max_tokens == 0:
                 request.hidden.append(self._runner.read_hidden(first_row, len(span.tokens)))
+                if not self._survived_reads():
+                    break
                 if request.kv.length == request.length:
                     self._scheduler.finish(request, "length")
             first_row += len(span.tokens)
@@ -172,6 +181,7 @@ class Loop:
 
     def _land(self, flight: _Flight) -> None:
         flight.launch.wait()
+        self._survived_reads()
         now = time.perf_counter()
         if self._runner.handoff.take_timeout():
             # Either step may be the one that gave up, and so sampled without its masks.

@@ -2,18 +2,21 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sluice.checkpoint import Checkpoint, open_checkpoint
-from sluice.engine.hardware import available_ram, resident_ram
+from sluice.engine.budget import Budget, Host, mebibytes, this_host
+from sluice.engine.placement import Placement, Placer
 from sluice.engine.runner import runner_bytes
 from sluice.engine.settings import MIB, Settings, check_settings, create_backend
-from sluice.errors import CapacityError, InputError
+from sluice.errors import InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Limits
 from sluice.kernels.step import PAGE_TOKENS
+from sluice.kernels.store.usage import ByTier
 from sluice.layers.parameters import FLOAT_BYTES, Parameters
 from sluice.models import build_model
 from sluice.sampling.slots import sampler_bytes
@@ -25,7 +28,6 @@ MIN_SNAPSHOTS = 3  # for one conversation: after its system prompt, its question
 MIN_CHUNK_TOKENS = 64
 MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_batch
 KV_ELEMENT_BYTES = 2
-DRIFT_BYTES = 16 * MIB  # how much the process's own size may differ on the next run
 
 # Full contexts in a cache of "auto" size, if they fit half of the spare memory.
 MAX_AUTO_CONTEXTS = {"cpu": 4, "cuda": 32}
@@ -35,6 +37,10 @@ HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
 
 # Activations and scratch. A wide model gets shorter prompt chunks rather than more than this.
 MAX_WORKING_BYTES = {"cpu": 128 * MIB, "cuda": 544 * MIB}
+
+# Where weights overflow, each chunk has to fetch them, so a longer one is worth one part in this many of the
+# spare memory. More recurrent states get a smaller part, and so does a cache of "auto" size.
+CHUNK_SHARE, CONVENIENCE_SHARE = 6, 12
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,16 @@ class MemoryPlan:
     parts: dict[str, int]
     budget: int
     limits: Limits
+    dense: ByTier  # all weights but routed experts, by the fastest tier that has room for them
+    experts: ByTier
+    host_parts: dict[str, int]  # of RAM beside a card
+    host_budget: int
+    placement: Placement | None = None  # unless all weights are on the device
+
+    @property
+    def host_products(self) -> int:
+        """How many dense products a card hands to the CPU for each token."""
+        return len(self.placement.products) if self.placement and self.host_budget else 0
 
     @property
     def chunk_tokens(self) -> int:
@@ -71,88 +87,219 @@ def plan_model(model: str | os.PathLike[str], **choices: Any) -> MemoryPlan:
         return make_plan(checkpoint, backend, settings)
 
 
-def make_plan(checkpoint: Checkpoint, backend: Backend, settings: Settings) -> MemoryPlan:
-    """The plan with the longest prompt chunk that fits, and then as many recurrent states as do."""
-    config = checkpoint.config
-    context, cache_tokens = _choose_context(checkpoint, settings)
-    survey = Parameters(checkpoint, backend)
-    build_model(survey, config, context)
-    needs = survey.needs
+def make_plan(
+    checkpoint: Checkpoint, backend: Backend, settings: Settings, host: Host | None = None
+) -> MemoryPlan:
+    """All weights stay on the device if they can. `host` stands in for this machine."""
+    planner = _Planner(checkpoint, backend, settings, host)
+    return planner.resident() or planner.tiered()
 
-    host_bytes = resident_ram() + HOST_GROWTH_BYTES[settings.device]
-    host_capacity = resident_ram() + available_ram()
-    device_capacity = backend.device_capacity()
-    if device_capacity is None:
-        memory, runtime = _Memory("RAM", host_capacity, settings.ram), host_bytes
-    else:
-        _Memory("RAM", host_capacity, settings.ram).check(checkpoint, host_bytes, "")
-        memory, runtime = _Memory("VRAM", device_capacity, settings.vram), backend.runtime_bytes()
 
-    outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch or DEFAULT_MAX_BATCH))
-    fewest_rows = backend.bucket(max(MIN_CHUNK_TOKENS, outputs))
-    limits = Limits(
-        rows=backend.bucket(max(fewest_rows, min(backend.preferred_rows, cache_tokens))),
-        outputs=outputs,
-        context=context,
-        width=needs.widest,
-        matrix_elements=needs.largest_product,
-        heads=config.heads,
-        head_size=config.head_size,
-        vocabulary=config.vocabulary,
-        hidden_size=config.hidden_size,
-        weight_bytes=needs.matrix_bytes,
-        delta=config.delta,
-        experts=config.experts,
-        latent=config.latent,
-    )
-    token_bytes = needs.cache_layers * math.prod(needs.cache_cell) * KV_ELEMENT_BYTES
-    state_bytes = needs.recurrent_layers * needs.state_floats * FLOAT_BYTES
-    # A snapshot shares its conversation's pages but for the last, which is only partly filled.
-    pages = pages_for(cache_tokens) + (MIN_SNAPSHOTS if state_bytes else 0)
+@dataclass(frozen=True)
+class _Sizes:
+    """What a plan may trade, besides the weights."""
 
-    def sizes(limits: Limits, max_batch: int, slots: int) -> dict[str, int]:
+    limits: Limits
+    max_batch: int
+    slots: int
+    extra_pages: int = 0
+
+
+class _Planner:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, settings: Settings, host: Host | None
+    ) -> None:
+        config = checkpoint.config
+        self._name, self._backend, self._settings = checkpoint.name, backend, settings
+        context, self._cache_tokens = _choose_context(checkpoint, settings)
+        survey = Parameters(checkpoint, backend)
+        build_model(survey, config, context)
+        needs = self._needs = survey.needs
+        self._placer = Placer(needs, backend, config.experts.used if config.experts else 0)
+
+        host = host or this_host()
+        self._host_bytes = host.resident + HOST_GROWTH_BYTES[settings.device]
+        self._ram = self._device = Budget("RAM", host.capacity, settings.ram)
+        if (capacity := backend.device_capacity()) is not None:
+            self._device = Budget("VRAM", capacity, settings.vram)
+        self._on_card = capacity is not None
+
+        self._token_bytes = needs.cache_layers * math.prod(needs.cache_cell) * KV_ELEMENT_BYTES
+        self._state_bytes = needs.recurrent_layers * needs.state_floats * FLOAT_BYTES
+        # A snapshot shares its conversation's pages but for the last, which is only partly filled.
+        self._pages = pages_for(self._cache_tokens) + (MIN_SNAPSHOTS if self._state_bytes else 0)
+        self._seatings = _seatings(settings.max_batch, recurrent=self._state_bytes > 0)
+        outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch or DEFAULT_MAX_BATCH))
+        limits = Limits(
+            rows=backend.bucket(max(MIN_CHUNK_TOKENS, outputs)),
+            outputs=outputs,
+            context=context,
+            width=needs.widest,
+            matrix_elements=needs.largest_product,
+            heads=config.heads,
+            head_size=config.head_size,
+            vocabulary=config.vocabulary,
+            hidden_size=config.hidden_size,
+            weight_bytes=needs.matrix_bytes,
+            delta=config.delta,
+            experts=config.experts,
+            latent=config.latent,
+        )
+        self._smallest = _Sizes(limits, *self._seatings[-1])
+
+    def resident(self) -> MemoryPlan | None:
+        """The plan with the longest prompt chunk that fits, and then as many recurrent states as do."""
+        spare = self._device.total - self._total(self._smallest)
+        if spare < 0:
+            return None
+        if self._on_card:
+            self._ram.check(self._name, self._host_bytes, "")
+        modest = MAX_WORKING_BYTES[self._settings.device] - self._working_bytes(self._smallest)
+        sizes = self._lengthened(self._backend.preferred_rows, min(spare, modest))
+        # More states and pages are a convenience, so they leave half of what is spare to other programs.
+        sizes = self._widened(sizes, lambda sizes: (self._device.total - self._total(sizes)) // 2)
+        return self._plan(sizes, self._parts(sizes), self._device_tier(self._placer.routed_bytes))
+
+    def tiered(self) -> MemoryPlan:
+        """Some weights are in the store, and whatever else takes memory takes it from them."""
+        least = self._check_least()
+        spare = self._device.spare(least)
+        roomy = max(MAX_WORKING_BYTES[self._settings.device], spare // CHUNK_SHARE)
+        sizes = self._lengthened(self._backend.streaming_rows, min(spare // 2, roomy))
+        sizes = self._widened(sizes, lambda sizes: spare // CONVENIENCE_SHARE)
+        room = least + spare - self._unmoved_bytes(sizes)
+        if not self._on_card:
+            return self._plan_tiers(sizes, self._placer.place(None, room))
+        if self._host_need(sizes, room) > self._ram.total:  # then as much as can must stay on the card
+            sizes = self._smallest
+            room = self._device.total - self._unmoved_bytes(sizes)
+        needed = self._host_need(sizes, room)
+        self._ram.check(self._name, needed, self._quantizing_remedy())
+        ram = self._placer.least_ram(room) + self._ram.spare(needed)
+        return self._plan_tiers(sizes, self._placer.place(room, ram))
+
+    # Sizes
+
+    def _parts(self, sizes: _Sizes) -> dict[str, int]:
+        needs, limits = self._needs, sizes.limits
         return {
-            "weights": needs.matrix_bytes + needs.float_bytes,
-            "KV cache": pages * PAGE_TOKENS * token_bytes,
-            **({"recurrent state": slots * state_bytes} if slots else {}),
+            "weights": limits.weight_bytes + needs.float_bytes,
+            "KV cache": (self._pages + sizes.extra_pages) * PAGE_TOKENS * self._token_bytes,
+            **({"recurrent state": sizes.slots * self._state_bytes} if sizes.slots else {}),
             "activations": runner_bytes(limits, needs.activation_bytes),
-            "scratch": backend.scratch_bytes(limits),
-            "sampler": sampler_bytes(max_batch, config.vocabulary),
-            "runtime": runtime,
+            "scratch": self._backend.scratch_bytes(limits),
+            "sampler": sampler_bytes(sizes.max_batch, limits.vocabulary),
+            "runtime": self._backend.runtime_bytes() if self._on_card else self._host_bytes,
         }
 
-    seatings = _seatings(settings.max_batch, recurrent=state_bytes > 0)
-    while True:
-        parts = sizes(limits, *seatings[-1])
-        modest = parts["activations"] + parts["scratch"] <= MAX_WORKING_BYTES[settings.device]
-        if (modest and sum(parts.values()) <= memory.budget) or limits.rows == fewest_rows:
-            break
-        limits = replace(limits, rows=backend.bucket(max(fewest_rows, limits.rows // 2)))
+    def _total(self, sizes: _Sizes) -> int:
+        return sum(self._parts(sizes).values())
 
-    least, remedy = sum(parts.values()), f", lower --context from {context} ({_mib(parts['KV cache'])} MiB)"
-    if state_bytes and (settings.max_batch or 1) > 1:
-        remedy += f", lower max_batch or --batch from {settings.max_batch} ({_mib(state_bytes)} MiB each)"
-    memory.check(checkpoint, least, f"{remedy}, or use a smaller quantization")
-    # States beyond the fewest are a convenience, so they leave half of what is spare to other programs.
-    allowance = (least + memory.budget) // 2
-    max_batch, slots = next(each for each in seatings if sum(sizes(limits, *each).values()) <= allowance)
-    if settings.roomy_cache and token_bytes:
-        spare = (memory.budget - sum(sizes(limits, max_batch, slots).values())) // 2
-        wanted = (min(max_batch, MAX_AUTO_CONTEXTS[settings.device]) - 1) * pages_for(context)
-        extra = min(wanted, spare // (PAGE_TOKENS * token_bytes))
-        pages, cache_tokens = pages + extra, cache_tokens + extra * PAGE_TOKENS
-    return MemoryPlan(
-        checkpoint.name,
-        settings.device,
-        context,
-        cache_tokens,
-        pages,
-        max_batch,
-        slots,
-        sizes(limits, max_batch, slots),
-        memory.budget,
-        limits,
-    )
+    def _working_bytes(self, sizes: _Sizes) -> int:
+        parts = self._parts(sizes)
+        return parts["activations"] + parts["scratch"]
+
+    def _link_bytes(self, sizes: _Sizes) -> tuple[int, int]:
+        return self._backend.link_bytes(sizes.limits, min(self._placer.movable_bytes, self._ram.total))
+
+    def _unmoved_bytes(self, sizes: _Sizes) -> int:
+        """What the device holds besides movable weights and the store."""
+        return self._total(sizes) - self._placer.movable_bytes + self._link_bytes(sizes)[0]
+
+    def _host_need(self, sizes: _Sizes, vram_room: int) -> int:
+        return self._host_bytes + self._link_bytes(sizes)[1] + self._placer.least_ram(vram_room)
+
+    # Choices
+
+    def _lengthened(self, most_rows: int, allowance: int) -> _Sizes:
+        """The smallest sizes, but for the longest prompt chunk that adds no more than `allowance`."""
+        smallest, rows = self._smallest, min(most_rows, self._cache_tokens)
+        while (rows := self._backend.bucket(rows)) > smallest.limits.rows:
+            sizes = replace(smallest, limits=replace(smallest.limits, rows=rows))
+            if self._total(sizes) - self._total(smallest) <= allowance:
+                return sizes
+            rows //= 2
+        return smallest
+
+    def _widened(self, sizes: _Sizes, allowance: Callable[[_Sizes], int]) -> _Sizes:
+        """With more sequences at once, and then more pages. Each may add what `allowance` gives."""
+        most = self._total(sizes) + allowance(sizes)
+        seated = (replace(sizes, max_batch=batch, slots=slots) for batch, slots in self._seatings)
+        sizes = next(each for each in seated if self._total(each) <= most)
+        if not (self._settings.roomy_cache and self._token_bytes):
+            return sizes
+        contexts = min(sizes.max_batch, MAX_AUTO_CONTEXTS[self._settings.device])
+        wanted = (contexts - 1) * pages_for(sizes.limits.context)
+        return replace(sizes, extra_pages=min(wanted, allowance(sizes) // (PAGE_TOKENS * self._token_bytes)))
+
+    # Refusals
+
+    def _check_least(self) -> int:
+        """The fewest bytes of the device's memory that would do, if the budget has them."""
+        sizes, settings = self._smallest, self._settings
+        store = self._placer.least_vram if self._on_card else self._placer.least_ram(None)
+        least = min(self._unmoved_bytes(sizes) + store, self._total(sizes))
+        kv_bytes = self._parts(sizes)["KV cache"]
+        remedy = f", lower --context from {sizes.limits.context} ({mebibytes(kv_bytes)} MiB)"
+        if self._state_bytes and (settings.max_batch or 1) > 1:
+            each = mebibytes(self._state_bytes)
+            remedy += f", lower max_batch or --batch from {settings.max_batch} ({each} MiB each)"
+        last_remedy = "" if self._on_card else self._quantizing_remedy()
+        self._device.check(self._name, least, remedy + (last_remedy or ", or use a smaller quantization"))
+        return least
+
+    def _quantizing_remedy(self) -> str:
+        movable = [weight for weights in self._needs.routed + self._needs.products for weight in weights]
+        if not self._settings.quant or all(weight.locate for weight in movable):
+            return ""
+        return ", or use a file that is already quantized, as what -q makes cannot be read from disk"
+
+    # Results
+
+    def _device_tier(self, size: int) -> ByTier:
+        return ByTier(vram=size) if self._on_card else ByTier(ram=size)
+
+    def _plan(self, sizes: _Sizes, parts: dict[str, int], experts: ByTier) -> MemoryPlan:
+        return MemoryPlan(
+            self._name,
+            self._settings.device,
+            sizes.limits.context,
+            self._cache_tokens + sizes.extra_pages * PAGE_TOKENS,
+            self._pages + sizes.extra_pages,
+            sizes.max_batch,
+            sizes.slots,
+            parts,
+            self._device.total,
+            sizes.limits,
+            self._device_tier(parts["weights"] - experts.total),
+            experts,
+            {"runtime": self._host_bytes} if self._on_card else {},
+            self._ram.total if self._on_card else 0,
+        )
+
+    def _plan_tiers(self, sizes: _Sizes, placement: Placement) -> MemoryPlan:
+        layout, (device_link, host_link) = placement.layout, self._link_bytes(sizes)
+        moved = self._placer.routed_bytes + self._placer.product_bytes(placement.products)
+        sizes = replace(sizes, limits=replace(sizes.limits, weight_bytes=self._needs.matrix_bytes - moved))
+        plan = self._plan(sizes, self._parts(sizes), ByTier())
+        in_ram = {
+            "streamed weights": layout.ring.first,
+            "expert cache": layout.ram_bytes - layout.ring.end,
+            "transfer buffers": layout.ring.end - layout.ring.first + host_link,
+        }
+        in_vram = {
+            "expert cache": layout.vram_bytes - layout.bays.end,
+            "transfer buffers": layout.bays.end + device_link,
+        }
+        own, beside = (in_vram, in_ram) if self._on_card else (in_ram, {})
+        return replace(
+            plan,
+            parts=plan.parts | {name: size for name, size in own.items() if size},
+            dense=plan.dense + layout.dense,
+            experts=layout.experts,
+            host_parts=plan.host_parts | {name: size for name, size in beside.items() if size},
+            placement=placement,
+        )
 
 
 def _seatings(max_batch: int | None, *, recurrent: bool) -> list[tuple[int, int]]:
@@ -178,30 +325,3 @@ def _choose_context(checkpoint: Checkpoint, settings: Settings) -> tuple[int, in
     if cache_tokens < context:
         raise InputError(f"cache_tokens is {cache_tokens}; give at least the context, {context}")
     return context, pages_for(cache_tokens) * PAGE_TOKENS
-
-
-def _mib(size: int) -> int:
-    return -(-size // MIB)
-
-
-@dataclass(frozen=True)
-class _Memory:
-    name: str
-    capacity: int
-    limit: int | None
-
-    @property
-    def budget(self) -> int:
-        return min(self.capacity, self.limit or self.capacity)
-
-    def check(self, checkpoint: Checkpoint, needed: int, other_remedies: str) -> None:
-        if needed <= self.budget:
-            return
-        flag = f"--{self.name.lower()}"
-        if needed > self.capacity:
-            shortage = f"only {self.capacity // MIB} MiB are free; close other programs"
-        else:
-            shortage = f"{flag} allows {self.budget // MIB}; raise {flag} to {_mib(needed + DRIFT_BYTES)}"
-        raise CapacityError(
-            f"{checkpoint.name} needs {_mib(needed)} MiB of {self.name}, but {shortage}{other_remedies}"
-        )

@@ -133,6 +133,9 @@ class Runner:
         self._picked[: len(hidden)].copy_(hidden)
         return self._project_picked(self._backend.bucket(len(hidden)))[: len(hidden)].to("cpu", copy=True)
 
+    def take_read_failure(self) -> str | None:
+        return self._backend.take_read_failure()
+
     def close(self) -> None:
         self.handoff.close()
         self._recordings.clear()

@@ -87,6 +87,14 @@ class Scheduler:
             self._vacate(request)
         request.end(reason)
 
+    def abandon(self, error: BaseException) -> None:
+        """End every running request, and forget the cached prefixes, which the same steps have written."""
+        for request in list(self.running):
+            request.error = error
+            self.finish(request, "cancelled")
+        while self._memory.evict(self._memory.cache.total_pages):
+            pass
+
     @staticmethod
     def _outstanding(request: Request) -> int:
         return request.length + request.unseen - request.kv.length

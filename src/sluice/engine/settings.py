@@ -92,7 +92,7 @@ def create_backend(settings: Settings) -> Backend:
         from sluice.kernels.cuda.backend import CudaBackend
         from sluice.kernels.cuda.driver import Driver
 
-        return CudaBackend(Driver())
+        return CudaBackend(Driver(), settings.threads)
     try:
         from sluice.kernels.cpu.backend import CpuBackend
     except ImportError as error:

@@ -1,23 +1,42 @@
-"""The expert store, which keeps every expert in the device's memory, in its file's block layout."""
-
-from collections.abc import Callable, Sequence
+"""Routed experts, wherever they are: all in the device's memory, or in the tiers of the host's store."""
 
 from torch import Tensor
 
 from sluice.kernels.backend import Backend
-from sluice.kernels.operands import Experts, Routes, Stack
-from sluice.quant.weight import Weight
+from sluice.kernels.operands import Experts, Router, Routes, StoredExperts
+from sluice.kernels.step import StepBuffers
 
 
 class ExpertStore:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._layers: dict[int, Experts] = {}
+    def __init__(self, backend: Backend, *, prefetch: bool) -> None:
+        """With `prefetch`, each layer's router is also applied a layer early, to say what to read."""
+        self._backend, self._prefetch = backend, prefetch
+        self._layers: list[tuple[Router, Experts]] = []
 
-    def add(self, layer: int, weights: Sequence[Weight], place: Callable[[Weight], Stack]) -> None:
-        """Take a layer's gate, up and down weights. `place` plans for, or loads, what stays on the device."""
-        self._layers[layer] = Experts(*map(place, weights))
+    def add(self, router: Router, experts: Experts) -> int:
+        """Take the next layer that has experts, and give its number."""
+        self._layers.append((router, experts))
+        return len(self._layers) - 1
 
-    def apply(self, layer: int, routes: Routes, shared: Experts | None, out: Tensor) -> None:
-        """Record the ops that add the chosen experts' weighted outputs to `out`."""
-        self._backend.experts(routes, self._layers[layer], shared, out)
+    def apply(
+        self,
+        layer: int,
+        step: StepBuffers,
+        routes: Routes,
+        early: Tensor,
+        shared: Experts | None,
+        out: Tensor,
+    ) -> None:
+        """Record the ops that route `out`, and add the chosen experts' weighted outputs to it.
+
+        `early` has room for a second table of choices.
+        """
+        ops, (router, experts) = self._backend, self._layers[layer]
+        looks_ahead = self._prefetch and layer + 1 < len(self._layers)
+        if looks_ahead:
+            ops.route(out, self._layers[layer + 1][0], step, Routes(routes.inputs, early, routes.weights))
+        ops.route(out, router, step, routes)
+        if isinstance(experts, StoredExperts):
+            ops.stored_experts(routes, experts, shared, out, early if looks_ahead else None)
+        else:
+            ops.experts(routes, experts, shared, out)

@@ -6,6 +6,7 @@ that outlive the recording, and read all that changes between steps from those t
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -22,10 +23,14 @@ from sluice.kernels.operands import (
     Routes,
     SamplerState,
     Stack,
+    StoredExperts,
 )
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PAGE_TOKENS, StepBuffers
 from sluice.quant.weight import Weight
+
+if TYPE_CHECKING:
+    from sluice.kernels.store.host import HostStore
 
 Recording = Callable[[], None]
 
@@ -49,7 +54,9 @@ class Backend(ABC):
     activation_dtype: torch.dtype = torch.float32
     asynchronous = False  # whether a recording returns before its work is done
     preferred_rows = 512  # the prompt chunk beyond which prefill gets no faster
+    streaming_rows = 2048  # the same, where each chunk has to fetch weights from a slower tier
     warm_rows: tuple[int, ...] = (1,)  # step sizes that between them use every kernel
+    store: "HostStore | None" = None  # from `attach` until `close`
 
     # Memory
 
@@ -73,6 +80,10 @@ class Backend(ABC):
         """Device memory that the driver and libraries take. Host memory is not counted here."""
         return 0
 
+    def link_bytes(self, limits: Limits, store_bytes: int) -> tuple[int, int]:
+        """The device and the host memory that `attach` takes, besides that of a store with so much RAM."""
+        return 0, 0
+
     def device_capacity(self) -> int | None:
         """The device memory this process could hold in all, or None if the device is the host."""
         return None
@@ -84,6 +95,14 @@ class Backend(ABC):
     @abstractmethod
     def reserve(self, limits: Limits) -> None:
         """Allocate scratch memory. Called once, before any matrix is loaded or op recorded."""
+
+    def attach(self, store: "HostStore", limits: Limits) -> None:
+        """Let ops take stored weights. Called at most once, after `reserve`."""
+        self.store = store
+
+    def take_read_failure(self) -> str | None:
+        """If a read has failed, why. The steps started so far are then over, and not to be trusted."""
+        return None
 
     @abstractmethod
     def load_matrix(self, weight: Weight) -> Matrix: ...
@@ -196,6 +215,17 @@ class Backend(ABC):
 
         The order of the sum does not vary between runs.
         """
+
+    def stored_experts(
+        self,
+        routes: Routes,
+        routed: StoredExperts,
+        shared: Experts | None,
+        out: Tensor,
+        outlook: Tensor | None,
+    ) -> None:
+        """As `experts`. `outlook` has the choices that are expected of the store's next layer."""
+        raise NotImplementedError
 
     @abstractmethod
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:

@@ -21,6 +21,14 @@ class Matrix:
 
 
 @dataclass(frozen=True, eq=False)
+class StoredMatrix(Matrix):
+    """A matrix in the store, whose `data` is empty. A product's matrices are all stored, or none is."""
+
+    first_piece: int
+    piece_rows: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Stack:
     """`count` matrices `[rows, columns]`. On every back end `data` is their file's bytes, as uint8
     `[count * rows, row_bytes]`, so the same bytes can serve any processor."""
@@ -124,6 +132,13 @@ class Experts:
     gate: Stack
     up: Stack
     down: Stack
+
+
+@dataclass(frozen=True, eq=False)
+class StoredExperts(Experts):
+    """A layer's routed experts in the store. The stacks' `data` are empty."""
+
+    layer: int  # among those of the store
 
 
 class Setting(IntEnum):

@@ -42,14 +42,14 @@ class Mixture:
         rows = {f"{prefix}_gate_inp.weight": shape.count}
         if shared_gate:
             rows[f"{prefix}_gate_inp_shexp.weight"] = 1
-        self.router = Router(
+        router = Router(
             shape,
             parameters.stream_norm(f"{prefix}_norm.weight"),
-            parameters.product(hidden, rows),
+            parameters.product(hidden, rows, movable=False),
             parameters.bias({f"blk.{layer}.exp_probs_b.bias": shape.count}),
         )
-        self.layer, self.store = layer, parameters.expert_store
-        self.store.add(layer, swiglu("exps", shape.width, shape.count), parameters.stack)
+        self.store = parameters.expert_store
+        self.number = self.store.add(router, parameters.routed(swiglu("exps", shape.width, shape.count)))
         self.shared = None
         if shape.shared_width:
             self.shared = Experts(*map(parameters.stack, swiglu("shexp", shape.shared_width)))
@@ -58,8 +58,8 @@ class Mixture:
             parameters.activation("choices", shape.used, torch.int32),
             parameters.activation("expert weights", shape.used + 1, torch.float32),
         )
+        self.early = parameters.activation("early choices", shape.used, torch.int32)
 
     def __call__(self, batch: Batch) -> None:
         routes = Routes(*map(batch.view, self.routes))
-        batch.ops.route(batch.hidden, self.router, batch.step, routes)
-        self.store.apply(self.layer, routes, self.shared, batch.hidden)
+        self.store.apply(self.number, batch.step, routes, batch.view(self.early), self.shared, batch.hidden)

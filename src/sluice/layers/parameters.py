@@ -5,7 +5,7 @@ plan comes before any allocation; then for real.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -16,7 +16,7 @@ from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.errors import ModelError
 from sluice.experts.store import ExpertStore
 from sluice.kernels.backend import COLUMN_MULTIPLE, HEAD_MULTIPLE, Backend
-from sluice.kernels.operands import Matrix, Norm, Stack
+from sluice.kernels.operands import Experts, Matrix, Norm, Stack
 from sluice.kernels.shapes import DeltaShape
 from sluice.layers.batch import Activation
 from sluice.quant.weight import Weight
@@ -38,17 +38,35 @@ class Needs:
     recurrent_layers: int = 0
     state_floats: int = 0  # for a sequence and layer
 
+    # What need not stay on the device, in the order of use. `matrix_bytes` includes it.
+    products: list[Sequence[Weight]] = field(default_factory=list)
+    routed: list[Sequence[Weight]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the host's store has taken, by its place in the lists of `Needs`."""
+
+    products: Mapping[int, tuple[Matrix, ...]] = field(default_factory=dict)
+    routed: Sequence[Experts] = ()  # every layer's, or none
+    prefetch: bool = False
+
 
 class Parameters:
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, on_load: Callable[[int], None] | None = None
+        self,
+        checkpoint: Checkpoint,
+        backend: Backend,
+        on_load: Callable[[int], None] | None = None,
+        stored: Stored | None = None,
     ) -> None:
         """Without `on_load`, which is told the bytes each matrix takes once loaded, this is a survey."""
         self._checkpoint, self._backend, self._on_load = checkpoint, backend, on_load
         self._config = checkpoint.config
         self._unused = set(checkpoint.weights)
         self.needs = Needs()
-        self.expert_store = ExpertStore(backend)
+        self._stored = stored or Stored()
+        self.expert_store = ExpertStore(backend, prefetch=self._stored.prefetch)
 
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint.weights
@@ -103,10 +121,20 @@ class Parameters:
         self._on_load(size)
         return stack
 
-    def product(self, columns: int, rows: dict[str, int], multiple: int = 1) -> tuple[Matrix, ...]:
+    def routed(self, weights: Sequence[Weight]) -> Experts:
+        """A layer's routed experts, from their gate, up and down weights."""
+        self.needs.routed.append(weights)
+        if self._stored.routed:
+            return self._stored.routed[len(self.needs.routed) - 1]
+        return Experts(*map(self.stack, weights))
+
+    def product(
+        self, columns: int, rows: dict[str, int], multiple: int = 1, *, movable: bool = True
+    ) -> tuple[Matrix, ...]:
         """The matrices, by name and row count, that one op multiplies the same input by.
 
-        The last gains rows of zeros until all have a multiple of `multiple` between them.
+        The last gains rows of zeros until all have a multiple of `multiple` between them. If `movable`,
+        the plan may leave them off the device.
         """
         weights = [self.weight(name, count, columns) for name, count in rows.items()]
         if padding := -sum(rows.values()) % multiple:
@@ -114,6 +142,10 @@ class Parameters:
         total = sum(rows.values()) + padding
         self.needs.widest = max(self.needs.widest, total)
         self.needs.largest_product = max(self.needs.largest_product, total * columns)
+        if movable:
+            self.needs.products.append(weights)
+            if stored := self._stored.products.get(len(self.needs.products) - 1):
+                return stored
         return tuple(map(self.matrix, weights))
 
     # Small tensors, which are float32

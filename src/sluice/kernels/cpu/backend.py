@@ -18,7 +18,7 @@ from sluice.kernels.backend import (
     Recording,
 )
 from sluice.kernels.cpu.arena import Arena
-from sluice.kernels.cpu.operands import Operands, padded_rows
+from sluice.kernels.cpu.operands import Operands, outline_experts, padded_rows
 from sluice.kernels.cpu.shapes import delta_shape, expert_shape, latent_shape
 from sluice.kernels.operands import (
     AttentionSpec,
@@ -34,6 +34,8 @@ from sluice.kernels.operands import (
     SamplerState,
     Setting,
     Stack,
+    StoredExperts,
+    StoredMatrix,
 )
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PAGE_TOKENS, StepBuffers
@@ -95,14 +97,20 @@ class CpuBackend(Backend):
         return int(delta_shape(shape).state_floats())
 
     def scratch_bytes(self, limits: Limits) -> int:
-        return int(self._reservation(limits).scratch_bytes())
+        return int(self.reservation(limits).scratch_bytes())
 
     def reserve(self, limits: Limits) -> None:
         try:
-            player = native.Player(self.isa, self._reservation(limits))
+            player = native.Player(self.isa, self.reservation(limits))
         except RuntimeError as error:
             raise DeviceError(f"could not start {self.threads} threads ({error}); lower --threads") from error
         self._reserved, self._arena = (player, limits), Arena(limits.weight_bytes)
+
+    def take_read_failure(self) -> str | None:
+        failure = self.store.failure() if self.store else None
+        if failure is not None:
+            self._stored.recover()
+        return failure
 
     def load_matrix(self, weight: Weight) -> Matrix:
         if weight.columns % COLUMN_MULTIPLE:
@@ -127,13 +135,13 @@ class CpuBackend(Backend):
     def close(self) -> None:
         if self._reserved is not None:
             self._reserved[0].close()
-        self._reserved, self._arena = None, Arena(0)
+        self._reserved, self._arena, self.store = None, Arena(0), None
 
     def record(self, ops: Callable[[], None]) -> Recording:
         if self._reserved is None:
             raise RuntimeError("the CPU back end records only between reserve and close")
         player, limits = self._reserved
-        draft = self._open_draft = _Draft(self.isa, limits, self._reservation(limits))
+        draft = self._open_draft = _Draft(self.isa, limits, self.reservation(limits))
         try:
             ops()
         finally:
@@ -255,11 +263,34 @@ class CpuBackend(Backend):
         of, (rows, used), columns = self._draft.operands, routes.choices.shape, out.shape[1]
         if routed.gate.count > MAX_EXPERTS:
             raise ValueError(f"no kernel serves {routed.gate.count} experts; the most is {MAX_EXPERTS}")
-        stacks = [of.experts(routed, routed.gate.count, columns)]
-        if shared is not None:
-            stacks.append(of.experts(shared, 1, columns))
         self._draft.calls.experts(
-            of.routes(routes, rows, columns, used), rows, used, stacks, of.address(out, rows, columns)
+            of.routes(routes, rows, columns, used),
+            rows,
+            used,
+            of.experts(routed, routed.gate.count, columns),
+            shared and of.experts(shared, 1, columns),
+            of.address(out, rows, columns),
+        )
+
+    def stored_experts(
+        self,
+        routes: Routes,
+        routed: StoredExperts,
+        shared: Experts | None,
+        out: Tensor,
+        outlook: Tensor | None,
+    ) -> None:
+        of, (rows, used), columns = self._draft.operands, routes.choices.shape, out.shape[1]
+        self._draft.calls.stored_experts(
+            self._stored,
+            routed.layer,
+            of.routes(routes, rows, columns, used),
+            rows,
+            used,
+            outline_experts(routed),
+            shared and of.experts(shared, 1, columns),
+            of.words(outlook, rows, used),
+            of.address(out, rows, columns),
         )
 
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
@@ -304,7 +335,13 @@ class CpuBackend(Backend):
             raise RuntimeError("ops are called only while a step is being recorded")
         return self._open_draft
 
-    def _reservation(self, limits: Limits) -> native.Reservation:
+    @property
+    def _stored(self) -> native.Store:
+        if self.store is None:
+            raise RuntimeError("stored weights need a store to be attached")
+        return self.store.native
+
+    def reservation(self, limits: Limits) -> native.Reservation:
         return native.Reservation(
             self.threads,
             *_scratch_sizes(limits),
@@ -340,7 +377,10 @@ class CpuBackend(Backend):
         if not matrices:
             raise ValueError("a product needs a matrix")
         width = matrices[0].rows if gated else sum(matrix.rows for matrix in matrices)
-        draft.calls.product(
+        call = draft.calls.product
+        if isinstance(matrices[0], StoredMatrix):
+            call = partial(draft.calls.stored_product, self._stored, matrices[0].first_piece)
+        call(
             of.address(x, tokens, columns),
             tokens,
             of.norm(norm, columns),

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import sluice.kernels.cpu._native as native
 from sluice.kernels.backend import COLUMN_MULTIPLE
-from sluice.kernels.operands import Experts, Matrix, Norm, Routes, Stack
+from sluice.kernels.operands import Experts, Matrix, Norm, Routes, Stack, StoredMatrix
 from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
 
 NULL = 0
@@ -17,6 +17,15 @@ StackArgument = tuple[MatrixArgument, int]
 def padded_rows(rows: int) -> int:
     """The kernels read whole panels, so a matrix is followed by rows of zeros."""
     return -(-rows // native.PANEL_ROWS) * native.PANEL_ROWS
+
+
+def outline(matrix: Matrix | Stack) -> MatrixArgument:
+    """For a matrix whose bytes the store supplies."""
+    return matrix.format.name, NULL, matrix.format.row_bytes(matrix.columns), matrix.rows, matrix.columns
+
+
+def outline_experts(experts: Experts) -> tuple[StackArgument, ...]:
+    return tuple((outline(stack), stack.count) for stack in (experts.gate, experts.up, experts.down))
 
 
 class Operands:
@@ -45,6 +54,8 @@ class Operands:
     def matrix(self, matrix: Matrix, columns: int) -> MatrixArgument:
         if matrix.columns != columns:
             raise ValueError(f"expected a matrix of {columns} columns, not {matrix.columns}")
+        if isinstance(matrix, StoredMatrix):
+            return outline(matrix)
         row_bytes = matrix.format.row_bytes(columns)
         data = self.address(matrix.data, padded_rows(matrix.rows), row_bytes, dtype=torch.uint8)
         return matrix.format.name, data, row_bytes, matrix.rows, columns

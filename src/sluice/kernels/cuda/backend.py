@@ -1,13 +1,15 @@
 """The ops as launches. A small step becomes one graph; a large one also calls cuBLAS, and stays a list."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from sluice.errors import DeviceError
 from sluice.kernels.backend import Backend, Recording
-from sluice.kernels.cuda import delta_net, experts, latent_attention, product, strips
+from sluice.kernels.cuda import delta_net, experts, latent_attention, link, product, strips
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
@@ -26,10 +28,16 @@ from sluice.kernels.operands import (
     Routes,
     SamplerState,
     Stack,
+    StoredExperts,
+    StoredMatrix,
 )
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
+
+if TYPE_CHECKING:
+    from sluice.kernels.cuda.offload import Offload
+    from sluice.kernels.store.host import HostStore
 
 MAX_GRAPH_ROWS = 64  # above it, unpacking a matrix for cuBLAS is quicker than decoding it for every 32 rows
 LARGE_BUCKET = 32
@@ -44,6 +52,8 @@ SAMPLE = Module.of("sample.cu")
 ADJUST_THREADS, DRAW_THREADS = 256, 512
 SEGMENT = 128  # logits to a peak
 HANDOFF = Module.of("handoff.cu")
+
+Rows = tuple[int, Callable[[int, Tensor], Launch]]  # how many, and what unpacks them from a first one on
 
 
 def _peaks_loan(outputs: int, vocabulary: int) -> Layout:
@@ -65,18 +75,37 @@ def _largest_loans(limits: Limits) -> list[Layout]:
     return loans
 
 
+def _stored(matrices: Sequence[Matrix]) -> list[StoredMatrix]:
+    return [matrix for matrix in matrices if isinstance(matrix, StoredMatrix)]
+
+
+def _offload_type() -> "type[Offload]":
+    """A card that holds every weight needs no CPU kernels, so they are imported only now."""
+    try:
+        from sluice.kernels.cuda.offload import Offload
+    except ImportError as error:
+        raise DeviceError(
+            f"the model does not fit the card, and the CPU kernels are not built ({error}); "
+            "run `pip install .` or `make run` in Sluice's folder"
+        ) from error
+    return Offload
+
+
 class CudaBackend(Backend):
     activation_dtype = torch.float16
     asynchronous = True
     preferred_rows = 2048
+    streaming_rows = 8192
     warm_rows = (1, 16, 32, 256, preferred_rows)
 
     _scratch: Scratch
     _attention: Attention
     _uploader: Uploader
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self._card = driver, driver.card
+    def __init__(self, driver: Driver, threads: int = 1) -> None:
+        """`threads` are for weights that the card does not keep. One of them is the engine's own."""
+        self._driver, self._card, self._host_threads = driver, driver.card, max(1, threads - 1)
+        self._offload: Offload | None = None
         self.device, self.description = driver.device, driver.card.name
         self._calls: list[Call] = []
         self._reserved = False
@@ -98,6 +127,10 @@ class CudaBackend(Backend):
     def runtime_bytes(self) -> int:
         return RUNTIME_BYTES + RUNTIME_BYTES_PER_MULTIPROCESSOR * self._card.multiprocessors
 
+    def link_bytes(self, limits: Limits, store_bytes: int) -> tuple[int, int]:
+        host_bytes = _offload_type().host_bytes(limits, MAX_GRAPH_ROWS, self._host_threads)
+        return link.device_bytes(store_bytes), host_bytes
+
     def device_capacity(self) -> int:
         self._driver.release_memory()
         return self._driver.free_bytes() + min(self._driver.used_bytes(), self.runtime_bytes())
@@ -111,6 +144,13 @@ class CudaBackend(Backend):
         self._uploader = Uploader(self._driver, limits.weight_bytes, self._scratch.weights)
         self._reserved = True
 
+    def attach(self, store: "HostStore", limits: Limits) -> None:
+        self._offload = _offload_type()(self._driver, store, limits, MAX_GRAPH_ROWS, self._host_threads)
+        self.store = store
+
+    def take_read_failure(self) -> str | None:
+        return self._offload.take_read_failure() if self._offload else None
+
     def load_matrix(self, weight: Weight) -> Matrix:
         return self._uploader.upload(weight)
 
@@ -122,6 +162,9 @@ class CudaBackend(Backend):
 
     def close(self) -> None:
         self._calls = []
+        if self._offload:
+            self._offload.close()
+            self._offload = self.store = None
         if self._reserved:
             self._reserved = False
             del self._scratch, self._attention, self._uploader
@@ -136,7 +179,20 @@ class CudaBackend(Backend):
 
     def record(self, ops: Callable[[], None]) -> Recording:
         calls = self._calls = []
-        ops()
+        if self._offload is None:
+            ops()
+            return self._replay(calls)
+        with self._offload.recording(calls) as start_host:
+            ops()
+        start_card = self._replay(calls)
+
+        def replay() -> None:
+            start_host()
+            start_card()
+
+        return replay
+
+    def _replay(self, calls: list[Call]) -> Recording:
         self._calls = []
         launches = [call for call in calls if isinstance(call, Launch)]
         self._driver.prepare({launch.module for launch in launches})
@@ -170,21 +226,25 @@ class CudaBackend(Backend):
     ) -> None:
         if norm is not None:
             x = self._normalized(x, norm)
-        if len(x) <= MAX_GRAPH_ROWS:
+        if len(x) > MAX_GRAPH_ROWS:
+            self._large_product(x, matrices, out, accumulate)
+            if bias is not None:
+                self._each_row("add_bias", out, bias, out, out.shape[1], out.dtype == torch.float16)
+        elif stored := _stored(matrices):
+            self._attached.multiply(x, stored, out, bias, accumulate=accumulate, gated=False)
+        else:
             self._calls += product.linear(self._card, x, matrices, out, bias, accumulate)
-            return
-        self._large_product(x, matrices, out, accumulate)
-        if bias is not None:
-            self._each_row("add_bias", out, bias, out, out.shape[1], out.dtype == torch.float16)
 
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
         x = self._normalized(x, norm)
-        if len(x) <= MAX_GRAPH_ROWS:
+        if len(x) > MAX_GRAPH_ROWS:
+            (both,) = self._scratch.borrow([(torch.float16, (len(x), 2 * gate.rows))])
+            self._large_product(x, (gate, up), both, accumulate=False)
+            self._each_row("apply_gate", out, both, out, gate.rows)
+        elif stored := _stored((gate, up)):
+            self._attached.multiply(x, stored, out, None, accumulate=False, gated=True)
+        else:
             self._calls.append(product.gated_linear(self._card, x, gate, up, out))
-            return
-        (both,) = self._scratch.borrow([(torch.float16, (len(x), 2 * gate.rows))])
-        self._large_product(x, (gate, up), both, accumulate=False)
-        self._each_row("apply_gate", out, both, out, gate.rows)
 
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
@@ -215,7 +275,21 @@ class CudaBackend(Backend):
         self._calls.append(experts.choose(logits, router, step, routes))
 
     def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
-        self._calls += experts.launches(self._scratch, routes, routed, shared, out)
+        self._calls += experts.Mixture(self._scratch, routes, routed, shared, out).whole()
+
+    def stored_experts(
+        self,
+        routes: Routes,
+        routed: StoredExperts,
+        shared: Experts | None,
+        out: Tensor,
+        outlook: Tensor | None,
+    ) -> None:
+        mixture = experts.Mixture(self._scratch, routes, self._attached.placed(routed), shared, out)
+        if len(out) > MAX_GRAPH_ROWS:
+            self._attached.stream_experts(mixture, routes, routed)
+        else:
+            self._attached.mix(mixture, routes, routed, out, outlook)
 
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
         self._each_row("gather", out, x, step.outputs, out, x.shape[1])
@@ -237,6 +311,19 @@ class CudaBackend(Backend):
     def wait(self, flags: Tensor, timeout_s: float) -> None:
         self._calls.append(Launch(HANDOFF, "await_host", (1, 1, 1), 1, (flags, float(timeout_s))))
 
+    @property
+    def _attached(self) -> "Offload":
+        if self._offload is None:
+            raise RuntimeError("stored weights need a store to be attached")
+        return self._offload
+
+    def _rows_of(self, matrices: Sequence[Matrix]) -> Iterator[Rows]:
+        if stored := _stored(matrices):
+            for format, file_rows in self._attached.stream_pieces(stored):
+                yield len(file_rows), partial(strips.unpack_rows, format, file_rows)
+        else:
+            yield from ((matrix.rows, partial(strips.unpack, matrix)) for matrix in matrices)
+
     def _each_row(self, kernel: str, out: Tensor, *arguments: Argument) -> None:
         self._calls.append(Launch(ROWS, kernel, (len(out), 1, 1), ROW_THREADS, arguments))
 
@@ -257,13 +344,12 @@ class CudaBackend(Backend):
             self._calls.append(partial(self._driver.matmul, x, panel[:filled].T, part, accumulate))
             done, filled = done + filled, 0
 
-        for matrix in matrices:
-            pieces = ceil_div(matrix.rows, len(panel))
-            piece_rows = ceil_div(matrix.rows, pieces * STRIP_ROWS) * STRIP_ROWS
-            for first_row in range(0, matrix.rows, piece_rows):
-                count = min(piece_rows, matrix.rows - first_row)
+        for rows, unpack in self._rows_of(matrices):
+            part_rows = ceil_div(rows, ceil_div(rows, len(panel)) * STRIP_ROWS) * STRIP_ROWS
+            for first_row in range(0, rows, part_rows):
+                count = min(part_rows, rows - first_row)
                 if filled + count > len(panel):
                     multiply()
-                self._calls.append(strips.unpack(matrix, first_row, panel[filled : filled + count]))
+                self._calls.append(unpack(first_row, panel[filled : filled + count]))
                 filled += count
         multiply()

@@ -1,6 +1,7 @@
 """Everything that touches a real card: loading modules, launching, graphs, cuBLAS and memory figures.
 
-All work goes to PyTorch's default stream, so it is ordered with the copies that the engine makes.
+Work goes to PyTorch's default stream, so it is ordered with the copies that the engine makes. Only weights
+on their way to a long step use a second one.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,12 +19,13 @@ from torch import Tensor
 
 from sluice.errors import CapacityError, DeviceError
 from sluice.kernels.cuda.compiler import Compiler, known_capabilities
-from sluice.kernels.cuda.launch import Launch, Module
+from sluice.kernels.cuda.launch import Address, Launch, Module
 
 OLDEST_CAPABILITY = 75
 DEPENDENT_LAUNCH_CAPABILITY = 90
 SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10}  # what code for an older card may assume
 DEFAULT_SHARED_BYTES = 48 << 10
+SIDE_PRIORITY = -1  # above the default, so that a copy never waits for a long kernel to end
 
 _loaded: dict[tuple[int, str, Module], Any] = {}  # modules are small, and stay for the life of the process
 
@@ -74,7 +77,12 @@ class Driver:
 
     def bind(self, launch: Launch) -> Callable[[], None]:
         """A function that starts a prepared launch."""
-        return self._bind(launch, self._api.CUstream(0), dependent=False)
+        return self._bind(launch, self._api.CUstream(self._stream(launch.aside).cuda_stream), dependent=False)
+
+    def event(self, *, aside: bool) -> tuple[Callable[[], None], Callable[[], None]]:
+        """A function that marks a point in one stream, and one that holds the other until the last mark."""
+        event, marked, waiting = torch.cuda.Event(), self._stream(aside), self._stream(not aside)
+        return lambda: event.record(marked), lambda: event.wait(waiting)
 
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A function that starts prepared launches, in order, as one graph."""
@@ -119,6 +127,21 @@ class Driver:
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, pin_memory=True)
 
+    def pin(self, memory: Tensor) -> Address:
+        """Let kernels read host memory, at the address returned, until `unpin`."""
+        api = self._api
+        self._enter()
+        if api.cuMemHostRegister(memory.data_ptr(), memory.nbytes, api.CU_MEMHOSTREGISTER_DEVICEMAP)[0]:
+            raise CapacityError(
+                f"the driver could not pin {memory.nbytes >> 20} MiB of RAM; give a lower --ram"
+            )
+        return Address(int(_checked(api.cuMemHostGetDevicePointer(memory.data_ptr(), 0))))
+
+    def unpin(self, memory: Tensor) -> None:
+        self._enter()
+        self._api.cuCtxSynchronize()
+        self._api.cuMemHostUnregister(memory.data_ptr())
+
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
 
@@ -151,6 +174,13 @@ class Driver:
                 pynvml.nvmlShutdown()
         except pynvml.NVMLError:
             return 0
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device, priority=SIDE_PRIORITY)
+
+    def _stream(self, aside: bool) -> torch.cuda.Stream:
+        return self._side_stream if aside else torch.cuda.default_stream(self.device)
 
     def _enter(self) -> None:
         _checked(self._api.cuCtxSetCurrent(self._context))

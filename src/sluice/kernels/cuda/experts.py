@@ -51,33 +51,64 @@ def choose(logits: Tensor, router: Router, step: StepBuffers, routes: Routes) ->
     )
 
 
-def launches(
-    scratch: Scratch, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor
-) -> list[Launch]:
-    (rows, used), hidden_size = routes.choices.shape, out.shape[1]
-    shape = ExpertShape(routed.gate.count, used, routed.gate.rows, shared.gate.rows if shared else 0)
-    opened, results, items, tiles = scratch.borrow(loan(shape, rows, hidden_size))
-    if is_few(shape, rows):
-        return _each_by_itself(routes, routed, shared, opened, out)
+class Mixture:
+    """The launches for one layer. `places` is a table for `place_of` in `source/step.cuh`."""
 
-    slots, choices = opened.shape[1], rows * used
-    blocks = grouped.choose_shape(choices / shape.count)
-    size, tables = blocks.tile_items, (tiles, items, routes.weights)
-    most_tiles = min(choices, choices // size + shape.count) + (ceil_div(rows, size) if shared else 0)
-    ups = (routed.gate, routed.up), (shared.gate, shared.up) if shared else None
-    downs = (routed.down, routed.down), (shared.down, shared.down) if shared else None
-    sorting = routes.choices, items, tiles, rows, used, slots, size, most_tiles
-    adding = results, routes.choices, out, used, slots, hidden_size
-    return [
-        Launch(DISPATCH, "sort_items", (1, 1, 1), SORT_THREADS, sorting),
-        grouped.launch(blocks, grouped.OPEN, *ups, most_tiles, tables, routes.inputs, opened, used),
-        grouped.launch(blocks, grouped.CLOSE, *downs, most_tiles, tables, opened, results, used),
-        Launch(DISPATCH, "add_results", (rows, 1, 1), ADD_THREADS, adding),
-    ]
+    def __init__(
+        self, scratch: Scratch, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor
+    ) -> None:
+        self._routes, self._routed, self._shared, self._out = routes, routed, shared, out
+        self._rows, used = routes.choices.shape
+        self._shape = ExpertShape(
+            routed.gate.count, used, routed.gate.rows, shared.gate.rows if shared else 0
+        )
+        self._opened, self._results, self._items, self._tiles = scratch.borrow(
+            loan(self._shape, self._rows, out.shape[1])
+        )
+
+    def whole(self, places: Tensor | None = None) -> list[Launch]:
+        if is_few(self._shape, self._rows):
+            return _each_by_itself(self._routes, self._routed, self._shared, places, self._opened, self._out)
+        return [*self.multiply(places, with_shared=True), self.add(places)]
+
+    def multiply(self, places: Tensor | None, *, with_shared: bool) -> list[Launch]:
+        """Leave the results of the experts that have a place, for `add`."""
+        routes, routed, shared, opened = self._routes, self._routed, self._shared, self._opened
+        rows, used, count = self._rows, self._shape.used, self._shape.count
+        slots, choices, with_shared = opened.shape[1], rows * used, with_shared and shared is not None
+        blocks = grouped.choose_shape(choices / count)
+        size, tables = blocks.tile_items, (self._tiles, self._items, routes.weights)
+        most_tiles = min(choices, choices // size + count) + with_shared * ceil_div(rows, size)
+        ups = (routed.gate, routed.up), (shared.gate, shared.up) if shared else None
+        downs = (routed.down, routed.down), (shared.down, shared.down) if shared else None
+        sorting = routes.choices, places, self._items, self._tiles, rows, used, slots, size, most_tiles
+        return [
+            Launch(DISPATCH, "sort_items", (1, 1, 1), SORT_THREADS, (*sorting, int(with_shared))),
+            grouped.launch(blocks, grouped.OPEN, *ups, most_tiles, tables, routes.inputs, opened, used),
+            grouped.launch(blocks, grouped.CLOSE, *downs, most_tiles, tables, opened, self._results, used),
+        ]
+
+    def add(self, places: Tensor | None = None) -> Launch:
+        rows, slots, hidden_size = self._results.shape
+        arguments = (
+            self._results,
+            self._routes.choices,
+            places,
+            self._out,
+            self._shape.used,
+            slots,
+            hidden_size,
+        )
+        return Launch(DISPATCH, "add_results", (rows, 1, 1), ADD_THREADS, arguments)
 
 
 def _each_by_itself(
-    routes: Routes, routed: Experts, shared: Experts | None, opened: Tensor, out: Tensor
+    routes: Routes,
+    routed: Experts,
+    shared: Experts | None,
+    places: Tensor | None,
+    opened: Tensor,
+    out: Tensor,
 ) -> list[Launch]:
     (rows, slots, width), used, hidden_size = opened.shape, routes.choices.shape[1], out.shape[1]
     stacks = [stack for one in (routed, shared or routed) for stack in (one.gate, one.up, one.down)]
@@ -91,7 +122,7 @@ def _each_by_itself(
         OPEN_RESIDENT_BLOCKS=OPEN_RESIDENT_BLOCKS,
         CLOSE_WARPS=close_warps,
     )
-    tensors = routes.inputs, routes.choices, routes.weights, opened, out
+    tensors = routes.inputs, routes.choices, places, routes.weights, opened, out
     arguments = (*map(grouped.stack_argument, stacks), *tensors, used, slots, width)
     close_grid = ceil_div(hidden_size, 2 * STRIP_ROWS), rows, 1
     return [

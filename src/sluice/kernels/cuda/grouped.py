@@ -10,12 +10,17 @@ from sluice.kernels.cuda.product import GROUP_TOKENS
 from sluice.kernels.cuda.scratch import HALF_BYTES
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.operands import Stack
+from sluice.kernels.store.layout import PLACE_BYTES
 
 OPEN, CLOSE, BY_HEAD = "OPEN", "CLOSE", "BY_HEAD"
 PADDED_COLUMNS = STRIP_COLUMNS + 32
 ITEM_BYTES = 12
 
 Pair = tuple[Stack, Stack]  # gate and up, or one stack twice
+
+
+class PlacedStack(Stack):
+    """Its matrices lie anywhere in `data`, and are numbered by their place there."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,8 @@ def choose_shape(items: float) -> Shape:
 
 
 def stack_argument(stack: Stack) -> Argument:
-    return stack.data, stack.rows, stack.columns
+    size = stack.rows * stack.format.row_bytes(stack.columns)
+    return stack.data, stack.rows, stack.columns, PLACE_BYTES if isinstance(stack, PlacedStack) else size
 
 
 def format_macros(names: Sequence[str], stacks: Sequence[Stack]) -> dict[str, int | str]:

@@ -7,7 +7,17 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-Argument: TypeAlias = "Tensor | int | float | tuple[Argument, ...] | None"
+Argument: TypeAlias = "Tensor | Address | int | float | tuple[Argument, ...] | None"
+
+
+@dataclass(frozen=True)
+class Address:
+    """Of memory that is no tensor of the card's."""
+
+    value: int
+
+    def data_ptr(self) -> int:
+        return self.value
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,8 @@ class Module:
 class Launch:
     """A kernel takes one struct, whose members are `arguments`.
 
-    A tensor or None is a pointer, an int an int, a float a float, and a tuple a struct that has a pointer.
+    A tensor, an address or None is a pointer, an int an int, a float a float, and a tuple a struct that has a
+    pointer. A launch that is `aside` runs beside the others, ordered with them only by events.
     """
 
     module: Module
@@ -38,6 +49,7 @@ class Launch:
     threads: int
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
+    aside: bool = False
 
     def packed_arguments(self) -> bytes:
         layout: list[str] = []

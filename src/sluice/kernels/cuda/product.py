@@ -64,11 +64,15 @@ def choose_shape(card: Card, tokens: int, matrices: Sequence[Matrix]) -> Shape:
     return shape
 
 
+def output_kind(out: Tensor, accumulate: bool) -> int:
+    return ADD_FLOAT if accumulate else STORE_HALF if out.dtype == torch.float16 else STORE_FLOAT
+
+
 def linear(
     card: Card, x: Tensor, matrices: Sequence[Matrix], out: Tensor, bias: Tensor | None, accumulate: bool
 ) -> list[Launch]:
     launches, first_output = [], 0
-    output = ADD_FLOAT if accumulate else STORE_HALF if out.dtype == torch.float16 else STORE_FLOAT
+    output = output_kind(out, accumulate)
     for first in range(0, len(matrices), MAX_MATRICES):
         group = matrices[first : first + MAX_MATRICES]
         shape, formats = choose_shape(card, len(x), group), sorted({matrix.format.name for matrix in group})

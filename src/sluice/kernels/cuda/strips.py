@@ -45,6 +45,12 @@ def unpack(matrix: Matrix, first_row: int, out: Tensor) -> Launch:
     return _warp_per_strip(matrix.format, "unpack", _strip_count(len(out), matrix.columns), arguments)
 
 
+def unpack_rows(format: Format, file_rows: Tensor, first_row: int, out: Tensor) -> Launch:
+    """As `unpack`, from rows as the file has them."""
+    arguments = file_rows[first_row:], out, *out.shape, file_rows.shape[1]
+    return _warp_per_strip(format, "unpack_rows", _strip_count(*out.shape), arguments)
+
+
 def embed(table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float) -> Launch:
     arguments = table.data, step.rows, last, out, table.columns, float(scale)
     return Launch(_module(table.format), "embed", (len(out), 1, 1), THREADS, arguments)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -53,6 +54,8 @@ class Machine {
   Scratch scratch_;
   Pages memory_;
 };
+
+using Calls = std::vector<std::function<void(Machine&)>>;
 
 template <class T>
 constexpr T ceil_divide(T a, T b) {

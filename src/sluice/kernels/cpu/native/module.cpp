@@ -1,83 +1,12 @@
-// The Python bindings. Tensors arrive as addresses, which backend.py has checked and keeps alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include <chrono>
-#include <functional>
+// The Python bindings of the ops.
 #include <memory>
 #include <optional>
 #include <stdexcept>
 
-#include "ops/ops.h"
-#include "reservation.h"
-
-namespace nb = nanobind;
+#include "bindings.h"
 
 namespace sluice {
 namespace {
-
-using Address = uintptr_t;
-using NormArgument = std::pair<Address, float>;
-using MatrixArgument = std::tuple<std::string, Address, size_t, int, int>;
-using StackArgument = std::pair<MatrixArgument, int>;
-using ExpertsArgument = std::tuple<StackArgument, StackArgument, StackArgument>;
-using RoutesArgument = std::tuple<Address, Address, Address>;
-using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address>;
-
-// Converts to whichever pointer a field wants.
-struct At {
-  Address address;
-  template <class T>
-  operator T*() const {
-    return reinterpret_cast<T*>(address);
-  }
-};
-
-Norm to_norm(const NormArgument& norm) { return {At{norm.first}, norm.second}; }
-
-Step to_step(const StepArgument& step) {
-  const auto [rows, row_count, spans, span_count, outputs, output_count, pages] = step;
-  return {At{rows}, row_count, At{spans}, span_count, At{outputs}, output_count, At{pages}};
-}
-
-Matrix to_matrix(const Kernels& kernels, const MatrixArgument& matrix) {
-  const auto& [format, data, row_bytes, rows, columns] = matrix;
-  return {&find_format(kernels, format), At{data}, row_bytes, rows, columns};
-}
-
-Stack to_stack(const Kernels& kernels, const StackArgument& stack) {
-  return {to_matrix(kernels, stack.first), stack.second};
-}
-
-Experts to_experts(const Kernels& kernels, const ExpertsArgument& experts) {
-  const auto& [gate, up, down] = experts;
-  return {to_stack(kernels, gate), to_stack(kernels, up), to_stack(kernels, down)};
-}
-
-std::vector<Matrix> to_matrices(const Kernels& kernels, const std::vector<MatrixArgument>& arguments) {
-  std::vector<Matrix> matrices;
-  for (const MatrixArgument& matrix : arguments) matrices.push_back(to_matrix(kernels, matrix));
-  return matrices;
-}
-
-Routes to_routes(const RoutesArgument& routes) {
-  const auto [inputs, choices, weights] = routes;
-  return {At{inputs}, At{choices}, At{weights}};
-}
-
-struct Recording {
-  Recording(const std::string& isa, const Reservation& reservation)
-      : kernels(find_kernels(isa)), reserved(reservation) {}
-
-  const Kernels& kernels;
-  Reservation reserved;
-  std::vector<std::function<void(Machine&)>> calls;
-};
 
 // A machine that runs one recording at a time, until it is closed.
 class Player {
@@ -99,25 +28,6 @@ class Player {
  private:
   std::mutex mutex_;
   std::optional<Machine> machine_;
-};
-
-// An interpreter that is exiting ends a daemon thread, when it asks for the GIL, by unwinding its stack.
-// That would abort the process in the binding layer, so such a thread is parked until the process ends.
-class ReleasedGil {
- public:
-  ~ReleasedGil() noexcept(false) {
-    struct Park {
-      bool unwinding = true;
-      ~Park() {
-        while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
-      }
-    } park;
-    PyEval_RestoreThread(state_);
-    park.unwinding = false;
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
 };
 
 nb::ndarray<nb::numpy, uint8_t> allocate(size_t bytes) {
@@ -148,9 +58,8 @@ void bind_sizes(nb::module_& module) {
       .def("scratch_bytes", [](const Reservation& self) { return self.scratch.total(self.threads); });
 }
 
-void bind_recording(nb::module_& module) {
-  nb::class_<Recording>(module, "Recording")
-      .def(nb::init<const std::string&, const Reservation&>())
+void bind_ops(nb::class_<Recording>& recording) {
+  recording.def(nb::init<const std::string&, const Reservation&>())
       .def("interleave",
            [](Recording& self, const MatrixArgument& matrix, Address out) {
              self.calls.push_back(Interleave{to_matrix(self.kernels, matrix), At{out}});
@@ -228,10 +137,8 @@ void bind_recording(nb::module_& module) {
            })
       .def("experts",
            [](Recording& self, const RoutesArgument& routes, int rows, int used,
-              const std::vector<ExpertsArgument>& routed_then_shared, Address out) {
-             Mixture op{
-                 to_routes(routes), rows, used, to_experts(self.kernels, routed_then_shared[0]), {}, At{out}};
-             if (routed_then_shared.size() > 1) op.shared = to_experts(self.kernels, routed_then_shared[1]);
+              const ExpertsArgument& routed, const std::optional<ExpertsArgument>& shared, Address out) {
+             const Mixture op = to_mixture(self.kernels, routes, rows, used, routed, shared, out);
              self.reserved.check("a mixture of experts", op.scratch(rows, op.hidden_size(), op.shape()));
              self.calls.push_back(op);
            })
@@ -252,14 +159,16 @@ void bind_recording(nb::module_& module) {
 
 NB_MODULE(_native, module) {
   using namespace sluice;
-  using WithoutGil = nb::call_guard<ReleasedGil>;
 
   nb::set_leak_warnings(false);  // a program may exit with an engine still open
   module.attr("PANEL_ROWS") = kPanelRows;
   module.def("supported_isas", supported_isas);
   module.def("allocate", allocate);
   bind_sizes(module);
-  bind_recording(module);
+  nb::class_<Recording> recording(module, "Recording");
+  bind_ops(recording);
+  bind_disk(module);
+  bind_store(module, recording);
   nb::class_<Player>(module, "Player")
       .def(nb::init<const std::string&, const Reservation&>())
       .def("replay", &Player::replay, WithoutGil())

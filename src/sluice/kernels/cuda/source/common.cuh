@@ -44,6 +44,14 @@ DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E
 DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float swiglu(float gate, float up) { return silu(gate) * up; }
 
+enum Output { STORE_HALF, STORE_FLOAT, ADD_FLOAT };
+
+DEVICE void write_output(int kind, void* out, u64 index, float value) {
+  if (kind == STORE_HALF) static_cast<half*>(out)[index] = to_half(value);
+  else if (kind == STORE_FLOAT) static_cast<float*>(out)[index] = value;
+  else atomicAdd(static_cast<float*>(out) + index, value);  // unlike +=, waits for no read
+}
+
 // A chunk as floats.
 struct Chunk {
   float values[CHUNK];

@@ -9,10 +9,10 @@ constexpr int SORT_THREADS = 1024;  // and the most experts
 constexpr int ADD_THREADS = 256;
 
 struct SortArguments {
-  const int* choices;
+  const int *choices, *places;
   int* items;
   Tile* tiles;
-  int rows, used, slots, tile_items, max_tiles;
+  int rows, used, slots, tile_items, max_tiles, with_shared;
 };
 
 // The sum over the threads before this one, and over all.
@@ -28,30 +28,31 @@ DEVICE int sum_before(int value, int& total) {
 }
 
 KERNEL(sort_items, SORT_THREADS, 1, SortArguments) {
-  __shared__ int places[SORT_THREADS];
+  __shared__ int ends[SORT_THREADS];
   const int expert = threadIdx.x, choices = args.rows * args.used;
-  places[expert] = 0;
+  ends[expert] = 0;
   begin_kernel();
   __syncthreads();
 #pragma unroll 4
   for (int i = threadIdx.x; i < choices; i += SORT_THREADS)
-    if (const int choice = args.choices[i]; choice != PADDING) atomicAdd(places + choice, 1);
+    if (const int choice = args.choices[i]; choice != PADDING) atomicAdd(ends + choice, 1);
   __syncthreads();
 
-  const int count = places[expert];
+  const int chosen = ends[expert], place = chosen ? place_of(args.places, expert) : PADDING;
+  const int count = place == PADDING ? 0 : chosen;
   int routed_items, routed_tiles;
-  const int first = places[expert] = sum_before(count, routed_items);
+  const int first = ends[expert] = sum_before(chosen, routed_items);
   const int first_tile = sum_before(ceil_div(count, args.tile_items), routed_tiles);
   for (int done = 0; done < count; done += args.tile_items)
-    args.tiles[first_tile + done / args.tile_items] = {expert, first + done,
+    args.tiles[first_tile + done / args.tile_items] = {place, first + done,
                                                        min(args.tile_items, count - done), false};
 #pragma unroll 4
   for (int i = threadIdx.x; i < choices; i += SORT_THREADS)
     if (const int choice = args.choices[i]; choice != PADDING)
-      args.items[atomicAdd(places + choice, 1)] = i / args.used * args.slots + i % args.used;
+      args.items[atomicAdd(ends + choice, 1)] = i / args.used * args.slots + i % args.used;
 
   // Padding rows come last, so the shared expert's items are those of the first rows. Other tiles are empty.
-  const int shared_items = args.slots > args.used ? routed_items / args.used : 0;
+  const int shared_items = args.with_shared ? routed_items / args.used : 0;
   for (int token = threadIdx.x; token < shared_items; token += SORT_THREADS)
     args.items[routed_items + token] = token * args.slots + args.used;
   for (int tile = routed_tiles + threadIdx.x; tile < args.max_tiles; tile += SORT_THREADS) {
@@ -62,7 +63,7 @@ KERNEL(sort_items, SORT_THREADS, 1, SortArguments) {
 
 struct AddArguments {
   const half* results;  // [rows, slots, columns]
-  const int* choices;
+  const int *choices, *places;
   float* out;
   int used, slots, columns;
 };
@@ -76,6 +77,8 @@ KERNEL(add_results, ADD_THREADS, 1, AddArguments) {
     Chunk sum = Chunk::load(out);
 #pragma unroll 3
     for (int slot = 0; slot < args.slots; slot++) {
+      if (args.places && slot < args.used && args.places[args.choices[token * args.used + slot]] == PADDING)
+        continue;
       const Chunk result = Chunk::load(args.results + (token * args.slots + slot) * args.columns + column);
 #pragma unroll
       for (int i = 0; i < CHUNK; i++) sum[i] += result[i] * RESULT_UNIT;

@@ -17,7 +17,7 @@ struct Experts {
 struct Arguments {
   Experts routed, shared;
   const half* inputs;
-  const int* choices;
+  const int *choices, *places;
   const float* weights;
   half* opened;  // [rows, slots, opened_stride]
   float* out;
@@ -67,7 +67,8 @@ KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
   const int slot = blockIdx.y, token = blockIdx.z, first_row = blockIdx.x * STRIP_ROWS;
   const bool shared = slot == args.used;
   const Experts& experts = shared ? args.shared : args.routed;
-  const int choice = args.choices[token * args.used + (shared ? 0 : slot)];
+  const int choice =
+      place_of(shared ? nullptr : args.places, args.choices[token * args.used + (shared ? 0 : slot)]);
   if (choice == PADDING || first_row >= experts.gate.rows) return;
 
   const half* x = args.inputs + u64(token) * experts.gate.columns;
@@ -96,11 +97,13 @@ DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, in
 
 KERNEL(close_experts, CLOSE_WARPS* WARP, 1, Arguments) {
   allow_next_kernel();
+  if (args.places) await_earlier_kernels();  // then the graph writes weights too
   // Lane s holds slot s. The routes are read past L1, which may still hold an earlier layer's.
   const int token = blockIdx.y, lane = lane_index();
   const int choice = lane < args.used ? __ldcg(args.choices + token * args.used + lane) : 0;
   const float weight = lane <= args.used ? __ldcg(args.weights + token * (args.used + 1) + lane) : 0;
   const bool padding = __shfl_sync(ALL_LANES, choice, 0) == PADDING;
+  const int place = lane < args.used ? place_of(args.places, choice) : 0;
   const int expert_strips = args.routed.down.row_strips(), routed_strips = args.used * expert_strips;
   const int strips = padding ? 0 : routed_strips + (args.slots - args.used) * args.shared.down.row_strips();
 
@@ -108,7 +111,8 @@ KERNEL(close_experts, CLOSE_WARPS* WARP, 1, Arguments) {
   for (int item = warp_index(); item < strips; item += CLOSE_WARPS) {
     const bool shared = item >= routed_strips;
     const int slot = shared ? args.used : item / expert_strips, strip = item - slot * expert_strips;
-    const int expert = __shfl_sync(ALL_LANES, choice, slot);
+    const int expert = __shfl_sync(ALL_LANES, place, slot);
+    if (expert == PADDING) continue;
     float sums[4] = {};
     if (!shared || same_format<DOWN, SHARED_DOWN>)
       close_strip<DOWN>(args, shared ? args.shared.down : args.routed.down, expert, slot, strip, sums);

@@ -1,7 +1,7 @@
 // Moves a matrix of format FORMAT into strips, and rows of it out again.
 //
-// `pack` and `unpack` give a warp one strip. `embed` gives a block one token, and a thread one lane's share
-// of each strip that the token's row crosses.
+// `pack`, `unpack` and `unpack_rows` give a warp one strip. `embed` gives a block one token, and a thread one
+// lane's share of each strip that the token's row crosses.
 #include "formats.cuh"
 #include "step.cuh"
 
@@ -9,11 +9,15 @@ constexpr int THREADS = 128;
 
 DEVICE int strip_of_warp() { return blockIdx.x * (THREADS / WARP) + warp_index(); }
 
-// Calls `visit(column, chunk)` for each chunk of one lane's share of a strip.
-template <class Visit>
-DEVICE void decode_share(const u8* strip, int lane, int first_column, int columns, Visit visit) {
+DEVICE FORMAT loaded_share(const u8* strip, int lane) {
   FORMAT share;
   load_strip(share, strip, lane);
+  return share;
+}
+
+// Calls `visit(column, chunk)` for each chunk of one lane's share of a strip.
+template <class Visit>
+DEVICE void decode_share(const FORMAT& share, int lane, int first_column, int columns, Visit visit) {
 #pragma unroll
   for (int group = 0; group < STRIP_GROUPS; group++) {
     const int column = first_column + group * GROUP_COLUMNS + lane % ROW_LANES * CHUNK;
@@ -52,8 +56,29 @@ KERNEL(unpack, THREADS, 1, UnpackArguments) {
   const int row = strip / row_strips * STRIP_ROWS + lane / ROW_LANES;
   if (row >= args.rows) return;
   half* out = args.out + u64(row) * args.columns;
-  decode_share(args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane, strip % row_strips * STRIP_COLUMNS,
-               args.columns, [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
+  decode_share(loaded_share(args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane), lane,
+               strip % row_strips * STRIP_COLUMNS, args.columns,
+               [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
+}
+
+struct UnpackRowsArguments {
+  const u8* file_rows;
+  half* out;
+  int rows, columns, row_bytes;
+};
+
+KERNEL(unpack_rows, THREADS, 1, UnpackRowsArguments) {
+  begin_kernel();
+  const int strip = strip_of_warp(), lane = lane_index(), row_strips = ceil_div(args.columns, STRIP_COLUMNS);
+  const int row = strip / row_strips * STRIP_ROWS + lane / ROW_LANES;
+  if (row >= args.rows) return;
+  const int offset = strip % row_strips * FORMAT::FILE_BYTES;
+  FORMAT share;
+  share.gather({args.file_rows + u64(row) * args.row_bytes + offset, args.row_bytes - offset,
+                lane % ROW_LANES * CHUNK, false});
+  half* out = args.out + u64(row) * args.columns;
+  decode_share(share, lane, strip % row_strips * STRIP_COLUMNS, args.columns,
+               [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
 }
 
 struct EmbedArguments {
@@ -73,8 +98,9 @@ KERNEL(embed, THREADS, 1, EmbedArguments) {
   const int lane = token % STRIP_ROWS * ROW_LANES + threadIdx.x % ROW_LANES;
   for (int strip = threadIdx.x / ROW_LANES; strip < row_strips; strip += THREADS / ROW_LANES)
     decode_share(
-        args.strips + (u64(token / STRIP_ROWS) * row_strips + strip) * FORMAT::STRIP_BYTES, lane,
-        strip * STRIP_COLUMNS, args.columns, [&](int column, uint4 chunk) {
+        loaded_share(args.strips + (u64(token / STRIP_ROWS) * row_strips + strip) * FORMAT::STRIP_BYTES,
+                     lane),
+        lane, strip * STRIP_COLUMNS, args.columns, [&](int column, uint4 chunk) {
           Chunk::of(chunk).times(args.scale).store(args.out + u64(blockIdx.x) * args.columns + column);
         });
 }

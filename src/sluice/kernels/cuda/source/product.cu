@@ -19,8 +19,6 @@ constexpr int BLOCK_OUTPUTS = GATED ? BLOCK_STRIP_ROWS / 2 : BLOCK_STRIP_ROWS;
 constexpr int MAX_MATRICES = 4;
 constexpr int BANK_PADDING = 4;
 
-enum Output { STORE_HALF, STORE_FLOAT, ADD_FLOAT };
-
 struct Matrix {
   const u8* strips;
   int format;  // an index into FORMATS
@@ -148,9 +146,7 @@ DEVICE void write_outputs(const Arguments& args, const Matrix& matrix, int first
     const u64 index = u64(first_token + token) * args.out_columns + column;
     float value = GATED ? swiglu(total(row), total(BLOCK_STRIP_ROWS / 2 + row)) : total(row);
     if (args.bias) value += args.bias[column];
-    if (args.output == STORE_HALF) static_cast<half*>(args.out)[index] = to_half(value);
-    else if (args.output == STORE_FLOAT) static_cast<float*>(args.out)[index] = value;
-    else atomicAdd(static_cast<float*>(args.out) + index, value);  // unlike +=, waits for no read
+    write_output(args.output, args.out, index, value);
   }
 }
 

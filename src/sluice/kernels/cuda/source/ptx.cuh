@@ -158,6 +158,21 @@ DEVICE u32 load_once(const u16* address) {
   return v;
 }
 
+// Loads from host memory, which no cache may serve, since the host may have changed it.
+DEVICE uint4 load_fresh(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address)
+               : "memory");
+  return v;
+}
+
+template <class Word>
+DEVICE Word load_fresh(const Word* address) {
+  return *static_cast<const volatile Word*>(address);
+}
+
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Copy 16 bytes to shared memory. They have arrived after `commit_copies` and `await_copies`.

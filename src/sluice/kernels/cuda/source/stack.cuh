@@ -7,6 +7,7 @@
 struct Stack {
   const u8* data;
   int rows, columns;  // of each matrix
+  int stride;         // bytes from one matrix's number to the next
 
   DEVICE int row_strips() const { return ceil_div(columns, STRIP_COLUMNS); }
 };
@@ -19,7 +20,7 @@ struct StackRow {
 
   DEVICE StackRow(const Stack& stack, int matrix, int row)
       : size(stack.columns / CHUNK * Format::FILE_BYTES / (STRIP_COLUMNS / CHUNK)) {
-    bytes = stack.data + (u64(matrix) * stack.rows + min(row, stack.rows - 1)) * size;
+    bytes = stack.data + u64(matrix) * stack.stride + u64(min(row, stack.rows - 1)) * size;
   }
 
   DEVICE Format gather(int strip) const {

@@ -20,6 +20,12 @@ struct StepOutput {
   int row, slot;
 };
 
+// The number of a chosen expert's matrices in their stacks, or PADDING if they are not to be run. Without a
+// table of places, the stacks have every expert.
+DEVICE int place_of(const int* places, int choice) {
+  return places && choice != PADDING ? places[choice] : choice;
+}
+
 // With every span cut into tiles of TOKENS, finds tile number `tile`, or returns false if there are fewer.
 // A span's last tile comes first. The whole warp must call it.
 template <int TOKENS>

@@ -63,11 +63,17 @@ class Activations {
     return floats_ + token * row_blocks_;
   }
 
+  // Multiplies `tokens` tokens from `token` on by `rows` rows that lie as a file has them.
+  void multiply(const Matrix& shape, const uint8_t* first_row, int rows, const uint8_t* following, int token,
+                int tokens, float* result) const {
+    shape.format->multiply_file_rows({first_row, shape.row_bytes, rows, shape.columns,
+                                      from(token, *shape.format), tokens, result, following});
+  }
+
   // Multiplies all the tokens by `rows` rows of a stack's matrix, from `row` on.
   void multiply(const Stack& stack, int number, int row, int rows, const uint8_t* following,
                 float* result) const {
-    stack.format->multiply_file_rows({stack.row(number, row), stack.row_bytes, rows, stack.columns,
-                                      from(0, *stack.format), tokens_, result, following});
+    multiply(stack, stack.row(number, row), rows, following, 0, tokens_, result);
   }
 
  private:

@@ -7,7 +7,8 @@
 // 4. Each token adds its experts' results in the order of its choices, whatever the threads did.
 //
 // Tasks go by group and then by band, so a thread reads whole matrices from front to back. For a few tokens
-// the first and last stage are one task each, and the threads meet only twice.
+// the first and last stage are one task each, and the threads meet only twice. Experts that
+// arrive from disk go through the second and third stage in batches.
 #include <algorithm>
 #include <stdexcept>
 
@@ -17,6 +18,13 @@ namespace sluice {
 namespace {
 
 constexpr int kTasksPerThread = 8;  // wanted, so that threads finish together
+
+enum Part { kGate, kUp, kDown };
+constexpr const Stack Experts::* kStacks[] = {&Experts::gate, &Experts::up, &Experts::down};
+
+ExpertBytes bytes_of(const Experts& experts, int number) {
+  return {experts.gate.row(number, 0), experts.up.row(number, 0), experts.down.row(number, 0)};
+}
 
 // The room for tokens' inputs, and later for their results.
 size_t input_bytes(size_t tokens, int hidden_size) {
@@ -31,7 +39,9 @@ struct Group {
   int number;
   int count;
   uint8_t *input_memory, *inner_memory;
+  ExpertBytes bytes;  // known once the group is in a batch
 
+  const Stack& stack(Part part) const { return experts->*kStacks[part]; }
   int width() const { return experts->gate.rows; }
 
   Activations inputs() const {
@@ -46,6 +56,14 @@ struct Group {
   Activations inner() const { return {inner_memory, count, width(), BlockKinds().include(experts->down)}; }
 };
 
+// Groups that are multiplied together. Those of routed experts come first.
+struct Batch {
+  const Group** groups;
+  int count = 0, routed_count = 0;
+
+  const Group& operator[](int index) const { return *groups[index]; }
+};
+
 // Where a row's choice went.
 struct Seat {
   int group, token;
@@ -55,19 +73,22 @@ struct Seat {
 struct Layout {
   Layout(size_t rows, int hidden_size, const ExpertShape& shape) {
     const size_t routed = rows * shape.used, all = routed + rows;
-    seats = sizeof(Group) * (shape.count + 1 + all / kPassTokens);
+    const size_t groups = shape.count + 1 + all / kPassTokens;
+    batch = sizeof(Group) * groups;
+    seats = batch + sizeof(Group*) * groups;
     inputs = whole_lines(seats + sizeof(Seat) * all);
     inner = inputs + input_bytes(shape.shared_width ? all : routed, hidden_size);
     end = inner + Activations::bytes(routed, shape.width) + Activations::bytes(rows, shape.shared_width);
   }
 
-  size_t seats, inputs, inner, end;
+  size_t batch, seats, inputs, inner, end;
 };
 
 class Groups {
  public:
   Groups(const Mixture& op, const Machine& machine) : op_(op), groups_(machine.shared_scratch<Group>()) {
     const Layout layout(op.rows, op.hidden_size(), op.shape());
+    batch_ = machine.shared_scratch<const Group*>(layout.batch);
     seats_ = machine.shared_scratch<Seat>(layout.seats);
     free_inputs_ = machine.shared_scratch<uint8_t>(layout.inputs);
     free_inner_ = machine.shared_scratch<uint8_t>(layout.inner);
@@ -102,16 +123,49 @@ class Groups {
   const Group& operator[](int index) const { return groups_[index]; }
   Seat seat(size_t row, int rank) const { return seats_[row * (op_.used + 1) + rank]; }
 
+  // Every group, where the stacks hold all the experts.
+  Batch whole_batch() const {
+    Batch batch{batch_};
+    for (int index = 0; index < routed_count; ++index) {
+      add(batch, groups_[index], bytes_of(op_.routed, groups_[index].number));
+    }
+    return finished(batch, true);
+  }
+
+  Batch batch_of(const std::vector<FoundExpert>& experts, bool with_shared) const {
+    Batch batch{batch_};
+    Group* const end = groups_ + routed_count;
+    for (const auto& [number, bytes] : experts) {
+      Group* group = std::lower_bound(groups_, end, number,
+                                      [](const Group& one, int than) { return one.number < than; });
+      for (; group < end && group->number == number; ++group) add(batch, *group, bytes);
+    }
+    return finished(batch, with_shared);
+  }
+
   int count = 0;
   int routed_count = 0;
 
  private:
+  static void add(Batch& batch, Group& group, const ExpertBytes& bytes) {
+    group.bytes = bytes;
+    batch.groups[batch.count++] = &group;
+  }
+
+  Batch finished(Batch batch, bool with_shared) const {
+    batch.routed_count = batch.count;
+    for (int index = routed_count; with_shared && index < count; ++index) {
+      add(batch, groups_[index], bytes_of(*op_.shared, 0));
+    }
+    return batch;
+  }
+
   // Adds groups for an expert's tokens, and returns their first seat.
   Seat open(const Experts& experts, int number, int tokens) {
     const Seat first{count, 0};
     for (; tokens > 0; tokens -= kPassTokens) {
       const int size = std::min(tokens, kPassTokens);
-      groups_[count++] = {&experts, number, size, free_inputs_, free_inner_};
+      groups_[count++] = {&experts, number, size, free_inputs_, free_inner_, {}};
       free_inputs_ += input_bytes(size, experts.gate.columns);
       free_inner_ += Activations::bytes(size, experts.gate.rows);
     }
@@ -126,6 +180,7 @@ class Groups {
 
   const Mixture& op_;
   Group* groups_;
+  const Group** batch_;
   Seat* seats_;
   uint8_t *free_inputs_, *free_inner_;
 };
@@ -149,15 +204,18 @@ struct Piece {
   const Group& group;
   int row, rows;
 
-  const uint8_t* in(const Stack Experts::* stack) const {
-    return (group.experts->*stack).row(group.number, row);
+  const uint8_t* in(Part part) const { return group.bytes[part] + row * group.stack(part).row_bytes; }
+
+  void multiply(const Activations& by, Part part, const uint8_t* following, float* result) const {
+    by.multiply(group.stack(part), in(part), rows, following, 0, group.count, result);
   }
 };
 
-// Calls `use(piece, next, results)` for every band of every group's matrix in `stack`, and the band after it.
+// Calls `use(piece, next, results)` for every band of every group's matrix, and the band after it.
 template <class Use>
-void for_each_band(const Groups& groups, const Stack Experts::* stack, Machine& machine, const Use& use) {
-  const auto height = [&](int group) { return (groups[group].experts->*stack).rows; };
+void for_each_band(const Batch& groups, Part part, Machine& machine, const Use& use) {
+  if (groups.count == 0) return;
+  const auto height = [&](int group) { return groups[group].stack(part).rows; };
   const int wanted = kTasksPerThread * machine.pool.threads();
   int band_rows = kBandRows;
   while (band_rows > kPanelRows && groups.count * ceil_divide(height(0), band_rows) < wanted) band_rows /= 2;
@@ -176,26 +234,22 @@ void for_each_band(const Groups& groups, const Stack Experts::* stack, Machine& 
   });
 }
 
-void gate_and_up(const Groups& groups, Machine& machine) {
-  for_each_band(
-      groups, &Experts::gate, machine, [&](const Piece& piece, const Piece& next, Results& results) {
-        const auto& [group, row, rows] = piece;
-        const Activations inputs = group.inputs(), inner = group.inner();
-        inputs.multiply(group.experts->gate, group.number, row, rows, piece.in(&Experts::up), results.first);
-        inputs.multiply(group.experts->up, group.number, row, rows, next.in(&Experts::gate), results.second);
-        machine.kernels.store_gated(results.first, results.second,
-                                    {results.first, kBandRows, group.count, rows});
-        for (int token = 0; token < group.count; ++token) {
-          inner.write(machine.kernels, token, results.first + token * kBandRows, rows, {}, row);
-        }
-      });
+void gate_and_up(const Batch& groups, Machine& machine) {
+  for_each_band(groups, kGate, machine, [&](const Piece& piece, const Piece& next, Results& results) {
+    const auto& [group, row, rows] = piece;
+    const Activations inputs = group.inputs(), inner = group.inner();
+    piece.multiply(inputs, kGate, piece.in(kUp), results.first);
+    piece.multiply(inputs, kUp, next.in(kGate), results.second);
+    machine.kernels.store_gated(results.first, results.second, {results.first, kBandRows, group.count, rows});
+    for (int token = 0; token < group.count; ++token) {
+      inner.write(machine.kernels, token, results.first + token * kBandRows, rows, {}, row);
+    }
+  });
 }
 
-void down(const Groups& groups, Machine& machine) {
-  for_each_band(groups, &Experts::down, machine, [&](const Piece& piece, const Piece& next, Results&) {
-    const auto& [group, row, rows] = piece;
-    group.inner().multiply(group.experts->down, group.number, row, rows, next.in(&Experts::down),
-                           group.output(0, row));
+void down(const Batch& groups, Machine& machine) {
+  for_each_band(groups, kDown, machine, [&](const Piece& piece, const Piece& next, Results&) {
+    piece.multiply(piece.group.inner(), kDown, next.in(kDown), piece.group.output(0, piece.row));
   });
 }
 
@@ -225,8 +279,23 @@ void Mixture::operator()(Machine& machine) const {
   const Groups groups(*this, machine);
   if (groups.count == 0) return;
   distribute(*this, groups, machine);
-  gate_and_up(groups, machine);
-  down(groups, machine);
+  const Batch batch = groups.whole_batch();
+  gate_and_up(batch, machine);
+  down(batch, machine);
+  collect(*this, groups, machine);
+}
+
+void Mixture::in_batches(Machine& machine,
+                         const std::function<const std::vector<FoundExpert>&()>& next) const {
+  const Groups groups(*this, machine);
+  distribute(*this, groups, machine);
+  for (bool first = true;; first = false) {
+    const std::vector<FoundExpert>& experts = next();
+    const Batch batch = groups.batch_of(experts, first);
+    gate_and_up(batch, machine);
+    down(batch, machine);
+    if (experts.empty()) break;
+  }
   collect(*this, groups, machine);
 }
 

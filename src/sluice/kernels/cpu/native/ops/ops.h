@@ -2,6 +2,7 @@
 // operands.py define the tables, and the Python side has checked every shape.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -88,6 +89,10 @@ struct Product {
   static Scratch scratch(int tokens, int columns);
   int width() const;
   void into(Machine& machine, float* output) const;
+
+  // Takes the matrices' bytes from `next`, which gives some more rows of the matrix that it is asked for, in
+  // their file's layout. They stay valid until it is called again.
+  void in_pieces(Machine& machine, const std::function<Matrix(int matrix)>& next) const;
   void operator()(Machine& machine) const { into(machine, out); }
 };
 
@@ -177,6 +182,14 @@ struct Experts {
   Stack gate, up, down;
 };
 
+constexpr int kExpertMatrices = 3;  // gate, up and down
+using ExpertBytes = std::array<const uint8_t*, kExpertMatrices>;
+
+struct FoundExpert {
+  int number;
+  ExpertBytes bytes;
+};
+
 struct Mixture {
   Routes routes;
   int rows, used;
@@ -190,6 +203,10 @@ struct Mixture {
     return {routed.gate.count, used, routed.gate.rows, shared ? shared->gate.rows : 0};
   }
   void operator()(Machine& machine) const;
+
+  // Takes the routed experts' bytes from `next`, which gives some of the chosen ones at each call, in any
+  // order, and then none. They stay valid until it is called again. The result is the same to the bit.
+  void in_batches(Machine& machine, const std::function<const std::vector<FoundExpert>&()>& next) const;
 };
 
 struct SamplerSettings {

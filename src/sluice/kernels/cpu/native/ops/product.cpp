@@ -76,4 +76,37 @@ void Product::into(Machine& machine, float* output) const {
   });
 }
 
+// A gate's results wait in `out` for those of its up matrix.
+void Product::in_pieces(Machine& machine, const std::function<Matrix(int)>& next) const {
+  const Activations activations = lay_out(*this, machine);
+  const size_t stride = width();
+  int offset = 0;
+  for (int index = 0; index < static_cast<int>(matrices.size()); ++index) {
+    const bool is_up = gated && index == 1;
+    if (is_up) offset = 0;
+    for (const int start = offset; offset - start < matrices[index].rows;) {
+      const Matrix piece = next(index);
+      const int band_rows = choose_band_rows(piece.rows, tokens, machine.pool.threads());
+      const int bands = ceil_divide(piece.rows, band_rows);
+      machine.pool.run(bands * ceil_divide(tokens, kPassTokens), [&](int task, int thread) {
+        const int row = task % bands * band_rows, token = task / bands * kPassTokens;
+        const Destination to{out + token * stride + offset + row, stride,
+                             std::min(kPassTokens, tokens - token), std::min(band_rows, piece.rows - row)};
+        const uint8_t* band = piece.data + row * piece.row_bytes;
+        Results& results = *machine.thread_scratch<Results>(thread);
+        activations.multiply(piece, band, to.rows, band + to.rows * piece.row_bytes, token, to.tokens,
+                             results.second);
+        if (!is_up) {
+          return machine.kernels.store(results.second, bias ? bias + offset + row : nullptr, accumulate, to);
+        }
+        for (int at = 0; at < to.tokens; ++at) {
+          std::copy_n(out + (token + at) * stride + offset + row, to.rows, results.first + at * kBandRows);
+        }
+        machine.kernels.store_gated(results.first, results.second, to);
+      });
+      offset += piece.rows;
+    }
+  }
+}
+
 }  // namespace sluice

@@ -1,0 +1,112 @@
+// What the Python bindings share. Tensors arrive as addresses, which Python has checked and keeps alive.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+#include <thread>
+
+#include "ops/ops.h"
+#include "reservation.h"
+
+namespace nb = nanobind;
+
+namespace sluice {
+
+using Address = uintptr_t;
+using NormArgument = std::pair<Address, float>;
+using MatrixArgument = std::tuple<std::string, Address, size_t, int, int>;
+using StackArgument = std::pair<MatrixArgument, int>;
+using ExpertsArgument = std::tuple<StackArgument, StackArgument, StackArgument>;
+using RoutesArgument = std::tuple<Address, Address, Address>;
+using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address>;
+
+// Converts to whichever pointer a field wants.
+struct At {
+  Address address;
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(address);
+  }
+};
+
+inline Norm to_norm(const NormArgument& norm) { return {At{norm.first}, norm.second}; }
+
+inline Step to_step(const StepArgument& step) {
+  const auto [rows, row_count, spans, span_count, outputs, output_count, pages] = step;
+  return {At{rows}, row_count, At{spans}, span_count, At{outputs}, output_count, At{pages}};
+}
+
+inline Matrix to_matrix(const Kernels& kernels, const MatrixArgument& matrix) {
+  const auto& [format, data, row_bytes, rows, columns] = matrix;
+  return {&find_format(kernels, format), At{data}, row_bytes, rows, columns};
+}
+
+inline Stack to_stack(const Kernels& kernels, const StackArgument& stack) {
+  return {to_matrix(kernels, stack.first), stack.second};
+}
+
+inline Experts to_experts(const Kernels& kernels, const ExpertsArgument& experts) {
+  const auto& [gate, up, down] = experts;
+  return {to_stack(kernels, gate), to_stack(kernels, up), to_stack(kernels, down)};
+}
+
+inline std::vector<Matrix> to_matrices(const Kernels& kernels, const std::vector<MatrixArgument>& arguments) {
+  std::vector<Matrix> matrices;
+  for (const MatrixArgument& matrix : arguments) matrices.push_back(to_matrix(kernels, matrix));
+  return matrices;
+}
+
+inline Routes to_routes(const RoutesArgument& routes) {
+  const auto [inputs, choices, weights] = routes;
+  return {At{inputs}, At{choices}, At{weights}};
+}
+
+inline Mixture to_mixture(const Kernels& kernels, const RoutesArgument& routes, int rows, int used,
+                          const ExpertsArgument& routed, const std::optional<ExpertsArgument>& shared,
+                          Address out) {
+  Mixture op{to_routes(routes), rows, used, to_experts(kernels, routed), {}, At{out}};
+  if (shared) op.shared = to_experts(kernels, *shared);
+  return op;
+}
+
+struct Recording {
+  Recording(const std::string& isa, const Reservation& reservation)
+      : kernels(find_kernels(isa)), reserved(reservation) {}
+
+  const Kernels& kernels;
+  Reservation reserved;
+  Calls calls;
+};
+
+// An interpreter that is exiting ends a daemon thread, when it asks for the GIL, by unwinding its stack.
+// That would abort the process in the binding layer, so such a thread is parked until the process ends.
+class ReleasedGil {
+ public:
+  ~ReleasedGil() noexcept(false) {
+    struct Park {
+      bool unwinding = true;
+      ~Park() {
+        while (unwinding) std::this_thread::sleep_for(std::chrono::hours(1));
+      }
+    } park;
+    PyEval_RestoreThread(state_);
+    park.unwinding = false;
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using WithoutGil = nb::call_guard<ReleasedGil>;
+
+void bind_disk(nb::module_& module);
+void bind_store(nb::module_& module, nb::class_<Recording>& recording);
+
+}  // namespace sluice

@@ -1,0 +1,85 @@
+#include "store/cache.h"
+
+namespace sluice {
+
+constexpr float kDuplicateHeat =
+    -1;  // in RAM, of what VRAM has too, so that the tiers hold different experts
+
+ExpertCache::ExpertCache(Drive& drive, uint8_t* memory, const SlotParts& slot_parts, int experts, Slots ram,
+                         Slots vram)
+    : parts(slot_parts),
+      drive_(drive),
+      memory_(memory),
+      ram_(ram, experts),
+      vram_(vram, experts),
+      heat_(experts),
+      landings_(std::make_unique<Landing[]>(ram.count)) {}
+
+void ExpertCache::add(const std::array<int, kExpertMatrices>& files,
+                      const std::array<uint64_t, kExpertMatrices>& offsets) {
+  auto& extents = extents_.emplace_back();
+  for (int part = 0; part < kExpertMatrices; ++part)
+    extents[part] = {files[part], offsets[part], parts[part].bytes};
+}
+
+void ExpertCache::set_heat(int expert, float heat) {
+  heat_[expert] = heat;
+  vram_.set_heat(expert, heat);
+  ram_.set_heat(expert, vram_.has(expert) ? kDuplicateHeat : heat);
+}
+
+bool ExpertCache::hold_in_ram(int expert, float heat) {
+  if (ram_slots() == 0) return true;
+  if (!ram_.has(expert)) {
+    const int slot = ram_.coldest_below(heat);
+    if (slot == kNone) return false;
+    ram_.assign(slot, expert);
+    set_heat(expert, heat_[expert]);
+    uint8_t* const buffers[] = {buffer(expert, 0), buffer(expert, 1), buffer(expert, 2)};
+    drive_.start(landings_[slot], extents_[expert].data(), buffers, kExpertMatrices);
+  }
+  ram_.hold(expert);
+  return true;
+}
+
+void ExpertCache::release_from_ram(int expert) {
+  if (ram_slots() > 0) ram_.release(expert);
+}
+
+bool ExpertCache::has_landed(int expert) const {
+  return ram_slots() == 0 || (ram_.has(expert) && landings_[ram_.slot_of(expert)].arrival.landed());
+}
+
+ExpertBytes ExpertCache::await(int expert) {
+  if (ram_slots() > 0) drive_.await(landings_[ram_.slot_of(expert)]);
+  ExpertBytes bytes;
+  for (int part = 0; part < kExpertMatrices; ++part) {
+    const Extent& extent = extents_[expert][part];
+    bytes[part] = ram_slots() > 0 ? buffer(expert, part) + extent.lead() : memory_ + extent.offset;
+  }
+  return bytes;
+}
+
+std::optional<size_t> ExpertCache::hold_in_vram(int expert) {
+  if (!vram_.has(expert)) {
+    const int slot = vram_.coldest_below(heat_[expert]);
+    if (slot == kNone) return {};
+    const int evicted = vram_.owner(slot);
+    vram_.assign(slot, expert);
+    set_heat(expert, heat_[expert]);
+    if (evicted != kNone) set_heat(evicted, heat_[evicted]);
+  }
+  vram_.hold(expert);
+  return vram_.slots.at(vram_.slot_of(expert));
+}
+
+void ExpertCache::clear() {
+  ram_.clear();
+  vram_.clear();
+}
+
+uint8_t* ExpertCache::buffer(int expert, int part) const {
+  return memory_ + ram_.slots.at(ram_.slot_of(expert)) + parts[part].ram_at;
+}
+
+}  // namespace sluice

@@ -1,0 +1,51 @@
+// Dense matrices that the device does not keep, in pieces of whole rows.
+//
+// Every step takes all the pieces in the same order, so there is nothing to adapt to. Some stay in RAM. The
+// others pass through a ring of slots, read as far ahead as the ring allows, from one step into the next.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "store/drive.h"
+#include "store/shelf.h"
+
+namespace sluice {
+
+struct Piece {
+  Extent extent;  // in a file or, if that is kNone, in the store's memory
+  int rows;
+  int paired_rows;  // see `Location` in quant/weight.py
+
+  bool on_disk() const { return extent.file != kNone; }
+};
+
+class Pieces {
+ public:
+  Pieces(Drive& drive, uint8_t* memory, Slots ring)
+      : drive_(drive), memory_(memory), ring_(ring), landings_(std::make_unique<Landing[]>(ring.count)) {}
+
+  void add(const Piece& piece);
+  const Piece& operator[](int number) const { return pieces_.at(number); }
+
+  // A piece's rows. They stay until `release`, which goes in the same order. `make_room` releases all others.
+  const uint8_t* take(int number, const std::function<void()>& make_room);
+  void release(int number);
+
+  // Forgets what was read ahead. Nothing may be held.
+  void clear() { started_ = taken_; }
+
+ private:
+  void read_ahead();
+
+  Drive& drive_;
+  uint8_t* memory_;
+  Slots ring_;
+  std::unique_ptr<Landing[]> landings_;
+  std::vector<Piece> pieces_;
+  std::vector<int> streamed_;  // the numbers of those on disk
+  size_t next_ = 0;            // the place in that list of the next to be taken
+  uint64_t started_ = 0, taken_ = 0, released_ = 0;
+};
+
+}  // namespace sluice

@@ -1,0 +1,52 @@
+// What the host does for a GPU in each op whose weights are in the store.
+//
+// For a few tokens the CPU computes, and the GPU is given a share of the missing experts. For many, all that
+// the GPU lacks is moved to it in loads, through two bays of VRAM in turn: it computes on one while it fills
+// the other.
+#pragma once
+
+#include "store/link.h"
+
+namespace sluice {
+
+// How a layer's experts are streamed.
+struct Stream {
+  int rows;
+  int loads, first_bay;
+  int blind_loads;  // supplied before the choices are known, where nearly every expert will be chosen
+};
+
+class Supplier {
+ public:
+  // `move_cost` is the time to move an expert, in units of the CPU's time to multiply one token by it.
+  Supplier(Store& store, Mailbox* mailbox, Slots bays, double move_cost)
+      : link(store, mailbox), store_(store), bays_(bays), move_cost_(move_cost) {}
+
+  // `op` is on the mailbox's inputs and results. The GPU is given at most `most_moved` experts.
+  void mix(const Mixture& op, Machine& machine, int layer, const int32_t* outlook, int most_moved);
+  void multiply(const Product& op, Machine& machine, int first_piece);
+
+  void stream_experts(int layer, const int32_t* choices, const Stream& stream);
+  void stream_pieces(int first_piece, int count, int first_bay);
+
+  // Lets go of all that is held, once the GPU is idle.
+  void rest();
+
+  Link link;
+
+ private:
+  using Held = std::vector<std::pair<ExpertCache*, int>>;
+
+  bool place(Order& order, const StoredLayer& layer, int expert);
+  void carry(Order& order, const StoredLayer& layer, const FoundExpert& found, size_t& bay_at);
+  int count_moved(const std::vector<int>& candidates, const Demand& demand, double other_work);
+  static void release(Held& held);
+
+  Store& store_;
+  Slots bays_;
+  double move_cost_;
+  double owed_moves_ = 0;  // the fraction of an expert that rounding has kept from the GPU
+  Held in_use_;            // in VRAM, by the layer that was supplied last
+};
+
+}  // namespace sluice

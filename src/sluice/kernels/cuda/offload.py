@@ -1,0 +1,194 @@
+"""Ops on weights that the card does not keep. Each is recorded twice: as launches, and as the host's part.
+
+The host's parts make a script, which a native thread runs beside each replay. `native/store/supplier.h`
+says how the work is divided.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import sluice.kernels.cpu._native as native
+from sluice.errors import DeviceError
+from sluice.kernels.cpu.backend import CpuBackend
+from sluice.kernels.cpu.operands import NULL, outline, outline_experts
+from sluice.kernels.cuda.driver import Driver
+from sluice.kernels.cuda.experts import Mixture
+from sluice.kernels.cuda.grouped import PlacedStack
+from sluice.kernels.cuda.launch import Call, ceil_div
+from sluice.kernels.cuda.link import Link
+from sluice.kernels.operands import Experts, Limits, Routes, StoredExperts, StoredMatrix
+from sluice.kernels.store.host import HostStore
+from sluice.kernels.store.layout import BAYS
+from sluice.quant.formats import Format
+
+BLIND_CHOICES = 32  # for an average expert, from which on hardly any goes unchosen
+WORD_BYTES = 4
+PINNED_ROUNDING = 2  # PyTorch rounds pinned memory up to a power of two
+
+
+def _host_side(limits: Limits, rows: int, threads: int) -> tuple[str, native.Reservation]:
+    with closing(CpuBackend(threads)) as host:
+        return host.isa, host.reservation(replace(limits, rows=rows, outputs=rows, delta=None, latent=None))
+
+
+def _twin_words(limits: Limits, rows: int) -> dict[str, int]:
+    used = limits.experts.used if limits.experts else 0
+    sizes = {"inputs": limits.width, "results": limits.width, "outlook": used, "weights": used + 1}
+    return {"choices": limits.rows * used} | {name: rows * size for name, size in sizes.items()}
+
+
+class Offload:
+    """The host computes for steps of up to `rows` rows."""
+
+    _calls: list[Call]
+    _script: native.Script
+
+    @staticmethod
+    def host_bytes(limits: Limits, rows: int, threads: int) -> int:
+        twins = sum(_twin_words(limits, rows).values()) * WORD_BYTES * PINNED_ROUNDING
+        return twins + int(_host_side(limits, rows, threads)[1].scratch_bytes())
+
+    def __init__(self, driver: Driver, store: HostStore, limits: Limits, rows: int, threads: int) -> None:
+        self._driver, self._store, self._bays = driver, store, store.layout.bays
+        self._twins = {
+            name: driver.pinned((size,), torch.int32) for name, size in _twin_words(limits, rows).items()
+        }
+        self._filled = [driver.event(aside=True) for _ in range(BAYS)]
+        self._freed = [driver.event(aside=False) for _ in range(BAYS)]
+        self._isa, reservation = _host_side(limits, rows, threads)
+        self._link = Link(driver, store.memory, store.layout.vram_bytes)
+        mailbox = self._link.mailbox.data_ptr()
+        try:
+            self._server = native.Server(
+                store.native, self._isa, reservation, mailbox, self._bays, store.move_cost
+            )
+        except RuntimeError as error:
+            self._link.close()
+            raise DeviceError(f"could not start {threads} threads ({error}); lower --threads") from error
+        self._loads = 0
+
+    def close(self) -> None:
+        self._server.close()
+        self._link.close()
+
+    def take_read_failure(self) -> str | None:
+        if cause := self._server.failure():
+            raise DeviceError(f"the CPU's part of a step failed ({cause}); load the model again")
+        failure = self._store.failure()
+        if failure is not None:
+            self._driver.fence()()
+            self._server.rest()
+            self._store.native.recover()
+        return failure
+
+    @contextmanager
+    def recording(self, calls: list[Call]) -> Iterator[Callable[[], None]]:
+        """Ops add their launches to `calls`. What is yielded starts the host's part of them."""
+        self._calls, self._script, self._loads = calls, native.Script(self._server, self._isa), 0
+        try:
+            yield partial(self._server.submit, self._script)
+        finally:
+            del self._calls, self._script
+
+    def placed(self, routed: StoredExperts) -> Experts:
+        stacks = zip(
+            (routed.gate, routed.up, routed.down), self._store.cache(routed.layer).vram_offsets, strict=True
+        )
+        vram = self._link.vram
+        return Experts(
+            *(PlacedStack(one.format, one.count, one.rows, one.columns, vram[at:]) for one, at in stacks)
+        )
+
+    # A few rows
+
+    def mix(
+        self, mixture: Mixture, routes: Routes, routed: StoredExperts, out: Tensor, outlook: Tensor | None
+    ) -> None:
+        link, twins = self._link, self._twins
+        tables = [(routes.choices, twins["choices"]), (routes.weights, twins["weights"])]
+        if outlook is not None:
+            tables.append((outlook, twins["outlook"]))
+        self._calls.append(link.post((routes.inputs, twins["inputs"]), tables))
+        self._calls += link.take_order(0, routed.gate.count, aside=False)
+        self._calls += mixture.whole(link.places(0))
+        self._calls.append(link.collect(twins["results"], None, out, accumulate=True))
+        self._script.mix(
+            routed.layer,
+            tuple(twins[name].data_ptr() for name in ("inputs", "choices", "weights")),
+            *routes.choices.shape,
+            outline_experts(routed),
+            NULL if outlook is None else twins["outlook"].data_ptr(),
+            twins["results"].data_ptr(),
+            self._store.cache(routed.layer).load_experts,
+        )
+
+    def multiply(
+        self,
+        x: Tensor,
+        matrices: Sequence[StoredMatrix],
+        out: Tensor,
+        bias: Tensor | None,
+        *,
+        accumulate: bool,
+        gated: bool,
+    ) -> None:
+        inputs, results = self._twins["inputs"], self._twins["results"]
+        self._calls += (
+            self._link.post((x, inputs)),
+            self._link.collect(results, bias, out, accumulate=accumulate),
+        )
+        outlines = list(map(outline, matrices))
+        self._script.multiply(
+            matrices[0].first_piece, inputs.data_ptr(), len(x), outlines, gated, results.data_ptr()
+        )
+
+    # Many rows
+
+    def stream_experts(self, mixture: Mixture, routes: Routes, routed: StoredExperts) -> None:
+        count, choices = routed.gate.count, self._twins["choices"]
+        loads = max(BAYS, ceil_div(count, self._store.cache(routed.layer).load_experts))
+        blind_loads = min(BAYS, loads - 1) if routes.choices.numel() >= BLIND_CHOICES * count else 0
+        self._script.stream_experts(
+            routed.layer, choices.data_ptr(), len(routes.choices), loads, self._loads % BAYS, blind_loads
+        )
+        self._begin_streaming()
+        self._calls.append(self._link.post(None, [(routes.choices, choices)]))
+        for load in range(loads):
+            with self._load(count) as bay:
+                self._calls += mixture.multiply(self._link.places(bay), with_shared=load == 0)
+        self._calls.append(mixture.add())
+
+    def stream_pieces(self, matrices: Sequence[StoredMatrix]) -> Iterator[tuple[Format, Tensor]]:
+        """Each piece's file rows, which stay in VRAM for the launches that are added before the next."""
+        pieces = [(matrix, rows) for matrix in matrices for rows in matrix.piece_rows]
+        self._script.stream_pieces(matrices[0].first_piece, len(pieces), self._loads % BAYS)
+        self._begin_streaming()
+        for matrix, rows in pieces:
+            with self._load(0) as bay:
+                size = rows * matrix.format.row_bytes(matrix.columns)
+                yield matrix.format, self._link.vram[bay * self._bays.size :][:size].view(rows, -1)
+
+    def _begin_streaming(self) -> None:
+        """A step's first copies wait for the steps before it, which may be using any slot or bay."""
+        if self._loads == 0:
+            self._calls += [mark for mark, _ in self._freed]
+
+    @contextmanager
+    def _load(self, experts: int) -> Iterator[int]:
+        """The next order is moved on the side, once its bay is free, for the launches that are added here."""
+        bay = self._loads % BAYS
+        self._loads += 1
+        (mark_filled, await_filled), (mark_freed, await_freed) = self._filled[bay], self._freed[bay]
+        self._calls += (
+            await_freed,
+            *self._link.take_order(bay, experts, aside=True),
+            mark_filled,
+            await_filled,
+        )
+        yield bay
+        self._calls.append(mark_freed)

@@ -1,0 +1,103 @@
+"""The store in RAM: fills it as its layout says, and tells it where in their files the other weights lie."""
+
+import os
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import torch
+
+import sluice.kernels.cpu._native as native
+from sluice.errors import ModelError
+from sluice.kernels.operands import Stack, StoredExperts, StoredMatrix
+from sluice.kernels.store.layout import Cache, Piece, StoreLayout, expert_sizes
+from sluice.kernels.store.usage import ByTier, Traffic
+from sluice.quant.weight import SourceFile, Weight
+
+IN_MEMORY = -1  # in place of a file's number
+FILL_BYTES = 32 << 20  # at a time, as a reader may need a copy of what it fills
+
+
+class HostStore:
+    def __init__(self, layout: StoreLayout, on_load: Callable[[int], None], move_cost: float) -> None:
+        """`move_cost` is how many times longer PCIe takes over an expert than the CPU does."""
+        self.layout, self.move_cost, self._on_load = layout, move_cost, on_load
+        self.native = native.Store(layout.ram_bytes, layout.ring)
+        self.memory = torch.from_numpy(self.native.memory(layout.ram_bytes))
+        self._files: dict[SourceFile, int] = {}
+        for piece, offset in zip(layout.overflow.pieces, layout.piece_offsets, strict=True):
+            self._add_piece(piece, offset)
+        for cache in layout.caches.values():
+            parts = list(zip(cache.sizes, cache.ram_offsets, cache.vram_offsets, strict=True))
+            self.native.add_cache(parts, cache.experts, cache.ram, cache.vram)
+        for number, layer in enumerate(layout.overflow.layers):
+            self._add_layer(layer, layout.stack_offsets[number] if layout.stack_offsets else None)
+        self.products = self._describe_products()
+
+    def experts(self, layer: int) -> StoredExperts:
+        gate, up, down = (Stack.of(weight, torch.empty(0)) for weight in self.layout.overflow.layers[layer])
+        return StoredExperts(gate, up, down, layer)
+
+    def cache(self, layer: int) -> Cache:
+        return self.layout.caches[expert_sizes(self.layout.overflow.layers[layer])]
+
+    def traffic(self) -> Traffic:
+        choices, *counts = self.native.traffic()
+        return Traffic(ByTier(*choices), *counts)
+
+    def reader(self) -> str | None:
+        return self.native.method() or None
+
+    def failure(self) -> str | None:
+        return os.fsdecode(self.native.failure()) or None
+
+    def _describe_products(self) -> list[tuple[StoredMatrix, ...]]:
+        overflow, first, matrices = self.layout.overflow, 0, []
+        for _, group in groupby(overflow.pieces, lambda piece: id(piece.weight)):
+            rows, weight = tuple(piece.rows for piece in group), overflow.pieces[first].weight
+            matrices.append(
+                StoredMatrix(weight.format, weight.rows, weight.columns, torch.empty(0), first, rows)
+            )
+            first += len(rows)
+        remaining = iter(matrices)
+        return [tuple(next(remaining) for _ in product) for product in overflow.products]
+
+    def _add_piece(self, piece: Piece, offset: int | None) -> None:
+        file, paired_rows = IN_MEMORY, 0
+        if offset is None:
+            assert piece.weight.locate is not None
+            location = piece.weight.locate(piece.first_row)
+            file, offset, paired_rows = self._number(location.file), location.offset, location.paired_rows
+        else:
+            self._fill(piece, offset)
+        self.native.add_piece(file, offset, piece.size, piece.rows, paired_rows)
+
+    def _add_layer(self, stacks: Sequence[Weight], offsets: list[int] | None) -> None:
+        count, sizes = stacks[0].shape[0], expert_sizes(stacks)
+        files, starts = [], []
+        for index, (stack, size) in enumerate(zip(stacks, sizes, strict=True)):
+            if offsets is None:
+                assert stack.locate is not None
+                locations = [stack.locate(row) for row in range(0, stack.rows, stack.shape[1])]
+                files.append([self._number(location.file) for location in locations])
+                starts.append([location.offset for location in locations])
+            else:
+                self._fill(Piece(stack, 0, stack.rows), offsets[index])
+                files.append([IN_MEMORY] * count)
+                starts.append([offsets[index] + expert * size for expert in range(count)])
+        cache, used = list(self.layout.caches).index(sizes), self.layout.overflow.used
+        self.native.add_layer(cache, used, list(zip(*files, strict=True)), list(zip(*starts, strict=True)))
+
+    def _fill(self, piece: Piece, offset: int) -> None:
+        rows = self.memory[offset : offset + piece.size].view(piece.rows, -1)
+        step = max(1, FILL_BYTES // piece.weight.row_bytes)
+        for row in range(0, piece.rows, step):
+            piece.weight.fill(piece.first_row + row, rows[row : row + step])
+        self._on_load(piece.size)
+
+    def _number(self, file: SourceFile) -> int:
+        if file not in self._files:
+            try:
+                self._files[file] = self.native.open(os.fsencode(file.path), file.size, file.modified_ns)
+            except RuntimeError as error:
+                raise ModelError(str(error)) from None
+        return self._files[file]

@@ -1,0 +1,118 @@
+"""Where the weights lie does not change the answer."""
+
+import pytest
+import tiny_models
+import torch
+from backends import needs_gpu
+from engines import GREEDY, assert_follows, finished, limit_chunks, load, random_tokens
+from parity import PROMPT, agrees, assert_agrees, logits_in_one_batch, logits_of
+from squeezing import squeezed
+
+PROMPTS = [random_tokens(count) for count in (70, 3, 21, 1)]
+CARDS = [pytest.param("cuda", marks=needs_gpu), pytest.param("cuda-turing", marks=needs_gpu)]
+
+# The shares of `squeezed`: for VRAM, of dense products and of experts.
+PLACEMENTS = {
+    "all cached": {"vram": (1, 0.5), "ram": 2},
+    "three tiers": {"vram": (1, 0.25), "ram": 0.2},
+    "no cache in VRAM": {"vram": (1, 0), "ram": 2},
+    "dense in RAM": {"vram": (0.4, 0), "ram": 2},
+    "dense on disk": {"vram": (0.2, 0), "ram": 0.1},
+    "the least": {"vram": 0, "ram": 0},
+}
+
+
+@pytest.fixture(scope="module")
+def files(tiny_pair, tmp_path_factory):
+    def file(variant, container):
+        folder, model = tiny_pair(variant)
+        if container == "safetensors":
+            return folder
+        return tiny_models.write_gguf(model, tmp_path_factory.mktemp("gguf") / "model.gguf", container)
+
+    return file
+
+
+def answers(engine, tokens=6):
+    return [finished(one).token_ids for one in engine.stream_batch(PROMPTS, max_tokens=tokens, **GREEDY)]
+
+
+@pytest.mark.parametrize(
+    ("variant", "container"),
+    [
+        ("qwen3_5_moe", "safetensors"),
+        ("qwen3_5_moe", "Q8_0"),
+        ("deepseek_v3", "safetensors"),
+        ("deepseek_v3", "Q4_0"),
+        ("granitemoe", "F16"),
+        ("llama", "Q8_0"),
+        ("qwen3_5", "safetensors"),
+    ],
+)
+def test_on_the_cpu_every_budget_gives_the_same_bits(files, variant, container):
+    model = files(variant, container)
+    with load(model, "cpu") as engine:
+        expected = engine.logits(PROMPT), answers(engine)
+    for share in (0, 0.1, 0.5, 0.9):
+        with squeezed(model, "cpu", ram=share) as engine:
+            assert torch.equal(engine.logits(PROMPT), expected[0])
+            assert answers(engine) == expected[1]
+            assert share > 0.5 or engine.tiers().traffic.read_bytes > 0
+
+
+def test_the_least_cache_is_smaller_than_one_token_needs(tiny_model):
+    with squeezed(tiny_model("qwen3_5_moe"), "cpu") as engine:
+        (cache,) = engine._loaded.plan.placement.layout.caches.values()
+        assert cache.ram.number < engine._loaded.plan.limits.experts.used
+
+
+def test_weights_quantized_at_load_stay_in_ram(tiny_model):
+    model = tiny_model("qwen3_5_moe")
+    with load(model, "cpu", quant="q8_0") as engine:
+        expected = engine.logits(PROMPT)
+    with squeezed(model, "cpu", quant="q8_0") as engine:
+        assert torch.equal(engine.logits(PROMPT), expected)
+        assert engine.tiers().weight_bytes.disk == 0
+
+
+@pytest.mark.parametrize("mode", CARDS)
+@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize(
+    ("variant", "container"),
+    [
+        ("qwen3_5_moe", "safetensors"),
+        ("deepseek_v3", "safetensors"),
+        ("deepseek_v3", "F16"),
+        ("llama", "F16"),
+    ],
+)
+def test_on_a_card_every_placement_agrees_with_transformers(
+    tiny_pair, files, variant, container, placement, mode
+):
+    oracle, shares = tiny_pair(variant)[1], PLACEMENTS[placement]
+    if variant == "llama" and shares["vram"] and shares["vram"][0] == 1:
+        pytest.skip("nothing would leave the card")
+    expected = logits_of(oracle, PROMPT)
+    with squeezed(files(variant, container), mode, **shares) as engine:
+        assert_agrees(engine, expected, "streamed")
+        for prompt, logits in zip(PROMPTS, logits_in_one_batch(engine, PROMPTS), strict=True):
+            assert agrees(logits, logits_of(oracle, prompt))
+        for prompt, answer in zip(PROMPTS, answers(engine, 24), strict=True):
+            assert_follows(oracle, prompt, answer)
+        for chunk in (70, 13, 1):
+            limit_chunks(engine, chunk)
+            assert_agrees(engine, expected, f"in chunks of {chunk}")
+
+
+@pytest.mark.parametrize("placement", ["three tiers", "the least"])
+def test_the_emulated_card_agrees_with_transformers(tiny_pair, placement):
+    folder, oracle = tiny_pair("deepseek_v3")
+    expected = logits_of(oracle, PROMPT[:140])
+    with squeezed(folder, "cpu-emulated", context=256, **PLACEMENTS[placement]) as engine:
+        limit_chunks(engine, 130)
+        assert_agrees(engine, expected, "streamed, and then shared with the CPU")
+        limit_chunks(engine, 1)
+        assert_agrees(engine, expected[:6], "a token at a time")
+        traffic = engine.tiers().traffic
+    assert min(traffic.moved_bytes, traffic.computed_bytes, traffic.read_bytes) > 0
+    assert traffic.choices.total == 146 * 2 * 3
