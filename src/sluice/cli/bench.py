@@ -1,12 +1,16 @@
 """`sluice bench`: prefill and decode speed."""
 
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sluice.cli import report, terminal
+from sluice.cli import report, terminal, tiers
 from sluice.cli.options import Json, ModelOptions, Verbose
+
+if TYPE_CHECKING:
+    from sluice import Engine
+    from sluice.tools.bench import BenchResult, Workload
 
 
 def _count(*names: str, least: int, help: str) -> Any:
@@ -32,16 +36,33 @@ def bench(
     with model.load(**sizes) as engine:
         result = tool.bench(engine, workload, repeats)
         if as_json:
-            setting = {"model": model.model, "device": engine.device, **asdict(workload)}
-            terminal.print_json(asdict(result) | report.peak_memory_fields(engine) | setting)
+            terminal.print_json(_fields(engine, result) | {"model": model.model, **asdict(workload)})
         else:
-            manner = (f" at depth {depth:,}" if depth else "") + (f", {batch} streams" if batch > 1 else "")
-            rows = {"Model": str(model.model), "Back end": engine.description}
-            if prompt_tokens:
-                rows[f"Prefill {prompt_tokens:,}{manner}"] = f"{result.prefill_tok_s:,.1f} tok/s"
-                rows["First token"] = f"{result.ttft_s:.3f} s"
-            if new_tokens:
-                rows[f"Decode {new_tokens:,}{manner}"] = f"{result.decode_tok_s:,.1f} tok/s"
-            print(terminal.table(rows | {"Peak memory": report.peak_memory_summary(engine)}))
+            print(_summary(engine, str(model.model), workload, result))
         if verbose:
             report.note_layer_times(engine)
+
+
+def _fields(engine: "Engine", result: "BenchResult") -> dict[str, Any]:
+    fields = asdict(result) | report.peak_memory_fields(engine) | tiers.weight_fields(engine.tiers())
+    phases = {"prefill_traffic": result.prefill_traffic, "decode_traffic": result.decode_traffic}
+    fields |= {name: tiers.traffic_fields(traffic) for name, traffic in phases.items() if traffic}
+    if traffic := result.decode_traffic or result.prefill_traffic:
+        fields |= tiers.hit_rate_field(traffic.choices, engine.device)
+    return fields | {"device": engine.device}
+
+
+def _summary(engine: "Engine", model: str, workload: "Workload", result: "BenchResult") -> str:
+    depth, batch = workload.depth, workload.batch
+    manner = (f" at depth {depth:,}" if depth else "") + (f", {batch} streams" if batch > 1 else "")
+    rows = {"Model": model, "Back end": engine.description}
+    if workload.prompt_tokens:
+        rows[f"Prefill {workload.prompt_tokens:,}{manner}"] = f"{result.prefill_tok_s:,.1f} tok/s"
+        rows["First token"] = f"{result.ttft_s:.3f} s"
+    if workload.new_tokens:
+        rows[f"Decode {workload.new_tokens:,}{manner}"] = f"{result.decode_tok_s:,.1f} tok/s"
+    rows |= {"Peak memory": report.peak_memory_summary(engine)} | tiers.weight_rows(engine.tiers())
+    phases = {"In the timed prefills": result.prefill_traffic, "In the timed decodes": result.decode_traffic}
+    return terminal.table(rows) + "".join(
+        tiers.traffic_section(title, traffic) for title, traffic in phases.items() if traffic
+    )

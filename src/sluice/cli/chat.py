@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from sluice.cli import report, terminal
+from sluice.cli import report, terminal, tiers
 from sluice.cli.options import DEFAULT_MODEL, Json, ModelOptions, SamplingOptions, System, Verbose
 from sluice.cli.text_input import standard_input_lines, typed_text
 from sluice.errors import InputError
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 EXITS = ("exit", "quit", "/exit", "/quit")
 HELP = {
-    "/stats": "speed of the last answer, context in use, and memory",
+    "/stats": "speed of the last answer, context in use, memory and hit rates",
     "/clear": "forget the conversation",
     "/help": "this list",
     "exit": "leave; so does Ctrl-D",
@@ -83,7 +83,7 @@ class Conversation:
             case "/help":
                 self._show(terminal.table(HELP))
             case "/stats":
-                self._show(terminal.table(self._stats()))
+                self._show(self._stats())
             case "/clear":
                 self._messages, self._answers = self._opening, []
                 terminal.note("The conversation is cleared.")
@@ -119,15 +119,18 @@ class Conversation:
         self._answers.append(answer)
         report.note_if_cut_short(self._engine, answer, remedy="/clear starts anew")
 
-    def _stats(self) -> dict[str, str]:
+    def _stats(self) -> str:
         last = self._answers[-1] if self._answers else None
         used = last.prompt_tokens + len(last.token_ids) if last else 0
-        return {
+        usage = self._engine.tiers()
+        rows = {
             "Back end": self._engine.description,
             "Last answer": report.answer_summary(last) if last else "none yet",
             "Context": f"{used:,} of {self._engine.context:,} tokens",
             "Peak memory": report.peak_memory_summary(self._engine),
+            **tiers.weight_rows(usage),
         }
+        return terminal.table(rows) + tiers.traffic_section("Since loading", usage.traffic)
 
     def _show(self, text: str, end: str = "\n") -> None:
         print(text, end=end, file=self._output, flush=True)

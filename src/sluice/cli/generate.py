@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sluice.cli import report, terminal
+from sluice.cli import report, terminal, tiers
 from sluice.cli.answer_form import AnswerForm
 from sluice.cli.options import Json, ModelOptions, SamplingOptions, System, Verbose
 from sluice.cli.text_input import STANDARD_INPUT, read_text, typed_text
@@ -42,6 +42,7 @@ def generate(
         if not (raw or engine.has_chat_template or system is not None or "tools" in options):
             terminal.note("This model has no chat template, so the prompt is continued as with --raw.")
             raw = True
+        before = engine.tiers().traffic
         if raw:
             answer = engine.stream(text, **options)
         else:
@@ -49,7 +50,8 @@ def generate(
             answer = engine.stream_chat([*opening, ("user", text)], **options)
         if as_json:
             answer.wait()
-            terminal.print_json(report.answer_fields(answer))
+            choices = (engine.tiers().traffic - before).choices
+            terminal.print_json(report.answer_fields(answer) | tiers.hit_rate_field(choices, engine.device))
         elif formed:
             _print_reply(answer)
         else:

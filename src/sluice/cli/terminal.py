@@ -26,6 +26,10 @@ def table(rows: Mapping[str, str]) -> str:
     return "\n".join(f"{label:<{width}}  {value}" for label, value in rows.items())
 
 
+def section(title: str, rows: Mapping[str, str]) -> str:
+    return f"{title}\n" + table({f"  {label}": value for label, value in rows.items()})
+
+
 def _styled(text: str, code: str) -> str:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb" or not sys.stderr.isatty()
     return text if plain else f"\x1b[{code}m{text}\x1b[0m"

@@ -1,10 +1,11 @@
 """Prometheus figures. They are counted when a request ends or read when scraped, never for a token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from sluice.server.runs import Run
@@ -22,6 +23,15 @@ _STATUS_GAUGES = {
     "held_pages": ("kv_pages_held", "Pages that sequences hold"),
     "held_states": ("states_held", "Recurrent states that sequences hold"),
 }
+_TRAFFIC_COUNTERS = {
+    "moved_bytes": ("pcie_moved_bytes", "Bytes of weights moved from RAM to VRAM"),
+    "computed_bytes": ("cpu_computed_bytes", "Bytes of weights that the CPU multiplied by for the GPU"),
+    "needed_bytes": ("disk_needed_bytes", "Bytes of weights that were on disk alone when needed"),
+    "read_bytes": ("disk_read_bytes", "Bytes read from disk"),
+    "read_seconds": ("disk_read_seconds", "Time during which some read was under way"),
+    "prefetches": ("prefetches", "Experts read before their router had chosen"),
+    "used_prefetches": ("prefetches_used", "Prefetched experts that were then chosen"),
+}
 
 
 class _EngineCollector(Collector):
@@ -37,7 +47,23 @@ class _EngineCollector(Collector):
                 GaugeMetricFamily(f"sluice_{name}", meaning, getattr(status, field))
                 for field, (name, meaning) in _STATUS_GAUGES.items()
             ),
+            *self._tiers(),
         ]
+
+    def _tiers(self) -> Iterator[Metric]:
+        tiers = self._engine.tiers()
+        sizes = GaugeMetricFamily("sluice_weight_bytes", "Weights that a tier has room for", labels=["tier"])
+        choices = CounterMetricFamily(
+            "sluice_expert_choices", "Routers' choices, by where the expert was", labels=["tier"]
+        )
+        for family, figures in ((sizes, tiers.weight_bytes), (choices, tiers.traffic.choices)):
+            for tier, figure in asdict(figures).items():
+                family.add_metric([tier], figure)
+            yield family
+        for field, (name, meaning) in _TRAFFIC_COUNTERS.items():
+            yield CounterMetricFamily(f"sluice_{name}", meaning, getattr(tiers.traffic, field))
+        if tiers.reader:
+            yield InfoMetricFamily("sluice_disk_reader", "How the disk is read", {"method": tiers.reader})
 
 
 class Metrics:

@@ -1,15 +1,18 @@
 """Prefill and decode speed, measured as llama-bench does but through the scheduler and the sampler."""
 
+import operator
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import reduce
 from typing import Any
 
 from sluice.engine.engine import Engine
 from sluice.engine.generation import Generation
 from sluice.errors import CapacityError, InputError
 from sluice.kernels.step import PAGE_TOKENS
+from sluice.kernels.store.usage import Traffic
 from sluice.progress import progress
 from sluice.state.kv import pages_for
 
@@ -54,6 +57,7 @@ class Workload:
 class Reading:
     tok_s: float
     ttft_s: float
+    traffic: Traffic
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,14 @@ class BenchResult:
     """Medians. Speeds are summed over the streams; None was not measured.
 
     `ttft_s` is the wait for a first token after the prompt or, without one, after a single token.
+    Traffic is that of all the timed runs together.
     """
 
     prefill_tok_s: float | None
     decode_tok_s: float | None
     ttft_s: float
+    prefill_traffic: Traffic | None = None
+    decode_traffic: Traffic | None = None
 
 
 def engine_sizes(workloads: Sequence[Workload]) -> dict[str, Any]:
@@ -102,18 +109,21 @@ class Benchmark:
 
     def prefill(self) -> Reading:
         """From submitting the prompts until each has its first token."""
-        streams = self._run(self._workload.prompt_tokens, 1)
+        streams, traffic = self._run(self._workload.prompt_tokens, 1)
         computed = sum(stream.prompt_tokens - stream.cached_tokens for stream in streams)
         submitted = min(stream.submitted_at for stream in streams)
         answered = max(stream.token_times[0] for stream in streams)
-        return Reading(computed / (answered - submitted), _mean_wait(streams))
+        return Reading(computed / (answered - submitted), _mean_wait(streams), traffic)
 
     def decode(self) -> Reading:
-        streams = self._run(1, self._workload.stream_tokens)
+        streams, traffic = self._run(1, self._workload.stream_tokens)
         speed = joint_speed([stream.token_times for stream in streams], self._workload.new_tokens)
-        return Reading(speed, _mean_wait(streams))
+        return Reading(speed, _mean_wait(streams), traffic)
 
-    def _run(self, prompt_tokens: int, max_tokens: int, *, keep: bool = False) -> list[Generation]:
+    def _run(
+        self, prompt_tokens: int, max_tokens: int, *, keep: bool = False
+    ) -> tuple[list[Generation], Traffic]:
+        before = self._engine.tiers().traffic
         streams = self._engine.stream_batch(
             [past + self._tokens(prompt_tokens) for past in self._pasts],
             max_tokens=max_tokens,
@@ -123,7 +133,7 @@ class Benchmark:
         )
         for stream in streams:
             stream.wait()
-        return streams
+        return streams, self._engine.tiers().traffic - before
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._engine.vocabulary_size), k=count)
@@ -145,6 +155,11 @@ def _mean_wait(streams: Sequence[Generation]) -> float:
     return statistics.fmean(stream.token_times[0] - stream.submitted_at for stream in streams)
 
 
+def _total_traffic(runs: Sequence[Reading]) -> Traffic:
+    columns = ([getattr(run.traffic, entry.name) for run in runs] for entry in fields(Traffic))
+    return Traffic(*(reduce(operator.add, column) for column in columns))
+
+
 def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchResult:
     benchmark = Benchmark(engine, workload)
     prefills, decodes = [], []
@@ -161,4 +176,6 @@ def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchRe
         prefill_tok_s=statistics.median(run.tok_s for run in prefills) if prefills else None,
         decode_tok_s=statistics.median(run.tok_s for run in decodes) if decodes else None,
         ttft_s=statistics.median(run.ttft_s for run in prefills or decodes),
+        prefill_traffic=_total_traffic(prefills) if prefills else None,
+        decode_traffic=_total_traffic(decodes) if decodes else None,
     )

@@ -1,0 +1,80 @@
+"""What the commands say about the tiers: where the weights are, and what has passed between them."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from sluice.cli import terminal
+
+if TYPE_CHECKING:
+    from sluice.kernels.store.usage import ByTier, Tiers, Traffic
+
+MIB = 2**20
+GIGABYTE = 1e9
+PLACES = {"vram": "in VRAM", "ram": "in RAM", "disk": "on disk"}
+LINKS = {"vram": "VRAM", "ram": "RAM", "pcie": "PCIe", "disk": "disk"}
+OWN_TIERS = {"cuda": "vram", "cpu": "ram"}
+
+
+def is_resident(weight_bytes: "ByTier", device: str) -> bool:
+    return bool(getattr(weight_bytes, OWN_TIERS[device]) == weight_bytes.total)
+
+
+def placement(sizes: "ByTier") -> str:
+    return ", ".join(f"{_size(size)} {PLACES[tier]}" for tier, size in asdict(sizes).items() if size)
+
+
+def weight_rows(tiers: "Tiers") -> dict[str, str]:
+    return {"Weights": placement(tiers.weight_bytes)} | ({"Reader": tiers.reader} if tiers.reader else {})
+
+
+def traffic_section(title: str, traffic: "Traffic") -> str:
+    """To follow a table. It has only what has happened, so it is empty while the weights are resident."""
+    rows = {}
+    if total := traffic.choices.total:
+        counts = asdict(traffic.choices).items()
+        shares = ", ".join(f"{count / total:.1%} {PLACES[tier]}" for tier, count in counts if count)
+        rows["Experts found"] = f"{shares}, of {total:,} choices"
+    if traffic.moved_bytes:
+        rows["Moved over PCIe"] = _size(traffic.moved_bytes)
+    if traffic.computed_bytes:
+        rows["Left to the CPU"] = _size(traffic.computed_bytes)
+    if traffic.read_bytes:
+        rate, ratio = _read_rate(traffic), _read_ratio(traffic)
+        speed = "" if rate is None else f" at {rate / GIGABYTE:,.2f} GB/s"
+        need = "" if ratio is None else f", {ratio:.2f} times the {_size(traffic.needed_bytes)} needed"
+        rows["Read from disk"] = _size(traffic.read_bytes) + speed + need
+    if traffic.prefetches or traffic.used_prefetches:
+        rows["Prefetches"] = f"{traffic.prefetches:,} made, {traffic.used_prefetches:,} used"
+    return f"\n\n{terminal.section(title, rows)}" if rows else ""
+
+
+def weight_fields(tiers: "Tiers") -> dict[str, Any]:
+    return {"weight_bytes": asdict(tiers.weight_bytes), "reader": tiers.reader}
+
+
+def traffic_fields(traffic: "Traffic") -> dict[str, Any]:
+    total = traffic.choices.total
+    return asdict(traffic) | {
+        "hit_rates": {tier: count / total for tier, count in asdict(traffic.choices).items()}
+        if total
+        else None,
+        "read_bytes_per_s": _read_rate(traffic),
+        "read_over_needed": _read_ratio(traffic),
+    }
+
+
+def hit_rate_field(choices: "ByTier", device: str) -> dict[str, float]:
+    """Nothing unless experts are tiered, as only then are choices counted."""
+    return {"expert_hit_rate": getattr(choices, OWN_TIERS[device]) / choices.total} if choices.total else {}
+
+
+def _read_rate(traffic: "Traffic") -> float | None:
+    return traffic.read_bytes / traffic.read_seconds if traffic.read_seconds else None
+
+
+def _read_ratio(traffic: "Traffic") -> float | None:
+    return traffic.read_bytes / traffic.needed_bytes if traffic.needed_bytes else None
+
+
+def _size(size: int) -> str:
+    return f"{size / MIB:,.1f} MiB"
