@@ -1,30 +1,137 @@
-"""`sluice plan`: the memory that a model would take."""
+"""`sluice plan`: where a model's weights would go, the memory it would take, and how fast it should run."""
 
-from sluice.cli import terminal
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sluice.cli import terminal, tiers
 from sluice.cli.options import Json, ModelOptions, Verbose
 from sluice.cli.report import MIB
 
+if TYPE_CHECKING:
+    from sluice.engine.forecast import Forecast
 
-def plan(model: ModelOptions, as_json: Json = False, verbose: Verbose = False) -> None:
-    """Show the memory that a model would take, without loading its weights."""
-    keywords = model.keywords()
+PLAN_FIELDS = (
+    *("model", "device", "context", "cache_tokens", "max_batch", "chunk_tokens", "total", "budget"),
+    *("state_slots", "parts", "host_parts", "host_budget", "host_products"),
+)
+RATES = {  # the label, the unit and its size
+    **{name: (label, "GB/s", tiers.GIGABYTE) for name, label in tiers.LINKS.items()},
+    "gpu_flops": ("GPU", "TFLOP/s", 1e12),
+    "cpu_flops": ("CPU", "TFLOP/s", 1e12),
+}
+SPEED_DIGITS, RATE_DIGITS = 2, 4
+ROUTING = "Routers are taken to choose evenly, which is the worst case for the expert caches."
 
-    from sluice.engine.plan import plan_model
 
-    memory = plan_model(**keywords)
+def _machine(name: str, metavar: str, help: str) -> Any:
+    panel = "Described machine (any of these makes --vram and --ram its sizes)"
+    return typer.Option(name, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
+
+
+@dataclass(frozen=True)
+class MachineOptions:
+    gpu: Annotated[
+        str | None,
+        _machine("--gpu", "NAME", "rtx-2080, rtx-3060, rtx-3090, rtx-4090, rtx-5090, h100, or none."),
+    ] = None
+    vram_bandwidth: Annotated[float | None, _machine("--vram-bandwidth", "GB/S", "Reading VRAM.")] = None
+    ram_bandwidth: Annotated[float | None, _machine("--ram-bandwidth", "GB/S", "Reading RAM.")] = None
+    pcie_bandwidth: Annotated[float | None, _machine("--pcie-bandwidth", "GB/S", "Copying to VRAM.")] = None
+    disk_bandwidth: Annotated[float | None, _machine("--disk-bandwidth", "GB/S", "Reading the disk.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        given = {name.removesuffix("_bandwidth"): value for name, value in asdict(self).items()}
+        gpu = given.pop("gpu")
+        return {"gpu": gpu, "bandwidths": {name: value for name, value in given.items() if value is not None}}
+
+
+def plan(
+    model: ModelOptions, machine: MachineOptions, as_json: Json = False, verbose: Verbose = False
+) -> None:
+    """Show where a model would go and estimate its speed, without loading it. A config.json is enough."""
+    keywords = model.keywords() | machine.keywords()
+
+    from sluice.engine.forecast import forecast
+
+    result = forecast(**keywords)
     if as_json:
-        names = "model", "device", "context", "cache_tokens", "max_batch", "chunk_tokens", "total", "budget"
-        terminal.print_json({name: getattr(memory, name) for name in (*names, "state_slots", "parts")})
+        terminal.print_json(_fields(result))
         return
-    rows = {
-        "Model": memory.model,
-        "Device": memory.device,
+    memory = result.plan
+    on_gpu = memory.device == "cuda"
+    sections = [_overview(result), _memory("VRAM" if on_gpu else "RAM", memory.parts, memory.budget)]
+    if memory.host_parts:
+        sections.append(_memory("RAM", memory.host_parts, memory.host_budget))
+    print(*sections, _speed(result), sep="\n\n")
+    if model.vram is not None and not on_gpu:
+        terminal.note("--vram has no effect on the CPU; add --device cuda or --gpu NAME to plan for a card.")
+    if _exceeds(model.ram, memory.host_budget or memory.budget) or (
+        on_gpu and _exceeds(model.vram, memory.budget)
+    ):
+        terminal.note(
+            "This machine has less free than that limit; --gpu NAME or --gpu none plans for another."
+        )
+
+
+def _exceeds(size: str | None, budget: int) -> bool:
+    from sluice.engine.settings import parse_size
+
+    return (parse_size("size", size) or 0) > budget
+
+
+def _fields(result: "Forecast") -> dict[str, Any]:
+    memory = result.plan
+    rates = {name: asdict(rate) for name, rate in result.rates.items()}
+    return {name: getattr(memory, name) for name in PLAN_FIELDS} | {
+        "dense": asdict(memory.dense),
+        "experts": asdict(memory.experts),
+        "processor": result.processor,
+        "described": result.described,
+        "assumed_format": result.assumed_format,
+        "estimate": asdict(result.speed) | {"rates": rates},
+    }
+
+
+def _overview(result: "Forecast") -> str:
+    memory = result.plan
+    rows = {"Model": memory.model}
+    if result.assumed_format:
+        rows["Format"] = f"{result.assumed_format} assumed, as there is only a config (-q chooses another)"
+    rows |= {
+        "Device": f"{memory.device}, {result.processor}{', on a described machine' * result.described}",
         "Context": f"{memory.context:,} tokens",
         "KV pool": f"{memory.cache_tokens:,} tokens, shared by up to {memory.max_batch} sequences",
         "Prompt chunk": f"{memory.chunk_tokens:,} tokens",
     }
     if memory.state_slots:
         rows["Recurrent states"] = f"{memory.state_slots}, for running sequences and snapshots"
-    sizes = memory.parts | {"total": memory.total, "budget": memory.budget}
-    print(terminal.table(rows), end="\n\n")
-    print(terminal.table({name: f"{size / MIB:>10,.1f} MiB" for name, size in sizes.items()}))
+    rows["Dense weights"] = tiers.placement(memory.dense)
+    if memory.experts.total:
+        rows["Experts"] = tiers.placement(memory.experts)
+    return terminal.table(rows)
+
+
+def _memory(name: str, parts: dict[str, int], budget: int) -> str:
+    sizes = parts | {"total": sum(parts.values()), "budget": budget}
+    return terminal.section(name, {part: f"{size / MIB:>11,.1f} MiB" for part, size in sizes.items()})
+
+
+def _speed(result: "Forecast") -> str:
+    speed, memory = result.speed, result.plan
+    speeds = {
+        "decode": f"{_rounded(speed.decode_tok_s, SPEED_DIGITS)} tok/s, one stream",
+        "prefill": f"{_rounded(speed.prefill_tok_s, SPEED_DIGITS)} tok/s, {speed.prompt_tokens:,} tokens",
+    }
+    rates = {}
+    for name, rate in result.rates.items():
+        label, unit, size = RATES[name]
+        origin = f"{rate.source} ({rate.note})" if rate.note else rate.source
+        rates[label] = f"{_rounded(rate.value / size, RATE_DIGITS)} {unit}, {origin}"
+    lines = [terminal.section("Estimated speed", speeds), terminal.section("The estimate rests on", rates)]
+    return "\n".join(lines if tiers.is_resident(memory.experts, memory.device) else [*lines, ROUTING])
+
+
+def _rounded(number: float, digits: int) -> str:
+    return f"{float(f'{number:.{digits}g}'):,.12g}"

@@ -1,0 +1,146 @@
+"""The speed that a plan should reach: bytes over bandwidths, operations over rates, and a few fixed costs.
+
+Routers are taken to choose evenly, so each tier serves as large a share of the choices as it holds of the
+experts. That is the worst case for a cache, and nothing is credited to prefetching.
+"""
+
+import math
+from dataclasses import dataclass
+
+from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.record import EMBEDDING, OUTPUT
+from sluice.engine.plan import MemoryPlan
+from sluice.kernels.store.usage import ByTier
+
+PROMPT_TOKENS = {"cpu": 512, "cuda": 4096}
+ROUTED_SUFFIX = "_exps.weight"
+UNPACKED_BYTES = 2  # of a dense weight that the GPU unpacks for a prompt chunk
+
+# The shares of each bandwidth and rate that the engine reaches.
+VRAM_EFFICIENCY = 0.95
+RAM_EFFICIENCY = 0.9
+PCIE_EFFICIENCY = 0.85
+DISK_EFFICIENCY = 0.8
+SPLIT_EFFICIENCY = 0.3  # of PCIe while the CPU computes too, since both read the same RAM
+DENSE_EFFICIENCY = 0.54
+EXPERT_EFFICIENCY = 0.14
+
+# The fixed costs of a decode step.
+LAYER_SECONDS = 18e-6  # on the GPU, as are the next two
+ROUTER_SECONDS = 6e-6
+HANDOFF_SECONDS = 25e-6
+DISK_SECONDS = 100e-6  # until a layer's first read returns
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Bytes or operations a second. Those that a plan makes no use of may be left out."""
+
+    vram: float = math.inf
+    ram: float = math.inf
+    pcie: float = math.inf
+    disk: float = math.inf
+    gpu_flops: float = math.inf
+    cpu_flops: float = math.inf
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For one stream that starts from an empty context."""
+
+    decode_tok_s: float
+    prefill_tok_s: float
+    prompt_tokens: int
+
+
+def rates_needed(plan: MemoryPlan) -> list[str]:
+    """The fields of `Rates` that this plan's speed depends on."""
+    weights, on_gpu = plan.dense + plan.experts, plan.device == "cuda"
+    on_host = weights.ram + weights.disk > 0
+    needed = {
+        "vram": on_gpu,
+        "ram": on_host,
+        "pcie": on_gpu and on_host,
+        "disk": weights.disk > 0,
+        "gpu_flops": on_gpu,
+        "cpu_flops": not on_gpu,
+    }
+    return [name for name, used in needed.items() if used]
+
+
+def estimate(checkpoint: Checkpoint, plan: MemoryPlan, rates: Rates) -> Estimate:
+    work = _Work(checkpoint, plan, rates)
+    prompt = min(PROMPT_TOKENS[plan.device], plan.context)
+    chunks = [
+        (start, min(plan.chunk_tokens, prompt - start)) for start in range(0, prompt, plan.chunk_tokens)
+    ]
+    prefill_seconds = sum(work.chunk_seconds(*chunk) for chunk in chunks)
+    return Estimate(1 / work.decode_seconds(), prompt / prefill_seconds, prompt)
+
+
+class _Work:
+    """What a step reads from each tier and computes, and how long that takes."""
+
+    def __init__(self, checkpoint: Checkpoint, plan: MemoryPlan, rates: Rates) -> None:
+        config, weights = checkpoint.config, checkpoint.weights
+        self._config, self._plan, self._on_gpu = config, plan, plan.device == "cuda"
+        self._gpu_flops, self._cpu_flops = rates.gpu_flops, rates.cpu_flops
+        self._vram, self._ram = rates.vram * VRAM_EFFICIENCY, rates.ram * RAM_EFFICIENCY
+        self._pcie, self._disk = rates.pcie * PCIE_EFFICIENCY, rates.disk * DISK_EFFICIENCY
+
+        # A step reads only its tokens' rows of the embedding, and a chunk gives only its last to the head.
+        self._dense = _without(plan.dense, weights[EMBEDDING].nbytes if OUTPUT in weights else 0)
+        sizes = {name: math.prod(weights[name].shape) for name in weights.keys() - {EMBEDDING, OUTPUT}}
+        self._routed_weights = sum(size for name, size in sizes.items() if name.endswith(ROUTED_SUFFIX))
+        self._dense_weights = sum(sizes.values()) - self._routed_weights
+        self._chosen = config.experts.used / config.experts.count if config.experts else 0.0
+
+    def decode_seconds(self) -> float:
+        dense, experts, chosen = self._dense, self._plan.experts, self._chosen
+        mixtures = len(self._config.expert_layers)
+        seconds = dense.vram / self._vram + (dense.ram + dense.disk) / self._ram
+        if self._on_gpu:
+            handoffs = self._plan.host_products + (mixtures if experts.vram < experts.total else 0)
+            seconds += self._config.layers * LAYER_SECONDS + mixtures * ROUTER_SECONDS
+            seconds += handoffs * HANDOFF_SECONDS
+            split = self._ram + self._pcie * SPLIT_EFFICIENCY
+            seconds += chosen * max(experts.vram / self._vram, experts.ram / split)
+        else:
+            seconds += chosen * experts.ram / self._ram
+
+        # Experts are waited for and then computed, while dense weights are read ahead.
+        if experts.disk and (shape := self._config.experts):
+            waits = mixtures * (1 - (1 - experts.disk / experts.total) ** shape.used)
+            seconds += waits * DISK_SECONDS + chosen * experts.disk * (1 / self._disk + 1 / self._ram)
+        return max(seconds, (dense.disk + chosen * experts.disk) / self._disk)
+
+    def chunk_seconds(self, start: int, rows: int) -> float:
+        """Computing, copying and reading overlap, so the slowest of them counts."""
+        dense, experts, config = self._dense, self._plan.experts, self._config
+        touched = 1 - (1 - self._chosen) ** rows
+        all_bytes = dense.total + touched * experts.total
+        disk_bytes = dense.disk + touched * experts.disk
+
+        keys = sum(
+            min(start + rows / 2, window or math.inf)
+            for layer, window in enumerate(config.windows)
+            if layer not in config.delta_layers
+        )
+        key_size = config.latent.cached_size if config.latent else config.head_size
+        dense_flops = 2 * rows * (self._dense_weights + 2 * keys * config.heads * key_size)
+        routed_flops = 2 * rows * self._chosen * self._routed_weights
+        if not self._on_gpu:
+            computing = (dense_flops + routed_flops) / self._cpu_flops
+            return max(computing, all_bytes / self._ram, disk_bytes / self._disk)
+
+        computing = (dense_flops / DENSE_EFFICIENCY + routed_flops / EXPERT_EFFICIENCY) / self._gpu_flops
+        computing += (all_bytes + UNPACKED_BYTES * self._dense_weights) / self._vram
+        host_bytes = dense.ram + touched * experts.ram + disk_bytes
+        return max(computing, host_bytes / min(self._pcie, self._ram), disk_bytes / self._disk)
+
+
+def _without(tiers: ByTier, size: int) -> ByTier:
+    """`tiers` less `size` bytes, taken from the fastest first."""
+    vram = min(size, tiers.vram)
+    ram = min(size - vram, tiers.ram)
+    return tiers - ByTier(vram, ram, size - vram - ram)

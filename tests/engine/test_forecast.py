@@ -1,0 +1,98 @@
+"""Plans and estimates for described machines, from configs alone."""
+
+import json
+
+import pytest
+
+import sluice
+from sluice.engine import estimate
+from sluice.engine.cards import CARDS, find_card, likely_flops
+from sluice.engine.forecast import forecast
+from sluice.engine.hardware import bandwidth
+
+GIB = 1 << 30
+LLAMA_8B = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e5,
+    "tie_word_embeddings": False,
+}
+MIXTRAL = LLAMA_8B | {
+    "model_type": "mixtral",
+    "vocab_size": 32000,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+
+
+@pytest.fixture
+def predict(tmp_path, monkeypatch):
+    """Nothing may be measured for another machine."""
+    for name in ("vram", "ram", "pcie", "disk"):
+        monkeypatch.delattr(bandwidth, f"{name}_bandwidth")
+
+    def predict(config, **choices):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return forecast(tmp_path / "config.json", **{"quant": "q4_k", "ram": "64G"} | choices)
+
+    return predict
+
+
+@pytest.mark.parametrize("name", ["RTX 5090", "5090", "rtx_5090", " NVIDIA GeForce RTX-5090 "])
+def test_a_card_is_found_however_it_is_spelled(name):
+    assert find_card(name) is CARDS["rtx-5090"]
+
+
+def test_a_listed_card_keeps_its_own_rate():
+    assert all(likely_flops(model.card) == pytest.approx(model.flops) for model in CARDS.values())
+
+
+def test_the_estimate_is_near_the_h100_figures_in_the_docs(predict):
+    result = predict(LLAMA_8B, gpu="h100")
+    assert result.speed.decode_tok_s == pytest.approx(479, rel=0.1)
+    assert result.speed.prefill_tok_s == pytest.approx(32114, rel=0.1)
+    assert set(result.rates) == {"vram", "gpu_flops"}
+    assert (result.assumed_format, result.plan.budget) == ("Q4_K", 80 * GIB)
+
+
+def test_decoding_on_the_cpu_reads_the_chosen_experts_and_not_the_embedding(predict):
+    result = predict(MIXTRAL, gpu="none", ram="1T", bandwidths={"ram": 100})
+    plan, embedding = result.plan, 32000 * 4096 * 144 // 256
+    assert (plan.device, plan.budget, plan.experts.disk) == ("cpu", 1024 * GIB, 0)
+    token_bytes = plan.dense.ram - embedding + plan.experts.ram * 2 / 8
+    assert result.speed.decode_tok_s * token_bytes == pytest.approx(100e9 * estimate.RAM_EFFICIENCY)
+
+
+@pytest.mark.parametrize("config", [LLAMA_8B, MIXTRAL], ids=["dense", "mixture"])
+def test_each_slower_tier_slows_the_estimate(predict, config):
+    machines = ("48G", "64G"), ("3G", "64G"), ("3G", "3G")
+    results = [predict(config, gpu="4090", vram=vram, ram=ram, context=1024) for vram, ram in machines]
+    weights = [result.plan.dense + result.plan.experts for result in results]
+    assert [(bool(each.ram), bool(each.disk)) for each in weights] == [(0, 0), (1, 0), (1, 1)]
+    fast, middling, slow = (result.speed for result in results)
+    assert fast.decode_tok_s > middling.decode_tok_s > slow.decode_tok_s
+    assert fast.prefill_tok_s >= middling.prefill_tok_s > slow.prefill_tok_s
+    assert ["disk" in result.rates for result in results] == [False, False, True]
+
+
+@pytest.mark.parametrize(("config", "share"), [(LLAMA_8B, 1), (MIXTRAL, 2 / 8)], ids=["dense", "mixture"])
+def test_a_slow_disk_sets_the_pace(predict, config, share):
+    result = predict(config, gpu="none", ram="4G", bandwidths={"disk": 0.1})
+    read = result.speed.decode_tok_s * (result.plan.dense.disk + share * result.plan.experts.disk)
+    assert read == pytest.approx(0.1e9 * estimate.DISK_EFFICIENCY, rel=0.01)
+
+
+@pytest.mark.parametrize("memory", ["vram", "ram"])
+def test_a_described_memory_that_is_too_small_is_refused_with_a_size_that_works(predict, memory):
+    with pytest.raises(sluice.CapacityError, match=f"raise --{memory} to") as refusal:
+        predict(MIXTRAL, gpu="3060", **{memory: "1G"})
+    size = str(refusal.value).partition(f"--{memory} to ")[2].partition(",")[0]
+    plan = predict(MIXTRAL, gpu="3060", **{memory: size}).plan
+    assert plan.total <= plan.budget and sum(plan.host_parts.values()) <= plan.host_budget
