@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import sluice
 from sluice.engine.events import End
+from sluice.kernels.store.usage import ByTier, Tiers
 from sluice.server.access import Access
 from sluice.server.hosting import HttpServer
 from sluice.server.listener import listen, url_of
@@ -168,6 +169,9 @@ class ScriptedEngine:
 
     def encode_chat(self, messages, **options):
         return [0] * self.stream_chat(messages, **options).prompt_tokens
+
+    def tiers(self):
+        return Tiers(ByTier())
 
     def status(self):
         counts = "running", "waiting", "total_pages", "used_pages", "held_pages", "held_states", "preemptions"

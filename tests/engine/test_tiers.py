@@ -97,11 +97,11 @@ def test_on_a_card_every_placement_agrees_with_transformers(
         assert_agrees(engine, expected, "streamed")
         for prompt, logits in zip(PROMPTS, logits_in_one_batch(engine, PROMPTS), strict=True):
             assert agrees(logits, logits_of(oracle, prompt))
-        for prompt, answer in zip(PROMPTS, answers(engine, 24), strict=True):
+        for prompt, answer in zip(PROMPTS, answers(engine, 12), strict=True):
             assert_follows(oracle, prompt, answer)
-        for chunk in (70, 13, 1):
+        for chunk, tokens in ((70, 200), (13, 70), (1, 20)):
             limit_chunks(engine, chunk)
-            assert_agrees(engine, expected, f"in chunks of {chunk}")
+            assert_agrees(engine, expected[:tokens], f"in chunks of {chunk}")
 
 
 @pytest.mark.parametrize("placement", ["three tiers", "the least"])

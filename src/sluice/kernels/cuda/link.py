@@ -13,7 +13,7 @@ from sluice.kernels.cuda.product import output_kind
 from sluice.kernels.store.layout import BAYS, MAX_LOAD_EXPERTS
 
 THREADS, THREAD_VALUES, MOST_BLOCKS = 256, 8, 32
-MOVE_THREADS, MOVE_BLOCKS = 512, 16
+MOVE_THREADS, MOVE_BLOCKS = 512, 8
 POSTED_TABLES = 3
 MODULE = Module.of("link.cu", MOVE_THREADS=MOVE_THREADS)
 
@@ -24,12 +24,12 @@ PLACES_AT = 4
 ORDER_WORDS = PLACES_AT + MAX_EXPERTS + 3 * MAX_LOAD_EXPERTS * 6
 MAILBOX_WORDS = FLAG_WORDS + 2 * ORDER_WORDS
 
-ROUNDING_BYTES = 4 << 20  # of the allocations below
+LINK_BYTES = 32 << 20  # the allocations below, as they are rounded, the second stream and longer graphs
 RAM_BYTES_PER_MAPPING_BYTE = 512  # the card's page tables have 8 bytes for a page of pinned RAM
 
 
 def device_bytes(store_bytes: int) -> int:
-    return ROUNDING_BYTES + store_bytes // RAM_BYTES_PER_MAPPING_BYTE
+    return LINK_BYTES + store_bytes // RAM_BYTES_PER_MAPPING_BYTE
 
 
 class Link:

@@ -8,7 +8,8 @@
 
 namespace sluice {
 
-constexpr float kHalfLifeTokens = 32;  // of a choice's heat
+constexpr float kHalfLifeTokens = 16;  // of a choice's heat
+constexpr float kLeastHeat = 1e-30f;   // below which floats would soon be denormal, and slow
 
 struct StoredLayer {
   ExpertCache* cache;
@@ -40,7 +41,7 @@ class Demand {
   }
 
   // What an expert's heat becomes with this step.
-  float warmed(int expert, float heat) const { return heat * fade_ + tokens[expert] * mean_fade_; }
+  float warmed(int expert, float heat) const { return std::max(kLeastHeat, heat * fade_ + tokens[expert] * mean_fade_); }
 
   std::vector<int> experts;  // the chosen ones, by their best rank
   std::vector<int> tokens, rank;
