@@ -10,6 +10,7 @@ import typer
 
 import sluice
 from sluice.arguments import whole_number
+from sluice.cli import tiers
 from sluice.errors import InputError
 from sluice.sampling.options import resolve_sampling
 
@@ -78,7 +79,9 @@ class ModelOptions:
 
     def load(self, **defaults: Any) -> "Engine":
         keywords = defaults | self.keywords()
-        return sluice.Engine(**keywords)
+        engine = sluice.Engine(**keywords)
+        tiers.note_placement(engine)
+        return engine
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sluice.cli import terminal
 
 if TYPE_CHECKING:
+    from sluice import Engine
     from sluice.kernels.store.usage import ByTier, Tiers, Traffic
 
 MIB = 2**20
@@ -21,6 +22,13 @@ def is_resident(weight_bytes: "ByTier", device: str) -> bool:
 
 def placement(sizes: "ByTier") -> str:
     return ", ".join(f"{_size(size)} {PLACES[tier]}" for tier, size in asdict(sizes).items() if size)
+
+
+def note_placement(engine: "Engine") -> None:
+    """Weights that do not fit the device cost speed, which nobody should have to find out by waiting."""
+    sizes = engine.tiers().weight_bytes
+    if not is_resident(sizes, engine.device):
+        terminal.note(f"Weights: {placement(sizes)}. `sluice plan` estimates the speed.")
 
 
 def weight_rows(tiers: "Tiers") -> dict[str, str]:
