@@ -83,13 +83,11 @@ def test_an_unwritable_cache_is_harmless(counted, cache):
     assert [ram_bandwidth(1), ram_bandwidth(1)] == [1, 2]
 
 
-def test_the_cache_lies_beside_the_kernels(counted, tmp_path, monkeypatch):
-    from sluice.kernels.cuda.compiler import _cache_folder
-
+def test_the_cache_lies_where_the_desktop_keeps_them(counted, tmp_path, monkeypatch):
     monkeypatch.delenv("SLUICE_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
     ram_bandwidth(1)
-    assert len(list(_cache_folder().with_name("bandwidth").iterdir())) == 1
+    assert len(list((tmp_path / "xdg/sluice/bandwidth").iterdir())) == 1
 
 
 def test_a_drive_is_measured_once_for_all_its_files_and_again_for_another_method(tmp_path, monkeypatch):

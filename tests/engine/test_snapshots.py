@@ -201,14 +201,14 @@ def test_an_answer_that_fills_the_context_leaves_the_snapshots_alone(connect):
 
 def test_a_prompt_cancelled_midway_goes_on_from_there(connect):
     client, prompt = connect(), random_tokens(100)
-    limit_chunks(client.engine, 32)
+    limit_chunks(client.engine, 30)
     runner = client.engine._loaded.loop._runner
     launch = runner.launch
     runner.launch = lambda *arguments, **keywords: (answer.cancel(), launch(*arguments, **keywords))[1]
     with paused(client.engine):
         answer = client.engine.stream(prompt)
     assert finished(answer).finish_reason == "cancelled"
-    assert client.ask(prompt).cached_tokens == 32
+    assert client.ask(prompt).cached_tokens == 30
 
 
 def test_branches_chunks_preemption_and_cancelling_work_together(load, oracle, mode):

@@ -1,11 +1,15 @@
 """Where the weights lie does not change the answer."""
 
+from dataclasses import replace
+
 import pytest
 import tiny_models
 import torch
 from backends import needs_gpu
 from engines import GREEDY, assert_follows, finished, limit_chunks, load, random_tokens
+from model_shapes import SHAPES
 from parity import PROMPT, agrees, assert_agrees, logits_in_one_batch, logits_of
+from random_model import MIX, write_model
 from squeezing import squeezed
 
 PROMPTS = [random_tokens(count) for count in (70, 3, 21, 1)]
@@ -60,6 +64,23 @@ def test_on_the_cpu_every_budget_gives_the_same_bits(files, variant, container):
             assert share > 0.5 or engine.tiers().traffic.read_bytes > 0
 
 
+@pytest.mark.parametrize("variant", ["qwen3_5_moe", "deepseek_v3", "mistral"])
+def test_on_the_cpu_the_chunk_that_a_budget_leaves_room_for_changes_no_bit(tiny_model, variant):
+    """Nor does the company of other sequences, which also depends on the chunk."""
+    prompts = [random_tokens(count) for count in (421, 265, 7)]
+
+    def scores(engine, prompts):
+        streams = engine.stream_batch(prompts, max_tokens=5, logprobs=0, reuse_prefix=False, **GREEDY)
+        return [[(one.token_id, one.logprob) for one in finished(stream).logprobs] for stream in streams]
+
+    with squeezed(tiny_model(variant), "cpu", ram=0.9, threads=5, cache_tokens=2048) as engine:
+        logits, alone = engine.logits(prompts[0]), [scores(engine, [prompt])[0] for prompt in prompts]
+        for chunk in (264, 128, 64):
+            limit_chunks(engine, chunk)
+            assert torch.equal(engine.logits(prompts[0]), logits)
+            assert scores(engine, prompts) == alone
+
+
 def test_the_least_cache_is_smaller_than_one_token_needs(tiny_model):
     with squeezed(tiny_model("qwen3_5_moe"), "cpu") as engine:
         (cache,) = engine._loaded.plan.placement.layout.caches.values()
@@ -102,6 +123,35 @@ def test_on_a_card_every_placement_agrees_with_transformers(
         for chunk, tokens in ((70, 200), (13, 70), (1, 20)):
             limit_chunks(engine, chunk)
             assert_agrees(engine, expected[:tokens], f"in chunks of {chunk}")
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("shape", "quant", "placement"),
+    [
+        *(("qwen3-0.6b", quant, "dense on disk") for quant in (MIX, "Q8_0", "Q5_0", "BF16")),
+        *(
+            ("qwen3.6-35b-a3b", MIX, placement)
+            for placement in ("all cached", "three tiers", "dense on disk")
+        ),
+    ],
+)
+def test_quantized_weights_of_real_sizes_agree_with_the_resident_model(tmp_path, shape, quant, placement):
+    """Random routers have near ties, which rounding may turn, so a few rows may differ."""
+    path, tokens = tmp_path / "model.gguf", random_tokens(1100)
+    write_model(replace(SHAPES[shape], layers=2, vocabulary=2048), path, quant=quant)
+    with load(path, "cuda") as engine:
+        expected = engine.logits(tokens)
+    with squeezed(path, "cuda", **PLACEMENTS[placement]) as engine:
+        # The card computes the first two. The CPU, which rounds activations to 8 bits, shares the others.
+        for chunk, count, limit in ((1100, 1100, 0.005), (100, 300, 0.005), (32, 96, 0.05), (1, 60, 0.05)):
+            limit_chunks(engine, chunk)
+            errors = (engine.logits(tokens[:count]) - expected[:count]).norm(dim=1) / expected[:count].norm(
+                dim=1
+            )
+            print(f"in chunks of {chunk}: median error {errors.median():.4f}, largest {errors.max():.4f}")
+            assert errors.median() < limit and errors.max() < 0.5
+    path.unlink()
 
 
 @pytest.mark.parametrize("placement", ["three tiers", "the least"])

@@ -11,7 +11,6 @@ DRIFT_BYTES = 16 * MIB  # how much the process's own size may differ on the next
 # Caches would take all there is, so they leave other programs this much, or one part in HEADROOM_SHARE.
 HEADROOM_BYTES = {"VRAM": 256 * MIB, "RAM": 1024 * MIB}
 HEADROOM_SHARE = {"VRAM": 64, "RAM": 16}
-MARGIN_BYTES = {"VRAM": 96 * MIB, "RAM": 0}  # of a limit too, as the driver's own share is only an estimate
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class Budget:
     memory: str  # VRAM or RAM
     capacity: int
     limit: int | None
+    margin: int  # that caches leave of the total, since what the process itself takes is an estimate
 
     @property
     def total(self) -> int:
@@ -44,7 +44,7 @@ class Budget:
     def spare(self, needed: int) -> int:
         """What caches may take beyond the bytes that are needed."""
         headroom = max(HEADROOM_BYTES[self.memory], self.capacity // HEADROOM_SHARE[self.memory])
-        return max(0, min(self.total - MARGIN_BYTES[self.memory], self.capacity - headroom) - needed)
+        return max(0, min(self.total - self.margin, self.capacity - headroom) - needed)
 
     def check(self, model: str, needed: int, other_remedies: str) -> None:
         if needed <= self.total:

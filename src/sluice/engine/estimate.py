@@ -19,9 +19,10 @@ UNPACKED_BYTES = 2  # of a dense weight that the GPU unpacks for a prompt chunk
 # The shares of each bandwidth and rate that the engine reaches.
 VRAM_EFFICIENCY = 0.95
 RAM_EFFICIENCY = 0.9
-PCIE_EFFICIENCY = 0.85
+STORE_EFFICIENCY = 0.67  # of RAM, where the CPU computes for a GPU
+PCIE_EFFICIENCY = 0.9
 DISK_EFFICIENCY = 0.8
-SPLIT_EFFICIENCY = 0.3  # of PCIe while the CPU computes too, since both read the same RAM
+SPLIT_EFFICIENCY = 0.55  # of PCIe while the CPU computes too, since both read the same RAM
 DENSE_EFFICIENCY = 0.54
 EXPERT_EFFICIENCY = 0.14
 
@@ -86,6 +87,8 @@ class _Work:
         self._config, self._plan, self._on_gpu = config, plan, plan.device == "cuda"
         self._gpu_flops, self._cpu_flops = rates.gpu_flops, rates.cpu_flops
         self._vram, self._ram = rates.vram * VRAM_EFFICIENCY, rates.ram * RAM_EFFICIENCY
+        if self._on_gpu:
+            self._ram = rates.ram * STORE_EFFICIENCY
         self._pcie, self._disk = rates.pcie * PCIE_EFFICIENCY, rates.disk * DISK_EFFICIENCY
 
         # A step reads only its tokens' rows of the embedding, and a chunk gives only its last to the head.

@@ -64,7 +64,9 @@ class LoadedModel:
 
             cache, slots = KvCache(storage), plan.state_slots
             memory = HybridMemory(cache, RecurrentSlots(slots)) if slots else KvMemory(cache)
-            scheduler = Scheduler(memory, plan.max_batch, plan.chunk_tokens, partial(_admit, sampler))
+            scheduler = Scheduler(
+                memory, plan.max_batch, plan.chunk_tokens, partial(_admit, sampler), backend.cut_multiple
+            )
             self.loop = Loop(
                 scheduler,
                 runner,

@@ -35,6 +35,10 @@ MAX_AUTO_CONTEXTS = {"cpu": 4, "cuda": 32}
 # What the process grows by after planning, besides the parts: the tokenizer, staging buffers and Python.
 HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
 
+# Caches would fill a budget to the byte, so they leave room for errors in that and in the driver's share.
+TOKEN_MARGIN_BYTES = 512  # of RAM for each token of the vocabulary, which a tokenizer and grammars index
+VRAM_MARGIN_BYTES = 96 * MIB
+
 # Activations and scratch. A wide model gets shorter prompt chunks rather than more than this.
 MAX_WORKING_BYTES = {"cpu": 128 * MIB, "cuda": 544 * MIB}
 
@@ -119,9 +123,11 @@ class _Planner:
 
         host = host or this_host()
         self._host_bytes = host.resident + HOST_GROWTH_BYTES[settings.device]
-        self._ram = self._device = Budget("RAM", host.capacity, settings.ram)
+        self._ram = self._device = Budget(
+            "RAM", host.capacity, settings.ram, config.vocabulary * TOKEN_MARGIN_BYTES
+        )
         if (capacity := backend.device_capacity()) is not None:
-            self._device = Budget("VRAM", capacity, settings.vram)
+            self._device = Budget("VRAM", capacity, settings.vram, VRAM_MARGIN_BYTES)
         self._on_card = capacity is not None
 
         self._token_bytes = needs.cache_layers * math.prod(needs.cache_cell) * KV_ELEMENT_BYTES

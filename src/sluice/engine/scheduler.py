@@ -24,9 +24,15 @@ MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # worth waiting for another request to comp
 
 class Scheduler:
     def __init__(
-        self, memory: Memory, slots: int, chunk_tokens: int, on_admit: Callable[[Request, int], None]
+        self,
+        memory: Memory,
+        slots: int,
+        chunk_tokens: int,
+        on_admit: Callable[[Request, int], None],
+        cut_multiple: int = 1,
     ) -> None:
-        """`on_admit` is told each request that takes a slot, and the slot."""
+        """`on_admit` is told each request that takes a slot, and the slot. See `Backend.cut_multiple`."""
+        self._cut_multiple = cut_multiple
         self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # not worth trying again until a running request leaves
@@ -74,8 +80,8 @@ class Scheduler:
             room = min(room, max(room // BUSY_SHARE, decoding + MIN_BUSY_TOKENS))
         lengths = (1, room // 2)
         for request in sorted(ready, key=lambda request: bisect_left(lengths, self._outstanding(request))):
-            if room:
-                span = self._take_span(request, room)
+            if count := self._span_length(request, room, alone=not assignments):
+                span = self._take_span(request, count)
                 assignments.append((request, span))
                 room -= len(span.tokens)
         return assignments
@@ -146,10 +152,16 @@ class Scheduler:
         self.running.remove(request)
         request.slot, self._too_long = None, None
 
-    def _take_span(self, request: Request, room: int) -> Span:
+    def _span_length(self, request: Request, room: int, *, alone: bool) -> int:
+        """Where room is short, the cut falls so that the answer does not depend on how much there was."""
+        wanted = request.marks[0][0] - request.kv.length if request.marks else self._outstanding(request)
+        if wanted <= room or self._cut_multiple == 1:
+            return min(wanted, room)
+        return min(room, wanted - 2) // self._cut_multiple * self._cut_multiple or room * alone
+
+    def _take_span(self, request: Request, count: int) -> Span:
         assert request.slot is not None
         past, outstanding = request.kv.length, self._outstanding(request)
-        count = min(request.marks[0][0] - past if request.marks else outstanding, room)
         if request.unseen:
             tokens = [sampled_token(request.slot)]
         elif past >= len(request.prompt):

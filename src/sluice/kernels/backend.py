@@ -55,6 +55,7 @@ class Backend(ABC):
     asynchronous = False  # whether a recording returns before its work is done
     preferred_rows = 512  # the prompt chunk beyond which prefill gets no faster
     streaming_rows = 2048  # the same, where each chunk has to fetch weights from a slower tier
+    cut_multiple = 1  # a prompt cut into such lengths, and a rest of two or more, rounds as it does whole
     warm_rows: tuple[int, ...] = (1,)  # step sizes that between them use every kernel
     store: "HostStore | None" = None  # from `attach` until `close`
 

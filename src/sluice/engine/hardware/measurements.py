@@ -4,9 +4,10 @@ import contextlib
 import hashlib
 import json
 import math
-import os
 import tempfile
 from pathlib import Path
+
+from sluice.cache_folder import cache_folder
 
 VERSION = 1  # raised when a probe changes what it measures
 
@@ -42,8 +43,4 @@ def _digest(content: object) -> str:
 
 
 def _path(subject: tuple[object, ...]) -> Path:
-    if chosen := os.environ.get("SLUICE_CACHE"):
-        cache = Path(chosen).expanduser()
-    else:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "sluice"
-    return cache / "bandwidth" / f"{_digest(subject)}.json"
+    return cache_folder("bandwidth") / f"{_digest(subject)}.json"

@@ -75,7 +75,8 @@ class _Draft:
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    preferred_rows = 256
+    cut_multiple = 6  # DeltaNet takes so many tokens at once, or half as many
+    preferred_rows = 264
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         """Without `isa`, SLUICE_CPU_ISA names the instruction set, and without that the best is used."""

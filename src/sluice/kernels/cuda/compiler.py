@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+from sluice.cache_folder import cache_folder
 from sluice.errors import DeviceError
 from sluice.kernels.cuda.launch import Module
 from sluice.progress import progress
@@ -75,7 +76,7 @@ class Compiler:
 
     def _path(self, module: Module) -> Path:
         identity = repr((module, self._options(), _toolchain_digest()))
-        return _cache_folder() / hashlib.sha256(identity.encode()).hexdigest()
+        return cache_folder("cuda") / hashlib.sha256(identity.encode()).hexdigest()
 
 
 def module_source(module: Module) -> str:
@@ -122,12 +123,6 @@ def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
     buffer = bytes(_checked(get_size(program)) + 1)
     _checked(get_bytes(program, buffer))
     return buffer
-
-
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("SLUICE_CACHE"):
-        return Path(chosen).expanduser() / "cuda"
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "sluice" / "cuda"
 
 
 def _read_cached(path: Path) -> bytes | None:

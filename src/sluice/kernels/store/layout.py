@@ -20,7 +20,7 @@ PLACE_BYTES = 256  # as in native/store/link.h, and so are the next two
 BAYS = 2
 MAX_LOAD_EXPERTS = 128
 
-MAX_PIECE_BYTES = 32 << 20
+MAX_PIECE_BYTES = 64 << 20
 PIECE_ROW_MULTIPLE = 32
 MIN_SLOTS = 2  # of a ring or a cache in RAM: one is read while the other is used
 RING_SLOTS = 8

@@ -83,6 +83,7 @@ struct Query {
 struct AttentionTile {
   Query queries[kMaxTileQueries];
   int count;
+  bool decoding;  // its span is one token
   int begin, end, past;
   int head_size;   // of a query, and of a cell
   int value_size;  // how much of a cell is the value

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "bindings.h"
+#include "ram_probe.h"
 
 namespace sluice {
 namespace {
@@ -164,6 +165,7 @@ NB_MODULE(_native, module) {
   module.attr("PANEL_ROWS") = kPanelRows;
   module.def("supported_isas", supported_isas);
   module.def("allocate", allocate);
+  module.def("measure_ram", measure_ram, WithoutGil());
   bind_sizes(module);
   nb::class_<Recording> recording(module, "Recording");
   bind_ops(recording);

@@ -5,7 +5,6 @@
 #include <stdexcept>
 #include <vector>
 
-#include "disk/ram_probe.h"
 #include "disk/reader.h"
 #include "system.h"
 
@@ -59,7 +58,6 @@ class SlotReader {
 void bind_disk(nb::module_& module) {
   using namespace nb::literals;
 
-  module.def("measure_ram", measure_ram, "threads"_a, "bytes"_a, "seconds"_a, WithoutGil());
   nb::class_<SlotReader>(module, "SlotReader")
       .def(nb::init<size_t, size_t, double>(), "slots"_a, "slot_bytes"_a,
            "patience_seconds"_a = Reader::kPatienceSeconds)

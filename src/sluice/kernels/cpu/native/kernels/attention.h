@@ -1,8 +1,9 @@
 // Attention for one tile of queries, with a running softmax.
 //
 // Keys and then values are widened to float32 a block at a time, once for all the tile's queries. A tile
-// that is nearly full puts a query in each lane, so that both products are broadcasts and the softmax never
-// crosses lanes. A smaller one, as in decoding, takes its queries in turn with a head's dimensions in lanes.
+// puts a query in each lane, so that both products are broadcasts and the softmax never crosses lanes. A
+// small one takes its queries in turn, with a head's dimensions in lanes. That rounds differently, so it is
+// kept to decoding, where a tile's size does not depend on how a prompt was cut.
 #pragma once
 
 #include "kernels/activations.h"
@@ -231,7 +232,8 @@ inline void attend(const AttentionTile& tile, AttentionScratch& scratch, Partial
             multiply(load(tile.queries[query].values + at), splat(tile.scale)));
     }
   }
-  (2 * tile.count > kTileQueries ? attend_across_lanes : attend_in_turn)(tile, scratch, out);
+  (tile.decoding && 2 * tile.count <= kTileQueries ? attend_in_turn : attend_across_lanes)(tile, scratch,
+                                                                                           out);
 }
 
 }  // namespace sluice::SLUICE_ISA

@@ -10,7 +10,13 @@
 
 namespace sluice::SLUICE_ISA {
 
-constexpr int kStripsAhead = 2;  // of a stream's prefetches: every row of the next strip is needed at once
+// Every row of the next strip is needed at once, so a stream prefetches the one after. Long strips are the
+// exception: little is lost in waiting for the end of one, and much in fetching two that another thread
+// takes.
+constexpr int strips_ahead(size_t row_bytes) {
+  constexpr size_t kLongStripBytes = 32 << 10;
+  return kLanes * row_bytes < kLongStripBytes ? 2 : 1;
+}
 
 // The same block of kLanes rows. Its body is whole runs of words; its edge, where the halves lie, is one
 // more run, which may overlap the body.
@@ -120,8 +126,9 @@ void multiply_file_rows(const Band& band) {
     const auto* x = static_cast<const typename Product::Block*>(band.activations);
     with_constant<kStreamTokens>(band.tokens, [&](auto count) {
       for (; row < streamed; row += kLanes) {
-        const FileStrip<typename Product::Format> strip{band.weights + row * band.row_bytes, band.row_bytes,
-                                                        row_or_following(band, row + kStripsAhead * kLanes)};
+        const FileStrip<typename Product::Format> strip{
+            band.weights + row * band.row_bytes, band.row_bytes,
+            row_or_following(band, row + strips_ahead(band.row_bytes) * kLanes)};
         Product::template stream<decltype(count)::value>(strip, band.columns, x, band.result + row);
       }
     });

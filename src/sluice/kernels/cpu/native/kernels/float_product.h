@@ -1,4 +1,7 @@
 // F32, F16 and BF16 weights times float32 activations. A lane is a row, and each activation is broadcast.
+//
+// Each block of columns is summed by itself and then added to the row's total, whatever the number of tokens.
+// So a token's result does not depend on the others, and the additions of neighbouring blocks overlap.
 #pragma once
 
 #include "kernels/band.h"
@@ -15,8 +18,8 @@ struct FloatPanels {
   template <int Tokens>
   static SLUICE_NOINLINE void multiply_tile(const Panel& panel, int columns, const FloatBlock* x, bool resume,
                                             Lookahead& lookahead, float* result) {
-    Sums<kPanelStrips, Tokens> sums(result, resume);
     for (int first = 0; first < columns; first += kBlockColumns, x += Tokens) {
+      Sums<kPanelStrips, Tokens> sums(nullptr, false);
       lookahead.step();
       for (int column = 0; column < lesser(kBlockColumns, columns - first); ++column) {
         SLUICE_UNROLL
@@ -28,8 +31,8 @@ struct FloatPanels {
           }
         }
       }
+      resume || first > 0 ? sums.add_to(result) : sums.save(result);
     }
-    sums.save(result);
   }
 
   static void read_lane(const Panel& panel, int lane, int columns, float* out) {
@@ -53,29 +56,27 @@ struct FloatProduct : FloatPanels {
 
   template <int Tokens, class Weights>
   static SLUICE_NOINLINE void stream(Weights weights, int columns, const FloatBlock* x, float* result) {
-    constexpr int kChains = Tokens <= 2 ? 4 : 2;  // of additions a token, which overlap
-    Sums<kChains, Tokens> chains(result, false);
-    for (int first = 0; first < columns; first += Format::kSize, weights.advance()) {
-      weights.prefetch(0, kStepBytes);
-      const auto read = weights.blocks();
-      const FloatBlock* blocks = x + first / kBlockColumns * Tokens;
-      SLUICE_UNROLL
-      for (int i = 0; i < Format::kSize; ++i) {
-        const Floats column = Format::decode(read, i);
+    Sums<1, Tokens> totals(nullptr, false);
+    for (int first = 0; first < columns; first += kBlockColumns, x += Tokens) {
+      Sums<1, Tokens> sums(nullptr, false);
+      for (int at = 0; at < lesser(kBlockColumns, columns - first); at += Format::kSize, weights.advance()) {
+        weights.prefetch(0, kStepBytes);
+        const auto read = weights.blocks();
         SLUICE_UNROLL
-        for (int token = 0; token < Tokens; ++token) {
-          Floats& sum = chains.at[token][i % kChains];
-          sum = multiply_add(column, splat((blocks[token].values + first % kBlockColumns)[i]), sum);
+        for (int i = 0; i < Format::kSize; ++i) {
+          const Floats column = Format::decode(read, i);
+          SLUICE_UNROLL
+          for (int token = 0; token < Tokens; ++token) {
+            Floats& sum = sums.at[token][0];
+            sum = multiply_add(column, splat((x[token].values + at)[i]), sum);
+          }
         }
       }
-    }
-    SLUICE_UNROLL
-    for (int token = 0; token < Tokens; ++token) {
-      Floats sum = chains.at[token][0];
       SLUICE_UNROLL
-      for (int chain = 1; chain < kChains; ++chain) sum = add(sum, chains.at[token][chain]);
-      store(result + token * kBandRows, sum);
+      for (int token = 0; token < Tokens; ++token)
+        totals.at[token][0] = add(totals.at[token][0], sums.at[token][0]);
     }
+    totals.save(result);
   }
 };
 

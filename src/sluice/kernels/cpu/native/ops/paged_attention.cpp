@@ -1,10 +1,11 @@
 // Attention over the paged cache, once the step's keys and values are in it.
 //
-// The queries of a span that share a key head are cut into tiles, and a tile is a task. When there are too
-// few tiles to occupy the threads, as in decoding, each tile's keys are split into parts whose softmaxes are
-// merged afterwards.
+// The queries of a span that share a key head are cut into tiles, and a tile is a task. A decoding span
+// has too few tiles to occupy the threads, so their keys are split into parts whose softmaxes are merged
+// afterwards. How it is split depends on that span alone, so the rest of the step does not change its result.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "ops/ops.h"
 
@@ -32,17 +33,23 @@ class Tiles {
     for (int index = 0; index < op.step.span_count; ++index) {
       const StepSpan& span = op.step.spans[index];
       count += op.kv_heads * per_head(span);
-      most_keys = std::max(most_keys, span.past + span.count);
     }
-    if (op.window) most_keys = std::min(most_keys, op.window);
+  }
+
+  int parts(int index, int threads) const {
+    const StepSpan& span = *find(index);
+    if (span.count > 1) return 1;
+    const int keys = op_.window ? std::min(span.past + 1, op_.window) : span.past + 1;
+    return std::max(
+        1, std::min(kTasksPerThread * threads / (op_.kv_heads * per_head(span)), keys / kLeastPartKeys));
   }
 
   // Describes tile `index` over all its keys, and where each of its queries' results goes.
   void describe(int index, AttentionTile& tile, Output* outputs) const {
-    const StepSpan* span = op_.step.spans;
-    for (; index >= op_.kv_heads * per_head(*span); ++span) index -= op_.kv_heads * per_head(*span);
+    const StepSpan* span = find(index);
     const int kv_head = index / per_head(*span), first = index % per_head(*span) * size_;
     tile.count = std::min(size_, span->count * group_ - first);
+    tile.decoding = span->count == 1;
     tile.past = span->past;
     tile.head_size = op_.head_size;
     tile.value_size = op_.value_size;
@@ -69,9 +76,15 @@ class Tiles {
   }
 
   int count = 0;
-  int most_keys = 0;
 
  private:
+  // A tile's span. `index` becomes its number within that.
+  const StepSpan* find(int& index) const {
+    const StepSpan* span = op_.step.spans;
+    for (; index >= op_.kv_heads * per_head(*span); ++span) index -= op_.kv_heads * per_head(*span);
+    return span;
+  }
+
   int per_head(const StepSpan& span) const { return ceil_divide(span.count * group_, size_); }
 
   const PagedAttention& op_;
@@ -104,6 +117,41 @@ void merge(const Kernels& kernels, const AttentionTile& tile, const PartialAtten
   }
 }
 
+// Runs the tiles from `first` on that the scratch memory has partial results for, and returns where they end.
+int run_round(const Tiles& tiles, int first, Machine& machine) {
+  struct Task {
+    int tile, part, parts, partial;
+  };
+  std::vector<Task> tasks, merges;
+  int end = first;
+  for (int used = 0; end < tiles.count; ++end) {
+    const int parts = tiles.parts(end, machine.pool.threads());
+    if (parts > 1 && used + parts > kTasksPerThread * machine.pool.threads()) break;
+    for (int part = 0; part < parts; ++part) tasks.push_back({end, part, parts, used + part});
+    if (parts > 1) merges.push_back({end, 0, parts, std::exchange(used, used + parts)});
+  }
+
+  PartialAttention* partials = machine.shared_scratch<PartialAttention>();
+  machine.pool.run(static_cast<int>(tasks.size()), [&](int index, int thread) {
+    const Task& task = tasks[index];
+    ThreadScratch& own = *machine.thread_scratch<ThreadScratch>(thread);
+    AttentionTile tile;
+    Output outputs[kMaxTileQueries];
+    tiles.describe(task.tile, tile, outputs);
+    narrow_to_part(tile, task.part, task.parts);
+    machine.kernels.attend(tile, own.scratch, task.parts == 1 ? own.partial : partials[task.partial]);
+    if (task.parts == 1) merge(machine.kernels, tile, &own.partial, 1, outputs);
+  });
+  if (merges.empty()) return end;
+  machine.pool.run(static_cast<int>(merges.size()), [&](int index, int) {
+    AttentionTile tile;
+    Output outputs[kMaxTileQueries];
+    tiles.describe(merges[index].tile, tile, outputs);
+    merge(machine.kernels, tile, partials + merges[index].partial, merges[index].parts, outputs);
+  });
+  return end;
+}
+
 }  // namespace
 
 Scratch PagedAttention::scratch(int threads) {
@@ -111,29 +159,8 @@ Scratch PagedAttention::scratch(int threads) {
 }
 
 void PagedAttention::operator()(Machine& machine) const {
-  const Kernels& kernels = machine.kernels;
-  Pool& pool = machine.pool;
-  const Tiles tiles(*this, kernels.tile_queries);
-  if (tiles.count == 0) return;
-  const int parts =
-      std::max(1, std::min(kTasksPerThread * pool.threads() / tiles.count, tiles.most_keys / kLeastPartKeys));
-  PartialAttention* partials = machine.shared_scratch<PartialAttention>();
-  pool.run(tiles.count * parts, [&](int task, int thread) {
-    ThreadScratch& own = *machine.thread_scratch<ThreadScratch>(thread);
-    AttentionTile tile;
-    Output outputs[kMaxTileQueries];
-    tiles.describe(task / parts, tile, outputs);
-    narrow_to_part(tile, task % parts, parts);
-    kernels.attend(tile, own.scratch, parts == 1 ? own.partial : partials[task]);
-    if (parts == 1) merge(kernels, tile, &own.partial, 1, outputs);
-  });
-  if (parts == 1) return;
-  pool.run(tiles.count, [&](int index, int) {
-    AttentionTile tile;
-    Output outputs[kMaxTileQueries];
-    tiles.describe(index, tile, outputs);
-    merge(kernels, tile, partials + index * parts, parts, outputs);
-  });
+  const Tiles tiles(*this, machine.kernels.tile_queries);
+  for (int done = 0; done < tiles.count;) done = run_round(tiles, done, machine);
 }
 
 }  // namespace sluice

@@ -41,7 +41,9 @@ class Demand {
   }
 
   // What an expert's heat becomes with this step.
-  float warmed(int expert, float heat) const { return std::max(kLeastHeat, heat * fade_ + tokens[expert] * mean_fade_); }
+  float warmed(int expert, float heat) const {
+    return std::max(kLeastHeat, heat * fade_ + tokens[expert] * mean_fade_);
+  }
 
   std::vector<int> experts;  // the chosen ones, by their best rank
   std::vector<int> tokens, rank;

@@ -1,4 +1,4 @@
-#include "disk/ram_probe.h"
+#include "ram_probe.h"
 
 #include <algorithm>
 #include <chrono>
