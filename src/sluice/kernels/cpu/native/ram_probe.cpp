@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <vector>
 
 #include "compiler.h"
 #include "pool.h"
@@ -88,14 +89,16 @@ double measure_ram(int threads, size_t bytes, double seconds) {
   };
 
   each([](uint8_t* data) { std::memset(data, 1, kTaskBytes); });  // unwritten pages are all one page
-  auto fastest = Clock::duration::max();
+  std::vector<Clock::duration> passes;
   do {
     each(evict);
     const auto began = Clock::now();
     each(touch);
-    fastest = std::min(fastest, Clock::now() - began);
+    passes.push_back(Clock::now() - began);
   } while (Clock::now() < deadline);
-  return static_cast<double>(tasks * kTaskBytes) / std::chrono::duration<double>(fastest).count();
+  std::sort(passes.begin(), passes.end());
+  const std::chrono::duration<double> median = passes[passes.size() / 2];
+  return static_cast<double>(tasks * kTaskBytes) / median.count();
 }
 
 }  // namespace sluice
