@@ -10,7 +10,7 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-import sluice
+from sluice import CapacityError, Engine
 from sluice.engine.plan import plan_model
 from sluice.kernels.store.usage import Traffic
 
@@ -31,7 +31,7 @@ def budget_for(model: str, share: float, context: int) -> float:
         middle = (low + high) / 2
         try:
             experts = plan_model(model, device="cpu", context=context, ram=middle).experts
-        except sluice.CapacityError:
+        except CapacityError:
             low = middle
         else:
             low, high = (middle, high) if experts.ram <= share * experts.total else (low, middle)
@@ -42,7 +42,7 @@ def answer_all(model: str, share: float | None, tokens: int, prefetch: bool) -> 
     context = tokens + 256
     ram = None if share is None else budget_for(model, share, context)
     answers, readings = [], []
-    with sluice.Engine(model, device="cpu", context=context, ram=ram, prefetch=prefetch) as engine:
+    with Engine(model, device="cpu", context=context, ram=ram, prefetch=prefetch) as engine:
         for question in QUESTIONS:
             prompt = engine.encode_chat([("user", question)])
             engine.generate(prompt, max_tokens=1)  # so that the next finds the prompt cached
