@@ -1,3 +1,4 @@
+#!/usr/bin/env python3
 """The hit rate of the expert cache on a trained model's own routing, on the CPU.
 
     python benchmarks/expert_cache.py MODEL [--shares 0.15 0.25 0.5] [-n 200] [--no-prefetch]
