@@ -58,7 +58,7 @@ def test_the_cache_follows_the_text_and_outlasts_a_rare_token(deep_model, mode):
 def test_only_what_is_needed_is_read_without_prefetching(deep_model, mode):
     with squeezed(deep_model[0], mode, vram=(1, 0.1), ram=0.3, prefetch=False) as engine:
         traffic = decode(engine, random_tokens(40))
-    assert traffic.choices.total == 40 * 6 * 4 and traffic.prefetches == 0
+    assert traffic.choices.total == 40 * 6 * 4 and traffic.prefetches == traffic.early_bytes == 0
     assert traffic.needed_bytes == traffic.choices.disk * 3 * 96 * 192 * 4
     assert traffic.needed_bytes <= traffic.read_bytes < 1.06 * traffic.needed_bytes
 
@@ -68,6 +68,8 @@ def test_right_guesses_are_prefetched(deep_model, mode):
     with squeezed(deep_model[0], mode, vram=(1, 0.1), ram=0.3) as engine:
         traffic = decode(engine, random_tokens(100))
     assert traffic.used_prefetches > 0.95 * traffic.prefetches > 0
+    assert traffic.prefetches * 3 * 96 * 192 * 4 <= traffic.early_bytes < traffic.read_bytes
+    assert 0 < traffic.early_seconds < traffic.read_seconds
 
 
 def test_prefetching_stops_when_its_guesses_are_wrong(deep_model, tmp_path):

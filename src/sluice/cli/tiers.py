@@ -49,6 +49,8 @@ def traffic_section(title: str, traffic: "Traffic") -> str:
     if traffic.read_bytes:
         rate, ratio = _read_rate(traffic), _read_ratio(traffic)
         speed = "" if rate is None else f" at {rate / GIGABYTE:,.2f} GB/s"
+        if traffic.early_seconds and (awaited := _awaited_rate(traffic)):
+            speed += f" ({awaited / GIGABYTE:,.2f} while steps waited)"
         need = "" if ratio is None else f", {ratio:.2f} times the {_size(traffic.needed_bytes)} needed"
         rows["Read from disk"] = _size(traffic.read_bytes) + speed + need
     if traffic.prefetches or traffic.used_prefetches:
@@ -67,6 +69,7 @@ def traffic_fields(traffic: "Traffic") -> dict[str, Any]:
         if total
         else None,
         "read_bytes_per_s": _read_rate(traffic),
+        "awaited_bytes_per_s": _awaited_rate(traffic),
         "read_over_needed": _read_ratio(traffic),
     }
 
@@ -78,6 +81,12 @@ def hit_rate_field(choices: "ByTier", device: str) -> dict[str, float]:
 
 def _read_rate(traffic: "Traffic") -> float | None:
     return traffic.read_bytes / traffic.read_seconds if traffic.read_seconds else None
+
+
+def _awaited_rate(traffic: "Traffic") -> float | None:
+    """A lower bound: prefetches that were still arriving took some of this time, and count for nothing."""
+    size, seconds = traffic.read_bytes - traffic.early_bytes, traffic.read_seconds - traffic.early_seconds
+    return size / seconds if size > 0 and seconds > 0 else None
 
 
 def _read_ratio(traffic: "Traffic") -> float | None:

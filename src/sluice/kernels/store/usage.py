@@ -34,6 +34,8 @@ class Traffic:
     read_seconds: float = 0.0  # during which some read was under way
     prefetches: int = 0  # experts read before their router had chosen
     used_prefetches: int = 0
+    early_bytes: int = 0  # the part of `read_bytes` that was prefetched
+    early_seconds: float = 0.0  # the part of `read_seconds` in which no step was yet waiting for that
 
     def __sub__(self, other: "Traffic") -> "Traffic":
         return Traffic(*(getattr(self, entry.name) - getattr(other, entry.name) for entry in fields(self)))

@@ -63,7 +63,8 @@ void bind_contents(nb::module_& module) {
                                           counts.choices[kDisk].load()),
                                counts.moved_bytes.load(), counts.computed_bytes.load(),
                                counts.needed_bytes.load(), read.bytes, read.seconds, counts.prefetches.load(),
-                               counts.used_prefetches.load());
+                               counts.used_prefetches.load(), counts.early_bytes.load(),
+                               static_cast<double>(counts.early_nanoseconds) / std::nano::den);
            })
       .def("method", [](const Store& self) { return self.drive.method(); })
       .def("failure", [](const Store& self) { return to_bytes(self.drive.failure()); })

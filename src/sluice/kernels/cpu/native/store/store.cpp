@@ -1,5 +1,6 @@
 #include "store/store.h"
 
+#include <ratio>
 #include <utility>
 
 namespace sluice {
@@ -32,6 +33,13 @@ Census Store::census(int number) {
 void Store::visit(int number, const Census& census, const Demand& demand) {
   const StoredLayer& layer = layers_[number];
   ExpertCache& cache = *layer.cache;
+  if (!census.prefetched.empty()) {
+    const Reader::Totals now = drive.totals();
+    traffic.early_bytes += std::max<uint64_t>(now.bytes - read_when_guessing_.bytes,
+                                              census.prefetched.size() * cache.expert_bytes());
+    traffic.early_nanoseconds +=
+        static_cast<uint64_t>((now.seconds - read_when_guessing_.seconds) * std::nano::den);
+  }
   uint64_t choices[kTiers] = {};
   size_t missed_bytes = 0;
   for (const int expert : demand.experts) {
@@ -50,7 +58,7 @@ void Store::visit(int number, const Census& census, const Demand& demand) {
 void Store::look_ahead(int number, const Outlook& outlook) {
   if (outlook.choices == nullptr) return;
   const StoredLayer& next = layer(number + 1);
-  const Reader::Totals read = drive.totals();
+  const Reader::Totals read = read_when_guessing_ = drive.totals();
   const double speed = read.seconds > 0 ? read.bytes / read.seconds : 0;
   traffic.prefetches += prefetcher_.look_ahead(next, Demand(next, outlook.choices, outlook.rows), speed);
 }

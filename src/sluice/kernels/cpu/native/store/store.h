@@ -16,6 +16,7 @@ struct Traffic {
   using Count = std::atomic<uint64_t>;
   Count choices[kTiers] = {};
   Count moved_bytes{0}, computed_bytes{0}, needed_bytes{0}, prefetches{0}, used_prefetches{0};
+  Count early_bytes{0}, early_nanoseconds{0};
 };
 
 // Where each of a layer's experts was when its turn came. One that had been prefetched counts as on disk.
@@ -69,6 +70,7 @@ class Store {
  private:
   std::deque<StoredLayer> layers_;
   Prefetcher prefetcher_;
+  Reader::Totals read_when_guessing_{};
 };
 
 }  // namespace sluice
