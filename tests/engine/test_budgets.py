@@ -1,5 +1,6 @@
 """Models that exceed their budgets: where the plan puts them, and that the whole process stays inside."""
 
+import gc
 import itertools
 import json
 import os
@@ -8,16 +9,19 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from backends import needs_gpu
 from model_shapes import SHAPES
 from random_model import write_model
+from squeezing import squeezed
 
 import sluice
 from sluice.checkpoint import hub, open_checkpoint
 from sluice.engine.budget import Host
 from sluice.engine.cards import CARDS, DescribedDriver
+from sluice.engine.hardware import resident_ram
 from sluice.engine.plan import make_plan
 from sluice.engine.settings import MIB, check_settings
 from sluice.kernels.cpu.backend import CpuBackend
@@ -169,3 +173,18 @@ def test_a_trained_model_gives_the_same_tokens_at_every_budget():
     assert found == expected and plan.dense.disk > 0 and plan.experts.ram < plan.experts.total / 24
     found, plan = answers(ram=plan.total / MIB + whole.experts.total / MIB / 2)
     assert found == expected and plan.dense.disk == 0 and 0 < plan.experts.disk < plan.experts.total
+
+
+def test_closing_frees_the_store_without_a_collection(files):
+    def threads():
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    gc.disable()
+    try:
+        with squeezed(files["experts"], "cpu", ram=0.2, context=256) as engine:
+            engine.logits(list(range(200)))
+            ram, started = resident_ram(), threads()
+            cache_bytes = engine._loaded.plan.parts["expert cache"]
+        assert resident_ram() < ram - cache_bytes and threads() < started
+    finally:
+        gc.enable()

@@ -75,7 +75,8 @@ class Scheduler:
             if self._can_advance(request):
                 ready.append(request)
 
-        assignments, room = [], self._chunk_tokens
+        assignments: list[Assignment] = []
+        room = self._chunk_tokens
         if decoding := sum(self._decodes(request) for request in ready):
             room = min(room, max(room // BUSY_SHARE, decoding + MIN_BUSY_TOKENS))
         lengths = (1, room // 2)
