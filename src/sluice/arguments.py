@@ -1,7 +1,7 @@
 """Checks of what users pass, with errors that name the argument and its range."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
 
@@ -11,6 +11,13 @@ from sluice.errors import InputError
 def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
     if unknown := [name for name in given if name not in known]:
         raise InputError(f"there is no {kind} {unknown[0]!r}; the {kind}s are {', '.join(known)}")
+
+
+def optional_flag(given: Mapping[str, object], name: str) -> bool | None:
+    value = given.get(name)
+    if value is None or isinstance(value, bool):
+        return value
+    raise InputError(f"{name} is {value!r:.80}; give true or false")
 
 
 def _span(low: float, high: float) -> str:

@@ -61,7 +61,7 @@ def against_a_wall(stack, gap):
 
 
 def test_a_stack_keeps_its_files_bytes_and_leaves_the_next_weight_aligned(monkeypatch):
-    monkeypatch.setattr(cpu, "STAGING_BYTES", 100)  # two rows a piece
+    monkeypatch.setattr("sluice.quant.weight.FILL_BYTES", 100)  # two rows a piece
     weight = dataclasses.replace(random_weight("Q8_0", 9, 32), shape=(3, 3, 32))
     with reserved("cpu-portable") as ops:
         first, second = ops.load_stack(weight), ops.load_stack(weight)

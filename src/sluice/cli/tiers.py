@@ -4,12 +4,12 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from sluice.cli import terminal
+from sluice.cli.report import MIB
 
 if TYPE_CHECKING:
     from sluice import Engine
     from sluice.kernels.store.usage import ByTier, Tiers, Traffic
 
-MIB = 2**20
 GIGABYTE = 1e9
 PLACES = {"vram": "in VRAM", "ram": "in RAM", "disk": "on disk"}
 LINKS = {"vram": "VRAM", "ram": "RAM", "pcie": "PCIe", "disk": "disk"}

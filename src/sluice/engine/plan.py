@@ -164,7 +164,7 @@ class _Planner:
         sizes = self._lengthened(self._backend.preferred_rows, min(spare, modest))
         # More states and pages are a convenience, so they leave half of what is spare to other programs.
         sizes = self._widened(sizes, lambda sizes: (self._device.total - self._total(sizes)) // 2)
-        return self._plan(sizes, self._parts(sizes), self._device_tier(self._placer.routed_bytes))
+        return self._plan(sizes, self._device_tier(self._placer.routed_bytes))
 
     def tiered(self) -> MemoryPlan:
         """Some weights are in the store, and whatever else takes memory takes it from them."""
@@ -265,7 +265,8 @@ class _Planner:
     def _device_tier(self, size: int) -> ByTier:
         return ByTier(vram=size) if self._on_card else ByTier(ram=size)
 
-    def _plan(self, sizes: _Sizes, parts: dict[str, int], experts: ByTier) -> MemoryPlan:
+    def _plan(self, sizes: _Sizes, experts: ByTier) -> MemoryPlan:
+        parts = self._parts(sizes)
         return MemoryPlan(
             self._name,
             self._settings.device,
@@ -287,7 +288,7 @@ class _Planner:
         layout, (device_link, host_link) = placement.layout, self._link_bytes(sizes)
         moved = self._placer.routed_bytes + self._placer.product_bytes(placement.products)
         sizes = replace(sizes, limits=replace(sizes.limits, weight_bytes=self._needs.matrix_bytes - moved))
-        plan = self._plan(sizes, self._parts(sizes), ByTier())
+        plan = self._plan(sizes, ByTier())
         in_ram = {
             "streamed weights": layout.ring.first,
             "expert cache": layout.ram_bytes - layout.ring.end,

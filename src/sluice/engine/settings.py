@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sluice.arguments import check_names, whole_number
+from sluice.arguments import check_names, optional_flag, whole_number
 from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
@@ -63,14 +63,8 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         cache_tokens=None if roomy_cache else count("cache_tokens", 2),
         roomy_cache=roomy_cache,
         max_batch=count("max_batch", 1, MAX_BATCH),
-        prefetch=choices.get("prefetch") is None or _truth("prefetch", choices["prefetch"]),
+        prefetch=optional_flag(choices, "prefetch") is not False,
     )
-
-
-def _truth(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} is {value!r:.80}; give True or False")
-    return value
 
 
 def _choose_device(device: str | None) -> str:

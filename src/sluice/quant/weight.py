@@ -10,6 +10,8 @@ from torch import Tensor
 
 from sluice.quant.formats import Format
 
+FILL_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class SourceFile:
@@ -84,6 +86,12 @@ class Weight:
             piece = staging[: count * self.row_bytes].view(count, self.row_bytes)
             self.fill(first_row, piece)
             yield first_row, piece
+
+    def fill_gradually(self, first_row: int, out: Tensor) -> None:
+        """`fill` for any number of rows. It goes a part at a time, as a view may need a copy of each."""
+        stride = max(1, FILL_BYTES // self.row_bytes)
+        for row in range(0, len(out), stride):
+            self.fill(first_row + row, out[row : row + stride])
 
     def padded(self, rows: int) -> "Weight":
         """This matrix with more rows, whose zero bytes decode to zero in every format."""

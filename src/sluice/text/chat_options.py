@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from sluice.arguments import optional_flag
 from sluice.errors import InputError
 from sluice.text.calls.tools import Tool, checked_tools
 from sluice.text.folder_vocabulary import ROLES
@@ -29,25 +30,18 @@ class ChatOptions:
         tools = {} if definitions is None else checked_tools(definitions)
         allowed = _allowed(tools, choice)
         variables = _variables(options.get("template_options"))
-        if (reasoning := _flag(options, "reasoning")) is not None:
+        if (reasoning := optional_flag(options, "reasoning")) is not None:
             variables |= dict.fromkeys(_SWITCHES, reasoning)
         return ChatOptions(
             has_tools=bool(tools),
             shown=definitions if definitions and allowed else (),
             allowed=allowed,
             must_call=choice not in (None, "auto", "none"),
-            parallel=_flag(options, "parallel_tool_calls") is not False,
+            parallel=optional_flag(options, "parallel_tool_calls") is not False,
             reasoning=reasoning,
             variables=variables,
-            continues=bool(_flag(variables, "continue_final_message")),
+            continues=bool(optional_flag(variables, "continue_final_message")),
         )
-
-
-def _flag(options: Mapping[str, Any], name: str) -> bool | None:
-    value = options.get(name)
-    if value is None or isinstance(value, bool):
-        return value
-    raise InputError(f"{name} is {value!r:.80}; give true or false")
 
 
 def _allowed(tools: dict[str, Tool], choice: Any) -> dict[str, Tool]:

@@ -1,11 +1,9 @@
 """Prefill and decode speed, measured as llama-bench does but through the scheduler and the sampler."""
 
-import operator
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from functools import reduce
+from dataclasses import dataclass
 from typing import Any
 
 from sluice.engine.engine import Engine
@@ -155,9 +153,8 @@ def _mean_wait(streams: Sequence[Generation]) -> float:
     return statistics.fmean(stream.token_times[0] - stream.submitted_at for stream in streams)
 
 
-def _total_traffic(runs: Sequence[Reading]) -> Traffic:
-    columns = ([getattr(run.traffic, entry.name) for run in runs] for entry in fields(Traffic))
-    return Traffic(*(reduce(operator.add, column) for column in columns))
+def _total_traffic(runs: Sequence[Reading]) -> Traffic | None:
+    return sum((run.traffic for run in runs), Traffic()) if runs else None
 
 
 def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchResult:
@@ -176,6 +173,6 @@ def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchRe
         prefill_tok_s=statistics.median(run.tok_s for run in prefills) if prefills else None,
         decode_tok_s=statistics.median(run.tok_s for run in decodes) if decodes else None,
         ttft_s=statistics.median(run.ttft_s for run in prefills or decodes),
-        prefill_traffic=_total_traffic(prefills) if prefills else None,
-        decode_traffic=_total_traffic(decodes) if decodes else None,
+        prefill_traffic=_total_traffic(prefills),
+        decode_traffic=_total_traffic(decodes),
     )

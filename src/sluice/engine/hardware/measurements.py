@@ -4,10 +4,9 @@ import contextlib
 import hashlib
 import json
 import math
-import tempfile
 from pathlib import Path
 
-from sluice.cache_folder import cache_folder
+from sluice.cache_folder import cache_folder, write_whole
 
 VERSION = 1  # raised when a probe changes what it measures
 
@@ -25,12 +24,7 @@ def recall(subject: tuple[object, ...]) -> float | None:
 
 def remember(subject: tuple[object, ...], value: float) -> float:
     with contextlib.suppress(OSError, RuntimeError):  # without a cache, or a home, the next start measures
-        path = _path(subject)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_text(json.dumps(_record(subject, value)), encoding="utf-8")
-            draft.replace(path)
+        write_whole(_path(subject), json.dumps(_record(subject, value)).encode())
     return value
 
 

@@ -128,9 +128,7 @@ class CpuBackend(Backend):
 
     def load_stack(self, weight: Weight) -> Stack:
         data = self._arena.take(self.stack_bytes(weight))[: weight.nbytes].view(weight.rows, weight.row_bytes)
-        piece_rows = max(1, STAGING_BYTES // weight.row_bytes)  # a reader may need a copy of what it fills
-        for first_row in range(0, weight.rows, piece_rows):
-            weight.fill(first_row, data[first_row : first_row + piece_rows])
+        weight.fill_gradually(0, data)
         return Stack.of(weight, data)
 
     def close(self) -> None:

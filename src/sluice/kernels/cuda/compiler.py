@@ -4,13 +4,12 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from sluice.cache_folder import cache_folder
+from sluice.cache_folder import cache_folder, write_whole
 from sluice.errors import DeviceError
 from sluice.kernels.cuda.launch import Module
 from sluice.progress import progress
@@ -137,8 +136,4 @@ def _read_cached(path: Path) -> bytes | None:
 
 def _write_cached(path: Path, image: bytes) -> None:
     with contextlib.suppress(OSError):  # without a cache the next start compiles again, and says so
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_bytes(hashlib.sha256(image).digest() + image)
-            draft.replace(path)
+        write_whole(path, hashlib.sha256(image).digest() + image)

@@ -14,7 +14,6 @@ from sluice.kernels.store.usage import ByTier, Traffic
 from sluice.quant.weight import SourceFile, Weight
 
 IN_MEMORY = -1  # in place of a file's number
-FILL_BYTES = 32 << 20  # at a time, as a reader may need a copy of what it fills
 
 
 class HostStore:
@@ -89,9 +88,7 @@ class HostStore:
 
     def _fill(self, piece: Piece, offset: int) -> None:
         rows = self.memory[offset : offset + piece.size].view(piece.rows, -1)
-        step = max(1, FILL_BYTES // piece.weight.row_bytes)
-        for row in range(0, piece.rows, step):
-            piece.weight.fill(piece.first_row + row, rows[row : row + step])
+        piece.weight.fill_gradually(piece.first_row, rows)
         self._on_load(piece.size)
 
     def _number(self, file: SourceFile) -> int:

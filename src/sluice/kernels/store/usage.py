@@ -37,6 +37,9 @@ class Traffic:
     early_bytes: int = 0  # the part of `read_bytes` that was prefetched
     early_seconds: float = 0.0  # the part of `read_seconds` in which no step was yet waiting for that
 
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(*(getattr(self, entry.name) + getattr(other, entry.name) for entry in fields(self)))
+
     def __sub__(self, other: "Traffic") -> "Traffic":
         return Traffic(*(getattr(self, entry.name) - getattr(other, entry.name) for entry in fields(self)))
 
