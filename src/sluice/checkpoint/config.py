@@ -14,6 +14,25 @@ class RopeConfig:
 
 
 @dataclass(frozen=True)
+class DFlashConfig:
+    """What a DFlash draft has besides its Qwen3 layers. It borrows its target's embedding and head."""
+
+    taps: tuple[int, ...]  # the target's layers, from 0, after which it reads the residual stream
+    block: int  # the anchor and the tokens drafted after it
+    mask_token: int
+    causal: tuple[bool, ...]  # whether a layer hides the block's later rows from its earlier ones
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # 0 for none
+
+    # DFlash 2's convolutions and selector. 0 for none.
+    lags: int = 0
+    group_size: int = 0
+    selector_rank: int = 0
+    selector_candidates: int = 0
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     architecture: str  # the `model_type` of its text model's config.json
     layers: int
@@ -39,3 +58,4 @@ class ModelConfig:
     delta_layers: frozenset[int] = frozenset()
     latent: LatentShape | None = None  # with it, `head_size` is `query_size` and `kv_heads` is 1
     latent_epsilon: float = 1e-6  # of the norms inside latent attention
+    dflash: DFlashConfig | None = None
