@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from sluice.kernels.drafting import DraftOps
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -51,6 +52,7 @@ class Backend(ABC):
 
     device: torch.device
     description: str
+    drafting: DraftOps
     activation_dtype: torch.dtype = torch.float32
     asynchronous = False  # whether a recording returns before its work is done
     preferred_rows = 512  # the prompt chunk beyond which prefill gets no faster
@@ -169,14 +171,14 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
-        """`out` = `silu(norm(x) @ gate.T) * (norm(x) @ up.T)`, from float32 to `activation_dtype`."""
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
+        """`out` = `silu(norm(x) @ gate.T) * (norm(x) @ up.T)`, in `activation_dtype`. `x` is as above."""
 
     @abstractmethod
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
     ) -> None:
-        """Norm and rotate, store the new keys and values in one layer's `cache`, and attend causally.
+        """Norm and rotate, store the new keys and values in one layer's `cache`, and attend.
 
         A row of `qkv` holds all query heads, then key heads, then value heads, then any gates; it may be
         overwritten. `out` is `[rows, heads * head_size]`. Here and below, its padding rows are unspecified.
@@ -234,12 +236,21 @@ class Backend(ABC):
 
     @abstractmethod
     def sample(
-        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
+        self,
+        logits: Tensor,
+        step: StepBuffers,
+        state: SamplerState,
+        masks: Tensor | None,
+        out: Tensor,
+        *,
+        trees: bool = False,
     ) -> None:
         """Pick a token for each used output into int32 `out`, and note it in the output's slot.
 
         `logits`, float32 `[outputs, vocabulary]`, may be overwritten. Token t of output o is allowed when
         bit t % 32 of `masks[o, t // 32]` is set. `masks` comes from `allocate_shared`.
+
+        With `trees`, nothing is noted, and penalties also count the tokens from below a row's anchor to it.
         """
 
     @abstractmethod

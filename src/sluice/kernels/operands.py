@@ -60,7 +60,8 @@ class AttentionSpec:
     `rotary` is float32 `[positions, 2, pairs]`, cosines then sines. Dimension i of a head turns with
     i + pairs, and dimensions from 2 * pairs on stay as they are. The norms act on each head before it is
     rotated. With a `window`, a token at position p sees only the keys after p - window. If `gated`,
-    each output is multiplied by the sigmoid of its gate.
+    each output is multiplied by the sigmoid of its gate. Unless `causal`, a token also sees the rest of its
+    span, which is then a chain of at most MAX_TREE_TOKENS.
     """
 
     heads: int
@@ -72,6 +73,7 @@ class AttentionSpec:
     key_norm: Norm | None = None
     window: int = 0
     gated: bool = False
+    causal: bool = True
 
 
 @dataclass(frozen=True, eq=False)

@@ -123,7 +123,7 @@ class StepLayout:
             pages += span.pages
             if span.slot is not None:
                 outputs += (first_row + count - 1, span.slot)
-            for at, (token, (depth, low, high)) in enumerate(zip(span.tokens, _lineage(span), strict=True)):
+            for at, (token, (depth, low, high)) in enumerate(zip(span.tokens, lineage(span), strict=True)):
                 page, offset = divmod(span.past + at, PAGE_TOKENS)
                 table += (token, span.past + depth, span.pages[page] * PAGE_TOKENS + offset, index, low, high)
         table += (0, 0, PADDING, PADDING, 0, 0) * (rows - len(table) // ROW_FIELDS)
@@ -133,7 +133,7 @@ class StepLayout:
         flat[self._rows_at : self.size(rows)] = table
 
 
-def _lineage(span: Span) -> list[tuple[int, int, int]]:
+def lineage(span: Span) -> list[tuple[int, int, int]]:
     """For each token: its depth, and the two signed words of its mask of earlier non-ancestors."""
     if span.parents is None:
         return [(depth, 0, 0) for depth in range(len(span.tokens))]
@@ -145,3 +145,9 @@ def _lineage(span: Span) -> list[tuple[int, int, int]]:
     masks = np.array([(1 << at) - 1 - seen for at, seen in enumerate(ancestors)], dtype="<u8")
     words = masks.view("<i4").reshape(-1, 2).tolist()
     return [(seen.bit_count(), low, high) for seen, (low, high) in zip(ancestors, words, strict=True)]
+
+
+def parents_of(rows: Tensor) -> list[int]:
+    """`Span.parents` again, from a tree's rows of the table. A parent is the latest ancestor."""
+    masks = (low % (1 << 32) | high % (1 << 32) << 32 for low, high in rows[:, 4:].tolist())
+    return [((1 << at) - 1 - mask).bit_length() - 1 for at, mask in enumerate(masks)]

@@ -170,7 +170,7 @@ class CpuBackend(Backend):
     ) -> None:
         self._product(x, matrices, out, norm, bias, accumulate=accumulate, gated=False)
 
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
         if gate.rows != up.rows:
             raise ValueError(f"the gate has {gate.rows} rows and the up matrix {up.rows}")
         self._product(x, (gate, up), out, norm, None, accumulate=False, gated=True)
@@ -303,7 +303,14 @@ class CpuBackend(Backend):
         )
 
     def sample(
-        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
+        self,
+        logits: Tensor,
+        step: StepBuffers,
+        state: SamplerState,
+        masks: Tensor | None,
+        out: Tensor,
+        *,
+        trees: bool = False,
     ) -> None:
         draft, outputs, vocabulary, slots = self._draft, len(step.outputs), logits.shape[1], len(state.last)
         of = draft.operands

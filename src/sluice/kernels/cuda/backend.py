@@ -235,8 +235,9 @@ class CudaBackend(Backend):
         else:
             self._calls += product.linear(self._card, x, matrices, out, bias, accumulate)
 
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
-        x = self._normalized(x, norm)
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
+        if norm is not None:
+            x = self._normalized(x, norm)
         if len(x) > MAX_GRAPH_ROWS:
             (both,) = self._scratch.borrow([(torch.float16, (len(x), 2 * gate.rows))])
             self._large_product(x, (gate, up), both, accumulate=False)
@@ -295,7 +296,14 @@ class CudaBackend(Backend):
         self._each_row("gather", out, x, step.outputs, out, x.shape[1])
 
     def sample(
-        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
+        self,
+        logits: Tensor,
+        step: StepBuffers,
+        state: SamplerState,
+        masks: Tensor | None,
+        out: Tensor,
+        *,
+        trees: bool = False,
     ) -> None:
         outputs, vocabulary = logits.shape
         (peaks,) = self._scratch.borrow(_peaks_loan(outputs, vocabulary))

@@ -23,6 +23,7 @@ from sluice.kernels.operands import (
     Stack,
 )
 from sluice.kernels.reference import delta_net, experts, latent_attention, ops, sampling
+from sluice.kernels.reference.drafting import ReferenceDraftOps
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
@@ -36,6 +37,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self) -> None:
         self._calls: list[Callable[[], object]] = []
+        self.drafting = ReferenceDraftOps(lambda call: self._calls.append(call))
 
     def reserve(self, limits: Limits) -> None:
         """PyTorch allocates its own temporaries."""
@@ -78,7 +80,7 @@ class ReferenceBackend(Backend):
         store = out.add_ if accumulate else out.copy_
         self._calls.append(lambda: store(ops.linear(x, matrices, norm, bias)))
 
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm) -> None:
+    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
         self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm)))
 
     def attention(
@@ -112,9 +114,16 @@ class ReferenceBackend(Backend):
         self._calls.append(lambda: out.copy_(x[step.outputs[:, 0]]))
 
     def sample(
-        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
+        self,
+        logits: Tensor,
+        step: StepBuffers,
+        state: SamplerState,
+        masks: Tensor | None,
+        out: Tensor,
+        *,
+        trees: bool = False,
     ) -> None:
-        self._calls.append(partial(sampling.sample, logits, step, state, masks, out))
+        self._calls.append(partial(sampling.sample, logits, step, state, masks, out, trees))
 
     def signal(self, flags: Tensor) -> None:
         self._calls.append(lambda: flags[Flag.REQUESTED].add_(1))

@@ -7,7 +7,7 @@ from torch.nn.functional import silu, softplus
 from sluice.kernels.operands import DeltaSpec
 from sluice.kernels.reference.ops import normalize
 from sluice.kernels.shapes import DeltaShape
-from sluice.kernels.step import PADDING, StepBuffers
+from sluice.kernels.step import PADDING, StepBuffers, parents_of
 
 LENGTH_EPSILON = 1e-6
 
@@ -57,3 +57,13 @@ def delta_net(x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out
             here = slice(first_row, first_row + count)
             state = torch.zeros_like(states[target]) if source == PADDING else states[source]
             out[here], states[target] = _advance(x[here], spec, state)
+
+
+def delta_trees(
+    x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, traces: Tensor, out: Tensor
+) -> None:
+    """A row's trace is the whole state after it."""
+    for first_row, count, _, _, source, _ in step.spans.tolist():
+        for row, parent in enumerate(parents_of(step.rows[first_row : first_row + count]), first_row):
+            state = states[source] if parent < 0 else traces[first_row + parent]
+            out[row : row + 1], traces[row] = _advance(x[row : row + 1], spec, state)

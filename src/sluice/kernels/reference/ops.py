@@ -31,7 +31,7 @@ def linear(x: Tensor, matrices: Sequence[Matrix], norm: Norm | None, bias: Tenso
     return y if bias is None else y + bias
 
 
-def gated_linear(x: Tensor, gate: Matrix, up: Matrix, norm: Norm) -> Tensor:
+def gated_linear(x: Tensor, gate: Matrix, up: Matrix, norm: Norm | None) -> Tensor:
     gates, ups = linear(x, (gate, up), norm, None).chunk(2, 1)
     return torch.nn.functional.silu(gates) * ups
 
@@ -44,11 +44,11 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def visible_keys(rows: Tensor, past: int, window: int) -> Tensor:
+def visible_keys(rows: Tensor, past: int, window: int, causal: bool = True) -> Tensor:
     """Boolean `[tokens, past + tokens]` for one span's rows."""
     count = len(rows)
     keys = torch.arange(past + count)
-    visible = keys <= past + torch.arange(count)[:, None]
+    visible = keys <= past + torch.arange(count)[:, None].clamp(min=0 if causal else count)
     bits = torch.arange(min(count, MAX_TREE_TOKENS))
     visible[:, past : past + len(bits)] &= (rows[:, 4 + bits // 32] >> bits % 32) & 1 == 0
     if window:
@@ -76,6 +76,6 @@ def attention(qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers
         cached = cache[step.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS].float()
         keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, 2).unbind(1)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
-        scores.masked_fill_(~visible_keys(rows, past, spec.window), -torch.inf)
+        scores.masked_fill_(~visible_keys(rows, past, spec.window, spec.causal), -torch.inf)
         attended = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
         out[here] = (attended * gates.sigmoid() if spec.gated else attended).flatten(1)

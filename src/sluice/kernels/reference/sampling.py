@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.operands import SamplerState, Setting
+from sluice.kernels.reference.ops import visible_keys
 from sluice.kernels.step import PADDING, StepBuffers
 
 NOISE_BITS = 23
@@ -55,23 +56,37 @@ def truncate(logits: Tensor, settings: list[float]) -> Tensor:
     return scores.masked_fill(scores < floor, -torch.inf)
 
 
-def sample(logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor) -> None:
+def _drafted(step: StepBuffers, row: int) -> Tensor:
+    """The tokens on the way from a tree's anchor, without it, to `row`."""
+    first_row = int(step.spans[step.rows[row, 3], 0])
+    rows = step.rows[first_row : row + 1]
+    return rows[visible_keys(rows, 0, 0)[-1], 0][1:]
+
+
+def sample(
+    logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor, trees: bool
+) -> None:
     ids = torch.arange(logits.shape[1])
     for output, (row, slot) in enumerate(step.outputs.tolist()):
         if slot == PADDING:
             continue
         settings, scores = state.settings[slot].tolist(), logits[output]
         if settings[Setting.ADJUSTED]:
-            scores = adjust(scores, settings, state.bias[slot], state.counts[slot])
+            drafted = torch.bincount(_drafted(step, row), minlength=len(ids)) if trees else 0
+            scores = adjust(scores, settings, state.bias[slot], state.counts[slot] + 2 * drafted)
         if masks is not None:
             scores = scores.masked_fill((masks[output, ids // 32] >> ids % 32) & 1 == 0, -torch.inf)
         if not scores.max().isfinite():
-            out[output], state.last[slot] = NO_TOKEN, 0
+            out[output] = NO_TOKEN
+            if not trees:
+                state.last[slot] = 0
             continue
         if settings[Setting.TEMPERATURE] > 0:
             noise = gumbel_noise(int(state.seeds[slot]), int(step.rows[row, 1]), len(ids))
             scores = truncate(scores, settings) + noise
-        token = int(scores.argmax())
-        out[output] = state.last[slot] = token
+        token = out[output] = int(scores.argmax())
+        if trees:
+            continue
+        state.last[slot] = token
         if settings[Setting.ADJUSTED]:
             state.counts[slot, token] += 2
