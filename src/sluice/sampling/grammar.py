@@ -1,5 +1,6 @@
 """Holds answers to a grammar, with masks that llguidance computes while the model's layers run."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -100,17 +101,26 @@ class Constraint:
     def advance(self, answer: Sequence[int]) -> None:
         """Catch up with the answer so far."""
         for token in answer[self._seen :]:
-            if self.reasoning:
-                self._reason(token)
-            elif token not in self._detours:
-                self._detours = []
-                self.matcher.consume_token(token)
-            elif self._blanks_left:
-                self._blanks_left -= 1
-                self._detours = self._detours if self._blanks_left else []
-            else:
-                self.reasoning = True
-        self._seen = len(answer)
+            self.push(token)
+
+    def push(self, token: int) -> None:
+        self._seen += 1
+        if self.reasoning:
+            self._reason(token)
+        elif token not in self._detours:
+            self._detours = []
+            self.matcher.consume_token(token)
+        elif self._blanks_left:
+            self._blanks_left -= 1
+            self._detours = self._detours if self._blanks_left else []
+        else:
+            self.reasoning = True
+
+    def fork(self) -> "Constraint":
+        """The same place, from which an answer can go on without touching this one."""
+        twin = copy.copy(self)
+        twin.matcher = self.matcher.deep_copy()
+        return twin
 
     def finish_mask(self, mask: np.ndarray) -> None:
         """Turn the matcher's mask into this step's."""
