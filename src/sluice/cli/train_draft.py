@@ -1,0 +1,108 @@
+"""`sluice train-draft`: a DFlash draft for a model that has none."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sluice.cli import terminal
+from sluice.cli.options import Json, Verbose
+from sluice.tools.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from sluice.tools.training.run import Summary
+
+SHOWN_DEPTHS = 8
+
+
+def _flag(*names: str, metavar: str, help: str, panel: str = "Training") -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
+
+
+def _model(*names: str, metavar: str, help: str) -> Any:
+    return _flag(*names, metavar=metavar, help=help, panel="Model")
+
+
+def train_draft(
+    model: Annotated[str, _model("-m", "--model", metavar="MODEL", help="The model to draft for.")],
+    output: Annotated[
+        str, _flag("-o", "--output", metavar="FOLDER", help="A new or empty folder, or one to resume.")
+    ],
+    prompts: Annotated[
+        str | None,
+        _flag("--prompts", metavar="FILE", help="JSONL, or one prompt a line (built-in ones, mostly code)."),
+    ] = None,
+    minutes: Annotated[
+        float,
+        _flag("--minutes", metavar="N", help=f"The time for it all, over all runs ({Recipe.minutes:g})."),
+    ] = Recipe.minutes,
+    answer_share: Annotated[
+        float,
+        _flag("--answer-share", metavar="X", help=f"Share of the time for answers ({Recipe.answer_share})."),
+    ] = Recipe.answer_share,
+    max_tokens: Annotated[
+        int, _flag("--max-tokens", metavar="N", help=f"Tokens an answer may have ({Recipe.max_tokens}).")
+    ] = Recipe.max_tokens,
+    layers: Annotated[
+        int, _flag("--layers", metavar="N", help=f"The draft's layers ({Recipe.layers}).")
+    ] = Recipe.layers,
+    block_size: Annotated[
+        int,
+        _flag("--block-size", metavar="N", help=f"The anchor and the tokens after it ({Recipe.block_size})."),
+    ] = Recipe.block_size,
+    seed: Annotated[
+        int, _flag("--seed", metavar="N", help=f"Of the prompts, first weights and batches ({Recipe.seed}).")
+    ] = Recipe.seed,
+    quant: Annotated[
+        str | None, _model("-q", "--quant", metavar="NAME", help="Quantize while loading: q8_0 or q4_k.")
+    ] = None,
+    context: Annotated[
+        int | None, _model("-c", "--context", metavar="N", help="Tokens of a prompt and its answer (1024).")
+    ] = None,
+    device: Annotated[
+        str | None, _model("--device", metavar="NAME", help="cpu or cuda (cuda if there is a card).")
+    ] = None,
+    threads: Annotated[int | None, _model("--threads", metavar="N", help="CPU threads (one a core).")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Train a draft on a model's own answers, for --draft. Run it again to resume."""
+    recipe = Recipe(
+        minutes=minutes,
+        answer_share=answer_share,
+        max_tokens=max_tokens,
+        layers=layers,
+        block_size=block_size,
+        seed=seed,
+    )
+
+    from sluice.tools.training.run import train
+
+    summary = train(
+        model,
+        output,
+        recipe,
+        prompts=None if prompts is None else Path(prompts),
+        note=terminal.note,
+        quant=quant,
+        context=context,
+        device=device,
+        threads=threads,
+    )
+    if as_json:
+        terminal.print_json(asdict(summary))
+    else:
+        print(terminal.table(_rows(summary)))
+
+
+def _rows(summary: "Summary") -> dict[str, str]:
+    rows = {
+        "Draft": f"{summary.folder}, {summary.parameters:,} parameters",
+        "Answers": f"{summary.answers:,} of {summary.answer_tokens:,} tokens in all",
+        "Training": f"{summary.steps:,} steps, loss {summary.loss:.3f}",
+    }
+    if summary.held_out_loss is not None:
+        shares = " ".join(f"{share:.0%}" for share in summary.accuracy_by_depth[:SHOWN_DEPTHS])
+        rows["Held out"] = f"loss {summary.held_out_loss:.3f}, right by depth {shares}"
+    return rows | {"Time": ", ".join(f"{phase} {spent:,.0f} s" for phase, spent in summary.seconds.items())}
