@@ -23,7 +23,7 @@ INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --quiet --no-build-isol
 run: $(VENV)/.sluice
 	@$(BIN)/python -m sluice chat $(ARGS)
 
-test: $(VENV)/.extra-test
+test: $(VENV)/.extra-test $(VENV)/.oracle
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: $(VENV)/.extra-lint
@@ -75,4 +75,9 @@ $(VENV)/.sluice: $(VENV)/.build-tools $(NATIVE)
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.sluice
 	@echo "Installing the $* tools"
 	@$(INSTALL) '.[$*]'
+	@touch $@
+
+# The tests compare drafts with their authors' model, which needs none of that package's heavy, pinned dependencies.
+$(VENV)/.oracle: $(VENV)/.python
+	@$(PIP) install --quiet --no-deps dflash==0.1.0
 	@touch $@
