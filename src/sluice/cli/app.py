@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sluice.cli import bench, chat, generate, hardware, perplexity, plan, serve, terminal
+from sluice.cli import bench, chat, generate, hardware, perplexity, plan, serve, terminal, train_draft
 from sluice.cli.options import with_groups
 from sluice.errors import InputError, SluiceError
 
@@ -18,6 +18,7 @@ COMMANDS = (
     generate.generate,
     serve.serve,
     bench.bench,
+    train_draft.train_draft,
     perplexity.perplexity,
     plan.plan,
     hardware.hardware,
