@@ -70,7 +70,7 @@ def add_hyperparameters(writer, config):
         writer.add_rope_scaling_factor(rope["factor"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if writer.arch.startswith("qwen35"):
+    if writer.arch in ("qwen35", "qwen35moe"):
         writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
         writer.add_rope_dimension_sections([*rope["mrope_section"], 0])
     latent = writer.arch == "deepseek2"
@@ -88,14 +88,20 @@ def add_hyperparameters(writer, config):
 
 def converted_tensors(model):
     """By their GGUF names."""
-    config, architecture = model.config, architecture_of(model.config)
-    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.get_tensor_name_map(number, config.num_hidden_layers), {}
+    config, tensors = model.config, {}
     if config.rope_parameters["rope_type"] == "llama3":
         exponents = torch.arange(0, config.head_dim, 2) / config.head_dim
         plain = config.rope_parameters["rope_theta"] ** -exponents
         tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq
-    for name, tensor in model.state_dict().items():
+    return tensors | converted(model.state_dict(), config)
+
+
+def converted(state, config):
+    """Any of a model's tensors, or of an MTP head's layer that is numbered as the next."""
+    architecture = architecture_of(config)
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names, tensors = gguf.get_tensor_name_map(number, config.num_hidden_layers + 1), {}
+    for name, tensor in state.items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
         if architecture in ("llama", "granitemoe") and ("q_proj" in name or "k_proj" in name):

@@ -11,27 +11,34 @@ from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.gguf_header import GgufHeader, TensorEntry, read_header
 from sluice.checkpoint.hyperparameters import describe_gguf, gguf_architecture, sampling_from_gguf
 from sluice.checkpoint.record import EMBEDDING, Checkpoint
+from sluice.checkpoint.roles import FIRST_NORM
 from sluice.checkpoint.shards import all_shards, require_shards
-from sluice.checkpoint.tensor_names import stack_experts, without_layers
+from sluice.checkpoint.tensor_names import Weights, head_in_layer, stack_experts, without_layers
 from sluice.errors import ModelError
 from sluice.quant.formats import FORMATS, Format
 from sluice.quant.weight import Weight
 
-FIRST_NORM = "blk.0.attn_norm.weight"  # which a file of MTP heads lacks
 GGML_TYPES = {entry.ggml_type: entry for entry in FORMATS.values()}
 
 
-def open_gguf(name: str, path: Path, files: WeightFiles) -> Checkpoint:
-    headers = _headers(path, files)
+def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFiles) -> Checkpoint:
     metadata = headers[0].metadata
     gguf_architecture(metadata)  # first, since other faults may only be its consequences
-    weights = _weights(headers, files)
+    weights = gguf_weights(headers, files)
     for needed in (EMBEDDING, FIRST_NORM):
         if needed not in weights:
             raise ModelError(
                 f"{path} has no {needed}, so it is not a whole model; name the model's main file"
             )
     described = describe_gguf(metadata, weights[EMBEDDING].rows)
+    last_block = head_in_layer(weights, described.config.layers) if described.mtp_layers else {}
+
+    def mtp_weights() -> Weights:
+        head = dict(last_block)
+        stack_experts(head, f"the MTP head of {path}")
+        described.architecture.arrange_gguf(head, described.config)
+        return head
+
     config, weights = described.config, without_layers(weights, described.mtp_layers)
     if divisors := weights.pop("rope_freqs.weight", None):
         config = replace(config, rope=_divided(config.rope, divisors, path))
@@ -39,10 +46,13 @@ def open_gguf(name: str, path: Path, files: WeightFiles) -> Checkpoint:
     described.architecture.arrange_gguf(weights, config)
     stops = (metadata.token_ids(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     sampling, stop_ids = sampling_from_gguf(metadata), frozenset().union(*stops)
-    return Checkpoint(name, config, weights, sampling, stop_ids, metadata, files.close, files.forget_pages)
+    checkpoint = Checkpoint(
+        name, config, weights, sampling, stop_ids, metadata, files.close, files.forget_pages
+    )
+    return replace(checkpoint, mtp_weights=mtp_weights) if described.architecture.has_mtp else checkpoint
 
 
-def _headers(path: Path, files: WeightFiles) -> list[GgufHeader]:
+def gguf_headers(path: Path, files: WeightFiles) -> list[GgufHeader]:
     """Of every shard in order, given any of them."""
     paths = [path.with_name(name) for name in all_shards(path.name)]
     named = read_header(files.open(path)) if path.exists() else None
@@ -63,7 +73,7 @@ def _headers(path: Path, files: WeightFiles) -> list[GgufHeader]:
     return headers
 
 
-def _weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Weight]:
+def gguf_weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Weight]:
     weights = {}
     for header in headers:
         for entry in header.tensors:

@@ -2,10 +2,13 @@
 
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.files import PICKLE_REMEDY, read_json
 from sluice.checkpoint.hyperparameters import describe_json
+from sluice.checkpoint.roles import states_dflash
 from sluice.checkpoint.shards import (
     CONFIG,
     INDEX,
@@ -30,16 +33,19 @@ SETTINGS = (
 )
 LISTING_TIMEOUT_S = 20
 
+Check = Callable[[Fields], object]
 
-def fetch(repo: str, quant: str | None, *, config_only: bool = False) -> Path:
+
+def fetch(repo: str, quant: str | None, *, config_only: bool = False, check: Check = describe_json) -> Path:
     """The model's folder or first GGUF file. A model that is wholly cached causes no request.
 
-    With `config_only`, a folder of safetensors need hold no more than its config.json.
+    With `config_only`, a folder of safetensors need hold no more than its config.json. `check` sees that
+    file first, so that it can refuse a model before its gigabytes arrive.
     """
     if cached := _cached(repo, quant, config_only):
         return cached
     try:
-        return _download(repo, quant, config_only)
+        return _download(repo, quant, config_only, check)
     except SluiceError:
         raise
     except Exception as error:  # the client's transport, and so its errors, differ between releases
@@ -58,7 +64,9 @@ def _cached(repo: str, quant: str | None, config_only: bool) -> Path | None:
     if config_only and quant is None and CONFIG in names and not gguf_models(names):
         return folder
     if quant is None and (shards := safetensors_shards(folder, names)):
-        return folder if names >= {CONFIG, *shards} and _vocabulary(names) else None
+        if not names >= {CONFIG, *shards}:
+            return None
+        return folder if _vocabulary(names) or states_dflash(repo, read_json(folder / CONFIG)) else None
     first = _choose_gguf(gguf_models(names), quant)
     if first is None or not names.issuperset(all_shards(first)):
         return None
@@ -68,7 +76,7 @@ def _cached(repo: str, quant: str | None, config_only: bool) -> Path | None:
     return folder / first
 
 
-def _download(repo: str, quant: str | None, config_only: bool) -> Path:
+def _download(repo: str, quant: str | None, config_only: bool, check: Check) -> Path:
     from huggingface_hub import HfApi
 
     api = HfApi()
@@ -81,7 +89,7 @@ def _download(repo: str, quant: str | None, config_only: bool) -> Path:
         [config] = download([CONFIG])
         if config_only:
             return config.parent
-        describe_json(read_json(config))  # refuse a model before its gigabytes arrive, not after
+        check(read_json(config))
         print(f"Downloading {repo}...", file=sys.stderr, flush=True)
         download([name for name in SETTINGS if name in names] + _vocabulary(names))
         download(safetensors_shards(config.parent, names))  # last, so that their presence means "complete"

@@ -105,7 +105,7 @@ def describe_gguf(metadata: Fields, vocabulary: int) -> Description:
     blocks = stated.integer("block_count", high=MAX_LAYERS)
     layers = blocks - stated.integer("nextn_predict_layers", 0, low=0, high=blocks - 1)
     implied = architecture.gguf_implies(stated)
-    rope = _rope_from_gguf(stated.under("rope"), implied.pop("rope_parameters", {}))
+    rope = rope_from_gguf(stated.under("rope"), implied.pop("rope_parameters", {}))
     implied |= {"model_type": architecture.name, "num_hidden_layers": layers, "vocab_size": vocabulary}
     translated = stated.translated({**GGUF_KEYS, **architecture.gguf_keys})
     config = architecture.configure(translated.updated(implied | {"rope_parameters": rope}))
@@ -135,7 +135,7 @@ def _choose_from(names: list[str]) -> str:
     return f"choose a model of one of the architectures {', '.join(sorted(set(names)))}"
 
 
-def _rope_from_gguf(stated: Fields, implied: dict[str, Any]) -> dict[str, Any]:
+def rope_from_gguf(stated: Fields, implied: dict[str, Any]) -> dict[str, Any]:
     stated.only("scaling.yarn_ext_factor", 1, -1)
     if "mscale" not in implied:
         stated.only("scaling.yarn_log_multiplier", 0)

@@ -4,13 +4,16 @@ import os
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sluice.checkpoint import hub
+from sluice.checkpoint import hub, roles
+from sluice.checkpoint.dflash_model import dflash_gguf, dflash_outline, dflash_safetensors
+from sluice.checkpoint.dflash_settings import cannot_run_alone, dflash_config, gguf_settings, json_settings
+from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.files import PICKLE_REMEDY, ModelFile, WeightFiles, read_json, unreadable
-from sluice.checkpoint.gguf_model import open_gguf
-from sluice.checkpoint.hyperparameters import quantization_method
+from sluice.checkpoint.gguf_model import gguf_headers, open_gguf
+from sluice.checkpoint.hyperparameters import describe_json, quantization_method
 from sluice.checkpoint.outline import outline_config
 from sluice.checkpoint.recipes import Recipe, find_recipe
 from sluice.checkpoint.record import Checkpoint
@@ -23,17 +26,37 @@ from sluice.checkpoint.shards import (
     safetensors_shards,
     with_suffix,
 )
+from sluice.checkpoint.small_draft import fitted
 from sluice.errors import InputError, ModelError
 
 NAMING = "name a .gguf file, a model's folder, or a hub model as OWNER/REPO or OWNER/REPO:QUANT"
 FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
 
 
+@dataclass(frozen=True)
+class _Request:
+    name: str
+    recipe: Recipe | None
+    target: Checkpoint | None  # if it is wanted as a draft
+
+    def dflash_target(self, stated: Fields) -> Checkpoint | None:
+        """None if this config.json is an ordinary model's."""
+        if not roles.states_dflash(self.name, stated):
+            return None
+        if self.target is None:
+            raise cannot_run_alone(self.name, json_settings(stated))
+        return self.target
+
+    def check(self, stated: Fields) -> None:
+        if target := self.dflash_target(stated):
+            dflash_config(self.name, json_settings(stated), target)
+        else:
+            describe_json(stated)
+
+
 def open_checkpoint(model: str | os.PathLike[str], *, quant: str | None = None) -> Checkpoint:
     """Read a model's headers, downloading it first if need be. `quant` re-encodes weights when read."""
-    recipe = None if quant is None else find_recipe(quant)
-    name = os.fspath(model)
-    return _open_quantized(name, _find(name), recipe)
+    return _open_named(model, quant, outline=False)
 
 
 def outline_checkpoint(model: str | os.PathLike[str], *, quant: str | None = None) -> Checkpoint:
@@ -41,12 +64,35 @@ def outline_checkpoint(model: str | os.PathLike[str], *, quant: str | None = Non
 
     Of a hub repository of safetensors, only config.json is downloaded.
     """
-    recipe = None if quant is None else find_recipe(quant)
-    name = os.fspath(model)
-    path = _find(name, config_only=True)
+    return _open_named(model, quant, outline=True)
+
+
+def open_draft(name: str | os.PathLike[str], target: Checkpoint, *, quant: str | None = None) -> Checkpoint:
+    """A DFlash draft made for `target`, or a model no larger than it, with the size of its vocabulary.
+
+    A DFlash draft's `text` is the target's. The draft of an outline may be an outline too.
+    """
+    draft = _open_named(name, quant, outline=target.outlined, target=target)
+    try:
+        return draft if draft.config.dflash else fitted(draft, target)
+    except BaseException:
+        draft.close()
+        raise
+
+
+def _open_named(
+    model: str | os.PathLike[str], quant: str | None, *, outline: bool, target: Checkpoint | None = None
+) -> Checkpoint:
+    request = _Request(os.fspath(model), None if quant is None else find_recipe(quant), target)
+    path = _find(request, config_only=outline)
     with _reading(path):
-        config = _lone_config(path)
-    return outline_config(name, config, recipe) if config else _open_quantized(name, path, recipe)
+        config = _lone_config(path) if outline else None
+    if config is None:
+        return _open_quantized(request, path)
+    stated = read_json(config)
+    if target := request.dflash_target(stated):
+        return dflash_outline(request.name, stated, config, request.recipe, target)
+    return outline_config(request.name, stated, config, request.recipe)
 
 
 @contextmanager
@@ -57,7 +103,8 @@ def _reading(path: Path) -> Iterator[None]:
         raise unreadable(path, error) from error
 
 
-def _find(name: str, *, config_only: bool = False) -> Path:
+def _find(request: _Request, *, config_only: bool) -> Path:
+    name = request.name
     if not name.strip() or "\0" in name:
         raise InputError(f"{name!r} is not a model's name; {NAMING}")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown ~user)
@@ -68,7 +115,7 @@ def _find(name: str, *, config_only: bool = False) -> Path:
     if not match or (not match["quant"] and with_suffix([name], *FILE_SUFFIXES)):
         raise ModelError(f"{name} does not exist; {NAMING}")
     with _reading(path):
-        return hub.fetch(match["repo"], match["quant"], config_only=config_only)
+        return hub.fetch(match["repo"], match["quant"], config_only=config_only, check=request.check)
 
 
 def _lone_config(path: Path) -> Path | None:
@@ -101,39 +148,66 @@ def _lacks_weights(folder: Path) -> bool:
     return not with_suffix(names, *PICKLE_SUFFIXES)
 
 
-def _open_quantized(name: str, path: Path, recipe: Recipe | None) -> Checkpoint:
+def _open_quantized(request: _Request, path: Path) -> Checkpoint:
     files = WeightFiles()
     try:
         with _reading(path):
-            checkpoint = _open(name, path, files)
+            checkpoint = _open(request, path, files)
     except BaseException:
         files.close()
         raise
-    return replace(checkpoint, weights=recipe.apply(checkpoint.weights)) if recipe else checkpoint
+    if request.recipe is None:
+        return checkpoint
+    apply = request.recipe.apply
+    return replace(
+        checkpoint, weights=apply(checkpoint.weights), mtp_weights=lambda: apply(checkpoint.mtp_weights())
+    )
 
 
-def _open(name: str, path: Path, files: WeightFiles) -> Checkpoint:
+def _open(request: _Request, path: Path, files: WeightFiles) -> Checkpoint:
     if path.is_dir():
-        return _open_folder(name, path, files)
+        return _open_folder(request, path, files)
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
-        return open_safetensors(name, [path.with_name(shard) for shard in all_shards(path.name)], files)
+        return _open_safetensors(request, [path.with_name(shard) for shard in all_shards(path.name)], files)
     if suffix == ".json" and path.with_name(CONFIG).exists():
-        return _open_folder(name, path.parent, files)
+        return _open_folder(request, path.parent, files)
     if suffix in PICKLE_SUFFIXES and files.open(path).opening().startswith((b"PK", b"\x80")):
         raise ModelError(f"{path} is a pickled checkpoint. {PICKLE_REMEDY}")
-    return open_gguf(name, path, files)
+    return _open_gguf(request, path, files)
 
 
-def _open_folder(name: str, folder: Path, files: WeightFiles) -> Checkpoint:
+def _open_folder(request: _Request, folder: Path, files: WeightFiles) -> Checkpoint:
     names = [path.name for path in folder.iterdir()]
     if shards := safetensors_shards(folder, names):
-        return open_safetensors(name, [folder / shard for shard in shards], files)
+        return _open_safetensors(request, [folder / shard for shard in shards], files)
     models = gguf_models(names)
     if len(models) == 1:
-        return open_gguf(name, folder / models[0], files)
+        return _open_gguf(request, folder / models[0], files)
     if models:
         raise ModelError(f"{folder} holds {len(models)} GGUF models; name one, such as {folder / models[0]}")
     if with_suffix(names, *PICKLE_SUFFIXES):
+        if CONFIG in names:
+            request.dflash_target(read_json(folder / CONFIG))  # EAGLE and Medusa mostly come as pickles
         raise ModelError(f"{folder} has only pickled weights. {PICKLE_REMEDY}")
     raise ModelError(f"{folder} holds no .safetensors or .gguf file; {NAMING}")
+
+
+def _open_safetensors(request: _Request, paths: list[Path], files: WeightFiles) -> Checkpoint:
+    config = paths[0].with_name(CONFIG)
+    if not config.exists():
+        raise ModelError(f"{config} is missing; put the model's JSON files beside its weights")
+    stated = read_json(config)
+    if target := request.dflash_target(stated):
+        return dflash_safetensors(request.name, stated, paths, files, target)
+    return open_safetensors(request.name, stated, paths, files)
+
+
+def _open_gguf(request: _Request, path: Path, files: WeightFiles) -> Checkpoint:
+    headers = gguf_headers(path, files)
+    metadata, tensors = headers[0].metadata, {entry.name for header in headers for entry in header.tensors}
+    if not roles.holds_dflash(str(path), metadata, tensors):
+        return open_gguf(request.name, path, headers, files)
+    if request.target is None:
+        raise cannot_run_alone(request.name, gguf_settings(metadata))
+    return dflash_gguf(request.name, headers, files, request.target)

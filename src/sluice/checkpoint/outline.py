@@ -1,12 +1,12 @@
 """A config.json alone as a checkpoint: the weights' names, shapes and formats, and none of their values."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
 
 from sluice.checkpoint.fields import Fields
-from sluice.checkpoint.files import read_json
 from sluice.checkpoint.hyperparameters import (
     QUANTIZATION,
     describe_json,
@@ -15,8 +15,8 @@ from sluice.checkpoint.hyperparameters import (
     ties_embedding,
 )
 from sluice.checkpoint.recipes import RECIPES, Recipe
-from sluice.checkpoint.record import Checkpoint
-from sluice.checkpoint.tensor_names import in_layers
+from sluice.checkpoint.record import EMBEDDING, Checkpoint
+from sluice.checkpoint.tensor_names import Weights, in_layers
 from sluice.checkpoint.tensor_shapes import model_tensors
 from sluice.errors import ModelError
 from sluice.quant.formats import BF16, F16, F32, Format
@@ -27,15 +27,30 @@ DTYPE_KEYS = ("dtype", "torch_dtype")
 PASS_QUANT = f"pass {' or '.join(f'-q {name}' for name in RECIPES)} to plan for a GGUF of that type"
 
 
-def outline_config(name: str, path: Path, recipe: Recipe | None) -> Checkpoint:
+def outline_config(name: str, stated: Fields, path: Path, recipe: Recipe | None) -> Checkpoint:
     """With a recipe, the weights are those of a file that is already quantized so."""
-    stated = read_json(path)
     if recipe is None and (method := quantization_method(stated)):
         raise method.unsupported("quantization", PASS_QUANT)
     stated = _unquantized(stated)
     described, text = describe_json(stated), text_settings(stated)
     architecture, config = described.architecture, described.config
-    source, stored = SourceFile(path.absolute(), size=0, modified_ns=0), _stored_format(stated, recipe)
+    stored = stored_format(stated, recipe)
+    shapes = dict(model_tensors(config, architecture.layer_tensors, tied=ties_embedding(stated)))
+    weights = absent_weights(name, path, shapes, stored)
+    absent = weights[EMBEDDING]
+    for matrix in architecture.biased(text):
+        for layer, weight in in_layers(weights, f"{matrix}.weight"):
+            weights[f"{layer}{matrix}.bias"] = replace(absent, shape=(weight.rows,))
+    architecture.arrange_gguf(weights, config)
+    weights = as_if_stored(
+        {tensor: replace(absent, shape=each.shape) for tensor, each in weights.items()}, recipe
+    )
+    stop_ids = stated.token_ids("eos_token_id") | text.token_ids("eos_token_id")
+    return Checkpoint(name, config, weights, {}, stop_ids, path.parent, close=lambda: None, outlined=True)
+
+
+def absent_weights(name: str, path: Path, shapes: Mapping[str, tuple[int, ...]], format: Format) -> Weights:
+    source = SourceFile(path.absolute(), size=0, modified_ns=0)
 
     def fill(first_row: int, out: Tensor) -> None:
         raise ModelError(f"{name} gives a model's config without its weights; name a whole model to run it")
@@ -43,16 +58,13 @@ def outline_config(name: str, path: Path, recipe: Recipe | None) -> Checkpoint:
     def locate(first_row: int) -> Location:
         return Location(source, 0)
 
-    tensors = model_tensors(config, architecture.layer_tensors, tied=ties_embedding(stated))
-    weights = {tensor: Weight(stored, shape, fill) for tensor, shape in tensors}
-    for matrix in architecture.biased(text):
-        for layer, weight in in_layers(weights, f"{matrix}.weight"):
-            weights[f"{layer}{matrix}.bias"] = Weight(stored, (weight.rows,), fill)
-    architecture.arrange_gguf(weights, config)
+    return {tensor: Weight(format, shape, fill, locate) for tensor, shape in shapes.items()}
+
+
+def as_if_stored(weights: Weights, recipe: Recipe | None) -> Weights:
+    """Absent weights in the recipe's formats, as a file would hold them and not converted from it."""
     formatted = recipe.apply(weights) if recipe else weights
-    weights = {tensor: replace(weight, fill=fill, locate=locate) for tensor, weight in formatted.items()}
-    stop_ids = stated.token_ids("eos_token_id") | text.token_ids("eos_token_id")
-    return Checkpoint(name, config, weights, {}, stop_ids, path.parent, close=lambda: None, outlined=True)
+    return {tensor: replace(weight, format=formatted[tensor].format) for tensor, weight in weights.items()}
 
 
 def _unquantized(stated: Fields) -> Fields:
@@ -61,7 +73,7 @@ def _unquantized(stated: Fields) -> Fields:
     return stated.updated({QUANTIZATION: None})
 
 
-def _stored_format(stated: Fields, recipe: Recipe | None) -> Format:
+def stored_format(stated: Fields, recipe: Recipe | None) -> Format:
     for settings in (text_settings(stated), stated):
         for key in filter(settings.__contains__, DTYPE_KEYS):
             if format := DTYPES.get(settings.text(key).lower().removeprefix("torch.")):

@@ -14,6 +14,7 @@ SENSITIVE = tuple(
     f".{name}.weight"
     for name in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_alpha", "ssm_beta")
 )
+FILTERS = "_conv_base"  # DFlash 2's, which are not matrices
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Recipe:
         head = OUTPUT if OUTPUT in weights else EMBEDDING
         return {
             name: weight
-            if name.endswith(SENSITIVE)
+            if name.endswith((*SENSITIVE, FILTERS))
             else _narrowed(weight, self.head if name == head else self.body)
             for name, weight in weights.items()
         }

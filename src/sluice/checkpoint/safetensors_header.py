@@ -3,11 +3,15 @@
 import json
 import math
 import reprlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from sluice.checkpoint.fields import MAX_COUNT
 from sluice.checkpoint.files import MAX_HEADER_BYTES, ModelFile, WeightFiles
-from sluice.checkpoint.tensor_names import is_text_tensor
+from sluice.checkpoint.shards import require_shards
 from sluice.errors import ModelError
 from sluice.quant.formats import BF16, F16, F32
 from sluice.quant.weight import Weight
@@ -17,8 +21,21 @@ LENGTH_BYTES = 8
 MAX_DIMENSIONS = 8
 
 
-def read_tensors(file: ModelFile, files: WeightFiles) -> dict[str, Weight]:
-    """Those of the text model. The others may be of any type."""
+@dataclass(frozen=True)
+class Entry:
+    """A tensor that is checked only when `weight` is called, so one that is not needed may be of any type."""
+
+    name: str
+    path: Path
+    weight: Callable[[], Weight]
+
+
+def read_entries(paths: list[Path], files: WeightFiles) -> list[Entry]:
+    require_shards(paths)
+    return [entry for path in paths for entry in _entries(files.open(path), files)]
+
+
+def _entries(file: ModelFile, files: WeightFiles) -> list[Entry]:
     file.opening()
     length = int.from_bytes(file.read(0, LENGTH_BYTES), "little")
     if length > MAX_HEADER_BYTES:
@@ -32,8 +49,8 @@ def read_tensors(file: ModelFile, files: WeightFiles) -> dict[str, Weight]:
     if not isinstance(table, dict):
         raise file.damaged("its header is not a JSON table of tensors")
     table.pop("__metadata__", None)
-    names = filter(is_text_tensor, table)
-    return {name: _weight(file, files, LENGTH_BYTES + length, name, table[name]) for name in names}
+    weight = partial(_weight, file, files, LENGTH_BYTES + length)
+    return [Entry(name, file.path, partial(weight, name, entry)) for name, entry in table.items()]
 
 
 def _weight(file: ModelFile, files: WeightFiles, data_offset: int, name: str, entry: Any) -> Weight:

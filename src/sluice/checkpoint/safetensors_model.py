@@ -1,38 +1,54 @@
 """A Hugging Face folder, config.json beside safetensors files, as a checkpoint."""
 
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from sluice.checkpoint.fields import REDOWNLOAD
+from sluice.checkpoint import roles
+from sluice.checkpoint.fields import REDOWNLOAD, Fields
 from sluice.checkpoint.files import WeightFiles, read_json
 from sluice.checkpoint.hyperparameters import describe_json, sampling_from_json, text_settings, ties_embedding
 from sluice.checkpoint.record import EMBEDDING, OUTPUT, Checkpoint
-from sluice.checkpoint.safetensors_header import read_tensors
-from sluice.checkpoint.shards import CONFIG, require_shards
-from sluice.checkpoint.tensor_names import gguf_name, stack_experts, without_layers
+from sluice.checkpoint.safetensors_header import Entry, read_entries
+from sluice.checkpoint.shards import CONFIG
+from sluice.checkpoint.tensor_names import (
+    Weights,
+    gguf_name,
+    head_in_layer,
+    is_text_tensor,
+    qwen_head_as_layer,
+    stack_experts,
+    without_layers,
+)
 from sluice.errors import ModelError
 from sluice.quant.weight import Weight
 
 COMPARE_BYTES = 4 << 20
 
 
-def open_safetensors(name: str, paths: list[Path], files: WeightFiles) -> Checkpoint:
+def open_safetensors(name: str, stated: Fields, paths: list[Path], files: WeightFiles) -> Checkpoint:
     folder = paths[0].parent
-    if not (folder / CONFIG).exists():
-        raise ModelError(f"{folder / CONFIG} is missing; put the model's JSON files beside its weights")
-    stated = read_json(folder / CONFIG)
     described, text = describe_json(stated), text_settings(stated)
     architecture, config = described.architecture, described.config
-    require_shards(paths)
-    weights: dict[str, Weight] = {}
-    for path in paths:
-        for key, weight in read_tensors(files.open(path), files).items():
-            renamed = gguf_name(key, architecture.tensor_names)
-            if renamed in weights:
-                raise ModelError(f"{path} repeats tensor {key!r}; keep one model's files in a folder")
-            weights[renamed] = weight
+    entries = read_entries(paths, files)
+    roles.check_tensors(name, (entry.name for entry in entries), dflash=False)
+    weights = renamed_weights(
+        (entry for entry in entries if is_text_tensor(entry.name)), architecture.tensor_names
+    )
+    qwen_head = [replace(entry, name=key) for entry in entries if (key := qwen_head_as_layer(entry.name))]
+    if qwen_head and not any(tensor.startswith("blk.") for tensor in weights):
+        raise roles.does_not_run(name, roles.MTP)
+    last_layer = head_in_layer(weights, config.layers) if described.mtp_layers else {}
+
+    def mtp_weights() -> Weights:
+        head = head_in_layer(renamed_weights(qwen_head, architecture.tensor_names), 0) or dict(last_layer)
+        stack_experts(head, f"the MTP head of {folder}")
+        architecture.arrange_safetensors(head, config)
+        return head
+
     weights = without_layers(weights, described.mtp_layers)
     stack_experts(weights, str(folder))
     architecture.arrange_safetensors(weights, config)
@@ -44,7 +60,22 @@ def open_safetensors(name: str, paths: list[Path], files: WeightFiles) -> Checkp
     generation = read_json(folder / "generation_config.json", optional=True)
     stop_ids = frozenset().union(*(each.token_ids("eos_token_id") for each in (stated, text, generation)))
     sampling = sampling_from_json(generation)
-    return Checkpoint(name, config, weights, sampling, stop_ids, folder, files.close, files.forget_pages)
+    checkpoint = Checkpoint(
+        name, config, weights, sampling, stop_ids, folder, files.close, files.forget_pages
+    )
+    return replace(checkpoint, mtp_weights=mtp_weights) if architecture.has_mtp else checkpoint
+
+
+def renamed_weights(entries: Iterable[Entry], own_names: Mapping[str, str]) -> Weights:
+    weights: Weights = {}
+    for entry in entries:
+        renamed = gguf_name(entry.name, own_names)
+        if renamed in weights:
+            raise ModelError(
+                f"{entry.path} repeats tensor {entry.name!r}; keep one model's files in a folder"
+            )
+        weights[renamed] = entry.weight()
+    return weights
 
 
 def _tie(weights: dict[str, Weight]) -> None:

@@ -35,7 +35,16 @@ LAYER_TENSORS = {
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "mlp.experts.down_proj": "ffn_down_exps.weight",
 }
+# What an MTP head has besides a layer's tensors: GGUF's names, then DeepSeek's and Qwen's.
+HEAD_TENSORS = {
+    "nextn.enorm.weight": ("enorm.weight", "pre_fc_norm_embedding.weight"),
+    "nextn.hnorm.weight": ("hnorm.weight", "pre_fc_norm_hidden.weight"),
+    "nextn.eh_proj.weight": ("eh_proj.weight", "fc.weight"),
+    "nextn.shared_head_norm.weight": ("shared_head.norm.weight", "norm.weight"),
+}
 
+_HEAD_COPY = re.compile(r"(nextn\.)?(embed_tokens|shared_head[._]head|lm_head)\.weight")
+_QWEN_HEAD = re.compile(r"(?:model\.)?mtp\.(?:layers\.0\.|(?!layers\.))(?P<tensor>.*)", re.S)
 _HUGGING_FACE = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(?P<layer>\d+)\.)?(?P<tensor>.*)", re.S)
 _MODULE = re.compile(r"(?P<module>.+)\.(?P<kind>weight|bias)")
 _EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
@@ -49,6 +58,12 @@ _ONE_EXPERT = re.compile(r"(?P<matrix>blk\.\d+\.ffn_(?:gate|up|down))\.(?P<numbe
 def is_text_tensor(name: str) -> bool:
     """Whether a Hugging Face tensor is needed: not one of a vision tower, an MTP head or a cached table."""
     return not _NOT_TEXT.match(name)
+
+
+def qwen_head_as_layer(name: str) -> str | None:
+    """A tensor of Qwen's first MTP head, named as if that were layer 0. None for any other."""
+    match = _QWEN_HEAD.fullmatch(name)
+    return f"layers.0.{match['tensor']}" if match else None
 
 
 def gguf_name(name: str, own_names: Mapping[str, str]) -> str:
@@ -76,6 +91,14 @@ def without_layers(weights: Weights, layers: range) -> Weights:
         return not (match := _LAYER.match(name)) or int(match[1]) not in layers
 
     return {name: weight for name, weight in weights.items() if kept(name)}
+
+
+def head_in_layer(weights: Weights, layer: int) -> Weights:
+    """The MTP head stored as that layer, as `blk.0.*` and `nextn.*`, without any embedding or output."""
+    usual = {spelling: name for name, others in HEAD_TENSORS.items() for spelling in (name, *others)}
+    prefix = f"blk.{layer}."
+    own = {name.removeprefix(prefix): weight for name, weight in weights.items() if name.startswith(prefix)}
+    return {usual.get(name, f"blk.0.{name}"): own[name] for name in own if not _HEAD_COPY.fullmatch(name)}
 
 
 def stack_experts(weights: Weights, source: str) -> None:

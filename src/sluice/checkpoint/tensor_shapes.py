@@ -20,6 +20,27 @@ def model_tensors(config: ModelConfig, layer_tensors: LayerTensors, *, tied: boo
             yield f"blk.{layer}.{name}", shape
 
 
+def dflash_tensors(config: ModelConfig) -> Tensors:
+    hidden, dflash = config.hidden_size, config.dflash
+    assert dflash is not None
+    yield "fc.weight", (hidden, len(dflash.taps) * hidden)
+    yield "enc.output_norm.weight", (hidden,)
+    yield "output_norm.weight", (hidden,)
+    for layer in range(config.layers):
+        for name, shape in llama_layer(config, layer, head_norms=True):
+            yield f"blk.{layer}.{name}", shape
+        for block in ("attn", "ffn") if dflash.lags else ():
+            yield f"blk.{layer}.{block}_conv_base", (2, dflash.lags, hidden)
+            yield (
+                f"blk.{layer}.{block}_conv_proj.weight",
+                (2 * dflash.lags * hidden // dflash.group_size, hidden),
+            )
+    if dflash.selector_rank:
+        yield "selector_hidden.weight", (dflash.selector_rank, hidden)
+        yield "selector_predecessor.weight", (config.vocabulary, dflash.selector_rank)
+        yield "selector_successor.weight", (config.vocabulary, dflash.selector_rank)
+
+
 def llama_layer(config: ModelConfig, layer: int, *, head_norms: bool = False) -> Tensors:
     yield "attn_norm.weight", (config.hidden_size,)
     yield from attention(config, head_norms=head_norms)

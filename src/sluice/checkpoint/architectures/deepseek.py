@@ -133,6 +133,7 @@ DEEPSEEK_V3 = Architecture(
         "mlp.shared_experts.down_proj": "ffn_down_shexp",
     },
     arrange_safetensors=_split_keys_from_values,
+    has_mtp=True,
     gguf_name="deepseek2",
     gguf_keys={
         "q_lora_rank": "attention.q_lora_rank",

@@ -35,6 +35,7 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of the keys that config.json may leave out
     tensor_names: Mapping[str, str] = field(default_factory=dict)  # within a layer: Hugging Face's, GGUF's
     arrange_safetensors: Arrangement = as_stored
+    has_mtp: bool = False  # whether its files may hold an MTP head that Sluice runs
 
     gguf_name: str | None = None  # its `general.architecture`, if that is not `name`
     gguf_mark: str | None = None  # the key that tells it from later entries with that name

@@ -75,7 +75,7 @@ def _arrange(weights: Weights, config: ModelConfig) -> None:
 
 def _arrange_safetensors(weights: Weights, config: ModelConfig) -> None:
     for name, weight in weights.items():
-        if name.endswith("_norm.weight") and not name.endswith("ssm_norm.weight"):
+        if name.endswith("norm.weight") and not name.endswith("ssm_norm.weight"):
             weights[name] = views.mapped(weight, lambda offset: 1 + offset)
         elif name.endswith(".ssm_a"):
             weights[name] = views.mapped(weight, lambda logarithm: -logarithm.exp())
@@ -119,6 +119,7 @@ DENSE = Architecture(
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     },
     arrange_safetensors=_arrange_safetensors,
+    has_mtp=True,
     gguf_name="qwen35",
     gguf_keys={
         "linear_num_key_heads": "ssm.group_count",

@@ -1,0 +1,85 @@
+"""Telling drafts from models, so that a file in the wrong role is refused as what it is."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+
+from sluice.checkpoint.fields import Fields
+from sluice.errors import ModelError
+
+DFLASH_DIALECTS = ("dflash", "dflash-draft", "qwen35-dflash-draft")  # values of `general.architecture`
+FIRST_NORM = "blk.0.attn_norm.weight"  # which a file of MTP heads lacks
+
+EAGLE, MEDUSA, DSPARK = "an EAGLE draft", "a set of Medusa heads", "a DSpark draft"
+MTP, SPECULATOR = "an MTP head without its model", "a draft in the layout of a speculator"
+REDUCED = "a DFlash draft with a reduced vocabulary"
+
+# What gives away each kind that does not run. The first match counts.
+NAMES = {
+    DSPARK: r"dspark",
+    EAGLE: r"eagle(?!_?2)",  # Eagle 2 is a family of vision models
+    MEDUSA: r"medusa",
+    MTP: r"[_-]mtp$|mtpmodel$|nextn$",
+    SPECULATOR: r"speculator",
+}
+KEYS = {
+    DSPARK: r"^markov_(rank|head_type)$",
+    MEDUSA: r"^medusa_num_heads$",
+    SPECULATOR: r"^transformer_layer_config$",
+}
+DFLASH_TENSORS = {DSPARK: r"markov|dspark", REDUCED: r"^(model\.)?d2t$"}
+MODEL_TENSORS = {EAGLE: r"^(model\.)?(midlayer\.|fc\.weight$|d2t$)", MEDUSA: r"^medusa_head"}
+
+
+def states_dflash(name: str, stated: Fields) -> bool:
+    """Whether a config.json is a DFlash draft's and not a model's. That of any other draft is refused."""
+    classes = stated.get("architectures")
+    names = [
+        *(classes if type(classes) is list else ()),
+        *map(stated.get, ("model_type", "speculators_model_type")),
+    ]
+    names = [each for each in names if type(each) is str]
+    _refuse_matches(name, NAMES, names)
+    _refuse_matches(name, KEYS, filter(stated.__contains__, stated.values))
+    dflash = "dflash_config" in stated or "num_target_layers" in stated
+    dflash = dflash or any("dflash" in each.lower() for each in names)
+    if "draft_vocab_size" in stated:
+        if not dflash:
+            raise does_not_run(name, EAGLE)
+        if stated.get("draft_vocab_size") != stated.get("vocab_size"):
+            raise does_not_run(name, REDUCED)
+    return dflash
+
+
+def holds_dflash(name: str, metadata: Fields, tensors: Collection[str]) -> bool:
+    """The same for a GGUF file."""
+    architecture = metadata.text("general.architecture")
+    _refuse_matches(name, NAMES, [architecture])
+    if architecture in DFLASH_DIALECTS:
+        check_tensors(name, tensors, dflash=True)
+        return True
+    if "dflash" in architecture:
+        raise does_not_run(name, f"a DFlash draft in the GGUF dialect {architecture[:80]!r}")
+    if FIRST_NORM not in tensors and any(".nextn." in tensor for tensor in tensors):
+        raise does_not_run(name, MTP)
+    return False
+
+
+def check_tensors(name: str, tensors: Iterable[str], *, dflash: bool) -> None:
+    """Refuse a draft whose settings pass for a model's, or for DFlash's."""
+    _refuse_matches(name, DFLASH_TENSORS if dflash else MODEL_TENSORS, tensors)
+
+
+def does_not_run(name: str, kind: str) -> ModelError:
+    remedy = (
+        "pass a whole model with -m, and with --draft a DFlash draft made for it, a smaller model or lookup"
+    )
+    if kind == MTP:
+        remedy = "name the model's main file with -m, and pass --draft mtp if that includes the head"
+    return ModelError(f"{name} is {kind}, which Sluice does not run; {remedy}")
+
+
+def _refuse_matches(name: str, kinds: Mapping[str, str], words: Iterable[str]) -> None:
+    lines = "\n".join(words)
+    for kind, pattern in kinds.items():
+        if re.search(pattern, lines, re.IGNORECASE | re.MULTILINE):
+            raise does_not_run(name, kind)
