@@ -116,7 +116,6 @@ def test_blocks_that_the_limits_omit_are_refused():
         {"delta": dataclasses.replace(DELTA, value_size=144)},
         {"delta": dataclasses.replace(DELTA, key_size=24)},
         {"delta": dataclasses.replace(DELTA, taps=9)},
-        {"delta": dataclasses.replace(DELTA, value_heads=3)},
         {"latent": dataclasses.replace(LATENT, rank=528)},
         {"latent": dataclasses.replace(LATENT, rotary_size=80)},
     ],
@@ -124,3 +123,12 @@ def test_blocks_that_the_limits_omit_are_refused():
 def test_shapes_without_a_kernel_are_refused(shapes):
     with pytest.raises(ValueError, match="no kernel serves"):
         CpuBackend(1).scratch_bytes(dataclasses.replace(TIGHT, **shapes))
+
+
+def test_limits_may_mix_two_models_heads_though_no_block_may():
+    mixed = dataclasses.replace(DELTA, key_heads=3)
+    with started(2, delta=mixed) as backend:
+        results = on_both(backend, lambda ops: recall(ops, Span([0] * ROWS, 0, PAGES, target=1)))
+        with pytest.raises(ValueError, match="no kernel serves"):
+            backend.state_floats(mixed)
+    assert_rows_close(*results, 1e-3)

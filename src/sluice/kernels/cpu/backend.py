@@ -11,15 +11,21 @@ import sluice.kernels.cpu._native as native
 from sluice.errors import DeviceError
 from sluice.kernels.backend import (
     COLUMN_MULTIPLE,
-    HEAD_MULTIPLE,
     MAX_EXPERTS,
-    MAX_HEAD_SIZE,
     Backend,
     Recording,
 )
 from sluice.kernels.cpu.arena import Arena
-from sluice.kernels.cpu.operands import Operands, outline_experts, padded_rows
-from sluice.kernels.cpu.shapes import delta_shape, expert_shape, latent_shape
+from sluice.kernels.cpu.drafting import CpuDraftOps
+from sluice.kernels.cpu.operands import Tape, outline_experts, padded_rows
+from sluice.kernels.cpu.shapes import (
+    check_attention,
+    delta_bounds,
+    delta_shape,
+    expert_bounds,
+    expert_shape,
+    latent_shape,
+)
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -64,15 +70,6 @@ def _choose_isa(isa: str | None) -> str:
     return name
 
 
-class _Draft:
-    """A recording's native calls, and the tensors that they point into."""
-
-    def __init__(self, isa: str, limits: Limits, reservation: native.Reservation) -> None:
-        self.calls = native.Recording(isa, reservation)
-        self.operands = Operands()
-        self.limits = limits
-
-
 class CpuBackend(Backend):
     device = torch.device("cpu")
     cut_multiple = 6  # DeltaNet takes so many tokens at once, or half as many
@@ -86,7 +83,8 @@ class CpuBackend(Backend):
         self.description = f"CPU, {ISA_TITLES[self.isa]}, {threads} thread{'s' * (threads > 1)}"
         self._arena = Arena(0)
         self._reserved: tuple[native.Player, Limits] | None = None
-        self._open_draft: _Draft | None = None
+        self._open_tape: Tape | None = None
+        self.drafting = CpuDraftOps(lambda: self._tape)
 
     def matrix_bytes(self, weight: Weight) -> int:
         return padded_rows(weight.rows) * weight.row_bytes
@@ -140,17 +138,17 @@ class CpuBackend(Backend):
         if self._reserved is None:
             raise RuntimeError("the CPU back end records only between reserve and close")
         player, limits = self._reserved
-        draft = self._open_draft = _Draft(self.isa, limits, self.reservation(limits))
+        tape = self._open_tape = Tape(self.isa, limits, self.reservation(limits))
         try:
             ops()
         finally:
-            self._open_draft = None
-        return lambda: player.replay(draft.calls)
+            self._open_tape = None
+        return lambda: player.replay(tape.calls)
 
     def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        draft = self._draft
-        of = draft.operands
-        draft.calls.embed(
+        tape = self._tape
+        of = tape.operands
+        tape.calls.embed(
             of.matrix(table, table.columns),
             of.step(step),
             of.words(last, len(last)),
@@ -178,13 +176,10 @@ class CpuBackend(Backend):
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
     ) -> None:
-        draft, rows, size, pairs = self._draft, len(step.rows), spec.head_size, spec.rotary.shape[-1]
-        of = draft.operands
-        if size % HEAD_MULTIPLE or not 2 * pairs <= size <= MAX_HEAD_SIZE or spec.heads % spec.kv_heads:
-            raise ValueError(
-                f"no kernel serves {spec.heads} heads over {spec.kv_heads}, of size {size} with {pairs} pairs"
-            )
-        draft.calls.attention(
+        tape, rows, size, pairs = self._tape, len(step.rows), spec.head_size, spec.rotary.shape[-1]
+        of = tape.operands
+        check_attention(spec)
+        tape.calls.attention(
             of.address(qkv, rows, ((1 + spec.gated) * spec.heads + 2 * spec.kv_heads) * size),
             spec.heads,
             spec.kv_heads,
@@ -196,6 +191,7 @@ class CpuBackend(Backend):
             of.norm(spec.key_norm, size),
             spec.window,
             spec.gated,
+            spec.causal,
             of.address(cache, len(cache), 2, spec.kv_heads, PAGE_TOKENS, size, dtype=torch.float16),
             of.step(step),
             of.address(out, rows, spec.heads * size),
@@ -210,8 +206,8 @@ class CpuBackend(Backend):
         step: StepBuffers,
         out: Tensor,
     ) -> None:
-        of, rows, shape = self._draft.operands, len(step.rows), spec.shape
-        self._draft.calls.latent_attention(
+        of, rows, shape = self._tape.operands, len(step.rows), spec.shape
+        self._tape.calls.latent_attention(
             of.address(queries, rows, shape.heads * shape.query_size),
             of.address(latents, rows, shape.cached_size),
             latent_shape(shape),
@@ -226,29 +222,14 @@ class CpuBackend(Backend):
         )
 
     def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
-        of, rows, shape = self._draft.operands, len(step.rows), spec.shape
-        columns = shape.channels + shape.values + 2 * shape.value_heads
-        columns += -columns % COLUMN_MULTIPLE
-        self._draft.calls.delta_net(
-            of.address(x, rows, columns),
-            columns,
-            delta_shape(shape),
-            of.address(spec.convolution, shape.taps, shape.channels),
-            of.address(spec.decay_rate, shape.value_heads),
-            of.address(spec.decay_bias, shape.value_heads),
-            of.norm(spec.norm, shape.value_size),
-            of.address(states, len(states), self.state_floats(shape)),
-            len(states),
-            of.step(step),
-            of.address(out, rows, shape.values),
-        )
+        self._tape.calls.delta_net(self._tape.operands.delta_net(x, spec, states, step, out))
 
     def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
-        of, rows, columns, shape = self._draft.operands, len(step.rows), x.shape[1], router.shape
+        of, rows, columns, shape = self._tape.operands, len(step.rows), x.shape[1], router.shape
         logits = sum(matrix.rows for matrix in router.matrices)
         if logits not in (shape.count, shape.count + 1):
             raise ValueError(f"a router gives {logits} logits for {shape.count} experts")
-        self._draft.calls.route(
+        self._tape.calls.route(
             of.address(x, rows, columns),
             expert_shape(shape),
             of.norm(router.norm, columns),
@@ -259,10 +240,10 @@ class CpuBackend(Backend):
         )
 
     def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
-        of, (rows, used), columns = self._draft.operands, routes.choices.shape, out.shape[1]
+        of, (rows, used), columns = self._tape.operands, routes.choices.shape, out.shape[1]
         if routed.gate.count > MAX_EXPERTS:
             raise ValueError(f"no kernel serves {routed.gate.count} experts; the most is {MAX_EXPERTS}")
-        self._draft.calls.experts(
+        self._tape.calls.experts(
             of.routes(routes, rows, columns, used),
             rows,
             used,
@@ -279,8 +260,8 @@ class CpuBackend(Backend):
         out: Tensor,
         outlook: Tensor | None,
     ) -> None:
-        of, (rows, used), columns = self._draft.operands, routes.choices.shape, out.shape[1]
-        self._draft.calls.stored_experts(
+        of, (rows, used), columns = self._tape.operands, routes.choices.shape, out.shape[1]
+        self._tape.calls.stored_experts(
             self._stored,
             routed.layer,
             of.routes(routes, rows, columns, used),
@@ -293,9 +274,9 @@ class CpuBackend(Backend):
         )
 
     def gather(self, x: Tensor, step: StepBuffers, out: Tensor) -> None:
-        draft, columns = self._draft, x.shape[1]
-        of = draft.operands
-        draft.calls.gather(
+        tape, columns = self._tape, x.shape[1]
+        of = tape.operands
+        tape.calls.gather(
             of.address(x, len(step.rows), columns),
             columns,
             of.step(step),
@@ -312,11 +293,11 @@ class CpuBackend(Backend):
         *,
         trees: bool = False,
     ) -> None:
-        draft, outputs, vocabulary, slots = self._draft, len(step.outputs), logits.shape[1], len(state.last)
-        of = draft.operands
-        if vocabulary > draft.limits.vocabulary:
-            raise ValueError(f"{vocabulary} logits exceed the {draft.limits.vocabulary} that were reserved")
-        draft.calls.sample(
+        tape, outputs, vocabulary, slots = self._tape, len(step.outputs), logits.shape[1], len(state.last)
+        of = tape.operands
+        if vocabulary > tape.limits.vocabulary:
+            raise ValueError(f"{vocabulary} logits exceed the {tape.limits.vocabulary} that were reserved")
+        tape.calls.sample(
             of.address(logits, outputs, vocabulary),
             vocabulary,
             of.step(step),
@@ -326,20 +307,21 @@ class CpuBackend(Backend):
             of.words(state.counts, slots, vocabulary),
             of.words(state.last, slots),
             of.words(None if masks is None else masks[:outputs], outputs, -(-vocabulary // MASK_BITS)),
+            trees,
             of.words(out[:outputs], outputs),
         )
 
     def signal(self, flags: Tensor) -> None:
-        self._draft.calls.signal(self._draft.operands.words(flags, len(Flag)))
+        self._tape.calls.signal(self._tape.operands.words(flags, len(Flag)))
 
     def wait(self, flags: Tensor, timeout_s: float) -> None:
-        self._draft.calls.wait(self._draft.operands.words(flags, len(Flag)), timeout_s)
+        self._tape.calls.wait(self._tape.operands.words(flags, len(Flag)), timeout_s)
 
     @property
-    def _draft(self) -> _Draft:
-        if self._open_draft is None:
+    def _tape(self) -> Tape:
+        if self._open_tape is None:
             raise RuntimeError("ops are called only while a step is being recorded")
-        return self._open_draft
+        return self._open_tape
 
     @property
     def _stored(self) -> native.Store:
@@ -352,14 +334,14 @@ class CpuBackend(Backend):
             self.threads,
             *_scratch_sizes(limits),
             limits.hidden_size,
-            limits.delta and delta_shape(limits.delta),
-            limits.experts and expert_shape(limits.experts),
+            limits.delta and delta_bounds(limits.delta),
+            limits.experts and expert_bounds(limits.experts),
             limits.latent and latent_shape(limits.latent),
         )
 
     def _interleave(self, staged: Matrix, out: Tensor) -> None:
-        of = self._draft.operands
-        self._draft.calls.interleave(
+        of = self._tape.operands
+        self._tape.calls.interleave(
             of.matrix(staged, staged.columns), of.address(out, *staged.data.shape, dtype=torch.uint8)
         )
 
@@ -374,8 +356,8 @@ class CpuBackend(Backend):
         accumulate: bool,
         gated: bool,
     ) -> None:
-        draft, (tokens, columns) = self._draft, x.shape
-        of, (most_tokens, most_columns, _) = draft.operands, _scratch_sizes(draft.limits)
+        tape, (tokens, columns) = self._tape, x.shape
+        of, (most_tokens, most_columns, _) = tape.operands, _scratch_sizes(tape.limits)
         if tokens > most_tokens or columns > most_columns:
             raise ValueError(
                 f"an input of {tokens} by {columns} exceeds the {most_tokens} by {most_columns} reserved"
@@ -383,9 +365,9 @@ class CpuBackend(Backend):
         if not matrices:
             raise ValueError("a product needs a matrix")
         width = matrices[0].rows if gated else sum(matrix.rows for matrix in matrices)
-        call = draft.calls.product
+        call = tape.calls.product
         if isinstance(matrices[0], StoredMatrix):
-            call = partial(draft.calls.stored_product, self._stored, matrices[0].first_piece)
+            call = partial(tape.calls.stored_product, self._stored, matrices[0].first_piece)
         call(
             of.address(x, tokens, columns),
             tokens,

@@ -5,7 +5,8 @@ from torch import Tensor
 
 import sluice.kernels.cpu._native as native
 from sluice.kernels.backend import COLUMN_MULTIPLE
-from sluice.kernels.operands import Experts, Matrix, Norm, Routes, Stack, StoredMatrix
+from sluice.kernels.cpu.shapes import delta_shape
+from sluice.kernels.operands import DeltaSpec, Experts, Limits, Matrix, Norm, Routes, Stack, StoredMatrix
 from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
 
 NULL = 0
@@ -86,6 +87,26 @@ class Operands:
             self.address(routes.weights, rows, used + 1),
         )
 
+    def delta_net(
+        self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor
+    ) -> tuple[object, ...]:
+        rows, shape, native_shape = len(step.rows), spec.shape, delta_shape(spec.shape)
+        columns = shape.channels + shape.values + 2 * shape.value_heads
+        columns += -columns % COLUMN_MULTIPLE
+        return (
+            self.address(x, rows, columns),
+            columns,
+            native_shape,
+            self.address(spec.convolution, shape.taps, shape.channels),
+            self.address(spec.decay_rate, shape.value_heads),
+            self.address(spec.decay_bias, shape.value_heads),
+            self.norm(spec.norm, shape.value_size),
+            self.address(states, len(states), native_shape.state_floats()),
+            len(states),
+            self.step(step),
+            self.address(out, rows, shape.values),
+        )
+
     def step(self, step: StepBuffers) -> tuple[int, ...]:
         rows, spans, outputs = step.rows.shape[0], step.spans.shape[0], step.outputs.shape[0]
         return (
@@ -97,3 +118,12 @@ class Operands:
             outputs,
             self.words(step.pages, step.pages.numel()),
         )
+
+
+class Tape:
+    """A recording's native calls, and the tensors that they point into."""
+
+    def __init__(self, isa: str, limits: Limits, reservation: native.Reservation) -> None:
+        self.calls = native.Recording(isa, reservation)
+        self.operands = Operands()
+        self.limits = limits

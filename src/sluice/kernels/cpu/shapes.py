@@ -1,4 +1,7 @@
-"""Checks that kernels exist for a block's shape, and turns it into its native record."""
+"""Checks that kernels exist for a block's shape, and turns it into its native record.
+
+Bounds may have each field from another model, so how their fields divide is not checked.
+"""
 
 from dataclasses import astuple
 
@@ -12,27 +15,42 @@ from sluice.kernels.backend import (
     MAX_LATENT_ROTARY,
     MAX_TAPS,
 )
+from sluice.kernels.operands import AttentionSpec
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
 
 
-def delta_shape(shape: DeltaShape) -> native.DeltaShape:
+def check_attention(spec: AttentionSpec) -> None:
+    size, pairs = spec.head_size, spec.rotary.shape[-1]
+    if not _are_heads(MAX_HEAD_SIZE, size) or 2 * pairs > size or spec.heads % spec.kv_heads:
+        raise ValueError(
+            f"no kernel serves {spec.heads} heads over {spec.kv_heads}, of size {size} with {pairs} pairs"
+        )
+
+
+def delta_bounds(shape: DeltaShape) -> native.DeltaShape:
     _require(
         shape,
-        _are_heads(MAX_DELTA_HEAD_SIZE, shape.key_size, shape.value_size)
-        and 1 <= shape.taps <= MAX_TAPS
-        and shape.key_heads > 0
-        and shape.value_heads % shape.key_heads == 0,
+        _are_heads(MAX_DELTA_HEAD_SIZE, shape.key_size, shape.value_size) and 1 <= shape.taps <= MAX_TAPS,
     )
     return native.DeltaShape(*astuple(shape))
 
 
-def expert_shape(shape: ExpertShape) -> native.ExpertShape:
+def delta_shape(shape: DeltaShape) -> native.DeltaShape:
+    _require(shape, shape.key_heads > 0 and shape.value_heads % shape.key_heads == 0)
+    return delta_bounds(shape)
+
+
+def expert_bounds(shape: ExpertShape) -> native.ExpertShape:
     _require(shape, 1 <= shape.used <= shape.count <= MAX_EXPERTS)
+    return native.ExpertShape(*astuple(shape))
+
+
+def expert_shape(shape: ExpertShape) -> native.ExpertShape:
     if shape.used_groups < shape.groups:
         _require(
             shape, shape.used_groups > 0 and shape.count % shape.groups == 0 and shape.count > shape.groups
         )
-    return native.ExpertShape(*astuple(shape))
+    return expert_bounds(shape)
 
 
 def latent_shape(shape: LatentShape) -> native.LatentShape:

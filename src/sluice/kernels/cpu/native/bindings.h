@@ -26,6 +26,8 @@ using StackArgument = std::pair<MatrixArgument, int>;
 using ExpertsArgument = std::tuple<StackArgument, StackArgument, StackArgument>;
 using RoutesArgument = std::tuple<Address, Address, Address>;
 using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address>;
+using DeltaArgument = std::tuple<Address, int, DeltaShape, Address, Address, Address, NormArgument, Address,
+                                 int, StepArgument, Address>;
 
 // Converts to whichever pointer a field wants.
 struct At {
@@ -76,6 +78,14 @@ inline Mixture to_mixture(const Kernels& kernels, const RoutesArgument& routes, 
   return op;
 }
 
+inline DeltaNet to_delta_net(const Reservation& reserved, const DeltaArgument& net) {
+  const auto& [x, columns, shape, convolution, decay_rate, decay_bias, norm, states, slots, step, out] = net;
+  const DeltaNet op{At{x},         columns,    shape, At{convolution}, At{decay_rate}, At{decay_bias},
+                    to_norm(norm), At{states}, slots, to_step(step),   At{out}};
+  reserved.check("DeltaNet", op.scratch(op.step.row_count, shape));
+  return op;
+}
+
 struct Recording {
   Recording(const std::string& isa, const Reservation& reservation)
       : kernels(find_kernels(isa)), reserved(reservation) {}
@@ -106,6 +116,7 @@ class ReleasedGil {
 
 using WithoutGil = nb::call_guard<ReleasedGil>;
 
+void bind_drafting(nb::module_& module, nb::class_<Recording>& recording);
 void bind_disk(nb::module_& module);
 void bind_store(nb::module_& module, nb::class_<Recording>& recording);
 

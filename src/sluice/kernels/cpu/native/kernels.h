@@ -68,6 +68,7 @@ struct Destination {
 // Attention
 
 constexpr int kPageTokens = 64;
+constexpr int kMaxTreeTokens = 64;
 constexpr int kMaxValueSize = 512;  // of a latent vector
 constexpr int kMaxKeySize = kMaxValueSize + 64;
 constexpr int kMaxTileQueries = 32;
@@ -118,10 +119,11 @@ struct Convolution {
   const float* x;
   size_t stride;
   int tokens, size, taps;
-  size_t channels;  // the stride of the weights and the histories
+  const int32_t* parents;  // null: a chain
+  size_t channels;         // the stride of the weights and the histories
   const float* weights;
   const float* history;  // null: zeros
-  float* new_history;    // may be `history`
+  float* new_history;    // may be `history`; only a chain has one
   float length;          // that each token's output is scaled to, unless 0
   float* out;            // [tokens][size]
 };
@@ -138,6 +140,23 @@ struct DeltaHead {
   float* new_state;    // may be `state`
   float* out;
   size_t out_stride;
+};
+
+// What a head of a tree has besides. A node's trace is `stride` after the one before's.
+struct DeltaTree {
+  const int32_t* parents;
+  float *corrections, *decays;
+  size_t stride;
+};
+
+// One value head along some rows of the traces. The pointers are into row 0.
+struct DeltaPath {
+  const int32_t* rows;
+  int tokens, key_size, value_size;
+  const float *keys, *corrections, *decays;
+  size_t stride;
+  const float* state;
+  float* new_state;  // may be `state`
 };
 
 // Sampling
@@ -162,6 +181,7 @@ struct Kernels {
   void (*add_scaled)(const float* x, int count, float factor, float* sums);
   void (*normalize)(const float* x, int columns, Norm norm, float* out);
   void (*sigmoids)(const float* x, int count, float* out);
+  float (*triple_dot)(const float* a, const float* b, const float* c, int count);
 
   void (*rotate_head)(float* head, int size, Norm norm, const float* angles, int pairs);
   void (*cache_head)(const float* head, int size, uint16_t* cell);
@@ -170,11 +190,15 @@ struct Kernels {
 
   void (*convolve)(const Convolution& head);
   void (*delta_rule)(const DeltaHead& head);
+  void (*delta_tree)(const DeltaHead& head, const DeltaTree& tree);
+  void (*keep_path)(const DeltaPath& path);
 
   void (*penalize)(float* logits, int count, const float* bias, const int32_t* counts, Penalties penalties);
   // The largest of every kChunkLogits logits. False if any logit is NaN.
   bool (*chunk_maxima)(const float* logits, int count, float* maxima);
   void (*exponentials)(const float* x, int count, float* out);
+  // The sum of e^(logit - best). With a `cap`, a logit counts as `cap * tanh(logit / cap)`.
+  float (*mass)(const float* logits, int count, float cap, float best);
 };
 
 namespace portable {

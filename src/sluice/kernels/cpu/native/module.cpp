@@ -85,10 +85,10 @@ void bind_ops(nb::class_<Recording>& recording) {
       .def("attention",
            [](Recording& self, Address qkv, int heads, int kv_heads, int head_size, float scale,
               Address rotary, int pairs, const NormArgument& query_norm, const NormArgument& key_norm,
-              int window, bool gated, Address cache, const StepArgument& step, Address out) {
+              int window, bool gated, bool causal, Address cache, const StepArgument& step, Address out) {
              self.calls.push_back(Attention{At{qkv}, heads, kv_heads, head_size, scale, At{rotary}, pairs,
-                                            to_norm(query_norm), to_norm(key_norm), window, gated, At{cache},
-                                            to_step(step), At{out}});
+                                            to_norm(query_norm), to_norm(key_norm), window, gated, causal,
+                                            At{cache}, to_step(step), At{out}});
            })
       .def("latent_attention",
            [](Recording& self, Address queries, Address latents, const LatentShape& shape, float scale,
@@ -110,14 +110,8 @@ void bind_ops(nb::class_<Recording>& recording) {
              self.calls.push_back(op);
            })
       .def("delta_net",
-           [](Recording& self, Address x, int columns, const DeltaShape& shape, Address convolution,
-              Address decay_rate, Address decay_bias, const NormArgument& norm, Address states, int slots,
-              const StepArgument& step, Address out) {
-             const DeltaNet op{At{x},          columns,        shape,         At{convolution},
-                               At{decay_rate}, At{decay_bias}, to_norm(norm), At{states},
-                               slots,          to_step(step),  At{out}};
-             self.reserved.check("DeltaNet", op.scratch(op.step.row_count, shape));
-             self.calls.push_back(op);
+           [](Recording& self, const DeltaArgument& net) {
+             self.calls.push_back(to_delta_net(self.reserved, net));
            })
       .def("route",
            [](Recording& self, Address x, const ExpertShape& shape, const NormArgument& norm,
@@ -145,9 +139,10 @@ void bind_ops(nb::class_<Recording>& recording) {
            })
       .def("sample",
            [](Recording& self, Address logits, int vocabulary, const StepArgument& step, Address settings,
-              Address seeds, Address bias, Address counts, Address last, Address masks, Address out) {
+              Address seeds, Address bias, Address counts, Address last, Address masks, bool trees,
+              Address out) {
              self.calls.push_back(Sample{At{logits}, vocabulary, to_step(step), At{settings}, At{seeds},
-                                         At{bias}, At{counts}, At{last}, At{masks}, At{out}});
+                                         At{bias}, At{counts}, At{last}, At{masks}, trees, At{out}});
            })
       .def("signal", [](Recording& self, Address flags) { self.calls.push_back(Signal{At{flags}}); })
       .def("wait", [](Recording& self, Address flags, double timeout_seconds) {
@@ -169,6 +164,7 @@ NB_MODULE(_native, module) {
   bind_sizes(module);
   nb::class_<Recording> recording(module, "Recording");
   bind_ops(recording);
+  bind_drafting(module, recording);
   bind_disk(module);
   bind_store(module, recording);
   nb::class_<Player>(module, "Player")

@@ -34,7 +34,10 @@ inline void convolve(const Convolution& head) {
   for (int token = 0; token < head.tokens; ++token) {
     if (token + kRowsAhead < head.tokens) prefetch_run(input(token + kRowsAhead), head.size * sizeof(float));
     const float* inputs[kMaxTaps];
-    for (int tap = 0; tap <= kept; ++tap) inputs[tap] = input(token - kept + tap);
+    for (int tap = kept, node = token; tap >= 0; --tap) {
+      inputs[tap] = input(node);
+      node = head.parents && node >= 0 ? head.parents[node] : node - 1;
+    }
     float* out = head.out + token * head.size;
     for (int at = 0; at < head.size; at += kLanes) {
       Floats sum = splat(0);
@@ -47,9 +50,52 @@ inline void convolve(const Convolution& head) {
     const Floats factor = splat(head.length / sqrtf(dot(out, out, head.size) + kLengthEpsilon));
     for (int at = 0; at < head.size; at += kLanes) store(out + at, multiply(load(out + at), factor));
   }
+  if (head.parents) return;
   for (int row = 0; row < kept; ++row) {  // oldest first, since the new history may replace the old
     std::memcpy(head.new_history + row * head.channels, input(head.tokens - kept + row),
                 head.size * sizeof(float));
+  }
+}
+
+// A small share of the state is zero, so that no product is subnormal.
+inline float share(float x) {
+  constexpr float kLeastShare = 1e-15f;
+  return x < kLeastShare ? 0 : x;
+}
+
+inline float decay_of(const DeltaHead& head, int token) {
+  constexpr float kLinearFrom = 20;  // softplus is the identity from here on
+  const float alpha = head.alphas[token * head.stride] + head.decay_bias;
+  return share(expf(head.decay_rate * (alpha > kLinearFrom ? alpha : log1pf(expf(alpha)))));
+}
+
+inline float strength_of(const DeltaHead& head, int token) {
+  return 1 / (1 + expf(-head.betas[token * head.stride]));
+}
+
+// Norms and gates a token's output, which may already be in its place.
+inline void write_output(const DeltaHead& head, int token, const float* output) {
+  const NormedRow normed(output, head.value_size, head.norm);
+  const float* gates = head.gates + token * head.stride;
+  float* out = head.out + token * head.out_stride;
+  for (int at = 0; at < head.value_size; at += kLanes) {
+    store(out + at, multiply(normed.at(at), silu(load(gates + at))));
+  }
+}
+
+// The first pass, over one slab. With `ahead`, it prefetches the next.
+template <int Tokens, int Vectors>
+SLUICE_INLINE void recall(const float* slab, const float* keys, const float* queries, int size, bool ahead,
+                          Floats (&for_key)[Tokens][Vectors], Floats (&for_query)[Tokens][Vectors]) {
+  for (int k = 0; k < size; ++k) {
+    if (ahead) prefetch_run(slab + (size + k) * Vectors * kLanes, sizeof(Floats[Vectors]));
+    SLUICE_UNROLL
+    for (int i = 0; i < Tokens * Vectors; ++i) {
+      const int t = i / Vectors, v = i % Vectors;
+      const Floats held = load(slab + (v * size + k) * kLanes);
+      for_key[t][v] = multiply_add(held, splat(keys[t * size + k]), for_key[t][v]);
+      for_query[t][v] = multiply_add(held, splat(queries[t * size + k]), for_query[t][v]);
+    }
   }
 }
 
@@ -66,15 +112,10 @@ struct Chunk {
       : queries(head.queries + first * head.key_size),
         keys(head.keys + first * head.key_size),
         values(head.values + first * head.value_size) {
-    constexpr float kLeastShare = 1e-15f;  // below it a share is zero, so that no product is subnormal
-    constexpr float kLinearFrom = 20;      // softplus is the identity from here on
-    const auto share = [](float x) { return x < kLeastShare ? 0 : x; };
     const int size = head.key_size;
     for (int t = 0; t < Tokens; ++t) {
-      const size_t row = (first + t) * head.stride;
-      const float alpha = head.alphas[row] + head.decay_bias;
-      const float decay = share(expf(head.decay_rate * (alpha > kLinearFrom ? alpha : log1pf(expf(alpha)))));
-      strength[t] = 1 / (1 + expf(-head.betas[row]));
+      const float decay = decay_of(head, first + t);
+      strength[t] = strength_of(head, first + t);
       old_left[t] = t ? share(old_left[t - 1] * decay) : decay;
       for (int j = 0; j <= t; ++j) {
         left[t][j] = j < t ? share(left[t - 1][j] * decay) : 1;
@@ -94,16 +135,7 @@ SLUICE_NOINLINE void advance_slab(const DeltaHead& head, const Chunk<Tokens>& ch
   float* to = head.new_state + first * size;
 
   Floats for_key[Tokens][Vectors] = {}, for_query[Tokens][Vectors] = {};
-  for (int k = 0; k < size; ++k) {
-    if (Tokens == 1) prefetch_run(from + (size + k) * Vectors * kLanes, sizeof(Floats[Vectors]));
-    SLUICE_UNROLL
-    for (int i = 0; i < Tokens * Vectors; ++i) {
-      const int t = i / Vectors, v = i % Vectors;
-      const Floats held = load(from + (v * size + k) * kLanes);
-      for_key[t][v] = multiply_add(held, splat(keys[t * size + k]), for_key[t][v]);
-      for_query[t][v] = multiply_add(held, splat(queries[t * size + k]), for_query[t][v]);
-    }
-  }
+  recall(from, keys, queries, size, Tokens == 1, for_key, for_query);
 
   Floats corrections[Tokens][Vectors];
   SLUICE_UNROLL
@@ -153,13 +185,7 @@ void advance_chunk(const DeltaHead& head, const float* state, int first) {
       advance_slab<Tokens, decltype(vectors)::value>(head, chunk, state, at, outputs);
     });
   }
-  for (int t = 0; t < Tokens; ++t) {
-    const NormedRow normed(outputs[t], size, head.norm);
-    const float* gates = head.gates + (first + t) * head.stride;
-    float* out = head.out + (first + t) * head.out_stride;
-    for (int at = 0; at < size; at += kLanes)
-      store(out + at, multiply(normed.at(at), silu(load(gates + at))));
-  }
+  for (int t = 0; t < Tokens; ++t) write_output(head, first + t, outputs[t]);
 }
 
 inline void delta_rule(const DeltaHead& head) {

@@ -1,4 +1,4 @@
-// The sampler's passes over a whole vocabulary.
+// The passes over a whole vocabulary, for sampling and for ranking a draft's candidates.
 #pragma once
 
 #include "kernels/common.h"
@@ -35,6 +35,23 @@ inline void exponentials(const float* x, int count, float* out) {
   for (int at = 0; at < count; at += kLanes) {
     store_first(out + at, count - at, exponential(load_first(x + at, count - at)));
   }
+}
+
+inline float mass(const float* logits, int count, float cap, float best) {
+  const auto weights = [&](int at) SLUICE_INLINE_LAMBDA {
+    Floats x = load_first(logits + at, count - at);
+    if (cap != 0) x = subtract(times_sigmoid(splat(2 * cap), multiply(x, splat(2 / cap))), splat(cap));
+    return exponential(subtract(x, splat(best)));
+  };
+  Floats sums = splat(0);
+  int at = 0;
+  for (; at + kLanes <= count; at += kLanes) sums = add(sums, weights(at));
+  if (at < count) {
+    float rest[kLanes] = {};
+    store_first(rest, count - at, weights(at));
+    sums = add(sums, load(rest));
+  }
+  return sum_lanes(sums);
 }
 
 }  // namespace sluice::SLUICE_ISA

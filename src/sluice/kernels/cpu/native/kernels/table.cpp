@@ -1,6 +1,6 @@
 // The kernels of one instruction set. The build compiles this file once for each, as SLUICE_ISA.
 #include "kernels/attention.h"
-#include "kernels/delta_net.h"
+#include "kernels/delta_trees.h"
 #include "kernels/file_rows.h"
 #include "kernels/float_product.h"
 #include "kernels/logits.h"
@@ -46,15 +46,19 @@ constexpr Kernels all_kernels() {
   kernels.add_scaled = add_scaled;
   kernels.normalize = normalize;
   kernels.sigmoids = sigmoids;
+  kernels.triple_dot = triple_dot;
   kernels.rotate_head = rotate_head;
   kernels.cache_head = cache_head;
   kernels.attend = attend;
   kernels.gate_head = gate_head;
   kernels.convolve = convolve;
   kernels.delta_rule = delta_rule;
+  kernels.delta_tree = delta_tree;
+  kernels.keep_path = keep_path;
   kernels.penalize = penalize;
   kernels.chunk_maxima = chunk_maxima;
   kernels.exponentials = exponentials;
+  kernels.mass = mass;
   return kernels;
 }
 

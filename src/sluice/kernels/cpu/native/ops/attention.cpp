@@ -5,49 +5,57 @@
 namespace sluice {
 namespace {
 
-size_t row_floats(const Attention& op) {
-  return static_cast<size_t>((op.gated ? 2 : 1) * op.heads + 2 * op.kv_heads) * op.head_size;
-}
-size_t head_cells(const Attention& op) { return static_cast<size_t>(kPageTokens) * op.head_size; }
-size_t page_cells(const Attention& op) { return 2 * op.kv_heads * head_cells(op); }
+size_t head_cells(const StoreKeys& op) { return static_cast<size_t>(kPageTokens) * op.head_size; }
+size_t page_cells(const StoreKeys& op) { return 2 * op.kv_heads * head_cells(op); }
 
-float* head_of(const Attention& op, size_t row, int head) {
-  return op.qkv + row * row_floats(op) + head * op.head_size;
-}
-
-void rotate_and_cache(const Attention& op, const Kernels& kernels, int row) {
-  const StepRow& entry = op.step.rows[row];
-  if (entry.cell == kPadding) return;
-  const float* angles = op.rotary + static_cast<size_t>(entry.position) * 2 * op.pairs;
-  for (int head = 0; head < op.heads + op.kv_heads; ++head) {
-    const Norm norm = head < op.heads ? op.query_norm : op.key_norm;
-    kernels.rotate_head(head_of(op, row, head), op.head_size, norm, angles, op.pairs);
+void rotate(const StoreKeys& op, const Kernels& kernels, int row, float* first, int heads, Norm norm) {
+  const float* angles = op.rotary + static_cast<size_t>(op.step.rows[row].position) * 2 * op.pairs;
+  for (int head = 0; head < heads; ++head) {
+    kernels.rotate_head(first + row * op.stride + head * op.head_size, op.head_size, norm, angles, op.pairs);
   }
-  uint16_t* cell =
-      op.cache + entry.cell / kPageTokens * page_cells(op) + entry.cell % kPageTokens * op.head_size;
+}
+
+void rotate_and_cache(const StoreKeys& op, const Kernels& kernels, int row) {
+  rotate(op, kernels, row, op.x, op.kv_heads, op.norm);
+  const int32_t cell = op.step.rows[row].cell;
+  uint16_t* first = op.cache + cell / kPageTokens * page_cells(op) + cell % kPageTokens * op.head_size;
   for (int head = 0; head < 2 * op.kv_heads; ++head) {
-    kernels.cache_head(head_of(op, row, op.heads + head), op.head_size, cell + head * head_cells(op));
+    kernels.cache_head(op.x + row * op.stride + head * op.head_size, op.head_size,
+                       first + head * head_cells(op));
   }
 }
 
 }  // namespace
 
+void StoreKeys::operator()(Machine& machine) const {
+  for_each_row(machine.pool, step.row_count, [&](int row, int) {
+    if (step.rows[row].cell != kPadding) rotate_and_cache(*this, machine.kernels, row);
+  });
+}
+
 void Attention::operator()(Machine& machine) const {
-  for_each_row(machine.pool, step.row_count,
-               [&](int row, int) { rotate_and_cache(*this, machine.kernels, row); });
+  const size_t stride = static_cast<size_t>((gated ? 2 : 1) * heads + 2 * kv_heads) * head_size;
+  const StoreKeys keys{
+      qkv + heads * head_size, stride, kv_heads, head_size, rotary, pairs, key_norm, cache, step};
+  for_each_row(machine.pool, step.row_count, [&](int row, int) {
+    if (step.rows[row].cell == kPadding) return;
+    rotate(keys, machine.kernels, row, qkv, heads, query_norm);
+    rotate_and_cache(keys, machine.kernels, row);
+  });
 
   PagedAttention attention;
   attention.queries = qkv;
-  attention.gates = gated ? head_of(*this, 0, heads + 2 * kv_heads) : nullptr;
-  attention.query_stride = row_floats(*this);
+  attention.gates = gated ? keys.x + 2 * kv_heads * head_size : nullptr;
+  attention.query_stride = stride;
   attention.heads = heads;
   attention.kv_heads = kv_heads;
   attention.head_size = attention.value_size = head_size;
   attention.scale = scale;
   attention.window = window;
+  attention.causal = causal;
   attention.keys = cache;
-  attention.values = cache + kv_heads * head_cells(*this);
-  attention.page_stride = page_cells(*this);
+  attention.values = cache + kv_heads * head_cells(keys);
+  attention.page_stride = page_cells(keys);
   attention.step = step;
   attention.out = out;
   attention(machine);

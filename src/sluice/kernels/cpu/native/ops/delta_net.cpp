@@ -1,26 +1,23 @@
 // Gated DeltaNet, in two runs of the pool. A task is one head of one span, from its first token to its last.
 //
 // The first run convolves the query, key and value heads into scratch memory, a head's tokens together. The
-// second runs the delta rule for each value head. Tasks go by head and then by span, so that the threads'
-// shares are alike when the spans' lengths are not. A state is the value heads' matrices and then the
+// second runs the delta rule for each value head. A state is the value heads' matrices and then the
 // convolution's last inputs.
 #include <cmath>
 #include <stdexcept>
 
-#include "ops/ops.h"
+#include "ops/spans.h"
 
 namespace sluice {
 namespace {
 
-// Calls `use(head, span)` for `heads` heads of every used span.
-template <class Use>
-void for_each_head(Pool& pool, const Step& step, int heads, const Use& use) {
-  int spans = step.span_count;
-  while (spans > 0 && step.spans[spans - 1].count == 0) --spans;
-  pool.run(heads * spans, [&](int task, int) {
-    const StepSpan& span = step.spans[task % spans];
-    if (span.count) use(task / spans, span);
-  });
+float* state_at(const DeltaNet& op, int32_t slot, size_t offset) {
+  return slot == kPadding ? nullptr : op.states + slot * op.shape.state_floats() + offset;
+}
+
+float* convolved(const Machine& machine, const DeltaShape& shape, const StepSpan& span, int head) {
+  const size_t channel = shape.first_channel(head);
+  return machine.shared_scratch<float>() + span.first_row * shape.channels() + channel * span.count;
 }
 
 void check_spans(const DeltaNet& op) {
@@ -32,8 +29,7 @@ void check_spans(const DeltaNet& op) {
     }
   }
   for (const StepRow* row = op.step.rows; row < op.step.rows + op.step.row_count; ++row) {
-    if (row->hidden_low || row->hidden_high)
-      throw std::invalid_argument("DeltaNet takes chains of tokens, not trees");
+    if (row->hidden()) throw std::invalid_argument("DeltaNet takes chains of tokens, not trees");
   }
 }
 
@@ -43,62 +39,56 @@ Scratch DeltaNet::scratch(int rows, const DeltaShape& shape) {
   return {sizeof(float) * rows * shape.channels(), 0};
 }
 
+Convolution DeltaNet::convolution_of(const Machine& machine, int index, const StepSpan& span) const {
+  const int channel = shape.first_channel(index);
+  const bool is_query = index < shape.key_heads, is_value = index >= 2 * shape.key_heads;
+  Convolution head{};
+  head.stride = columns;
+  head.x = x + span.first_row * head.stride + channel;
+  head.tokens = span.count;
+  head.size = is_value ? shape.value_size : shape.key_size;
+  head.taps = shape.taps;
+  head.channels = shape.channels();
+  head.weights = convolution + channel;
+  head.history = state_at(*this, span.source, shape.matrix_floats() + channel);
+  head.length = is_query ? 1 / std::sqrt(static_cast<float>(shape.key_size)) : is_value ? 0 : 1;
+  head.out = convolved(machine, shape, span, index);
+  return head;
+}
+
+DeltaHead DeltaNet::head_of(const Machine& machine, int index, const StepSpan& span) const {
+  const size_t first_value = index * shape.value_size, stride = columns;
+  const float* gates = x + span.first_row * stride + shape.channels();
+  DeltaHead head{};
+  head.tokens = span.count;
+  head.key_size = shape.key_size;
+  head.value_size = shape.value_size;
+  head.queries = convolved(machine, shape, span, shape.key_head(index));
+  head.keys = convolved(machine, shape, span, shape.key_heads + shape.key_head(index));
+  head.values = convolved(machine, shape, span, 2 * shape.key_heads + index);
+  head.gates = gates + first_value;
+  head.betas = gates + shape.values() + index;
+  head.alphas = head.betas + shape.value_heads;
+  head.stride = stride;
+  head.decay_rate = decay_rate[index];
+  head.decay_bias = decay_bias[index];
+  head.norm = norm;
+  head.state = state_at(*this, span.source, first_value * shape.key_size);
+  head.out_stride = shape.values();
+  head.out = out + span.first_row * head.out_stride + first_value;
+  return head;
+}
+
 void DeltaNet::operator()(Machine& machine) const {
   check_spans(*this);
-  const size_t channels = shape.channels(), stride = columns;
-  const int key_width = shape.key_heads * shape.key_size, values_at = 2 * key_width;
-  const auto state_at = [&](int32_t slot, size_t offset) {
-    return slot == kPadding ? nullptr : states + slot * shape.state_floats() + offset;
-  };
-  const auto convolved = [&](const StepSpan& span, size_t channel) {
-    return machine.shared_scratch<float>() + span.first_row * channels + channel * span.count;
-  };
-
-  for_each_head(machine.pool, step, 2 * shape.key_heads + shape.value_heads,
-                [&](int index, const StepSpan& span) {
-                  const int value_head = index - 2 * shape.key_heads;
-                  const int channel =
-                      value_head < 0 ? index * shape.key_size : values_at + value_head * shape.value_size;
-                  Convolution head;
-                  head.x = x + span.first_row * stride + channel;
-                  head.stride = stride;
-                  head.tokens = span.count;
-                  head.size = value_head < 0 ? shape.key_size : shape.value_size;
-                  head.taps = shape.taps;
-                  head.channels = channels;
-                  head.weights = convolution + channel;
-                  head.history = state_at(span.source, shape.matrix_floats() + channel);
-                  head.new_history = state_at(span.target, shape.matrix_floats() + channel);
-                  head.length = index < shape.key_heads ? 1 / std::sqrt(static_cast<float>(shape.key_size))
-                                : value_head < 0        ? 1
-                                                        : 0;
-                  head.out = convolved(span, channel);
-                  machine.kernels.convolve(head);
-                });
-
+  for_each_head(machine.pool, step, shape.convolved_heads(), [&](int index, const StepSpan& span) {
+    Convolution head = convolution_of(machine, index, span);
+    head.new_history = state_at(*this, span.target, shape.matrix_floats() + shape.first_channel(index));
+    machine.kernels.convolve(head);
+  });
   for_each_head(machine.pool, step, shape.value_heads, [&](int index, const StepSpan& span) {
-    const int key_head =
-        shape.tiled ? index % shape.key_heads : index / (shape.value_heads / shape.key_heads);
-    const size_t first_value = index * shape.value_size;
-    const float* gates = x + span.first_row * stride + channels;
-    DeltaHead head;
-    head.tokens = span.count;
-    head.key_size = shape.key_size;
-    head.value_size = shape.value_size;
-    head.queries = convolved(span, key_head * shape.key_size);
-    head.keys = convolved(span, key_width + key_head * shape.key_size);
-    head.values = convolved(span, values_at + first_value);
-    head.gates = gates + first_value;
-    head.betas = gates + shape.values() + index;
-    head.alphas = head.betas + shape.value_heads;
-    head.stride = stride;
-    head.decay_rate = decay_rate[index];
-    head.decay_bias = decay_bias[index];
-    head.norm = norm;
-    head.state = state_at(span.source, first_value * shape.key_size);
-    head.new_state = state_at(span.target, first_value * shape.key_size);
-    head.out_stride = shape.values();
-    head.out = out + span.first_row * head.out_stride + first_value;
+    DeltaHead head = head_of(machine, index, span);
+    head.new_state = state_at(*this, span.target, index * shape.value_size * shape.key_size);
     machine.kernels.delta_rule(head);
   });
 }

@@ -12,10 +12,13 @@
 namespace sluice {
 
 constexpr int32_t kPadding = -1;
+constexpr int32_t kNoToken = -1;
 
 struct StepRow {
   int32_t token, position, cell, span;
   uint32_t hidden_low, hidden_high;
+
+  uint64_t hidden() const { return hidden_low | uint64_t{hidden_high} << 32; }
 };
 
 struct StepSpan {
@@ -27,11 +30,11 @@ struct StepOutput {
 };
 
 struct Step {
-  const StepRow* rows;
+  StepRow* rows;
   int row_count;
-  const StepSpan* spans;
+  StepSpan* spans;
   int span_count;
-  const StepOutput* outputs;
+  StepOutput* outputs;
   int output_count;
   const int32_t* pages;
 };
@@ -104,12 +107,26 @@ struct PagedAttention {
   int heads, kv_heads, head_size, value_size;
   float scale;
   int window;
+  bool causal = true;
   const uint16_t *keys, *values;  // the first head's, in page 0
   size_t page_stride;
   Step step;
   float* out;  // [row][head][head_size], of which `value_size` are written
 
   static Scratch scratch(int threads);
+  void operator()(Machine& machine) const;
+};
+
+struct StoreKeys {
+  float* x;  // row 0's first key head
+  size_t stride;
+  int kv_heads, head_size;
+  const float* rotary;
+  int pairs;
+  Norm norm;
+  uint16_t* cache;
+  Step step;
+
   void operator()(Machine& machine) const;
 };
 
@@ -121,7 +138,7 @@ struct Attention {
   int pairs;
   Norm query_norm, key_norm;
   int window;
-  bool gated;
+  bool gated, causal;
   uint16_t* cache;
   Step step;
   float* out;
@@ -157,6 +174,10 @@ struct DeltaNet {
 
   static Scratch scratch(int rows, const DeltaShape& shape);
   void operator()(Machine& machine) const;
+
+  // The tasks of its two runs, which read the span's source. They are given no target.
+  Convolution convolution_of(const Machine& machine, int index, const StepSpan& span) const;
+  DeltaHead head_of(const Machine& machine, int index, const StepSpan& span) const;
 };
 
 struct Routes {
@@ -225,6 +246,7 @@ struct Sample {
   int32_t* counts;
   int32_t* last;
   const uint32_t* masks;
+  bool trees;
   int32_t* out;
 
   static Scratch scratch(int vocabulary);

@@ -66,10 +66,10 @@ class Tiles {
       const StepRow& entry = op_.step.rows[row];
       const int first_key = op_.window ? std::max(0, entry.position - op_.window + 1) : 0;
       const size_t at = row * op_.query_stride + head * op_.head_size;
-      tile.queries[query] = {op_.queries + at, first_key, span->past + token,
-                             entry.hidden_low | uint64_t{entry.hidden_high} << 32};
+      const int last_key = span->past + (op_.causal ? token : span->count - 1);
+      tile.queries[query] = {op_.queries + at, first_key, last_key, entry.hidden()};
       tile.begin = std::min(tile.begin, first_key / kKeyBlock * kKeyBlock);
-      tile.end = span->past + token + 1;
+      tile.end = last_key + 1;
       outputs[query] = {op_.out + (row * op_.heads + head) * op_.head_size,
                         op_.gates ? op_.gates + at : nullptr};
     }

@@ -4,6 +4,7 @@
 #include <limits>
 #include <numeric>
 
+#include "ops/choosing.h"
 #include "ops/ops.h"
 
 namespace sluice {
@@ -31,16 +32,6 @@ void score(const ExpertShape& shape, const Kernels& kernels, float* values) {
   kernels.exponentials(values, shape.count, values);
   const float sum = std::accumulate(values, end, 0.f);
   for (float* value = values; value < end; ++value) *value /= sum;
-}
-
-// The places of the `wanted` highest ranks, best first and the earlier first in a tie.
-void find_best(const float* ranks, int count, int wanted, int32_t* best) {
-  for (int place = 0; place < count; ++place) {
-    if (place >= wanted && ranks[place] <= ranks[best[wanted - 1]]) continue;
-    int at = std::min(place, wanted - 1);
-    for (; at > 0 && ranks[place] > ranks[best[at - 1]]; --at) best[at] = best[at - 1];
-    best[at] = place;
-  }
 }
 
 void close_groups(const ExpertShape& shape, ThreadScratch& own) {

@@ -9,32 +9,20 @@
 #include <functional>
 #include <limits>
 
-#include "ops/ops.h"
+#include "ops/choosing.h"
+#include "ops/spans.h"
 
 namespace sluice {
 namespace {
 
-constexpr int32_t kNoToken = -1;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kMaskBits = 32;
 
 constexpr int kMassBins = 1024;
 constexpr float kLeastScore = -32;  // all that lies below weighs less than a float's rounding of the best
 
-constexpr int kNoiseBits = 23;
 constexpr float kNoiseRange = 20;  // no two draws of the noise differ by more
 constexpr int kCoarseBits = 8;
-
-uint64_t splitmix(uint64_t state, uint64_t index) {
-  uint64_t z = state + (index + 1) * 0x9E3779B97F4A7C15;
-  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-  z = (z ^ z >> 27) * 0x94D049BB133111EB;
-  return z ^ z >> 31;
-}
-
-float gumbel(uint32_t bits) {
-  return -std::log(-std::log((static_cast<float>(bits) + 0.5f) / (1 << kNoiseBits)));
-}
 
 // The most noise that each value of the leading bits allows, which spares most tokens two logarithms.
 const auto kNoiseBounds = [] {
@@ -122,13 +110,10 @@ class Distribution {
 
   // The token, among those from `floor` up, with the highest score plus noise.
   int draw(uint64_t key, float floor) const {
-    const auto noise_bits = [&](int token) {
-      return static_cast<uint32_t>(splitmix(key, token) >> (64 - kNoiseBits));
-    };
     int winner = best_token();
-    float highest = gumbel(noise_bits(winner));
+    float highest = gumbel(noise_bits(key, winner));
     visit_from(std::max(floor, -kNoiseRange), [&](int token, float value, bool reaches) {
-      const uint32_t bits = noise_bits(token);
+      const uint32_t bits = noise_bits(key, token);
       if (value + kNoiseBounds[bits >> (kNoiseBits - kCoarseBits)] < highest || !reaches) return;
       const float noisy = value + gumbel(bits);
       if (noisy > highest || (noisy == highest && token < winner)) {
@@ -191,6 +176,31 @@ int pick(Distribution& distribution, int vocabulary, const SamplerSettings& sett
   return distribution.draw(key, floor);
 }
 
+// The few tokens on the way to a tree's node are done again, with their counts raised.
+void penalize(const Sample& op, const Kernels& kernels, float* logits, const StepOutput& output) {
+  const size_t first = static_cast<size_t>(output.slot) * op.vocabulary;
+  const Penalties penalties = op.settings[output.slot].penalties;
+  int32_t drafted[kMaxTreeTokens];
+  float redone[kMaxTreeTokens];
+  int count = 0;
+  if (op.trees) {
+    const int first_row = op.step.spans[op.step.rows[output.row].span].first_row;
+    const StepRow* tree = op.step.rows + first_row;
+    for (int node = output.row - first_row, parent; (parent = parent_of(tree, node)) >= 0; node = parent) {
+      drafted[count++] = tree[node].token;
+    }
+  }
+  for (int at = 0; at < count; ++at) {
+    const int32_t token = drafted[at],
+                  times = static_cast<int32_t>(std::count(drafted, drafted + count, token));
+    const int32_t raised = op.counts[first + token] + 2 * times;
+    redone[at] = logits[token];
+    kernels.penalize(redone + at, 1, op.bias + first + token, &raised, penalties);
+  }
+  kernels.penalize(logits, op.vocabulary, op.bias + first, op.counts + first, penalties);
+  for (int at = 0; at < count; ++at) logits[drafted[at]] = redone[at];
+}
+
 }  // namespace
 
 Scratch Sample::scratch(int vocabulary) {
@@ -198,22 +208,21 @@ Scratch Sample::scratch(int vocabulary) {
 }
 
 void Sample::operator()(Machine& machine) const {
+  if (trees) check_trees(step);
   machine.pool.run(step.output_count, [&](int output, int thread) {
     const auto [row, slot] = step.outputs[output];
     if (slot == kPadding) return;
     const size_t stride = vocabulary;
     const SamplerSettings& own = settings[slot];
     float* scores = logits + output * stride;
-    if (own.adjusted != 0) {
-      machine.kernels.penalize(scores, vocabulary, bias + slot * stride, counts + slot * stride,
-                               own.penalties);
-    }
+    if (own.adjusted != 0) penalize(*this, machine.kernels, scores, step.outputs[output]);
     if (masks) apply_mask(scores, vocabulary, masks + output * ceil_divide<size_t>(stride, kMaskBits));
 
     Distribution distribution(machine.kernels, scores, vocabulary, own.temperature,
                               machine.thread_scratch<float>(thread));
     const int token = pick(distribution, vocabulary, own, splitmix(seeds[slot], step.rows[row].position));
     out[output] = token;
+    if (trees) return;
     last[slot] = token == kNoToken ? 0 : token;
     if (token != kNoToken && own.adjusted != 0) counts[slot * stride + token] += 2;
   });

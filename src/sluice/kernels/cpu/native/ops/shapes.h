@@ -15,6 +15,16 @@ struct DeltaShape {
   size_t channels() const { return 2 * static_cast<size_t>(key_heads) * key_size + values(); }
   size_t matrix_floats() const { return values() * key_size; }
   size_t state_floats() const { return matrix_floats() + (taps - 1) * channels(); }
+
+  // The query heads, the key heads and then the value heads.
+  int convolved_heads() const { return 2 * key_heads + value_heads; }
+  int first_channel(int head) const {
+    return head < 2 * key_heads ? head * key_size
+                                : 2 * key_heads * key_size + (head - 2 * key_heads) * value_size;
+  }
+  int key_head(int value_head) const {
+    return tiled ? value_head % key_heads : value_head / (value_heads / key_heads);
+  }
 };
 
 struct ExpertShape {

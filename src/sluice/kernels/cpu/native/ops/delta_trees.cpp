@@ -1,0 +1,107 @@
+// Gated DeltaNet along trees, in the two runs of `delta_net.cpp`, and the state after an accepted path.
+//
+// No state is made for a node. Its trace has the convolution's input, the keys, and each value head's
+// correction and decay, which is all that the state takes from a token. To keep a path, a task is one value
+// head of one span in one layer, or that layer's history of inputs.
+#include <algorithm>
+
+#include "ops/drafting.h"
+#include "ops/spans.h"
+
+namespace sluice {
+namespace {
+
+void keep_history(const DeltaShape& shape, const TraceLayout& layout, const float* traces,
+                  const int32_t* rows, int count, const float* history, float* new_history) {
+  const int kept = shape.taps - 1;
+  const size_t channels = shape.channels();
+  for (int at = 0; at < kept; ++at) {  // oldest first, since the new history may replace the old
+    const int token = count - kept + at;
+    const float* input =
+        token < 0 ? history + (kept + token) * channels : traces + rows[token] * layout.floats;
+    std::copy_n(input, channels, new_history + at * channels);
+  }
+}
+
+}  // namespace
+
+TraceLayout::TraceLayout(const DeltaShape& shape)
+    : keys(shape.channels()),
+      corrections(keys + shape.key_heads * shape.key_size),
+      decays(corrections + shape.values()),
+      floats(whole_lines(sizeof(float) * (decays + shape.value_heads)) / sizeof(float)) {}
+
+void DeltaTrees::operator()(Machine& machine) const {
+  const Step& step = net.step;
+  const DeltaShape& shape = net.shape;
+  const TraceLayout layout(shape);
+  check_trees(step);
+  std::vector<int32_t> parents(step.row_count);
+  for (const StepSpan* span = step.spans; span < step.spans + step.span_count; ++span) {
+    if (span->count) check_index("state", span->source, net.slots);
+    for (int at = 0; at < span->count; ++at) {
+      parents[span->first_row + at] = parent_of(step.rows + span->first_row, at);
+    }
+  }
+
+  for_each_head(machine.pool, step, shape.convolved_heads(), [&](int index, const StepSpan& span) {
+    Convolution head = net.convolution_of(machine, index, span);
+    head.parents = parents.data() + span.first_row;
+    machine.kernels.convolve(head);
+    const int key_head = index - shape.key_heads;
+    for (int token = 0; token < span.count; ++token) {
+      float* trace = traces + (span.first_row + token) * layout.floats;
+      std::copy_n(head.x + token * head.stride, head.size, trace + shape.first_channel(index));
+      if (key_head < 0 || key_head >= shape.key_heads) continue;
+      std::copy_n(head.out + token * head.size, head.size, trace + layout.keys + key_head * head.size);
+    }
+  });
+
+  for_each_head(machine.pool, step, shape.value_heads, [&](int index, const StepSpan& span) {
+    float* first = traces + span.first_row * layout.floats;
+    machine.kernels.delta_tree(
+        net.head_of(machine, index, span),
+        {parents.data() + span.first_row, first + layout.corrections + index * shape.value_size,
+         first + layout.decays + index, layout.floats});
+  });
+}
+
+void KeepStates::operator()(Machine& machine) const {
+  const TraceLayout layout(shape);
+  check_trees(step);
+  std::vector<int> roots;
+  for (int root = 0; root < step.span_count; ++root) {
+    if (paths.counts[root] == 0) continue;
+    check_index("depth", paths.counts[root] - 1, step.spans[root].count);
+    check_index("state", step.spans[root].source, slots);
+    check_index("state", step.spans[root].target, slots);
+    roots.push_back(root);
+  }
+
+  const int parts = shape.value_heads + 1, used = static_cast<int>(roots.size());
+  machine.pool.run(layers * used * parts, [&](int task, int) {
+    const int index = task % parts, root = roots[task / parts % used];
+    const size_t layer = task / parts / used, first_value = index * shape.value_size;
+    const float* first = traces + layer * trace_rows * layout.floats;
+    const auto state_at = [&](int32_t slot) {
+      return states + (layer * slots + slot) * shape.state_floats() + first_value * shape.key_size;
+    };
+    DeltaPath path;
+    path.rows = paths.rows_of(root);
+    path.tokens = paths.counts[root];
+    path.state = state_at(step.spans[root].source);
+    path.new_state = state_at(step.spans[root].target);
+    if (index == shape.value_heads) {  // the history follows the last head's matrix
+      return keep_history(shape, layout, first, path.rows, path.tokens, path.state, path.new_state);
+    }
+    path.key_size = shape.key_size;
+    path.value_size = shape.value_size;
+    path.keys = first + layout.keys + shape.key_head(index) * shape.key_size;
+    path.corrections = first + layout.corrections + first_value;
+    path.decays = first + layout.decays + index;
+    path.stride = layout.floats;
+    machine.kernels.keep_path(path);
+  });
+}
+
+}  // namespace sluice
