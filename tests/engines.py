@@ -29,6 +29,7 @@ def load(model, mode, **settings):
     cuda-turing     Turing's code on this card
     cpu-overlapped  the CPU's kernels under the GPU's loop
     cpu-emulated    the GPU's kernels, run on the host
+    cpu-reference   PyTorch, in float32
     """
     create = loaded.create_backend
 
@@ -42,6 +43,8 @@ def load(model, mode, **settings):
             patch.setattr(loaded, "create_backend", create_asynchronous)
         if mode == "cpu-emulated":
             patch.setattr(loaded, "create_backend", lambda settings: backends.create("emulated"))
+        if mode == "cpu-reference":
+            patch.setattr(loaded, "create_backend", lambda settings: backends.create("reference"))
         if mode == "cuda-turing":
             patch.setenv("SLUICE_CUDA_ARCH", "compute_75")
         return sluice.Engine(model, **{"device": mode.partition("-")[0], "threads": 2, **settings})

@@ -25,7 +25,7 @@ def write(cache, sequence, tokens):
 
 def appended(cache, sequence, tokens):
     assert write(cache, sequence, tokens)
-    cache.commit(sequence, range(len(tokens)))
+    cache.commit(sequence, len(tokens))
     return sequence
 
 
@@ -48,13 +48,13 @@ def test_a_reservation_that_fails_changes_nothing():
 
 
 @on_each_device
-@pytest.mark.parametrize("path", [[], [0, 1, 2], [0, 2, 7, 9], [8]], ids=str)
-def test_a_commit_keeps_only_the_accepted_path(device, path):
+@pytest.mark.parametrize("count", [0, 1, 3, 10])
+def test_a_commit_keeps_only_the_accepted_cells(device, count):
     cache = new_cache(2, device)
     sequence = appended(cache, KvSequence(), range(62))
     write(cache, sequence, range(100, 110))
-    cache.commit(sequence, path)
-    assert read(cache, appended(cache, sequence, [7])) == [*range(62), *(100 + index for index in path), 7]
+    cache.commit(sequence, count)
+    assert read(cache, appended(cache, sequence, [7])) == [*range(62), *range(100, 100 + count), 7]
 
 
 @on_each_device
@@ -81,10 +81,10 @@ def test_random_transactions_keep_every_holder_intact():
         elif action == "write" and sequences:
             sequence, tokens = choose.choice(sequences)
             span = choose.choices(range(2000), k=choose.randint(1, 90))
-            path = sorted(choose.sample(range(len(span)), choose.randint(0, len(span))))
+            count = choose.randint(0, len(span))
             if write(cache, sequence, span):
-                cache.commit(sequence, path)
-                tokens += [span[index] for index in path]
+                cache.commit(sequence, count)
+                tokens += span[:count]
             else:
                 refusals += 1
         elif action == "snapshot" and sequences:

@@ -21,7 +21,7 @@ def publish(cache, index):
     def publish(tokens, committed=None):
         sequence = KvSequence()
         assert cache.reserve(sequence, len(tokens))
-        cache.commit(sequence, range(len(tokens))[:committed])
+        cache.commit(sequence, len(tokens[:committed]))
         index.publish(tokens, sequence)
         cache.release(sequence)
 

@@ -26,7 +26,7 @@ from sluice.engine.inputs import (
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.request import Request
 from sluice.engine.runner import Runner
-from sluice.engine.settings import check_settings
+from sluice.engine.settings import Settings, check_settings
 from sluice.engine.status import Status
 from sluice.errors import InputError, SluiceError
 from sluice.kernels.store.usage import Tiers
@@ -41,9 +41,9 @@ Callback = Callable[[str], object]
 class Engine:
     """A loaded model. Calls from several threads are safe, and are batched together.
 
-    The settings are quant, context, device, threads, vram, ram, cache_tokens, max_batch and prefetch.
-    Those given here are the defaults of every later `load`. docs/python.md describes them and the
-    generation options.
+    The settings are quant, context, device, threads, vram, ram, cache_tokens, max_batch, prefetch, draft,
+    draft_quant and tree_budget. Those given here are the defaults of every later `load`. docs/python.md
+    describes them and the generation options.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -62,7 +62,7 @@ class Engine:
             raise InputError(f"model is {model!r:.80}; give a path or a hub name")
         with self._lock:
             self.close()
-            self._current = LoadedModel(model, checked)
+            self._current = self._open(model, checked)
             self._unload = weakref.finalize(self, self._current.loop.close)
         return self
 
@@ -145,11 +145,8 @@ class Engine:
     def iter_logits(self, token_ids: Prompt) -> Iterator[Tensor]:
         """The rows of `logits` in consecutive blocks, so that they need not all be held at once."""
         loaded = self._loaded
-        prompt = checked_prompt(loaded, token_ids, answer_tokens=0)
-        sampling = resolve_sampling({}, {}, loaded.plan.limits.vocabulary)
-        request = Request(prompt, sampling, max_tokens=0, reuse_prefix=False)
-        self._run(loaded, request)
-        blocks = [block for chunk in request.hidden for block in chunk.split(loaded.plan.limits.outputs)]
+        chunks = self._hidden_states(loaded, [token_ids])
+        blocks = [block for chunk in chunks for block in chunk.split(loaded.plan.limits.outputs)]
         return (loaded.loop.call(partial(Runner.project, hidden=block)) for block in blocks)
 
     # Looking inside
@@ -175,6 +172,10 @@ class Engine:
         return self._loaded.backend.description
 
     @property
+    def draft(self) -> str | None:
+        return self._loaded.draft
+
+    @property
     def has_chat_template(self) -> bool:
         return self._loaded.template.available
 
@@ -196,7 +197,7 @@ class Engine:
         options = {"max_tokens": TIMED_STEPS, "ignore_eos": True, "reuse_prefix": False}
         request = make_request(loaded, [0], options)
         request.timed = True
-        self._run(loaded, request)
+        _complete(self._submit(loaded, [request])[0], None)
         stages = zip(*request.stage_seconds, strict=True)
         return [(runs[0][0], statistics.median(seconds for _, seconds in runs)) for runs in stages]
 
@@ -211,15 +212,31 @@ class Engine:
             raise InputError("no model is loaded; pass one to Engine(...) or call load(...)")
         return loaded
 
+    def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
+        return LoadedModel(model, settings)
+
+    def _hidden_states(self, loaded: LoadedModel, prompts: Iterable[Prompt]) -> list[Tensor]:
+        """What `Runner.read_hidden` gives for each prompt in turn, in chunks."""
+        sampling = resolve_sampling({}, {}, loaded.plan.limits.vocabulary)
+        requests = [
+            Request(
+                checked_prompt(loaded, prompt, answer_tokens=0), sampling, max_tokens=0, reuse_prefix=False
+            )
+            for prompt in prompts
+        ]
+        for generation in self._submit(loaded, requests):
+            _complete(generation, None)
+        return [chunk for request in requests for chunk in request.hidden]
+
     def _submit(
         self, loaded: LoadedModel, requests: list[Request], chat: ChatPrompt | None = None
     ) -> list[Generation]:
-        generations = [Generation(request, loaded.tokenizer, self, chat) for request in requests]
+        generations = [
+            Generation(request, loaded.tokenizer, self, chat, drafted=bool(loaded.draft))
+            for request in requests
+        ]
         loaded.loop.submit(requests)
         return generations
-
-    def _run(self, loaded: LoadedModel, request: Request) -> None:
-        _complete(self._submit(loaded, [request])[0], None)
 
 
 def _complete(generation: Generation, callback: Callback | None) -> str:

@@ -14,9 +14,15 @@ class Generation:
     """An answer being generated. Iterate over it for pieces of text; dropping it cancels it."""
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, owner: object, chat: ChatPrompt | None
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        owner: object,
+        chat: ChatPrompt | None,
+        *,
+        drafted: bool = False,
     ) -> None:
-        self._request, self._tokenizer = request, tokenizer
+        self._request, self._tokenizer, self._drafted = request, tokenizer, drafted
         self._owner = owner  # keeps the engine alive
         self._stream = request.new_text(tokenizer)
         self._pieces: list[str] = []  # one for each token decoded so far, then one for the end
@@ -136,6 +142,18 @@ class Generation:
     def decode_tok_s(self) -> float | None:
         times = self._request.token_times
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+
+    @property
+    def steps(self) -> int:
+        """Passes of the model that have given this answer tokens."""
+        return self._request.steps
+
+    @property
+    def tokens_per_step(self) -> float | None:
+        """With a draft, the mean after the first token. A stop token counts."""
+        request = self._request
+        tokens = len(request.generated) + (request.stop_token is not None)
+        return (tokens - 1) / (request.steps - 1) if self._drafted and request.steps > 1 else None
 
     def _parse(self, parser: ReplyParser, index: int) -> list[Part]:
         text, generated = self._pieces[index], self._request.generated

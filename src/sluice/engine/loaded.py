@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 
@@ -15,16 +16,20 @@ from sluice.engine.plan import make_plan
 from sluice.engine.request import Request
 from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
-from sluice.engine.settings import Settings, create_backend
+from sluice.engine.settings import Settings, chosen_draft, create_backend
+from sluice.engine.speculator import Speculator
+from sluice.engine.tree_runner import TreeRunner
 from sluice.errors import CapacityError
 from sluice.kernels.operands import SamplerState
 from sluice.kernels.store.usage import Tiers
-from sluice.layers.parameters import Needs, Parameters
+from sluice.layers.parameters import Parameters
 from sluice.models import build_model
 from sluice.models.decoder import Decoder
 from sluice.progress import progress
 from sluice.sampling.grammar import GrammarVocabulary
 from sluice.sampling.slots import allocate_sampler, configure_slot
+from sluice.speculate.choice import Draft
+from sluice.speculate.drafter import Drafter
 from sluice.state.kv import KvCache
 from sluice.state.recurrent import RecurrentSlots
 from sluice.text import load_text
@@ -33,43 +38,66 @@ from sluice.text import load_text
 class LoadedModel:
     """Closing `loop` frees it all."""
 
-    def __init__(self, model: str | os.PathLike[str], settings: Settings) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], settings: Settings, plain_runner: Callable[..., Runner] = Runner
+    ) -> None:
         with (
             closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
+            chosen_draft(checkpoint, settings) as draft,
             ExitStack() as cleanup,
             torch.inference_mode(False),  # the loop's thread could not write to inference tensors
         ):
             config = checkpoint.config
             backend = self.backend = create_backend(settings)
             cleanup.callback(backend.close)
-            plan = self.plan = make_plan(checkpoint, backend, settings)
+            plan = self.plan = make_plan(checkpoint, backend, settings, draft=draft)
             self.tokenizer, self.template = load_text(checkpoint)
             self._grammar_vocabulary: GrammarVocabulary | None = None
             self._grammar_lock = threading.Lock()
             self.stated_sampling = dict(checkpoint.sampling)
+            self.draft = draft.description if draft else None
+            slots, speculator = plan.state_slots, None
+            if draft:
+                draft.check_vocabulary(checkpoint, self.tokenizer)
             try:
-                decoder, needs = self._load_weights(checkpoint, settings)
-                storage = backend.allocate_cache(needs.cache_layers, plan.cache_pages, *needs.cache_cell)
-                states = backend.allocate_states(needs.recurrent_layers, plan.state_slots, needs.state_floats)
+                decoder, drafter = self._load_weights(checkpoint, draft, settings)
+                desk = plan.survey.desk(plan.tree_rows, plan.max_batch)
+                spaces = plan.survey.allocate(plan.chunk_tokens, plan.cache_pages, slots, desk)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
-                runner = Runner(
-                    backend, decoder, plan.limits, needs.activation_bytes, storage, states, sampler
-                )
+                runner: Runner
+                if draft and drafter:
+                    runner = TreeRunner(
+                        spaces,
+                        decoder,
+                        plan.limits,
+                        sampler,
+                        drafter,
+                        desk,
+                        spare=slots,
+                        lookup=draft.choice.lookup,
+                    )
+                    speculator = Speculator(runner, settings.tree_budget)
+                else:
+                    runner = plain_runner(spaces[0], decoder, plan.limits, sampler)
                 cleanup.callback(runner.close)
+                if speculator:
+                    speculator.warm_up()
                 runner.warm_up()
             except (MemoryError, torch.OutOfMemoryError) as error:
                 raise CapacityError(
                     f"memory ran out while loading {checkpoint.name}; close other programs or lower --context"
                 ) from error
 
-            cache, slots = KvCache(storage), plan.state_slots
+            cache = KvCache(*(space.cache for space in spaces))
             memory = HybridMemory(cache, RecurrentSlots(slots)) if slots else KvMemory(cache)
+            admit = partial(_admit, sampler, speculator)
             scheduler = Scheduler(
-                memory, plan.max_batch, plan.chunk_tokens, partial(_admit, sampler), backend.cut_multiple
+                memory, plan.max_batch, plan.chunk_tokens, admit, backend.cut_multiple, speculator
             )
             self.loop = Loop(
                 scheduler,
                 runner,
+                speculator,
                 config.vocabulary,
                 overlap=backend.asynchronous,
                 on_exit=backend.close,
@@ -93,7 +121,9 @@ class LoadedModel:
                 )
             return self._grammar_vocabulary
 
-    def _load_weights(self, checkpoint: Checkpoint, settings: Settings) -> tuple[Decoder, Needs]:
+    def _load_weights(
+        self, checkpoint: Checkpoint, draft: Draft | None, settings: Settings
+    ) -> tuple[Decoder, Drafter | None]:
         backend, limits, placement, stored = self.backend, self.plan.limits, self.plan.placement, None
         move_cost = tiering.move_cost(placement, settings) if placement else 0.0
         backend.reserve(limits)
@@ -105,10 +135,14 @@ class LoadedModel:
                 stored = tiering.stored_weights(store, placement, settings)
             parameters = Parameters(checkpoint, backend, advance, stored)
             decoder = build_model(parameters, checkpoint.config, limits.context)
+            own = Parameters(draft.checkpoint, backend, advance) if draft and draft.checkpoint else None
+            drafter = draft.build(own, decoder, limits.context) if draft else None
         if placement and placement.layout.reads_disk:
             checkpoint.forget_pages()
-        return decoder, parameters.needs
+        return decoder, drafter
 
 
-def _admit(sampler: SamplerState, request: Request, slot: int) -> None:
+def _admit(sampler: SamplerState, speculator: Speculator | None, request: Request, slot: int) -> None:
     configure_slot(sampler, slot, request.sampling, request.prompt, request.generated)
+    if speculator:
+        speculator.admit(request, slot)

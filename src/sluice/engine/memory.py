@@ -46,7 +46,7 @@ class Memory(ABC):
 
     def commit(self, request: Request, count: int) -> tuple[int, int]:
         """Accept a chain of `count` tokens, and give the source and target of its span."""
-        self.cache.commit(request.kv, range(count))
+        self.cache.commit(request.kv, count)
         return PADDING, PADDING
 
     def release(self, request: Request) -> None:
@@ -105,7 +105,8 @@ class HybridMemory(Memory):
                 previous = position
 
     def publish(self, request: Request) -> None:
-        self._publish(request, shared=False)
+        if request.state_known:
+            self._publish(request, shared=False)
 
     def evict(self, pages: int) -> bool:
         return self._snapshots.evict()

@@ -1,25 +1,24 @@
 """One plan for all the memory a model will use, made before any of it is allocated."""
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sluice.checkpoint import Checkpoint, open_checkpoint
 from sluice.engine.budget import Budget, Host, mebibytes, this_host
 from sluice.engine.placement import Placement, Placer
 from sluice.engine.runner import runner_bytes
-from sluice.engine.settings import MIB, Settings, check_settings, create_backend
+from sluice.engine.settings import MIB, Settings, check_settings, chosen_draft, create_backend
+from sluice.engine.survey import Survey
 from sluice.errors import InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Limits
-from sluice.kernels.step import PAGE_TOKENS
+from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS
 from sluice.kernels.store.usage import ByTier
-from sluice.layers.parameters import FLOAT_BYTES, Parameters
-from sluice.models import build_model
 from sluice.sampling.slots import sampler_bytes
+from sluice.speculate.choice import Draft
 from sluice.state.kv import pages_for
 
 DEFAULT_CONTEXT = 8192
@@ -27,7 +26,7 @@ DEFAULT_MAX_BATCH = 32
 MIN_SNAPSHOTS = 3  # for one conversation: after its system prompt, its question and its last tool result
 MIN_CHUNK_TOKENS = 64
 MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_batch
-KV_ELEMENT_BYTES = 2
+SMALL_TREE_ROWS = 32  # of a speculative step, where memory is short
 
 # Full contexts in a cache of "auto" size, if they fit half of the spare memory.
 MAX_AUTO_CONTEXTS = {"cpu": 4, "cuda": 32}
@@ -65,6 +64,8 @@ class MemoryPlan:
     experts: ByTier
     host_parts: dict[str, int]  # of RAM beside a card
     host_budget: int
+    tree_rows: int  # of a speculative step; 0 without a draft
+    survey: Survey = field(repr=False, compare=False)
     placement: Placement | None = None  # unless all weights are on the device
 
     @property
@@ -87,16 +88,27 @@ def plan_model(model: str | os.PathLike[str], **choices: Any) -> MemoryPlan:
     with (
         closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
         closing(create_backend(settings)) as backend,
+        chosen_draft(checkpoint, settings) as draft,
     ):
-        return make_plan(checkpoint, backend, settings)
+        return make_plan(checkpoint, backend, settings, draft=draft)
 
 
 def make_plan(
-    checkpoint: Checkpoint, backend: Backend, settings: Settings, host: Host | None = None
+    checkpoint: Checkpoint,
+    backend: Backend,
+    settings: Settings,
+    host: Host | None = None,
+    *,
+    draft: Draft | None = None,
 ) -> MemoryPlan:
     """All weights stay on the device if they can. `host` stands in for this machine."""
-    planner = _Planner(checkpoint, backend, settings, host)
-    return planner.resident() or planner.tiered()
+    survey = Survey(checkpoint, draft, backend, _choose_context(checkpoint, settings)[0])
+    least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
+    for tree_rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
+        planner = _Planner(checkpoint, survey, backend, settings, host, tree_rows)
+        if plan := planner.resident():
+            return plan
+    return planner.tiered()
 
 
 @dataclass(frozen=True)
@@ -111,15 +123,19 @@ class _Sizes:
 
 class _Planner:
     def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, settings: Settings, host: Host | None
+        self,
+        checkpoint: Checkpoint,
+        survey: Survey,
+        backend: Backend,
+        settings: Settings,
+        host: Host | None,
+        tree_rows: int,
     ) -> None:
         config = checkpoint.config
         self._name, self._backend, self._settings = checkpoint.name, backend, settings
-        context, self._cache_tokens = _choose_context(checkpoint, settings)
-        survey = Parameters(checkpoint, backend)
-        build_model(survey, config, context)
-        needs = self._needs = survey.needs
-        self._placer = Placer(needs, backend, config.experts.used if config.experts else 0)
+        self._cache_tokens = _choose_context(checkpoint, settings)[1]
+        self._survey, self._needs, self._tree_rows = survey, survey.target, tree_rows
+        self._placer = Placer(survey.target, backend, config.experts.used if config.experts else 0)
 
         host = host or this_host()
         self._host_bytes = host.resident + HOST_GROWTH_BYTES[settings.device]
@@ -130,27 +146,12 @@ class _Planner:
             self._device = Budget("VRAM", capacity, settings.vram, VRAM_MARGIN_BYTES)
         self._on_card = capacity is not None
 
-        self._token_bytes = needs.cache_layers * math.prod(needs.cache_cell) * KV_ELEMENT_BYTES
-        self._state_bytes = needs.recurrent_layers * needs.state_floats * FLOAT_BYTES
+        self._token_bytes, self._state_bytes = survey.token_bytes, survey.state_bytes
         # A snapshot shares its conversation's pages but for the last, which is only partly filled.
         self._pages = pages_for(self._cache_tokens) + (MIN_SNAPSHOTS if self._state_bytes else 0)
         self._seatings = _seatings(settings.max_batch, recurrent=self._state_bytes > 0)
-        outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch or DEFAULT_MAX_BATCH))
-        limits = Limits(
-            rows=backend.bucket(max(MIN_CHUNK_TOKENS, outputs)),
-            outputs=outputs,
-            context=context,
-            width=needs.widest,
-            matrix_elements=needs.largest_product,
-            heads=config.heads,
-            head_size=config.head_size,
-            vocabulary=config.vocabulary,
-            hidden_size=config.hidden_size,
-            weight_bytes=needs.matrix_bytes,
-            delta=config.delta,
-            experts=config.experts,
-            latent=config.latent,
-        )
+        outputs = backend.bucket(max(MIN_OUTPUTS, tree_rows, settings.max_batch or DEFAULT_MAX_BATCH))
+        limits = survey.limits(backend.bucket(max(MIN_CHUNK_TOKENS, outputs)), outputs)
         self._smallest = _Sizes(limits, *self._seatings[-1])
 
     def resident(self) -> MemoryPlan | None:
@@ -187,12 +188,18 @@ class _Planner:
     # Sizes
 
     def _parts(self, sizes: _Sizes) -> dict[str, int]:
-        needs, limits = self._needs, sizes.limits
+        survey, draft, limits = self._survey, self._survey.draft, sizes.limits
+        optional = {
+            "draft": draft.matrix_bytes + draft.float_bytes,
+            "speculation": self._tree_rows
+            and survey.speculation_bytes(survey.desk(self._tree_rows, sizes.max_batch)),
+        }
         return {
-            "weights": limits.weight_bytes + needs.float_bytes,
+            "weights": limits.weight_bytes - draft.matrix_bytes + self._needs.float_bytes,
+            **{name: size for name, size in optional.items() if size},
             "KV cache": (self._pages + sizes.extra_pages) * PAGE_TOKENS * self._token_bytes,
             **({"recurrent state": sizes.slots * self._state_bytes} if sizes.slots else {}),
-            "activations": runner_bytes(limits, needs.activation_bytes),
+            "activations": runner_bytes(limits) + survey.activation_bytes(limits.rows),
             "scratch": self._backend.scratch_bytes(limits),
             "sampler": sampler_bytes(sizes.max_batch, limits.vocabulary),
             "runtime": self._backend.runtime_bytes() if self._on_card else self._host_bytes,
@@ -250,6 +257,8 @@ class _Planner:
         if self._state_bytes and (settings.max_batch or 1) > 1:
             each = mebibytes(self._state_bytes)
             remedy += f", lower max_batch or --batch from {settings.max_batch} ({each} MiB each)"
+        if draft_bytes := self._parts(sizes).get("draft"):
+            remedy += f", shrink the draft ({mebibytes(draft_bytes)} MiB) with --draft-quant or leave it out"
         last_remedy = "" if self._on_card else self._quantizing_remedy()
         self._device.check(self._name, least, remedy + (last_remedy or ", or use a smaller quantization"))
         return least
@@ -282,12 +291,14 @@ class _Planner:
             experts,
             {"runtime": self._host_bytes} if self._on_card else {},
             self._ram.total if self._on_card else 0,
+            self._tree_rows,
+            self._survey,
         )
 
     def _plan_tiers(self, sizes: _Sizes, placement: Placement) -> MemoryPlan:
         layout, (device_link, host_link) = placement.layout, self._link_bytes(sizes)
         moved = self._placer.routed_bytes + self._placer.product_bytes(placement.products)
-        sizes = replace(sizes, limits=replace(sizes.limits, weight_bytes=self._needs.matrix_bytes - moved))
+        sizes = replace(sizes, limits=replace(sizes.limits, weight_bytes=sizes.limits.weight_bytes - moved))
         plan = self._plan(sizes, ByTier())
         in_ram = {
             "streamed weights": layout.ring.first,

@@ -10,6 +10,7 @@ from typing import Literal
 from torch import Tensor
 
 from sluice.engine.logprobs import Score
+from sluice.kernels.step import Span
 from sluice.sampling.grammar import Constraint
 from sluice.sampling.masks import TokenFilter
 from sluice.sampling.options import Sampling
@@ -45,7 +46,7 @@ class Request:
     on_progress: Callable[[], object] | None = None
     submitted_at: float = field(default_factory=time.perf_counter)
 
-    # Written by the loop. It calls `wake` after each token and at the end.
+    # Written by the loop. It calls `wake` after each step and at the end.
     wakeups: SimpleQueue[None] = field(default_factory=SimpleQueue)
     ended: threading.Event = field(default_factory=threading.Event)
     generated: list[int] = field(default_factory=list)
@@ -53,6 +54,7 @@ class Request:
     scores: list[Score] = field(default_factory=list)
     token_times: list[float] = field(default_factory=list)
     first_sampled_at: float | None = None
+    steps: int = 0  # that gave it tokens
     cached_tokens: int = 0
     hidden: list[Tensor] = field(default_factory=list)
     stage_seconds: list[list[tuple[str, float]]] = field(default_factory=list)
@@ -65,6 +67,7 @@ class Request:
     marks: list[tuple[int, bool]] = field(default_factory=list)  # snapshots to come: where, and if shared
     slot: int | None = None
     unseen: int = 0  # tokens that a launched step will sample, and the host has not read yet
+    unsettled: int = 0  # the most cells that launched trees may yet add to `kv`
 
     @property
     def tokens(self) -> list[int]:
@@ -77,6 +80,11 @@ class Request:
     @property
     def publishes(self) -> bool:
         return self.reuse_prefix and self.keep_prefix
+
+    @property
+    def state_known(self) -> bool:
+        """Whether the device has gone no further than `kv`. It knows of stop tokens and of `max_tokens`."""
+        return not self.unsettled or self.stop_token is not None or len(self.generated) == self.max_tokens
 
     @property
     def masked(self) -> bool:
@@ -96,3 +104,6 @@ class Request:
         self.ended.set()
         self.wake()
         self.on_progress = self.constraint = None  # the first may refer back to this, and the second is large
+
+
+Assignment = tuple[Request, Span]

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,62 +12,51 @@ from torch import Tensor
 
 from sluice.engine import logprobs
 from sluice.engine.handoff import HandOff
-from sluice.kernels.backend import Backend, Recording
+from sluice.kernels.backend import Recording
 from sluice.kernels.operands import Limits, SamplerState
 from sluice.kernels.step import Step, StepLayout
-from sluice.layers.batch import Batch
-from sluice.models.decoder import Decoder, Layer
+from sluice.layers.batch import Batch, Workspace
+from sluice.models.decoder import Decoder
 from sluice.sampling.masks import mask_words
 from sluice.state.kv import pages_for
 
-MAX_RECORDINGS = 48
 STEPS_IN_FLIGHT = 2  # one runs while the next is prepared
 
 Stage = tuple[str, Callable[[], None]]
+Sampled = list[tuple[int, int]]  # a sequence's new tokens, each after the output that gave it
 
 
 def _layout(limits: Limits) -> StepLayout:
     return StepLayout(limits.rows, limits.outputs, pages_for(limits.context))
 
 
-def runner_bytes(limits: Limits, row_bytes: Mapping[str, int]) -> int:
+def runner_bytes(limits: Limits) -> int:
     """The device memory that a Runner allocates."""
-    words = (limits.rows + limits.outputs) * limits.hidden_size + limits.outputs * (limits.vocabulary + 1)
-    words += _layout(limits).size(limits.rows)
-    return 4 * words + limits.rows * sum(row_bytes.values())
+    words = limits.outputs * (limits.hidden_size + limits.vocabulary + 1)
+    return 4 * (words + _layout(limits).size(limits.rows))
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A step under way. Once `wait` has returned, `tokens` has one entry for each span with a slot."""
+    """A step under way. Once `wait` has returned, `read` gives an entry for each span with a slot."""
 
     wait: Callable[[], None]
-    tokens: np.ndarray
-    scores: Tensor  # a row for `logprobs.read_score` beside each token that was to be scored
+    read: Callable[[], list[Sampled]]
+    scores: Tensor  # a row for `logprobs.read_score` beside each output that was to be scored
     stage_seconds: list[tuple[str, float]]
+    recorded: bool  # whether it first had to be
 
 
 class Runner:
-    def __init__(
-        self,
-        backend: Backend,
-        model: Decoder,
-        limits: Limits,
-        row_bytes: Mapping[str, int],
-        cache: Tensor,
-        states: Tensor,
-        sampler: SamplerState,
-    ) -> None:
-        self._backend, self._model, self._sampler = backend, model, sampler
-        self._cache, self._states = cache, states
+    max_recordings = 48
+
+    def __init__(self, space: Workspace, model: Decoder, limits: Limits, sampler: SamplerState) -> None:
+        backend = self._backend = space.ops
+        self._space, self._model, self._sampler = space, model, sampler
         empty = partial(torch.empty, dtype=torch.float32, device=backend.device)
         self._layout = _layout(limits)
         self._step = self._layout.allocate(backend.device)
-        self._hidden = empty(limits.rows, limits.hidden_size)
-        self._buffers = {
-            name: empty(limits.rows * size, dtype=torch.uint8) for name, size in row_bytes.items()
-        }
-        self._picked = empty(limits.outputs, limits.hidden_size)
+        self._picked = empty(limits.outputs, model.config.hidden_size)
         self._logits = empty(limits.outputs, limits.vocabulary)
         self._tokens = empty(limits.outputs, dtype=torch.int32)
         self._masks = backend.allocate_shared(limits.outputs, mask_words(limits.vocabulary))
@@ -79,7 +68,7 @@ class Runner:
             )
             for _ in range(STEPS_IN_FLIGHT)
         ]
-        self._launches = 0
+        self._launches = self._recorded = 0
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.handoff = HandOff(backend)
 
@@ -87,7 +76,7 @@ class Runner:
         """Record the common sizes now, so that any compiling is done before the first request."""
         for rows in self._backend.warm_rows:
             outputs = rows if rows <= len(self._picked) else 1
-            self._step_recording(min(rows, len(self._hidden)), outputs, masked=False)
+            self._step_recording(min(rows, len(self._space.hidden)), outputs, masked=False)
         self._backend.fence()()
 
     def launch(
@@ -106,12 +95,9 @@ class Runner:
         """
         bucket = self._backend.bucket
         rows, outputs, masked = bucket(step.rows), bucket(step.outputs), fill_masks is not None
-        upload, tokens, scores = self._host_buffers[self._launches % STEPS_IN_FLIGHT]
-        self._launches += 1
+        (upload, tokens, scores), recorded = self._host_buffers[self._next_turn()], self._recorded
         recording = self._step_recording(rows, outputs, masked)
-        self._layout.write(step, upload.numpy(), rows)
-        size = self._layout.size(rows)
-        self._step[:size].copy_(upload[:size], non_blocking=True)
+        self._upload(step, rows, upload)
         if fill_masks is not None:
             self.handoff.expect(partial(fill_masks, self._masks.numpy()[: step.outputs]))
         seconds = []
@@ -122,11 +108,12 @@ class Runner:
         tokens.copy_(self._tokens, non_blocking=True)
         if scored:  # the sampler has overwritten the logits, so they are computed again
             logprobs.start_scoring(self._project_picked(outputs), self._tokens, scored, scores)
-        return Launch(self._backend.fence(), tokens.numpy(), scores, seconds)
+        read = partial(_one_each, tokens.numpy()[: step.outputs])
+        return Launch(self._backend.fence(), read, scores, seconds, self._recorded > recorded)
 
     def read_hidden(self, first_row: int, count: int) -> Tensor:
         """A host copy of rows of the last launch's final residual stream."""
-        return self._hidden[first_row : first_row + count].to("cpu", copy=True)
+        return self._space.hidden[first_row : first_row + count].to("cpu", copy=True)
 
     def project(self, hidden: Tensor) -> Tensor:
         """Host logits for at most `limits.outputs` rows from `read_hidden`."""
@@ -140,25 +127,45 @@ class Runner:
         self.handoff.close()
         self._recordings.clear()
 
+    def _after_layer(self, index: int, batch: Batch) -> None:
+        """For a runner that records more ops there."""
+
+    def _after_sampling(self, batch: Batch) -> None:
+        """Likewise."""
+
+    def _next_turn(self) -> int:
+        """Which of the host's buffers a new launch may use."""
+        self._launches += 1
+        return self._launches % STEPS_IN_FLIGHT
+
+    def _upload(self, step: Step, rows: int, staging: Tensor) -> None:
+        self._layout.write(step, staging.numpy(), rows)
+        size = self._layout.size(rows)
+        self._step[:size].copy_(staging[:size], non_blocking=True)
+
     def _project_picked(self, rows: int) -> Tensor:
         picked, logits = self._picked[:rows], self._logits[:rows]
         self._recording(rows, lambda: self._model.project(self._backend, picked, logits))()
         return logits
 
-    def _stages(self, rows: int, outputs: int, masked: bool) -> list[Stage]:
-        ops, model = self._backend, self._model
-        step = self._layout.views(self._step, rows, outputs)
-        batch = Batch(ops, step, self._hidden[:rows], self._buffers, self._cache, self._states)
-        picked, logits = self._picked[:outputs], self._logits[:outputs]
-
+    def _forward(self, batch: Batch, masked: bool) -> list[Stage]:
         def embed() -> None:
             if masked:
                 self.handoff.signal()
-            ops.embed(model.embedding, step, self._sampler.last, batch.hidden, model.embedding_scale)
+            self._model.embed(batch, self._sampler.last)
 
-        def run(layer: Layer) -> None:
-            for block in layer:
+        def run(index: int) -> None:
+            for block in self._model.layers[index]:
                 block(batch)
+            self._after_layer(index, batch)
+
+        layers = range(len(self._model.layers))
+        return [("embedding", embed), *((f"layer {index}", partial(run, index)) for index in layers)]
+
+    def _stages(self, rows: int, outputs: int, masked: bool) -> list[Stage]:
+        ops, model = self._backend, self._model
+        step = self._layout.views(self._step, rows, outputs)
+        batch, picked, logits = Batch(self._space, step), self._picked[:outputs], self._logits[:outputs]
 
         def head() -> None:
             ops.gather(batch.hidden, step, picked)
@@ -168,9 +175,9 @@ class Runner:
             if masked:
                 self.handoff.wait()
             ops.sample(logits, step, self._sampler, self._masks[:outputs] if masked else None, self._tokens)
+            self._after_sampling(batch)
 
-        stages: list[Stage] = [("embedding", embed)]
-        stages += [(f"layer {index}", partial(run, layer)) for index, layer in enumerate(model.layers)]
+        stages = self._forward(batch, masked)
         return [*stages, ("output", head), ("sampling", sample)] if outputs else stages
 
     def _step_recording(self, rows: int, outputs: int, masked: bool) -> Recording:
@@ -183,7 +190,8 @@ class Runner:
     def _recording(self, key: Hashable, ops: Callable[[], None]) -> Recording:
         if key not in self._recordings:
             self._recordings[key] = self._backend.record(ops)
-            if len(self._recordings) > MAX_RECORDINGS:
+            self._recorded += 1
+            if len(self._recordings) > self.max_recordings:
                 self._recordings.popitem(last=False)
         self._recordings.move_to_end(key)
         return self._recordings[key]
@@ -198,3 +206,7 @@ class Runner:
             self._backend.fence()()
             seconds.append((name, time.perf_counter() - start))
         return seconds
+
+
+def _one_each(tokens: np.ndarray) -> list[Sampled]:
+    return [[entry] for entry in enumerate(tokens.tolist())]

@@ -1,25 +1,34 @@
 """Decides which tokens each step holds. It touches no tensor.
 
-Every running request that is decoding gets its token first. Short prompts come next, and chunks of long ones
-fill the rest of the step, which is kept small while others wait for their tokens.
+While every running request decodes, each may get a tree of drafts. Otherwise those that decode get their
+token first. Short prompts come next, and chunks of long ones fill the rest of the step, which is kept small
+while others wait for their tokens.
 When pages run out, cached prefixes go first; then the youngest request waits and is recomputed later.
 """
 
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from sluice.engine.memory import Memory
-from sluice.engine.request import FinishReason, Request
+from sluice.engine.request import Assignment, FinishReason, Request
+from sluice.engine.speculator import Speculator
 from sluice.engine.status import Status
 from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
 from sluice.state.kv import KvSequence, pages_for
 
-Assignment = tuple[Request, Span]
-
 BUSY_SHARE = 4  # of the largest step, one part in this many is used while a request decodes
 MIN_BUSY_TOKENS = 64
 MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # worth waiting for another request to compute
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """With a `tree_size` above 1, each span stands for a tree of up to that many rows, made on the device."""
+
+    assignments: list[Assignment]
+    tree_size: int = 1
 
 
 class Scheduler:
@@ -30,9 +39,10 @@ class Scheduler:
         chunk_tokens: int,
         on_admit: Callable[[Request, int], None],
         cut_multiple: int = 1,
+        speculator: Speculator | None = None,
     ) -> None:
         """`on_admit` is told each request that takes a slot, and the slot. See `Backend.cut_multiple`."""
-        self._cut_multiple = cut_multiple
+        self._cut_multiple, self._speculator = cut_multiple, speculator
         self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # not worth trying again until a running request leaves
@@ -57,8 +67,8 @@ class Scheduler:
             preemptions=self._preemptions,
         )
 
-    def schedule(self, *, step_in_flight: bool) -> list[Assignment]:
-        """The next step's spans, already committed: a chain is always accepted whole."""
+    def schedule(self, *, step_in_flight: bool) -> Schedule:
+        """The next step. Its chains are already committed, as a chain is always accepted whole."""
         for request in [*self.running, *self.waiting]:
             if request.cancelled:
                 self.finish(request, "cancelled")
@@ -75,17 +85,17 @@ class Scheduler:
             if self._can_advance(request):
                 ready.append(request)
 
-        assignments: list[Assignment] = []
-        room = self._chunk_tokens
-        if decoding := sum(self._decodes(request) for request in ready):
-            room = min(room, max(room // BUSY_SHARE, decoding + MIN_BUSY_TOKENS))
-        lengths = (1, room // 2)
-        for request in sorted(ready, key=lambda request: bisect_left(lengths, self._outstanding(request))):
-            if count := self._span_length(request, room, alone=not assignments):
-                span = self._take_span(request, count)
-                assignments.append((request, span))
-                room -= len(span.tokens)
-        return assignments
+        decoding = sum(self._decodes(request) for request in ready)
+        if ready and decoding == len(ready) and (trees := self._take_trees(ready)):
+            return trees
+        if any(request.unsettled for request in self.running):  # a chain must know where it starts
+            return Schedule([])
+        return Schedule(self._take_chains(ready, decoding))
+
+    def settle(self, request: Request) -> None:
+        """Commit one more row of the path that a tree has accepted."""
+        request.unsettled -= 1
+        self._memory.cache.commit(request.kv, 1)
 
     def finish(self, request: Request, reason: FinishReason) -> None:
         if request.slot is None:
@@ -110,7 +120,8 @@ class Scheduler:
         return request.kv.length >= len(request.prompt) and self._outstanding(request) == 1
 
     def _can_advance(self, request: Request) -> bool:
-        if request.unseen and len(request.generated) + request.unseen >= request.max_tokens:
+        coming = request.unseen + (request.unsettled > 0)
+        if coming and len(request.generated) + coming >= request.max_tokens:
             return False
         outstanding = self._outstanding(request)
         return outstanding > 0 and self._memory.reserve(request, outstanding)
@@ -146,12 +157,43 @@ class Scheduler:
 
     def _vacate(self, request: Request) -> None:
         assert request.slot is not None
+        if self._speculator:
+            self._speculator.backlog.flush()
         if request.publishes and request.error is None:
             self._memory.publish(request)
         self._memory.release(request)
         self._free_slots.append(request.slot)
         self.running.remove(request)
         request.slot, self._too_long = None, None
+
+    def _take_trees(self, ready: list[Request]) -> Schedule | None:
+        if not self._speculator or (size := self._speculator.tree_size(ready)) == 1:
+            return None
+        for request in ready:
+            in_place = request.state.source == request.state.target  # since a tree may be left empty
+            if not (in_place and self._memory.reserve(request, request.unsettled + size)):
+                return None
+        assignments = []
+        for request in ready:
+            request.unsettled += size
+            source, target = self._memory.commit(request, 0)
+            assignments.append(
+                (request, Span([0], 0, request.kv.pages, request.slot, source=source, target=target))
+            )
+        return Schedule(assignments, size)
+
+    def _take_chains(self, ready: list[Request], decoding: int) -> list[Assignment]:
+        assignments: list[Assignment] = []
+        room = self._chunk_tokens
+        if decoding:
+            room = min(room, max(room // BUSY_SHARE, decoding + MIN_BUSY_TOKENS))
+        lengths = (1, room // 2)
+        for request in sorted(ready, key=lambda request: bisect_left(lengths, self._outstanding(request))):
+            if count := self._span_length(request, room, alone=not assignments):
+                span = self._take_span(request, count)
+                assignments.append((request, span))
+                room -= len(span.tokens)
+        return assignments
 
     def _span_length(self, request: Request, room: int, *, alone: bool) -> int:
         """Where room is short, the cut falls so that the answer does not depend on how much there was."""

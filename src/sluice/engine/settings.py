@@ -3,15 +3,19 @@
 import math
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
 
 from sluice.arguments import check_names, optional_flag, whole_number
+from sluice.checkpoint import Checkpoint
 from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
+from sluice.kernels.step import MAX_TREE_TOKENS
+from sluice.speculate.choice import FILE, Draft, DraftChoice, opened_draft, parse_draft
 
 MAX_BATCH = 256
 MAX_THREADS = 1024
@@ -43,6 +47,9 @@ class Settings:
     roomy_cache: bool  # `cache_tokens` was "auto"
     max_batch: int | None
     prefetch: bool
+    draft: DraftChoice | None
+    draft_quant: str | None
+    tree_budget: int | None
 
 
 def check_settings(choices: Mapping[str, Any]) -> Settings:
@@ -53,8 +60,11 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
     def count(name: str, low: int, high: float = math.inf) -> int | None:
         return None if choices.get(name) is None else whole_number(name, choices[name], low, high)
 
+    def word(name: str) -> str | None:
+        return None if choices.get(name) is None else str(choices[name]).strip()
+
     return Settings(
-        quant=None if choices.get("quant") is None else str(choices["quant"]).strip(),
+        quant=word("quant"),
         context=count("context", 2),
         device=_choose_device(choices.get("device")),
         threads=count("threads", 1, MAX_THREADS) or default_threads(),
@@ -64,6 +74,9 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         roomy_cache=roomy_cache,
         max_batch=count("max_batch", 1, MAX_BATCH),
         prefetch=optional_flag(choices, "prefetch") is not False,
+        draft=parse_draft(choices.get("draft")),
+        draft_quant=word("draft_quant"),
+        tree_budget=count("tree_budget", 1, MAX_TREE_TOKENS - 1),
     )
 
 
@@ -79,6 +92,15 @@ def _choose_device(device: str | None) -> str:
             f"device is cuda, but {cause}; use --device cpu, or install a driver and CUDA PyTorch"
         )
     return name
+
+
+def chosen_draft(checkpoint: Checkpoint, settings: Settings) -> AbstractContextManager[Draft | None]:
+    if settings.tree_budget and not settings.draft:
+        raise InputError("tree_budget sizes a draft's tree; give --draft too, or leave it out")
+    if settings.draft_quant is not None and not (settings.draft and settings.draft.kind == FILE):
+        raise InputError("draft_quant quantizes a draft's file; name one with --draft, or leave it out")
+    quant = settings.quant if settings.draft_quant is None else settings.draft_quant
+    return opened_draft(settings.draft, checkpoint, quant)
 
 
 def create_backend(settings: Settings) -> Backend:

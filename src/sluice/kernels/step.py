@@ -45,6 +45,7 @@ class Span:
 @dataclass(frozen=True)
 class Step:
     spans: tuple[Span, ...]
+    first_tap: int = 0  # the row of a draft's buffer from which this step's hidden states are kept
 
     @property
     def rows(self) -> int:
@@ -93,7 +94,7 @@ class StepLayout:
 
     @property
     def _rows_at(self) -> int:
-        end = self._pages_at + self.max_spans * self.max_span_pages
+        end = self._pages_at + self.max_spans * self.max_span_pages + 1  # the last word is `first_tap`
         return end + end % 2  # kernels read the ancestor mask as one aligned 64-bit word
 
     def size(self, rows: int) -> int:
@@ -108,8 +109,11 @@ class StepLayout:
             rows=flat[self._rows_at : self.size(rows)].view(rows, ROW_FIELDS),
             spans=flat[: self._outputs_at].view(-1, SPAN_FIELDS)[:rows],
             outputs=flat[self._outputs_at : self._pages_at].view(-1, OUTPUT_FIELDS)[:outputs],
-            pages=flat[self._pages_at : self._rows_at],
+            pages=flat[self._pages_at : self._rows_at - 1],
         )
+
+    def first_tap(self, flat: Tensor) -> Tensor:
+        return flat[self._rows_at - 1 : self._rows_at]
 
     def write(self, step: Step, flat: np.ndarray, rows: int) -> None:
         """Encode `step` into a host buffer, padded to `rows` rows."""
@@ -130,7 +134,7 @@ class StepLayout:
         spans += (0, 0, 0, 0, PADDING, PADDING) * (self.max_spans - len(step.spans))
         outputs += (0, PADDING) * (self.max_spans - len(outputs) // OUTPUT_FIELDS)
         flat[: self._pages_at + len(pages)] = spans + outputs + pages
-        flat[self._rows_at : self.size(rows)] = table
+        flat[self._rows_at - 1 : self.size(rows)] = [step.first_tap, *table]
 
 
 def lineage(span: Span) -> list[tuple[int, int, int]]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from sluice.checkpoint.config import ModelConfig, RopeConfig
 from sluice.kernels.backend import MAX_HEAD_SIZE
-from sluice.kernels.operands import AttentionSpec
+from sluice.kernels.operands import AttentionSpec, Norm
 from sluice.layers.batch import Batch
 from sluice.layers.parameters import Parameters
 
@@ -29,6 +29,7 @@ class Attention:
         *,
         head_norms: bool,
         gated: bool = False,
+        causal: bool = True,
     ) -> None:
         size, hidden, prefix = config.head_size, config.hidden_size, f"blk.{layer}.attn"
         parameters.check_head_size("heads", size, MAX_HEAD_SIZE)
@@ -50,13 +51,17 @@ class Attention:
             key_norm=parameters.norm(f"{prefix}_k_norm.weight", size) if head_norms else None,
             window=config.windows[layer],
             gated=gated,
+            causal=causal,
         )
         self.cache = parameters.cache_layer(2, config.kv_heads, size)
         self.projected = parameters.activation("qkv", sum(widths.values()))
         self.attended = parameters.activation("attended", widths["q"])
 
     def __call__(self, batch: Batch) -> None:
+        self.apply(batch, batch.hidden, self.norm, batch.hidden, accumulate=True)
+
+    def apply(self, batch: Batch, x: Tensor, norm: Norm | None, out: Tensor, *, accumulate: bool) -> None:
         qkv, attended = batch.view(self.projected), batch.view(self.attended)
-        batch.ops.linear(batch.hidden, self.qkv, qkv, norm=self.norm, bias=self.qkv_bias)
-        batch.ops.attention(qkv, self.spec, batch.cache[self.cache], batch.step, attended)
-        batch.ops.linear(attended, self.output, batch.hidden, bias=self.output_bias, accumulate=True)
+        batch.ops.linear(x, self.qkv, qkv, norm=norm, bias=self.qkv_bias)
+        batch.ops.attention(qkv, self.spec, batch.space.cache[self.cache], batch.step, attended)
+        batch.ops.linear(attended, self.output, out, bias=self.output_bias, accumulate=accumulate)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.backend import Backend
+from sluice.kernels.drafting import Paths
+from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import StepBuffers
 
 
@@ -24,15 +26,42 @@ class Activation:
 
 
 @dataclass(frozen=True)
-class Batch:
+class Workspace:
+    """The memory that one model's steps work in. A draft shares its target's `buffers`."""
+
     ops: Backend
-    step: StepBuffers
     hidden: Tensor  # the residual stream, float32 [rows, hidden_size]
     buffers: Mapping[str, Tensor]  # flat bytes, sized by `Parameters.activation`
     cache: Tensor  # KV pages, by `Parameters.cache_layer`
     states: Tensor  # recurrent states, by `Parameters.recurrent_layer`
+    traces: Tensor  # what each recurrent layer leaves of a step of trees
+    delta: DeltaShape | None
 
-    def view(self, activation: Activation) -> Tensor:
-        rows = len(self.hidden)
+    def keep(self, step: StepBuffers, paths: Paths) -> None:
+        """Record the ops that commit each tree's accepted path."""
+        if len(self.cache):
+            self.ops.drafting.keep_cells(self.cache, step, paths)
+        if self.delta and len(self.states):
+            self.ops.drafting.keep_states(self.traces, self.delta, self.states, step, paths)
+
+    def view(self, activation: Activation, rows: int) -> Tensor:
         used = self.buffers[activation.buffer][: rows * activation.row_bytes]
         return used.view(activation.dtype).view(rows, activation.width)
+
+
+@dataclass(frozen=True)
+class Batch:
+    space: Workspace
+    step: StepBuffers
+    trees: bool = False  # recurrent layers then leave traces, and no state
+
+    @property
+    def ops(self) -> Backend:
+        return self.space.ops
+
+    @property
+    def hidden(self) -> Tensor:
+        return self.space.hidden[: len(self.step.rows)]
+
+    def view(self, activation: Activation) -> Tensor:
+        return self.space.view(activation, len(self.step.rows))

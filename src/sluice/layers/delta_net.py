@@ -43,5 +43,10 @@ class DeltaNet:
     def __call__(self, batch: Batch) -> None:
         projected, recalled = batch.view(self.projected), batch.view(self.recalled)
         batch.ops.linear(batch.hidden, self.inputs, projected, norm=self.norm)
-        batch.ops.delta_net(projected, self.spec, batch.states[self.state], batch.step, recalled)
+        states = batch.space.states[self.state]
+        if batch.trees:
+            traces = batch.space.traces[self.state]
+            batch.ops.drafting.delta_trees(projected, self.spec, states, batch.step, traces, recalled)
+        else:
+            batch.ops.delta_net(projected, self.spec, states, batch.step, recalled)
         batch.ops.linear(recalled, self.output, batch.hidden, accumulate=True)

@@ -54,5 +54,6 @@ class LatentAttention:
             ops.linear(batch.hidden, self.narrow_query, source, norm=self.norm)
         ops.linear(source, self.query, queries, norm=self.query_norm)
         ops.linear(batch.hidden, self.latent, latents, norm=self.norm)
-        ops.latent_attention(queries, latents, self.spec, batch.cache[self.cache], batch.step, attended)
+        cache = batch.space.cache[self.cache]
+        ops.latent_attention(queries, latents, self.spec, cache, batch.step, attended)
         ops.linear(attended, self.output, batch.hidden, accumulate=True)

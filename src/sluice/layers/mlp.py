@@ -1,6 +1,9 @@
 """The SwiGLU feed-forward block, added to the residual stream."""
 
+from torch import Tensor
+
 from sluice.checkpoint.config import ModelConfig
+from sluice.kernels.operands import Norm
 from sluice.layers.batch import Batch
 from sluice.layers.parameters import Parameters
 
@@ -16,6 +19,9 @@ class Mlp:
         self.gated = parameters.activation("gated", width)
 
     def __call__(self, batch: Batch) -> None:
+        self.apply(batch, batch.hidden, self.norm, batch.hidden, accumulate=True)
+
+    def apply(self, batch: Batch, x: Tensor, norm: Norm | None, out: Tensor, *, accumulate: bool) -> None:
         gated = batch.view(self.gated)
-        batch.ops.gated_linear(batch.hidden, self.gate, self.up, gated, norm=self.norm)
-        batch.ops.linear(gated, self.down, batch.hidden, accumulate=True)
+        batch.ops.gated_linear(x, self.gate, self.up, gated, norm=norm)
+        batch.ops.linear(gated, self.down, out, accumulate=accumulate)

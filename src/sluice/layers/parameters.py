@@ -22,6 +22,7 @@ from sluice.layers.batch import Activation
 from sluice.quant.weight import Weight
 
 FLOAT_BYTES = 4
+KV_ELEMENT_BYTES = 2
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Needs:
     widest: int = 0
     largest_product: int = 0
     activation_bytes: dict[str, int] = field(default_factory=dict)  # of each buffer, for one token
+    drafting_bytes: dict[str, int] = field(default_factory=dict)  # the same, for a row of a speculative step
     cache_layers: int = 0
     cache_cell: tuple[int, int, int] = (1, 1, HEAD_MULTIPLE)  # kinds, heads and size, for a token and layer
     recurrent_layers: int = 0
@@ -41,6 +43,16 @@ class Needs:
     # What need not stay on the device, in the order of use. `matrix_bytes` includes it.
     products: list[Sequence[Weight]] = field(default_factory=list)
     routed: list[Sequence[Weight]] = field(default_factory=list)
+
+    @property
+    def token_bytes(self) -> int:
+        """Of the KV cache."""
+        return self.cache_layers * math.prod(self.cache_cell) * KV_ELEMENT_BYTES
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one slot of recurrent state."""
+        return self.recurrent_layers * self.state_floats * FLOAT_BYTES
 
 
 @dataclass(frozen=True)
@@ -139,14 +151,16 @@ class Parameters:
         weights = [self.weight(name, count, columns) for name, count in rows.items()]
         if padding := -sum(rows.values()) % multiple:
             weights[-1] = weights[-1].padded(padding)
-        total = sum(rows.values()) + padding
-        self.needs.widest = max(self.needs.widest, total)
-        self.needs.largest_product = max(self.needs.largest_product, total * columns)
+        self.note_product(sum(rows.values()) + padding, columns)
         if movable:
             self.needs.products.append(weights)
             if stored := self._stored.products.get(len(self.needs.products) - 1):
                 return stored
         return tuple(map(self.matrix, weights))
+
+    def note_product(self, rows: int, columns: int) -> None:
+        self.needs.widest = max(self.needs.widest, rows)
+        self.needs.largest_product = max(self.needs.largest_product, rows * columns)
 
     # Small tensors, which are float32
 
@@ -158,6 +172,10 @@ class Parameters:
     def vector(self, name: str, size: int, factor: float = 1.0) -> Tensor:
         weight = self._take(name, (size,))
         return self.computed((size,), lambda: weight.decode() * factor)
+
+    def array(self, name: str, *shape: int) -> Tensor:
+        weight = self._take(name, shape)
+        return self.computed(shape, lambda: weight.decode().view(shape))
 
     def transposed(self, name: str, rows: int, columns: int) -> Tensor:
         weight = self._take(name, (rows, columns))
@@ -184,9 +202,12 @@ class Parameters:
 
     # Memory that steps work in
 
-    def activation(self, buffer: str, width: int, dtype: torch.dtype | None = None) -> Activation:
+    def activation(
+        self, buffer: str, width: int, dtype: torch.dtype | None = None, *, drafting: bool = False
+    ) -> Activation:
+        """A buffer for `drafting` has only as many rows as a speculative step."""
         activation = Activation(buffer, width, dtype or self._backend.activation_dtype)
-        sizes = self.needs.activation_bytes
+        sizes = self.needs.drafting_bytes if drafting else self.needs.activation_bytes
         sizes[buffer] = max(activation.row_bytes, sizes.get(buffer, 0))
         return activation
 

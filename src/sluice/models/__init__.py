@@ -3,7 +3,7 @@
 from sluice.checkpoint.config import ModelConfig
 from sluice.layers.parameters import Parameters
 from sluice.models import deepseek, llama, qwen35
-from sluice.models.decoder import Decoder
+from sluice.models.decoder import Decoder, Layer
 
 _BUILDERS = {
     **dict.fromkeys(
@@ -14,7 +14,11 @@ _BUILDERS = {
 }
 
 
+def build_layers(parameters: Parameters, config: ModelConfig, context: int) -> list[Layer]:
+    return _BUILDERS[config.architecture](parameters, config, context)
+
+
 def build_model(parameters: Parameters, config: ModelConfig, context: int) -> Decoder:
-    model = _BUILDERS[config.architecture](parameters, config, context)
+    model = Decoder(parameters, config, build_layers(parameters, config, context))
     parameters.check_all_used()
     return model

@@ -5,13 +5,12 @@ from sluice.layers.attention import rotary_table
 from sluice.layers.latent_attention import LatentAttention
 from sluice.layers.mixture import feed_forward
 from sluice.layers.parameters import Parameters
-from sluice.models.decoder import Decoder, Layer
+from sluice.models.decoder import Layer
 
 
-def build(parameters: Parameters, config: ModelConfig, context: int) -> Decoder:
+def build(parameters: Parameters, config: ModelConfig, context: int) -> list[Layer]:
     rotary = rotary_table(parameters, config.rope, context)
-    layers: list[Layer] = [
+    return [
         (LatentAttention(parameters, config, index, rotary), feed_forward(parameters, config, index))
         for index in range(config.layers)
     ]
-    return Decoder(parameters, config, layers)

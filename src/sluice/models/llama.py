@@ -7,17 +7,16 @@ from sluice.checkpoint.config import ModelConfig
 from sluice.layers.attention import Attention, rotary_table
 from sluice.layers.mixture import feed_forward
 from sluice.layers.parameters import Parameters
-from sluice.models.decoder import Decoder, Layer
+from sluice.models.decoder import Layer
 
 
-def build(parameters: Parameters, config: ModelConfig, context: int) -> Decoder:
+def build(parameters: Parameters, config: ModelConfig, context: int) -> list[Layer]:
     rotary = rotary_table(parameters, config.rope, context)
     head_norms = config.architecture in ("qwen3", "qwen3_moe")
-    layers: list[Layer] = [
+    return [
         (
             Attention(parameters, config, index, rotary, head_norms=head_norms),
             feed_forward(parameters, config, index),
         )
         for index in range(config.layers)
     ]
-    return Decoder(parameters, config, layers)

@@ -5,12 +5,12 @@ from sluice.layers.attention import Attention, rotary_table
 from sluice.layers.delta_net import DeltaNet
 from sluice.layers.mixture import feed_forward
 from sluice.layers.parameters import Parameters
-from sluice.models.decoder import Decoder, Layer
+from sluice.models.decoder import Layer
 
 
-def build(parameters: Parameters, config: ModelConfig, context: int) -> Decoder:
+def build(parameters: Parameters, config: ModelConfig, context: int) -> list[Layer]:
     rotary = rotary_table(parameters, config.rope, context)
-    layers: list[Layer] = [
+    return [
         (
             DeltaNet(parameters, config, index)
             if index in config.delta_layers
@@ -19,4 +19,3 @@ def build(parameters: Parameters, config: ModelConfig, context: int) -> Decoder:
         )
         for index in range(config.layers)
     ]
-    return Decoder(parameters, config, layers)

@@ -30,9 +30,9 @@ class KvSnapshot:
 class KvCache:
     """Pages are shared by counting references, and a shared page is copied before it is written."""
 
-    def __init__(self, storage: Tensor) -> None:
-        """`storage` comes from `Backend.allocate_cache`."""
-        self.storage = storage
+    def __init__(self, storage: Tensor, *twins: Tensor) -> None:
+        """`storage` comes from `Backend.allocate_cache`. A draft keeps its cells in a twin's same pages."""
+        self.storage, self._twins = storage, twins
         self._references = [0] * storage.shape[1]
         self._free = list(range(storage.shape[1]))  # a heap: low pages first keeps the rest untouched
 
@@ -55,19 +55,16 @@ class KvCache:
         if self._ends_shared(sequence):
             last = sequence.length // PAGE_TOKENS
             original, copy = sequence.pages[last], self._take()
-            self.storage[:, copy].copy_(self.storage[:, original])
+            for storage in (self.storage, *self._twins):
+                storage[:, copy].copy_(storage[:, original])
             self._drop(original)
             sequence.pages[last] = copy
         sequence.pages += [self._take() for _ in range(self._missing(sequence, count))]
         return True
 
-    def commit(self, sequence: KvSequence, path: Sequence[int]) -> None:
-        """Keep the tokens at the rising indices `path` of the span last written, and forget the others."""
-        if path and path[-1] != len(path) - 1:
-            for kept, written in enumerate(path):
-                if kept != written:
-                    self._cell(sequence, kept).copy_(self._cell(sequence, written))
-        sequence.length += len(path)
+    def commit(self, sequence: KvSequence, count: int) -> None:
+        """Keep the next `count` cells. The step that verifies a tree moves its accepted path there."""
+        sequence.length += count
 
     def snapshot(self, sequence: KvSequence | KvSnapshot, length: int) -> KvSnapshot:
         """Hold on to the first `length` committed tokens."""
@@ -88,10 +85,6 @@ class KvCache:
     def _ends_shared(self, sequence: KvSequence) -> bool:
         last, offset = divmod(sequence.length, PAGE_TOKENS)
         return offset > 0 and self._references[sequence.pages[last]] > 1
-
-    def _cell(self, sequence: KvSequence, index: int) -> Tensor:
-        page, offset = divmod(sequence.length + index, PAGE_TOKENS)
-        return self.storage[:, sequence.pages[page], :, :, offset]
 
     def _share(self, pages: Sequence[int], length: int) -> list[int]:
         shared = list(pages[: pages_for(length)])

@@ -12,6 +12,7 @@ from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP, strip_by
 from sluice.kernels.operands import Matrix
 
 GROUP_TOKENS = 8
+MAX_GROUPS = 4
 TILE_ROWS = 2 * STRIP_ROWS
 MIN_WARPS = 4
 MAX_MATRICES = 4
@@ -43,17 +44,17 @@ def choose_shape(card: Card, tokens: int, matrices: Sequence[Matrix]) -> Shape:
     size = max(strip_bytes(matrix.format) for matrix in matrices)
     row_strips = ceil_div(matrices[0].columns, STRIP_COLUMNS)
     share = ceil_div(sum(matrix.rows for matrix in matrices), TILE_ROWS * card.multiprocessors)
-    groups = 1 if tokens <= GROUP_TOKENS else 2 if tokens <= 2 * GROUP_TOKENS else 4
+    groups = ceil_div(tokens, GROUP_TOKENS * ceil_div(tokens, MAX_GROUPS * GROUP_TOKENS))
     if groups == 1:
         most = 4 if size <= SMALL_STRIP_BYTES else 3 if size <= BYTE_STRIP_BYTES else 2
         resident = max(2, min(share, most))
         ahead = resident == 2 and size <= BYTE_STRIP_BYTES
         shape = Shape(groups, tiles=1, warps=8, resident_blocks=resident, ahead=ahead)
-    elif share <= 2 and (groups == 4 or size > NARROW_STRIP_BYTES):
+    elif share <= 2 and (groups > 2 or size > NARROW_STRIP_BYTES):
         shape = Shape(groups, tiles=2, warps=8, resident_blocks=1, ahead=size <= NARROW_STRIP_BYTES)
     elif size > NARROW_STRIP_BYTES:
         shape = Shape(groups, tiles=1, warps=8, resident_blocks=2)
-    elif groups == 4:
+    elif groups > 2:
         shape = Shape(groups, tiles=2, warps=4, resident_blocks=2 if share <= 4 else 3)
     elif share <= 3:
         shape = Shape(groups, tiles=2, warps=16, resident_blocks=1)

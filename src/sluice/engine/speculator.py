@@ -1,0 +1,79 @@
+"""The host's part of speculation: how large the next trees are, and what the device must know for them."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from sluice.engine.backlog import Backlog
+from sluice.engine.request import Request
+from sluice.engine.runner import Sampled
+from sluice.engine.tree_runner import TreeRunner
+from sluice.kernels.drafting import MAX_TREES
+from sluice.kernels.step import PADDING
+from sluice.speculate.controller import PLAIN, Controller
+from sluice.speculate.desk import MAX_STOPS
+
+STEP_ROWS = (2, 4, 8, 16, 24, 32, 48, 64)  # that the controller chooses from
+
+# Where each row costs time, a tree leaves out the nodes less likely than this over its size.
+FLOOR = 0.5
+FIRST_ROWS = {True: 4, False: 16}  # by whether that is so
+
+
+class Speculator:
+    def __init__(self, runner: TreeRunner, tree_budget: int | None) -> None:
+        self.runner, self.backlog = runner, Backlog(runner)
+        self._backend, self._rows = runner.desk.ops, runner.desk.sizes.rows
+        self._budget, self._controller = tree_budget, Controller()
+        self._rows_cost = not self._backend.asynchronous or self._backend.store is not None
+        self._landed_at = 0.0
+
+    def warm_up(self) -> None:
+        for size in [self._budget + 1] if self._budget else self._sizes(1)[1:]:
+            self.runner.prepare_trees(size, self.floor(size))
+
+    def admit(self, request: Request, slot: int) -> None:
+        sequences, stops = self.runner.desk.sequences, sorted(request.stop_ids)
+        for row, values in (
+            (sequences.history[slot, : request.length], request.tokens),
+            (sequences.lengths[slot], request.length - 1),
+            (sequences.ends[slot], len(request.prompt) + request.max_tokens - 1),
+            (sequences.stops[slot], stops + [PADDING] * (MAX_STOPS - len(stops))),
+        ):
+            row.copy_(torch.from_numpy(np.array(values, np.int32)), non_blocking=True)
+
+    def tree_size(self, requests: Sequence[Request]) -> int:
+        """Rows for each of these decoding requests. A `token_filter` is never shown a guess."""
+        if len(requests) > MAX_TREES or any(request.token_filter or request.timed for request in requests):
+            return PLAIN
+        load = self._backend.bucket(len(requests))
+        size = min(self._budget + 1, self._rows // load) if self._budget else self._choose(load)
+        room = self.runner.desk.sizes.context - max(each.kv.length + each.unsettled for each in requests)
+        return size if size <= room else PLAIN
+
+    def floor(self, size: int) -> float:
+        return FLOOR / size if self._rows_cost and not self._budget else 0.0
+
+    def start_clock(self) -> None:
+        """The next step follows no other."""
+        self._landed_at = time.perf_counter()
+
+    def observe(self, size: int, sampled: Sequence[Sampled], *, disturbed: bool) -> None:
+        """A step has just landed. Its time counts unless other work has `disturbed` it."""
+        began, self._landed_at = self._landed_at, time.perf_counter()
+        paths = [[row - path[0][0] for row, _ in path] for path in sampled if path]
+        if paths and not self._budget and len(sampled) <= MAX_TREES:
+            seconds = None if disturbed else self._landed_at - began
+            self._controller.observe(self._backend.bucket(len(sampled)), size, seconds, paths)
+
+    def _choose(self, load: int) -> int:
+        sizes = self._sizes(load)
+        first = max(
+            (size for size in sizes[1:] if size * load <= FIRST_ROWS[self._rows_cost]), default=sizes[1]
+        )
+        return self._controller.choose(load, sizes, first)
+
+    def _sizes(self, load: int) -> list[int]:
+        return sorted({PLAIN, *(rows // load for rows in STEP_ROWS if load <= rows <= self._rows)})

@@ -1,0 +1,109 @@
+"""What a model and its draft ask for, found without reading a weight, and the memory that follows from it."""
+
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.config import ModelConfig
+from sluice.kernels.backend import Backend
+from sluice.kernels.operands import Limits
+from sluice.layers.batch import Workspace
+from sluice.layers.parameters import FLOAT_BYTES, Needs, Parameters
+from sluice.models import build_model
+from sluice.speculate.choice import SELF, Draft
+from sluice.speculate.desk import DeskSizes
+
+
+class Survey:
+    def __init__(self, checkpoint: Checkpoint, draft: Draft | None, backend: Backend, context: int) -> None:
+        self._backend, self._context, self.speculates = backend, context, draft is not None
+        parameters = Parameters(checkpoint, backend)
+        model = build_model(parameters, checkpoint.config, context)
+        self.target, self.draft, self._carried = parameters.needs, Needs(), 0
+        self._configs = [checkpoint.config]
+        self._drafts_itself = draft is not None and draft.choice.kind == SELF
+        if draft and draft.checkpoint:
+            parameters = Parameters(draft.checkpoint, backend)
+            self._carried = draft.build(parameters, model, context).carried
+            self.draft = parameters.needs
+            self._configs.append(draft.checkpoint.config)
+        self.token_bytes = self.target.token_bytes + self.draft.token_bytes
+        self.state_bytes = self.target.state_bytes + self.draft.state_bytes
+        self._row_bytes = {
+            name: max(needs.activation_bytes.get(name, 0) for needs in (self.target, self.draft))
+            for name in self.target.activation_bytes | self.draft.activation_bytes
+        }
+
+    def limits(self, rows: int, outputs: int) -> Limits:
+        def largest(name: str) -> Any:
+            return _covering([getattr(config, name) for config in self._configs])
+
+        return Limits(
+            rows=rows,
+            outputs=outputs,
+            context=self._context,
+            width=max(self.target.widest, self.draft.widest),
+            matrix_elements=max(self.target.largest_product, self.draft.largest_product),
+            weight_bytes=self.target.matrix_bytes + self.draft.matrix_bytes,
+            **{
+                name: largest(name)
+                for name in ("heads", "head_size", "vocabulary", "hidden_size", "delta", "experts", "latent")
+            },
+        )
+
+    def desk(self, tree_rows: int, max_batch: int) -> DeskSizes:
+        return DeskSizes(tree_rows, max_batch, self._context, self._carried)
+
+    def activation_bytes(self, rows: int) -> int:
+        streams = sum(config.hidden_size for config in self._configs)
+        return rows * (streams * FLOAT_BYTES + sum(self._row_bytes.values()))
+
+    def speculation_bytes(self, desk: DeskSizes) -> int:
+        """What only speculative steps use."""
+        row_bytes = sum(self.draft.drafting_bytes.values())
+        for needs, config in self._models:
+            row_bytes += needs.recurrent_layers * self._trace_floats(config) * FLOAT_BYTES
+        spare = (self.target if self._drafts_itself else self.draft).state_bytes
+        return desk.total_bytes + desk.rows * row_bytes + desk.trees * spare
+
+    def allocate(self, rows: int, pages: int, slots: int, desk: DeskSizes) -> list[Workspace]:
+        """The target's and, if it has weights, the draft's."""
+        backend, empty = self._backend, partial(torch.empty, device=self._backend.device)
+        sizes = {name: rows * size for name, size in self._row_bytes.items()}
+        sizes |= {name: desk.rows * size for name, size in self.draft.drafting_bytes.items()}
+        buffers: dict[str, Tensor] = {name: empty(size, dtype=torch.uint8) for name, size in sizes.items()}
+        spaces = []
+        for needs, config in self._models:
+            spare = desk.trees if needs is self.draft or self._drafts_itself else 0
+            spaces.append(
+                Workspace(
+                    backend,
+                    empty(rows, config.hidden_size, dtype=torch.float32),
+                    buffers,
+                    backend.allocate_cache(needs.cache_layers, pages, *needs.cache_cell),
+                    backend.allocate_states(needs.recurrent_layers, slots + spare, needs.state_floats),
+                    empty(needs.recurrent_layers, desk.rows, self._trace_floats(config), dtype=torch.float32),
+                    config.delta,
+                )
+            )
+        return spaces
+
+    @property
+    def _models(self) -> list[tuple[Needs, ModelConfig]]:
+        return list(zip((self.target, self.draft), self._configs, strict=False))
+
+    def _trace_floats(self, config: ModelConfig) -> int:
+        return self._backend.drafting.trace_floats(config.delta) if config.delta and self.speculates else 0
+
+
+def _covering(values: list[Any]) -> Any:
+    """The largest of some numbers or, of some shapes, the first with the largest of each size."""
+    given = [value for value in values if value is not None]
+    if not given or isinstance(given[0], int):
+        return max(given, default=None)
+    sizes = [field.name for field in fields(given[0]) if field.type is int]
+    return replace(given[0], **{name: max(getattr(each, name) for each in given) for name in sizes})

@@ -1,0 +1,127 @@
+"""Drafters that guess one token at a time: a smaller model, the target with fewer layers, and its MTP head.
+
+Each follows its best guess, and the tree also takes the runners-up at every depth.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from sluice.checkpoint.config import ModelConfig
+from sluice.kernels.drafting import MAX_CANDIDATES, Candidates, Roots
+from sluice.kernels.step import StepBuffers
+from sluice.layers.batch import Batch
+from sluice.layers.parameters import Parameters
+from sluice.models import build_layers, build_model
+from sluice.models.decoder import Decoder, Layer, run_layers
+from sluice.speculate.desk import Desk
+from sluice.speculate.drafter import Drafter
+
+DEPTH_PER_DOUBLING = 1.3  # of the tree's size
+
+SKIPPED_SHARE = 0.4
+KEPT_END = 8  # one part in this many of the layers, at either end, is never skipped
+GOLDEN_RATIO = 0.618034  # its multiples' fractions favour no period, such as that of a hybrid's attention
+
+
+class _Chain(Drafter, ABC):
+    def propose(self, desk: Desk, roots: Roots, size: int) -> Candidates:
+        ops, rows = desk.ops.drafting, len(roots.step.spans)
+        depths = min(size - 1, round(DEPTH_PER_DOUBLING * math.log2(size)))
+        candidates = desk.candidates(roots, depths, MAX_CANDIDATES, chain=True)
+        step, logits = desk.step(roots, rows, rows), desk.logits[:rows]
+        for depth in range(depths):
+            ops.lay_chains(roots, candidates.tokens, step, depth=depth, lag=self.lookahead, spare=desk.spare)
+            self._predict(desk, step, depth, logits)
+            ops.rank(logits, roots, desk.sampler, depth, 0.0, candidates)
+        return candidates
+
+    @abstractmethod
+    def _predict(self, desk: Desk, step: StepBuffers, depth: int, logits: Tensor) -> None: ...
+
+
+def _run(model: Decoder, layers: list[Layer], batch: Batch, last: Tensor) -> None:
+    model.embed(batch, last)
+    run_layers(layers, batch)
+
+
+class SmallerModel(_Chain):
+    absorbs = True
+
+    def __init__(self, parameters: Parameters, config: ModelConfig, context: int) -> None:
+        self._model = build_model(parameters, config, context)
+
+    def absorb(self, desk: Desk, batch: Batch, sampled: Tensor | None) -> None:
+        _run(self._model, list(self._model.layers), batch, desk.history)
+
+    def _predict(self, desk: Desk, step: StepBuffers, depth: int, logits: Tensor) -> None:
+        batch = Batch(desk.own, step)
+        self.absorb(desk, batch, None)
+        self._model.project(desk.ops, batch.hidden, logits)
+
+
+class FewerLayers(_Chain):
+    """It reads the target's own cache, and writes only cells that verification will write again."""
+
+    def __init__(self, target: Decoder) -> None:
+        count = len(target.layers)
+        end = max(1, count // KEPT_END)
+        inner = sorted(range(end, count - end) or [count - 1], key=lambda index: index * GOLDEN_RATIO % 1)
+        skipped = inner[: max(1, round(count * SKIPPED_SHARE))]
+        self._target = target
+        self._layers = [layer for index, layer in enumerate(target.layers) if index not in skipped]
+
+    def _predict(self, desk: Desk, step: StepBuffers, depth: int, logits: Tensor) -> None:
+        batch = Batch(desk.target, step)
+        _run(self._target, self._layers, batch, desk.history)
+        self._target.project(desk.ops, batch.hidden, logits)
+
+
+class MtpHead(_Chain):
+    """One more layer, which takes the target's last state at a place with the token after it."""
+
+    absorbs = True
+    lookahead = 1
+
+    def __init__(self, parameters: Parameters, config: ModelConfig, context: int, target: Decoder) -> None:
+        hidden = self.carried = config.hidden_size
+        self.taps, self._target = (len(target.layers) - 1,), target
+        (self._layer,) = build_layers(parameters, config, context)
+        self._token_norm = parameters.norm("nextn.enorm.weight", hidden)
+        self._state_norm = parameters.norm("nextn.hnorm.weight", hidden)
+        self._join = parameters.product(2 * hidden, {"nextn.eh_proj.weight": hidden})
+        self._norm = parameters.norm("nextn.shared_head_norm.weight", hidden)
+        self._feedback_norm = None if config.latent else self._norm  # DeepSeek's is fed back unnormed
+        self._states = parameters.activation("taps", hidden, torch.float32)
+        self._joined = parameters.activation("gated", 2 * hidden)
+        parameters.check_all_used()
+
+    def tap(self, desk: Desk, number: int, hidden: Tensor, first_row: Tensor | None) -> None:
+        states = desk.own.view(self._states, len(desk.own.hidden))
+        desk.ops.drafting.place(hidden, states, norm=self._target.norm, first_row=first_row)
+
+    def absorb(self, desk: Desk, batch: Batch, sampled: Tensor | None) -> None:
+        if sampled is None:
+            self._enter(batch, batch.step, desk.history)
+        else:
+            self._enter(batch, desk.counting(len(sampled)), sampled)
+        self._layer[0](batch)  # nothing after attention is cached
+
+    def _predict(self, desk: Desk, step: StepBuffers, depth: int, logits: Tensor) -> None:
+        ops, batch = desk.ops, Batch(desk.own, step)
+        if depth == 0:
+            ops.drafting.carry(desk.carried, step.outputs, batch.hidden, to_slots=False)
+        norm = self._feedback_norm if depth else self._target.norm
+        ops.drafting.place(batch.hidden, batch.view(self._states), norm=norm)
+        self._enter(batch, step, desk.history)
+        run_layers([self._layer], batch)
+        ops.linear(batch.hidden, (self._target.head,), logits, norm=self._norm)
+
+    def _enter(self, batch: Batch, tokens: StepBuffers, last: Tensor) -> None:
+        ops, joined = batch.ops, batch.view(self._joined)
+        ops.embed(self._target.embedding, tokens, last, batch.hidden)
+        ops.drafting.place(batch.hidden, joined, norm=self._token_norm)
+        ops.drafting.place(batch.view(self._states), joined, self.carried, norm=self._state_norm)
+        ops.linear(joined, self._join, batch.hidden)

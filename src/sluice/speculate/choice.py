@@ -1,0 +1,101 @@
+"""From what a user names after --draft to a drafter."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from sluice.checkpoint import Checkpoint, mtp_head, open_draft
+from sluice.errors import InputError, ModelError
+from sluice.layers.parameters import Parameters
+from sluice.models.decoder import Decoder
+from sluice.speculate.chains import FewerLayers, MtpHead, SmallerModel
+from sluice.speculate.desk import MAX_STOPS
+from sluice.speculate.dflash import DFlash
+from sluice.speculate.drafter import Drafter
+from sluice.text import Tokenizer, load_text
+
+LOOKUP, MTP, SELF, FILE = "lookup", "mtp", "self", "file"
+NAMING = "give a draft's path or hub name, lookup, mtp or self, or one of those and lookup"
+MIN_SHARED_TOKENS = 0.98  # of the ids; a base model may spell its instruct twin's markers otherwise
+
+
+@dataclass(frozen=True)
+class DraftChoice:
+    kind: str
+    path: str = ""
+    lookup: bool = False
+
+
+def parse_draft(given: object) -> DraftChoice | None:
+    """A path object is always a path, and so is ./mtp."""
+    names = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    choices = []
+    for name in names:
+        if not isinstance(name, str | os.PathLike) or not str(name).strip():
+            raise InputError(f"draft is {given!r:.80}; {NAMING}")
+        word = name.strip().lower() if isinstance(name, str) else None
+        choices.append(
+            DraftChoice(word) if word in (LOOKUP, MTP, SELF) else DraftChoice(FILE, os.fspath(name))
+        )
+    if not choices:
+        return None
+    lookup, others = DraftChoice(LOOKUP) in choices, set(choices) - {DraftChoice(LOOKUP)}
+    if len(others) > 1:
+        raise InputError(f"draft names {len(others)} drafters; {NAMING}")
+    main = others.pop() if others else choices[0]
+    return DraftChoice(main.kind, main.path, lookup)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A choice, opened. `checkpoint` has its weights, if it has any of its own."""
+
+    choice: DraftChoice
+    checkpoint: Checkpoint | None
+
+    @property
+    def is_model(self) -> bool:
+        return self.choice.kind == FILE and self.checkpoint is not None and not self.checkpoint.config.dflash
+
+    @property
+    def description(self) -> str:
+        choice = self.choice
+        return (choice.path or choice.kind) + " and lookup" * (choice.lookup and choice.kind != LOOKUP)
+
+    def build(self, parameters: Parameters | None, target: Decoder, context: int) -> Drafter:
+        """`parameters` are those of `checkpoint`."""
+        if self.checkpoint is None or parameters is None:
+            return FewerLayers(target) if self.choice.kind == SELF else Drafter()
+        if self.is_model:
+            return SmallerModel(parameters, self.checkpoint.config, context)
+        return (MtpHead if self.choice.kind == MTP else DFlash)(
+            parameters, self.checkpoint.config, context, target
+        )
+
+    def check_vocabulary(self, target: Checkpoint, tokenizer: Tokenizer) -> None:
+        if len(tokenizer.stop_ids) > MAX_STOPS:
+            raise ModelError(
+                f"{target.name} has over {MAX_STOPS} stop tokens, too many for a draft; leave it out"
+            )
+        if self.checkpoint is None or not self.is_model:
+            return
+        own, ids = load_text(self.checkpoint)[0], range(target.config.vocabulary)
+        spellings = [(own.token_bytes(token), tokenizer.token_bytes(token)) for token in ids]
+        used = [ours == theirs for ours, theirs in spellings if ours and theirs]
+        if sum(used) < MIN_SHARED_TOKENS * len(used):
+            raise ModelError(
+                f"{self.checkpoint.name} is a {self.checkpoint.config.architecture} model with another "
+                f"tokenizer than {target.name}; use a smaller model of the same family, or --draft lookup"
+            )
+
+
+@contextmanager
+def opened_draft(choice: DraftChoice | None, target: Checkpoint, quant: str | None) -> Iterator[Draft | None]:
+    if choice is None:
+        yield None
+    elif choice.kind == FILE:
+        with closing(open_draft(choice.path, target, quant=quant)) as checkpoint:
+            yield Draft(choice, checkpoint)
+    else:
+        yield Draft(choice, mtp_head(target) if choice.kind == MTP else None)
