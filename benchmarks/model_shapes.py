@@ -53,6 +53,22 @@ class Shape:
         return range(min(self.dense_layers, self.layers - 1), self.layers) if self.experts else range(0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class DraftShape:
+    """A DFlash draft, all of whose layers but the last have a sliding window."""
+
+    body: Shape
+    target_layers: int
+    taps: tuple[int, ...]
+    block: int
+    mask_token: int
+    window: int
+
+    @property
+    def sliding(self) -> list[bool]:
+        return [True] * (self.body.layers - 1) + [False]
+
+
 QWEN35_DELTA = DeltaShape(key_heads=16, value_heads=32, key_size=128, value_size=128, taps=4)
 DEEPSEEK_LATENT = LatentShape(
     heads=128, query_rank=1536, rank=512, plain_size=128, rotary_size=64, value_size=128
@@ -210,5 +226,28 @@ SHAPES = {
         context=8192,
         rope_base=1e5,
         tied=True,
+    ),
+}
+
+DRAFTS = {
+    "qwen3.5-9b-dflash": DraftShape(
+        body=Shape(
+            architecture="dflash",
+            layers=6,
+            hidden=4096,
+            feed_forward=12288,
+            heads=32,
+            kv_heads=8,
+            head_size=128,
+            vocabulary=248320,
+            context=262144,
+            rope_base=1e7,
+            norm_epsilon=1e-6,
+        ),
+        target_layers=32,
+        taps=(1, 5, 9, 13, 17, 21, 25, 29),
+        block=16,
+        mask_token=248077,
+        window=4096,
     ),
 }

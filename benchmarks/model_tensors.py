@@ -1,15 +1,16 @@
 """The tensors of a shape's GGUF file, and the type that each is stored in."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gguf import GGMLQuantizationType as Type
-from model_shapes import Shape
+from model_shapes import DraftShape, Shape
 
-from sluice.checkpoint.config import ModelConfig, RopeConfig
+from sluice.checkpoint.config import DFlashConfig, ModelConfig, RopeConfig
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.hyperparameters import gguf_architecture
 from sluice.checkpoint.record import EMBEDDING, OUTPUT
-from sluice.checkpoint.tensor_shapes import model_tensors
+from sluice.checkpoint.tensor_shapes import Tensors, dflash_tensors, model_tensors
 
 MIX = "Q4_K_M"
 # What llama-quantize uses for rows that are no multiple of a K block's 256 weights.
@@ -23,7 +24,18 @@ def tensors(shape: Shape, quant: str) -> Iterator[tuple[str, Dimensions, Type]]:
     """Every tensor of the file, in order."""
     architecture = gguf_architecture(Fields("the shape", {"general.architecture": shape.architecture}))
     config = _sizes(shape, architecture.name)
-    for name, dimensions in model_tensors(config, architecture.layer_tensors, tied=shape.tied):
+    return _typed(model_tensors(config, architecture.layer_tensors, tied=shape.tied), shape, quant)
+
+
+def draft_tensors(draft: DraftShape, quant: str) -> Iterator[tuple[str, Dimensions, Type]]:
+    """The same for a DFlash draft, whose matrices all have one type."""
+    dflash = DFlashConfig(draft.taps, draft.block, draft.mask_token, tuple(draft.sliding))
+    config = replace(_sizes(draft.body, draft.body.architecture), dflash=dflash)
+    return _typed(dflash_tensors(config), draft.body, quant)
+
+
+def _typed(untyped: Tensors, shape: Shape, quant: str) -> Iterator[tuple[str, Dimensions, Type]]:
+    for name, dimensions in untyped:
         if len(dimensions) == 1 or name.endswith(UNQUANTIZED):
             yield name, dimensions, Type.F32
         else:

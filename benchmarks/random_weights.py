@@ -57,7 +57,7 @@ def random_tensor(
     if name.endswith("exp_probs_b.bias"):
         return np.zeros(shape, np.float32)
     if name.endswith("norm.weight"):
-        return 1 + rng.standard_normal(shape, dtype=np.float32) / 10
+        return gguf.quantize(1 + rng.standard_normal(shape, dtype=np.float32) / 10, kind)
     if name.endswith("ssm_a"):
         return -np.exp(rng.standard_normal(shape, dtype=np.float32) - 2)
     return random_matrix(rng, shape, kind, gain)

@@ -9,11 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import tiny_drafts
 import tiny_models
 from huggingface_hub import constants
 from refusals import refusal
 
-from sluice.checkpoint import open_checkpoint, outline_checkpoint
+from sluice.checkpoint import open_checkpoint, open_draft, outline_checkpoint
 from sluice.text import load_text
 
 REPO = "owner/tiny"
@@ -142,6 +143,21 @@ def test_a_hub_gguf_is_opened_in_place_of_an_outline(gguf_hub):
     assert "has several GGUF files" in refusal(REPO, outline_checkpoint)
     with closing(outline_checkpoint(f"{REPO}:Q4_0")) as checkpoint:
         assert not checkpoint.outlined and gguf_hub.fetched == {"tiny-Q4_0.gguf"}
+
+
+def test_a_draft_is_checked_before_its_weights_come_and_needs_no_tokenizer(hub, tiny_pair, tmp_path):
+    folder, model = tiny_pair("llama3")
+    tiny_drafts.build_dflash(model, tmp_path / "draft")
+    hub.files = contents(tmp_path / "draft")
+    assert "cannot run alone" in refusal(REPO)
+    with closing(open_checkpoint(tiny_pair("llama")[0])) as other:
+        assert "for a model with hidden size 256" in refusal(REPO, lambda name: open_draft(name, other))
+    assert hub.fetched == {"config.json"}
+    with closing(open_checkpoint(folder)) as target:
+        open_draft(REPO, target).close()
+        hub.requests.clear()
+        with closing(open_draft(REPO, target)) as draft:
+            assert draft.config.dflash.block == 8 and not hub.requests
 
 
 def test_an_unfinished_download_is_completed(safetensors_hub, tmp_path):
