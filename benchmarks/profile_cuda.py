@@ -40,11 +40,14 @@ def main() -> None:
     parser.add_argument("-n", type=int, default=32, metavar="NEW_TOKENS")
     parser.add_argument("-d", type=int, default=0, metavar="DEPTH")
     parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--draft")
+    parser.add_argument("--tree-budget", type=int)
     arguments = parser.parse_args()
 
     workload = Workload(arguments.p, 0 if arguments.p else arguments.n, arguments.d, arguments.batch)
+    draft = {"draft": arguments.draft, "tree_budget": arguments.tree_budget}
     with (
-        sluice.Engine(arguments.model, device="cuda", **engine_sizes([workload])) as engine,
+        sluice.Engine(arguments.model, device="cuda", **draft, **engine_sizes([workload])) as engine,
         tempfile.TemporaryDirectory() as folder,
     ):
         benchmark, trace = Benchmark(engine, workload), Path(folder) / "trace.json"
