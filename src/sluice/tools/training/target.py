@@ -1,0 +1,61 @@
+"""What training reads from the target's files: which model it is, its embedding and its head."""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.record import EMBEDDING, OUTPUT
+from sluice.quant.weight import Weight
+
+STAGING_BYTES = 16 << 20
+ORDINARY_NORM = 1.5  # a row within this factor of the median norm is no padding and no outlier
+
+
+@dataclass(frozen=True)
+class Tables:
+    """`head` has lost its mean row. No softmax notices, and logits then fit 16 bits far better."""
+
+    embedding: Tensor
+    head: Tensor
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Of every tensor's shape and first row, which tells a model from its fine-tunes wherever it is kept."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(checkpoint.weights.items()):
+        row = torch.empty(1, weight.row_bytes, dtype=torch.uint8)
+        weight.fill(0, row)
+        digest.update(f"{name} {weight.shape}".encode() + row.numpy().tobytes())
+    return digest.hexdigest()
+
+
+def read_tables(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Tables:
+    embedding = _read(checkpoint.weights[EMBEDDING], device, dtype)
+    tied = OUTPUT not in checkpoint.weights
+    head = embedding.clone() if tied else _read(checkpoint.weights[OUTPUT], device, dtype)
+    return Tables(embedding, head.sub_(head.mean(0)))
+
+
+def typical_norm(table: Tensor) -> float:
+    return float(_row_norms(table).median())
+
+
+def choose_mask_token(embedding: Tensor, counts: Tensor) -> int:
+    """The last of the least used tokens, with an ordinary row if there is one."""
+    ratios = _row_norms(embedding) / typical_norm(embedding)
+    cost = 2 * counts + ((ratios > ORDINARY_NORM) | (ratios < 1 / ORDINARY_NORM))
+    return int((cost == cost.min()).nonzero()[-1])
+
+
+def _row_norms(table: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(table, dim=1).float()
+
+
+def _read(weight: Weight, device: torch.device, dtype: torch.dtype) -> Tensor:
+    table = torch.empty(weight.rows, weight.columns, device=device, dtype=dtype)
+    for first, piece in weight.pieces(torch.empty(STAGING_BYTES, dtype=torch.uint8)):
+        table[first : first + len(piece)] = weight.format.decode(piece).reshape(len(piece), -1)
+    return table
