@@ -39,8 +39,10 @@ struct alignas(16) float4 {
 #define expf __builtin_expf
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
+#define tanhf __builtin_tanhf
 #define fast_exp2 __builtin_exp2f
 #define __ffs __builtin_ffs
+#define __popcll __builtin_popcountll
 
 template <class T>
 T min(T a, T b) {
@@ -69,6 +71,7 @@ T atomicAdd(T* address, T value) {
   *address += value;
   return old;
 }
+inline int __clzll(u64 bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
@@ -83,6 +86,7 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
 }
 
 inline void __syncthreads() { block_barrier(false); }
+inline void meet_block() { block_barrier(false); }
 inline int __syncthreads_count(bool vote) { return block_barrier(vote); }
 inline bool __syncthreads_or(bool vote) { return block_barrier(vote); }
 inline void __threadfence() {}

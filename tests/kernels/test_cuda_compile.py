@@ -9,8 +9,9 @@ from sluice.errors import DeviceError
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.compiler import Compiler
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Module
+from sluice.kernels.cuda.launch import Module, may_start_early
 from sluice.kernels.cuda.link import Link
+from sluice.kernels.drafting import Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -56,12 +57,33 @@ class Collector:
         return memory
 
 
+def speculate(ops, tensor, step):
+    """An op from each module of speculation, and each one that writes a step."""
+    drafting, state, cube = (
+        ops.drafting,
+        SamplerState(*[tensor] * 5),
+        tensor.view(32, 16, 32, 32)[:, :, :16, :16],
+    )
+    roots, x = Roots(step, Sequences(*[tensor] * 4)), tensor[: len(step.rows)]
+    candidates, spec = (
+        Candidates(cube[:1, :, 0], cube[:1]),
+        DeltaSpec(DELTA, *[tensor] * 3, Norm(tensor, 1e-5)),
+    )
+    drafting.lay_chains(roots, candidates.tokens, step)
+    drafting.place(x, x)
+    drafting.rank(tensor[:16], roots, state, 0, 0.0, candidates)
+    drafting.grow_trees(roots, candidates, None, step, size=64, depth=16, floor=0.0)
+    drafting.delta_trees(x, spec, tensor, step, tensor, x)
+    drafting.keep_states(cube[0], DELTA, cube[0], step, Paths(*[tensor] * 4))
+    drafting.note(step, tensor, roots.sequences)
+
+
 def typical_launches(capability):
     driver = Collector(capability)
     ops = CudaBackend(driver)
     ops.reserve(Limits(128, 32, 8192, COLUMNS, 1 << 20, 16, 256, 1000, COLUMNS, 0, DELTA, EXPERTS, LATENT))
     layout, tensor = StepLayout(128, 32, 128), torch.empty(128, COLUMNS, device="meta")
-    small, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in (1, 128))
+    small, tree, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in (1, 64, 128))
     matrices = {name: Matrix(format, 64, COLUMNS, tensor) for name, format in FORMATS.items()}
     norm = Norm(tensor, 1e-5)
 
@@ -91,6 +113,7 @@ def typical_launches(capability):
             ops.experts(routes, experts, experts, x)
         ops.wait(ops.allocate_shared(len(Flag)), 1.0)
         ops.sample(tensor[:1, :1000], small, SamplerState(*[tensor] * 5), None, tensor)
+        speculate(ops, tensor, tree)
 
     ops.record(calls)
     driver.graph(Link(driver, tensor, 1024).take_order(0, 16, aside=False))
@@ -106,6 +129,12 @@ def test_kernels_compile_and_fit(capability):
     for launch in launches:
         assert f".text.{launch.kernel}\0".encode() in images[launch.module]
         assert launch.shared_bytes <= CARDS[capability] << 10
+
+
+def test_only_a_kernel_after_new_tables_may_not_start_early():
+    launches = typical_launches(90)
+    held = [index for index, early in enumerate(may_start_early(launches)) if not early]
+    assert [launches[index - 1].kernel for index in held] == ["lay_chains", "grow_trees"]
 
 
 def test_compiling_is_announced_once_and_cached(tmp_path, monkeypatch, capsys):

@@ -85,7 +85,7 @@ def choose_latent_shape(card: Card, head_size: int, rank: int, few_rows: bool) -
 
 
 def _partials_shape(limits: Limits) -> tuple[int, int, int]:
-    size = (limits.latent.rank if limits.latent else limits.head_size) + PARTIAL_EXTRA
+    size = max(limits.head_size, limits.latent.rank if limits.latent else 0) + PARTIAL_EXTRA
     return min(SPLIT_ROWS, ceil_div(MAX_PARTIAL_FLOATS, limits.heads * size)), limits.heads, size
 
 
@@ -103,20 +103,23 @@ class Attention:
     def launches(
         self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
     ) -> list[Launch]:
-        rows, pairs = len(qkv), spec.rotary.shape[-1]
-        if pairs % CHUNK:
-            raise ModelError(
-                f"the model rotates {2 * pairs} dimensions of a head, and the GPU kernels need a multiple of "
-                f"{2 * CHUNK}; use --device cpu"
-            )
+        rows, shape = len(qkv), self._shape(spec, step)
         fused = rows <= MAX_FUSED_ROWS
-        few_blocks = spec.heads // _block_heads(spec) * len(step.outputs) <= self._card.multiprocessors
-        shape = choose_shape(self._card, spec.head_size, fused, few_blocks)
         heads = _heads_argument(qkv, spec, cache, step, spec.heads * (1 + spec.gated) + 2 * spec.kv_heads)
         attend = self._attend(shape, heads, spec, step, out, fused)
         if fused:
             return [attend]
         return [Launch(attend.module, "prepare_heads", (rows, 1, 1), shape.threads, heads), attend]
+
+    def store_keys(
+        self, x: Tensor, column: int, spec: AttentionSpec, cache: Tensor, step: StepBuffers
+    ) -> Launch:
+        rows, shape = len(x), self._shape(spec, step)
+        heads = _heads_argument(
+            x[:, column:], replace(spec, heads=0), cache, step, x.shape[1] // spec.head_size
+        )
+        module = _module(shape, spec, rows <= MAX_FUSED_ROWS)
+        return Launch(module, "prepare_heads", (rows, 1, 1), shape.threads, heads)
 
     def over_latents(
         self, queries: Tensor, latent: LatentSpec, cache: Tensor, step: StepBuffers, out: Tensor
@@ -129,29 +132,23 @@ class Attention:
             shape, _heads_argument(queries, spec, cache, step, spec.heads), spec, step, out, False
         )
 
+    def _shape(self, spec: AttentionSpec, step: StepBuffers) -> Shape:
+        if (pairs := spec.rotary.shape[-1]) % CHUNK:
+            raise ModelError(
+                f"the model rotates {2 * pairs} dimensions of a head, and the GPU kernels need a multiple of "
+                f"{2 * CHUNK}; use --device cpu"
+            )
+        few_blocks = spec.heads // _block_heads(spec) * _likely_spans(step) <= self._card.multiprocessors
+        return choose_shape(self._card, spec.head_size, len(step.rows) <= MAX_FUSED_ROWS, few_blocks)
+
     def _attend(
         self, shape: Shape, heads: Argument, spec: AttentionSpec, step: StepBuffers, out: Tensor, fused: bool
     ) -> Launch:
         rows, block_heads = len(step.rows), _block_heads(spec)
-        module = Module.of(
-            "attention.cu",
-            HEAD_SIZE=shape.head_size,
-            VALUE_SIZE=shape.value_size,
-            BLOCK_HEADS=block_heads,
-            ROW_WARPS=shape.row_warps,
-            KEY_WARPS=shape.key_warps,
-            VALUE_WARPS=shape.value_warps,
-            WARP_TILES=shape.warp_tiles,
-            KEY_TILE=shape.key_tile,
-            STAGES=shape.stages,
-            SHARED_BYTES=shape.shared_bytes,
-            FUSED=fused,
-            GATED=spec.gated,
-            LATENT=shape.rank > 0,
-        )
+        module = _module(shape, spec, fused)
         head_blocks, full_tiles = spec.heads // block_heads, ceil_div(rows, shape.query_rows // block_heads)
         most_tiles = min(rows, full_tiles + len(step.spans) - 1)
-        splits = self._splits(shape, rows, head_blocks * max(full_tiles, len(step.outputs)))
+        splits = self._splits(shape, rows, head_blocks * max(full_tiles, _likely_spans(step)))
         tables = step.spans, step.pages, out, self._partials, self._finished
         numbers = len(step.spans), spec.window, MIN_SPLIT_KEYS // shape.key_tile, float(spec.scale)
         grid = head_blocks, most_tiles, splits
@@ -162,6 +159,31 @@ class Attention:
         to_fill_card = resident * self._card.multiprocessors // likely_blocks
         most = min(len(self._partials) // rows, MAX_SPLITS, ceil_div(self._context, MIN_SPLIT_KEYS))
         return max(1, min(to_fill_card, most))
+
+
+def _module(shape: Shape, spec: AttentionSpec, fused: bool) -> Module:
+    return Module.of(
+        "attention.cu",
+        HEAD_SIZE=shape.head_size,
+        VALUE_SIZE=shape.value_size,
+        BLOCK_HEADS=_block_heads(spec),
+        ROW_WARPS=shape.row_warps,
+        KEY_WARPS=shape.key_warps,
+        VALUE_WARPS=shape.value_warps,
+        WARP_TILES=shape.warp_tiles,
+        KEY_TILE=shape.key_tile,
+        STAGES=shape.stages,
+        SHARED_BYTES=shape.shared_bytes,
+        FUSED=fused,
+        CAUSAL=spec.causal,
+        GATED=spec.gated,
+        LATENT=shape.rank > 0,
+    )
+
+
+def _likely_spans(step: StepBuffers) -> int:
+    """An ordinary step has spans to spare, and a speculative one has an output for each row."""
+    return min(len(step.spans), len(step.outputs))
 
 
 def _block_heads(spec: AttentionSpec) -> int:

@@ -1,5 +1,6 @@
 """The ops as launches. A small step becomes one graph; a large one also calls cuBLAS, and stays a list."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from sluice.errors import DeviceError
 from sluice.kernels.backend import Backend, Recording
-from sluice.kernels.cuda import delta_net, experts, latent_attention, link, product, strips
+from sluice.kernels.cuda import delta_net, drafting, experts, latent_attention, link, product, strips
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
@@ -32,7 +33,7 @@ from sluice.kernels.operands import (
     StoredMatrix,
 )
 from sluice.kernels.shapes import DeltaShape
-from sluice.kernels.step import StepBuffers
+from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
 from sluice.quant.weight import Weight
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from sluice.kernels.store.host import HostStore
 
 MAX_GRAPH_ROWS = 64  # above it, unpacking a matrix for cuBLAS is quicker than decoding it for every 32 rows
+GRAPH_BUCKETS = (0, 1, 2, 4, 8, 16, 24, 32, 48, MAX_GRAPH_ROWS)
 LARGE_BUCKET = 32
 
 # The context, cuBLAS, graphs, and the allocator's rounding.
@@ -62,7 +64,12 @@ def _peaks_loan(outputs: int, vocabulary: int) -> Layout:
 
 def _largest_loans(limits: Limits) -> list[Layout]:
     rows = limits.rows
-    loans = [[(torch.float16, (rows, limits.width))], _peaks_loan(limits.outputs, limits.vocabulary)]
+    outputs = max(limits.outputs, MAX_TREE_TOKENS)
+    loans = [
+        [(torch.float16, (rows, limits.width))],
+        _peaks_loan(outputs, limits.vocabulary),
+        drafting.rank_loan(outputs, limits.vocabulary),
+    ]
     if limits.delta:
         loans.append(delta_net.loan(limits.delta, rows))
     if limits.experts:
@@ -96,7 +103,7 @@ class CudaBackend(Backend):
     asynchronous = True
     preferred_rows = 2048
     streaming_rows = 8192
-    warm_rows = (1, 16, 32, 256, preferred_rows)
+    warm_rows = (1, 16, 24, 32, 256, preferred_rows)
 
     _scratch: Scratch
     _attention: Attention
@@ -108,6 +115,10 @@ class CudaBackend(Backend):
         self._offload: Offload | None = None
         self.device, self.description = driver.device, driver.card.name
         self._calls: list[Call] = []
+        owner = weakref.proxy(self)  # so that a back end that is dropped frees its memory at once
+        self.drafting = drafting.CudaDraftOps(
+            lambda launch: owner._calls.append(launch), lambda: owner._scratch, lambda: owner._attention
+        )
         self._reserved = False
 
     # Memory
@@ -175,7 +186,7 @@ class CudaBackend(Backend):
     def bucket(self, rows: int) -> int:
         if rows > MAX_GRAPH_ROWS:
             return ceil_div(rows, LARGE_BUCKET) * LARGE_BUCKET
-        return rows and 1 << (rows - 1).bit_length()
+        return next(bucket for bucket in GRAPH_BUCKETS if bucket >= rows)
 
     def record(self, ops: Callable[[], None]) -> Recording:
         calls = self._calls = []
@@ -308,7 +319,8 @@ class CudaBackend(Backend):
         outputs, vocabulary = logits.shape
         (peaks,) = self._scratch.borrow(_peaks_loan(outputs, vocabulary))
         slots = state.settings, state.seeds, state.bias, state.counts, state.last
-        arguments = (logits, peaks, step.rows, step.outputs, *slots, masks, out, vocabulary)
+        tables = step.rows, step.spans, step.outputs
+        arguments = (logits, peaks, *tables, *slots, masks, out, vocabulary, int(trees))
         blocks = ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
         self._calls.append(Launch(SAMPLE, "adjust_logits", (blocks, outputs, 1), ADJUST_THREADS, arguments))
         self._calls.append(Launch(SAMPLE, "draw_token", (outputs, 1, 1), DRAW_THREADS, arguments))

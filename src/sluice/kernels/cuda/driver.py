@@ -19,7 +19,7 @@ from torch import Tensor
 
 from sluice.errors import CapacityError, DeviceError
 from sluice.kernels.cuda.compiler import Compiler, known_capabilities
-from sluice.kernels.cuda.launch import Address, Launch, Module
+from sluice.kernels.cuda.launch import Address, Launch, Module, may_start_early
 
 OLDEST_CAPABILITY = 75
 DEPENDENT_LAUNCH_CAPABILITY = 90
@@ -91,7 +91,10 @@ class Driver:
         with contextlib.ExitStack() as cleanup:
             stream = _checked(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING))
             cleanup.callback(api.cuStreamDestroy, stream)
-            starts = [self._bind(launch, stream, dependent=dependent) for launch in launches]
+            starts = [
+                self._bind(launch, stream, dependent=dependent and early)
+                for launch, early in zip(launches, may_start_early(launches), strict=True)
+            ]
             _checked(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
                 for start in starts:

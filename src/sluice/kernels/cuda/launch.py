@@ -1,7 +1,7 @@
 """Kernel launches as plain records, so that all that a recording needs can be compiled at once."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -40,7 +40,8 @@ class Launch:
     """A kernel takes one struct, whose members are `arguments`.
 
     A tensor, an address or None is a pointer, an int an int, a float a float, and a tuple a struct that has a
-    pointer. A launch that is `aside` runs beside the others, ordered with them only by events.
+    pointer. A launch that is `aside` runs beside the others, ordered with them only by events. One that
+    `writes_tables` of a step is over before the next one starts, since kernels read those ahead.
     """
 
     module: Module
@@ -50,6 +51,7 @@ class Launch:
     arguments: tuple[Argument, ...]
     shared_bytes: int = 0
     aside: bool = False
+    writes_tables: bool = False
 
     def packed_arguments(self) -> bytes:
         layout: list[str] = []
@@ -59,6 +61,11 @@ class Launch:
 
 
 Call: TypeAlias = Launch | Callable[[], object]  # the latter is a library call, which no graph holds
+
+
+def may_start_early(launches: Sequence[Launch]) -> list[bool]:
+    """For each launch of a graph, whether it may start while the one before it still runs."""
+    return [index == 0 or not launches[index - 1].writes_tables for index in range(len(launches))]
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -41,7 +41,7 @@ def pack(format: Format, file_rows: Tensor, matrix: Matrix, first_row: int) -> L
 
 def unpack(matrix: Matrix, first_row: int, out: Tensor) -> Launch:
     """Fill float16 `out` with the rows from `first_row`, a multiple of STRIP_ROWS."""
-    arguments = _from_row(matrix, first_row), out, len(out), matrix.columns
+    arguments = _from_row(matrix, first_row), out, len(out), matrix.columns, 0
     return _warp_per_strip(matrix.format, "unpack", _strip_count(len(out), matrix.columns), arguments)
 
 

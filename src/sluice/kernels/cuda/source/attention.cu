@@ -12,6 +12,8 @@
 //
 // A wide value is divided between VALUE_WARPS warps, which each compute the same scores.
 //
+// Without CAUSAL, a token also sees those after it in its span.
+//
 // With GATED, outputs are multiplied by the sigmoid of their gates. With LATENT, latents.cu takes the place
 // of `prepare_heads`, and a value is the first VALUE_SIZE of its key.
 #include "heads.cuh"
@@ -69,7 +71,7 @@ DEVICE bool find_work(const Arguments& args, Work& work) {
   work.tokens = min(TILE_TOKENS, work.span.count - work.first_token);
   work.first_head = blockIdx.x * BLOCK_HEADS;
   work.kv_head = work.first_head / (args.heads.heads / args.heads.kv_heads);
-  work.end_key = work.span.past + work.first_token + work.tokens;
+  work.end_key = work.span.past + (CAUSAL ? work.first_token + work.tokens : work.span.count);
 
   const int first_tile = args.window ? max(0, work.lowest_position() - args.window + 1) / KEY_TILE : 0;
   const int tiles = ceil_div(work.end_key, KEY_TILE) - first_tile;
@@ -118,7 +120,7 @@ DEVICE void fetch_fresh(const Arguments& args, const Work& work, Shared& shared,
         const uint4 chunk = args.heads.read(exists, row, kind, work.kv_head, column);
         if (!exists) return;
         at<uint4>(&shared.cached[stage_of(work, tile)][kind][key % KEY_TILE][column]) = chunk;
-        if (stores && token >= work.first_token)
+        if (stores && token >= work.first_token && (CAUSAL || token < work.first_token + work.tokens))
           at<uint4>(args.heads.cached(args.heads.rows[row].cell, kind, work.kv_head) + column) = chunk;
       });
 }
@@ -179,7 +181,7 @@ struct Softmax {
         for (int i = 0; i < WARP_KEYS / 4; i++) {
           const int key = key_tile * KEY_TILE + first_key() + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
           const int in_span = key - work.span.past;
-          if (in_span > token || key < lowest_key ||
+          if (in_span > (CAUSAL ? token : work.span.count - 1) || key < lowest_key ||
               (u32(in_span) < MAX_TREE_TOKENS && hidden >> in_span & 1))
             scores[tile][i / 2][which * 2 + i % 2] = -infinity();
         }
@@ -332,7 +334,7 @@ KERNEL(attend, THREADS, 1, Arguments) {
   Shared& shared = at<Shared>(dynamic_shared());
   allow_next_kernel();
   Work work;
-  if (!find_work(args, work)) return;
+  if (!find_work(args, work)) return leave_kernel();
 
   // Query rows beyond the last keep whatever shared memory held. Their results go nowhere.
   const int queries = work.tokens * BLOCK_HEADS;

@@ -23,6 +23,11 @@ DEVICE void begin_kernel() {
   await_earlier_kernels();
 }
 
+// For a block that has nothing to do. The first one still waits, in case no other does.
+DEVICE void leave_kernel() {
+  if ((blockIdx.x | blockIdx.y | blockIdx.z) == 0) await_earlier_kernels();
+}
+
 template <class T>
 DEVICE T& at(void* address) {
   return *static_cast<T*>(address);

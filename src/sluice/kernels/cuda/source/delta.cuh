@@ -1,4 +1,4 @@
-// What the two forms of Gated DeltaNet share. Both take each value head by itself.
+// What the forms of Gated DeltaNet share. All take each value head by itself.
 //
 // A head has its own queries, keys and values, its "channels", though it may share the first two with others.
 // Its state is a matrix [VALUE_SIZE, KEY_SIZE], then the last TAPS - 1 inputs of those channels.
@@ -12,8 +12,31 @@ constexpr int HISTORY_AT = VALUE_SIZE * KEY_SIZE;
 constexpr int HEAD_FLOATS = HISTORY_AT + HISTORY * HEAD_CHANNELS;
 constexpr float LENGTH_EPSILON = 1e-6f;
 constexpr float SOFTPLUS_LINEAR = 20.0f;  // from here on, softplus(x) is x in float32
+constexpr int HEAD_LANES = 16;            // that share a query, key or value, 8 channels each
+constexpr int ROW_LANES = 4;  // that share a row of the matrix, where tokens pass one after another
+constexpr int LANE_VECTORS = KEY_SIZE / ROW_LANES / 4;
 
-struct Delta {
+struct DeltaHeads {
+  int key_heads, value_heads, tiled;
+
+  DEVICE int channels() const { return 2 * key_heads * KEY_SIZE + value_heads * VALUE_SIZE; }
+  DEVICE int key_head(int head) const { return tiled ? head % key_heads : head / (value_heads / key_heads); }
+  DEVICE bool is_first_reader(int head) const {
+    return tiled ? head < key_heads : head % (value_heads / key_heads) == 0;
+  }
+
+  // Where a row of `x`, or of `convolution`, has one of a head's channels.
+  DEVICE int channel(int head, int own) const {
+    if (own >= VALUES_AT) return 2 * key_heads * KEY_SIZE + head * VALUE_SIZE + own - VALUES_AT;
+    return (own / KEY_SIZE * key_heads + key_head(head)) * KEY_SIZE + own % KEY_SIZE;
+  }
+
+  DEVICE float* state_in(float* states, int slot, int head) const {
+    return states + (u64(slot) * value_heads + head) * HEAD_FLOATS;
+  }
+};
+
+struct Delta : DeltaHeads {
   const half* x;
   const float* convolution;
   const float* decay_rate;
@@ -23,24 +46,13 @@ struct Delta {
   float* states;
   half* out;
   half* records;  // for the chunked form
-  int rows, span_count, x_stride, key_heads, value_heads, tiled;
+  int rows, span_count, x_stride;
   float epsilon;
-
-  DEVICE int channels() const { return 2 * key_heads * KEY_SIZE + value_heads * VALUE_SIZE; }
-
-  // Where a row of `x`, or of `convolution`, has one of a head's channels.
-  DEVICE int channel(int head, int own) const {
-    if (own >= VALUES_AT) return 2 * key_heads * KEY_SIZE + head * VALUE_SIZE + own - VALUES_AT;
-    const int key_head = tiled ? head % key_heads : head / (value_heads / key_heads);
-    return (own / KEY_SIZE * key_heads + key_head) * KEY_SIZE + own % KEY_SIZE;
-  }
 
   DEVICE const half* input(int row) const { return x + u64(row) * x_stride; }
   DEVICE const half* gates(int row, int head) const { return input(row) + channels() + head * VALUE_SIZE; }
   DEVICE half* output(int row, int head) const { return out + (u64(row) * value_heads + head) * VALUE_SIZE; }
-  DEVICE float* state(int slot, int head) const {
-    return states + (u64(slot) * value_heads + head) * HEAD_FLOATS;
-  }
+  DEVICE float* state(int slot, int head) const { return state_in(states, slot, head); }
 
   DEVICE float strength(int row, int head) const { return sigmoid(to_float(gates(row, value_heads)[head])); }
 
@@ -53,3 +65,31 @@ struct Delta {
   // What norms a head's outputs, whose squares sum to `squares`, if queries had unit length.
   DEVICE float output_scale(float squares) const { return rsqrtf(squares / VALUE_SIZE + epsilon * KEY_SIZE); }
 };
+
+DEVICE int head_column() { return threadIdx.x % HEAD_LANES * CHUNK; }
+
+// The whole warp must call it. A lane's chunk counts only if it `exists`.
+DEVICE Chunk at_unit_length(const Chunk& own, bool exists) {
+  return own.times(
+      rsqrtf(reduce_lanes<HEAD_LANES>(exists ? own.sum_of_squares() : 0, Sum()) + LENGTH_EPSILON));
+}
+
+// One token at a time
+
+DEVICE int lane_column(int vector) { return (vector * ROW_LANES + threadIdx.x % ROW_LANES) * 4; }
+DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+DEVICE float4 corrected(float4 old, float decay, float correction, float4 key) {
+  return {decay * old.x + correction * key.x, decay * old.y + correction * key.y,
+          decay * old.z + correction * key.z, decay * old.w + correction * key.w};
+}
+
+// On tensor cores
+
+DEVICE int token_of(int tile, int index) { return tile * 8 + lane_index() % 4 * 2 + index % 2; }
+
+// Two neighbouring tiles of sums as the first operand of `mma`.
+DEVICE uint4 to_operand(const float (&left)[4], const float (&right)[4]) {
+  return {to_pair(left[0], left[1]), to_pair(left[2], left[3]), to_pair(right[0], right[1]),
+          to_pair(right[2], right[3])};
+}

@@ -16,7 +16,6 @@
 #include "delta.cuh"
 
 constexpr int CHUNK_TOKENS = WARP;
-constexpr int HEAD_LANES = 16;  // that share a query, key or value, 8 channels each
 constexpr int PREPARE_THREADS = 4 * WARP, SCAN_THREADS = SCAN_WARPS * WARP, FINISH_THREADS = 256;
 
 // What `prepare_chunks` leaves for a head and token. Its size is an odd number of 16-byte vectors, which
@@ -37,8 +36,6 @@ DEVICE uint4* stored_records(const Delta& args, int head, int row) {
   return reinterpret_cast<uint4*>(args.records) + (u64(head) * args.rows + row) * RECORD_VECTORS;
 }
 
-DEVICE int token_of(int tile, int index) { return tile * 8 + lane_index() % 4 * 2 + index % 2; }
-
 // sums += a[16 x 16] times the 16 halves from `column` of each record.
 DEVICE void multiply_records(TokenSums& sums, uint4 a, const Records& records, int column) {
   const int lane = lane_index();
@@ -55,7 +52,7 @@ DEVICE void multiply_records(TokenSums& sums, uint4 a, const Records& records, i
 template <int FIRST_CHANNEL, int SIZE>
 DEVICE void convolve(const Delta& args, const StepSpan& span, int first_token, int head, Records& records) {
   constexpr int RUN = CHUNK_TOKENS * HEAD_LANES / PREPARE_THREADS;
-  const int column = threadIdx.x % HEAD_LANES * CHUNK, first = threadIdx.x / HEAD_LANES * RUN;
+  const int column = head_column(), first = threadIdx.x / HEAD_LANES * RUN;
   const bool exists = column < SIZE;
   const int own = FIRST_CHANNEL + (exists ? column : 0), channel = args.channel(head, own);
   Chunk inputs[HISTORY + RUN], sums[RUN] = {};
@@ -79,9 +76,7 @@ DEVICE void convolve(const Delta& args, const StepSpan& span, int first_token, i
   for (int t = 0; t < RUN; t++) {
 #pragma unroll
     for (int i = 0; i < CHUNK; i++) sums[t][i] = silu(sums[t][i]);
-    if (FIRST_CHANNEL != VALUES_AT)
-      sums[t] = sums[t].times(
-          rsqrtf(reduce_lanes<HEAD_LANES>(exists ? sums[t].sum_of_squares() : 0, Sum()) + LENGTH_EPSILON));
+    if (FIRST_CHANNEL != VALUES_AT) sums[t] = at_unit_length(sums[t], exists);
     if (exists) sums[t].store(records[first + t].halves + own);
   }
 }
@@ -149,12 +144,6 @@ KERNEL(prepare_chunks, PREPARE_THREADS, 4, Delta) {
   __syncthreads();
   for (int i = threadIdx.x; i < count * RECORD_VECTORS; i += PREPARE_THREADS)
     stored_records(args, head, first_row)[i] = reinterpret_cast<const uint4*>(records)[i];
-}
-
-// Two neighbouring tiles of sums as the first operand of `mma`.
-DEVICE uint4 to_operand(const float (&left)[4], const float (&right)[4]) {
-  return {to_pair(left[0], left[1]), to_pair(left[2], left[3]), to_pair(right[0], right[1]),
-          to_pair(right[2], right[3])};
 }
 
 // A warp's 16 rows of S. A lane's two rows are neighbours in the state, so that its values come as pairs.
@@ -291,7 +280,7 @@ KERNEL(scan_chunks, SCAN_THREADS, 1, Delta) {
 
 KERNEL(finish_outputs, FINISH_THREADS, 1, Delta) {
   begin_kernel();
-  const int row = blockIdx.x, column = threadIdx.x % HEAD_LANES * CHUNK;
+  const int row = blockIdx.x, column = head_column();
   for (int first = 0; first < args.value_heads; first += FINISH_THREADS / HEAD_LANES) {
     const int head = first + threadIdx.x / HEAD_LANES;
     const bool exists = head < args.value_heads && column < VALUE_SIZE;

@@ -5,10 +5,8 @@
 // shared memory ROUND_TOKENS at a time, so that the recurrence itself needs no barrier.
 #include "delta.cuh"
 
-constexpr int ROW_LANES = 4;
 constexpr int THREADS = VALUE_SIZE * ROW_LANES;
 constexpr int WARPS = THREADS / WARP;
-constexpr int LANE_VECTORS = KEY_SIZE / ROW_LANES / 4;
 constexpr int THREAD_CHANNELS = (HEAD_CHANNELS + THREADS - 1) / THREADS;
 constexpr int ROUND_TOKENS = 4;
 
@@ -17,8 +15,6 @@ struct alignas(16) Token {
   float gates[VALUE_SIZE], outputs[VALUE_SIZE];
   float query_scale, key_scale, query_dot_key, decay, strength;
 };
-
-DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 
 // One channel of the convolution.
 struct Filter {
@@ -39,7 +35,6 @@ struct State {
   Filter filters[THREAD_CHANNELS];
 
   static DEVICE int row() { return threadIdx.x / ROW_LANES; }
-  static DEVICE int column(int vector) { return (vector * ROW_LANES + threadIdx.x % ROW_LANES) * 4; }
 
   template <class Visit>
   DEVICE void each_filter(Visit visit) {
@@ -52,7 +47,7 @@ struct State {
     const float* stored = args.state(slot, head);
 #pragma unroll
     for (int i = 0; i < LANE_VECTORS; i++)
-      matrix[i] = slot == PADDING ? float4{} : at<float4>(stored + row() * KEY_SIZE + column(i));
+      matrix[i] = slot == PADDING ? float4{} : at<float4>(stored + row() * KEY_SIZE + lane_column(i));
     each_filter([&](Filter& filter, int own) {
       filter.channel = args.channel(head, own);
 #pragma unroll
@@ -65,7 +60,7 @@ struct State {
 
   DEVICE void store(float* stored) {
 #pragma unroll
-    for (int i = 0; i < LANE_VECTORS; i++) at<float4>(stored + row() * KEY_SIZE + column(i)) = matrix[i];
+    for (int i = 0; i < LANE_VECTORS; i++) at<float4>(stored + row() * KEY_SIZE + lane_column(i)) = matrix[i];
     each_filter([&](Filter& filter, int own) {
 #pragma unroll
       for (int i = 0; i < HISTORY; i++) stored[HISTORY_AT + i * HEAD_CHANNELS + own] = filter.history[i];
@@ -77,8 +72,8 @@ struct State {
     float by_key = 0, by_query = 0;
 #pragma unroll
     for (int i = 0; i < LANE_VECTORS; i++) {
-      by_key += dot(matrix[i], at<float4>(token.channels + KEYS_AT + column(i)));
-      by_query += dot(matrix[i], at<float4>(token.channels + QUERIES_AT + column(i)));
+      by_key += dot(matrix[i], at<float4>(token.channels + KEYS_AT + lane_column(i)));
+      by_query += dot(matrix[i], at<float4>(token.channels + QUERIES_AT + lane_column(i)));
     }
     by_key = reduce_lanes<ROW_LANES>(by_key, Sum()), by_query = reduce_lanes<ROW_LANES>(by_query, Sum());
     const float decay = token.decay, recalled = decay * token.key_scale * by_key;
@@ -87,11 +82,9 @@ struct State {
     if (threadIdx.x % ROW_LANES == 0)
       token.outputs[row()] = (decay * by_query + correction * token.query_dot_key) * token.query_scale;
 #pragma unroll
-    for (int i = 0; i < LANE_VECTORS; i++) {
-      const float4 old = matrix[i], key = at<float4>(token.channels + KEYS_AT + column(i));
-      matrix[i] = {decay * old.x + correction * key.x, decay * old.y + correction * key.y,
-                   decay * old.z + correction * key.z, decay * old.w + correction * key.w};
-    }
+    for (int i = 0; i < LANE_VECTORS; i++)
+      matrix[i] =
+          corrected(matrix[i], decay, correction, at<float4>(token.channels + KEYS_AT + lane_column(i)));
   }
 };
 
@@ -124,7 +117,7 @@ KERNEL(delta_steps, THREADS, RESIDENT_BLOCKS, Delta) {
             from_last = THREADS - 1 - threadIdx.x;  // the last threads have fewest channels
   const StepSpan span = args.spans[blockIdx.y];
   allow_next_kernel();
-  if (span.count == 0) return;
+  if (span.count == 0) return leave_kernel();
   State state;
   state.load(args, span.source, head);
   const float norm = from_last < VALUE_SIZE ? args.norm[from_last] : 0;

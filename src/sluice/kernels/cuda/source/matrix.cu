@@ -45,40 +45,37 @@ KERNEL(pack, THREADS, 1, PackArguments) {
 }
 
 struct UnpackArguments {
-  const u8* strips;
-  half* out;
-  int rows, columns;
-};
-
-KERNEL(unpack, THREADS, 1, UnpackArguments) {
-  begin_kernel();
-  const int strip = strip_of_warp(), lane = lane_index(), row_strips = ceil_div(args.columns, STRIP_COLUMNS);
-  const int row = strip / row_strips * STRIP_ROWS + lane / ROW_LANES;
-  if (row >= args.rows) return;
-  half* out = args.out + u64(row) * args.columns;
-  decode_share(loaded_share(args.strips + u64(strip) * FORMAT::STRIP_BYTES, lane), lane,
-               strip % row_strips * STRIP_COLUMNS, args.columns,
-               [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
-}
-
-struct UnpackRowsArguments {
-  const u8* file_rows;
+  const u8* source;  // strips, or rows as the file has them
   half* out;
   int rows, columns, row_bytes;
 };
 
-KERNEL(unpack_rows, THREADS, 1, UnpackRowsArguments) {
+// `share_of(strip, row, strip within the row)` gives the lane's share of its warp's strip.
+template <class ShareOf>
+DEVICE void unpack_strip(const UnpackArguments& args, ShareOf share_of) {
   begin_kernel();
   const int strip = strip_of_warp(), lane = lane_index(), row_strips = ceil_div(args.columns, STRIP_COLUMNS);
   const int row = strip / row_strips * STRIP_ROWS + lane / ROW_LANES;
   if (row >= args.rows) return;
-  const int offset = strip % row_strips * FORMAT::FILE_BYTES;
-  FORMAT share;
-  share.gather({args.file_rows + u64(row) * args.row_bytes + offset, args.row_bytes - offset,
-                lane % ROW_LANES * CHUNK, false});
   half* out = args.out + u64(row) * args.columns;
-  decode_share(share, lane, strip % row_strips * STRIP_COLUMNS, args.columns,
-               [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
+  decode_share(share_of(strip, row, strip % row_strips), lane, strip % row_strips * STRIP_COLUMNS,
+               args.columns, [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
+}
+
+KERNEL(unpack, THREADS, 1, UnpackArguments) {
+  unpack_strip(args, [&](int strip, int, int) {
+    return loaded_share(args.source + u64(strip) * FORMAT::STRIP_BYTES, lane_index());
+  });
+}
+
+KERNEL(unpack_rows, THREADS, 1, UnpackArguments) {
+  unpack_strip(args, [&](int, int row, int within) {
+    const int offset = within * FORMAT::FILE_BYTES;
+    FORMAT share;
+    share.gather({args.source + u64(row) * args.row_bytes + offset, args.row_bytes - offset,
+                  lane_index() % ROW_LANES * CHUNK, false});
+    return share;
+  });
 }
 
 struct EmbedArguments {

@@ -93,6 +93,9 @@ DEVICE u32 warp_largest(u32 value) {
 #endif
 }
 
+// A barrier for the block, which its warps may reach in different branches.
+DEVICE void meet_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
 // Tensor cores
 
 // sums[16 x 8] += a[16 x 16] * b[16 x 8], in the fragment layouts of mma.m16n8k16.
@@ -202,6 +205,10 @@ DEVICE void await_copies() {
 // Dependent launch. From sm_90 on, a kernel in a graph starts while the ones before it still run. Until it
 // calls `await_earlier_kernels` it may write nothing, and read only what the graph does not write. Every
 // kernel makes that call, which keeps the order transitive.
+//
+// A step's tables, its older keys and its source states count as not written. A graph may write them all the
+// same if a launch that `writes_tables` (launch.py) lies between, since nothing starts until that one is
+// over.
 
 DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -4,6 +4,7 @@
 // segment's peak. `draw_token` gives a block one row. It works on each token's distance, (best logit - logit)
 // / temperature, whose bits order as integers, and finds each cut by bisection. Peaks tell it which
 // segments can matter, and the tokens that remain usually fit in shared memory.
+#include "sampler.cuh"
 #include "step.cuh"
 
 constexpr int ADJUST_THREADS = 256;
@@ -11,20 +12,15 @@ constexpr int DRAW_THREADS = 512;
 constexpr int SEGMENT = 128;
 constexpr int BLOCK_MASK_WORDS = ADJUST_THREADS / WARP * SEGMENT / 32;
 constexpr int LIST_CAPACITY = 4096;
-constexpr int NO_TOKEN = -1;
-constexpr int NOISE_BITS = 23;
 constexpr u32 ANY_DISTANCE = INFINITY_BITS - 1;  // excludes only banned tokens
 constexpr int ROUGH_BITS = 18;                   // low bits that a first bound leaves undecided
 constexpr float MASS_UNIT = 0x1p40f;             // masses are integers, so the order of a sum cannot matter
-
-struct Settings {
-  float temperature, top_k, top_p, min_p, repetition, presence, frequency, adjusted;
-};
 
 struct Arguments {
   float* logits;
   float* peaks;  // [outputs, segments]; infinite where a logit is NaN
   const StepRow* rows;
+  const StepSpan* spans;
   const StepOutput* outputs;
   const Settings* settings;
   const u64* seeds;
@@ -33,8 +29,23 @@ struct Arguments {
   int* last_tokens;
   const volatile u32* masks;
   int* out;
-  int vocabulary;
+  int vocabulary, trees;
 };
+
+// How often each of the lane's tokens lies on the way from below its tree's anchor to `row`.
+DEVICE void count_drafted(const Arguments& args, int row, int segment, int (&times)[SEGMENT / WARP]) {
+  const int first_row = args.spans[args.rows[row].span].first_row;
+  const u64 lineage = args.rows[row].lineage(row - first_row), drafted = lineage & (lineage - 1);
+  for (int first = 0; first <= row - first_row; first += WARP) {
+    const int index = first + lane_index();
+    const u32 own = drafted >> index & 1 ? args.rows[first_row + index].token - segment * SEGMENT : SEGMENT;
+    for (u32 here = __ballot_sync(ALL_LANES, own < SEGMENT); here; here &= here - 1) {
+      const int offset = __shfl_sync(ALL_LANES, own, __ffs(here) - 1);
+#pragma unroll
+      for (int i = 0; i < SEGMENT / WARP; i++) times[i] += offset == i * WARP + lane_index();
+    }
+  }
+}
 
 KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
   const int output = blockIdx.y, slot = args.outputs[output].slot;
@@ -57,13 +68,16 @@ KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
 #pragma unroll
   for (int i = 0; i < SEGMENT / WARP; i++)
     values[i] = logits[min(segment * SEGMENT + i * WARP + lane_index(), args.vocabulary - 1)];
+  int drafted[SEGMENT / WARP] = {};
+  if (args.trees && settings.adjusted) count_drafted(args, args.outputs[output].row, segment, drafted);
 #pragma unroll
   for (int i = 0; i < SEGMENT / WARP; i++) {
     const int token = segment * SEGMENT + i * WARP + lane_index();
     if (token >= args.vocabulary) break;
     float logit = values[i];
     if (settings.adjusted) {
-      const int count = args.counts[u64(slot) * args.vocabulary + token], generated = count / 2;
+      const int count = args.counts[u64(slot) * args.vocabulary + token] + GENERATED * drafted[i];
+      const int generated = count / GENERATED;
       logit += args.bias[u64(slot) * args.vocabulary + token];
       if (count > 0) logit = logit > 0 ? logit / settings.repetition : logit * settings.repetition;
       if (generated > 0) logit = logit - settings.presence - settings.frequency * generated;
@@ -202,24 +216,6 @@ DEVICE void keep_top_p(Candidates& candidates, float p) {
   candidates.cut(reduce_block<DRAW_THREADS>(kept, Largest()));
 }
 
-DEVICE u64 splitmix(u64 state, u64 index) {
-  u64 z = state + (index + 1) * 0x9e3779b97f4a7c15;
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
-  z = (z ^ z >> 27) * 0x94d049bb133111eb;
-  return z ^ z >> 31;
-}
-
-DEVICE float gumbel_noise(u64 key, int token) {
-  const float uniform = (u32(splitmix(key, token) >> (64 - NOISE_BITS)) + 0.5f) / (1 << NOISE_BITS);
-  return -logf(-logf(uniform));
-}
-
-// Larger for a higher score, and among equal scores for a lower token.
-DEVICE u64 ranking(float score, int token) {
-  const u32 bits = __float_as_uint(score);
-  return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~u32(token);
-}
-
 KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
   __shared__ List list;
   const int output = blockIdx.x, slot = args.outputs[output].slot,
@@ -234,7 +230,8 @@ KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
   for (int i = threadIdx.x; i < segments; i += DRAW_THREADS) best = fmaxf(best, peaks[i]);
   best = reduce_block<DRAW_THREADS>(best, Largest());
   if (fabsf(best) == infinity()) {
-    if (threadIdx.x == 0) args.out[output] = NO_TOKEN, args.last_tokens[slot] = 0;
+    if (threadIdx.x == 0) args.out[output] = NO_TOKEN;
+    if (threadIdx.x == 0 && !args.trees) args.last_tokens[slot] = 0;
     return;
   }
 
@@ -257,9 +254,10 @@ KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
     const float score = greedy ? 0 : gumbel_noise(key, candidate.token) - __uint_as_float(candidate.distance);
     winner = Largest()(winner, ranking(score, candidate.token));
   });
-  const int token = ~u32(reduce_block<DRAW_THREADS>(winner, Largest()));
-  if (threadIdx.x == 0) {
-    args.out[output] = args.last_tokens[slot] = token;
-    if (settings.adjusted) args.counts[u64(slot) * args.vocabulary + token] += 2;
-  }
+  const int token = ranked_token(reduce_block<DRAW_THREADS>(winner, Largest()));
+  if (threadIdx.x > 0) return;
+  args.out[output] = token;
+  if (args.trees) return;
+  args.last_tokens[slot] = token;
+  if (settings.adjusted) args.counts[u64(slot) * args.vocabulary + token] += GENERATED;
 }

@@ -9,7 +9,13 @@ constexpr int PADDING = -1;
 struct StepRow {
   int token, position, cell, span;
   u64 hidden;  // the span's tokens that are not this one's ancestors
+
+  // This token, which is number `index` of a tree, and its ancestors.
+  DEVICE u64 lineage(int index) const { return ~hidden & ((u64(2) << index) - 1); }
 };
+
+// The last of a set of a tree's tokens, or -1 if it is empty.
+DEVICE int latest(u64 tokens) { return MAX_TREE_TOKENS - 1 - __clzll(tokens); }
 
 struct alignas(8) StepSpan {
   int first_row, count, past, first_page;

@@ -1,0 +1,23 @@
+// What delta_trees.cu leaves of a row for delta_paths.cu: enough to run its recurrence again in float32.
+#pragma once
+#include "delta.cuh"
+
+struct alignas(16) Rates {
+  float decay, strength;
+};
+
+// A row has each key head's key at unit length, each value head's value, each value head's rates, and then
+// the convolution's inputs as they came, in float16.
+struct Traces : DeltaHeads {
+  float* data;
+
+  DEVICE int values_at() const { return key_heads * KEY_SIZE; }
+  DEVICE int rates_at() const { return values_at() + value_heads * VALUE_SIZE; }
+  DEVICE int inputs_at() const { return rates_at() + value_heads * sizeof(Rates) / sizeof(float); }
+  DEVICE float* start(int row) const { return data + u64(row) * (inputs_at() + channels() / 2); }
+
+  DEVICE float* key(int row, int head) const { return start(row) + key_head(head) * KEY_SIZE; }
+  DEVICE float* value(int row, int head) const { return start(row) + values_at() + head * VALUE_SIZE; }
+  DEVICE Rates* rates(int row, int head) const { return &at<Rates>(start(row) + rates_at()) + head; }
+  DEVICE half* inputs(int row) const { return &at<half>(start(row) + inputs_at()); }
+};
