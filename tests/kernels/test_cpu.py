@@ -2,12 +2,14 @@
 
 import dataclasses
 import gc
+import itertools
 import subprocess
 import sys
 import threading
 import time
 import weakref
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import backends
@@ -188,6 +190,26 @@ def test_attention_however_the_keys_are_split(start, threads, past, count, windo
     torch.testing.assert_close(
         attend(start(threads)), attend(backends.create("reference")), rtol=0, atol=1e-4
     )
+
+
+@pytest.mark.parametrize(("past", "window"), [(500, 0), (4590, 0), (4080, 1100), (9200, 5000)])
+def test_neither_cuts_nor_threads_change_a_prompts_attention(backend, start, past, window):
+    count, pages = 40, torch.randperm(150).tolist()
+    cache, qkv = torch.randn(len(pages), 2, 1, PAGE_TOKENS, 16).half(), torch.randn(count, 5 * 16)
+    spec = AttentionSpec(3, 1, 16, 0.5, torch.rand(past + count, 2, 8), window=window)
+
+    def attend(ops, *ends):
+        cells, inputs, out = cache.clone(), qkv.clone(), torch.empty(count, 3 * 16)
+        for first, end in itertools.pairwise([0, *ends, count]):
+            span = Span([0] * (end - first), past + first, pages)
+            step = step_tables(ops, dataclasses.replace(LIMITS, context=len(pages) * PAGE_TOKENS), span)
+            ops.record(partial(ops.attention, inputs[first:end], spec, cells, step, out[first:end]))()
+        return out
+
+    whole = attend(start(1, backend.isa))
+    torch.testing.assert_close(whole, attend(backends.create("reference")), rtol=0, atol=1e-4)
+    assert torch.equal(attend(backend, 2, 12, 18, 37), whole)
+    assert torch.equal(attend(start(8, backend.isa), 17), whole)
 
 
 @pytest.mark.parametrize("spread", [0.01, 3, 60])

@@ -73,6 +73,7 @@ constexpr int kMaxValueSize = 512;  // of a latent vector
 constexpr int kMaxKeySize = kMaxValueSize + 64;
 constexpr int kMaxTileQueries = 32;
 constexpr int kKeyBlock = 32;
+constexpr int kStripeKeys = 512;
 
 struct Query {
   const float* values;
@@ -86,6 +87,7 @@ struct AttentionTile {
   int count;
   bool decoding;  // its span is one token
   int begin, end, past;
+  int skip;        // keys that are passed over after each multiple of kStripeKeys
   int head_size;   // of a query, and of a cell
   int value_size;  // how much of a cell is the value
   float scale;

@@ -40,10 +40,16 @@ SLUICE_INLINE size_t cell_of(const AttentionTile& tile, int key) {
   return tile.pages[key / kPageTokens] * tile.page_stride + key % kPageTokens * tile.head_size;
 }
 
+SLUICE_INLINE int block_after(const AttentionTile& tile, int first) {
+  const int next = first + kKeyBlock;
+  return next % kStripeKeys ? next : next + tile.skip;
+}
+
 // For the keys and values of the block after the one at `first`.
 SLUICE_INLINE Lookahead next_block(const AttentionTile& tile, int first, int steps) {
-  if (first + kKeyBlock >= tile.end) return {nullptr, nullptr, 0, steps};
-  const size_t cell = cell_of(tile, first + kKeyBlock);
+  const int next = block_after(tile, first);
+  if (next >= tile.end) return {nullptr, nullptr, 0, steps};
+  const size_t cell = cell_of(tile, next);
   return {tile.keys + cell, tile.values + cell, kKeyBlock * tile.head_size * sizeof(uint16_t), steps};
 }
 
@@ -120,7 +126,7 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
   float* values = scratch.queries;  // [dimension][query]
   std::memset(values, 0, kTileQueries * size * sizeof(float));
 
-  for (int first = tile.begin; first < tile.end; first += kKeyBlock) {
+  for (int first = tile.begin; first < tile.end; first = block_after(tile, first)) {
     const int keys = lesser(kKeyBlock, tile.end - first);
     read_block(tile, tile.keys, first, scratch.block);
     multiply_lanes(scratch.block, keys, size, size, 1, scratch.transposed, nullptr, scratch.scores);
@@ -203,7 +209,7 @@ SLUICE_INLINE void add_values(const float* weights, const float* values, int str
 inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
   const int size = tile.head_size;
   std::memset(out.values, 0, tile.count * tile.value_size * sizeof(float));
-  for (int first = tile.begin; first < tile.end; first += kKeyBlock) {
+  for (int first = tile.begin; first < tile.end; first = block_after(tile, first)) {
     Lookahead lookahead = next_block(tile, first, tile.count * (kKeyBlock / kLanes) * (size / kLanes));
     float keep[kTileQueries];
     read_block(tile, tile.keys, first, scratch.block);

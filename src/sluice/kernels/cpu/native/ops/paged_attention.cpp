@@ -1,8 +1,10 @@
 // Attention over the paged cache, once the step's keys and values are in it.
 //
-// The queries of a span that share a key head are cut into tiles, and a tile is a task. A decoding span
-// has too few tiles to occupy the threads, so their keys are split into parts whose softmaxes are merged
-// afterwards. How it is split depends on that span alone, so the rest of the step does not change its result.
+// The queries of a span that share a key head are cut into tiles, and a tile's keys into parts whose
+// softmaxes are merged in order. A decoding span has too few tiles to occupy the threads, so a task is one
+// part, and their number suits the threads. A longer span's parts are fixed by the keys' places alone:
+// stripes of keys are dealt round kStrands parts. So its result is the same however a prompt is cut, and
+// whether a task is a whole tile or, in a step with few tiles, one part.
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -14,10 +16,12 @@ namespace {
 
 constexpr int kTasksPerThread = 4;
 constexpr int kLeastPartKeys = 128;
+constexpr int kStrands = 8;
+constexpr int kLeastWholeTiles = 2;  // for each thread
 
 struct ThreadScratch {
   AttentionScratch scratch;
-  PartialAttention partial;
+  PartialAttention merged, partial;
 };
 
 struct Output {
@@ -36,13 +40,15 @@ class Tiles {
     }
   }
 
-  int parts(int index, int threads) const {
-    const StepSpan& span = *find(index);
-    if (span.count > 1) return 1;
-    const int keys = op_.window ? std::min(span.past + 1, op_.window) : span.past + 1;
-    return std::max(
-        1, std::min(kTasksPerThread * threads / (op_.kv_heads * per_head(span)), keys / kLeastPartKeys));
+  int parts(const AttentionTile& tile, int threads) const {
+    if (!tile.decoding)
+      return std::min(kStrands, (tile.end - 1) / kStripeKeys - tile.begin / kStripeKeys + 1);
+    const int keys = op_.window ? std::min(tile.end, op_.window) : tile.end;
+    const int tiles = op_.kv_heads * ceil_divide(group_, size_);
+    return std::max(1, std::min(kTasksPerThread * threads / tiles, keys / kLeastPartKeys));
   }
+
+  bool is_decoding(int index) const { return find(index)->count == 1; }
 
   // Describes tile `index` over all its keys, and where each of its queries' results goes.
   void describe(int index, AttentionTile& tile, Output* outputs) const {
@@ -51,6 +57,7 @@ class Tiles {
     tile.count = std::min(size_, span->count * group_ - first);
     tile.decoding = span->count == 1;
     tile.past = span->past;
+    tile.skip = 0;
     tile.head_size = op_.head_size;
     tile.value_size = op_.value_size;
     tile.scale = op_.scale;
@@ -60,6 +67,7 @@ class Tiles {
     tile.page_stride = op_.page_stride;
     tile.pages = op_.step.pages + span->first_page;
     tile.begin = INT32_MAX;
+    tile.end = 0;
     for (int query = 0; query < tile.count; ++query) {
       const int token = (first + query) / group_, head = kv_head * group_ + (first + query) % group_;
       const size_t row = span->first_row + token;
@@ -91,42 +99,74 @@ class Tiles {
   int group_, size_;
 };
 
-void narrow_to_part(AttentionTile& tile, int part, int parts) {
+// Strands are taken in the order of their numbers. One that a query cannot see leaves its sums as they are.
+void narrow_to_strand(AttentionTile& tile, int part, int parts) {
+  const int first_stripe = tile.begin / kStripeKeys;
+  const int wrapped =
+      std::max(0, first_stripe % kStrands + parts - kStrands);  // these have the lowest numbers
+  const int stripe = first_stripe + (part + parts - wrapped) % parts;
+  tile.begin = std::max(tile.begin, stripe * kStripeKeys);
+  tile.skip = (kStrands - 1) * kStripeKeys;
+}
+
+void narrow_to_run(AttentionTile& tile, int part, int parts) {
   const int64_t blocks = ceil_divide(tile.end - tile.begin, kKeyBlock);
   tile.end = std::min(tile.end, tile.begin + static_cast<int>(blocks * (part + 1) / parts) * kKeyBlock);
   tile.begin += static_cast<int>(blocks * part / parts) * kKeyBlock;
 }
 
-void merge(const Kernels& kernels, const AttentionTile& tile, const PartialAttention* partials, int parts,
-           const Output* outputs) {
+void attend_to_part(const Kernels& kernels, AttentionTile tile, int part, int parts,
+                    AttentionScratch& scratch, PartialAttention& out) {
+  (tile.decoding ? narrow_to_run : narrow_to_strand)(tile, part, parts);
+  kernels.attend(tile, scratch, out);
+}
+
+void merge(const AttentionTile& tile, const PartialAttention& part, PartialAttention& merged) {
   const int size = tile.value_size;
   for (int query = 0; query < tile.count; ++query) {
-    float best = partials[0].maximum[query], sum = 0;
-    for (int part = 1; part < parts; ++part) best = std::max(best, partials[part].maximum[query]);
-    const auto weight = [&](int part) {
-      return parts == 1 ? 1 : std::exp(partials[part].maximum[query] - best);
-    };
-    for (int part = 0; part < parts; ++part) sum += weight(part) * partials[part].sum[query];
-    float* out = outputs[query].values;
-    for (int part = 0; part < parts; ++part) {
-      const float* values = partials[part].values + query * size;
-      const float factor = weight(part) / sum;
-      for (int at = 0; at < size; ++at) out[at] = (part ? out[at] : 0) + factor * values[at];
+    const float best = std::max(merged.maximum[query], part.maximum[query]);
+    const float keep = std::exp(merged.maximum[query] - best), weight = std::exp(part.maximum[query] - best);
+    merged.maximum[query] = best;
+    merged.sum[query] = keep * merged.sum[query] + weight * part.sum[query];
+    for (int at = query * size; at < (query + 1) * size; ++at) {
+      merged.values[at] = keep * merged.values[at] + weight * part.values[at];
     }
+  }
+}
+
+void finish(const Kernels& kernels, const AttentionTile& tile, const PartialAttention& merged,
+            const Output* outputs) {
+  const int size = tile.value_size;
+  for (int query = 0; query < tile.count; ++query) {
+    const float *values = merged.values + query * size, factor = 1 / merged.sum[query];
+    float* out = outputs[query].values;
+    for (int at = 0; at < size; ++at) out[at] = factor * values[at];
     if (outputs[query].gates) kernels.gate_head(out, size, outputs[query].gates);
   }
 }
 
+// How many tasks a tile is.
+int count_tasks(const Tiles& tiles, int index, int threads) {
+  const bool has_idle_threads = threads > 1 && tiles.count < kLeastWholeTiles * threads;
+  if (!has_idle_threads && !tiles.is_decoding(index)) return 1;
+  AttentionTile tile;
+  Output outputs[kMaxTileQueries];
+  tiles.describe(index, tile, outputs);
+  return tiles.parts(tile, threads);
+}
+
 // Runs the tiles from `first` on that the scratch memory has partial results for, and returns where they end.
 int run_round(const Tiles& tiles, int first, Machine& machine) {
+  static_assert(kStrands <= 2 * kTasksPerThread, "a round of two threads holds a tile's parts");
   struct Task {
-    int tile, part, parts, partial;
+    int tile, part, parts, partial;  // `parts` is 1 for a whole tile
   };
+  const int threads = machine.pool.threads();
   std::vector<Task> tasks, merges;
   int end = first;
   for (int used = 0; end < tiles.count; ++end) {
-    const int parts = tiles.parts(end, machine.pool.threads());
-    if (parts > 1 && used + parts > kTasksPerThread * machine.pool.threads()) break;
+    const int parts = count_tasks(tiles, end, threads);
+    if (parts > 1 && used + parts > kTasksPerThread * threads) break;
     for (int part = 0; part < parts; ++part) tasks.push_back({end, part, parts, used + part});
     if (parts > 1) merges.push_back({end, 0, parts, std::exchange(used, used + parts)});
   }
@@ -138,16 +178,24 @@ int run_round(const Tiles& tiles, int first, Machine& machine) {
     AttentionTile tile;
     Output outputs[kMaxTileQueries];
     tiles.describe(task.tile, tile, outputs);
-    narrow_to_part(tile, task.part, task.parts);
-    machine.kernels.attend(tile, own.scratch, task.parts == 1 ? own.partial : partials[task.partial]);
-    if (task.parts == 1) merge(machine.kernels, tile, &own.partial, 1, outputs);
+    if (task.parts > 1) {
+      return attend_to_part(machine.kernels, tile, task.part, task.parts, own.scratch,
+                            partials[task.partial]);
+    }
+    for (int part = 0, parts = tiles.parts(tile, threads); part < parts; ++part) {
+      attend_to_part(machine.kernels, tile, part, parts, own.scratch, part ? own.partial : own.merged);
+      if (part) merge(tile, own.partial, own.merged);
+    }
+    finish(machine.kernels, tile, own.merged, outputs);
   });
   if (merges.empty()) return end;
   machine.pool.run(static_cast<int>(merges.size()), [&](int index, int) {
     AttentionTile tile;
     Output outputs[kMaxTileQueries];
     tiles.describe(merges[index].tile, tile, outputs);
-    merge(machine.kernels, tile, partials + merges[index].partial, merges[index].parts, outputs);
+    PartialAttention* parts = partials + merges[index].partial;
+    for (int part = 1; part < merges[index].parts; ++part) merge(tile, parts[part], parts[0]);
+    finish(machine.kernels, tile, parts[0], outputs);
   });
   return end;
 }
