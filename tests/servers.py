@@ -124,6 +124,7 @@ class ScriptedGeneration:
     """Gives the events it is fed, one a poll if they are fed before it starts."""
 
     prompt_tokens, cached_tokens, ttft_s, decode_tok_s, token_ids = 11, 3, 0.01, None, ()
+    steps, tokens_per_step = 0, None
 
     def __init__(self, prompt, options, events):
         self.prompt, self.options, self.cancelled = prompt, options, False

@@ -331,3 +331,70 @@ def test_generate_prints_a_forced_call(run, model):
 )
 def test_a_bad_form_is_refused_before_the_model_is_opened(run, flags, word):
     assert_refused(run("generate", "Hi", "-m", "./absent.gguf", *flags), 2, word)
+
+
+# Drafts. A model that drafts for itself is nearly always right.
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    (tmp_path / "My prompts.JSONL").write_bytes(b'\xef\xbb\xbf"Hello"\r\n{"question": "Why?"}\r\n"More"\r\n')
+    return tmp_path / "My prompts.JSONL"
+
+
+def test_generate_with_a_draft_says_the_same_in_fewer_steps(run, model):
+    flags = "Hello", "-m", model, "--json", *GREEDY
+    plain = run("generate", *flags).json
+    drafted = run("generate", *flags, "--draft", model, "--draft", "LOOKUP", "--tree-budget", 8, "-v")
+    assert drafted.json["token_ids"] == plain["token_ids"] and "tokens_per_step" not in plain
+    assert drafted.json["tokens_per_step"] > 1 and "tokens per step" in drafted.err
+
+
+def test_the_bare_form_takes_a_draft_and_stats_show_it(run, model):
+    result = run("--draft", "lookup", "-m", model, *GREEDY, stdin="Hello\n/stats\n")
+    assert result.code == 0 and "\nDraft " in result.out and "tokens per step" in result.out
+
+
+def test_a_plan_makes_room_for_the_draft(run, model):
+    flags = "plan", "-m", model, "--gpu", "none", "--draft", model
+    whole, small = (run(*flags, *more, "--json").json["parts"] for more in ([], ["--draft-quant", "q8_0"]))
+    assert whole["draft"] > small["draft"] > 0
+    assert "plain decoding" in run(*flags).out
+
+
+def test_bench_on_random_tokens_times_a_step_and_claims_no_gain(run, model):
+    flags = "bench", "-m", model, "-p", 0, "-n", 16, "-r", 1, "--json"
+    plain, drafted = run(*flags).json, run(*flags, "--draft", "lookup", "--tree-budget", 4)
+    assert plain["step_ms"] == pytest.approx(1000 / plain["decode_tok_s"])
+    assert drafted.json["step_ms"] > 0 and drafted.json.keys() == plain.keys() and "--dataset" in drafted.err
+
+
+def test_bench_on_a_data_set(run, model, prompts):
+    flags = "bench", "-m", model, "--dataset", prompts, "-n", 8, "--limit", 2
+    plain, both = run(*flags, "--json").json, run(*flags, "--draft", model, "--tree-budget", 4, "--json").json
+    assert plain["plain_tok_s"] > 0 and plain["speedup"] is plain["tokens_per_step"] is None
+    assert (both["prompts"], both["identical"], both["speculative_tokens"]) == (2, 2, 14)
+    assert both["speedup"] == both["speculative_tok_s"] / both["plain_tok_s"] and both["tokens_per_step"] > 1
+    table = run(*flags, "--draft", "lookup", "--temp", 0.5, "--batch", 2).out
+    assert all(
+        words in table for words in ("temperature 0.5, 2 streams", "Speed-up", "Tokens per step", " of 2")
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("generate Hi --tree-budget 4", "--tree-budget has no effect without --draft"),
+        ("generate Hi --draft lookup --tree-budget 64", "63"),
+        ("generate Hi --draft mtp --draft self", "lookup"),
+        ("perplexity - --draft lookup", "--draft"),
+        ("bench --limit 2", "--limit has no effect without --dataset"),
+        ("bench --dataset humaneval -p 8", "-p has no effect with --dataset"),
+        ("bench --dataset humaneval -n 1", "2 or more"),
+        ("bench --dataset humaneval --temp -1", "temperature"),
+        ("bench --dataset humaneval --limit 2 --batch 3", "2 prompts"),
+        ("bench --dataset absent.jsonl", "absent.jsonl"),
+    ],
+)
+def test_bad_draft_and_data_set_flags_are_refused_before_the_model_is_opened(run, line, words):
+    assert_refused(run(*line.split(), "-m", "./absent"), 2, words)

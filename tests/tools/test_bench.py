@@ -17,6 +17,10 @@ def test_staggered_streams_are_timed_only_while_all_decode():
     assert joint_speed([late, early], steps=2) == pytest.approx(20)
 
 
+def test_no_token_of_the_step_that_starts_the_clock_counts():
+    assert joint_speed([[1.0, 2.0, 2.0, 2.0, 3.0, 3.0], [2.0, 3.0]], steps=8) == pytest.approx(3)
+
+
 def test_streams_that_never_overlap_have_no_joint_speed():
     with pytest.raises(sluice.CapacityError, match="at once"):
         joint_speed([[1.0, 2.0], [3.0, 4.0]], steps=1)

@@ -65,9 +65,10 @@ def test_json_in_a_text_file_stays_text(tmp_path):
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "asks nothing"),
         ('{"messages": [{"from": "human"}]}', "not a message"),
         ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "image"),
+        ('{"messages": [{"role": "usr", "content": "a"}]}', "usr"),
         ('"\\ud800"', "surrogate"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_an_error_names_the_line(tmp_path, line, words):
     with pytest.raises(InputError, match=f"a.jsonl, line 3: .*{words}") as caught:

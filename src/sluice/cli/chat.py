@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import typer
 
 from sluice.cli import report, terminal, tiers
-from sluice.cli.options import DEFAULT_MODEL, Json, ModelOptions, SamplingOptions, System, Verbose
+from sluice.cli.options import DEFAULT_MODEL, DraftedModelOptions, Json, SamplingOptions, System, Verbose
 from sluice.cli.text_input import standard_input_lines, typed_text
 from sluice.errors import InputError
 
@@ -29,7 +29,7 @@ HELP = {
 
 
 def chat(
-    model: ModelOptions,
+    model: DraftedModelOptions,
     sampling: SamplingOptions,
     system: System = None,
     as_json: Json = False,
@@ -47,6 +47,8 @@ def chat(
         conversation = Conversation(engine, options, system, sys.stderr if as_json else sys.stdout)
         if interactive:
             terminal.note(f"{model.model} on {engine.description}. /help lists commands; exit leaves.")
+        if interactive or verbose:
+            report.note_draft(engine)
         if verbose:
             report.note_layer_times(engine)
 
@@ -125,6 +127,7 @@ class Conversation:
         usage = self._engine.tiers()
         rows = {
             "Back end": self._engine.description,
+            **report.draft_row(self._engine),
             "Last answer": report.answer_summary(last) if last else "none yet",
             "Context": f"{used:,} of {self._engine.context:,} tokens",
             "Peak memory": report.peak_memory_summary(self._engine),

@@ -9,7 +9,7 @@ import typer
 
 from sluice.cli import report, terminal, tiers
 from sluice.cli.answer_form import AnswerForm
-from sluice.cli.options import Json, ModelOptions, SamplingOptions, System, Verbose
+from sluice.cli.options import DraftedModelOptions, Json, SamplingOptions, System, Verbose
 from sluice.cli.text_input import STANDARD_INPUT, read_text, typed_text
 from sluice.errors import InputError
 from sluice.sampling.schemas import FORM_OPTIONS
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help='The text, or "-" to read standard input.')],
-    model: ModelOptions,
+    model: DraftedModelOptions,
     sampling: SamplingOptions,
     form: AnswerForm,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
@@ -63,6 +63,7 @@ def generate(
         if verbose or sys.stderr.isatty():
             terminal.note(report.answer_summary(answer))
         if verbose:
+            report.note_draft(engine)
             report.note_layer_times(engine)
 
 

@@ -1,7 +1,7 @@
 """The flags that commands share. The engine validates their values, as it does for Python callers."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any
@@ -29,6 +29,11 @@ System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A 
 
 def _model(*names: str, metavar: str, help: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Model", show_default=False)
+
+
+def _draft(*names: str, metavar: str, help: str) -> Any:
+    panel = "Speculative decoding"
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
 
 
 def _sampling(*names: str, metavar: str, help: str) -> Any:
@@ -78,10 +83,49 @@ class ModelOptions:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def load(self, **defaults: Any) -> "Engine":
-        keywords = defaults | self.keywords()
-        engine = sluice.Engine(**keywords)
-        tiers.note_placement(engine)
-        return engine
+        return load_engine(**defaults | self.keywords())
+
+
+@dataclass(frozen=True)
+class DraftedModelOptions(ModelOptions):
+    """For the commands that decode."""
+
+    draft: Annotated[
+        list[str] | None,
+        _draft(
+            "--draft",
+            metavar="DRAFT",
+            help="A draft's path or hub name, lookup, mtp or self. Give it twice to add lookup to another.",
+        ),
+    ] = None
+    draft_quant: Annotated[
+        str | None, _draft("--draft-quant", metavar="NAME", help="Quantize the draft while loading (as -q).")
+    ] = None
+    tree_budget: Annotated[
+        int | None,
+        _draft("--tree-budget", metavar="N", help="Drafted tokens a step, 1 to 63 (adapts as it runs)."),
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        keywords = super().keywords()
+        if drafts := keywords.pop("draft", None):
+            return keywords | {"draft": drafts[0] if len(drafts) == 1 else list(drafts)}
+        refuse_given(
+            {"--draft-quant": self.draft_quant, "--tree-budget": self.tree_budget}, "without --draft"
+        )
+        return keywords
+
+
+def load_engine(model: str, **settings: Any) -> "Engine":
+    engine = sluice.Engine(model, **settings)
+    tiers.note_placement(engine)
+    return engine
+
+
+def refuse_given(flags: Mapping[str, object], circumstance: str) -> None:
+    for flag, value in flags.items():
+        if value is not None:
+            raise InputError(f"{flag} has no effect {circumstance}; leave it out")
 
 
 @dataclass(frozen=True)

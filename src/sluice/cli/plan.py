@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sluice.cli import terminal, tiers
-from sluice.cli.options import Json, ModelOptions, Verbose
+from sluice.cli.options import DraftedModelOptions, Json, Verbose
 from sluice.cli.report import MIB
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ RATES = {  # the label, the unit and its size
 }
 SPEED_DIGITS, RATE_DIGITS = 2, 4
 ROUTING = "Routers are taken to choose evenly, which is the worst case for the expert caches."
+UNDRAFTED = "The estimate is of plain decoding. `sluice bench --dataset` measures what the draft gains."
 
 
 def _machine(name: str, metavar: str, help: str) -> Any:
@@ -48,7 +49,7 @@ class MachineOptions:
 
 
 def plan(
-    model: ModelOptions, machine: MachineOptions, as_json: Json = False, verbose: Verbose = False
+    model: DraftedModelOptions, machine: MachineOptions, as_json: Json = False, verbose: Verbose = False
 ) -> None:
     """Show where a model would go and estimate its speed, without loading it. A config.json is enough."""
     keywords = model.keywords() | machine.keywords()
@@ -65,6 +66,8 @@ def plan(
     if memory.host_parts:
         sections.append(_memory("RAM", memory.host_parts, memory.host_budget))
     print(*sections, _speed(result), sep="\n\n")
+    if model.draft:
+        print(UNDRAFTED)
     if model.vram is not None and not on_gpu:
         terminal.note("--vram has no effect on the CPU; add --device cuda or --gpu NAME to plan for a card.")
     if _exceeds(model.ram, memory.host_budget or memory.budget) or (

@@ -13,7 +13,8 @@ MIB = 2**20
 
 def answer_fields(answer: "Generation") -> dict[str, Any]:
     names = "text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "ttft_s", "decode_tok_s"
-    return {name: getattr(answer, name) for name in names} | asdict(answer.reply)
+    fields = {name: getattr(answer, name) for name in names} | asdict(answer.reply)
+    return fields | ({} if answer.tokens_per_step is None else {"tokens_per_step": answer.tokens_per_step})
 
 
 def answer_summary(answer: "Generation") -> str:
@@ -21,7 +22,19 @@ def answer_summary(answer: "Generation") -> str:
     if answer.ttft_s is not None:
         parts.append(f"first token in {answer.ttft_s:.3f} s")
     speed = "" if answer.decode_tok_s is None else f" at {answer.decode_tok_s:,.1f} tok/s"
-    return ", ".join([*parts, f"{len(answer.token_ids):,} new tokens{speed}"])
+    parts.append(f"{len(answer.token_ids):,} new tokens{speed}")
+    if answer.tokens_per_step is not None:
+        parts.append(f"{answer.tokens_per_step:.2f} tokens per step")
+    return ", ".join(parts)
+
+
+def draft_row(engine: "Engine") -> dict[str, str]:
+    return {"Draft": engine.draft} if engine.draft else {}
+
+
+def note_draft(engine: "Engine") -> None:
+    if engine.draft:
+        terminal.note(f"Draft: {engine.draft}.")
 
 
 def note_if_cut_short(engine: "Engine", answer: "Generation", *, remedy: str) -> None:

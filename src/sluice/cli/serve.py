@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from sluice.arguments import real_number, whole_number
-from sluice.cli import terminal
-from sluice.cli.options import ModelOptions, Verbose
+from sluice.cli import report, terminal
+from sluice.cli.options import DraftedModelOptions, Verbose
 
 KEY_VARIABLE = "SLUICE_API_KEY"
 
@@ -38,7 +38,7 @@ class ServerOptions:
     ] = 30
 
 
-def serve(model: ModelOptions, options: ServerOptions, verbose: Verbose = False) -> None:
+def serve(model: DraftedModelOptions, options: ServerOptions, verbose: Verbose = False) -> None:
     """Serve a model over HTTP, with the OpenAI and Anthropic APIs."""
     from sluice.server.access import Access
     from sluice.server.listener import is_loopback, listen, url_of
@@ -65,6 +65,7 @@ def serve(model: ModelOptions, options: ServerOptions, verbose: Verbose = False)
                     f"Serving {service.model} at {url_of(listener)} "
                     f"on {engine.description}, with a context of {engine.context:,} tokens."
                 )
+                report.note_draft(engine)
 
             engine.prepare_grammars()
             server = HttpServer(service, access, options.drain, on_ready)

@@ -86,6 +86,10 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Prompt tokens, cached ones included")
         self._cached = counter("cached_tokens", "Prompt tokens that were not recomputed")
         self._generated = counter("generated_tokens", "Tokens generated")
+        self._decode_tokens = counter(
+            "decode_tokens", "Tokens after each answer's first, a stop token included"
+        )
+        self._decode_steps = counter("decode_steps", "Steps that gave those, counted for each answer")
         self._first_token = seconds("time_to_first_token", "From submission to an answer's first token")
         self._per_token = seconds("time_per_token", "An answer's mean time between tokens")
 
@@ -102,6 +106,9 @@ class Metrics:
                 "error" if end and end.error else end.finish_reason if end else "cancelled"
             ).inc()
             self._generated.inc(end.tokens if end else len(generation.token_ids))
+            steps = max(generation.steps - 1, 0)
+            self._decode_steps.inc(steps)
+            self._decode_tokens.inc(round(steps * (generation.tokens_per_step or 1)))
             if generation.ttft_s is not None:
                 self._first_token.observe(generation.ttft_s)
             if speed := generation.decode_tok_s:

@@ -3,13 +3,13 @@
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sluice.engine.engine import Engine
 from sluice.engine.generation import Generation
 from sluice.errors import CapacityError, InputError
-from sluice.kernels.step import PAGE_TOKENS
+from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS
 from sluice.kernels.store.usage import Traffic
 from sluice.progress import progress
 from sluice.state.kv import pages_for
@@ -56,6 +56,7 @@ class Reading:
     tok_s: float
     ttft_s: float
     traffic: Traffic
+    step_ms: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class BenchResult:
     """Medians. Speeds are summed over the streams; None was not measured.
 
     `ttft_s` is the wait for a first token after the prompt or, without one, after a single token.
-    Traffic is that of all the timed runs together.
+    Traffic is that of all the timed runs together. `step_ms` is a decode step, with any drafting.
     """
 
     prefill_tok_s: float | None
@@ -71,10 +72,15 @@ class BenchResult:
     ttft_s: float
     prefill_traffic: Traffic | None = None
     decode_traffic: Traffic | None = None
+    step_ms: float | None = None
 
 
-def engine_sizes(workloads: Sequence[Workload]) -> dict[str, Any]:
+def engine_sizes(workloads: Sequence[Workload], *, drafted: bool = False) -> dict[str, Any]:
     """The keywords for an `Engine` that can run any of the workloads."""
+    if drafted:  # room for whole trees up to an answer's end
+        workloads = [
+            replace(workload, new_tokens=workload.new_tokens + MAX_TREE_TOKENS) for workload in workloads
+        ]
     return {
         "context": max(workload.context for workload in workloads),
         "cache_tokens": max(workload.cache_tokens for workload in workloads),
@@ -116,7 +122,8 @@ class Benchmark:
     def decode(self) -> Reading:
         streams, traffic = self._run(1, self._workload.stream_tokens)
         speed = joint_speed([stream.token_times for stream in streams], self._workload.new_tokens)
-        return Reading(speed, _mean_wait(streams), traffic)
+        step_s = _step_seconds(streams) if self._engine.draft else len(streams) / speed
+        return Reading(speed, _mean_wait(streams), traffic, step_s * 1e3)
 
     def _run(
         self, prompt_tokens: int, max_tokens: int, *, keep: bool = False
@@ -144,9 +151,16 @@ def joint_speed(token_times: Sequence[Sequence[float]], steps: int) -> float:
     """
     start, end = max(times[0] for times in token_times), min(times[-1] for times in token_times)
     shared = [[time for time in times if start <= time <= end][: steps + 1] for times in token_times]
-    if any(len(times) < 2 for times in shared):
+    if any(len(set(times)) < 2 for times in shared):
         raise CapacityError("the streams never all decoded at once; lower the batch or raise -n")
-    return sum((len(times) - 1) / (times[-1] - times[0]) for times in shared)
+    # With a draft, the step that starts the clock may have given several tokens.
+    return sum((len(times) - times.count(times[0])) / (times[-1] - times[0]) for times in shared)
+
+
+def _step_seconds(streams: Sequence[Generation]) -> float:
+    """Of the stream that ends first, as the others go on in smaller batches."""
+    stream = min(streams, key=lambda stream: stream.token_times[-1])
+    return (stream.token_times[-1] - stream.token_times[0]) / (stream.steps - 1)
 
 
 def _mean_wait(streams: Sequence[Generation]) -> float:
@@ -175,4 +189,5 @@ def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchRe
         ttft_s=statistics.median(run.ttft_s for run in prefills or decodes),
         prefill_traffic=_total_traffic(prefills),
         decode_traffic=_total_traffic(decodes),
+        step_ms=statistics.median(run.step_ms for run in decodes) if decodes else None,
     )

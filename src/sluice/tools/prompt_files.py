@@ -13,6 +13,7 @@ from sluice.tools.text_files import text_lines
 GZIP_MAGIC = b"\x1f\x8b"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 PROMPT_KEYS = ("messages", "prompt", "problem", "question", "instruction", "text", "turns")  # the first wins
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 Conversation = list[dict[str, str]]
 
@@ -107,12 +108,14 @@ def _prompt_of(entry: dict[str, Any]) -> Any:
 def _message(message: Any) -> dict[str, str]:
     if not (isinstance(message, dict) and isinstance(message.get("role"), str) and "content" in message):
         raise InputError(f"{message!r:.80} is not a message; give an object with a role and a content")
-    content = message["content"]
+    role, content = message["role"].strip().lower(), message["content"]
+    if role not in ROLES:
+        raise InputError(f"{message['role']!r:.80} is not a role; give {' or '.join(ROLES)}")
     if isinstance(content, list):
         content = "".join(
             _text(part.get("text", part) if isinstance(part, dict) else part) for part in content
         )
-    return {"role": message["role"].lower(), "content": _text("" if content is None else content)}
+    return {"role": role, "content": _text("" if content is None else content)}
 
 
 def _text(value: Any) -> str:
