@@ -7,22 +7,25 @@ import backends
 import pytest
 import torch
 from engines import limit_chunks, load, random_tokens
-from kernel_operands import step_tables
+from kernel_operands import activations, on_both, poisoned, random_norm, run, step_tables
 from model_shapes import SHAPES
 from random_model import write_model
 
 import sluice
 from sluice.engine import loaded
-from sluice.kernels.operands import AttentionSpec, Limits, Norm
+from sluice.kernels.drafting import MAX_CANDIDATES, Candidates, Paths, Roots, Sequences
+from sluice.kernels.operands import AttentionSpec, DeltaSpec, Limits, Norm, SamplerState, Setting
 from sluice.kernels.reference import ops as reference
-from sluice.kernels.step import PAGE_TOKENS, Span, Step
+from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.step import PADDING, PAGE_TOKENS, Span, Step, parents_of
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
 
 pytestmark = backends.needs_gpu
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, CONTEXT = 4096, 32, 8, 128, 17408
-LIMITS = Limits(512, 64, CONTEXT, 28672, 1 << 25, HEADS, HEAD_SIZE, 1000, HIDDEN, weight_bytes=512 << 20)
+VOCABULARY, DELTA = 248_320, DeltaShape(16, 32, 128, 128, 4)
+LIMITS = Limits(512, 64, CONTEXT, 28672, 1 << 25, HEADS, HEAD_SIZE, VOCABULARY, HIDDEN, 512 << 20, DELTA)
 
 
 @pytest.fixture(params=backends.GPU)
@@ -80,6 +83,75 @@ def test_attention(ops, shapes):
     out = torch.full((rows, HIDDEN), torch.nan, dtype=torch.float16, device=ops.device)
     ops.record(lambda: ops.attention(qkv, spec, cache, tables, out))()
     assert worst_row_error(out[:used].cpu(), want[:used]) < 0.005
+
+
+def speculate(ops, size, layers=2, depths=15, rows=64, past=4):
+    """A tree is grown and then read in one recording, and the path to its last node is kept."""
+
+    def words(*shape, value=0):
+        return torch.full(shape, value, dtype=torch.int32, device=ops.device)
+
+    def floats(*shape):
+        return torch.randn(shape).to(ops.device)
+
+    def mix(count, call):
+        """Every layer's outputs for `count` random rows, and the calls that fill them."""
+        x = activations(ops, layers, rows, DELTA.channels + DELTA.values + 2 * DELTA.value_heads)
+        out = poisoned(ops, layers, count, DELTA.values)
+        return out, lambda: [call(at, x[at, :count], out[at]) for at in range(layers)]
+
+    def chain(count, source):
+        step = step_tables(ops, LIMITS, Span([0] * count, 0, [0], source=source, target=0))
+        out, calls = mix(count, lambda at, x, out: ops.delta_net(x, spec, states[at], step, out))
+        run(ops, calls)
+        return out.cpu()
+
+    rates = -torch.logspace(-3, 0, DELTA.value_heads).to(ops.device), floats(DELTA.value_heads)
+    spec = DeltaSpec(
+        DELTA, floats(DELTA.taps, DELTA.channels) / 2, *rates, random_norm(ops, DELTA.value_size)
+    )
+    states, drafting = ops.allocate_states(layers, 1, ops.state_floats(DELTA)), ops.drafting
+    traces = poisoned(ops, layers, rows, drafting.trace_floats(DELTA), dtype=torch.float32)
+    chain(past, PADDING)
+
+    sequences = Sequences(words(1, 128), words(1, value=past), words(1, value=127), words(1, 1, value=-1))
+    roots = Roots(step_tables(ops, LIMITS, Span([0], past, [0, 1], 0, source=0, target=0)), sequences)
+    settings, seeds = floats(1, len(Setting)).zero_(), words(1).long()
+    state = SamplerState(settings, seeds, floats(1, VOCABULARY), words(1, VOCABULARY), words(1))
+    logits, count = floats(depths, VOCABULARY) * 12, 24 if size <= 24 else rows
+    candidates = Candidates(words(1, depths, MAX_CANDIDATES), floats(1, depths, 1, MAX_CANDIDATES))
+    step = dataclasses.replace(roots.step, rows=words(count, 6), spans=words(1, 6), outputs=words(count, 2))
+    out, verify = mix(
+        count, lambda at, x, out: drafting.delta_trees(x, spec, states[at], step, traces[at], out)
+    )
+
+    def propose():
+        drafting.rank(logits, roots, state, 0, 0.0, candidates)
+        drafting.grow_trees(roots, candidates, None, step, size=size, depth=depths, floor=0.0)
+        verify()
+
+    run(ops, propose)
+    tree, sampled = step.rows[:size].cpu(), words(count)
+    parents, node = parents_of(tree), size - 1
+    while node:
+        sampled[parents[node]], node = int(tree[node, 0]), parents[node]
+    paths = Paths(words(1), words(1, size), words(1, size), words(1, 2))
+
+    def keep():
+        drafting.accept(step, sampled, sequences, state, paths)
+        drafting.keep_states(traces, DELTA, states, step, paths)
+
+    run(ops, keep)
+    assert paths.finals.tolist() == [[size - 1, 0]]
+    return tree.tolist(), out[:, :size].cpu(), chain(2, 0)
+
+
+@pytest.mark.parametrize("size", [23, 64])
+def test_a_tree_at_the_size_of_a_9b_hybrid(ops, size):
+    got, want = on_both(ops, lambda ops: speculate(ops, size))
+    assert got[0] == want[0]
+    assert worst_row_error(got[1], want[1]) < 0.004
+    assert worst_row_error(got[2], want[2]) < 0.001
 
 
 @pytest.fixture(scope="module", params=["llama-3.1-8b", "qwen3.5-9b", "qwen3.6-35b-a3b"])

@@ -28,13 +28,14 @@ constexpr int TOKEN_VECTORS = sizeof(Token) / sizeof(float4);
 
 DEVICE void fetch_tokens(const Traces& traces, const int* rows, int count, int head, int slice,
                          Token* tokens) {
+  const float *key = traces.key(0, head), *values = traces.value(0, head) + slice * SLICE_ROWS;
+#pragma unroll 1
   for (int i = threadIdx.x; i < count * TOKEN_VECTORS; i += THREADS) {
-    const int row = rows[i / TOKEN_VECTORS], column = i % TOKEN_VECTORS * 4;
-    const void* source = traces.rates(row, head);
-    if (column < KEY_SIZE) source = traces.key(row, head) + column;
-    else if (column < KEY_SIZE + SLICE_ROWS)
-      source = traces.value(row, head) + slice * SLICE_ROWS + column - KEY_SIZE;
-    copy_async(&at<float4>(tokens) + i, source);
+    const int column = i % TOKEN_VECTORS * 4;
+    const float* source = column < KEY_SIZE                ? key + column
+                          : column < KEY_SIZE + SLICE_ROWS ? values + column - KEY_SIZE
+                                                           : &traces.rates(0, head)->decay;
+    copy_async(&at<float4>(tokens) + i, source + u64(rows[i / TOKEN_VECTORS]) * traces.row_floats());
   }
   commit_copies();
 }
@@ -43,12 +44,13 @@ DEVICE void fetch_tokens(const Traces& traces, const int* rows, int count, int h
 DEVICE void keep_history(const Traces& traces, const int* rows, int count, int head, int slice,
                          const float* source, float* target) {
   for (int own = slice * THREADS + threadIdx.x; own < HEAD_CHANNELS; own += SLICES * THREADS) {
+    const int channel = traces.channel(head, own);
     float inputs[HISTORY];
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) {
       const int token = count - HISTORY + i;
       inputs[i] = token < 0 ? source[HISTORY_AT + (HISTORY + token) * HEAD_CHANNELS + own]
-                            : to_float(traces.inputs(rows[token])[traces.channel(head, own)]);
+                            : to_float(traces.inputs(rows[token])[channel]);
     }
 #pragma unroll
     for (int i = 0; i < HISTORY; i++) target[HISTORY_AT + i * HEAD_CHANNELS + own] = inputs[i];

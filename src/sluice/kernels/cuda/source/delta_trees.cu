@@ -104,7 +104,8 @@ DEVICE void find_rates(const Tree& tree) {
 // A thread's 8 channels of the convolution, for every TURN_TOKENS-th token.
 struct Filter {
   int part, column, own, channel;
-  bool exists;
+  bool exists, traced;  // of the value heads that share a key head, one writes its part of the trace
+  float* trace;         // of the first token
   Chunk taps[TAPS];
   uint4 inputs[TAPS];
 
@@ -114,6 +115,10 @@ struct Filter {
     const Delta& delta = tree.args.delta;
     exists = column < (part == VALUES ? VALUE_SIZE : KEY_SIZE);
     own = part * KEY_SIZE + (exists ? column : 0), channel = delta.channel(tree.head, own);
+    const Traces& traces = tree.args.traces;
+    traced = part == VALUES || traces.is_first_reader(tree.head);
+    trace =
+        (part == KEYS ? traces.key(tree.row(0), tree.head) : traces.value(tree.row(0), tree.head)) + column;
 #pragma unroll
     for (int i = 0; i < TAPS; i++) taps[i] = Chunk::load(delta.convolution + i * delta.channels() + channel);
   }
@@ -127,12 +132,10 @@ struct Filter {
     }
   }
 
-  // Of the value heads that share a key head, one writes its part of the trace.
   DEVICE void convolve(const Tree& tree) {
     const Traces& traces = tree.args.traces;
-    const bool traced = part == VALUES || traces.is_first_reader(tree.head);
     for (int first = 0; first < tree.span.count; first += TURN_TOKENS) {
-      const int token = first + first_token(), row = tree.row(token);
+      const int token = first + first_token();
       const uint4 newest = inputs[HISTORY];
       Chunk sums = {};
 #pragma unroll
@@ -148,9 +151,8 @@ struct Filter {
       if (!exists || token >= tree.span.count) continue;
       if (part != VALUES) sums.store(&tree.shared.vectors[token][own]);
       if (!traced) continue;
-      at<uint4>(traces.inputs(row) + channel) = newest;
-      if (part != QUERIES)
-        sums.store((part == KEYS ? traces.key(row, tree.head) : traces.value(row, tree.head)) + column);
+      at<uint4>(traces.inputs(tree.row(token)) + channel) = newest;
+      if (part != QUERIES) sums.store(trace + token * traces.row_floats());
     }
   }
 };

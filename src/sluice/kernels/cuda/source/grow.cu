@@ -111,10 +111,14 @@ struct alignas(8) Child {
   u32 token_and_matches;  // the low bits are those matches that have foretold the whole path
 };
 
+struct alignas(16) Foretold {
+  int tokens[MATCHES];
+};
+
 // A tree has one for each of its rows, in shared memory.
 struct alignas(16) Entry {
   Child children[CHILDREN];  // of the node with this number; only lane c touches child c
-  int foretold[MATCHES];     // at this depth
+  Foretold foretold;         // at this depth
 };
 static_assert(sizeof(Entry) == ENTRY_BYTES, "drafting.py must agree on the size of an entry");
 
@@ -129,6 +133,8 @@ struct Tree {
   const GrowArguments& args;
   Entry* entries;
   int root, size = 0;
+  const int* own_tokens = args.candidates.tokens_at(root, 0) + lane_index();
+  const float* own_scores = args.candidates.scores_at(root, 0) + lane_index();
   int match_lengths[MATCHES] = {};
   int tokens[LANE_NODES] = {};
   u64 ancestors[LANE_NODES] = {};
@@ -158,7 +164,7 @@ struct Tree {
     if (match.length)
 #pragma unroll 4
       for (int depth = lane_index() / MATCHES; depth < min(args.size, args.depth); depth += WARP / MATCHES)
-        entries[depth].foretold[lane_index() % MATCHES] =
+        entries[depth].foretold.tokens[lane_index() % MATCHES] =
             text[match.place + 1 + depth % (anchor - match.place)];
     __syncwarp();
 #pragma unroll
@@ -170,28 +176,33 @@ struct Tree {
   DEVICE Child child_of(const Node& node) const {
     const Candidates& candidates = args.candidates;
     const int lane = lane_index();
-    bool exists = node.scores_row != NO_OPINION && node.depth < candidates.depths && lane < candidates.count;
+    const bool drafted =
+        node.scores_row != NO_OPINION && node.depth < candidates.depths && lane < candidates.count;
     int token = PADDING;
-    float vote = 0, total = MATCH_DOUBT;
-    if (exists) {
-      const float score = candidates.scores_at(root, node.depth)[node.scores_row * candidates.count + lane];
-      token = candidates.tokens_at(root, node.depth)[lane];
-      vote = score == score ? MATCH_DOUBT * expf(score) : 0;
+    float share = 0;
+    if (drafted) {
+      const float score = own_scores[(node.depth * candidates.parents + node.scores_row) * candidates.count];
+      token = own_tokens[node.depth * candidates.count];
+      share = fmaxf(fast_exp2(score * LOG2_E), 0);  // which is 0 for NaN
     }
+    bool exists = drafted;
     u32 matches = 0;
     if (node.matches) {
-      const Entry& entry = entries[node.depth];
-      if (node.matches << MAX_CANDIDATES >> lane & 1) token = entry.foretold[lane - MAX_CANDIDATES];
+      const Foretold foretold = entries[node.depth].foretold;
+      float vote = MATCH_DOUBT * share, total = MATCH_DOUBT;
+#pragma unroll
+      for (int m = 0; m < MATCHES; m++)
+        if (lane == MAX_CANDIDATES + m) token = foretold.tokens[m];
 #pragma unroll
       for (int m = 0; m < MATCHES; m++) {
-        const bool votes = node.matches >> m & 1, agrees = votes && entry.foretold[m] == token;
+        const bool votes = node.matches >> m & 1, agrees = votes && foretold.tokens[m] == token;
         const float weight = match_lengths[m] + node.depth;
         total += votes ? weight : 0, vote += agrees ? weight : 0, matches |= u32(agrees) << m;
         exists |= __ffs(__ballot_sync(ALL_LANES, agrees)) - 1 == lane;
       }
+      share = (exists ? vote : total) / total;  // dividing 0 would take the slow way
     }
-    return {exists ? __float_as_uint(node.likelihood * (vote / total)) + 1 : 0,
-            u32(token) << MATCHES | matches};
+    return {exists ? __float_as_uint(node.likelihood * share) + 1 : 0, u32(token) << MATCHES | matches};
   }
 
   DEVICE int scores_row(int child) const {

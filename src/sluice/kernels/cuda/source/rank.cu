@@ -30,22 +30,21 @@ struct RankArguments {
 
   DEVICE int segment_count() const { return ceil_div(vocabulary, SEGMENT); }
 
-  // The lane's share of a segment, with NO_KEY beyond the vocabulary.
-  DEVICE void load(int row, int segment, float (&values)[LANE_LOGITS], u64 (&keys)[LANE_LOGITS]) const {
-    const int first = segment * SEGMENT + lane_index();
+  static DEVICE int token(int segment, int index) { return segment * SEGMENT + index * WARP + lane_index(); }
+
+  // The lane's share of a segment, with -inf beyond the vocabulary, inf for NaN, and 0 for -0.
+  DEVICE void load(int row, int segment, float (&values)[LANE_LOGITS]) const {
+    const float* own = logits + u64(row) * vocabulary + token(segment, 0);
 #pragma unroll
     for (int i = 0; i < LANE_LOGITS; i++)
-      values[i] = logits[u64(row) * vocabulary + min(first + i * WARP, vocabulary - 1)];
+      values[i] = token(segment, i) < vocabulary ? own[i * WARP] : -infinity();
     if (cap) {
 #pragma unroll
-      for (int i = 0; i < LANE_LOGITS; i++) values[i] = cap * tanhf(values[i] / cap);
+      for (int i = 0; i < LANE_LOGITS; i++)
+        if (token(segment, i) < vocabulary) values[i] = cap * tanhf(values[i] / cap);
     }
 #pragma unroll
-    for (int i = 0; i < LANE_LOGITS; i++) {
-      const bool exists = first + i * WARP < vocabulary;
-      values[i] = !exists ? -infinity() : values[i] == values[i] ? values[i] + 0.0f : infinity();  // not -0
-      keys[i] = exists ? ranking(values[i], first + i * WARP) : NO_KEY;
-    }
+    for (int i = 0; i < LANE_LOGITS; i++) values[i] = values[i] == values[i] ? values[i] + 0.0f : infinity();
   }
 };
 
@@ -59,9 +58,13 @@ KERNEL(survey_logits, SURVEY_THREADS, 1, RankArguments) {
   begin_kernel();
   if (slot == PADDING || segment >= args.segment_count()) return;
   float values[LANE_LOGITS], weight = 0;
-  u64 keys[LANE_LOGITS];
-  args.load(row, segment, values, keys);
-  const u64 peak = largest_below(keys, ~NO_KEY);
+  args.load(row, segment, values);
+  float best = values[0];
+  int index = 0;
+#pragma unroll
+  for (int i = 1; i < LANE_LOGITS; i++)
+    if (values[i] > best) best = values[i], index = i;
+  const u64 peak = warp_largest_key(ranking(best, args.token(segment, index)));
 #pragma unroll
   for (int i = 0; i < LANE_LOGITS; i++) weight += weight_of(values[i], ranked_score(peak));
   weight = reduce_lanes<WARP>(weight, Sum());
@@ -119,8 +122,13 @@ KERNEL(rank_tokens, SELECT_THREADS, 1, RankArguments) {
 
   float values[LANE_LOGITS], weight = 0;
   u64 keys[LANE_LOGITS] = {};
-  if (const u64 peak = best_segments.chosen[warp_index()]; peak != NO_KEY)
-    args.load(row, ranked_token(peak) / SEGMENT, values, keys);
+  if (const u64 peak = best_segments.chosen[warp_index()]; peak != NO_KEY) {
+    const int segment = ranked_token(peak) / SEGMENT;
+    args.load(row, segment, values);
+#pragma unroll
+    for (int i = 0; i < LANE_LOGITS; i++)
+      if (args.token(segment, i) < args.vocabulary) keys[i] = ranking(values[i], args.token(segment, i));
+  }
 #pragma unroll
   for (int i = 0; i < THREAD_SEGMENTS; i++)
     if (peaks[i] != NO_KEY) weight += weights[i] * weight_of(ranked_score(peaks[i]), best);

@@ -14,7 +14,8 @@ struct Traces : DeltaHeads {
   DEVICE int values_at() const { return key_heads * KEY_SIZE; }
   DEVICE int rates_at() const { return values_at() + value_heads * VALUE_SIZE; }
   DEVICE int inputs_at() const { return rates_at() + value_heads * sizeof(Rates) / sizeof(float); }
-  DEVICE float* start(int row) const { return data + u64(row) * (inputs_at() + channels() / 2); }
+  DEVICE int row_floats() const { return inputs_at() + channels() / 2; }
+  DEVICE float* start(int row) const { return data + u64(row) * row_floats(); }
 
   DEVICE float* key(int row, int head) const { return start(row) + key_head(head) * KEY_SIZE; }
   DEVICE float* value(int row, int head) const { return start(row) + values_at() + head * VALUE_SIZE; }
