@@ -32,6 +32,11 @@ from sluice.quant.formats import FORMATS
 
 # The most shared memory that a block can have, in KiB, from the CUDA programming guide.
 CARDS = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TREE_ROWS = {
+    75: 64,
+    86: 32,
+    90: 32,
+}  # a card for each path of the source; the largest tree has the least room
 COLUMNS = 4096
 DELTA, LATENT = DeltaShape(2, 4, 128, 128, 4), LatentShape(16, 0, 512, 128, 64, 128)
 EXPERTS = ExpertShape(16, 4, 512, shared_width=512, sigmoid=True, groups=4, used_groups=2)
@@ -75,6 +80,7 @@ def speculate(ops, tensor, step):
     drafting.grow_trees(roots, candidates, None, step, size=64, depth=16, floor=0.0)
     drafting.delta_trees(x, spec, tensor, step, tensor, x)
     drafting.keep_states(cube[0], DELTA, cube[0], step, Paths(*[tensor] * 4))
+    ops.sample(tensor[:1, :1000], step, state, None, tensor, trees=True)
     drafting.note(step, tensor, roots.sequences)
 
 
@@ -83,7 +89,8 @@ def typical_launches(capability):
     ops = CudaBackend(driver)
     ops.reserve(Limits(128, 32, 8192, COLUMNS, 1 << 20, 16, 256, 1000, COLUMNS, 0, DELTA, EXPERTS, LATENT))
     layout, tensor = StepLayout(128, 32, 128), torch.empty(128, COLUMNS, device="meta")
-    small, tree, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in (1, 64, 128))
+    sizes = 1, TREE_ROWS.get(capability, 1), 128
+    small, tree, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in sizes)
     matrices = {name: Matrix(format, 64, COLUMNS, tensor) for name, format in FORMATS.items()}
     norm = Norm(tensor, 1e-5)
 
@@ -113,7 +120,8 @@ def typical_launches(capability):
             ops.experts(routes, experts, experts, x)
         ops.wait(ops.allocate_shared(len(Flag)), 1.0)
         ops.sample(tensor[:1, :1000], small, SamplerState(*[tensor] * 5), None, tensor)
-        speculate(ops, tensor, tree)
+        if capability in TREE_ROWS:
+            speculate(ops, tensor, tree)
 
     ops.record(calls)
     driver.graph(Link(driver, tensor, 1024).take_order(0, 16, aside=False))

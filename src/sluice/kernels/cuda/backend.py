@@ -50,7 +50,6 @@ RUNTIME_BYTES_PER_MULTIPROCESSOR = 3 << 20
 
 ROWS = Module.of("rows.cu")
 ROW_THREADS = 512
-SAMPLE = Module.of("sample.cu")
 ADJUST_THREADS, DRAW_THREADS = 256, 512
 SEGMENT = 128  # logits to a peak
 HANDOFF = Module.of("handoff.cu")
@@ -320,10 +319,10 @@ class CudaBackend(Backend):
         (peaks,) = self._scratch.borrow(_peaks_loan(outputs, vocabulary))
         slots = state.settings, state.seeds, state.bias, state.counts, state.last
         tables = step.rows, step.spans, step.outputs
-        arguments = (logits, peaks, *tables, *slots, masks, out, vocabulary, int(trees))
-        blocks = ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
-        self._calls.append(Launch(SAMPLE, "adjust_logits", (blocks, outputs, 1), ADJUST_THREADS, arguments))
-        self._calls.append(Launch(SAMPLE, "draw_token", (outputs, 1, 1), DRAW_THREADS, arguments))
+        arguments = (logits, peaks, *tables, *slots, masks, out, vocabulary)
+        module, blocks = Module.of("sample.cu", TREES=trees), ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
+        self._calls.append(Launch(module, "adjust_logits", (blocks, outputs, 1), ADJUST_THREADS, arguments))
+        self._calls.append(Launch(module, "draw_token", (outputs, 1, 1), DRAW_THREADS, arguments))
 
     def signal(self, flags: Tensor) -> None:
         self._calls.append(Launch(HANDOFF, "signal_host", (1, 1, 1), 1, (flags, 0.0)))

@@ -4,6 +4,8 @@
 // segment's peak. `draw_token` gives a block one row. It works on each token's distance, (best logit - logit)
 // / temperature, whose bits order as integers, and finds each cut by bisection. Peaks tell it which
 // segments can matter, and the tokens that remain usually fit in shared memory.
+//
+// With TREES, penalties count a row's ancestors too, and accept.cu notes the tokens.
 #include "sampler.cuh"
 #include "step.cuh"
 
@@ -29,7 +31,7 @@ struct Arguments {
   int* last_tokens;
   const volatile u32* masks;
   int* out;
-  int vocabulary, trees;
+  int vocabulary;
 };
 
 // How often each of the lane's tokens lies on the way from below its tree's anchor to `row`.
@@ -69,7 +71,7 @@ KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
   for (int i = 0; i < SEGMENT / WARP; i++)
     values[i] = logits[min(segment * SEGMENT + i * WARP + lane_index(), args.vocabulary - 1)];
   int drafted[SEGMENT / WARP] = {};
-  if (args.trees && settings.adjusted) count_drafted(args, args.outputs[output].row, segment, drafted);
+  if (TREES && settings.adjusted) count_drafted(args, args.outputs[output].row, segment, drafted);
 #pragma unroll
   for (int i = 0; i < SEGMENT / WARP; i++) {
     const int token = segment * SEGMENT + i * WARP + lane_index();
@@ -231,7 +233,7 @@ KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
   best = reduce_block<DRAW_THREADS>(best, Largest());
   if (fabsf(best) == infinity()) {
     if (threadIdx.x == 0) args.out[output] = NO_TOKEN;
-    if (threadIdx.x == 0 && !args.trees) args.last_tokens[slot] = 0;
+    if (threadIdx.x == 0 && !TREES) args.last_tokens[slot] = 0;
     return;
   }
 
@@ -257,7 +259,7 @@ KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
   const int token = ranked_token(reduce_block<DRAW_THREADS>(winner, Largest()));
   if (threadIdx.x > 0) return;
   args.out[output] = token;
-  if (args.trees) return;
+  if (TREES) return;
   args.last_tokens[slot] = token;
   if (settings.adjusted) args.counts[u64(slot) * args.vocabulary + token] += GENERATED;
 }
