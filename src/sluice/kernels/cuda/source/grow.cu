@@ -192,7 +192,7 @@ struct Tree {
       float vote = MATCH_DOUBT * share, total = MATCH_DOUBT;
 #pragma unroll
       for (int m = 0; m < MATCHES; m++)
-        if (lane == MAX_CANDIDATES + m) token = foretold.tokens[m];
+        if (lane == MAX_CANDIDATES + m && node.matches >> m & 1) token = foretold.tokens[m];
 #pragma unroll
       for (int m = 0; m < MATCHES; m++) {
         const bool votes = node.matches >> m & 1, agrees = votes && foretold.tokens[m] == token;
