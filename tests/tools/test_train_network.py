@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from dflash.model import DFlashDraftModel
 from torch.nn import functional
 
 from sluice.checkpoint import open_checkpoint
@@ -50,7 +49,7 @@ def test_the_authors_model_loads_the_draft_and_computes_the_same(tmp_path):
     (tmp_path / "draft" / "training").mkdir(parents=True)
     Folder(tmp_path / "draft", "target", "0", SHAPE).publish(network)
 
-    theirs, report = DFlashDraftModel.from_pretrained(
+    theirs, report = pytest.importorskip("dflash.model").DFlashDraftModel.from_pretrained(
         tmp_path / "draft", dtype=torch.float32, output_loading_info=True
     )
     assert not any(report.values())

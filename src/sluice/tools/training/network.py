@@ -16,7 +16,7 @@ from sluice.tools.training.target import Tables, choose_mask_token, typical_norm
 
 NORM_EPSILON = 1e-6
 ROPE_THETA = 1e6
-EMBEDDING_RMS = 2.0
+EMBEDDING_RMS = 1.0
 LOGIT_DEVIATION = 2.0  # for output gains of 1
 FIRST_GAINS_NORM = 3.0  # small, or a tied head would begin by being sure of the mask token
 WRITERS = ("o_proj", "down_proj")  # start at zero

@@ -17,7 +17,7 @@ from torch import Tensor
 from sluice.checkpoint import Checkpoint, open_checkpoint
 from sluice.engine.settings import check_settings
 from sluice.engine.teacher import Teacher
-from sluice.errors import CapacityError, InputError, ModelError, SluiceError
+from sluice.errors import CapacityError, InputError, SluiceError
 from sluice.tools.training.answers import Collector
 from sluice.tools.training.batches import Batcher
 from sluice.tools.training.capacity import REMEDY, Capacity, plan_capacity
@@ -95,8 +95,6 @@ def train(
 
 def _shape(checkpoint: Checkpoint, recipe: Recipe, context: int | None) -> Shape:
     target = checkpoint.config
-    if target.dflash is not None:
-        raise ModelError(f"{checkpoint.name} is itself a draft; give -m the model that a draft is to serve")
     window = context or min(DEFAULT_CONTEXT, target.max_context)
     return choose_shape(target, recipe.layers, recipe.block_size, window)
 
