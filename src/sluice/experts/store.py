@@ -32,7 +32,7 @@ class ExpertStore:
         `early` has room for a second table of choices.
         """
         ops, (router, experts) = self._backend, self._layers[layer]
-        looks_ahead = self._prefetch and layer + 1 < len(self._layers)
+        looks_ahead = self._prefetch and layer + 1 < len(self._layers) and len(out) <= ops.outlook_rows
         if looks_ahead:
             ops.route(out, self._layers[layer + 1][0], step, Routes(routes.inputs, early, routes.weights))
         ops.route(out, router, step, routes)

@@ -4,6 +4,7 @@ Ops allocate nothing and return nothing. They are called only while `record` run
 that outlive the recording, and read all that changes between steps from those tensors.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -58,6 +59,7 @@ class Backend(ABC):
     preferred_rows = 512  # the prompt chunk beyond which prefill gets no faster
     streaming_rows = 2048  # the same, where each chunk has to fetch weights from a slower tier
     cut_multiple = 1  # a prompt cut into such lengths, and a rest of two or more, rounds as it does whole
+    outlook_rows = math.inf  # the largest step for which `stored_experts` uses an outlook
     warm_rows: tuple[int, ...] = (1,)  # step sizes that between them use every kernel
     store: "HostStore | None" = None  # from `attach` until `close`
 

@@ -102,6 +102,7 @@ class CudaBackend(Backend):
     asynchronous = True
     preferred_rows = 2048
     streaming_rows = 8192
+    outlook_rows = MAX_GRAPH_ROWS
     warm_rows = (1, 16, 24, 32, 256, preferred_rows)
 
     _scratch: Scratch
