@@ -46,8 +46,9 @@ def main() -> None:
 
     workload = Workload(arguments.p, 0 if arguments.p else arguments.n, arguments.d, arguments.batch)
     draft = {"draft": arguments.draft, "tree_budget": arguments.tree_budget}
+    sizes = engine_sizes([workload], drafted=bool(arguments.draft))
     with (
-        sluice.Engine(arguments.model, device="cuda", **draft, **engine_sizes([workload])) as engine,
+        sluice.Engine(arguments.model, device="cuda", **draft, **sizes) as engine,
         tempfile.TemporaryDirectory() as folder,
     ):
         benchmark, trace = Benchmark(engine, workload), Path(folder) / "trace.json"

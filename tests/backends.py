@@ -12,6 +12,12 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an N
 
 
 def create(name):
+    backend = _create(name)
+    backend.small_step_work = 0  # tests' matrices are small, and long steps must still reach cuBLAS
+    return backend
+
+
+def _create(name):
     if name == "reference":
         from sluice.kernels.reference.backend import ReferenceBackend
 

@@ -76,11 +76,12 @@ class KvMemory(Memory):
     def commit(self, request: Request, count: int) -> tuple[int, int]:
         """A prompt's pages serve others as soon as they are full."""
         before = request.kv.length
-        route = super().commit(request, count)
-        whole = min(request.kv.length, len(request.prompt)) // PAGE_TOKENS * PAGE_TOKENS
-        if whole > before and request.publishes:
-            self._prefixes.publish(request.prompt[:whole], request.kv)
-        return route
+        self.cache.commit(request.kv, count)
+        if before < len(request.prompt) and request.publishes:
+            whole = min(request.kv.length, len(request.prompt)) // PAGE_TOKENS * PAGE_TOKENS
+            if whole > before:
+                self._prefixes.publish(request.prompt[:whole], request.kv)
+        return PADDING, PADDING
 
 
 class HybridMemory(Memory):

@@ -8,7 +8,7 @@ When pages run out, cached prefixes go first; then the youngest request waits an
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from sluice.engine.memory import Memory
@@ -76,21 +76,18 @@ class Scheduler:
         while self.running and not ready and not step_in_flight:
             self._preempt(self.running[-1])
             ready = [request for request in self.running if self._can_advance(request)]
-        for request in list(self.waiting) if self._free_slots else ():
-            if any(_leads(other, request) for other in self.running):
-                continue
-            if not self._admit(request):
-                break
-            self.waiting.remove(request)
-            if self._can_advance(request):
-                ready.append(request)
+        if self._free_slots and self.waiting:
+            ready += filter(self._can_advance, self._admit_waiting())
 
-        decoding = sum(self._decodes(request) for request in ready)
-        if ready and decoding == len(ready) and (trees := self._take_trees(ready)):
+        decoding, reading = list[Request](), list[Request]()
+        for request in ready:
+            decodes = request.kv.length >= len(request.prompt) and self._outstanding(request) == 1
+            (decoding if decodes else reading).append(request)
+        if decoding and not reading and (trees := self._take_trees(decoding)):
             return trees
         if any(request.unsettled for request in self.running):  # a chain must know where it starts
             return Schedule([])
-        return Schedule(self._take_chains(ready, decoding))
+        return Schedule(self._take_chains(decoding, reading))
 
     def settle(self, request: Request) -> None:
         """Commit one more row of the path that a tree has accepted."""
@@ -114,10 +111,7 @@ class Scheduler:
 
     @staticmethod
     def _outstanding(request: Request) -> int:
-        return request.length + request.unseen - request.kv.length
-
-    def _decodes(self, request: Request) -> bool:
-        return request.kv.length >= len(request.prompt) and self._outstanding(request) == 1
+        return len(request.prompt) + len(request.generated) + request.unseen - request.kv.length
 
     def _can_advance(self, request: Request) -> bool:
         coming = request.unseen + (request.unsettled > 0)
@@ -131,6 +125,17 @@ class Scheduler:
         whole = sequence.pages[: sequence.length // PAGE_TOKENS]
         held = set(whole).union(*(request.kv.pages for request in self.running))
         return len(held) + pages_for(length) - len(whole) <= self._memory.cache.total_pages
+
+    def _admit_waiting(self) -> Iterator[Request]:
+        leaders = [request for request in self.running if request.kv.length < len(request.prompt)]
+        for request in list(self.waiting):
+            if request.reuse_prefix and any(_leads(leader, request) for leader in leaders):
+                continue
+            if not self._admit(request):
+                return
+            self.waiting.remove(request)
+            leaders.append(request)
+            yield request
 
     def _admit(self, request: Request) -> bool:
         if not self._free_slots or request is self._too_long:
@@ -182,13 +187,14 @@ class Scheduler:
             )
         return Schedule(assignments, size)
 
-    def _take_chains(self, ready: list[Request], decoding: int) -> list[Assignment]:
-        assignments: list[Assignment] = []
+    def _take_chains(self, decoding: list[Request], reading: list[Request]) -> list[Assignment]:
         room = self._chunk_tokens
         if decoding:
-            room = min(room, max(room // BUSY_SHARE, decoding + MIN_BUSY_TOKENS))
+            room = min(room, max(room // BUSY_SHARE, len(decoding) + MIN_BUSY_TOKENS))
         lengths = (1, room // 2)
-        for request in sorted(ready, key=lambda request: bisect_left(lengths, self._outstanding(request))):
+        assignments = [(request, self._take_span(request, 1)) for request in decoding[:room]]
+        room -= len(assignments)
+        for request in sorted(reading, key=lambda request: bisect_left(lengths, self._outstanding(request))):
             if count := self._span_length(request, room, alone=not assignments):
                 span = self._take_span(request, count)
                 assignments.append((request, span))
@@ -221,6 +227,6 @@ class Scheduler:
 def _leads(leader: Request, follower: Request) -> bool:
     """Whether the leader is about to compute, and publish, a stretch of the follower's prompt."""
     end = min(leader.kv.length + MIN_SHARED_TOKENS, len(leader.prompt) - 1)
-    if end < max(MIN_SHARED_TOKENS, leader.kv.length + 1) or not (leader.publishes and follower.reuse_prefix):
+    if end < max(MIN_SHARED_TOKENS, leader.kv.length + 1) or not leader.publishes:
         return False
     return leader.prompt[:end] == follower.prompt[:end]

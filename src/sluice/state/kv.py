@@ -50,6 +50,8 @@ class KvCache:
 
     def reserve(self, sequence: KvSequence, count: int) -> bool:
         """Make `count` tokens after the committed ones writable, or change nothing and return False."""
+        if sequence.length + count <= len(sequence.pages) * PAGE_TOKENS and not self._ends_shared(sequence):
+            return True
         if self.shortfall(sequence, count):
             return False
         if self._ends_shared(sequence):

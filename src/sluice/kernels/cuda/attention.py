@@ -21,6 +21,7 @@ SPLIT_ROWS = 512  # rows times splits that the scratch memory holds
 MAX_PARTIAL_FLOATS = 8 << 20
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 128
+CROWDED_TOKENS, CROWDED_WARPS = 8, 16
 DEEP_STAGES = 4  # for a block that has a multiprocessor to itself
 WIDE_HEAD = 128  # above it, tiles shrink to fit registers and shared memory
 
@@ -57,12 +58,15 @@ class Shape:
         return max(inputs, self.key_warps * self.query_rows * (self.value_size + PARTIAL_EXTRA) * 4)
 
 
-def choose_shape(card: Card, head_size: int, few_rows: bool, few_blocks: bool) -> Shape:
+def choose_shape(card: Card, head_size: int, few_rows: bool, few_blocks: bool, crowded: bool) -> Shape:
+    """A `crowded` block has several new keys to norm and rotate, so it gets all the warps it can use."""
     key_tile = 32 if head_size > WIDE_HEAD else 64
     stages = 2 if card.capability >= 80 else 1  # without asynchronous copies a second gains nothing
     if few_rows:
-        value_warps = math.gcd(head_size // MMA_SIZE, 4) if head_size > WIDE_HEAD else 1
-        shape = Shape(head_size, 1, key_tile // MMA_SIZE, 1, key_tile, stages, value_warps=value_warps)
+        key_warps = key_tile // MMA_SIZE
+        most = CROWDED_WARPS // key_warps if crowded else 4 if head_size > WIDE_HEAD else 1
+        value_warps = math.gcd(head_size // MMA_SIZE, most)
+        shape = Shape(head_size, 1, key_warps, 1, key_tile, stages, value_warps=value_warps)
         deep = replace(shape, stages=DEEP_STAGES)
         return deep if few_blocks and stages > 1 and deep.shared_bytes <= card.shared_bytes else shape
     shape = Shape(head_size, 4, 1, 1 if head_size > WIDE_HEAD else 2, key_tile, stages)
@@ -138,8 +142,10 @@ class Attention:
                 f"the model rotates {2 * pairs} dimensions of a head, and the GPU kernels need a multiple of "
                 f"{2 * CHUNK}; use --device cpu"
             )
-        few_blocks = spec.heads // _block_heads(spec) * _likely_spans(step) <= self._card.multiprocessors
-        return choose_shape(self._card, spec.head_size, len(step.rows) <= MAX_FUSED_ROWS, few_blocks)
+        rows, spans, block_heads = len(step.rows), _likely_spans(step), _block_heads(spec)
+        most = self._card.multiprocessors // (spec.heads // block_heads)  # tiles that the card takes at once
+        crowded = rows >= CROWDED_TOKENS * max(1, spans) and ceil_div(rows, MMA_SIZE // block_heads) <= most
+        return choose_shape(self._card, spec.head_size, rows <= MAX_FUSED_ROWS, spans <= most, crowded)
 
     def _attend(
         self, shape: Shape, heads: Argument, spec: AttentionSpec, step: StepBuffers, out: Tensor, fused: bool

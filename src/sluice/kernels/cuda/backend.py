@@ -44,6 +44,10 @@ MAX_GRAPH_ROWS = 64  # above it, unpacking a matrix for cuBLAS is quicker than d
 GRAPH_BUCKETS = (0, 1, 2, 4, 8, 16, 24, 32, 48, MAX_GRAPH_ROWS)
 LARGE_BUCKET = 32
 
+# But a small model's step is over before the host could launch it piece by piece. So it stays a graph while
+# its rows times the elements of its largest product are within `small_step_work`, up to this many rows.
+MAX_SMALL_STEP_ROWS = 512
+
 # The context, cuBLAS, graphs, and the allocator's rounding.
 RUNTIME_BYTES = 400 << 20
 RUNTIME_BYTES_PER_MULTIPROCESSOR = 3 << 20
@@ -105,6 +109,8 @@ class CudaBackend(Backend):
     outlook_rows = MAX_GRAPH_ROWS
     warm_rows = (1, 16, 24, 32, 256, preferred_rows)
 
+    small_step_work = 2 << 30
+
     _scratch: Scratch
     _attention: Attention
     _uploader: Uploader
@@ -153,11 +159,13 @@ class CudaBackend(Backend):
         self._scratch = Scratch(limits, _largest_loans(limits), self.device)
         self._attention = Attention(self._card, limits, self.device)
         self._uploader = Uploader(self._driver, limits.weight_bytes, self._scratch.weights)
+        small_rows = min(MAX_SMALL_STEP_ROWS, self.small_step_work // limits.matrix_elements)
+        self._graph_rows = max(MAX_GRAPH_ROWS, small_rows)
         self._reserved = True
 
     def attach(self, store: "HostStore", limits: Limits) -> None:
         self._offload = _offload_type()(self._driver, store, limits, MAX_GRAPH_ROWS, self._host_threads)
-        self.store = store
+        self.store, self._graph_rows = store, MAX_GRAPH_ROWS
 
     def take_read_failure(self) -> str | None:
         return self._offload.take_read_failure() if self._offload else None
@@ -237,7 +245,7 @@ class CudaBackend(Backend):
     ) -> None:
         if norm is not None:
             x = self._normalized(x, norm)
-        if len(x) > MAX_GRAPH_ROWS:
+        if len(x) > self._graph_rows:
             self._large_product(x, matrices, out, accumulate)
             if bias is not None:
                 self._each_row("add_bias", out, bias, out, out.shape[1], out.dtype == torch.float16)
@@ -249,7 +257,7 @@ class CudaBackend(Backend):
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
         if norm is not None:
             x = self._normalized(x, norm)
-        if len(x) > MAX_GRAPH_ROWS:
+        if len(x) > self._graph_rows:
             (both,) = self._scratch.borrow([(torch.float16, (len(x), 2 * gate.rows))])
             self._large_product(x, (gate, up), both, accumulate=False)
             self._each_row("apply_gate", out, both, out, gate.rows)

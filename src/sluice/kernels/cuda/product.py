@@ -13,6 +13,7 @@ from sluice.kernels.operands import Matrix
 
 GROUP_TOKENS = 8
 MAX_GROUPS = 4
+MAX_SPREAD_TOKENS, SMALL_ELEMENTS = 32, 2 << 20
 TILE_ROWS = 2 * STRIP_ROWS
 MIN_WARPS = 4
 MAX_MATRICES = 4
@@ -43,13 +44,18 @@ def choose_shape(card: Card, tokens: int, matrices: Sequence[Matrix]) -> Shape:
     """
     size = max(strip_bytes(matrix.format) for matrix in matrices)
     row_strips = ceil_div(matrices[0].columns, STRIP_COLUMNS)
-    share = ceil_div(sum(matrix.rows for matrix in matrices), TILE_ROWS * card.multiprocessors)
+    rows = sum(matrix.rows for matrix in matrices)
+    share = ceil_div(rows, TILE_ROWS * card.multiprocessors)
     groups = ceil_div(tokens, GROUP_TOKENS * ceil_div(tokens, MAX_GROUPS * GROUP_TOKENS))
+    if tokens <= MAX_SPREAD_TOKENS and rows * matrices[0].columns <= SMALL_ELEMENTS:
+        groups = 1  # each group gets blocks of its own, as there are multiprocessors to spare
     if groups == 1:
         most = 4 if size <= SMALL_STRIP_BYTES else 3 if size <= BYTE_STRIP_BYTES else 2
         resident = max(2, min(share, most))
         ahead = resident == 2 and size <= BYTE_STRIP_BYTES
         shape = Shape(groups, tiles=1, warps=8, resident_blocks=resident, ahead=ahead)
+    elif share <= 2 and groups == 3:
+        shape = Shape(groups, tiles=1, warps=8, resident_blocks=2, ahead=size <= NARROW_STRIP_BYTES)
     elif share <= 2 and (groups > 2 or size > NARROW_STRIP_BYTES):
         shape = Shape(groups, tiles=2, warps=8, resident_blocks=1, ahead=size <= NARROW_STRIP_BYTES)
     elif size > NARROW_STRIP_BYTES:
