@@ -4,8 +4,6 @@ While sequences just decode, their rows are collected and absorbed many at once,
 use costs next to nothing. They must be absorbed before a page or a state that they belong to changes hands.
 """
 
-from dataclasses import replace
-
 from sluice.engine.request import Assignment
 from sluice.engine.tree_runner import TreeRunner
 from sluice.kernels.step import Span, Step
@@ -46,7 +44,7 @@ class Backlog:
             first = joined.pop() if slot == previous else span
             count = span.past + len(span.tokens) - first.past
             tokens = self._desk.remembered(slot, first.past + self._drafter.lookahead, count)
-            joined.append(replace(span, tokens=tokens, past=first.past, slot=None))
+            joined.append(Span(tokens, first.past, span.pages, source=span.source, target=span.target))
             previous = slot
         self._spans, self._rows = [], 0
         self._runner.absorb(Step(tuple(joined)))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -31,7 +32,9 @@ class Speculator:
         self._landed_at = 0.0
 
     def warm_up(self) -> None:
-        for size in [self._budget + 1] if self._budget else self._sizes(1)[1:]:
+        for size in (
+            [self._budget + 1] if self._budget else [rows for rows in STEP_ROWS if rows <= self._rows]
+        ):
             self.runner.prepare_trees(size, self.floor(size))
 
     def admit(self, request: Request, slot: int) -> None:
@@ -63,17 +66,18 @@ class Speculator:
     def observe(self, size: int, sampled: Sequence[Sampled], *, disturbed: bool) -> None:
         """A step has just landed. Its time counts unless other work has `disturbed` it."""
         began, self._landed_at = self._landed_at, time.perf_counter()
-        paths = [[row - path[0][0] for row, _ in path] for path in sampled if path]
-        if paths and not self._budget and len(sampled) <= MAX_TREES:
+        if self._budget or len(sampled) > MAX_TREES:
+            return
+        if paths := [[row - path[0][0] for row, _ in path] for path in sampled if path]:
             seconds = None if disturbed else self._landed_at - began
             self._controller.observe(self._backend.bucket(len(sampled)), size, seconds, paths)
 
     def _choose(self, load: int) -> int:
-        sizes = self._sizes(load)
-        first = max(
-            (size for size in sizes[1:] if size * load <= FIRST_ROWS[self._rows_cost]), default=sizes[1]
-        )
-        return self._controller.choose(load, sizes, first)
+        return self._controller.choose(load, *_sizes(load, self._rows, FIRST_ROWS[self._rows_cost]))
 
-    def _sizes(self, load: int) -> list[int]:
-        return sorted({PLAIN, *(rows // load for rows in STEP_ROWS if load <= rows <= self._rows)})
+
+@cache
+def _sizes(load: int, most_rows: int, first_rows: int) -> tuple[Sequence[int], int]:
+    """The sizes of tree that the controller may choose, and the one to try first."""
+    sizes = sorted({PLAIN, *(rows // load for rows in STEP_ROWS if load <= rows <= most_rows)})
+    return sizes, max((size for size in sizes[1:] if size * load <= first_rows), default=sizes[1])

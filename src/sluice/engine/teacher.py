@@ -1,4 +1,4 @@
-"""An engine that also gives hidden states, for a draft to learn from."""
+"""An engine that gives tapped hidden states, for a draft to learn from, in the place of `logits`."""
 
 import os
 from collections.abc import Sequence

@@ -49,7 +49,7 @@ class _Cost:
     def seconds(self) -> float:
         if self._seconds is None:
             most = OUTLIER * statistics.median_low(self.samples)
-            self._seconds = statistics.fmean(min(sample, most) for sample in self.samples)
+            self._seconds = statistics.fmean([min(sample, most) for sample in self.samples])
         return self._seconds
 
 
@@ -57,7 +57,7 @@ class Controller:
     """A `load` is the number of sequences in a step, which its costs depend on."""
 
     def __init__(self) -> None:
-        self._accepted, self._offered = np.zeros(MAX_TREE_TOKENS), np.zeros(MAX_TREE_TOKENS)
+        self._evidence = np.zeros((2, MAX_TREE_TOKENS))  # how often each node was accepted, and offered
         self._costs: dict[int, dict[int, _Cost]] = defaultdict(lambda: defaultdict(_Cost))
         self._step = self._next_choice = self._next_trial = self._load = 0
         self._size = self._best = PLAIN
@@ -74,12 +74,11 @@ class Controller:
 
     def observe(self, load: int, size: int, seconds: float | None, paths: Sequence[Sequence[int]]) -> None:
         """`paths` are the nodes that each sequence accepted, the root too. `seconds` is None if unclear."""
-        kept = KEPT_WITHOUT if size == PLAIN else KEPT_WITH_TREES
-        self._accepted *= kept
-        self._offered *= kept
-        self._offered[:size] += len(paths)
-        for node in itertools.chain(*paths):
-            self._accepted[node] += 1
+        self._evidence *= KEPT_WITHOUT if size == PLAIN else KEPT_WITH_TREES
+        if size != PLAIN:
+            accepted, offered = self._evidence
+            offered[:size] += len(paths)
+            accepted += np.bincount(list(itertools.chain(*paths)), minlength=MAX_TREE_TOKENS)
         cost = self._costs[load][size]
         if seconds is not None:
             cost.add(seconds, self._step)
@@ -89,8 +88,9 @@ class Controller:
             self._debt = max(0.0, self._debt + (spent - gained) * (size != self._best) - TRIAL_SHARE * spent)
 
     def _reconsider(self, costs: dict[int, _Cost], sizes: Sequence[int], first: int) -> None:
-        tokens = self._expected_tokens(sizes[-1])
-        known = {size: costs[size].seconds / tokens[size - 1] for size in sizes if costs[size].samples}
+        measured = [size for size in sizes if costs[size].samples]
+        tokens = self._expected_tokens(max(measured, default=PLAIN))
+        known = {size: costs[size].seconds / tokens[size - 1] for size in measured}
         self._size = self._best = min(known, key=known.__getitem__, default=PLAIN)
         self._token_seconds = known[self._best] if PLAIN in known else 0.0
         self._next_choice = self._step + STEPS_BETWEEN_CHOICES
@@ -113,9 +113,7 @@ class Controller:
     def _expected_tokens(self, nodes: int) -> list[float]:
         """For a step with each size of tree from 1 on."""
         chances = [1.0]
-        for node, accepted, offered in zip(
-            range(1, nodes), self._accepted[1:].tolist(), self._offered[1:].tolist(), strict=False
-        ):
+        for node, (accepted, offered) in enumerate(self._evidence[:, 1:nodes].T.tolist(), 1):
             guess = PRIOR_FALL * chances[node // 2] if node > 1 else 0.0
             chances.append((accepted + PRIOR_TREES * guess) / (offered + PRIOR_TREES))
         return list(itertools.accumulate(chances))
