@@ -95,14 +95,14 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, key=None, program=("-m", "sluice")):
-    """`sluice serve` on the CPU. The server also has its `process`, and `log()` for what that has written."""
-    command = [sys.executable, *program, "serve", "-m", model, "--port", 0, "--device", "cpu", "--threads", 1]
+def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu"):
+    """`sluice serve`. The server also has its `process`, and `log()` for what that has written."""
+    command = [sys.executable, *program, "serve", "-m", model, "--port", 0, "--threads", 1]
     environment = ENVIRONMENT | ({"SLUICE_API_KEY": key} if key else {})
     with ExitStack() as cleanup:
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
         output = cleanup.enter_context(path.open("wb"))
-        words = map(str, [*command, *flags])
+        words = map(str, [*command, "--device", device, *flags])
         process = subprocess.Popen(words, env=environment, stdout=output, stderr=output)
         cleanup.callback(process.wait)
         cleanup.callback(process.kill)

@@ -213,16 +213,18 @@ def test_an_engine_loads_one_model_after_another(tiny_pair, device):
 
 
 @in_each_mode
-@pytest.mark.parametrize("ending", ["close", "reload", "drop"])
-def test_everything_is_freed_without_the_garbage_collector(tiny_model, request, mode, ending):
+@pytest.mark.parametrize(
+    ("ending", "draft"), [("close", None), ("reload", None), ("drop", None), ("close", "self")]
+)
+def test_everything_is_freed_without_the_garbage_collector(tiny_model, request, mode, ending, draft):
     gc.collect()
     gc.disable()
     request.addfinalizer(gc.enable)
     threads = engine_threads()
-    engine = engines.load(tiny_model("llama3"), mode)
+    engine = engines.load(tiny_model("llama3"), mode, draft=draft)
     threads = engine_threads() - threads
     runner = engine._loaded.loop._runner
-    tensors = [runner._cache, runner._logits, runner._sampler.bias, runner._model.head.data]
+    tensors = [runner._space.cache, runner._logits, runner._sampler.bias, runner._model.head.data]
     references = [weakref.ref(tensor) for tensor in tensors]
     del runner, tensors
     kept = [finished(engine.stream("Hello", token_filter=lambda _: None, **SHORT)), engine.iter_logits("Hi")]

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import engines
 import pytest
+from drafting import dflash_for, with_mtp
 from engines import on_each_device
 from model_shapes import SHAPES
 from random_model import write_model
@@ -41,6 +42,11 @@ class Card(ReferenceBackend):
 
     def bucket(self, rows):
         return rows and 1 << (rows - 1).bit_length()
+
+
+def activation_bytes(runner):
+    buffers = [runner._step, runner._space.hidden, runner._picked, runner._logits, runner._tokens]
+    return sum(tensor.nbytes for tensor in [*buffers, *runner._space.buffers.values()])
 
 
 @pytest.fixture
@@ -77,12 +83,25 @@ def test_what_is_no_size(size):
 def test_the_plan_counts_what_is_then_allocated(load, device, variant):
     engine = load(device, variant, context=200, cache_tokens=500, max_batch=5)
     plan, runner = engine._loaded.plan, engine._loaded.loop._runner
-    buffers = [runner._step, runner._hidden, runner._picked, runner._logits, runner._tokens]
     assert (plan.context, plan.cache_tokens) == (200, 512)
-    assert plan.parts["KV cache"] == runner._cache.nbytes
-    assert plan.parts.get("recurrent state") == (runner._states.nbytes or None)
-    assert plan.parts["activations"] == sum(t.nbytes for t in [*buffers, *runner._buffers.values()])
+    assert plan.parts["KV cache"] == runner._space.cache.nbytes
+    assert plan.parts.get("recurrent state") == (runner._space.states.nbytes or None)
+    assert plan.parts["activations"] == activation_bytes(runner)
     assert plan.parts["sampler"] == sum(tensor.nbytes for tensor in vars(runner._sampler).values())
+
+
+@on_each_device
+@pytest.mark.parametrize("kind", ["lookup", "self", "model", "dflash2", "mtp"])
+def test_the_plan_counts_what_a_draft_allocates(tiny_pair, device, kind):
+    folder = with_mtp(tiny_pair, "qwen3_5")[0]
+    files = {"model": folder, "dflash2": dflash_for(tiny_pair, "qwen3_5", version=2)[0]}
+    with engines.load(folder, device, draft=files.get(kind, kind), context=200, max_batch=5) as engine:
+        parts, runner = engine._loaded.plan.parts, engine._loaded.loop._runner
+        assert parts["KV cache"] == sum(space.cache.nbytes for space in runner._spaces)
+        tensors = [*runner.desk._words.values(), *(space.hidden for space in runner._spaces[1:])]
+        tensors += [tensor for space in runner._spaces for tensor in (space.states, space.traces)]
+        planned = parts["activations"] + parts["recurrent state"] + parts["speculation"]
+        assert planned == activation_bytes(runner) + sum(tensor.nbytes for tensor in tensors)
 
 
 @on_each_device

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import jsonschema
 import pytest
 import servers
+from engines import DEVICES
 
 SCHEMA = {
     "type": "object",
@@ -16,13 +17,15 @@ SCHEMA = {
 LOGPROB_TOLERANCE = 0.02
 
 
-@pytest.fixture(scope="module")
-def pair(tiny_model):
+@pytest.fixture(scope="module", params=DEVICES)
+def pair(request, tiny_model):
     """The model drafts for itself, so most steps give several tokens."""
     model = tiny_model("llama3")
     flags = "--draft", model, "--draft", "lookup", "--tree-budget", 12
     with ExitStack() as cleanup:
-        yield [cleanup.enter_context(servers.serve(model, *more)) for more in ((), flags)]
+        yield [
+            cleanup.enter_context(servers.serve(model, *more, device=request.param)) for more in ((), flags)
+        ]
 
 
 def ask(server, **fields):
