@@ -28,13 +28,16 @@ def path_through(size, accuracy, choose):
 def speed(controller, machine, accuracy, steps, fixed=None):
     """Tokens in the time of a plain step."""
     (first, cost), choose, tokens, elapsed = COSTS[machine], random.Random(1), 0, 0
+    before = None
     for _ in range(steps):
         size = fixed or controller.choose(1, SIZES, first)
         seconds = (1 if size == PLAIN else cost(size)) * choose.uniform(0.95, 1.05)
         path = path_through(size, accuracy, choose)
         tokens, elapsed = tokens + len(path), elapsed + seconds
         if controller:
-            controller.observe(1, size, seconds * (30 if choose.random() < 0.005 else 1), [path])
+            stalled = seconds * (30 if choose.random() < 0.005 else 1)
+            controller.observe(1, size, stalled, [path], steady=size == before)
+        before = size
     return tokens / elapsed
 
 

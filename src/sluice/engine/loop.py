@@ -244,7 +244,8 @@ class Loop:
         paths = flight.launch.read()[: len(flight.sampling)]
         if self._speculator:
             recorded = any(each.launch.recorded for each in (flight, self._flight) if each)
-            self._speculator.observe(flight.tree_size, paths, disturbed=recorded or not flight.only_decodes)
+            disturbed, next_size = recorded or not flight.only_decodes, (self._flight or flight).tree_size
+            self._speculator.observe(flight.tree_size, paths, next_size, disturbed=disturbed)
         for request, path in zip(flight.sampling, paths, strict=True):
             if request.finish_reason is None:
                 self._follow(request, path, flight, now)

@@ -29,7 +29,7 @@ class Speculator:
         self._backend, self._rows = runner.desk.ops, runner.desk.sizes.rows
         self._budget, self._controller = tree_budget, Controller()
         self._rows_cost = not self._backend.asynchronous or self._backend.store is not None
-        self._landed_at = 0.0
+        self._landed_at, self._last_size = 0.0, 0
 
     def warm_up(self) -> None:
         for size in (
@@ -62,15 +62,19 @@ class Speculator:
     def start_clock(self) -> None:
         """The next step follows no other."""
         self._landed_at = time.perf_counter()
+        if self._backend.asynchronous:  # and so it waits for its own launch
+            self._last_size = 0
 
-    def observe(self, size: int, sampled: Sequence[Sampled], *, disturbed: bool) -> None:
+    def observe(self, size: int, sampled: Sequence[Sampled], next_size: int, *, disturbed: bool) -> None:
         """A step has just landed. Its time counts unless other work has `disturbed` it."""
         began, self._landed_at = self._landed_at, time.perf_counter()
+        before, self._last_size = self._last_size, size
         if self._budget or len(sampled) > MAX_TREES:
             return
         if paths := [[row - path[0][0] for row, _ in path] for path in sampled if path]:
             seconds = None if disturbed else self._landed_at - began
-            self._controller.observe(self._backend.bucket(len(sampled)), size, seconds, paths)
+            load = self._backend.bucket(len(sampled))
+            self._controller.observe(load, size, seconds, paths, steady=before == size == next_size)
 
     def _choose(self, load: int) -> int:
         return self._controller.choose(load, *_sizes(load, self._rows, FIRST_ROWS[self._rows_cost]))

@@ -3,9 +3,13 @@
 A tree's nodes come likeliest first, so a smaller tree is its beginning, and one step tells how all smaller
 sizes would have done. Costs have to be tried. So the sizes next to the best get a short trial now and then,
 as often as a small share of the time pays for what trials have lost.
+
+A change of size can cost as much as a step, since the device waits while the host launches. That is part of
+what a trial loses, but no part of a size's cost, which is measured only between two steps of the same size.
 """
 
 import itertools
+import math
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -17,10 +21,12 @@ from sluice.kernels.step import MAX_TREE_TOKENS
 
 PLAIN = 1  # the size of a step without a draft
 
-TRIAL_STEPS = 3
+TRIAL_SAMPLES, MAX_TRIAL_STEPS = 2, 8
+STEPS_AFTER_TRIAL = 2  # that it still slows: the one under way when it ends, and the first of the old size
 TRIAL_SHARE = 0.01
 STEPS_BETWEEN_TRIALS = 16
 STEPS_BETWEEN_CHOICES = 4
+MIN_YIELD = 1.1  # tokens a step. Below it no size is worth a trial, but for one that watches the draft
 
 # What is kept of the evidence after a step. Without a draft it fades fast, so that one trial can outweigh it.
 KEPT_WITH_TREES, KEPT_WITHOUT = 0.975, 0.95
@@ -45,10 +51,13 @@ class _Cost:
         self.samples.append(seconds)
         self.measured_at, self._seconds = step, None
 
+    def without_stall(self, seconds: float) -> float:
+        return min(seconds, OUTLIER * statistics.median_low(self.samples)) if self.samples else seconds
+
     @property
     def seconds(self) -> float:
         if self._seconds is None:
-            most = OUTLIER * statistics.median_low(self.samples)
+            most = self.without_stall(math.inf)
             self._seconds = statistics.fmean([min(sample, most) for sample in self.samples])
         return self._seconds
 
@@ -60,6 +69,8 @@ class Controller:
         self._evidence = np.zeros((2, MAX_TREE_TOKENS))  # how often each node was accepted, and offered
         self._costs: dict[int, dict[int, _Cost]] = defaultdict(lambda: defaultdict(_Cost))
         self._step = self._next_choice = self._next_trial = self._load = 0
+        self._wanted_samples = 0  # that would end the trial
+        self._trial_steps = 0  # the most that are still to be charged to it
         self._size = self._best = PLAIN
         self._token_seconds = 0.0  # at the best size; 0 until that is known
         self._debt = 0.0  # seconds that trials have lost
@@ -72,42 +83,60 @@ class Controller:
             self._reconsider(self._costs[load], sizes, first)
         return self._size
 
-    def observe(self, load: int, size: int, seconds: float | None, paths: Sequence[Sequence[int]]) -> None:
-        """`paths` are the nodes that each sequence accepted, the root too. `seconds` is None if unclear."""
+    def observe(
+        self, load: int, size: int, seconds: float | None, paths: Sequence[Sequence[int]], *, steady: bool
+    ) -> None:
+        """`paths` are the nodes that each sequence accepted, the root too. `seconds` is None if unclear.
+
+        The step is `steady` unless one of another size came next to it.
+        """
         self._evidence *= KEPT_WITHOUT if size == PLAIN else KEPT_WITH_TREES
         if size != PLAIN:
             accepted, offered = self._evidence
             offered[:size] += len(paths)
             accepted += np.bincount(list(itertools.chain(*paths)), minlength=MAX_TREE_TOKENS)
+        on_trial, self._trial_steps = self._trial_steps > 0, self._trial_steps - 1
+        if seconds is None:
+            return
         cost = self._costs[load][size]
-        if seconds is not None:
+        if steady:
             cost.add(seconds, self._step)
-        if cost.samples and self._token_seconds:
-            spent = cost.samples[-1]
-            gained = self._token_seconds * sum(map(len, paths)) / len(paths)
-            self._debt = max(0.0, self._debt + (spent - gained) * (size != self._best) - TRIAL_SHARE * spent)
+            if self._wanted_samples and (load, size) == (self._load, self._size):
+                self._wanted_samples -= 1
+                if not self._wanted_samples:
+                    self._next_choice, self._trial_steps = self._step, STEPS_AFTER_TRIAL
+        lost = -TRIAL_SHARE * seconds
+        if on_trial and self._token_seconds and not (steady and size == self._best):
+            lost += cost.without_stall(seconds) - self._token_seconds * sum(map(len, paths)) / len(paths)
+        self._debt = max(0.0, self._debt + lost)
 
     def _reconsider(self, costs: dict[int, _Cost], sizes: Sequence[int], first: int) -> None:
         measured = [size for size in sizes if costs[size].samples]
-        tokens = self._expected_tokens(max(measured, default=PLAIN))
+        tokens = self._expected_tokens(max([first, *measured]))
         known = {size: costs[size].seconds / tokens[size - 1] for size in measured}
         self._size = self._best = min(known, key=known.__getitem__, default=PLAIN)
-        self._token_seconds = known[self._best] if PLAIN in known else 0.0
-        self._next_choice = self._step + STEPS_BETWEEN_CHOICES
-
-        at = sizes.index(min(known.keys() - {PLAIN}, key=known.__getitem__, default=first))
-        rivals = [
-            size for size in (sizes[at], PLAIN, *sizes[at - 1 : at + 2]) if size != self._best or not known
-        ]
-        trial = min(rivals, key=lambda size: costs[size].tried_at)
-        due = self._step >= self._next_trial or (costs[trial].tried_at < 0 and self._best != PLAIN)
-        if known and PLAIN not in known:
-            trial = PLAIN
-        elif self._debt or not due:
-            costs[self._best].tried_at = self._step
+        self._token_seconds = known.get(self._best, 0.0)
+        self._next_choice, self._wanted_samples = self._step + STEPS_BETWEEN_CHOICES, 0
+        if PLAIN not in known:
+            self._try(costs, PLAIN)
             return
-        self._size, costs[trial].tried_at = trial, self._step
-        self._next_choice = self._step + TRIAL_STEPS
+
+        promising = self._best != PLAIN or tokens[-1] >= MIN_YIELD
+        tree = min(known.keys() - {PLAIN}, key=known.__getitem__, default=first)
+        at = sizes.index(tree)
+        rivals = [tree, PLAIN, *sizes[at - 1 : at + 2]] if promising and tree in known else [tree]
+        trial = min((size for size in rivals if size != self._best), key=lambda size: costs[size].tried_at)
+        is_new = costs[trial].tried_at < 0
+        urgent = is_new and trial == tree and promising  # a good draft does not wait at a new load
+        if urgent or (not self._debt and (is_new or self._step >= self._next_trial)):
+            self._try(costs, trial)
+        else:
+            costs[self._best].tried_at = self._step
+
+    def _try(self, costs: dict[int, _Cost], size: int) -> None:
+        self._size, costs[size].tried_at = size, self._step
+        self._wanted_samples, self._trial_steps = TRIAL_SAMPLES, MAX_TRIAL_STEPS
+        self._next_choice = self._step + MAX_TRIAL_STEPS
         self._next_trial = self._next_choice + STEPS_BETWEEN_TRIALS
 
     def _expected_tokens(self, nodes: int) -> list[float]:
