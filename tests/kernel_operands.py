@@ -34,7 +34,8 @@ def step_tables(ops, limits, *spans):
     step, layout = Step(spans), StepLayout(limits.rows, limits.outputs, limits.context // PAGE_TOKENS)
     flat, rows = layout.allocate(torch.device("cpu")), ops.bucket(step.rows)
     layout.write(step, flat.numpy(), rows)
-    return layout.views(flat.to(ops.device), rows, ops.bucket(step.outputs))
+    tables = layout.views(flat.to(ops.device), rows, ops.bucket(step.outputs))
+    return dataclasses.replace(tables, trees=any(span.parents for span in spans))
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The kernels compile for every supported card, with no GPU, and the compiled files are cached."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -80,7 +81,7 @@ def speculate(ops, tensor, step):
     drafting.grow_trees(roots, candidates, None, step, size=64, depth=16, floor=0.0)
     drafting.delta_trees(x, spec, tensor, step, tensor, x)
     drafting.keep_states(cube[0], DELTA, cube[0], step, Paths(*[tensor] * 4))
-    ops.sample(tensor[:1, :1000], step, state, None, tensor, trees=True)
+    ops.sample(tensor[:1, :1000], replace(step, trees=True), state, None, tensor)
     drafting.note(step, tensor, roots.sequences)
 
 

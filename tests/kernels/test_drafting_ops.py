@@ -99,7 +99,7 @@ def floats(ops, *shape):
 
 
 def listed(record):
-    return {name: tensor.tolist() for name, tensor in vars(record).items()}
+    return {name: value.tolist() for name, value in vars(record).items() if torch.is_tensor(value)}
 
 
 def random_text(length, alphabet=VOCABULARY):
@@ -504,7 +504,7 @@ def test_keep_cells_of_latents(hardware):
 def sample_trees(ops, step, state, logits, masks=None):
     out = junk(ops, len(step.outputs))
     rows = padded(logits.to(ops.device), step)
-    run(ops, lambda: ops.sample(rows, step, state, masks, out, trees=True))
+    run(ops, lambda: ops.sample(rows, dataclasses.replace(step, trees=True), state, masks, out))
     return out[: len(logits)].tolist()
 
 

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from collections import Counter
+from functools import partial
 
 import engines
 import pytest
@@ -15,6 +16,7 @@ from engines import GREEDY, assert_follows, finished, in_each_mode, on_each_devi
 from squeezing import squeezed
 
 from sluice.errors import InputError, ModelError
+from sluice.kernels.cpu.backend import supported_isas
 
 PROMPT = random_tokens(58)
 PATTERN = r"((gate|boats|river) [0-9]{2,4}, ){6}(open|shut)"
@@ -73,6 +75,18 @@ def test_every_drafter_in_a_batch_with_changing_sizes(tiny_pair, mode, variant, 
             assert_follows(oracle, prompt, generation.token_ids, favour_few)
         assert max(generation.tokens_per_step for generation in batch) > 1.2
         engines.assert_nothing_leaked(engine)
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3_5_moe", "deepseek_v3"])
+def test_on_the_cpu_every_logit_is_the_same_to_the_bit(load, monkeypatch, isa, variant):
+    """Even where activations are rounded to 8 bits, which would magnify any difference."""
+    monkeypatch.setenv("SLUICE_CPU_ISA", isa)
+    prompt = random_tokens(58 if variant == "mistral" else 225)  # past a window, or a division of the keys
+    options = {"max_tokens": 60, "logprobs": 3, **GREEDY}
+    (plain,), engine, _ = foretelling(partial(load, quant="q8_0"), "cpu", variant, [prompt], **options)
+    generation = answer(engine, prompt, **options)
+    assert generation.logprobs == plain.logprobs and generation.tokens_per_step > 1.5
 
 
 def test_the_gpus_kernels_on_the_host(tiny_pair):

@@ -92,7 +92,7 @@ class TreeRunner(Runner):
         return Launch(backend.fence(), read, scores, [], self._recorded > recorded)
 
     def _after_layer(self, index: int, batch: Batch) -> None:
-        first_row = None if batch.trees else self._layout.first_tap(self._step)
+        first_row = None if batch.step.trees else self._layout.first_tap(self._step)
         for number, layer in enumerate(self.drafter.taps):
             if layer == index:
                 self.drafter.tap(self.desk, number, batch.hidden, first_row)
@@ -133,17 +133,16 @@ class TreeRunner(Runner):
     def _verification(self, count: int, rows: int, *, masked: bool) -> Recording:
         def verify() -> None:
             ops, desk = self._backend, self.desk
-            step, paths = desk.step(self._roots(count), rows, rows), desk.sizes.paths(desk.path_words, count)
-            batch = Batch(self._space, replace(step, outputs=step.outputs[:count]), trees=True)
+            step = replace(desk.step(self._roots(count), rows, rows), trees=True)
+            paths = desk.sizes.paths(desk.path_words, count)
+            batch = Batch(self._space, replace(step, outputs=step.outputs[:count]))
             logits, sampled = self._logits[:rows], self._tokens[:rows]
             for _, stage in self._forward(batch, masked):
                 stage()
             self._model.project(ops, batch.hidden, logits)
             if masked:
                 self.handoff.wait()
-            ops.sample(
-                logits, step, self._sampler, self._masks[:rows] if masked else None, sampled, trees=True
-            )
+            ops.sample(logits, step, self._sampler, self._masks[:rows] if masked else None, sampled)
             ops.drafting.accept(step, sampled, desk.sequences, self._sampler, paths)
             self._carry(batch, paths.finals)
             if self.drafter.absorbs:

@@ -238,21 +238,14 @@ class Backend(ABC):
 
     @abstractmethod
     def sample(
-        self,
-        logits: Tensor,
-        step: StepBuffers,
-        state: SamplerState,
-        masks: Tensor | None,
-        out: Tensor,
-        *,
-        trees: bool = False,
+        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
     ) -> None:
         """Pick a token for each used output into int32 `out`, and note it in the output's slot.
 
         `logits`, float32 `[outputs, vocabulary]`, may be overwritten. Token t of output o is allowed when
         bit t % 32 of `masks[o, t // 32]` is set. `masks` comes from `allocate_shared`.
 
-        With `trees`, nothing is noted, and penalties also count the tokens from below a row's anchor to it.
+        In trees nothing is noted, and penalties also count the tokens from below a row's anchor to it.
         """
 
     @abstractmethod

@@ -68,12 +68,16 @@ class StepBuffers:
                            source and target
     outputs  [outputs, 2]  the row to sample after, and the sampler slot (PADDING when unused)
     pages    [any]         the spans' page lists, end to end
+
+    Only with `trees` may a mask be other than 0. A span's tokens are then guesses at what decoding would
+    give, and nothing is committed for them.
     """
 
     rows: Tensor
     spans: Tensor
     outputs: Tensor
     pages: Tensor
+    trees: bool = False
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,6 @@ class Workspace:
 class Batch:
     space: Workspace
     step: StepBuffers
-    trees: bool = False  # recurrent layers then leave traces, and no state
 
     @property
     def ops(self) -> Backend:

@@ -44,7 +44,7 @@ class DeltaNet:
         projected, recalled = batch.view(self.projected), batch.view(self.recalled)
         batch.ops.linear(batch.hidden, self.inputs, projected, norm=self.norm)
         states = batch.space.states[self.state]
-        if batch.trees:
+        if batch.step.trees:
             traces = batch.space.traces[self.state]
             batch.ops.drafting.delta_trees(projected, self.spec, states, batch.step, traces, recalled)
         else:

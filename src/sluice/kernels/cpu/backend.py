@@ -284,14 +284,7 @@ class CpuBackend(Backend):
         )
 
     def sample(
-        self,
-        logits: Tensor,
-        step: StepBuffers,
-        state: SamplerState,
-        masks: Tensor | None,
-        out: Tensor,
-        *,
-        trees: bool = False,
+        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
     ) -> None:
         tape, outputs, vocabulary, slots = self._tape, len(step.outputs), logits.shape[1], len(state.last)
         of = tape.operands
@@ -307,7 +300,6 @@ class CpuBackend(Backend):
             of.words(state.counts, slots, vocabulary),
             of.words(state.last, slots),
             of.words(None if masks is None else masks[:outputs], outputs, -(-vocabulary // MASK_BITS)),
-            trees,
             of.words(out[:outputs], outputs),
         )
 

@@ -117,6 +117,7 @@ class Operands:
             self.words(step.outputs, outputs, OUTPUT_FIELDS),
             outputs,
             self.words(step.pages, step.pages.numel()),
+            step.trees,
         )
 
 

@@ -315,21 +315,15 @@ class CudaBackend(Backend):
         self._each_row("gather", out, x, step.outputs, out, x.shape[1])
 
     def sample(
-        self,
-        logits: Tensor,
-        step: StepBuffers,
-        state: SamplerState,
-        masks: Tensor | None,
-        out: Tensor,
-        *,
-        trees: bool = False,
+        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
     ) -> None:
         outputs, vocabulary = logits.shape
         (peaks,) = self._scratch.borrow(_peaks_loan(outputs, vocabulary))
         slots = state.settings, state.seeds, state.bias, state.counts, state.last
         tables = step.rows, step.spans, step.outputs
         arguments = (logits, peaks, *tables, *slots, masks, out, vocabulary)
-        module, blocks = Module.of("sample.cu", TREES=trees), ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
+        module = Module.of("sample.cu", TREES=step.trees)
+        blocks = ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
         self._calls.append(Launch(module, "adjust_logits", (blocks, outputs, 1), ADJUST_THREADS, arguments))
         self._calls.append(Launch(module, "draw_token", (outputs, 1, 1), DRAW_THREADS, arguments))
 

@@ -114,16 +114,9 @@ class ReferenceBackend(Backend):
         self._calls.append(lambda: out.copy_(x[step.outputs[:, 0]]))
 
     def sample(
-        self,
-        logits: Tensor,
-        step: StepBuffers,
-        state: SamplerState,
-        masks: Tensor | None,
-        out: Tensor,
-        *,
-        trees: bool = False,
+        self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
     ) -> None:
-        self._calls.append(partial(sampling.sample, logits, step, state, masks, out, trees))
+        self._calls.append(partial(sampling.sample, logits, step, state, masks, out))
 
     def signal(self, flags: Tensor) -> None:
         self._calls.append(lambda: flags[Flag.REQUESTED].add_(1))

@@ -64,7 +64,7 @@ def _drafted(step: StepBuffers, row: int) -> Tensor:
 
 
 def sample(
-    logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor, trees: bool
+    logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
 ) -> None:
     ids = torch.arange(logits.shape[1])
     for output, (row, slot) in enumerate(step.outputs.tolist()):
@@ -72,20 +72,20 @@ def sample(
             continue
         settings, scores = state.settings[slot].tolist(), logits[output]
         if settings[Setting.ADJUSTED]:
-            drafted = torch.bincount(_drafted(step, row), minlength=len(ids)) if trees else 0
+            drafted = torch.bincount(_drafted(step, row), minlength=len(ids)) if step.trees else 0
             scores = adjust(scores, settings, state.bias[slot], state.counts[slot] + 2 * drafted)
         if masks is not None:
             scores = scores.masked_fill((masks[output, ids // 32] >> ids % 32) & 1 == 0, -torch.inf)
         if not scores.max().isfinite():
             out[output] = NO_TOKEN
-            if not trees:
+            if not step.trees:
                 state.last[slot] = 0
             continue
         if settings[Setting.TEMPERATURE] > 0:
             noise = gumbel_noise(int(state.seeds[slot]), int(step.rows[row, 1]), len(ids))
             scores = truncate(scores, settings) + noise
         token = out[output] = int(scores.argmax())
-        if trees:
+        if step.trees:
             continue
         state.last[slot] = token
         if settings[Setting.ADJUSTED]:

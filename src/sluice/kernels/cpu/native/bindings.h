@@ -25,7 +25,7 @@ using MatrixArgument = std::tuple<std::string, Address, size_t, int, int>;
 using StackArgument = std::pair<MatrixArgument, int>;
 using ExpertsArgument = std::tuple<StackArgument, StackArgument, StackArgument>;
 using RoutesArgument = std::tuple<Address, Address, Address>;
-using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address>;
+using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address, bool>;
 using DeltaArgument = std::tuple<Address, int, DeltaShape, Address, Address, Address, NormArgument, Address,
                                  int, StepArgument, Address>;
 
@@ -41,8 +41,8 @@ struct At {
 inline Norm to_norm(const NormArgument& norm) { return {At{norm.first}, norm.second}; }
 
 inline Step to_step(const StepArgument& step) {
-  const auto [rows, row_count, spans, span_count, outputs, output_count, pages] = step;
-  return {At{rows}, row_count, At{spans}, span_count, At{outputs}, output_count, At{pages}};
+  const auto [rows, row_count, spans, span_count, outputs, output_count, pages, trees] = step;
+  return {At{rows}, row_count, At{spans}, span_count, At{outputs}, output_count, At{pages}, trees};
 }
 
 inline Matrix to_matrix(const Kernels& kernels, const MatrixArgument& matrix) {

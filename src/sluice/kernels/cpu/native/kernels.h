@@ -78,14 +78,15 @@ constexpr int kStripeKeys = 512;
 struct Query {
   const float* values;
   int first_key, last_key;
-  uint64_t hidden;  // bit i: key `past + i` is no ancestor
+  uint64_t path;  // unless 0, the keys from `past` on are those of the span's tokens whose bits are set
 };
 
 // Queries that share a key head, and a range of keys that starts on a multiple of kKeyBlock.
 struct AttentionTile {
   Query queries[kMaxTileQueries];
   int count;
-  bool decoding;  // its span is one token
+  bool decoding;  // its span is one token, or a tree
+  bool in_turn;   // or else with a query in each lane, and then all have the same path
   int begin, end, past;
   int skip;        // keys that are passed over after each multiple of kStripeKeys
   int head_size;   // of a query, and of a cell

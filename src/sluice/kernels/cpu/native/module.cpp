@@ -139,10 +139,9 @@ void bind_ops(nb::class_<Recording>& recording) {
            })
       .def("sample",
            [](Recording& self, Address logits, int vocabulary, const StepArgument& step, Address settings,
-              Address seeds, Address bias, Address counts, Address last, Address masks, bool trees,
-              Address out) {
+              Address seeds, Address bias, Address counts, Address last, Address masks, Address out) {
              self.calls.push_back(Sample{At{logits}, vocabulary, to_step(step), At{settings}, At{seeds},
-                                         At{bias}, At{counts}, At{last}, At{masks}, trees, At{out}});
+                                         At{bias}, At{counts}, At{last}, At{masks}, At{out}});
            })
       .def("signal", [](Recording& self, Address flags) { self.calls.push_back(Signal{At{flags}}); })
       .def("wait", [](Recording& self, Address flags, double timeout_seconds) {

@@ -1,9 +1,9 @@
 // Attention for one tile of queries, with a running softmax.
 //
 // Keys and then values are widened to float32 a block at a time, once for all the tile's queries. A tile
-// puts a query in each lane, so that both products are broadcasts and the softmax never crosses lanes. A
-// small one takes its queries in turn, with a head's dimensions in lanes. That rounds differently, so it is
-// kept to decoding, where a tile's size does not depend on how a prompt was cut.
+// puts a query in each lane, so that both products are broadcasts and the softmax never crosses lanes. One
+// of few queries a token takes them in turn, with a head's dimensions in lanes. That rounds differently, so
+// it is kept to decoding, where a tile's size does not depend on how a prompt was cut.
 #pragma once
 
 #include "kernels/activations.h"
@@ -54,22 +54,26 @@ SLUICE_INLINE Lookahead next_block(const AttentionTile& tile, int first, int ste
 }
 
 // Widens the keys or values from `first` on. Cells past the tile's end may hold anything, and become zeros.
-inline void read_block(const AttentionTile& tile, const uint16_t* cache, int first, float* block) {
+inline void read_block(const AttentionTile& tile, const uint16_t* cache, int first, uint64_t path,
+                       float* block) {
   const uint16_t* from = cache + cell_of(tile, first);
   const int written = lesser(kKeyBlock, tile.end - first) * tile.head_size;
   for (int at = 0; at < written; at += kLanes) store(block + at, load_halves(from + at));
   std::memset(block + written, 0, (kKeyBlock * tile.head_size - written) * sizeof(float));
+
+  for (int key = tile.past, held = key; path && key < first + kKeyBlock;
+       key += path & 1, ++held, path >>= 1) {
+    if (!(path & 1) || key < first || key == held) continue;
+    from = cache + cell_of(tile, held);
+    float* to = block + (key - first) * tile.head_size;
+    for (int at = 0; at < tile.head_size; at += kLanes) store(to + at, load_halves(from + at));
+  }
 }
 
 // Bit i: the query may not see key `first + i`.
 inline uint32_t hidden_keys(const AttentionTile& tile, const Query& query, int first) {
   const auto below = [](int count) { return count <= 0 ? 0 : count >= kKeyBlock ? ~0u : (1u << count) - 1; };
-  uint32_t hidden = below(query.first_key - first) | ~below(lesser(query.last_key + 1, tile.end) - first);
-  const int shift = first - tile.past;
-  if (shift > -kKeyBlock && shift < 64) {
-    hidden |= static_cast<uint32_t>(shift < 0 ? query.hidden << -shift : query.hidden >> shift);
-  }
-  return hidden;
+  return below(query.first_key - first) | ~below(lesser(query.last_key + 1, tile.end) - first);
 }
 
 // For each i below `count`: `out[i] = out[i] * keep + sum over k of a[i * i_stride + k * k_stride] * b[k]`,
@@ -128,7 +132,7 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
 
   for (int first = tile.begin; first < tile.end; first = block_after(tile, first)) {
     const int keys = lesser(kKeyBlock, tile.end - first);
-    read_block(tile, tile.keys, first, scratch.block);
+    read_block(tile, tile.keys, first, tile.queries[0].path, scratch.block);
     multiply_lanes(scratch.block, keys, size, size, 1, scratch.transposed, nullptr, scratch.scores);
 
     uint32_t hidden[kTileQueries] = {};
@@ -142,7 +146,7 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
                             lookahead);
     }
 
-    if (tile.values != tile.keys) read_block(tile, tile.values, first, scratch.block);
+    if (tile.values != tile.keys) read_block(tile, tile.values, first, tile.queries[0].path, scratch.block);
     multiply_lanes(scratch.block, tile.value_size, 1, keys, size, scratch.scores, keep, values);
   }
   transpose(values, kTileQueries, tile.value_size, kTileQueries, out.values, tile.value_size);
@@ -212,15 +216,22 @@ inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch,
   for (int first = tile.begin; first < tile.end; first = block_after(tile, first)) {
     Lookahead lookahead = next_block(tile, first, tile.count * (kKeyBlock / kLanes) * (size / kLanes));
     float keep[kTileQueries];
-    read_block(tile, tile.keys, first, scratch.block);
+    const uint16_t* held = nullptr;
+    uint64_t held_path = 0;
+    const auto read = [&](const uint16_t* cache, int query) {
+      const uint64_t path = first + kKeyBlock > tile.past ? tile.queries[query].path : 0;
+      if (cache != held || path != held_path)
+        read_block(tile, held = cache, first, held_path = path, scratch.block);
+    };
     for (int query = 0; query < tile.count; ++query) {
+      read(tile.keys, query);
       float* scores = scratch.scores + query * kKeyBlock;
       score_keys(scratch.queries + query * size, scratch.block, size, lookahead, scores);
       const uint32_t hidden = hidden_keys(tile, tile.queries[query], first);
       keep[query] = weigh_keys(scores, hidden, out.maximum[query], out.sum[query]);
     }
-    if (tile.values != tile.keys) read_block(tile, tile.values, first, scratch.block);
     for (int query = 0; query < tile.count; ++query) {
+      read(tile.values, query);
       add_values(scratch.scores + query * kKeyBlock, scratch.block, size, tile.value_size, keep[query],
                  out.values + query * tile.value_size);
     }
@@ -238,8 +249,7 @@ inline void attend(const AttentionTile& tile, AttentionScratch& scratch, Partial
             multiply(load(tile.queries[query].values + at), splat(tile.scale)));
     }
   }
-  (tile.decoding && 2 * tile.count <= kTileQueries ? attend_in_turn : attend_across_lanes)(tile, scratch,
-                                                                                           out);
+  (tile.in_turn ? attend_in_turn : attend_across_lanes)(tile, scratch, out);
 }
 
 }  // namespace sluice::SLUICE_ISA

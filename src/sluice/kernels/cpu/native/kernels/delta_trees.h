@@ -1,106 +1,98 @@
 // The delta rule along every path of a tree, for one head, and the state after one of those paths.
 //
-// A tree is one chunk of `delta_net.h` without its second pass. Each slab of the state comes from memory
-// once, and gives what it holds for every node's key and query; a node then allows for its ancestors'
-// corrections. The second pass is left until a path is accepted, and adds only that path's.
+// No node has a state in memory. A few rows of it at a time are made in registers, from the committed state
+// and the ancestors' corrections. The arithmetic is that of a chunk of one token in `delta_net.h`, in the
+// same order, so outputs and states are those of plain decoding to the bit.
 #pragma once
 
 #include "kernels/delta_net.h"
 
 namespace sluice::SLUICE_ISA {
 
-// Leaves what a slab holds for some tokens' keys in their corrections, and for their queries in their
-// outputs.
-template <int Tokens, int Vectors>
-SLUICE_NOINLINE void recall_slab(const DeltaHead& head, const DeltaTree& tree, int token, int first) {
-  const int size = head.key_size;
-  Floats for_key[Tokens][Vectors] = {}, for_query[Tokens][Vectors] = {};
-  recall(head.state + first * size, head.keys + token * size, head.queries + token * size, size, token == 0,
-         for_key, for_query);
-  SLUICE_UNROLL
-  for (int i = 0; i < Tokens * Vectors; ++i) {
-    const int t = i / Vectors, v = i % Vectors, at = first + v * kLanes;
-    store(tree.corrections + (token + t) * tree.stride + at, for_key[t][v]);
-    store(head.out + (token + t) * head.out_stride + at, for_query[t][v]);
+constexpr int kRowsAtOnce = 8;  // of the state: key dimensions
+
+// What some tokens, one after another, do to a state.
+struct Updates {
+  int count;
+  const float *keys[kMaxTreeTokens], *corrections[kMaxTreeTokens];
+  float decays[kMaxTreeTokens];
+
+  // `rows` are those from key dimension `k` on, for the value dimensions from `first` on.
+  SLUICE_INLINE void apply(const float* rows, int k, int first, Floats (&held)[kRowsAtOnce]) const {
+    prefetch_run(rows + kStreamDistance / sizeof(float), sizeof held);
+    SLUICE_UNROLL
+    for (int i = 0; i < kRowsAtOnce; ++i) held[i] = load(rows + i * kLanes);
+    for (int t = 0; t < count; ++t) {
+      const Floats correction = load(corrections[t] + first), decay = splat(decays[t]);
+      SLUICE_UNROLL
+      for (int i = 0; i < kRowsAtOnce; ++i) {
+        held[i] = multiply_add(correction, splat(keys[t][k + i]), multiply(held[i], decay));
+      }
+    }
+  }
+};
+
+inline void list_ancestors(const DeltaHead& head, const DeltaTree& tree, int node, Updates& ancestors) {
+  ancestors.count = 0;
+  for (int j = tree.parents[node]; j >= 0; j = tree.parents[j]) ++ancestors.count;
+  for (int j = tree.parents[node], t = ancestors.count - 1; j >= 0; j = tree.parents[j], --t) {
+    ancestors.keys[t] = head.keys + j * head.key_size;
+    ancestors.corrections[t] = tree.corrections + j * tree.stride;
+    ancestors.decays[t] = tree.decays[j * tree.stride];
   }
 }
 
-// Turns what the state holds for a node into its correction and its output. Its ancestors are done.
-inline void correct_node(const DeltaHead& head, const DeltaTree& tree, int node) {
+// Leaves a node's correction, decay and output. Its ancestors are done.
+inline void advance_node(const DeltaHead& head, const DeltaTree& tree, int node) {
   const int size = head.key_size;
   const float *key = head.keys + node * size, *query = head.queries + node * size;
-  const float* earlier[kMaxTreeTokens];
-  float by_key[kMaxTreeTokens], by_query[kMaxTreeTokens];
-  float left = tree.decays[node * tree.stride] = decay_of(head, node);
-  int ancestors = 0;
-  for (int j = tree.parents[node]; j >= 0; j = tree.parents[j], ++ancestors) {
-    earlier[ancestors] = tree.corrections + j * tree.stride;
-    by_key[ancestors] = left * dot(key, head.keys + j * size, size);
-    by_query[ancestors] = left * dot(query, head.keys + j * size, size);
-    left = share(left * tree.decays[j * tree.stride]);
-  }
-
+  Updates ancestors;
+  list_ancestors(head, tree, node, ancestors);
+  const Floats decay = splat(tree.decays[node * tree.stride] = decay_of(head, node));
   const Floats strength = splat(strength_of(head, node)), own = splat(dot(query, key, size));
-  float *corrections = tree.corrections + node * tree.stride, *out = head.out + node * head.out_stride;
-  for (int at = 0; at < head.value_size; at += kLanes) {
-    Floats recalled = multiply(load(corrections + at), splat(left)),
-           output = multiply(load(out + at), splat(left));
-    for (int j = ancestors - 1; j >= 0; --j) {
-      recalled = multiply_add(load(earlier[j] + at), splat(by_key[j]), recalled);
-      output = multiply_add(load(earlier[j] + at), splat(by_query[j]), output);
+  float* out = head.out + node * head.out_stride;
+  for (int first = 0; first < head.value_size; first += kLanes) {
+    Floats for_key = splat(0), for_query = splat(0);
+    for (int k = 0; k < size; k += kRowsAtOnce) {
+      Floats held[kRowsAtOnce];
+      ancestors.apply(head.state + first * size + k * kLanes, k, first, held);
+      SLUICE_UNROLL
+      for (int i = 0; i < kRowsAtOnce; ++i) {
+        for_key = multiply_add(held[i], splat(key[k + i]), for_key);
+        for_query = multiply_add(held[i], splat(query[k + i]), for_query);
+      }
     }
-    const Floats correction =
-        multiply(subtract(load(head.values + node * head.value_size + at), recalled), strength);
-    store(corrections + at, correction);
-    store(out + at, multiply_add(correction, own, output));
+    const Floats value = load(head.values + node * head.value_size + first);
+    const Floats correction = multiply(subtract(value, multiply(for_key, decay)), strength);
+    store(tree.corrections + node * tree.stride + first, correction);
+    store(out + first, multiply_add(correction, own, multiply(for_query, decay)));
   }
   write_output(head, node, out);
 }
 
 inline void delta_tree(const DeltaHead& head, const DeltaTree& tree) {
-  for (int at = 0; at < head.value_size; at += kSlabVectors * kLanes) {
-    for (int token = 0; token < head.tokens; token += kChunkTokens) {
-      with_constant<kChunkTokens>(head.tokens - token, [&](auto tokens) {
-        with_constant<kSlabVectors>((head.value_size - at) / kLanes, [&](auto vectors) {
-          recall_slab<decltype(tokens)::value, decltype(vectors)::value>(head, tree, token, at);
-        });
-      });
-    }
-  }
   for (int node = 0; node < head.tokens; ++node) {
     prefetch_run(head.gates + node * head.stride, head.value_size * sizeof(float));
-    correct_node(head, tree, node);
+    advance_node(head, tree, node);
   }
 }
 
 inline void keep_path(const DeltaPath& path) {
-  constexpr int kAtOnce = 8;  // key dimensions
-  const float* keys[kMaxTreeTokens];
-  float left[kMaxTreeTokens], old_left = 1;
-  for (int t = path.tokens - 1; t >= 0; --t) {
-    keys[t] = path.keys + path.rows[t] * path.stride;
-    left[t] = old_left;
-    old_left = share(old_left * path.decays[path.rows[t] * path.stride]);
+  Updates updates;
+  updates.count = path.tokens;
+  for (int t = 0; t < path.tokens; ++t) {
+    const size_t row = path.rows[t] * path.stride;
+    updates.keys[t] = path.keys + row;
+    updates.corrections[t] = path.corrections + row;
+    updates.decays[t] = path.decays[row];
   }
   for (int first = 0; first < path.value_size; first += kLanes) {
-    Floats corrections[kMaxTreeTokens];
-    for (int t = 0; t < path.tokens; ++t) {
-      corrections[t] = multiply(load(path.corrections + path.rows[t] * path.stride + first), splat(left[t]));
-    }
-    for (int k = 0; k < path.key_size; k += kAtOnce) {
+    for (int k = 0; k < path.key_size; k += kRowsAtOnce) {
       const int at = first * path.key_size + k * kLanes;
-      Floats held[kAtOnce];
-      prefetch_run(path.state + at + kStreamDistance / sizeof(float), sizeof held);
+      Floats held[kRowsAtOnce];
+      updates.apply(path.state + at, k, first, held);
       SLUICE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        held[i] = multiply(load(path.state + at + i * kLanes), splat(old_left));
-      for (int t = 0; t < path.tokens; ++t) {
-        SLUICE_UNROLL
-        for (int i = 0; i < kAtOnce; ++i)
-          held[i] = multiply_add(corrections[t], splat(keys[t][k + i]), held[i]);
-      }
-      SLUICE_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) store(path.new_state + at + i * kLanes, held[i]);
+      for (int i = 0; i < kRowsAtOnce; ++i) store(path.new_state + at + i * kLanes, held[i]);
     }
   }
 }

@@ -37,6 +37,7 @@ struct Step {
   StepOutput* outputs;
   int output_count;
   const int32_t* pages;
+  bool trees;
 };
 
 struct Matrix {
@@ -246,7 +247,6 @@ struct Sample {
   int32_t* counts;
   int32_t* last;
   const uint32_t* masks;
-  bool trees;
   int32_t* out;
 
   static Scratch scratch(int vocabulary);

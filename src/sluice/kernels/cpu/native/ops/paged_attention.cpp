@@ -5,11 +5,14 @@
 // part, and their number suits the threads. A longer span's parts are fixed by the keys' places alone:
 // stripes of keys are dealt round kStrands parts. So its result is the same however a prompt is cut, and
 // whether a task is a whole tile or, in a step with few tiles, one part.
+//
+// A node of a tree is decoded, with its ancestors' keys read as if they had been kept, so its result is that
+// of a plain step to the bit. Nodes share a tile, and so the reading of the past, where that changes nothing.
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
-#include "ops/ops.h"
+#include "ops/spans.h"
 
 namespace sluice {
 namespace {
@@ -34,9 +37,13 @@ class Tiles {
  public:
   Tiles(const PagedAttention& op, int tile_queries)
       : op_(op), group_(op.heads / op.kv_heads), size_(tile_queries) {
-    for (int index = 0; index < op.step.span_count; ++index) {
-      const StepSpan& span = op.step.spans[index];
-      count += op.kv_heads * per_head(span);
+    for (const StepSpan* span = op.step.spans; span < op.step.spans + op.step.span_count; ++span) {
+      if (span->count == 0) continue;
+      const bool decoding = span->count == 1 || (op.step.trees && span->count <= kMaxTreeTokens);
+      const int run = !decoding ? span->count : decode_alike(*span) ? size_ / group_ : 1;
+      const int per_run = ceil_divide(run * group_, size_);
+      cuts_.push_back({span, decoding, run, per_run, ceil_divide(span->count, run) * per_run});
+      count += op.kv_heads * cuts_.back().per_head;
     }
   }
 
@@ -48,14 +55,17 @@ class Tiles {
     return std::max(1, std::min(kTasksPerThread * threads / tiles, keys / kLeastPartKeys));
   }
 
-  bool is_decoding(int index) const { return find(index)->count == 1; }
+  bool is_of_one_token(int index) const { return find(index).span->count == 1; }
 
   // Describes tile `index` over all its keys, and where each of its queries' results goes.
   void describe(int index, AttentionTile& tile, Output* outputs) const {
-    const StepSpan* span = find(index);
-    const int kv_head = index / per_head(*span), first = index % per_head(*span) * size_;
-    tile.count = std::min(size_, span->count * group_ - first);
-    tile.decoding = span->count == 1;
+    const Cut& cut = find(index);
+    const StepSpan* span = cut.span;
+    const int kv_head = index / cut.per_head, first_token = index % cut.per_head / cut.per_run * cut.run;
+    const int first = first_token * group_ + index % cut.per_run * size_;
+    tile.count = std::min(size_, std::min(span->count, first_token + cut.run) * group_ - first);
+    tile.decoding = cut.decoding;
+    tile.in_turn = cut.decoding && is_few(std::min(tile.count, group_));
     tile.past = span->past;
     tile.skip = 0;
     tile.head_size = op_.head_size;
@@ -68,16 +78,18 @@ class Tiles {
     tile.pages = op_.step.pages + span->first_page;
     tile.begin = INT32_MAX;
     tile.end = 0;
+    const StepRow* entries = op_.step.rows + span->first_row;
     for (int query = 0; query < tile.count; ++query) {
       const int token = (first + query) / group_, head = kv_head * group_ + (first + query) % group_;
       const size_t row = span->first_row + token;
-      const StepRow& entry = op_.step.rows[row];
-      const int first_key = op_.window ? std::max(0, entry.position - op_.window + 1) : 0;
+      const int position = entries[token].position;
+      const int first_key = op_.window ? std::max(0, position - op_.window + 1) : 0;
+      const int last_key = op_.causal ? position : span->past + span->count - 1;
       const size_t at = row * op_.query_stride + head * op_.head_size;
-      const int last_key = span->past + (op_.causal ? token : span->count - 1);
-      tile.queries[query] = {op_.queries + at, first_key, last_key, entry.hidden()};
+      tile.queries[query] = {op_.queries + at, first_key, last_key,
+                             cut.decoding ? path_to(entries, token) : 0};
       tile.begin = std::min(tile.begin, first_key / kKeyBlock * kKeyBlock);
-      tile.end = last_key + 1;
+      tile.end = std::max(tile.end, last_key + 1);
       outputs[query] = {op_.out + (row * op_.heads + head) * op_.head_size,
                         op_.gates ? op_.gates + at : nullptr};
     }
@@ -86,17 +98,36 @@ class Tiles {
   int count = 0;
 
  private:
-  // A tile's span. `index` becomes its number within that.
-  const StepSpan* find(int& index) const {
-    const StepSpan* span = op_.step.spans;
-    for (; index >= op_.kv_heads * per_head(*span); ++span) index -= op_.kv_heads * per_head(*span);
-    return span;
+  // A span is cut into runs of tokens, and a run's queries for one key head into tiles.
+  struct Cut {
+    const StepSpan* span;
+    bool decoding;
+    int run;                // tokens
+    int per_run, per_head;  // tiles
+  };
+
+  // `index` becomes the tile's number within its span.
+  const Cut& find(int& index) const {
+    const Cut* cut = cuts_.data();
+    for (; index >= op_.kv_heads * cut->per_head; ++cut) index -= op_.kv_heads * cut->per_head;
+    return *cut;
   }
 
-  int per_head(const StepSpan& span) const { return ceil_divide(span.count * group_, size_); }
+  bool is_few(int queries) const { return 2 * queries <= size_; }
+
+  // Whether plain steps would take all these nodes' queries in turn, over the same parts of the keys.
+  bool decode_alike(const StepSpan& span) const {
+    int end = 0;
+    for (int node = 0; node < span.count; ++node) {
+      end = std::max(end, op_.step.rows[span.first_row + node].position + 1);
+    }
+    static_assert(kLeastPartKeys % kKeyBlock == 0);
+    return is_few(group_) && end / kKeyBlock == span.past / kKeyBlock && (!op_.window || end <= op_.window);
+  }
 
   const PagedAttention& op_;
   int group_, size_;
+  std::vector<Cut> cuts_;
 };
 
 // Strands are taken in the order of their numbers. One that a query cannot see leaves its sums as they are.
@@ -148,7 +179,7 @@ void finish(const Kernels& kernels, const AttentionTile& tile, const PartialAtte
 // How many tasks a tile is.
 int count_tasks(const Tiles& tiles, int index, int threads) {
   const bool has_idle_threads = threads > 1 && tiles.count < kLeastWholeTiles * threads;
-  if (!has_idle_threads && !tiles.is_decoding(index)) return 1;
+  if (!has_idle_threads && !tiles.is_of_one_token(index)) return 1;
   AttentionTile tile;
   Output outputs[kMaxTileQueries];
   tiles.describe(index, tile, outputs);

@@ -183,7 +183,7 @@ void penalize(const Sample& op, const Kernels& kernels, float* logits, const Ste
   int32_t drafted[kMaxTreeTokens];
   float redone[kMaxTreeTokens];
   int count = 0;
-  if (op.trees) {
+  if (op.step.trees) {
     const int first_row = op.step.spans[op.step.rows[output.row].span].first_row;
     const StepRow* tree = op.step.rows + first_row;
     for (int node = output.row - first_row, parent; (parent = parent_of(tree, node)) >= 0; node = parent) {
@@ -208,7 +208,7 @@ Scratch Sample::scratch(int vocabulary) {
 }
 
 void Sample::operator()(Machine& machine) const {
-  if (trees) check_trees(step);
+  if (step.trees) check_trees(step);
   machine.pool.run(step.output_count, [&](int output, int thread) {
     const auto [row, slot] = step.outputs[output];
     if (slot == kPadding) return;
@@ -222,7 +222,7 @@ void Sample::operator()(Machine& machine) const {
                               machine.thread_scratch<float>(thread));
     const int token = pick(distribution, vocabulary, own, splitmix(seeds[slot], step.rows[row].position));
     out[output] = token;
-    if (trees) return;
+    if (step.trees) return;
     last[slot] = token == kNoToken ? 0 : token;
     if (token != kNoToken && own.adjusted != 0) counts[slot * stride + token] += 2;
   });

@@ -31,6 +31,11 @@ inline int parent_of(const StepRow* tree, int node) {
   return parent;
 }
 
+// A bit for the node and for each of its ancestors.
+inline uint64_t path_to(const StepRow* tree, int node) {
+  return ~tree[node].hidden() & ~uint64_t{0} >> (kMaxTreeTokens - 1 - node);
+}
+
 // Calls `use(head, span)` for `heads` heads of every used span. Tasks go by head and then by span, so that
 // the threads' shares are alike when the spans' lengths are not.
 template <class Use>
