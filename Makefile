@@ -1,5 +1,5 @@
 # make run    set up .venv and chat; ARGS="-m MODEL ..." passes flags
-# make test   set up .venv and run the tests; ARGS goes to pytest
+# make test   set up .venv and run the tests, in JOBS processes (0 for this one); ARGS goes to pytest
 # make lint   set up .venv and run ruff, mypy and import-linter
 # make clean  remove .venv and the compiled kernels
 #
@@ -9,6 +9,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
+JOBS ?= 2
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 TORCH := $(shell grep -o 'torch>=[0-9.]*' pyproject.toml)
 NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
@@ -24,7 +25,7 @@ run: $(VENV)/.sluice
 	@$(BIN)/python -m sluice chat $(ARGS)
 
 test: $(VENV)/.extra-test $(VENV)/.oracle
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
