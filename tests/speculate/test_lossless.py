@@ -247,6 +247,11 @@ def test_bad_settings_are_refused(load, settings, complaint):
         load("cpu", **settings)
 
 
+def test_a_misspelt_drafter_is_told_the_names(load):
+    with pytest.raises(ModelError, match=r"lokup does not exist; .* lookup, mtp or self"):
+        load("cpu", draft="lokup")
+
+
 def test_a_draft_with_another_tokenizer_is_refused(load, tiny_model, tmp_path):
     path = shutil.copytree(tiny_model("llama"), tmp_path / "other") / "tokenizer.json"
     stated = json.loads(path.read_text())

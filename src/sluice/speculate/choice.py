@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from sluice.checkpoint import Checkpoint, mtp_head, open_draft
 from sluice.errors import InputError, ModelError
@@ -95,6 +96,8 @@ def opened_draft(choice: DraftChoice | None, target: Checkpoint, quant: str | No
     if choice is None:
         yield None
     elif choice.kind == FILE:
+        if choice.path.isalpha() and not Path(choice.path).exists():
+            raise ModelError(f"{choice.path} does not exist; {NAMING}")
         with closing(open_draft(choice.path, target, quant=quant)) as checkpoint:
             yield Draft(choice, checkpoint)
     else:
