@@ -250,4 +250,21 @@ DRAFTS = {
         mask_token=248077,
         window=4096,
     ),
+    # The sizes that `sluice train-draft` chooses.
+    "smollm2-135m-dflash": DraftShape(
+        body=replace(
+            SHAPES["smollm2-135m"],
+            architecture="dflash",
+            layers=5,
+            feed_forward=1792,
+            heads=12,
+            kv_heads=4,
+            tied=False,
+        ),
+        target_layers=30,
+        taps=(1, 6, 12, 17, 23, 28),
+        block=16,
+        mask_token=49151,
+        window=1024,
+    ),
 }

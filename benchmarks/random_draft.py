@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Write a DFlash draft with a published one's dimensions and seeded random weights.
+"""Write a DFlash draft with a real one's dimensions and seeded random weights.
 
-It fits the model that random_model.py writes for its target. It costs what the published draft costs and
-predicts nothing, so it times a cycle and says nothing about acceptance.
+It fits the model that random_model.py writes for its target. It costs what the real draft costs and
+predicts nothing, so it times a cycle, or the controller beside a useless draft, and says nothing about
+acceptance.
 """
 
 import argparse
