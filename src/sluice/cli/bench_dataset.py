@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 from sluice.cli import report, terminal
-from sluice.cli.options import DraftedModelOptions, load_engine
+from sluice.cli.options import DraftedModelOptions, load_engine, panel
 
 if TYPE_CHECKING:
     from sluice import Engine
@@ -15,11 +13,7 @@ if TYPE_CHECKING:
 NEW_TOKENS = 256
 
 
-def _flag(*names: str, metavar: str | None, help: str, **limits: Any) -> Any:
-    panel = "Real prompts"
-    return typer.Option(
-        *names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False, **limits
-    )
+_flag = panel("Real prompts")
 
 
 @dataclass(frozen=True)

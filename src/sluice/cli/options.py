@@ -27,17 +27,18 @@ Verbose = Annotated[
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
 
 
-def _model(*names: str, metavar: str, help: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Model", show_default=False)
+def panel(title: str) -> Callable[..., Any]:
+    """Makes the flags of one part of the help, each of which states its own default."""
+
+    def flag(*names: str, metavar: str | None, help: str, **limits: Any) -> Any:
+        return typer.Option(
+            *names, metavar=metavar, help=help, rich_help_panel=title, show_default=False, **limits
+        )
+
+    return flag
 
 
-def _draft(*names: str, metavar: str, help: str) -> Any:
-    panel = "Speculative decoding"
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
-
-
-def _sampling(*names: str, metavar: str, help: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel="Sampling", show_default=False)
+_model, _draft, _sampling = panel("Model"), panel("Speculative decoding"), panel("Sampling")
 
 
 @dataclass(frozen=True)

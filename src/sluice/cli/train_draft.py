@@ -2,12 +2,10 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Annotated
 
 from sluice.cli import terminal
-from sluice.cli.options import Json, Verbose
+from sluice.cli.options import Json, Verbose, panel
 from sluice.tools.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -16,12 +14,7 @@ if TYPE_CHECKING:
 SHOWN_DEPTHS = 8
 
 
-def _flag(*names: str, metavar: str, help: str, panel: str = "Training") -> Any:
-    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel, show_default=False)
-
-
-def _model(*names: str, metavar: str, help: str) -> Any:
-    return _flag(*names, metavar=metavar, help=help, panel="Model")
+_flag, _model = panel("Training"), panel("Model")
 
 
 def train_draft(

@@ -16,7 +16,7 @@ from sluice.kernels.backend import Recording
 from sluice.kernels.operands import Limits, SamplerState
 from sluice.kernels.step import Step, StepLayout
 from sluice.layers.batch import Batch, Workspace
-from sluice.models.decoder import Decoder
+from sluice.models.decoder import Decoder, run_layers
 from sluice.sampling.masks import mask_words
 from sluice.state.kv import pages_for
 
@@ -155,8 +155,7 @@ class Runner:
             self._model.embed(batch, self._sampler.last)
 
         def run(index: int) -> None:
-            for block in self._model.layers[index]:
-                block(batch)
+            run_layers([self._model.layers[index]], batch)
             self._after_layer(index, batch)
 
         layers = range(len(self._model.layers))

@@ -13,9 +13,8 @@ import numpy as np
 from sluice.engine.request import Request
 from sluice.kernels.backend import NO_TOKEN
 from sluice.sampling.grammar import Constraint, compute_masks
-from sluice.sampling.masks import ALLOW_ALL
+from sluice.sampling.masks import ALLOW_ALL, allows
 
-WORD_BITS = 32
 SLOW_MASK_SECONDS = 1e-4  # a quicker one is not worth waking other threads for
 
 
@@ -107,7 +106,7 @@ def _together(masks: np.ndarray, nodes: list[_Node]) -> bool:
 def _branch(node: _Node, masks: np.ndarray, failures: dict[int, BaseException]) -> Iterator[_Node]:
     """The children that the node's mask allows. Below the root, the last takes over the node's constraint."""
     tree, mask = node.tree, masks[node.row]
-    allowed = [index for index in node.children[node.index] if _allows(mask, tree.tokens[index])]
+    allowed = [index for index in node.children[node.index] if allows(mask, tree.tokens[index])]
     for index in allowed:
         try:
             constraint = node.constraint if node.index and index == allowed[-1] else node.constraint.fork()
@@ -116,8 +115,3 @@ def _branch(node: _Node, masks: np.ndarray, failures: dict[int, BaseException]) 
             failures[tree.first_row + index] = error
         else:
             yield _Node(tree, node.children, index, constraint)
-
-
-def _allows(mask: np.ndarray, token: int) -> bool:
-    word, bit = divmod(token, WORD_BITS)
-    return 0 <= word < len(mask) and bool(mask.item(word) >> bit & 1)

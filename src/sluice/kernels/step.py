@@ -15,6 +15,10 @@ ROW_FIELDS = 6
 SPAN_FIELDS = 6
 OUTPUT_FIELDS = 2
 
+PADDING_ROW = (0, 0, PADDING, PADDING, 0, 0)
+UNUSED_SPAN = (0, 0, 0, 0, PADDING, PADDING)
+UNUSED_OUTPUT = (0, PADDING)
+
 
 def sampled_token(slot: int) -> int:
     """Stands for the token that `slot` sampled last, which the host may not have seen yet."""
@@ -138,9 +142,9 @@ class StepLayout:
             for at, (token, (depth, low, high)) in enumerate(zip(span.tokens, lineage(span), strict=True)):
                 page, offset = divmod(span.past + at, PAGE_TOKENS)
                 table += (token, span.past + depth, span.pages[page] * PAGE_TOKENS + offset, index, low, high)
-        table += (0, 0, PADDING, PADDING, 0, 0) * (rows - len(table) // ROW_FIELDS)
-        spans += (0, 0, 0, 0, PADDING, PADDING) * (self.max_spans - len(step.spans))
-        outputs += (0, PADDING) * (self.max_spans - len(outputs) // OUTPUT_FIELDS)
+        table += PADDING_ROW * (rows - len(table) // ROW_FIELDS)
+        spans += UNUSED_SPAN * (self.max_spans - len(step.spans))
+        outputs += UNUSED_OUTPUT * (self.max_spans - len(outputs) // OUTPUT_FIELDS)
         flat[: self._pages_at + len(pages)] = spans + outputs + pages
         flat[self._rows_at - 1 : self.size(rows)] = [step.first_tap, *table]
 

@@ -10,10 +10,16 @@ TokenFilter = Callable[[list[int]], Iterable[int] | None]
 """From the ids generated so far to the ids that may come next, or None for any."""
 
 ALLOW_ALL = -1
+WORD_BITS = 32
 
 
 def mask_words(vocabulary: int) -> int:
-    return -(-vocabulary // 32)
+    return -(-vocabulary // WORD_BITS)
+
+
+def allows(mask: np.ndarray, token: int) -> bool:
+    word, bit = divmod(token, WORD_BITS)
+    return 0 <= word < len(mask) and bool(mask.item(word) >> bit & 1)
 
 
 def pack_mask(allowed: Iterable[int], vocabulary: int) -> np.ndarray:
@@ -27,6 +33,6 @@ def pack_mask(allowed: Iterable[int], vocabulary: int) -> np.ndarray:
         or ids.max() >= vocabulary
     ):
         raise InputError(f"token_filter must return one or more ids from 0 to {vocabulary - 1}, or None")
-    bits = np.zeros(mask_words(vocabulary) * 32, dtype=bool)
+    bits = np.zeros(mask_words(vocabulary) * WORD_BITS, dtype=bool)
     bits[ids] = True
     return np.packbits(bits, bitorder="little").view("<i4")

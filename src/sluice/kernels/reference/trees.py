@@ -10,11 +10,17 @@ from torch import Tensor
 from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.drafting import MATCH_DOUBT, MATCHES, MAX_MATCH, Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import SamplerState, Setting
-from sluice.kernels.step import PADDING, PAGE_TOKENS, Span, StepBuffers, lineage, parents_of
-
-PADDING_ROW = (0, 0, PADDING, PADDING, 0, 0)
-UNUSED_SPAN = (0, 0, 0, 0, PADDING, PADDING)
-UNUSED_OUTPUT = (0, PADDING)
+from sluice.kernels.step import (
+    PADDING,
+    PADDING_ROW,
+    PAGE_TOKENS,
+    UNUSED_OUTPUT,
+    UNUSED_SPAN,
+    Span,
+    StepBuffers,
+    lineage,
+    parents_of,
+)
 
 
 def used_roots(roots: Roots) -> Iterator[tuple[int, int, list[int]]]:

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from sluice.checkpoint.shards import CONFIG, SINGLE
 from sluice.errors import InputError, SluiceError, one_line
 from sluice.tools.training.answers import Answers
 from sluice.tools.training.network import Network
@@ -27,7 +28,6 @@ from sluice.tools.training.shape import Shape
 FORMAT = 1
 RESUME = "training"
 RUN, ANSWERS, STATE, PARTIAL = "run.json", "answers.safetensors", "state.safetensors", "partial"
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
 PHASES_OF = {ANSWERS: ("loading", "answering"), STATE: ("loading", "features", "training")}
 FLAGS = {"layers": "--layers", "block": "--block-size", "window": "--context"}
 ANOTHER = "give -o a new or empty folder"
@@ -119,12 +119,12 @@ class Folder:
         self._save(STATE, on_host, {"record": asdict(record), "seconds": seconds})
 
     def is_published(self) -> bool:
-        return (self.path / CONFIG).exists() and (self.path / WEIGHTS).exists()
+        return (self.path / CONFIG).exists() and (self.path / SINGLE).exists()
 
     def publish(self, network: Network) -> None:
         """The config is the same at every save, so the two files agree at every moment."""
         tensors = published_tensors(network)
-        self._write(self.path / WEIGHTS, lambda path: save_file(tensors, path, {"format": "pt"}))
+        self._write(self.path / SINGLE, lambda path: save_file(tensors, path, {"format": "pt"}))
         self._write_json(self.path / CONFIG, published_config(network))
 
     def _has(self, name: str) -> bool:

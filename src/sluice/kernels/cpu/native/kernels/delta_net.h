@@ -83,12 +83,12 @@ inline void write_output(const DeltaHead& head, int token, const float* output) 
   }
 }
 
-// The first pass, over one slab. With `ahead`, it prefetches the next.
+// The first pass, over one slab. A single token prefetches the next.
 template <int Tokens, int Vectors>
-SLUICE_INLINE void recall(const float* slab, const float* keys, const float* queries, int size, bool ahead,
+SLUICE_INLINE void recall(const float* slab, const float* keys, const float* queries, int size,
                           Floats (&for_key)[Tokens][Vectors], Floats (&for_query)[Tokens][Vectors]) {
   for (int k = 0; k < size; ++k) {
-    if (ahead) prefetch_run(slab + (size + k) * Vectors * kLanes, sizeof(Floats[Vectors]));
+    if (Tokens == 1) prefetch_run(slab + (size + k) * Vectors * kLanes, sizeof(Floats[Vectors]));
     SLUICE_UNROLL
     for (int i = 0; i < Tokens * Vectors; ++i) {
       const int t = i / Vectors, v = i % Vectors;
@@ -135,7 +135,7 @@ SLUICE_NOINLINE void advance_slab(const DeltaHead& head, const Chunk<Tokens>& ch
   float* to = head.new_state + first * size;
 
   Floats for_key[Tokens][Vectors] = {}, for_query[Tokens][Vectors] = {};
-  recall(from, keys, queries, size, Tokens == 1, for_key, for_query);
+  recall(from, keys, queries, size, for_key, for_query);
 
   Floats corrections[Tokens][Vectors];
   SLUICE_UNROLL

@@ -12,7 +12,6 @@ namespace sluice {
 namespace {
 
 constexpr float kImpossible = -std::numeric_limits<float>::infinity();
-constexpr float kLeastScore = -32;  // all that lies below weighs less than a float's rounding of the best
 
 float log_sum_exp(const float* scores, int count) {
   const float best = *std::max_element(scores, scores + count);

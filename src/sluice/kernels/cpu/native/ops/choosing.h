@@ -8,6 +8,7 @@
 namespace sluice {
 
 constexpr int kNoiseBits = 23;
+constexpr float kLeastScore = -32;  // all that lies below weighs less than a float's rounding of the best
 
 // The places of the `wanted` highest ranks, best first and the earlier first in a tie.
 inline void find_best(const float* ranks, int count, int wanted, int32_t* best) {

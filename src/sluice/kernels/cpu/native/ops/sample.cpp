@@ -19,7 +19,6 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kMaskBits = 32;
 
 constexpr int kMassBins = 1024;
-constexpr float kLeastScore = -32;  // all that lies below weighs less than a float's rounding of the best
 
 constexpr float kNoiseRange = 20;  // no two draws of the noise differ by more
 constexpr int kCoarseBits = 8;
