@@ -94,6 +94,9 @@ class EmulatedDriver:
     def pinned(self, shape, dtype):
         return torch.zeros(shape, dtype=dtype)
 
+    def pinned_bytes(self, size):
+        return torch.empty(size, dtype=torch.uint8)
+
     def pin(self, memory):
         return Address(memory.data_ptr())
 

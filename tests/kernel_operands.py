@@ -1,12 +1,15 @@
 """What the kernel tests need to make operands and compare results."""
 
 import dataclasses
+import math
 from contextlib import closing, contextmanager
 
 import backends
 import torch
 
+from sluice.kernels.cache import F16, Cache, CacheShape
 from sluice.kernels.operands import Limits, Norm
+from sluice.kernels.reference import cells
 from sluice.kernels.step import PAGE_TOKENS, Span, Step, StepLayout
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
@@ -112,10 +115,25 @@ def random_rotary(ops, pairs):
     return torch.stack([angles.cos(), angles.sin()], 1).to(ops.device)
 
 
-def filled_cache(ops, cell, shapes):
+def cache_of(ops, values, format=F16):
+    """A cache that holds `[..., pages, kinds, heads, PAGE_TOKENS, size]`, and NaN where those are."""
+    *outer, kinds, heads, _, size = values.shape
+    shape = CacheShape(kinds, heads, size, format)
+    flat = Cache(shape, torch.empty(math.prod(outer), *shape.page, dtype=torch.uint8))
+    by_cell = values.float().reshape(-1, *values.shape[-4:]).movedim(3, 1).flatten(0, 1)
+    cells.store(flat, torch.arange(len(by_cell)), by_cell)
+    return Cache(shape, flat.data.view(*outer, *shape.page).to(ops.device))
+
+
+def held_by(cache):
+    """The inverse of `cache_of`, on the host."""
+    return cells.decode(cache.data.cpu(), cache.shape)
+
+
+def filled_cache(ops, cell, shapes, format=F16):
     """A layer's cache, a step and its row count, for spans given as (past, count or parents)."""
     kinds, heads, size = cell
-    cache = ops.allocate_cache(2, CACHE_PAGES, *cell)[1].fill_(torch.nan)
+    values = torch.full((CACHE_PAGES, kinds, heads, PAGE_TOKENS, size), torch.nan)
     free, spans = torch.randperm(CACHE_PAGES).tolist(), []
     for past, new in shapes:
         count, parents = (new, None) if isinstance(new, int) else (len(new), new)
@@ -123,8 +141,8 @@ def filled_cache(ops, cell, shapes):
         spans.append(Span([0] * count, past, pages, parents=parents))
         for index, page in enumerate(pages):
             filled = max(0, min(PAGE_TOKENS, past - index * PAGE_TOKENS))
-            cache[page, :, :, :filled] = torch.randn(kinds, heads, filled, size).half().to(ops.device)
-    return cache, upload(ops, *spans), Step(tuple(spans)).rows
+            values[page, :, :, :filled] = torch.randn(kinds, heads, filled, size)
+    return cache_of(ops, values, format), upload(ops, *spans), Step(tuple(spans)).rows
 
 
 def padded(values, step):

@@ -15,7 +15,7 @@ from pathlib import Path
 import backends
 import pytest
 import torch
-from kernel_operands import HALF_FIELDS, PLAIN, step_tables
+from kernel_operands import HALF_FIELDS, PLAIN, cache_of, held_by, step_tables
 
 from sluice.errors import DeviceError
 from sluice.kernels.cpu import backend as cpu
@@ -128,11 +128,11 @@ def test_every_float16_is_read_and_written_exactly(backend):
     ties = (values + values.roll(1, 1)) / 2
     values = torch.cat([values, ties, values * 1.0004]).view(-1, 1536)
     qkv = torch.cat([torch.zeros(len(values), 2 * 1536), values], 1)
-    cache = backend.allocate_cache(1, 2, 2, 6, 256)[0]
+    cache = cache_of(backend, torch.zeros(2, 2, 6, PAGE_TOKENS, 256))
     spec = AttentionSpec(6, 6, 256, 1.0, torch.zeros(len(values), 2, 8))
     step = step_of(Span([0] * len(values), 0, [0, 1]))
     backend.record(lambda: backend.attention(qkv, spec, cache, step, torch.empty_like(values)))()
-    written = cache[:, 1].transpose(1, 2).reshape(values.shape)
+    written = held_by(cache).half()[:, 1].transpose(1, 2).reshape(values.shape)
     torch.testing.assert_close(written, values.half(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -184,7 +184,7 @@ def test_attention_however_the_keys_are_split(start, threads, past, count, windo
 
     def attend(ops):
         out = torch.empty(count, 8 * 64)
-        ops.record(lambda: ops.attention(qkv.clone(), spec, cache.clone(), step, out))()
+        ops.record(lambda: ops.attention(qkv.clone(), spec, cache_of(ops, cache), step, out))()
         return out
 
     torch.testing.assert_close(
@@ -199,7 +199,7 @@ def test_neither_cuts_nor_threads_change_a_prompts_attention(backend, start, pas
     spec = AttentionSpec(3, 1, 16, 0.5, torch.rand(past + count, 2, 8), window=window)
 
     def attend(ops, *ends):
-        cells, inputs, out = cache.clone(), qkv.clone(), torch.empty(count, 3 * 16)
+        cells, inputs, out = cache_of(ops, cache), qkv.clone(), torch.empty(count, 3 * 16)
         for first, end in itertools.pairwise([0, *ends, count]):
             span = Span([0] * (end - first), past + first, pages)
             step = step_tables(ops, dataclasses.replace(LIMITS, context=len(pages) * PAGE_TOKENS), span)

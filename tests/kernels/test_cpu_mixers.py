@@ -8,6 +8,7 @@ import torch
 from kernel_operands import (
     LIMITS,
     assert_rows_close,
+    cache_of,
     on_both,
     random_norm,
     random_rotary,
@@ -64,7 +65,7 @@ def attend(ops, past, count):
         torch.randn(count, LATENT.heads * LATENT.query_size),
         torch.randn(count, LATENT.cached_size),
     )
-    cache = torch.randn(len(PAGES), 1, 1, PAGE_TOKENS, LATENT.cached_size).half()
+    cache = cache_of(ops, torch.randn(len(PAGES), 1, 1, PAGE_TOKENS, LATENT.cached_size))
     step, out = (
         step_tables(ops, TIGHT, Span([0] * count, past, PAGES)),
         torch.empty(count, LATENT.heads * LATENT.value_size),

@@ -7,7 +7,7 @@ import backends
 import pytest
 import torch
 from engines import limit_chunks, load, random_tokens
-from kernel_operands import activations, on_both, poisoned, random_norm, run, step_tables
+from kernel_operands import activations, cache_of, on_both, poisoned, random_norm, run, step_tables
 from model_shapes import SHAPES
 from random_model import write_model
 
@@ -64,7 +64,7 @@ def test_products(ops, name):
     "shapes", [[(16384, 1)], [(9000, 24)], [(5000, 128)], [(37 * n, 1) for n in range(32)], [(9, 2)] * 50]
 )
 def test_attention(ops, shapes):
-    cache = torch.randn_like(ops.allocate_cache(1, 320, 2, KV_HEADS, HEAD_SIZE)[0])
+    cache = cache_of(ops, torch.randn(320, 2, KV_HEADS, PAGE_TOKENS, HEAD_SIZE))
     free = torch.randperm(len(cache)).tolist()
     spans = [
         Span([0] * count, past, [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))], slot)
@@ -76,7 +76,7 @@ def test_attention(ops, shapes):
     spec = AttentionSpec(HEADS, KV_HEADS, HEAD_SIZE, 0.3, torch.stack([angles.cos(), angles.sin()], 1))
     qkv = torch.randn(rows, (HEADS + 2 * KV_HEADS) * HEAD_SIZE).half()
     want = torch.zeros(rows, HIDDEN)
-    reference.attention(qkv.float(), spec, cache.cpu(), on_host, want)
+    reference.attention(qkv.float(), spec, dataclasses.replace(cache, data=cache.data.cpu()), on_host, want)
 
     spec = dataclasses.replace(spec, rotary=spec.rotary.to(ops.device))
     qkv = qkv.to(ops.device)

@@ -15,7 +15,9 @@ from kernel_operands import (
     TREE,
     activations,
     assert_rows_close,
+    cache_of,
     filled_cache,
+    held_by,
     on_both,
     padded,
     poisoned,
@@ -230,12 +232,12 @@ def test_carry(backend):
 
 def test_store_keys(backend):
     def scenario(ops):
-        cache = ops.allocate_cache(1, CACHE_PAGES, 2, 2, 64)[0].fill_(JUNK)
+        cache = cache_of(ops, torch.full((CACHE_PAGES, 2, 2, PAGE_TOKENS, 64), JUNK))
         step = tree_step(ops, tree(0, 60, TREE), None, tree(2, 0, [-1, 0, 1]))
         spec = AttentionSpec(4, 2, 64, 0.125, random_rotary(ops, 16), key_norm=random_norm(ops, 64))
         x = padded(activations(ops, len(TREE) + 3, 9 * 64), step)
         run(ops, lambda: ops.drafting.store_keys(x, 4 * 64, spec, cache, step))
-        return cache.float().cpu()
+        return held_by(cache)
 
     torch.testing.assert_close(*on_both(backend, scenario), rtol=0.002, atol=0.002)
 
@@ -478,10 +480,9 @@ def test_accept_and_keep_cells(backend):
         results = {}
         for name, (*case, options) in ACCEPT_CASES.items():
             step, paths, results[name] = accept(ops, *case, **options)
-            cache = ops.allocate_cache(3, ROOTS * ROOT_PAGES, 2, 2, 16)
-            cache.copy_(torch.randn(cache.shape))
+            cache = cache_of(ops, torch.randn(3, ROOTS * ROOT_PAGES, 2, 2, PAGE_TOKENS, 16))
             run(ops, lambda: ops.drafting.keep_cells(cache, step, paths))  # noqa: B023
-            results[name] = results[name], cache.cpu()
+            results[name] = results[name], cache.data.cpu()
         return results
 
     got, want = on_both(backend, scenario)
@@ -493,10 +494,9 @@ def test_accept_and_keep_cells(backend):
 def test_keep_cells_of_latents(hardware):
     def scenario(ops):
         step, paths, _ = accept(ops, *ACCEPT_CASES["later branches"][:3])
-        cache = ops.allocate_cache(2, ROOTS * ROOT_PAGES, 1, 1, 576)
-        cache.copy_(torch.randn(cache.shape[-2:]))
+        cache = cache_of(ops, torch.randn(PAGE_TOKENS, 576).expand(2, ROOTS * ROOT_PAGES, 1, 1, -1, -1))
         run(ops, lambda: ops.drafting.keep_cells(cache, step, paths))
-        return cache.cpu()
+        return cache.data.cpu()
 
     assert torch.equal(*on_both(hardware, scenario))
 
@@ -602,10 +602,9 @@ def test_embed_more_rows_than_a_step_has(hardware):
 
 def attention_layer(ops, step, rows):
     spec = AttentionSpec(4, 2, 64, 0.2, random_rotary(ops, 32))
-    cache = ops.allocate_cache(1, ROOTS * ROOT_PAGES, 2, 2, 64)[0]
-    cache.copy_(torch.randn(cache.shape))
+    cache = cache_of(ops, torch.randn(ROOTS * ROOT_PAGES, 2, 2, PAGE_TOKENS, 64))
     qkv, out = padded(activations(ops, rows, 8 * 64), step), poisoned(ops, len(step.rows), 4 * 64)
-    return lambda: ops.attention(qkv, spec, cache, step, out), out, cache
+    return lambda: ops.attention(qkv, spec, cache, step, out), out, cache.data
 
 
 def latent_layer(ops, step, rows):
@@ -613,12 +612,11 @@ def latent_layer(ops, step, rows):
     keys = random_stack(ops, "F16", heads, LATENT.rank, LATENT.plain_size)
     values = random_stack(ops, "F16", heads, LATENT.value_size, LATENT.rank)
     spec = LatentSpec(LATENT, 0.2, rotary, random_norm(ops, LATENT.rank), keys, values)
-    cache = ops.allocate_cache(1, ROOTS * ROOT_PAGES, 1, 1, LATENT.cached_size)[0]
-    cache.copy_(torch.randn(cache.shape))
+    cache = cache_of(ops, torch.randn(ROOTS * ROOT_PAGES, 1, 1, PAGE_TOKENS, LATENT.cached_size))
     queries = padded(activations(ops, rows, heads * LATENT.query_size), step)
     latents = padded(floats(ops, rows, LATENT.cached_size), step)
     out = poisoned(ops, len(step.rows), heads * LATENT.value_size)
-    return lambda: ops.latent_attention(queries, latents, spec, cache, step, out), out, cache
+    return lambda: ops.latent_attention(queries, latents, spec, cache, step, out), out, cache.data
 
 
 def delta_layer(ops, step, rows):

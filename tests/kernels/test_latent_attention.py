@@ -10,6 +10,7 @@ from kernel_operands import (
     activations,
     assert_rows_close,
     filled_cache,
+    held_by,
     on_both,
     padded,
     poisoned,
@@ -57,7 +58,7 @@ def test_latent_attention(name, case):
         latents = padded(torch.randn(rows, shape.cached_size).to(ops.device), step)
         out = poisoned(ops, len(step.rows), shape.heads * shape.value_size)
         run(ops, lambda: ops.latent_attention(queries, latents, spec, cache, step, out))
-        return out[:rows], cache.float().cpu()
+        return out[:rows], held_by(cache)
 
     with reserved(name, latent=shape, heads=shape.heads, head_size=shape.query_size) as backend:
         (got, got_cache), (want, want_cache) = on_both(backend, scenario)

@@ -13,6 +13,7 @@ from kernel_operands import (
     activations,
     assert_rows_close,
     filled_cache,
+    held_by,
     on_both,
     poisoned,
     product_tolerance,
@@ -155,7 +156,7 @@ def test_attention(backend, case):
             out.fill_(torch.nan)
             recording()
             ops.fence()()
-        return out[:rows].view(rows, heads, size), cache.float().cpu()
+        return out[:rows].view(rows, heads, size), held_by(cache)
 
     (got, got_cache), (want, want_cache) = on_both(backend, scenario)
     assert_rows_close(got, want, 0.006)

@@ -88,7 +88,7 @@ class LoadedModel:
                     f"memory ran out while loading {checkpoint.name}; close other programs or lower --context"
                 ) from error
 
-            cache = KvCache(*(space.cache for space in spaces))
+            cache = KvCache(*(space.cache.data for space in spaces))
             memory = HybridMemory(cache, RecurrentSlots(slots)) if slots else KvMemory(cache)
             admit = partial(_admit, sampler, speculator)
             scheduler = Scheduler(

@@ -102,7 +102,7 @@ def make_plan(
     draft: Draft | None = None,
 ) -> MemoryPlan:
     """All weights stay on the device if they can. `host` stands in for this machine."""
-    survey = Survey(checkpoint, draft, backend, _choose_context(checkpoint, settings)[0])
+    survey = Survey(checkpoint, draft, backend, _choose_context(checkpoint, settings)[0], settings.kv_quant)
     least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
     for tree_rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
         planner = _Planner(checkpoint, survey, backend, settings, host, tree_rows)
@@ -146,7 +146,7 @@ class _Planner:
             self._device = Budget("VRAM", capacity, settings.vram, VRAM_MARGIN_BYTES)
         self._on_card = capacity is not None
 
-        self._token_bytes, self._state_bytes = survey.token_bytes, survey.state_bytes
+        self._page_bytes, self._state_bytes = survey.page_bytes, survey.state_bytes
         # A snapshot shares its conversation's pages but for the last, which is only partly filled.
         self._pages = pages_for(self._cache_tokens) + (MIN_SNAPSHOTS if self._state_bytes else 0)
         self._seatings = _seatings(settings.max_batch, recurrent=self._state_bytes > 0)
@@ -197,7 +197,7 @@ class _Planner:
         return {
             "weights": limits.weight_bytes - draft.matrix_bytes + self._needs.float_bytes,
             **{name: size for name, size in optional.items() if size},
-            "KV cache": (self._pages + sizes.extra_pages) * PAGE_TOKENS * self._token_bytes,
+            "KV cache": (self._pages + sizes.extra_pages) * self._page_bytes,
             **({"recurrent state": sizes.slots * self._state_bytes} if sizes.slots else {}),
             "activations": runner_bytes(limits) + survey.activation_bytes(limits.rows),
             "scratch": self._backend.scratch_bytes(limits),
@@ -239,11 +239,11 @@ class _Planner:
         most = self._total(sizes) + allowance(sizes)
         seated = (replace(sizes, max_batch=batch, slots=slots) for batch, slots in self._seatings)
         sizes = next(each for each in seated if self._total(each) <= most)
-        if not (self._settings.roomy_cache and self._token_bytes):
+        if not (self._settings.roomy_cache and self._page_bytes):
             return sizes
         contexts = min(sizes.max_batch, MAX_AUTO_CONTEXTS[self._settings.device])
         wanted = (contexts - 1) * pages_for(sizes.limits.context)
-        return replace(sizes, extra_pages=min(wanted, allowance(sizes) // (PAGE_TOKENS * self._token_bytes)))
+        return replace(sizes, extra_pages=min(wanted, allowance(sizes) // self._page_bytes))
 
     # Refusals
 

@@ -1,10 +1,12 @@
 """The choices a user makes when loading a model, checked, and the back end they lead to."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from sluice.checkpoint import Checkpoint
 from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
+from sluice.kernels.cache import CELL_FORMATS, F16, CellFormat
 from sluice.kernels.step import MAX_TREE_TOKENS
 from sluice.speculate.choice import FILE, Draft, DraftChoice, opened_draft, parse_draft
 
@@ -23,12 +26,12 @@ MIB = 1 << 20
 _UNITS = {"": MIB, "k": 1 << 10, "m": MIB, "g": 1 << 30, "t": 1 << 40}
 
 
-def parse_size(name: str, size: float | str | None) -> int | None:
+def parse_size(name: str, size: float | str | None, *, zero: bool = False) -> int | None:
     """Bytes, from MiB or from a number with a unit. Units are binary however they are spelled."""
     if size is None:
         return None
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(?:i?b)?)?", str(size).strip().lower())
-    if not match or not 0 < float(match[1]) < math.inf:
+    if not match or float(match[1]) == math.inf or not (zero or float(match[1])):
         raise InputError(f"{name} is {size!r}; give a size such as 8000 (MiB) or 8G")
     return math.ceil(float(match[1]) * _UNITS[match[2] or ""])
 
@@ -50,6 +53,12 @@ class Settings:
     draft: DraftChoice | None
     draft_quant: str | None
     tree_budget: int | None
+    kv_quant: CellFormat
+    cache_ram: int | None
+    compress: str | None
+    compress_quant: str | None
+    keep: float | None
+    compress_above: int | None
 
 
 def check_settings(choices: Mapping[str, Any]) -> Settings:
@@ -77,7 +86,38 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         draft=parse_draft(choices.get("draft")),
         draft_quant=word("draft_quant"),
         tree_budget=count("tree_budget", 1, MAX_TREE_TOKENS - 1),
+        kv_quant=_cell_format(word("kv_quant")),
+        cache_ram=parse_size("cache_ram", choices.get("cache_ram"), zero=True),
+        compress=_model_name("compress", choices.get("compress")),
+        compress_quant=word("compress_quant"),
+        keep=None if choices.get("keep") is None else check_keep(choices["keep"]),
+        compress_above=count("compress_above", 0),
     )
+
+
+def check_keep(keep: object) -> float:
+    if isinstance(keep, bool) or not isinstance(keep, Real) or not 0 < float(keep) <= 1:
+        raise InputError(
+            f"keep is {keep!r:.80}; give the share of tokens to keep, above 0 and up to 1, such as 0.2"
+        )
+    return float(keep)
+
+
+def _model_name(name: str, model: object) -> str | None:
+    if model is None:
+        return None
+    if not isinstance(model, str | os.PathLike) or not os.fsdecode(model).strip():
+        raise InputError(f"{name} is {model!r:.80}; give a model's path or hub name")
+    return os.fsdecode(model)
+
+
+def _cell_format(name: str | None) -> CellFormat:
+    """llama.cpp's names for the same widths are taken too."""
+    if name is None:
+        return F16
+    if format := CELL_FORMATS.get(name.lower().removesuffix("_0").replace("fp", "f")):
+        return format
+    raise InputError(f"kv_quant is {name!r:.80}; give one of {', '.join(CELL_FORMATS)}")
 
 
 def _choose_device(device: str | None) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.config import ModelConfig
 from sluice.kernels.backend import Backend
+from sluice.kernels.cache import CellFormat
 from sluice.kernels.operands import Limits
 from sluice.layers.batch import Workspace
 from sluice.layers.parameters import FLOAT_BYTES, Needs, Parameters
@@ -19,7 +20,9 @@ from sluice.speculate.desk import DeskSizes
 
 
 class Survey:
-    def __init__(self, checkpoint: Checkpoint, draft: Draft | None, backend: Backend, context: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, draft: Draft | None, backend: Backend, context: int, cells: CellFormat
+    ) -> None:
         self._backend, self._context, self.speculates = backend, context, draft is not None
         parameters = Parameters(checkpoint, backend)
         model = build_model(parameters, checkpoint.config, context)
@@ -31,7 +34,9 @@ class Survey:
             self._carried = draft.build(parameters, model, context).carried
             self.draft = parameters.needs
             self._configs.append(draft.checkpoint.config)
-        self.token_bytes = self.target.token_bytes + self.draft.token_bytes
+        for needs, _ in self._models:
+            needs.cache_shape = needs.cache_shape._replace(format=cells)
+        self.page_bytes = self.target.page_bytes + self.draft.page_bytes
         self.state_bytes = self.target.state_bytes + self.draft.state_bytes
         self._row_bytes = {
             name: max(needs.activation_bytes.get(name, 0) for needs in (self.target, self.draft))
@@ -84,7 +89,7 @@ class Survey:
                     backend,
                     empty(rows, config.hidden_size, dtype=torch.float32),
                     buffers,
-                    backend.allocate_cache(needs.cache_layers, pages, *needs.cache_cell),
+                    backend.allocate_cache(needs.cache_layers, pages, needs.cache_shape),
                     backend.allocate_states(needs.recurrent_layers, slots + spare, needs.state_floats),
                     empty(needs.recurrent_layers, desk.rows, self._trace_floats(config), dtype=torch.float32),
                     config.delta,

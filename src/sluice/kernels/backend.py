@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from sluice.kernels.cache import Cache, CacheShape
 from sluice.kernels.drafting import DraftOps
 from sluice.kernels.operands import (
     AttentionSpec,
@@ -28,7 +29,7 @@ from sluice.kernels.operands import (
     StoredExperts,
 )
 from sluice.kernels.shapes import DeltaShape
-from sluice.kernels.step import PAGE_TOKENS, StepBuffers
+from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
 
 if TYPE_CHECKING:
@@ -115,13 +116,8 @@ class Backend(ABC):
     @abstractmethod
     def load_stack(self, weight: Weight) -> Stack: ...
 
-    def allocate_cache(self, layers: int, pages: int, kinds: int, heads: int, size: int) -> Tensor:
-        """float16 `[layers, pages, kinds, heads, PAGE_TOKENS, size]`: keys then values, or latents alone.
-
-        Cells that no token has been written to may hold anything, NaN included.
-        """
-        shape = (layers, pages, kinds, heads, PAGE_TOKENS, size)
-        return torch.empty(shape, dtype=torch.float16, device=self.device)
+    def allocate_cache(self, layers: int, pages: int, shape: CacheShape) -> Cache:
+        return Cache(shape, torch.empty(layers, pages, *shape.page, dtype=torch.uint8, device=self.device))
 
     def allocate_states(self, layers: int, slots: int, floats: int) -> Tensor:
         """float32 `[layers, slots, floats]`. A slot may hold anything until a span has it as its target."""
@@ -130,6 +126,10 @@ class Backend(ABC):
     def allocate_shared(self, *shape: int) -> Tensor:
         """Zeroed int32 host memory that kernels can read and write while the host does."""
         return torch.zeros(shape, dtype=torch.int32)
+
+    def allocate_pinned(self, size: int) -> Tensor:
+        """So many bytes of host memory, which kernels can read and which copies reach without blocking."""
+        return torch.empty(size, dtype=torch.uint8)
 
     @abstractmethod
     def close(self) -> None:
@@ -178,7 +178,7 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(
-        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+        self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> None:
         """Norm and rotate, store the new keys and values in one layer's `cache`, and attend.
 
@@ -192,7 +192,7 @@ class Backend(ABC):
         queries: Tensor,
         latents: Tensor,
         spec: LatentSpec,
-        cache: Tensor,
+        cache: Cache,
         step: StepBuffers,
         out: Tensor,
     ) -> None:

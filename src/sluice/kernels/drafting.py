@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from sluice.kernels.cache import Cache
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Norm, SamplerState
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import StepBuffers
@@ -110,7 +111,7 @@ class DraftOps(ABC):
 
     @abstractmethod
     def store_keys(
-        self, x: Tensor, column: int, spec: AttentionSpec, cache: Tensor, step: StepBuffers
+        self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
     ) -> None:
         """Store keys and values as `attention` does, and attend to nothing.
 
@@ -225,7 +226,7 @@ class DraftOps(ABC):
         """
 
     @abstractmethod
-    def keep_cells(self, cache: Tensor, step: StepBuffers, paths: Paths) -> None:
+    def keep_cells(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
         """In all layers of `cache`, move each path's cells to the start of its span's."""
 
     @abstractmethod

@@ -75,6 +75,11 @@ class StepBuffers:
 
     Only with `trees` may a mask be other than 0. A span's tokens are then guesses at what decoding would
     give, and nothing is committed for them.
+
+    With a `head_stride`, attention is block-sparse: each KV head has its own page lists, that many entries
+    after those of the head before. A list then names only the pages that its span sees, and `past` counts the
+    keys on those, so positions may exceed it. Such spans are chains that start on a page and have no window.
+    One may see the cells of those before it, if the step has more than MAX_TREE_TOKENS rows.
     """
 
     rows: Tensor
@@ -82,6 +87,7 @@ class StepBuffers:
     outputs: Tensor
     pages: Tensor
     trees: bool = False
+    head_stride: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.backend import Backend
+from sluice.kernels.cache import Cache
 from sluice.kernels.drafting import Paths
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import StepBuffers
@@ -32,7 +33,7 @@ class Workspace:
     ops: Backend
     hidden: Tensor  # the residual stream, float32 [rows, hidden_size]
     buffers: Mapping[str, Tensor]  # flat bytes, sized by `Parameters.activation`
-    cache: Tensor  # KV pages, by `Parameters.cache_layer`
+    cache: Cache  # KV pages, by `Parameters.cache_layer`
     states: Tensor  # recurrent states, by `Parameters.recurrent_layer`
     traces: Tensor  # what each recurrent layer leaves of a step of trees
     delta: DeltaShape | None

@@ -16,13 +16,14 @@ from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.errors import ModelError
 from sluice.experts.store import ExpertStore
 from sluice.kernels.backend import COLUMN_MULTIPLE, HEAD_MULTIPLE, Backend
+from sluice.kernels.cache import CacheShape
 from sluice.kernels.operands import Experts, Matrix, Norm, Stack
 from sluice.kernels.shapes import DeltaShape
 from sluice.layers.batch import Activation
 from sluice.quant.weight import Weight
 
 FLOAT_BYTES = 4
-KV_ELEMENT_BYTES = 2
+NO_CACHE = CacheShape(1, 1, HEAD_MULTIPLE)
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Needs:
     activation_bytes: dict[str, int] = field(default_factory=dict)  # of each buffer, for one token
     drafting_bytes: dict[str, int] = field(default_factory=dict)  # the same, for a row of a speculative step
     cache_layers: int = 0
-    cache_cell: tuple[int, int, int] = (1, 1, HEAD_MULTIPLE)  # kinds, heads and size, for a token and layer
+    cache_shape: CacheShape = NO_CACHE
     recurrent_layers: int = 0
     state_floats: int = 0  # for a sequence and layer
 
@@ -45,9 +46,9 @@ class Needs:
     routed: list[Sequence[Weight]] = field(default_factory=list)
 
     @property
-    def token_bytes(self) -> int:
+    def page_bytes(self) -> int:
         """Of the KV cache."""
-        return self.cache_layers * math.prod(self.cache_cell) * KV_ELEMENT_BYTES
+        return self.cache_layers * self.cache_shape.page_bytes
 
     @property
     def state_bytes(self) -> int:
@@ -213,7 +214,7 @@ class Parameters:
 
     def cache_layer(self, kinds: int, heads: int, size: int) -> int:
         """Ask for a layer of the KV cache, and get its number. All layers have one shape."""
-        self.needs.cache_cell = kinds, heads, size
+        self.needs.cache_shape = CacheShape(kinds, heads, size)
         self.needs.cache_layers += 1
         return self.needs.cache_layers - 1
 

@@ -15,6 +15,7 @@ from sluice.kernels.backend import (
     Backend,
     Recording,
 )
+from sluice.kernels.cache import Cache
 from sluice.kernels.cpu.arena import Arena
 from sluice.kernels.cpu.drafting import CpuDraftOps
 from sluice.kernels.cpu.operands import Tape, outline_experts, padded_rows
@@ -44,7 +45,7 @@ from sluice.kernels.operands import (
     StoredMatrix,
 )
 from sluice.kernels.shapes import DeltaShape
-from sluice.kernels.step import PAGE_TOKENS, StepBuffers
+from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
 
 ISA_VARIABLE = "SLUICE_CPU_ISA"
@@ -174,7 +175,7 @@ class CpuBackend(Backend):
         self._product(x, (gate, up), out, norm, None, accumulate=False, gated=True)
 
     def attention(
-        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+        self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> None:
         tape, rows, size, pairs = self._tape, len(step.rows), spec.head_size, spec.rotary.shape[-1]
         of = tape.operands
@@ -192,7 +193,7 @@ class CpuBackend(Backend):
             spec.window,
             spec.gated,
             spec.causal,
-            of.address(cache, len(cache), 2, spec.kv_heads, PAGE_TOKENS, size, dtype=torch.float16),
+            of.address(cache.data, len(cache), *cache.shape.page, dtype=torch.uint8),
             of.step(step),
             of.address(out, rows, spec.heads * size),
         )
@@ -202,7 +203,7 @@ class CpuBackend(Backend):
         queries: Tensor,
         latents: Tensor,
         spec: LatentSpec,
-        cache: Tensor,
+        cache: Cache,
         step: StepBuffers,
         out: Tensor,
     ) -> None:
@@ -216,7 +217,7 @@ class CpuBackend(Backend):
             of.norm(spec.norm, shape.rank),
             of.stack(spec.keys, shape.heads, shape.rank, shape.plain_size),
             of.stack(spec.values, shape.heads, shape.value_size, shape.rank),
-            of.address(cache, len(cache), 1, 1, PAGE_TOKENS, shape.cached_size, dtype=torch.float16),
+            of.address(cache.data, len(cache), *cache.shape.page, dtype=torch.uint8),
             of.step(step),
             of.address(out, rows, shape.heads * shape.value_size),
         )

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 import sluice.kernels.cpu._native as native
+from sluice.kernels.cache import Cache
 from sluice.kernels.cpu.operands import NULL, Operands, Tape
 from sluice.kernels.cpu.shapes import check_attention, delta_shape
 from sluice.kernels.drafting import MATCHES, MAX_CANDIDATES, Candidates, DraftOps, Paths, Roots, Sequences
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Norm, SamplerState, Setting
 from sluice.kernels.shapes import DeltaShape
-from sluice.kernels.step import MAX_TREE_TOKENS, OUTPUT_FIELDS, PAGE_TOKENS, StepBuffers
+from sluice.kernels.step import MAX_TREE_TOKENS, OUTPUT_FIELDS, StepBuffers
 
 MATCH_FIELDS = 2
 SIDES = 2  # of DFlash 2's filter
@@ -96,7 +97,7 @@ class CpuDraftOps(DraftOps):
         calls.carry(_rows(of, x), _rows(of, out, width=x.shape[1]), table, len(outputs), to_slots)
 
     def store_keys(
-        self, x: Tensor, column: int, spec: AttentionSpec, cache: Tensor, step: StepBuffers
+        self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
     ) -> None:
         (calls, of), size, pairs = self._open(), spec.head_size, spec.rotary.shape[-1]
         check_attention(spec)
@@ -109,7 +110,7 @@ class CpuDraftOps(DraftOps):
             of.address(spec.rotary, len(spec.rotary), 2, pairs),
             pairs,
             of.norm(spec.key_norm, size),
-            of.address(cache, len(cache), 2, spec.kv_heads, PAGE_TOKENS, size, dtype=torch.float16),
+            of.address(cache.data, len(cache), *cache.shape.page, dtype=torch.uint8),
             of.step(step),
         )
 
@@ -246,9 +247,13 @@ class CpuDraftOps(DraftOps):
             _paths(of, out, step),
         )
 
-    def keep_cells(self, cache: Tensor, step: StepBuffers, paths: Paths) -> None:
-        (calls, of), (layers, pages, kinds, heads, _, size) = self._open(), cache.shape
-        cells = of.address(cache, layers, pages, kinds, heads, PAGE_TOKENS, size, dtype=torch.float16)
+    def keep_cells(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
+        (calls, of), (layers, pages), (kinds, heads, size, _) = (
+            self._open(),
+            cache.data.shape[:2],
+            cache.shape,
+        )
+        cells = of.address(cache.data, layers, pages, *cache.shape.page, dtype=torch.uint8)
         calls.keep_cells(cells, layers, pages, kinds * heads, size, of.step(step), _paths(of, paths, step))
 
     def keep_states(

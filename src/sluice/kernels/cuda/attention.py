@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sluice.errors import ModelError
+from sluice.kernels.cache import Cache
 from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
 from sluice.kernels.cuda.strips import WARP
@@ -105,7 +106,7 @@ class Attention:
         self._finished = torch.zeros(self._partials.shape[:2], dtype=torch.int32, device=device)
 
     def launches(
-        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+        self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> list[Launch]:
         rows, shape = len(qkv), self._shape(spec, step)
         fused = rows <= MAX_FUSED_ROWS
@@ -116,7 +117,7 @@ class Attention:
         return [Launch(attend.module, "prepare_heads", (rows, 1, 1), shape.threads, heads), attend]
 
     def store_keys(
-        self, x: Tensor, column: int, spec: AttentionSpec, cache: Tensor, step: StepBuffers
+        self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
     ) -> Launch:
         rows, shape = len(x), self._shape(spec, step)
         heads = _heads_argument(
@@ -126,7 +127,7 @@ class Attention:
         return Launch(module, "prepare_heads", (rows, 1, 1), shape.threads, heads)
 
     def over_latents(
-        self, queries: Tensor, latent: LatentSpec, cache: Tensor, step: StepBuffers, out: Tensor
+        self, queries: Tensor, latent: LatentSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> Launch:
         """From queries in the cache's own terms to each head's weighted sum of latent vectors."""
         sizes = latent.shape
@@ -197,11 +198,11 @@ def _block_heads(spec: AttentionSpec) -> int:
 
 
 def _heads_argument(
-    qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, row_heads: int
+    qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, row_heads: int
 ) -> tuple[Argument, ...]:
     (query_norm, query_epsilon), (key_norm, key_epsilon) = _parts(spec.query_norm), _parts(spec.key_norm)
     counts = spec.heads, spec.kv_heads, row_heads, spec.rotary.shape[-1]
-    return qkv, cache, step.rows, spec.rotary, query_norm, key_norm, *counts, query_epsilon, key_epsilon
+    return qkv, cache.data, step.rows, spec.rotary, query_norm, key_norm, *counts, query_epsilon, key_epsilon
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sluice.errors import DeviceError
 from sluice.kernels.backend import Backend, Recording
+from sluice.kernels.cache import Cache
 from sluice.kernels.cuda import delta_net, drafting, experts, latent_attention, link, product, strips
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
@@ -179,6 +180,9 @@ class CudaBackend(Backend):
     def allocate_shared(self, *shape: int) -> Tensor:
         return self._driver.pinned(shape, torch.int32)
 
+    def allocate_pinned(self, size: int) -> Tensor:
+        return self._driver.pinned_bytes(size)
+
     def close(self) -> None:
         self._calls = []
         if self._offload:
@@ -267,7 +271,7 @@ class CudaBackend(Backend):
             self._calls.append(product.gated_linear(self._card, x, gate, up, out))
 
     def attention(
-        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+        self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> None:
         self._calls += self._attention.launches(qkv, spec, cache, step, out)
 
@@ -276,7 +280,7 @@ class CudaBackend(Backend):
         queries: Tensor,
         latents: Tensor,
         spec: LatentSpec,
-        cache: Tensor,
+        cache: Cache,
         step: StepBuffers,
         out: Tensor,
     ) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from sluice.kernels.cache import Cache
 from sluice.kernels.cuda import delta_net
 from sluice.kernels.cuda.attention import CHUNK, Attention
 from sluice.kernels.cuda.draft_arguments import (
@@ -87,7 +88,7 @@ class CudaDraftOps(DraftOps):
         self._add(Launch(FEED, "carry", (len(outputs), 1, 1), FEED_THREADS, arguments))
 
     def store_keys(
-        self, x: Tensor, column: int, spec: AttentionSpec, cache: Tensor, step: StepBuffers
+        self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
     ) -> None:
         self._add(self._attention().store_keys(x, column, spec, cache, step))
 
@@ -186,10 +187,10 @@ class CudaDraftOps(DraftOps):
         arguments = (*records, *tensors, state.counts.shape[1], len(sampled))
         self._add(Launch(ACCEPT, "accept", ONE_BLOCK, TREES_THREADS, arguments))
 
-    def keep_cells(self, cache: Tensor, step: StepBuffers, paths: Paths) -> None:
-        layers, pages, kinds, heads, _, size = cache.shape
+    def keep_cells(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
+        (layers, pages), (kinds, heads, size, _) = cache.data.shape[:2], cache.shape
         planes, head_chunks = kinds * heads, size // CHUNK
-        arguments = paths_argument(paths), step.rows, step.spans, cache, pages, planes, head_chunks
+        arguments = paths_argument(paths), step.rows, step.spans, cache.data, pages, planes, head_chunks
         grid = ceil_div(planes * head_chunks, KEEP_THREADS), layers, len(paths.counts)
         if layers:
             self._add(Launch(ACCEPT, "keep_cells", grid, KEEP_THREADS, arguments))

@@ -130,14 +130,22 @@ class Driver:
     def pinned(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, pin_memory=True)
 
+    def pinned_bytes(self, size: int) -> Tensor:
+        """For large sizes, which PyTorch would round up to a power of two and never give back."""
+        self._enter()
+        failure, address = self._api.cuMemHostAlloc(size, self._api.CU_MEMHOSTALLOC_DEVICEMAP)
+        if failure:
+            raise _cannot_pin(size)
+        memory = (ctypes.c_uint8 * size).from_address(int(address))
+        weakref.finalize(memory, self._free_pinned, address).atexit = False
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
     def pin(self, memory: Tensor) -> Address:
         """Let kernels read host memory, at the address returned, until `unpin`."""
         api = self._api
         self._enter()
         if api.cuMemHostRegister(memory.data_ptr(), memory.nbytes, api.CU_MEMHOSTREGISTER_DEVICEMAP)[0]:
-            raise CapacityError(
-                f"the driver could not pin {memory.nbytes >> 20} MiB of RAM; give a lower --ram"
-            )
+            raise _cannot_pin(memory.nbytes)
         return Address(int(_checked(api.cuMemHostGetDevicePointer(memory.data_ptr(), 0))))
 
     def unpin(self, memory: Tensor) -> None:
@@ -165,6 +173,11 @@ class Driver:
     def release_memory(self) -> None:
         """Hand the memory of freed tensors back to the card."""
         torch.cuda.empty_cache()
+
+    def _free_pinned(self, address: int) -> None:
+        self._enter()
+        self._api.cuCtxSynchronize()
+        self._api.cuMemFreeHost(address)
 
     def _query_nvml(self, read: Callable[[Any, Any], int]) -> int:
         import pynvml
@@ -236,6 +249,10 @@ def _choose_target(name: str, own: int, requested: str | None) -> str:
         choices = ", ".join(f"compute_{capability}" for capability in usable)
         raise DeviceError(f"SLUICE_CUDA_ARCH is {requested!r}; unset it, or give one of {choices}")
     return match[0]
+
+
+def _cannot_pin(size: int) -> CapacityError:
+    return CapacityError(f"the driver could not pin {size >> 20} MiB of RAM; give a lower --ram")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

@@ -6,6 +6,7 @@ Each head's key matrix is applied to its query instead, and its value matrix to 
 import torch
 from torch import Tensor
 
+from sluice.kernels.cache import Cache
 from sluice.kernels.cuda import grouped
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.launch import Launch, Module
@@ -28,14 +29,14 @@ def launches(
     queries: Tensor,
     latents: Tensor,
     spec: LatentSpec,
-    cache: Tensor,
+    cache: Cache,
     step: StepBuffers,
     out: Tensor,
 ) -> list[Launch]:
     shape, rows = spec.shape, len(out)
     absorbed, attended = scratch.borrow(loan(shape, rows))
     sizes = shape.heads, shape.rank, shape.plain_size, shape.rotary_size, float(spec.norm.epsilon)
-    arguments = (queries, latents, spec.norm.weight, spec.rotary, step.rows, cache, absorbed, *sizes)
+    arguments = (queries, latents, spec.norm.weight, spec.rotary, step.rows, cache.data, absorbed, *sizes)
     return [
         Launch(LATENTS, "prepare_latents", (rows, 1, 1), THREADS, arguments),
         grouped.by_head(spec.keys, queries.view(rows, shape.heads, -1), absorbed),

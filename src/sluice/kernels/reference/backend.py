@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.backend import Backend, Recording
+from sluice.kernels.cache import Cache
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -84,7 +85,7 @@ class ReferenceBackend(Backend):
         self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm)))
 
     def attention(
-        self, qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor
+        self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> None:
         self._calls.append(partial(ops.attention, qkv, spec, cache, step, out))
 
@@ -93,7 +94,7 @@ class ReferenceBackend(Backend):
         queries: Tensor,
         latents: Tensor,
         spec: LatentSpec,
-        cache: Tensor,
+        cache: Cache,
         step: StepBuffers,
         out: Tensor,
     ) -> None:

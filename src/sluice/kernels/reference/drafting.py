@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from sluice.kernels.cache import Cache
 from sluice.kernels.drafting import Candidates, DraftOps, Paths, Roots, Sequences
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Norm, SamplerState, Setting
-from sluice.kernels.reference import delta_net, trees
+from sluice.kernels.reference import cells, delta_net, trees
 from sluice.kernels.reference.ops import normalize, rotate
 from sluice.kernels.reference.sampling import gumbel_noise
 from sluice.kernels.shapes import DeltaShape
-from sluice.kernels.step import PADDING, PAGE_TOKENS, StepBuffers
+from sluice.kernels.step import PADDING, StepBuffers
 
 
 def _place(
@@ -27,12 +28,12 @@ def _carry(x: Tensor, outputs: Tensor, out: Tensor, to_slots: bool) -> None:
     out[slots if to_slots else rows] = x[rows if to_slots else slots]
 
 
-def _store_keys(x: Tensor, column: int, spec: AttentionSpec, cache: Tensor, step: StepBuffers) -> None:
+def _store_keys(x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers) -> None:
     used = step.rows[:, 2] != PADDING
     heads = x[used, column : column + 2 * spec.kv_heads * spec.head_size]
     keys, values = heads.unflatten(1, (2, spec.kv_heads, -1)).unbind(1)
-    keys, cells = rotate(normalize(keys, spec.key_norm), spec.rotary[step.rows[used, 1]]), step.rows[used, 2]
-    cache[cells // PAGE_TOKENS, :, :, cells % PAGE_TOKENS] = torch.stack([keys, values], 1).half()
+    keys = rotate(normalize(keys, spec.key_norm), spec.rotary[step.rows[used, 1]])
+    cells.store(cache, step.rows[used, 2], torch.stack([cells.spread(keys, cache.shape), values], 1))
 
 
 def _convolve(x: Tensor, base: Tensor, offsets: Tensor, side: int, block: int, out: Tensor) -> None:
@@ -116,7 +117,7 @@ class ReferenceDraftOps(DraftOps):
         self._add(partial(_carry, x, outputs, out, to_slots))
 
     def store_keys(
-        self, x: Tensor, column: int, spec: AttentionSpec, cache: Tensor, step: StepBuffers
+        self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
     ) -> None:
         self._add(partial(_store_keys, x, column, spec, cache, step))
 
@@ -184,7 +185,7 @@ class ReferenceDraftOps(DraftOps):
     ) -> None:
         self._add(partial(trees.accept, step, sampled, sequences, state, out))
 
-    def keep_cells(self, cache: Tensor, step: StepBuffers, paths: Paths) -> None:
+    def keep_cells(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
         self._add(partial(trees.keep_cells, cache, step, paths))
 
     def keep_states(

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from sluice.kernels.cache import Cache
 from sluice.kernels.operands import LatentSpec
+from sluice.kernels.reference import cells
 from sluice.kernels.reference.ops import normalize, stacked, visible_keys
-from sluice.kernels.step import PAGE_TOKENS, StepBuffers
+from sluice.kernels.step import StepBuffers
 
 
 def _rotate_neighbours(heads: Tensor, angles: Tensor) -> Tensor:
@@ -16,9 +18,9 @@ def _rotate_neighbours(heads: Tensor, angles: Tensor) -> Tensor:
 
 
 def latent_attention(
-    queries: Tensor, latents: Tensor, spec: LatentSpec, cache: Tensor, step: StepBuffers, out: Tensor
+    queries: Tensor, latents: Tensor, spec: LatentSpec, cache: Cache, step: StepBuffers, out: Tensor
 ) -> None:
-    shape, cells = spec.shape, cache[:, 0, 0]
+    shape = spec.shape
     key_up, value_up = (
         torch.stack([stacked(stack, head) for head in range(shape.heads)])
         for stack in (spec.keys, spec.values)
@@ -33,10 +35,9 @@ def latent_attention(
         fresh = torch.cat(
             [normalize(latent, spec.norm), _rotate_neighbours(turned[:, None], angles)[:, 0]], 1
         )
-        cells[rows[:, 2] // PAGE_TOKENS, rows[:, 2] % PAGE_TOKENS] = fresh.half()
+        cells.store(cache, rows[:, 2], fresh[:, None, None])
 
-        seen = torch.arange(past + count)
-        cached = cells[step.pages[first_page + seen // PAGE_TOKENS], seen % PAGE_TOKENS].float()
+        cached = cells.load(cache, step.pages[first_page:], past + count)[:, 0, 0]
         latent, turned = cached.split([shape.rank, shape.rotary_size], 1)
         plain, rotary = queries[here].view(count, shape.heads, -1).tensor_split([shape.plain_size], 2)
         scores = torch.einsum("qhd,khd->hqk", plain, torch.einsum("kr,hrd->khd", latent, key_up))

@@ -1,12 +1,14 @@
-"""The model's arithmetic in float32. Only the KV cache is rounded, to float16 as on every back end."""
+"""The model's arithmetic in float32. Only the KV cache is rounded, as on every back end."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from sluice.kernels.cache import Cache
 from sluice.kernels.operands import AttentionSpec, Matrix, Norm, Stack
-from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS, StepBuffers
+from sluice.kernels.reference import cells
+from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
@@ -56,7 +58,7 @@ def visible_keys(rows: Tensor, past: int, window: int, causal: bool = True) -> T
     return visible
 
 
-def attention(qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers, out: Tensor) -> None:
+def attention(qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor) -> None:
     for first_row, count, past, first_page, _, _ in step.spans.tolist():
         if count == 0:
             continue
@@ -67,13 +69,14 @@ def attention(qkv: Tensor, spec: AttentionSpec, cache: Tensor, step: StepBuffers
             [spec.heads, spec.kv_heads, spec.kv_heads, spec.heads * spec.gated], 1
         )
         angles = spec.rotary[rows[:, 1]]
-        queries = rotate(normalize(queries, spec.query_norm), angles)
-        keys = rotate(normalize(keys, spec.key_norm), angles)
-        cells = rows[:, 2]
-        cache[cells // PAGE_TOKENS, :, :, cells % PAGE_TOKENS] = torch.stack([keys, values], 1).half()
+        queries = cells.spread(rotate(normalize(queries, spec.query_norm), angles), cache.shape)
+        keys = cells.spread(rotate(normalize(keys, spec.key_norm), angles), cache.shape)
+        cells.store(cache, rows[:, 2], torch.stack([keys, values], 1))
 
-        seen = torch.arange(past + count)
-        cached = cache[step.pages[first_page + seen // PAGE_TOKENS], :, :, seen % PAGE_TOKENS].float()
+        cached = cells.load(cache, step.pages[first_page:], past + count)
+        for head in range(1, spec.kv_heads if step.head_stride else 0):
+            pages = step.pages[first_page + head * step.head_stride :]
+            cached[:, :, head] = cells.load(cache, pages, past + count)[:, :, head]
         keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, 2).unbind(1)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
         scores.masked_fill_(~visible_keys(rows, past, spec.window, spec.causal), -torch.inf)

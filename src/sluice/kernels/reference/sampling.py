@@ -63,9 +63,7 @@ def _drafted(step: StepBuffers, row: int) -> Tensor:
     return rows[visible_keys(rows, 0, 0)[-1], 0][1:]
 
 
-def sample(
-    logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
-) -> None:
+def sample(logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor) -> None:
     ids = torch.arange(logits.shape[1])
     for output, (row, slot) in enumerate(step.outputs.tolist()):
         if slot == PADDING:

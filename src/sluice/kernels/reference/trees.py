@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.backend import NO_TOKEN
+from sluice.kernels.cache import Cache
 from sluice.kernels.drafting import MATCH_DOUBT, MATCHES, MAX_MATCH, Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import SamplerState, Setting
+from sluice.kernels.reference import cells
 from sluice.kernels.step import (
     PADDING,
     PADDING_ROW,
@@ -190,9 +192,7 @@ def accepted_rows(step: StepBuffers, paths: Paths) -> Iterator[tuple[list[int], 
             yield span, rows[:count]
 
 
-def keep_cells(cache: Tensor, step: StepBuffers, paths: Paths) -> None:
+def keep_cells(cache: Cache, step: StepBuffers, paths: Paths) -> None:
     for (first_row, *_), rows in accepted_rows(step, paths):
         old, new = step.rows[rows, 2], step.rows[first_row : first_row + len(rows), 2]
-        cache[:, new // PAGE_TOKENS, :, :, new % PAGE_TOKENS] = cache[
-            :, old // PAGE_TOKENS, :, :, old % PAGE_TOKENS
-        ]
+        cells.move(cache, old, new)
