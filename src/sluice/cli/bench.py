@@ -43,7 +43,9 @@ def bench(
 ) -> None:
     """Measure prefill and decode speed on random tokens, or what a draft gains on real prompts."""
     if real.dataset is not None:
-        refuse_given({"-p": prompt_tokens, "-d": depth, "-r": repeats}, "with --dataset")
+        refuse_given(
+            {"-p": prompt_tokens, "-d": depth, "-r": repeats, "--compress": model.compress}, "with --dataset"
+        )
         bench_dataset(model, real, new_tokens, batch, as_json, verbose)
         return
     refuse_given(

@@ -38,7 +38,12 @@ def panel(title: str) -> Callable[..., Any]:
     return flag
 
 
-_model, _draft, _sampling = panel("Model"), panel("Speculative decoding"), panel("Sampling")
+_model, _cache, _sampling = panel("Model"), panel("KV cache"), panel("Sampling")
+_draft, _compress = panel("Speculative decoding"), panel("Prompt compression (lossy)")
+KvQuant = Annotated[
+    str | None,
+    _cache("--kv-quant", metavar="NAME", help="How keys and values are kept: f16, q8 or q4 (f16)."),
+]
 
 
 @dataclass(frozen=True)
@@ -75,12 +80,27 @@ class ModelOptions:
             show_default=False,
         ),
     ] = True
+    kv_quant: KvQuant = None
+    cache_tokens: Annotated[
+        int | None,
+        _cache(
+            "--cache-tokens",
+            metavar="N",
+            help="Tokens in the cache (what the command needs). On a card, the rest of a context is in RAM.",
+        ),
+    ] = None
+    cache_ram: Annotated[
+        str | None,
+        _cache("--cache-ram", metavar="SIZE", help="RAM for what leaves VRAM; 0 is none (up to 8G)."),
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         if self.model is None:
             raise InputError(
                 f"no model was given; name a folder, file or hub model, as in -m {DEFAULT_MODEL}"
             )
+        if str(self.device).strip().lower() == "cpu":
+            refuse_given({"--cache-ram": self.cache_ram}, "with --device cpu")
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def load(self, **defaults: Any) -> "Engine":
@@ -106,9 +126,28 @@ class DraftedModelOptions(ModelOptions):
         int | None,
         _draft("--tree-budget", metavar="N", help="Drafted tokens a step, 1 to 63 (adapts as it runs)."),
     ] = None
+    compress: Annotated[
+        str | None,
+        _compress(
+            "--compress", metavar="MODEL", help="A small model that picks what to keep of long prompts."
+        ),
+    ] = None
+    compress_quant: Annotated[
+        str | None, _compress("--compress-quant", metavar="NAME", help="Quantize that model while loading.")
+    ] = None
+    keep: Annotated[
+        float | None, _compress("--keep", metavar="RATIO", help="The share of a prompt to keep (0.2).")
+    ] = None
+    compress_above: Annotated[
+        int | None,
+        _compress("--compress-above", metavar="TOKENS", help="Leave prompts up to this long whole (4096)."),
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         keywords = super().keywords()
+        if self.compress is None:
+            flags = {"--keep": self.keep, "--compress-above": self.compress_above}
+            refuse_given(flags | {"--compress-quant": self.compress_quant}, "without --compress")
         if drafts := keywords.pop("draft", None):
             return keywords | {"draft": drafts[0] if len(drafts) == 1 else list(drafts)}
         refuse_given(

@@ -30,9 +30,6 @@ class ServerOptions:
     ] = None
     max_batch: Annotated[int | None, _server("--max-batch", "N", "Answers generated at once (32).")] = None
     max_queue: Annotated[int, _server("--max-queue", "N", "Answers that may wait besides those (256).")] = 256
-    cache_tokens: Annotated[
-        int | None, _server("--cache-tokens", "N", "Tokens in the KV cache (several contexts, if they fit).")
-    ] = None
     drain: Annotated[
         float, _server("--drain", "SECONDS", "How long answers may go on after SIGTERM (30).")
     ] = 30
@@ -47,13 +44,12 @@ def serve(model: DraftedModelOptions, options: ServerOptions, verbose: Verbose =
     whole_number("--max-queue", options.max_queue, 0)
     real_number("--drain", options.drain, 0)
     key = os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key
-    cache_tokens = "auto" if options.cache_tokens is None else options.cache_tokens
 
     with listen(options.host, options.port) as listener:
         access = Access(key, options.cors_origin or (), loopback=is_loopback(listener))
         if key is None and not is_loopback(listener):
             terminal.note("There is no --api-key, so anyone who can reach this port can use the model.")
-        with model.load(cache_tokens=cache_tokens, max_batch=options.max_batch) as engine:
+        with model.load(cache_tokens="auto", max_batch=options.max_batch) as engine:
             from sluice.server.hosting import HttpServer, favour_the_engine
             from sluice.server.service import Service
 

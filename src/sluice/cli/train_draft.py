@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from sluice.cli import terminal
-from sluice.cli.options import Json, Verbose, panel
+from sluice.cli.options import Json, KvQuant, Verbose, panel
 from sluice.tools.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def train_draft(
         str | None, _model("--device", metavar="NAME", help="cpu or cuda (cuda if there is a card).")
     ] = None,
     threads: Annotated[int | None, _model("--threads", metavar="N", help="CPU threads (one a core).")] = None,
+    kv_quant: KvQuant = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -82,6 +83,7 @@ def train_draft(
         context=context,
         device=device,
         threads=threads,
+        kv_quant=kv_quant,
     )
     if as_json:
         terminal.print_json(asdict(summary))

@@ -65,7 +65,7 @@ def train(
     note: Callable[[str], None] = lambda line: None,
     **settings: Any,
 ) -> Summary:
-    """`settings` are quant, context, device and threads, as `Engine` takes them."""
+    """`settings` are quant, context, device, threads and kv_quant, as `Engine` takes them."""
     checked = check_settings(settings)
     if not os.fspath(output).strip():
         raise InputError("the output folder has no name; give one to -o")
