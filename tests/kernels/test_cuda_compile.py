@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sluice.errors import DeviceError
+from sluice.kernels.cache import Cache, CacheShape
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.compiler import Compiler
 from sluice.kernels.cuda.driver import Card
@@ -107,7 +108,9 @@ def typical_launches(capability):
         for size in (128, 256):
             spec = AttentionSpec(8, 2, size, 1.0, torch.empty(1, 2, size // 2), gated=size == 256)
             for step in (small, large):
-                ops.attention(tensor[: len(step.rows)], spec, tensor, step, tensor)
+                ops.attention(
+                    tensor[: len(step.rows)], spec, Cache(CacheShape(2, 2, size), tensor), step, tensor
+                )
         latent = LatentSpec(LATENT, 1.0, tensor, norm, stack("Q8_0", 512, 128), stack("Q8_0", 128, 512))
         experts = Experts(
             stack("Q4_K", 512, COLUMNS), stack("Q4_K", 512, COLUMNS), stack("Q6_K", COLUMNS, 512)
@@ -116,7 +119,7 @@ def typical_launches(capability):
             x = tensor[: len(step.rows)]
             routes = Routes(x, x[:, : EXPERTS.used], x)
             ops.delta_net(x, DeltaSpec(DELTA, tensor, tensor, tensor, norm), tensor, step, x)
-            ops.latent_attention(x, x, latent, tensor, step, x)
+            ops.latent_attention(x, x, latent, Cache(CacheShape(1, 1, LATENT.cached_size), tensor), step, x)
             ops.route(x, Router(EXPERTS, norm, (Matrix(FORMATS["F16"], 16, COLUMNS, tensor),)), step, routes)
             ops.experts(routes, experts, experts, x)
         ops.wait(ops.allocate_shared(len(Flag)), 1.0)

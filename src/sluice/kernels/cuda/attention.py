@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sluice.errors import ModelError
 from sluice.kernels.cache import Cache
+from sluice.kernels.cuda import overflow
 from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
 from sluice.kernels.cuda.strips import WARP
@@ -111,10 +112,10 @@ class Attention:
         rows, shape = len(qkv), self._shape(spec, step)
         fused = rows <= MAX_FUSED_ROWS
         heads = _heads_argument(qkv, spec, cache, step, spec.heads * (1 + spec.gated) + 2 * spec.kv_heads)
-        attend = self._attend(shape, heads, spec, step, out, fused)
+        attend = self._attend(shape, heads, spec, cache, step, out, fused)
         if fused:
-            return [attend]
-        return [Launch(attend.module, "prepare_heads", (rows, 1, 1), shape.threads, heads), attend]
+            return attend
+        return [Launch(attend[-1].module, "prepare_heads", (rows, 1, 1), shape.threads, heads), *attend]
 
     def store_keys(
         self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
@@ -123,18 +124,18 @@ class Attention:
         heads = _heads_argument(
             x[:, column:], replace(spec, heads=0), cache, step, x.shape[1] // spec.head_size
         )
-        module = _module(shape, spec, rows <= MAX_FUSED_ROWS)
+        module = _module(shape, spec, cache, rows <= MAX_FUSED_ROWS)
         return Launch(module, "prepare_heads", (rows, 1, 1), shape.threads, heads)
 
     def over_latents(
         self, queries: Tensor, latent: LatentSpec, cache: Cache, step: StepBuffers, out: Tensor
-    ) -> Launch:
+    ) -> list[Launch]:
         """From queries in the cache's own terms to each head's weighted sum of latent vectors."""
         sizes = latent.shape
         spec = AttentionSpec(sizes.heads, 1, sizes.cached_size, latent.scale, latent.rotary)
         shape = choose_latent_shape(self._card, spec.head_size, sizes.rank, len(step.rows) <= MAX_FUSED_ROWS)
         return self._attend(
-            shape, _heads_argument(queries, spec, cache, step, spec.heads), spec, step, out, False
+            shape, _heads_argument(queries, spec, cache, step, spec.heads), spec, cache, step, out, False
         )
 
     def _shape(self, spec: AttentionSpec, step: StepBuffers) -> Shape:
@@ -149,17 +150,31 @@ class Attention:
         return choose_shape(self._card, spec.head_size, rows <= MAX_FUSED_ROWS, spans <= most, crowded)
 
     def _attend(
-        self, shape: Shape, heads: Argument, spec: AttentionSpec, step: StepBuffers, out: Tensor, fused: bool
-    ) -> Launch:
+        self,
+        shape: Shape,
+        heads: Argument,
+        spec: AttentionSpec,
+        cache: Cache,
+        step: StepBuffers,
+        out: Tensor,
+        fused: bool,
+    ) -> list[Launch]:
         rows, block_heads = len(step.rows), _block_heads(spec)
-        module = _module(shape, spec, fused)
+        module = _module(shape, spec, cache, fused)
         head_blocks, full_tiles = spec.heads // block_heads, ceil_div(rows, shape.query_rows // block_heads)
         most_tiles = min(rows, full_tiles + len(step.spans) - 1)
         splits = self._splits(shape, rows, head_blocks * max(full_tiles, _likely_spans(step)))
-        tables = step.spans, step.pages, out, self._partials, self._finished
-        numbers = len(step.spans), spec.window, MIN_SPLIT_KEYS // shape.key_tile, float(spec.scale)
+        tables = step.spans, step.pages, overflow.staging_of(cache), out, self._partials, self._finished
+        numbers = (
+            len(step.spans),
+            step.head_stride,
+            spec.window,
+            MIN_SPLIT_KEYS // shape.key_tile,
+            float(spec.scale),
+        )
         grid = head_blocks, most_tiles, splits
-        return Launch(module, "attend", grid, shape.threads, (heads, *tables, *numbers), shape.shared_bytes)
+        attend = Launch(module, "attend", grid, shape.threads, (heads, *tables, *numbers), shape.shared_bytes)
+        return [*overflow.launches(cache, step, spec.window), attend]
 
     def _splits(self, shape: Shape, rows: int, likely_blocks: int) -> int:
         resident = 1 if shape.stages == DEEP_STAGES else 2
@@ -168,7 +183,7 @@ class Attention:
         return max(1, min(to_fill_card, most))
 
 
-def _module(shape: Shape, spec: AttentionSpec, fused: bool) -> Module:
+def _module(shape: Shape, spec: AttentionSpec, cache: Cache, fused: bool) -> Module:
     return Module.of(
         "attention.cu",
         HEAD_SIZE=shape.head_size,
@@ -182,6 +197,7 @@ def _module(shape: Shape, spec: AttentionSpec, fused: bool) -> Module:
         STAGES=shape.stages,
         SHARED_BYTES=shape.shared_bytes,
         FUSED=fused,
+        STAGED=overflow.staging_of(cache) is not None,
         CAUSAL=spec.causal,
         GATED=spec.gated,
         LATENT=shape.rank > 0,

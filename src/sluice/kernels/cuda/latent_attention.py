@@ -40,6 +40,6 @@ def launches(
     return [
         Launch(LATENTS, "prepare_latents", (rows, 1, 1), THREADS, arguments),
         grouped.by_head(spec.keys, queries.view(rows, shape.heads, -1), absorbed),
-        attention.over_latents(absorbed, spec, cache, step, attended),
+        *attention.over_latents(absorbed, spec, cache, step, attended),
         grouped.by_head(spec.values, attended, out.view(rows, shape.heads, -1)),
     ]

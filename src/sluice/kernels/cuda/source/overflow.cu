@@ -1,0 +1,73 @@
+// Brings one layer's share of the pages in RAM that a step names into the
+// staging memory, each once.
+//
+// The grid is (slices of a page, stripes of a page list). A block looks through
+// its stripe of every span's list while earlier kernels still run, and then
+// copies its slice of the pages that it found.
+#include "step.cuh"
+
+constexpr int THREADS = 256;
+constexpr int LANE_WORDS = 4; // that a lane has on their way over PCIe
+
+struct Arguments {
+  const StepSpan *spans;
+  const int *pages;
+  const uint4 *ram;
+  uint4 *staging;
+  int span_count, staging_pages, window;
+  int page_words, ram_stride; // in words of 16 bytes
+};
+
+DEVICE void copy_slice(const uint4 *from, uint4 *to, int words) {
+  const int stride = gridDim.x * THREADS;
+  for (int first = blockIdx.x * THREADS + threadIdx.x; first < words;
+       first += LANE_WORDS * stride) {
+    uint4 held[LANE_WORDS] = {};
+#pragma unroll
+    for (int i = 0; i < LANE_WORDS; i++)
+      if (first + i * stride < words)
+        held[i] = load_fresh(from + first + i * stride);
+#pragma unroll
+    for (int i = 0; i < LANE_WORDS; i++)
+      if (first + i * stride < words)
+        to[first + i * stride] = held[i];
+  }
+}
+
+KERNEL(stage_pages, THREADS, 1, Arguments) {
+  __shared__ int entries[THREADS];
+  const int stripes = gridDim.y;
+  allow_next_kernel();
+  for (int first = blockIdx.y; first < args.staging_pages;
+       first += THREADS * stripes) {
+    entries[threadIdx.x] = 0;
+    __syncthreads();
+    bool found = false;
+    for (int number = warp_index(); number < args.span_count;
+         number += THREADS / WARP) {
+      const StepSpan span = args.spans[number];
+      const int lowest =
+          args.window ? (span.past - args.window + 1) / PAGE_TOKENS : 0;
+      const int end =
+          span.count ? min(span.past / PAGE_TOKENS, args.staging_pages) : 0;
+      for (int i = lane_index(); i < THREADS && first + i * stripes < end;
+           i += WARP) {
+        const int index = first + i * stripes,
+                  entry = args.pages[span.first_page + index];
+        if (entry < 0 && index >= lowest)
+          entries[i] = entry, found = true;
+      }
+    }
+    if (!__syncthreads_or(found))
+      continue;
+    await_earlier_kernels(); // the last attention may still be reading the
+                             // staging memory
+    for (int i = 0; i < THREADS; i++)
+      if (entries[i] < 0)
+        copy_slice(args.ram + u64(-1 - entries[i]) * args.ram_stride,
+                   args.staging + u64(first + i * stripes) * args.page_words,
+                   args.page_words);
+    __syncthreads();
+  }
+  leave_kernel();
+}

@@ -1,0 +1,84 @@
+"""Attention gives the same bits wherever a sequence's pages lie."""
+
+from dataclasses import replace
+
+import backends
+import pytest
+import torch
+from kernel_operands import (
+    TREE,
+    activations,
+    filled_cache,
+    padded,
+    poisoned,
+    random_norm,
+    random_rotary,
+    random_stack,
+    reserved,
+    run,
+)
+
+from sluice.kernels.cache import F16, Cache, Overflow
+from sluice.kernels.operands import AttentionSpec, LatentSpec
+from sluice.kernels.shapes import LatentShape
+
+HEADS, KV_HEADS, SIZE, LATENT = 4, 2, 32, LatentShape(4, 0, 48, 32, 16, 16)
+LAYERS, STAGING_PAGES, NAN_BYTE = 2, 20, 0xFF
+CASES = {
+    # format, changes to the spec, spans as (past, count or parents), the last one's pages that go to RAM
+    "decode": (F16, {}, [(70, 1), (1220, 1)], [0, 1, 3, 16, 17, 18]),
+    "none named": (F16, {}, [(130, 1)], []),
+    "tree": (F16, {}, [(128, TREE)], [0, 1]),
+    "window": (F16, {"window": 100}, [(290, 2)], [0, 1, 2, 3]),
+    "not causal": (F16, {"causal": False}, [(140, 8)], [1]),
+    "prompt": (F16, {}, [(130, 70)], [0, 1]),
+    "latent": (F16, None, [(200, 2)], [0, 2]),
+}
+
+
+def spilled(ops, cache, step, span, indices):
+    """The cache with some of a span's pages moved to RAM, where they lie as the second of two layers."""
+    shape, count = cache.shape, len(indices) + 1
+    ram = ops.allocate_pinned(count * LAYERS * shape.page_bytes).view(count, LAYERS, *shape.page)
+    ram.fill_(NAN_BYTE)
+    data, pages, first = cache.data.clone(), step.pages.clone(), int(step.spans[span, 3])
+    for place, index in enumerate(reversed(indices), 1):
+        page = int(pages[first + index])
+        ram[place, 1] = data[page]
+        data[page], pages[first + index] = NAN_BYTE, -1 - place
+    staging = data.new_full((STAGING_PAGES, *shape.page), NAN_BYTE)
+    return Cache(shape, data, Overflow(ram[:, 1], staging)), replace(step, pages=pages)
+
+
+def plain(ops, step, rows, changes):
+    spec = AttentionSpec(HEADS, KV_HEADS, SIZE, 0.3, random_rotary(ops, SIZE // 2), **changes)
+    qkv = padded(activations(ops, rows, (HEADS + 2 * KV_HEADS) * SIZE), step)
+    copies = iter(qkv.repeat(2, 1, 1))  # a long step rotates its queries where they are
+    return lambda cache, step, out: ops.attention(next(copies), spec, cache, step, out), HEADS * SIZE
+
+
+def latent(ops, step, rows):
+    keys = random_stack(ops, "F16", LATENT.heads, LATENT.rank, LATENT.plain_size)
+    values = random_stack(ops, "F16", LATENT.heads, LATENT.value_size, LATENT.rank)
+    rotary, norm = random_rotary(ops, LATENT.rotary_size // 2), random_norm(ops, LATENT.rank)
+    spec = LatentSpec(LATENT, 0.2, rotary, norm, keys, values)
+    queries = padded(activations(ops, rows, LATENT.heads * LATENT.query_size), step)
+    latents = padded(torch.randn(rows, LATENT.cached_size).to(ops.device), step)
+    width = LATENT.heads * LATENT.value_size
+    return lambda cache, step, out: ops.latent_attention(queries, latents, spec, cache, step, out), width
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("name", [*backends.GPU, "emulated"])
+def test_pages_in_ram_change_nothing(name, case):
+    format, changes, spans, indices = CASES[case]
+    with reserved(name, latent=LATENT) as ops:
+        cell = (1, 1, LATENT.cached_size) if changes is None else (2, KV_HEADS, SIZE)
+        cache, step, rows = filled_cache(ops, cell, spans, format)
+        attend, width = latent(ops, step, rows) if changes is None else plain(ops, step, rows, changes)
+        moved, moved_step = spilled(ops, cache, step, len(spans) - 1, indices)
+        got, want = poisoned(ops, 2, len(step.rows), width)
+        run(ops, lambda: (attend(cache, step, want), attend(moved, moved_step, got)))
+        assert torch.equal(got[:rows], want[:rows])
+        staged = (moved.overflow.staging != NAN_BYTE).flatten(1).any(1).nonzero().flatten().tolist()
+        assert staged == (indices[2:] if case == "window" else indices)
