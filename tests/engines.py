@@ -97,9 +97,9 @@ def assert_nothing_leaked(engine):
         memory = scheduler._memory
         while memory.evict(memory.cache.total_pages):
             pass
-        used, references = memory.cache.used_pages, set(memory.cache._references)
+        used, references = memory.cache.used_pages, set(memory.cache.pool._references)
         if engine._loaded.plan.state_slots:
-            used, references = used + memory.slots.used_slots, references | set(memory.slots._references)
+            used, references = used + memory.slots.used_slots, references | set(memory.slots.pool._references)
         return used, sorted(scheduler._free_slots), references
 
     assert loop.call(audit) == (0, list(range(engine._loaded.plan.max_batch)), {0})

@@ -2,24 +2,40 @@
 
 import random
 
+import backends
 import pytest
 import torch
 from engines import on_each_device
 
 from sluice.kernels.step import PAGE_TOKENS
 from sluice.state.kv import KvCache, KvSequence
+from sluice.state import storage
+from sluice.state.storage import Ram, Storage
 
 
-def new_cache(pages, device="cpu"):
-    return KvCache(torch.full((2, pages, 2, 1, PAGE_TOKENS, 2), -1, dtype=torch.float16, device=device))
+def new_cache(pages, device="cpu", in_ram=0):
+    """With a draft's cells beside the model's."""
+    tensors = [
+        torch.full((layers, pages, PAGE_TOKENS), -1, dtype=torch.int16, device=device) for layers in (3, 1)
+    ]
+    allocate = backends.create("cuda" if device == "cuda" else "reference").allocate_pinned
+    return KvCache(Storage(tensors, pages, Ram(in_ram, allocate)))
 
 
 def write(cache, sequence, tokens):
     """Reserve and fill cells as a step does, and commit nothing."""
     if not cache.reserve(sequence, len(tokens)):
         return False
-    for position, token in enumerate(tokens, sequence.length):
-        cache.storage[:, sequence.pages[position // PAGE_TOKENS], :, :, position % PAGE_TOKENS] = token
+    table = torch.tensor(cache.page_table(sequence))
+    in_ram = max(0, len(table) - cache.total_pages)
+    assert (
+        (table[:in_ram] < 0).all()
+        and (table[in_ram:] >= 0).all()
+        and in_ram <= sequence.length // PAGE_TOKENS
+    )
+    positions = torch.arange(len(tokens)) + sequence.length
+    for tensor in cache.pool._storage._tensors:
+        tensor[:, table[positions // PAGE_TOKENS], positions % PAGE_TOKENS] = torch.tensor(tokens).to(tensor)
     return True
 
 
@@ -30,16 +46,19 @@ def appended(cache, sequence, tokens):
 
 
 def read(cache, holder):
-    cells = cache.storage[:, list(holder.pages)].permute(1, 4, 0, 2, 3, 5).flatten(2).flatten(0, 1)
-    cells = cells[: holder.length]
-    assert (cells == cells[:, :1]).all(), "layers, keys and values disagree"
-    return cells[:, 0].int().tolist()
+    kept = cache.pool._storage
+    on_device = torch.cat(list(kept._tensors)).cpu().movedim(0, 1)
+    in_ram = [torch.cat(parts, 1) for parts in reversed(kept._segments)]
+    pages = torch.cat([on_device, *(segment.flip(0) for segment in in_ram)])
+    cells = pages[cache.pool.places(holder.pages)].movedim(1, 2).flatten(0, 1)[: holder.length]
+    assert (cells == cells[:, :1]).all(), "layers disagree"
+    return cells[:, 0].tolist()
 
 
 def test_a_reservation_that_fails_changes_nothing():
     cache = new_cache(3)
     sequence = appended(cache, KvSequence(), range(70))
-    assert cache.shortfall(sequence, 123) == 1 and not cache.reserve(sequence, 123)
+    assert cache.shortfall(sequence, 123) == (1, False) and not cache.reserve(sequence, 123)
     assert (sequence.pages, sequence.length, cache.used_pages) == ([0, 1], 70, 2)
     assert cache.reserve(sequence, 122) and cache.reserve(sequence, 1)
     assert (sequence.length, cache.used_pages) == (70, 3)
@@ -69,14 +88,38 @@ def test_a_restored_sequence_shares_whole_pages_and_copies_a_partial_one(device,
     assert (read(cache, snapshot), read(cache, branch)) == ([*range(100)], [*range(length), 500, 501])
 
 
-def test_random_transactions_keep_every_holder_intact():
-    cache, choose = new_cache(12), random.Random(0)
+def test_idle_pages_move_to_ram_last_first_and_come_back():
+    cache = new_cache(3, in_ram=4)
+    first = appended(cache, KvSequence(), range(150))
+    snapshot = cache.snapshot(first, 150)
+    assert cache.shortfall(KvSequence(), 1).hopeless
+    cache.release(first)
+    second = appended(cache, KvSequence(), range(1000, 1100))
+    assert [place < 0 for place in cache.pool.places(snapshot.pages)] == [False, True, True]
+    cache.release(second)
+    assert read(cache, appended(cache, cache.restore(snapshot, 140), [7])) == [*range(140), 7]
+    assert (cache.pool.spilled, cache.pool.restored, cache.pool.in_ram) == (2, 2, 1)
+
+
+def test_a_sequence_outgrows_the_device_until_ram_is_full_too():
+    cache, sequence = new_cache(3, in_ram=5), KvSequence()
+    while write(cache, sequence, range(sequence.length, sequence.length + 32)):
+        cache.commit(sequence, 32)
+    assert read(cache, sequence) == [*range(7 * PAGE_TOKENS)] and cache.pool.restored == 0
+
+
+@on_each_device
+@pytest.mark.parametrize(("pages", "in_ram"), [(12, 0), (8, 2), (4, 12), (3, 40)])
+def test_random_transactions_keep_every_holder_intact(monkeypatch, device, pages, in_ram):
+    monkeypatch.setattr(storage, "SEGMENT_BYTES", 3 * 4 * PAGE_TOKENS * 2)  # three pages
+    monkeypatch.setattr(storage, "BOUNCE_BYTES", 2 * PAGE_TOKENS * 2)  # two layers
+    cache, choose = new_cache(pages, device, in_ram), random.Random(0)
     sequences, snapshots, refusals = [], [], 0  # each with the tokens that it should hold
-    for _ in range(400):
+    for _ in range(1000):
         action = choose.choice(
             ["start", "write", "write", "write", "snapshot", "restore", "release", "release"]
         )
-        if action == "start":
+        if action == "start" and len(sequences) < 2:
             sequences.append((KvSequence(), []))
         elif action == "write" and sequences:
             sequence, tokens = choose.choice(sequences)
@@ -91,7 +134,7 @@ def test_random_transactions_keep_every_holder_intact():
             sequence, tokens = choose.choice(sequences)
             length = choose.randint(0, len(tokens))
             snapshots.append((cache.snapshot(sequence, length), tokens[:length]))
-        elif action == "restore" and snapshots:
+        elif action == "restore" and snapshots and len(sequences) < 3:
             snapshot, tokens = choose.choice(snapshots)
             length = choose.randint(0, len(tokens))
             sequences.append((cache.restore(snapshot, length), tokens[:length]))
@@ -99,4 +142,4 @@ def test_random_transactions_keep_every_holder_intact():
             cache.release(holders.pop(choose.randrange(len(holders)))[0])
         assert all(read(cache, holder) == tokens for holder, tokens in sequences + snapshots)
         assert cache.used_pages == len({page for holder, _ in sequences + snapshots for page in holder.pages})
-    assert refusals
+    assert refusals and bool(cache.pool.restored) == bool(in_ram)

@@ -4,11 +4,12 @@ import torch
 from sluice.kernels.step import PAGE_TOKENS
 from sluice.state.kv import KvCache, KvSequence
 from sluice.state.prefixes import MAX_ENTRIES, PrefixIndex
+from sluice.state.storage import Storage
 
 
 @pytest.fixture
 def cache():
-    return KvCache(torch.zeros(1, MAX_ENTRIES + 2, 2, 1, PAGE_TOKENS, 1))
+    return KvCache(Storage([torch.zeros(1, MAX_ENTRIES + 2, PAGE_TOKENS)], MAX_ENTRIES + 2))
 
 
 @pytest.fixture

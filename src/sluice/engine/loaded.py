@@ -55,6 +55,7 @@ class LoadedModel:
             self._grammar_vocabulary: GrammarVocabulary | None = None
             self._grammar_lock = threading.Lock()
             self.stated_sampling = dict(checkpoint.sampling)
+            self.settings, self.compressor = settings, None
             self.draft = draft.description if draft else None
             slots, speculator = plan.state_slots, None
             if draft:
@@ -62,7 +63,7 @@ class LoadedModel:
             try:
                 decoder, drafter = self._load_weights(checkpoint, draft, settings)
                 desk = plan.survey.desk(plan.tree_rows, plan.max_batch)
-                spaces = plan.survey.allocate(plan.chunk_tokens, plan.cache_pages, slots, desk)
+                spaces, pages, states = plan.survey.allocate(plan.chunk_tokens, plan.cache, desk)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
                 runner: Runner
                 if draft and drafter:
@@ -88,8 +89,8 @@ class LoadedModel:
                     f"memory ran out while loading {checkpoint.name}; close other programs or lower --context"
                 ) from error
 
-            cache = KvCache(*(space.cache.data for space in spaces))
-            memory = HybridMemory(cache, RecurrentSlots(slots)) if slots else KvMemory(cache)
+            cache = KvCache(pages, speculator.backlog.flush if speculator else None)
+            memory = HybridMemory(cache, RecurrentSlots(states)) if slots else KvMemory(cache)
             admit = partial(_admit, sampler, speculator)
             scheduler = Scheduler(
                 memory, plan.max_batch, plan.chunk_tokens, admit, backend.cut_multiple, speculator

@@ -1,10 +1,11 @@
 """What requests remember, for each kind of model: where they resume, what they hold and what they leave."""
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from sluice.engine.request import Request
 from sluice.kernels.step import PADDING, PAGE_TOKENS
-from sluice.state.kv import KvCache, KvSequence
+from sluice.state.kv import KvCache, KvSequence, KvSnapshot
 from sluice.state.prefixes import PrefixIndex
 from sluice.state.recurrent import RecurrentSequence, RecurrentSlots
 from sluice.state.snapshots import SnapshotIndex
@@ -14,9 +15,18 @@ MIN_TURN_GAIN = 9  # tokens; the step after the mark is a few tokens, and costs 
 MIN_SHARED_GAIN = 256  # the step after the mark is a second prompt chunk
 
 
+class _Parked(NamedTuple):
+    kv: KvSnapshot
+    state: int = PADDING
+    marks: tuple[tuple[int, bool], ...] = ()
+
+
 class Memory(ABC):
+    """A parked request keeps all that it had, in RAM if need be, until nothing else is left to drop."""
+
     def __init__(self, cache: KvCache) -> None:
         self.cache = cache
+        self._parked: dict[Request, _Parked] = {}
 
     @abstractmethod
     def resume(self, request: Request, tokens: list[int]) -> None:
@@ -27,16 +37,40 @@ class Memory(ABC):
         """Keep what the request has committed, for later ones."""
 
     @abstractmethod
-    def evict(self, pages: int) -> bool:
-        """Give up some of what was published, towards freeing `pages`. False if nothing is left."""
-
-    @abstractmethod
     def held(self) -> tuple[int, int]:
         """How many pages and recurrent states are in use but not published."""
 
+    @property
+    def states_in_ram(self) -> int:
+        return 0
+
+    def evict(self, pages: int) -> bool:
+        """Give up something that is idle, towards freeing `pages`. False if nothing is left."""
+        return self._evict_published(pages) or self._evict_parked()
+
+    def park(self, request: Request) -> None:
+        """Release the request, but keep what it has committed for `wake`."""
+        if request.kv.length:
+            self._parked[request] = self._keep(request)
+        self.release(request)
+
+    def wake(self, request: Request) -> bool:
+        """Give a parked request back what it had. False if it is not parked, or no longer."""
+        if (parked := self._parked.pop(request, None)) is not None:
+            self._take_back(request, parked)
+        return parked is not None
+
+    def retire(self, request: Request) -> None:
+        """Release the request, parked or not, and publish what it may."""
+        self.wake(request)
+        if request.publishes and request.error is None:
+            self.publish(request)
+        self.release(request)
+
     def reserve_pages(self, request: Request, count: int) -> bool:
         while not self.cache.reserve(request.kv, count):
-            if not self.evict(self.cache.shortfall(request.kv, count)):
+            shortfall = self.cache.shortfall(request.kv, count)
+            if shortfall.hopeless or not self.evict(shortfall.count):
                 return False
         return True
 
@@ -53,6 +87,22 @@ class Memory(ABC):
         self.cache.release(request.kv)
         request.kv = KvSequence()
 
+    @abstractmethod
+    def _evict_published(self, pages: int) -> bool: ...
+
+    def _evict_parked(self) -> bool:
+        """The one that was parked first is the last in the queue."""
+        if (request := next(iter(self._parked), None)) is not None:
+            self.retire(request)
+        return request is not None
+
+    def _keep(self, request: Request) -> _Parked:
+        return _Parked(self.cache.snapshot(request.kv, request.kv.length))
+
+    def _take_back(self, request: Request, parked: _Parked) -> None:
+        request.kv = self.cache.restore(parked.kv, parked.kv.length)
+        self.cache.release(parked.kv)
+
 
 class KvMemory(Memory):
     """Attention alone can resume after any token."""
@@ -67,9 +117,6 @@ class KvMemory(Memory):
     def publish(self, request: Request) -> None:
         self._prefixes.publish(request.tokens, request.kv)
 
-    def evict(self, pages: int) -> bool:
-        return self._prefixes.evict(pages)
-
     def held(self) -> tuple[int, int]:
         return self.cache.used_pages - len(self._prefixes.pages()), 0
 
@@ -82,6 +129,9 @@ class KvMemory(Memory):
             if whole > before:
                 self._prefixes.publish(request.prompt[:whole], request.kv)
         return PADDING, PADDING
+
+    def _evict_published(self, pages: int) -> bool:
+        return self._prefixes.evict(pages)
 
 
 class HybridMemory(Memory):
@@ -109,8 +159,9 @@ class HybridMemory(Memory):
         if request.state_known:
             self._publish(request, shared=False)
 
-    def evict(self, pages: int) -> bool:
-        return self._snapshots.evict()
+    @property
+    def states_in_ram(self) -> int:
+        return self.slots.pool.in_ram
 
     def held(self) -> tuple[int, int]:
         pages, states = self._snapshots.pages(), self._snapshots.states()
@@ -120,13 +171,15 @@ class HybridMemory(Memory):
         if not self.reserve_pages(request, count):
             return False
         while not self.slots.reserve(request.state):
-            if not self._snapshots.evict_for(request.state):
+            if self.slots.shortfall(request.state).hopeless:
+                return False
+            if not (self._snapshots.evict_for(request.state) or self._evict_parked()):
                 return False
         return True
 
     def commit(self, request: Request, count: int) -> tuple[int, int]:
         super().commit(request, count)
-        route = request.state.source, request.state.target
+        route = self.slots.route(request.state)
         self.slots.commit(request.state)
         if request.marks and request.marks[0][0] == request.kv.length:
             self._publish(request, shared=request.marks.pop(0)[1])
@@ -136,6 +189,17 @@ class HybridMemory(Memory):
         super().release(request)
         self.slots.release(request.state)
         request.state, request.marks = RecurrentSequence(), []
+
+    def _evict_published(self, pages: int) -> bool:
+        return self._snapshots.evict()
+
+    def _keep(self, request: Request) -> _Parked:
+        return _Parked(super()._keep(request).kv, self.slots.snapshot(request.state), tuple(request.marks))
+
+    def _take_back(self, request: Request, parked: _Parked) -> None:
+        super()._take_back(request, parked)
+        request.state, request.marks = self.slots.restore(parked.state), list(parked.marks)
+        self.slots.release(parked.state)
 
     def _publish(self, request: Request, *, shared: bool) -> None:
         identity = None if shared else min(_turn_points(request))

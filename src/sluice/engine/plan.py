@@ -1,6 +1,7 @@
 """One plan for all the memory a model will use, made before any of it is allocated."""
 
 import os
+from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -8,10 +9,11 @@ from typing import Any
 
 from sluice.checkpoint import Checkpoint, open_checkpoint
 from sluice.engine.budget import Budget, Host, mebibytes, this_host
+from sluice.engine.cache_plan import MIN_SNAPSHOTS, CachePlanner, longest_chunk
 from sluice.engine.placement import Placement, Placer
 from sluice.engine.runner import runner_bytes
 from sluice.engine.settings import MIB, Settings, check_settings, chosen_draft, create_backend
-from sluice.engine.survey import Survey
+from sluice.engine.survey import CacheSizes, Survey
 from sluice.errors import InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Limits
@@ -23,7 +25,6 @@ from sluice.state.kv import pages_for
 
 DEFAULT_CONTEXT = 8192
 DEFAULT_MAX_BATCH = 32
-MIN_SNAPSHOTS = 3  # for one conversation: after its system prompt, its question and its last tool result
 MIN_CHUNK_TOKENS = 64
 MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_batch
 SMALL_TREE_ROWS = 32  # of a speculative step, where memory is short
@@ -44,6 +45,7 @@ MAX_WORKING_BYTES = {"cpu": 128 * MIB, "cuda": 544 * MIB}
 # Where weights overflow, each chunk has to fetch them, so a longer one is worth one part in this many of the
 # spare memory. More recurrent states get a smaller part, and so does a cache of "auto" size.
 CHUNK_SHARE, CONVENIENCE_SHARE = 6, 12
+IDLE_SHARE = 4  # of the RAM that weights have no use for, by default, for KV pages and states that are idle
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,9 @@ class MemoryPlan:
     model: str
     device: str
     context: int
-    cache_tokens: int
-    cache_pages: int
+    cache_tokens: int  # on the device
+    cache: CacheSizes
     max_batch: int
-    state_slots: int  # of recurrent state, running and snapshots; 0 if the model has none
     parts: dict[str, int]
     budget: int
     limits: Limits
@@ -72,6 +73,15 @@ class MemoryPlan:
     def host_products(self) -> int:
         """How many dense products a card hands to the CPU for each token."""
         return len(self.placement.products) if self.placement and self.host_budget else 0
+
+    @property
+    def state_slots(self) -> int:
+        """Of recurrent state on the device, running and snapshots; 0 if the model has none."""
+        return self.cache.slots
+
+    @property
+    def ram_cache_tokens(self) -> int:
+        return self.cache.ram_pages * PAGE_TOKENS
 
     @property
     def chunk_tokens(self) -> int:
@@ -101,14 +111,19 @@ def make_plan(
     *,
     draft: Draft | None = None,
 ) -> MemoryPlan:
-    """All weights stay on the device if they can. `host` stands in for this machine."""
-    survey = Survey(checkpoint, draft, backend, _choose_context(checkpoint, settings)[0], settings.kv_quant)
+    """All stays on the device if it can. A long context's KV leaves first, since it costs nothing until it is
+    used, and then weights. `host` stands in for this machine."""
+    on_card = backend.device_capacity() is not None
+    survey = Survey(
+        checkpoint, draft, backend, _choose_context(checkpoint, settings, on_card), settings.kv_quant
+    )
     least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
     for tree_rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
         planner = _Planner(checkpoint, survey, backend, settings, host, tree_rows)
         if plan := planner.resident():
             return plan
-    return planner.tiered()
+    planner.let_cache_overflow()
+    return planner.resident() or planner.tiered()
 
 
 @dataclass(frozen=True)
@@ -118,7 +133,8 @@ class _Sizes:
     limits: Limits
     max_batch: int
     slots: int
-    extra_pages: int = 0
+    tokens: int  # of KV on the device
+    cache: CacheSizes | None = None  # once it has places for what is idle
 
 
 class _Planner:
@@ -133,7 +149,7 @@ class _Planner:
     ) -> None:
         config = checkpoint.config
         self._name, self._backend, self._settings = checkpoint.name, backend, settings
-        self._cache_tokens = _choose_context(checkpoint, settings)[1]
+        self._caches = CachePlanner(survey, settings, survey.context)
         self._survey, self._needs, self._tree_rows = survey, survey.target, tree_rows
         self._placer = Placer(survey.target, backend, config.experts.used if config.experts else 0)
 
@@ -147,24 +163,37 @@ class _Planner:
         self._on_card = capacity is not None
 
         self._page_bytes, self._state_bytes = survey.page_bytes, survey.state_bytes
-        # A snapshot shares its conversation's pages but for the last, which is only partly filled.
-        self._pages = pages_for(self._cache_tokens) + (MIN_SNAPSHOTS if self._state_bytes else 0)
+        self._cache_tokens = pages_for(settings.cache_tokens or survey.context) * PAGE_TOKENS
         self._seatings = _seatings(settings.max_batch, recurrent=self._state_bytes > 0)
         outputs = backend.bucket(max(MIN_OUTPUTS, tree_rows, settings.max_batch or DEFAULT_MAX_BATCH))
         limits = survey.limits(backend.bucket(max(MIN_CHUNK_TOKENS, outputs)), outputs)
-        self._smallest = _Sizes(limits, *self._seatings[-1])
+        self._smallest = _Sizes(limits, *self._seatings[-1], self._cache_tokens)
+        self._caches.check(self._cache(self._smallest), limits.rows)
+
+    def let_cache_overflow(self) -> None:
+        if self._on_card and not self._settings.cache_tokens:
+            tokens = self._caches.least_tokens(self._ram.total - self._host_bytes)
+            self._smallest = replace(self._smallest, tokens=pages_for(tokens) * PAGE_TOKENS)
 
     def resident(self) -> MemoryPlan | None:
         """The plan with the longest prompt chunk that fits, and then as many recurrent states as do."""
         spare = self._device.total - self._total(self._smallest)
         if spare < 0:
             return None
-        if self._on_card:
-            self._ram.check(self._name, self._host_bytes, "")
+        if overflows := self._smallest.tokens < self._cache_tokens:
+            spare //= CHUNK_SHARE
         modest = MAX_WORKING_BYTES[self._settings.device] - self._working_bytes(self._smallest)
         sizes = self._lengthened(self._backend.preferred_rows, min(spare, modest))
+        if overflows:
+            sizes = self._deepened(sizes, self._device.spare(self._total(sizes)))
         # More states and pages are a convenience, so they leave half of what is spare to other programs.
         sizes = self._widened(sizes, lambda sizes: (self._device.total - self._total(sizes)) // 2)
+        if self._on_card:
+            self._ram.check(self._name, self._beside_bytes(sizes), self._overflow_remedy(sizes))
+            spare_ram = self._ram.spare(self._beside_bytes(sizes))
+            sizes = self._with_idle_ram(
+                sizes, spare_ram, spare_ram // IDLE_SHARE, self._device.total - self._total(sizes)
+            )
         return self._plan(sizes, self._device_tier(self._placer.routed_bytes))
 
     def tiered(self) -> MemoryPlan:
@@ -173,6 +202,7 @@ class _Planner:
         spare = self._device.spare(least)
         roomy = max(MAX_WORKING_BYTES[self._settings.device], spare // CHUNK_SHARE)
         sizes = self._lengthened(self._backend.streaming_rows, min(spare // 2, roomy))
+        sizes = self._deepened(sizes, (spare - self._total(sizes) + self._total(self._smallest)) // 2)
         sizes = self._widened(sizes, lambda sizes: spare // CONVENIENCE_SHARE)
         room = least + spare - self._unmoved_bytes(sizes)
         if not self._on_card:
@@ -181,7 +211,20 @@ class _Planner:
             sizes = self._smallest
             room = self._device.total - self._unmoved_bytes(sizes)
         needed = self._host_need(sizes, room)
-        self._ram.check(self._name, needed, self._quantizing_remedy())
+        self._ram.check(self._name, needed, self._overflow_remedy(sizes) + self._quantizing_remedy())
+        if sizes is not self._smallest:
+            spare_ram = self._ram.spare(needed)
+            share = max(
+                spare_ram // CONVENIENCE_SHARE, (spare_ram - self._placer.movable_bytes) // IDLE_SHARE
+            )
+            vram = min(
+                spare // CONVENIENCE_SHARE,
+                least + spare - self._unmoved_bytes(sizes) - self._placer.least_vram,
+            )
+            idle = self._with_idle_ram(sizes, spare_ram, share, vram)
+            less_room = least + spare - self._unmoved_bytes(idle)
+            if (more := self._host_need(idle, less_room)) <= self._ram.total:
+                sizes, room, needed = idle, less_room, more
         ram = self._placer.least_ram(room) + self._ram.spare(needed)
         return self._plan_tiers(sizes, self._placer.place(room, ram))
 
@@ -197,13 +240,23 @@ class _Planner:
         return {
             "weights": limits.weight_bytes - draft.matrix_bytes + self._needs.float_bytes,
             **{name: size for name, size in optional.items() if size},
-            "KV cache": (self._pages + sizes.extra_pages) * self._page_bytes,
-            **({"recurrent state": sizes.slots * self._state_bytes} if sizes.slots else {}),
+            **self._caches.device_parts(self._cache(sizes)),
             "activations": runner_bytes(limits) + survey.activation_bytes(limits.rows),
             "scratch": self._backend.scratch_bytes(limits),
             "sampler": sampler_bytes(sizes.max_batch, limits.vocabulary),
             "runtime": self._backend.runtime_bytes() if self._on_card else self._host_bytes,
         }
+
+    def _host_parts(self, sizes: _Sizes) -> dict[str, int]:
+        """Beside a card, and besides weights."""
+        optional = {"KV cache": self._caches.ram_bytes(self._cache(sizes))}
+        return {"runtime": self._host_bytes} | {name: size for name, size in optional.items() if size}
+
+    def _cache(self, sizes: _Sizes) -> CacheSizes:
+        return sizes.cache or self._caches.sized(sizes.tokens, sizes.slots)
+
+    def _beside_bytes(self, sizes: _Sizes) -> int:
+        return sum(self._host_parts(sizes).values())
 
     def _total(self, sizes: _Sizes) -> int:
         return sum(self._parts(sizes).values())
@@ -220,13 +273,14 @@ class _Planner:
         return self._total(sizes) - self._placer.movable_bytes + self._link_bytes(sizes)[0]
 
     def _host_need(self, sizes: _Sizes, vram_room: int) -> int:
-        return self._host_bytes + self._link_bytes(sizes)[1] + self._placer.least_ram(vram_room)
+        return self._beside_bytes(sizes) + self._link_bytes(sizes)[1] + self._placer.least_ram(vram_room)
 
     # Choices
 
     def _lengthened(self, most_rows: int, allowance: int) -> _Sizes:
         """The smallest sizes, but for the longest prompt chunk that adds no more than `allowance`."""
         smallest, rows = self._smallest, min(most_rows, self._cache_tokens)
+        rows = min(rows, longest_chunk(self._cache(smallest)) or rows)
         while (rows := self._backend.bucket(rows)) > smallest.limits.rows:
             sizes = replace(smallest, limits=replace(smallest.limits, rows=rows))
             if self._total(sizes) - self._total(smallest) <= allowance:
@@ -234,16 +288,29 @@ class _Planner:
             rows //= 2
         return smallest
 
+    def _deepened(self, sizes: _Sizes, allowance: int) -> _Sizes:
+        """With as much more of the context on the device as `allowance` pays for."""
+        choices = range(sizes.tokens + PAGE_TOKENS, self._cache_tokens + 1, PAGE_TOKENS)
+        most = self._total(sizes) + allowance
+        pages = bisect_right(choices, most, key=lambda tokens: self._total(replace(sizes, tokens=tokens)))
+        return replace(sizes, tokens=sizes.tokens + pages * PAGE_TOKENS)
+
+    def _with_idle_ram(self, sizes: _Sizes, spare_ram: int, share: int, spare_vram: int) -> _Sizes:
+        ram = share if self._settings.cache_ram is None else spare_ram
+        return replace(sizes, cache=self._caches.with_idle_ram(self._cache(sizes), ram, spare_vram))
+
     def _widened(self, sizes: _Sizes, allowance: Callable[[_Sizes], int]) -> _Sizes:
         """With more sequences at once, and then more pages. Each may add what `allowance` gives."""
         most = self._total(sizes) + allowance(sizes)
         seated = (replace(sizes, max_batch=batch, slots=slots) for batch, slots in self._seatings)
         sizes = next(each for each in seated if self._total(each) <= most)
-        if not (self._settings.roomy_cache and self._page_bytes):
+        if not (self._settings.roomy_cache and self._page_bytes) or sizes.tokens < self._cache_tokens:
             return sizes
         contexts = min(sizes.max_batch, MAX_AUTO_CONTEXTS[self._settings.device])
         wanted = (contexts - 1) * pages_for(sizes.limits.context)
-        return replace(sizes, extra_pages=min(wanted, allowance(sizes) // self._page_bytes))
+        return replace(
+            sizes, tokens=sizes.tokens + min(wanted, allowance(sizes) // self._page_bytes) * PAGE_TOKENS
+        )
 
     # Refusals
 
@@ -254,6 +321,8 @@ class _Planner:
         least = min(self._unmoved_bytes(sizes) + store, self._total(sizes))
         kv_bytes = self._parts(sizes)["KV cache"]
         remedy = f", lower --context from {sizes.limits.context} ({mebibytes(kv_bytes)} MiB)"
+        if not settings.kv_quant.quantized:
+            remedy += " or halve that with --kv-quant q8"
         if self._state_bytes and (settings.max_batch or 1) > 1:
             each = mebibytes(self._state_bytes)
             remedy += f", lower max_batch or --batch from {settings.max_batch} ({each} MiB each)"
@@ -262,6 +331,10 @@ class _Planner:
         last_remedy = "" if self._on_card else self._quantizing_remedy()
         self._device.check(self._name, least, remedy + (last_remedy or ", or use a smaller quantization"))
         return least
+
+    def _overflow_remedy(self, sizes: _Sizes) -> str:
+        size = mebibytes(self._caches.ram_bytes(self._cache(sizes)))
+        return f", lower --context ({size} MiB of its KV would be in RAM)" if size else ""
 
     def _quantizing_remedy(self) -> str:
         movable = [weight for weights in self._needs.routed + self._needs.products for weight in weights]
@@ -280,16 +353,15 @@ class _Planner:
             self._name,
             self._settings.device,
             sizes.limits.context,
-            self._cache_tokens + sizes.extra_pages * PAGE_TOKENS,
-            self._pages + sizes.extra_pages,
+            sizes.tokens,
+            self._cache(sizes),
             sizes.max_batch,
-            sizes.slots,
             parts,
             self._device.total,
             sizes.limits,
             self._device_tier(parts["weights"] - experts.total),
             experts,
-            {"runtime": self._host_bytes} if self._on_card else {},
+            self._host_parts(sizes) if self._on_card else {},
             self._ram.total if self._on_card else 0,
             self._tree_rows,
             self._survey,
@@ -333,13 +405,12 @@ def _seatings(max_batch: int | None, *, recurrent: bool) -> list[tuple[int, int]
     return [(max_batch, max_batch + count) for count in snapshots]
 
 
-def _choose_context(checkpoint: Checkpoint, settings: Settings) -> tuple[int, int]:
-    """The longest sequence, and the tokens in the KV pool that all sequences share."""
+def _choose_context(checkpoint: Checkpoint, settings: Settings, on_card: bool) -> int:
+    """The longest sequence."""
     longest = checkpoint.config.max_context
     context = settings.context or min(DEFAULT_CONTEXT, longest, settings.cache_tokens or longest)
     if context > longest:
         raise InputError(f"context is {context}, but {checkpoint.name} allows {longest}; give that or less")
-    cache_tokens = settings.cache_tokens or context
-    if cache_tokens < context:
-        raise InputError(f"cache_tokens is {cache_tokens}; give at least the context, {context}")
-    return context, pages_for(cache_tokens) * PAGE_TOKENS
+    if not on_card and (settings.cache_tokens or context) < context:
+        raise InputError(f"cache_tokens is {settings.cache_tokens}; give at least the context, {context}")
+    return context

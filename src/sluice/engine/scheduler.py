@@ -3,7 +3,8 @@
 While every running request decodes, each may get a tree of drafts. Otherwise those that decode get their
 token first. Short prompts come next, and chunks of long ones fill the rest of the step, which is kept small
 while others wait for their tokens.
-When pages run out, cached prefixes go first; then the youngest request waits and is recomputed later.
+When pages run out, cached prefixes go first, and then the youngest request waits. Beside a card both move
+to RAM; otherwise, or once that is full too, they are computed again.
 """
 
 from bisect import bisect_left
@@ -16,7 +17,6 @@ from sluice.engine.request import Assignment, FinishReason, Request
 from sluice.engine.speculator import Speculator
 from sluice.engine.status import Status
 from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
-from sluice.state.kv import KvSequence, pages_for
 
 BUSY_SHARE = 4  # of the largest step, one part in this many is used while a request decodes
 MIN_BUSY_TOKENS = 64
@@ -61,10 +61,14 @@ class Scheduler:
             waiting=len(self.waiting),
             max_batch=self._slots,
             total_pages=cache.total_pages,
-            used_pages=cache.used_pages,
+            used_pages=cache.pool.on_device,
             held_pages=pages,
             held_states=states,
             preemptions=self._preemptions,
+            ram_pages=cache.pool.in_ram,
+            ram_states=self._memory.states_in_ram,
+            spilled_pages=cache.pool.spilled,
+            restored_pages=cache.pool.restored,
         )
 
     def schedule(self, *, step_in_flight: bool) -> Schedule:
@@ -99,6 +103,7 @@ class Scheduler:
             self.waiting.remove(request)
         else:
             self._vacate(request)
+        self._memory.retire(request)
         request.end(reason)
 
     def abandon(self, error: BaseException) -> None:
@@ -117,14 +122,12 @@ class Scheduler:
         coming = request.unseen + (request.unsettled > 0)
         if coming and len(request.generated) + coming >= request.max_tokens:
             return False
-        outstanding = self._outstanding(request)
-        return outstanding > 0 and self._memory.reserve(request, outstanding)
+        return self._outstanding(request) > 0 and self._memory.reserve(request, self._to_reserve(request))
 
-    def _fits(self, sequence: KvSequence, length: int) -> bool:
-        """Whether evicting would make room. If not, the cached prefixes are better kept."""
-        whole = sequence.pages[: sequence.length // PAGE_TOKENS]
-        held = set(whole).union(*(request.kv.pages for request in self.running))
-        return len(held) + pages_for(length) - len(whole) <= self._memory.cache.total_pages
+    def _to_reserve(self, request: Request) -> int:
+        """All that is outstanding, but a chunk at a time of what is beyond the device's pages."""
+        room = self._memory.cache.total_pages * PAGE_TOKENS - request.kv.length
+        return min(self._outstanding(request), max(room, self._chunk_tokens))
 
     def _admit_waiting(self) -> Iterator[Request]:
         leaders = [request for request in self.running if request.kv.length < len(request.prompt)]
@@ -140,15 +143,15 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if not self._free_slots or request is self._too_long:
             return False
-        if request.reuse_prefix:
+        woken = self._memory.wake(request)
+        if request.reuse_prefix and not woken:
             # The last token is always run: its logits are what the next one is drawn from.
             self._memory.resume(request, request.tokens[:-1])
-        fits = self._fits(request.kv, request.length)
-        if not (fits and self._memory.reserve_pages(request, self._outstanding(request))):
-            self._memory.release(request)
+        if not self._memory.reserve_pages(request, self._to_reserve(request)):
+            (self._memory.park if woken else self._memory.release)(request)
             self._too_long = request
             return False
-        if not request.generated:
+        if not (request.generated or woken):
             request.cached_tokens = request.kv.length
         request.slot = self._free_slots.pop()
         self.running.append(request)
@@ -158,15 +161,13 @@ class Scheduler:
     def _preempt(self, request: Request) -> None:
         self._preemptions += 1
         self._vacate(request)
+        (self._memory.park if self._memory.cache.pool.spills else self._memory.retire)(request)
         self.waiting.appendleft(request)
 
     def _vacate(self, request: Request) -> None:
         assert request.slot is not None
         if self._speculator:
             self._speculator.backlog.flush()
-        if request.publishes and request.error is None:
-            self._memory.publish(request)
-        self._memory.release(request)
         self._free_slots.append(request.slot)
         self.running.remove(request)
         request.slot, self._too_long = None, None
@@ -182,9 +183,8 @@ class Scheduler:
         for request in ready:
             request.unsettled += size
             source, target = self._memory.commit(request, 0)
-            assignments.append(
-                (request, Span([0], 0, request.kv.pages, request.slot, source=source, target=target))
-            )
+            pages = self._memory.cache.page_table(request.kv)
+            assignments.append((request, Span([0], 0, pages, request.slot, source=source, target=target)))
         return Schedule(assignments, size)
 
     def _take_chains(self, decoding: list[Request], reading: list[Request]) -> list[Assignment]:
@@ -220,7 +220,7 @@ class Scheduler:
         samples = count == outstanding and request.max_tokens > 0
         request.unseen += samples
         source, target = self._memory.commit(request, count)
-        pages = request.kv.pages[: pages_for(past + count)]
+        pages = self._memory.cache.page_table(request.kv, past + count)
         return Span(tokens, past, pages, request.slot if samples else None, source=source, target=target)
 
 

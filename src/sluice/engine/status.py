@@ -21,3 +21,7 @@ class Status:
     held_pages: int = 0
     held_states: int = 0
     preemptions: int = 0
+    ram_pages: int = 0  # beside a card; `used_pages` leaves them out
+    ram_states: int = 0
+    spilled_pages: int = 0  # so far
+    restored_pages: int = 0

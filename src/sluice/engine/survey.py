@@ -1,8 +1,8 @@
 """What a model and its draft ask for, found without reading a weight, and the memory that follows from it."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,20 +10,38 @@ from torch import Tensor
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.config import ModelConfig
 from sluice.kernels.backend import Backend
-from sluice.kernels.cache import CellFormat
+from sluice.kernels.cache import Cache, CellFormat, Overflow
 from sluice.kernels.operands import Limits
 from sluice.layers.batch import Workspace
 from sluice.layers.parameters import FLOAT_BYTES, Needs, Parameters
 from sluice.models import build_model
 from sluice.speculate.choice import SELF, Draft
 from sluice.speculate.desk import DeskSizes
+from sluice.state.storage import Ram, Storage
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    """Counts of KV pages and of slots of recurrent state."""
+
+    pages: int
+    slots: int
+    staged: int = 0  # the most pages of a running sequence that may be in RAM
+    ram_pages: int = 0
+    ram_slots: int = 0
+
+
+class Allocation(NamedTuple):
+    spaces: list[Workspace]  # the target's and, if it has weights, the draft's
+    pages: Storage
+    states: Storage
 
 
 class Survey:
     def __init__(
         self, checkpoint: Checkpoint, draft: Draft | None, backend: Backend, context: int, cells: CellFormat
     ) -> None:
-        self._backend, self._context, self.speculates = backend, context, draft is not None
+        self._backend, self.context, self.speculates = backend, context, draft is not None
         parameters = Parameters(checkpoint, backend)
         model = build_model(parameters, checkpoint.config, context)
         self.target, self.draft, self._carried = parameters.needs, Needs(), 0
@@ -37,6 +55,7 @@ class Survey:
         for needs, _ in self._models:
             needs.cache_shape = needs.cache_shape._replace(format=cells)
         self.page_bytes = self.target.page_bytes + self.draft.page_bytes
+        self.layer_page_bytes = max(needs.cache_shape.page_bytes for needs, _ in self._models)
         self.state_bytes = self.target.state_bytes + self.draft.state_bytes
         self._row_bytes = {
             name: max(needs.activation_bytes.get(name, 0) for needs in (self.target, self.draft))
@@ -50,7 +69,7 @@ class Survey:
         return Limits(
             rows=rows,
             outputs=outputs,
-            context=self._context,
+            context=self.context,
             width=max(self.target.widest, self.draft.widest),
             matrix_elements=max(self.target.largest_product, self.draft.largest_product),
             weight_bytes=self.target.matrix_bytes + self.draft.matrix_bytes,
@@ -61,7 +80,7 @@ class Survey:
         )
 
     def desk(self, tree_rows: int, max_batch: int) -> DeskSizes:
-        return DeskSizes(tree_rows, max_batch, self._context, self._carried)
+        return DeskSizes(tree_rows, max_batch, self.context, self._carried)
 
     def activation_bytes(self, rows: int) -> int:
         streams = sum(config.hidden_size for config in self._configs)
@@ -75,27 +94,47 @@ class Survey:
         spare = (self.target if self._drafts_itself else self.draft).state_bytes
         return desk.total_bytes + desk.rows * row_bytes + desk.trees * spare
 
-    def allocate(self, rows: int, pages: int, slots: int, desk: DeskSizes) -> list[Workspace]:
-        """The target's and, if it has weights, the draft's."""
+    def allocate(self, rows: int, sizes: CacheSizes, desk: DeskSizes) -> Allocation:
         backend, empty = self._backend, partial(torch.empty, device=self._backend.device)
-        sizes = {name: rows * size for name, size in self._row_bytes.items()}
-        sizes |= {name: desk.rows * size for name, size in self.draft.drafting_bytes.items()}
-        buffers: dict[str, Tensor] = {name: empty(size, dtype=torch.uint8) for name, size in sizes.items()}
+        lengths = {name: rows * size for name, size in self._row_bytes.items()}
+        lengths |= {name: desk.rows * size for name, size in self.draft.drafting_bytes.items()}
+        buffers: dict[str, Tensor] = {name: empty(size, dtype=torch.uint8) for name, size in lengths.items()}
+        caches, pages = self._allocate_caches(sizes)
         spaces = []
-        for needs, config in self._models:
-            spare = desk.trees if needs is self.draft or self._drafts_itself else 0
+        for (needs, config), cache in zip(self._models, caches, strict=True):
+            slots = sizes.slots + (desk.trees if needs is self.draft or self._drafts_itself else 0)
             spaces.append(
                 Workspace(
                     backend,
                     empty(rows, config.hidden_size, dtype=torch.float32),
                     buffers,
-                    backend.allocate_cache(needs.cache_layers, pages, needs.cache_shape),
-                    backend.allocate_states(needs.recurrent_layers, slots + spare, needs.state_floats),
+                    cache,
+                    backend.allocate_states(needs.recurrent_layers, slots, needs.state_floats),
                     empty(needs.recurrent_layers, desk.rows, self._trace_floats(config), dtype=torch.float32),
                     config.delta,
                 )
             )
-        return spaces
+        states = [space.states for space in spaces if len(space.states)]
+        return Allocation(
+            spaces, pages, Storage(states, sizes.slots, Ram(sizes.ram_slots, backend.allocate_pinned))
+        )
+
+    def _allocate_caches(self, sizes: CacheSizes) -> tuple[list[Cache], Storage]:
+        backend = self._backend
+        caches = [
+            backend.allocate_cache(needs.cache_layers, sizes.pages, needs.cache_shape)
+            for needs, _ in self._models
+        ]
+        ram = Ram(sizes.ram_pages, backend.allocate_pinned, whole=sizes.staged > 0)
+        storage = Storage([cache.data for cache in caches], sizes.pages, ram)
+        if sizes.staged:
+            staging = torch.empty(
+                sizes.staged * self.layer_page_bytes, dtype=torch.uint8, device=backend.device
+            )
+            for index, (cache, in_ram) in enumerate(zip(caches, storage.in_ram(), strict=True)):
+                own = staging[: sizes.staged * cache.shape.page_bytes].view(sizes.staged, *cache.shape.page)
+                caches[index] = replace(cache, overflow=Overflow(in_ram, own))
+        return caches, storage
 
     @property
     def _models(self) -> list[tuple[Needs, ModelConfig]]:

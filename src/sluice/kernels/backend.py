@@ -46,6 +46,7 @@ MAX_LATENT_RANK = 512
 MAX_LATENT_ROTARY = 64
 MAX_EXPERTS = 1024
 MAX_USED_EXPERTS = 31
+PINNED_BYTES_PER_MAPPING_BYTE = 512  # a card's page tables have 8 bytes for a page of pinned RAM
 NO_TOKEN = -1  # what `sample` gives when a row has a NaN, or its best logit is not finite
 
 

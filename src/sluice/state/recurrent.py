@@ -1,13 +1,14 @@
 """Slots of recurrent state, changed only by transactions: reserve, commit, snapshot, restore and release.
 
-A state cannot be shortened, so nothing is rolled back. Nor is anything copied: a span reads one slot and
-writes another, so a shared slot stays as it is while the sequence moves on to a fresh one.
+A state cannot be shortened, so nothing is rolled back. Nor is one copied on the device: a span reads one slot
+and writes another, so a shared slot stays as it is while the sequence moves on to a fresh one.
 """
 
-import heapq
 from dataclasses import dataclass
 
 from sluice.kernels.step import PADDING
+from sluice.state.pool import Pool, Shortfall
+from sluice.state.storage import Storage
 
 
 @dataclass
@@ -21,50 +22,69 @@ class RecurrentSequence:
 class RecurrentSlots:
     """Reserve for every span of a step before committing any: a commit can free a slot the step reads."""
 
-    def __init__(self, slots: int) -> None:
-        self._references = [0] * slots
-        self._free = list(range(slots))  # a heap: low slots first keeps the rest untouched
+    def __init__(self, storage: Storage) -> None:
+        self.pool = Pool(storage)
 
     @property
     def used_slots(self) -> int:
-        return len(self._references) - len(self._free)
+        return self.pool.on_device + self.pool.in_ram
 
     def holders(self, slot: int) -> int:
-        return 0 if slot == PADDING else self._references[slot]
+        return 0 if slot == PADDING else self.pool.references(slot)
+
+    def shortfall(self, sequence: RecurrentSequence) -> Shortfall:
+        """Why `reserve` fails."""
+        source = sequence.source
+        if self.holders(source) == 1:
+            return self.pool.shortfall(returning=self.pool.place(source) < 0)
+        return self.pool.shortfall(new=1) if source == PADDING else self.pool.shortfall(copied=source)
 
     def reserve(self, sequence: RecurrentSequence) -> bool:
         """Give the sequence a target, or change nothing and return False."""
         if sequence.target != PADDING:
             return True
-        if self.holders(sequence.source) == 1:
-            sequence.target = sequence.source
-        elif self._free:
-            sequence.target = heapq.heappop(self._free)
-        else:
+        if self.shortfall(sequence).count:
             return False
-        self._references[sequence.target] += 1
+        pool, source = self.pool, sequence.source
+        in_ram = source != PADDING and pool.place(source) < 0
+        if self.holders(source) == 1:
+            pool.exchange((), [source] * in_ram)
+        elif in_ram or pool.shortfall(new=1).count:  # in the second case the snapshot's state goes to RAM
+            sequence.source = pool.make_own(source)
+        else:
+            sequence.target = pool.take()
+            return True
+        sequence.target = self.restore(sequence.source).source
         return True
+
+    def route(self, sequence: RecurrentSequence) -> tuple[int, int]:
+        """The source and target of a span that has been reserved."""
+        source = PADDING if sequence.source == PADDING else self.pool.place(sequence.source)
+        return source, self.pool.place(sequence.target)
 
     def commit(self, sequence: RecurrentSequence) -> None:
         """Accept the whole of the span that writes the target."""
-        self._drop(sequence.source)
+        self._leave(sequence.source)
         sequence.source, sequence.target = sequence.target, PADDING
 
     def snapshot(self, sequence: RecurrentSequence) -> int:
         """Hold on to the committed state, for which no span may be reserved in place."""
-        self._references[sequence.source] += 1
+        self.pool.hold(sequence.source)
         return sequence.source
 
     def restore(self, snapshot: int) -> RecurrentSequence:
-        self._references[snapshot] += 1
+        self.pool.hold(snapshot)
+        self.pool.use(snapshot)
         return RecurrentSequence(snapshot)
 
     def release(self, holder: RecurrentSequence | int) -> None:
-        for slot in (holder,) if isinstance(holder, int) else (holder.source, holder.target):
-            self._drop(slot)
+        if isinstance(holder, int):
+            self.pool.drop(holder)
+        else:
+            self._leave(holder.source)
+            self._leave(holder.target)
 
-    def _drop(self, slot: int) -> None:
+    def _leave(self, slot: int) -> None:
         if slot != PADDING:
-            self._references[slot] -= 1
-            if self._references[slot] == 0:
-                heapq.heappush(self._free, slot)
+            self.pool.leave(slot)
+            self.pool.drop(slot)

@@ -1,0 +1,73 @@
+"""The bytes of KV pages or recurrent states: places on the device, and more of them in pinned RAM.
+
+Place n is on the device, and place -1 - n in RAM. Copies are queued behind the steps already launched, and
+the host never waits for one.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+BOUNCE_BYTES = 2 << 20  # of the device, where a place's layers are gathered so that one copy moves several
+SEGMENT_BYTES = 64 << 20  # of RAM, pinned when it is first needed
+
+
+@dataclass(frozen=True)
+class Ram:
+    places: int
+    allocate: Callable[[int], Tensor]
+    whole: bool = False  # in one segment, so that kernels can address it
+
+
+class Storage:
+    def __init__(self, tensors: Sequence[Tensor], places: int, ram: Ram | None = None) -> None:
+        """Each tensor is `[layers, places or more, ...]`. A place has a part in each."""
+        self.places, self.ram_places = places, ram.places if ram else 0
+        self._tensors, self._ram = tensors, ram
+        self._segments: list[list[Tensor]] = []  # of each tensor, `[places, layers, ...]`
+        if ram and ram.places:
+            self._place_bytes = sum(tensor[:, 0].nbytes for tensor in tensors)
+            self._segment_places = ram.places if ram.whole else max(1, SEGMENT_BYTES // self._place_bytes)
+            self._bounce = torch.empty(BOUNCE_BYTES, dtype=torch.uint8, device=tensors[0].device)
+
+    def in_ram(self) -> list[Tensor]:
+        """Each tensor's counterpart in RAM that is `whole`."""
+        return [part.movedim(0, 1) for part in self._segment(0)]
+
+    def copy(self, source: int, target: int) -> None:
+        """At least one of the places is on the device."""
+        if min(source, target) >= 0:
+            for tensor in self._tensors:
+                tensor[:, target].copy_(tensor[:, source])
+            return
+        for on_device, in_ram in self._pieces(max(source, target), -1 - min(source, target)):
+            ends = (on_device, in_ram) if target < 0 else (in_ram, on_device)
+            if len(on_device) == 1:
+                ends[1].copy_(ends[0], non_blocking=True)
+                continue
+            bounce = self._bounce[: in_ram.nbytes].view(in_ram.dtype).view(in_ram.shape)
+            ends[1].copy_(bounce.copy_(ends[0], non_blocking=True), non_blocking=True)
+
+    def _pieces(self, place: int, ram_place: int) -> Iterator[tuple[Tensor, Tensor]]:
+        segment, index = divmod(ram_place, self._segment_places)
+        for tensor, part in zip(self._tensors, self._segment(segment), strict=True):
+            if len(tensor):
+                layers = max(1, BOUNCE_BYTES // tensor[0, 0].nbytes)
+                yield from zip(tensor[:, place].split(layers), part[index].split(layers), strict=True)
+
+    def _segment(self, number: int) -> list[Tensor]:
+        assert self._ram is not None
+        while len(self._segments) <= number:
+            count = min(self._segment_places, self.ram_places - len(self._segments) * self._segment_places)
+            memory = self._ram.allocate(count * self._place_bytes).view(count, self._place_bytes)
+            models = [tensor[:, 0] for tensor in self._tensors]
+            parts = memory.split([model.nbytes for model in models], 1)
+            self._segments.append(
+                [
+                    part.view(model.dtype).view(count, *model.shape)
+                    for part, model in zip(parts, models, strict=True)
+                ]
+            )
+        return self._segments[number]
