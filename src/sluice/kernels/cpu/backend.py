@@ -21,6 +21,7 @@ from sluice.kernels.cpu.drafting import CpuDraftOps
 from sluice.kernels.cpu.operands import Tape, outline_experts, padded_rows
 from sluice.kernels.cpu.shapes import (
     check_attention,
+    check_page_lists,
     delta_bounds,
     delta_shape,
     expert_bounds,
@@ -180,6 +181,7 @@ class CpuBackend(Backend):
         tape, rows, size, pairs = self._tape, len(step.rows), spec.head_size, spec.rotary.shape[-1]
         of = tape.operands
         check_attention(spec)
+        check_page_lists(spec, step)
         tape.calls.attention(
             of.address(qkv, rows, ((1 + spec.gated) * spec.heads + 2 * spec.kv_heads) * size),
             spec.heads,
@@ -193,7 +195,7 @@ class CpuBackend(Backend):
             spec.window,
             spec.gated,
             spec.causal,
-            of.address(cache.data, len(cache), *cache.shape.page, dtype=torch.uint8),
+            of.cache(cache, 2, spec.kv_heads, size),
             of.step(step),
             of.address(out, rows, spec.heads * size),
         )
@@ -217,7 +219,7 @@ class CpuBackend(Backend):
             of.norm(spec.norm, shape.rank),
             of.stack(spec.keys, shape.heads, shape.rank, shape.plain_size),
             of.stack(spec.values, shape.heads, shape.value_size, shape.rank),
-            of.address(cache.data, len(cache), *cache.shape.page, dtype=torch.uint8),
+            of.cache(cache, 1, 1, shape.cached_size),
             of.step(step),
             of.address(out, rows, shape.heads * shape.value_size),
         )

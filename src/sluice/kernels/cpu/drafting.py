@@ -110,7 +110,7 @@ class CpuDraftOps(DraftOps):
             of.address(spec.rotary, len(spec.rotary), 2, pairs),
             pairs,
             of.norm(spec.key_norm, size),
-            of.address(cache.data, len(cache), *cache.shape.page, dtype=torch.uint8),
+            of.cache(cache, 2, spec.kv_heads, size),
             of.step(step),
         )
 
@@ -248,13 +248,9 @@ class CpuDraftOps(DraftOps):
         )
 
     def keep_cells(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
-        (calls, of), (layers, pages), (kinds, heads, size, _) = (
-            self._open(),
-            cache.data.shape[:2],
-            cache.shape,
-        )
-        cells = of.address(cache.data, layers, pages, *cache.shape.page, dtype=torch.uint8)
-        calls.keep_cells(cells, layers, pages, kinds * heads, size, of.step(step), _paths(of, paths, step))
+        calls, of = self._open()
+        cells = of.cache(cache, *cache.shape[:3], layers=(len(cache),))
+        calls.keep_cells(cells, len(cache), of.step(step), _paths(of, paths, step))
 
     def keep_states(
         self, traces: Tensor, shape: DeltaShape, states: Tensor, step: StepBuffers, paths: Paths

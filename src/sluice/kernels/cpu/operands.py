@@ -5,7 +5,8 @@ from torch import Tensor
 
 import sluice.kernels.cpu._native as native
 from sluice.kernels.backend import COLUMN_MULTIPLE
-from sluice.kernels.cpu.shapes import delta_shape
+from sluice.kernels.cache import Cache
+from sluice.kernels.cpu.shapes import check_cells, delta_shape
 from sluice.kernels.operands import DeltaSpec, Experts, Limits, Matrix, Norm, Routes, Stack, StoredMatrix
 from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
 
@@ -107,6 +108,21 @@ class Operands:
             self.address(out, rows, shape.values),
         )
 
+    def cache(
+        self, cache: Cache, kinds: int, heads: int, size: int, layers: tuple[int, ...] = ()
+    ) -> tuple[int, ...]:
+        """`layers` is the leading dimension, unless the cache is one layer's."""
+        if cache.overflow is not None:
+            raise ValueError("the CPU back end's cache is all in RAM already; give it one with no overflow")
+        shape, format = cache.shape, cache.shape.format
+        if shape[:3] != (kinds, heads, size):
+            raise ValueError(f"expected a cache of {[kinds, heads, size]} a token, not {list(shape[:3])}")
+        check_cells(shape)
+        pages = cache.data.shape[len(layers)]
+        data = self.address(cache.data, *layers, pages, *shape.page, dtype=torch.uint8)
+        cell = size, format.bits, format.group(size), format.spread(size), format.cell_bytes(size)
+        return data, pages, kinds * heads, *cell
+
     def step(self, step: StepBuffers) -> tuple[int, ...]:
         rows, spans, outputs = step.rows.shape[0], step.spans.shape[0], step.outputs.shape[0]
         return (
@@ -118,6 +134,7 @@ class Operands:
             outputs,
             self.words(step.pages, step.pages.numel()),
             step.trees,
+            step.head_stride,
         )
 
 

@@ -15,8 +15,10 @@ from sluice.kernels.backend import (
     MAX_LATENT_ROTARY,
     MAX_TAPS,
 )
+from sluice.kernels.cache import F16, Q4, Q8, CacheShape
 from sluice.kernels.operands import AttentionSpec
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
+from sluice.kernels.step import StepBuffers
 
 
 def check_attention(spec: AttentionSpec) -> None:
@@ -25,6 +27,21 @@ def check_attention(spec: AttentionSpec) -> None:
         raise ValueError(
             f"no kernel serves {spec.heads} heads over {spec.kv_heads}, of size {size} with {pairs} pairs"
         )
+
+
+def check_page_lists(spec: AttentionSpec, step: StepBuffers) -> None:
+    if not step.head_stride:
+        return
+    if spec.window or step.trees:
+        raise ValueError("no kernel serves a page list for each head together with a window or trees")
+    if step.head_stride < 0 or (spec.kv_heads - 1) * step.head_stride >= len(step.pages):
+        raise ValueError(
+            f"{len(step.pages)} entries cannot hold {spec.kv_heads} page lists {step.head_stride} apart"
+        )
+
+
+def check_cells(shape: CacheShape) -> None:
+    _require(shape, shape.format in (F16, Q8, Q4) and shape.size % HEAD_MULTIPLE == 0)
 
 
 def delta_bounds(shape: DeltaShape) -> native.DeltaShape:

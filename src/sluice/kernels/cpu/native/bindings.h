@@ -25,7 +25,8 @@ using MatrixArgument = std::tuple<std::string, Address, size_t, int, int>;
 using StackArgument = std::pair<MatrixArgument, int>;
 using ExpertsArgument = std::tuple<StackArgument, StackArgument, StackArgument>;
 using RoutesArgument = std::tuple<Address, Address, Address>;
-using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address, bool>;
+using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address, bool, int>;
+using CacheArgument = std::tuple<Address, int, int, int, int, int, int, int>;
 using DeltaArgument = std::tuple<Address, int, DeltaShape, Address, Address, Address, NormArgument, Address,
                                  int, StepArgument, Address>;
 
@@ -41,8 +42,16 @@ struct At {
 inline Norm to_norm(const NormArgument& norm) { return {At{norm.first}, norm.second}; }
 
 inline Step to_step(const StepArgument& step) {
-  const auto [rows, row_count, spans, span_count, outputs, output_count, pages, trees] = step;
-  return {At{rows}, row_count, At{spans}, span_count, At{outputs}, output_count, At{pages}, trees};
+  const auto [rows, row_count, spans, span_count, outputs, output_count, pages, trees, head_stride] = step;
+  return {At{rows},     row_count, At{spans}, span_count, At{outputs},
+          output_count, At{pages}, trees,     head_stride};
+}
+
+inline Cache to_cache(const CacheArgument& cache) {
+  const auto [data, pages, planes, size, bits, group, spread, cell_bytes] = cache;
+  const int codes = size * bits / 8;
+  return {
+      At{data}, pages, planes, spread, {size, bits, group, codes, cell_bytes - codes, kPageTokens * codes}};
 }
 
 inline Matrix to_matrix(const Kernels& kernels, const MatrixArgument& matrix) {

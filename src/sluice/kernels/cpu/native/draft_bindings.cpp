@@ -48,10 +48,10 @@ void bind_feeding(nb::class_<Recording>& recording) {
            })
       .def("store_keys",
            [](Recording& self, const RowsArgument& x, int column, int kv_heads, int head_size, Address rotary,
-              int pairs, const NormArgument& norm, Address cache, const StepArgument& step) {
+              int pairs, const NormArgument& norm, const CacheArgument& cache, const StepArgument& step) {
              const Rows rows = to_rows(x);
              self.calls.push_back(StoreKeys{rows.data + column, rows.width, kv_heads, head_size, At{rotary},
-                                            pairs, to_norm(norm), At{cache}, to_step(step)});
+                                            pairs, to_norm(norm), to_cache(cache), to_step(step)});
            })
       .def("convolve", [](Recording& self, const RowsArgument& x, Address base, Address offsets, int lags,
                           int groups, int side, int block, Address out) {
@@ -113,10 +113,9 @@ void bind_verifying(nb::class_<Recording>& recording) {
                                          At{settings}, At{counts}, vocabulary, to_paths(out)});
            })
       .def("keep_cells",
-           [](Recording& self, Address cache, int layers, int pages, int heads, int head_size,
-              const StepArgument& step, const PathsArgument& paths) {
-             self.calls.push_back(
-                 KeepCells{At{cache}, layers, pages, heads, head_size, to_step(step), to_paths(paths)});
+           [](Recording& self, const CacheArgument& cache, int layers, const StepArgument& step,
+              const PathsArgument& paths) {
+             self.calls.push_back(KeepCells{to_cache(cache), layers, to_step(step), to_paths(paths)});
            })
       .def("keep_states",
            [](Recording& self, Address traces, int layers, int rows, const DeltaShape& shape, Address states,

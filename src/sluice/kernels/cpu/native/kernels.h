@@ -75,6 +75,14 @@ constexpr int kMaxTileQueries = 32;
 constexpr int kKeyBlock = 32;
 constexpr int kStripeKeys = 512;
 
+// A plane holds kPageTokens cells' codes, which at 16 bits are halves, and then any scales.
+struct CellLayout {
+  int size, bits;
+  int group;                    // elements to a scale
+  int code_bytes, scale_bytes;  // of a cell
+  int scales_at;                // in a plane
+};
+
 struct Query {
   const float* values;
   int first_key, last_key;
@@ -89,12 +97,11 @@ struct AttentionTile {
   bool in_turn;   // or else with a query in each lane, and then all have the same path
   int begin, end, past;
   int skip;        // keys that are passed over after each multiple of kStripeKeys
-  int head_size;   // of a query, and of a cell
   int value_size;  // how much of a cell is the value
   float scale;
-  const uint16_t* keys;  // this head's, in page 0
-  const uint16_t* values;
-  size_t page_stride;
+  CellLayout layout;             // a query has the size of a cell
+  const uint8_t *keys, *values;  // this head's planes in page 0
+  size_t page_bytes;
   const int32_t* pages;
 };
 
@@ -187,7 +194,8 @@ struct Kernels {
   float (*triple_dot)(const float* a, const float* b, const float* c, int count);
 
   void (*rotate_head)(float* head, int size, Norm norm, const float* angles, int pairs);
-  void (*cache_head)(const float* head, int size, uint16_t* cell);
+  void (*spread_head)(float* head, int size, int run, float factor);
+  void (*write_cell)(const float* x, const CellLayout& layout, uint8_t* plane, int cell);
   void (*attend)(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out);
   void (*gate_head)(float* head, int size, const float* gates);
 

@@ -85,30 +85,32 @@ void bind_ops(nb::class_<Recording>& recording) {
       .def("attention",
            [](Recording& self, Address qkv, int heads, int kv_heads, int head_size, float scale,
               Address rotary, int pairs, const NormArgument& query_norm, const NormArgument& key_norm,
-              int window, bool gated, bool causal, Address cache, const StepArgument& step, Address out) {
+              int window, bool gated, bool causal, const CacheArgument& cache, const StepArgument& step,
+              Address out) {
              self.calls.push_back(Attention{At{qkv}, heads, kv_heads, head_size, scale, At{rotary}, pairs,
                                             to_norm(query_norm), to_norm(key_norm), window, gated, causal,
-                                            At{cache}, to_step(step), At{out}});
+                                            to_cache(cache), to_step(step), At{out}});
            })
-      .def("latent_attention",
-           [](Recording& self, Address queries, Address latents, const LatentShape& shape, float scale,
-              Address rotary, const NormArgument& norm, const StackArgument& keys,
-              const StackArgument& values, Address cache, const StepArgument& step, Address out) {
-             const LatentAttention op{At{queries},
-                                      At{latents},
-                                      shape,
-                                      scale,
-                                      At{rotary},
-                                      to_norm(norm),
-                                      to_stack(self.kernels, keys),
-                                      to_stack(self.kernels, values),
-                                      At{cache},
-                                      to_step(step),
-                                      At{out}};
-             self.reserved.check("latent attention",
-                                 op.scratch(self.reserved.threads, op.step.row_count, shape));
-             self.calls.push_back(op);
-           })
+      .def(
+          "latent_attention",
+          [](Recording& self, Address queries, Address latents, const LatentShape& shape, float scale,
+             Address rotary, const NormArgument& norm, const StackArgument& keys, const StackArgument& values,
+             const CacheArgument& cache, const StepArgument& step, Address out) {
+            const LatentAttention op{At{queries},
+                                     At{latents},
+                                     shape,
+                                     scale,
+                                     At{rotary},
+                                     to_norm(norm),
+                                     to_stack(self.kernels, keys),
+                                     to_stack(self.kernels, values),
+                                     to_cache(cache),
+                                     to_step(step),
+                                     At{out}};
+            self.reserved.check("latent attention",
+                                op.scratch(self.reserved.threads, op.step.row_count, shape));
+            self.calls.push_back(op);
+          })
       .def("delta_net",
            [](Recording& self, const DeltaArgument& net) {
              self.calls.push_back(to_delta_net(self.reserved, net));

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/activations.h"
+#include "kernels/cells.h"
 #include "kernels/prefetch.h"
 
 namespace sluice::SLUICE_ISA {
@@ -27,17 +28,13 @@ inline void rotate_head(float* head, int size, Norm norm, const float* angles, i
   }
 }
 
-inline void cache_head(const float* head, int size, uint16_t* cell) {
-  for (int at = 0; at < size; at += kLanes) store_halves(cell + at, load(head + at));
-}
-
 inline void gate_head(float* head, int size, const float* gates) {
   for (int at = 0; at < size; at += kLanes)
     store(head + at, times_sigmoid(load(head + at), load(gates + at)));
 }
 
-SLUICE_INLINE size_t cell_of(const AttentionTile& tile, int key) {
-  return tile.pages[key / kPageTokens] * tile.page_stride + key % kPageTokens * tile.head_size;
+SLUICE_INLINE size_t page_of(const AttentionTile& tile, int key) {
+  return tile.pages[key / kPageTokens] * tile.page_bytes;
 }
 
 SLUICE_INLINE int block_after(const AttentionTile& tile, int first) {
@@ -45,28 +42,29 @@ SLUICE_INLINE int block_after(const AttentionTile& tile, int first) {
   return next % kStripeKeys ? next : next + tile.skip;
 }
 
-// For the keys and values of the block after the one at `first`.
+// For the keys and values of the block after the one at `first`. Their scales are few, and fetched at once.
 SLUICE_INLINE Lookahead next_block(const AttentionTile& tile, int first, int steps) {
   const int next = block_after(tile, first);
   if (next >= tile.end) return {nullptr, nullptr, 0, steps};
-  const size_t cell = cell_of(tile, next);
-  return {tile.keys + cell, tile.values + cell, kKeyBlock * tile.head_size * sizeof(uint16_t), steps};
+  const CellLayout& layout = tile.layout;
+  const size_t codes = page_of(tile, next) + next % kPageTokens * layout.code_bytes;
+  const size_t scales = page_of(tile, next) + layout.scales_at + next % kPageTokens * layout.scale_bytes;
+  prefetch_run(tile.keys + scales, kKeyBlock * layout.scale_bytes);
+  prefetch_run(tile.values + scales, kKeyBlock * layout.scale_bytes);
+  return {tile.keys + codes, tile.values + codes, static_cast<size_t>(kKeyBlock * layout.code_bytes), steps};
 }
 
 // Widens the keys or values from `first` on. Cells past the tile's end may hold anything, and become zeros.
-inline void read_block(const AttentionTile& tile, const uint16_t* cache, int first, uint64_t path,
+inline void read_block(const AttentionTile& tile, const uint8_t* plane, int first, uint64_t path,
                        float* block) {
-  const uint16_t* from = cache + cell_of(tile, first);
-  const int written = lesser(kKeyBlock, tile.end - first) * tile.head_size;
-  for (int at = 0; at < written; at += kLanes) store(block + at, load_halves(from + at));
-  std::memset(block + written, 0, (kKeyBlock * tile.head_size - written) * sizeof(float));
+  const int size = tile.layout.size, written = lesser(kKeyBlock, tile.end - first);
+  read_cells(tile.layout, plane + page_of(tile, first), first % kPageTokens, written, block);
+  std::memset(block + written * size, 0, (kKeyBlock - written) * size * sizeof(float));
 
   for (int key = tile.past, held = key; path && key < first + kKeyBlock;
        key += path & 1, ++held, path >>= 1) {
     if (!(path & 1) || key < first || key == held) continue;
-    from = cache + cell_of(tile, held);
-    float* to = block + (key - first) * tile.head_size;
-    for (int at = 0; at < tile.head_size; at += kLanes) store(to + at, load_halves(from + at));
+    read_cells(tile.layout, plane + page_of(tile, held), held % kPageTokens, 1, block + (key - first) * size);
   }
 }
 
@@ -124,7 +122,7 @@ SLUICE_INLINE Floats weigh_lanes(float* scores, int keys, Ints hidden, float* ma
 }
 
 inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
-  const int size = tile.head_size;
+  const int size = tile.layout.size;
   std::memset(scratch.queries + tile.count * size, 0, (kTileQueries - tile.count) * size * sizeof(float));
   transpose(scratch.queries, size, kTileQueries, size, scratch.transposed, kTileQueries);
   float* values = scratch.queries;  // [dimension][query]
@@ -211,17 +209,17 @@ SLUICE_INLINE void add_values(const float* weights, const float* values, int str
 }
 
 inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
-  const int size = tile.head_size;
+  const int size = tile.layout.size;
   std::memset(out.values, 0, tile.count * tile.value_size * sizeof(float));
   for (int first = tile.begin; first < tile.end; first = block_after(tile, first)) {
     Lookahead lookahead = next_block(tile, first, tile.count * (kKeyBlock / kLanes) * (size / kLanes));
     float keep[kTileQueries];
-    const uint16_t* held = nullptr;
+    const uint8_t* held = nullptr;
     uint64_t held_path = 0;
-    const auto read = [&](const uint16_t* cache, int query) {
+    const auto read = [&](const uint8_t* plane, int query) {
       const uint64_t path = first + kKeyBlock > tile.past ? tile.queries[query].path : 0;
-      if (cache != held || path != held_path)
-        read_block(tile, held = cache, first, held_path = path, scratch.block);
+      if (plane != held || path != held_path)
+        read_block(tile, held = plane, first, held_path = path, scratch.block);
     };
     for (int query = 0; query < tile.count; ++query) {
       read(tile.keys, query);
@@ -244,8 +242,8 @@ inline void attend(const AttentionTile& tile, AttentionScratch& scratch, Partial
     out.sum[query] = 0;
   }
   for (int query = 0; query < tile.count; ++query) {
-    for (int at = 0; at < tile.head_size; at += kLanes) {
-      store(scratch.queries + query * tile.head_size + at,
+    for (int at = 0; at < tile.layout.size; at += kLanes) {
+      store(scratch.queries + query * tile.layout.size + at,
             multiply(load(tile.queries[query].values + at), splat(tile.scale)));
     }
   }

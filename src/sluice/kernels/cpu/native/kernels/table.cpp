@@ -48,7 +48,8 @@ constexpr Kernels all_kernels() {
   kernels.sigmoids = sigmoids;
   kernels.triple_dot = triple_dot;
   kernels.rotate_head = rotate_head;
-  kernels.cache_head = cache_head;
+  kernels.spread_head = spread_head;
+  kernels.write_cell = write_cell;
   kernels.attend = attend;
   kernels.gate_head = gate_head;
   kernels.convolve = convolve;

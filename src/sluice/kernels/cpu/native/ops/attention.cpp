@@ -1,27 +1,26 @@
-// Grouped-query attention. Every row's heads are normed and rotated and its keys and values cached, a few
-// rows to a task; `PagedAttention` does the rest.
+// Grouped-query attention. Every row's heads are normed, rotated and spread and its keys and values cached, a
+// few rows to a task; `PagedAttention` does the rest.
+#include <cmath>
+
 #include "ops/ops.h"
 
 namespace sluice {
 namespace {
 
-size_t head_cells(const StoreKeys& op) { return static_cast<size_t>(kPageTokens) * op.head_size; }
-size_t page_cells(const StoreKeys& op) { return 2 * op.kv_heads * head_cells(op); }
-
 void rotate(const StoreKeys& op, const Kernels& kernels, int row, float* first, int heads, Norm norm) {
   const float* angles = op.rotary + static_cast<size_t>(op.step.rows[row].position) * 2 * op.pairs;
+  const int run = op.cache.spread;
   for (int head = 0; head < heads; ++head) {
-    kernels.rotate_head(first + row * op.stride + head * op.head_size, op.head_size, norm, angles, op.pairs);
+    float* x = first + row * op.stride + head * op.head_size;
+    kernels.rotate_head(x, op.head_size, norm, angles, op.pairs);
+    if (run > 1) kernels.spread_head(x, op.head_size, run, 1 / std::sqrt(static_cast<float>(run)));
   }
 }
 
 void rotate_and_cache(const StoreKeys& op, const Kernels& kernels, int row) {
   rotate(op, kernels, row, op.x, op.kv_heads, op.norm);
-  const int32_t cell = op.step.rows[row].cell;
-  uint16_t* first = op.cache + cell / kPageTokens * page_cells(op) + cell % kPageTokens * op.head_size;
   for (int head = 0; head < 2 * op.kv_heads; ++head) {
-    kernels.cache_head(op.x + row * op.stride + head * op.head_size, op.head_size,
-                       first + head * head_cells(op));
+    op.cache.write(kernels, op.x + row * op.stride + head * op.head_size, op.step.rows[row].cell, head);
   }
 }
 
@@ -49,13 +48,11 @@ void Attention::operator()(Machine& machine) const {
   attention.query_stride = stride;
   attention.heads = heads;
   attention.kv_heads = kv_heads;
-  attention.head_size = attention.value_size = head_size;
+  attention.value_size = head_size;
   attention.scale = scale;
   attention.window = window;
   attention.causal = causal;
-  attention.keys = cache;
-  attention.values = cache + kv_heads * head_cells(keys);
-  attention.page_stride = page_cells(keys);
+  attention.cache = cache;
   attention.step = step;
   attention.out = out;
   attention(machine);

@@ -178,8 +178,8 @@ struct Accept {
 };
 
 struct KeepCells {
-  uint16_t* cache;
-  int layers, pages, heads, head_size;  // `heads` counts those of every kind
+  Cache cache;
+  int layers;
   Step step;
   Paths paths;
 

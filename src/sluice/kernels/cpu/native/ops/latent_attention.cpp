@@ -75,7 +75,7 @@ void LatentAttention::operator()(Machine& machine) const {
     float cell[kMaxKeySize];
     machine.kernels.normalize(latents + row * size, shape.rank, norm, cell);
     rotate_neighbours(latents + row * size + shape.rank, angles, pairs, cell + shape.rank);
-    machine.kernels.cache_head(cell, size, cache + static_cast<size_t>(entry.cell) * size);
+    cache.write(machine.kernels, cell, entry.cell, 0);
     for (int head = 0; head < shape.heads; ++head) {
       rotate_neighbours(given.at(row, head) + shape.plain_size, angles, pairs,
                         absorbed.at(row, head) + shape.rank);
@@ -88,11 +88,9 @@ void LatentAttention::operator()(Machine& machine) const {
   attention.query_stride = absorbed.stride;
   attention.heads = shape.heads;
   attention.kv_heads = 1;
-  attention.head_size = size;
   attention.value_size = shape.rank;
   attention.scale = scale;
-  attention.keys = attention.values = cache;
-  attention.page_stride = kPageTokens * size;
+  attention.cache = cache;
   attention.step = step;
   attention(machine);
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "machine.h"
+#include "ops/cache.h"
 #include "ops/shapes.h"
 
 namespace sluice {
@@ -38,6 +39,7 @@ struct Step {
   int output_count;
   const int32_t* pages;
   bool trees;
+  int head_stride;
 };
 
 struct Matrix {
@@ -105,14 +107,13 @@ struct PagedAttention {
   const float* queries;
   const float* gates;  // laid out as the queries are, or null
   size_t query_stride;
-  int heads, kv_heads, head_size, value_size;
+  int heads, kv_heads, value_size;
   float scale;
   int window;
   bool causal = true;
-  const uint16_t *keys, *values;  // the first head's, in page 0
-  size_t page_stride;
+  Cache cache;  // whose last `kv_heads` planes are the values
   Step step;
-  float* out;  // [row][head][head_size], of which `value_size` are written
+  float* out;  // [row][head][the size of a cell], of which `value_size` are written
 
   static Scratch scratch(int threads);
   void operator()(Machine& machine) const;
@@ -125,7 +126,7 @@ struct StoreKeys {
   const float* rotary;
   int pairs;
   Norm norm;
-  uint16_t* cache;
+  Cache cache;
   Step step;
 
   void operator()(Machine& machine) const;
@@ -140,7 +141,7 @@ struct Attention {
   Norm query_norm, key_norm;
   int window;
   bool gated, causal;
-  uint16_t* cache;
+  Cache cache;
   Step step;
   float* out;
 
@@ -154,7 +155,7 @@ struct LatentAttention {
   const float* rotary;
   Norm norm;
   Stack keys, values;
-  uint16_t* cache;
+  Cache cache;
   Step step;
   float* out;
 

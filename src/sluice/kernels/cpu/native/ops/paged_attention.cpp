@@ -68,29 +68,28 @@ class Tiles {
     tile.in_turn = cut.decoding && is_few(std::min(tile.count, group_));
     tile.past = span->past;
     tile.skip = 0;
-    tile.head_size = op_.head_size;
     tile.value_size = op_.value_size;
     tile.scale = op_.scale;
-    const size_t head_at = static_cast<size_t>(kv_head) * kPageTokens * op_.head_size;
-    tile.keys = op_.keys + head_at;
-    tile.values = op_.values + head_at;
-    tile.page_stride = op_.page_stride;
-    tile.pages = op_.step.pages + span->first_page;
+    tile.layout = op_.cache.layout;
+    tile.keys = op_.cache.plane(0, kv_head);
+    tile.values = op_.cache.plane(0, op_.cache.planes - op_.kv_heads + kv_head);
+    tile.page_bytes = op_.cache.page_bytes();
+    tile.pages = op_.step.pages + span->first_page + kv_head * op_.step.head_stride;
     tile.begin = INT32_MAX;
     tile.end = 0;
     const StepRow* entries = op_.step.rows + span->first_row;
     for (int query = 0; query < tile.count; ++query) {
       const int token = (first + query) / group_, head = kv_head * group_ + (first + query) % group_;
       const size_t row = span->first_row + token;
-      const int position = entries[token].position;
-      const int first_key = op_.window ? std::max(0, position - op_.window + 1) : 0;
-      const int last_key = op_.causal ? position : span->past + span->count - 1;
-      const size_t at = row * op_.query_stride + head * op_.head_size;
+      const int own_key = op_.step.head_stride ? span->past + token : entries[token].position;
+      const int first_key = op_.window ? std::max(0, own_key - op_.window + 1) : 0;
+      const int last_key = op_.causal ? own_key : span->past + span->count - 1;
+      const size_t at = row * op_.query_stride + head * tile.layout.size;
       tile.queries[query] = {op_.queries + at, first_key, last_key,
                              cut.decoding ? path_to(entries, token) : 0};
       tile.begin = std::min(tile.begin, first_key / kKeyBlock * kKeyBlock);
       tile.end = std::max(tile.end, last_key + 1);
-      outputs[query] = {op_.out + (row * op_.heads + head) * op_.head_size,
+      outputs[query] = {op_.out + (row * op_.heads + head) * tile.layout.size,
                         op_.gates ? op_.gates + at : nullptr};
     }
   }

@@ -68,12 +68,16 @@ void KeepCells::operator()(Machine& machine) const {
   }
   if (moves.empty()) return;
   machine.pool.run(layers, [&](size_t layer, int) {
-    const auto at = [&](int32_t cell, int head) {
-      const size_t page = layer * pages + cell / kPageTokens;
-      return cache + ((page * heads + head) * kPageTokens + cell % kPageTokens) * head_size;
+    const auto move = [&](int plane, int offset, int bytes) {
+      const auto at = [&](int32_t cell) {
+        return cache.plane(layer * cache.pages + cell / kPageTokens, plane) + offset +
+               cell % kPageTokens * bytes;
+      };
+      for (const auto& [from, to] : moves) std::copy_n(at(from), bytes, at(to));
     };
-    for (int head = 0; head < heads; ++head) {
-      for (const auto& [from, to] : moves) std::copy_n(at(from, head), head_size, at(to, head));
+    for (int plane = 0; plane < cache.planes; ++plane) {
+      move(plane, 0, cache.layout.code_bytes);
+      move(plane, cache.layout.scales_at, cache.layout.scale_bytes);
     }
   });
 }

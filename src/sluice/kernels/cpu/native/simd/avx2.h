@@ -63,6 +63,15 @@ SLUICE_INLINE Floats low_halves(Ints x) {
   const Ints low = bit_and(x, splat_int(0xffff));
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
+SLUICE_INLINE Floats load_bytes(const uint8_t* from) {
+  return to_floats(_mm256_cvtepu8_epi32(load_64(from)));
+}
+SLUICE_INLINE Floats load_nibbles(const uint8_t* from) {
+  uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  const Ints shifted = _mm256_srlv_epi32(splat_int(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+  return to_floats(bit_and(shifted, splat_int(15)));
+}
 SLUICE_INLINE void store_halves(uint16_t* to, Floats x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -48,6 +48,15 @@ SLUICE_INLINE Floats as_floats(Ints x) { return _mm512_castsi512_ps(x); }
 SLUICE_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
 SLUICE_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load_256(from)); }
 SLUICE_INLINE Floats low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x)); }
+SLUICE_INLINE Floats load_bytes(const uint8_t* from) {
+  return to_floats(_mm512_cvtepu8_epi32(load_128(from)));
+}
+SLUICE_INLINE Floats load_nibbles(const uint8_t* from) {
+  const Ints bytes = _mm512_shuffle_epi8(_mm512_broadcastq_epi64(load_64(from)),
+                                         _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
+  const Ints shifted = _mm512_srlv_epi32(bytes, _mm512_set4_epi32(4, 0, 4, 0));
+  return _mm512_permutexvar_ps(shifted, _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15));
+}
 SLUICE_INLINE void store_halves(uint16_t* to, Floats x) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }

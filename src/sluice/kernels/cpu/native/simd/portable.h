@@ -96,6 +96,17 @@ SLUICE_INLINE Floats load_halves(const void* from) {
   return low_halves(convert<Ints>(read<Lanes<uint16_t, kLanes>>(from)));
 }
 
+// kLanes unsigned bytes, or nibbles with the low one first.
+SLUICE_INLINE Floats load_bytes(const uint8_t* from) {
+  const Ints word = splat_int(read<uint32_t>(from));
+  const Ints apart = (word & Ints{0xff, 0xff00, 0xff0000, 0}) | (word >> 24 & Ints{0, 0, 0, 0xff});
+  return to_floats(apart) * Floats{1, 0x1p-8f, 0x1p-16f, 1};
+}
+SLUICE_INLINE Floats load_nibbles(const uint8_t* from) {
+  const Ints apart = splat_int(read<uint16_t>(from)) & Ints{0xf, 0xf0, 0xf00, 0xf000};
+  return to_floats(apart) * Floats{1, 0x1p-4f, 0x1p-8f, 0x1p-12f};
+}
+
 // To nearest, ties to even, for |x| up to 2^22. A NaN gives some integer.
 SLUICE_INLINE int32_t round_to_int(float x) {
   return (bits_as<int32_t>(x + 0x1.8p23f) & 0x7fffff) - 0x400000;

@@ -16,6 +16,7 @@
 
 namespace sluice::SLUICE_ISA {
 
+SLUICE_INLINE __m128i load_64(const void* from) { return _mm_loadl_epi64(static_cast<const __m128i*>(from)); }
 SLUICE_INLINE __m128i load_128(const void* from) {
   return _mm_loadu_si128(static_cast<const __m128i*>(from));
 }
