@@ -2,7 +2,13 @@
 
 import codecs
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, pairwise
+from operator import itemgetter
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
 
 from sluice.errors import InputError
 from sluice.text.bpe import BYTE_OF, SPACE
@@ -13,6 +19,13 @@ from sluice.text.vocabulary import END_OF_TURN, Vocabulary, is_control
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 LONG_TEXT = 1000  # characters
 MAX_PENDING_BYTES = 3  # of an unfinished UTF-8 character
+PIECE = 4096  # characters of plain text that one thread tokenizes, and up to as many again
+WORD_GAP = re.compile(r"(?<=\w) (?=\w)|(?<=\w)(?=[^\w\s'])")  # where tokens seldom straddle
+
+
+class Located(NamedTuple):
+    ids: np.ndarray
+    starts: np.ndarray  # the character at which each token starts; never descending
 
 
 class TextStream:
@@ -60,13 +73,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """`special` puts the BOS first if the model wants one. A control token's spelling is that token."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"the text holds U+{ord(text[error.start]):04X}, a lone surrogate that is not a character; "
-                "pass valid UTF-8"
-            ) from None
+        _check_characters(text)
         if self._always_prefixed and text.startswith((" ", SPACE)):
             text = " " + text  # the library adds its space only where there is none
         if len(text) < LONG_TEXT:
@@ -74,12 +81,49 @@ class Tokenizer:
         else:
             ids = self._turns.encode(text)
         ids = self._opening + ids if special else ids
-        if max(ids, default=0) >= self._size:
-            spelling = self._backend.id_to_token(max(ids))
+        self._check_embedded(max(ids, default=0))
+        return ids
+
+    def locate(self, texts: Sequence[str]) -> list[Located]:
+        """The tokens of plain texts, in which a control token's spelling is text, and where they start.
+
+        Long texts are tokenized in parallel pieces, so a token at a seam may differ from `encode`'s.
+        """
+        for text in texts:
+            _check_characters(text)
+        located = self._locate(texts, [list(_seams(text)) for text in texts])
+        self._check_embedded(max((int(ids.max(initial=0)) for ids, _ in located), default=0))
+        return located
+
+    def _locate(self, texts: Sequence[str], seams: Sequence[list[int]]) -> list[Located]:
+        bounds = [[0, *inner, len(text)] for text, inner in zip(texts, seams, strict=True)]
+        pieces = [text[a:b] for text, cuts in zip(texts, bounds, strict=True) for a, b in pairwise(cuts)]
+        found = map(self._located, pieces, self._backend.encode_batch(pieces, add_special_tokens=False))
+        located = []
+        for cuts in bounds:
+            own = list(islice(found, len(cuts) - 1))
+            starts = np.concatenate([piece.starts + cut for piece, cut in zip(own, cuts, strict=False)])
+            located.append(Located(np.concatenate([ids for ids, _ in own]), np.maximum.accumulate(starts)))
+        return located
+
+    def _located(self, text: str, encoding: tokenizers.Encoding) -> Located:
+        """A seam after its first character breaks a control token's spelling, and moves no offsets."""
+        ids, offsets = encoding.ids, encoding.offsets
+        if not self.control_ids.isdisjoint(ids):
+            controls = (
+                (self._literals[i], *at) for i, at in zip(ids, offsets, strict=True) if i in self._controls
+            )
+            places = (text.find(spelling, start, end) for spelling, start, end in controls if spelling[1:])
+            if seams := [place + 1 for place in places if place >= 0]:
+                return self._locate([text], [seams])[0]
+        return Located(np.array(ids, np.int32), np.fromiter(map(itemgetter(0), offsets), np.int64, len(ids)))
+
+    def _check_embedded(self, token: int) -> None:
+        if token >= self._size:
+            spelling = self._backend.id_to_token(token)
             raise InputError(
                 f"the model has no embedding for its token {spelling!r}; leave that out of the text"
             )
-        return ids
 
     def escape(self, text: str) -> str:
         """A form of `text` in which `encode` finds no control token, even after more is added around it."""
@@ -122,3 +166,21 @@ class Tokenizer:
             )
         byte = BYTE_TOKEN.fullmatch(spelling)
         return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()
+
+
+def _check_characters(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"the text holds U+{ord(text[error.start]):04X}, a lone surrogate that is not a character; "
+            "pass valid UTF-8"
+        ) from None
+
+
+def _seams(text: str) -> Iterator[int]:
+    seam = 0
+    while len(text) - seam > 2 * PIECE:
+        gap = WORD_GAP.search(text, seam + PIECE, seam + 2 * PIECE)
+        seam = gap.start() if gap else seam + PIECE
+        yield seam

@@ -1,0 +1,78 @@
+"""Choosing segments under one budget, and joining those that are chosen."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sluice.compress.segments import segment
+from sluice.text.tokenizer import Located
+
+GAP = " [...]"
+EDGE_TOKENS = 16  # of each part's start and end
+EDGE_SHARE = 0.25  # of the budget, at most
+
+
+class Spans:
+    """The segments of all the parts, in order. No part is empty."""
+
+    def __init__(self, parts: Sequence[str], located: Sequence[Located], gap_tokens: int) -> None:
+        self._parts = parts
+        self._gap_tokens = gap_tokens
+        cuts = [segment(part, starts) for part, (_, starts) in zip(parts, located, strict=True)]
+        self._cuts = [np.append(own, len(part)) for own, part in zip(cuts, parts, strict=True)]
+        self._firsts = np.cumsum([0, *map(len, cuts)])
+        self._owners = np.repeat(np.arange(len(parts)), np.diff(self._firsts))
+        self._edges = np.cumsum([0, *(len(ids) for ids, _ in located)])
+        own_starts = (np.searchsorted(starts, own) for own, (_, starts) in zip(cuts, located, strict=True))
+        self._starts = np.concatenate(
+            [own + edge for own, edge in zip(own_starts, self._edges, strict=False)]
+        )
+        self._sizes = np.diff(self._starts, append=self._edges[-1])
+
+    def ranked(self, scores: np.ndarray, budget: int) -> np.ndarray:
+        """The segments from the best to the worst, given a score for each token."""
+        sums = np.concatenate([[0], np.cumsum(scores, dtype=np.float64)])
+        means = (sums[self._starts + self._sizes] - sums[self._starts]) / np.maximum(self._sizes, 1)
+        order = np.argsort(-means, kind="stable")
+        edges = self._edge_segments(budget)
+        return np.concatenate([edges, order[~np.isin(order, edges)]])
+
+    def _edge_segments(self, budget: int) -> np.ndarray:
+        """Those at the parts' starts and ends, the outermost first, within their share of the budget."""
+        before = self._starts - self._edges[self._owners]
+        after = self._edges[self._owners + 1] - self._starts - self._sizes
+        depths = np.minimum(2 * before, 2 * after + 1)
+        near = np.flatnonzero(depths < 2 * EDGE_TOKENS)
+        near = near[np.argsort(depths[near], kind="stable")]
+        return near[np.cumsum(self._sizes[near] + self._gap_tokens) <= budget * EDGE_SHARE]
+
+    def join(self, order: np.ndarray, budget: int) -> list[str]:
+        """The parts, cut down to as many of the first segments in `order` as fit, with a mark for each gap.
+
+        A part that loses everything is left a mark, unless such marks would crowd out the text.
+        """
+        marked = 2 * len(self._parts) * self._gap_tokens <= budget
+        kept = np.zeros(len(order), bool)
+        kept[order[: np.searchsorted(self._costs(order, marked), budget, "right")]] = True
+        texts = []
+        for index, (part, cuts) in enumerate(zip(self._parts, self._cuts, strict=True)):
+            own = kept[self._firsts[index] : self._firsts[index + 1]]
+            bounds = cuts[np.flatnonzero(np.diff(own, prepend=False, append=False))].tolist()
+            spans = [part[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True)]
+            text = GAP.join(spans if own[-1] else [*spans, ""])
+            texts.append(text if own[0] else GAP.lstrip() + text if spans or marked else "")
+        return texts
+
+    def _costs(self, order: np.ndarray, marked: bool) -> np.ndarray:
+        """The most tokens that the first 1, 2, 3... segments in `order` take, marks included."""
+        ranks = np.argsort(order)
+        neighbours = self._owners[1:] == self._owners[:-1]
+        gaps = np.full(
+            len(order), -1
+        )  # a segment ends a gap, and leaves one on each side that is not kept yet
+        gaps[1:] += neighbours & (ranks[:-1] > ranks[1:])
+        gaps[:-1] += neighbours & (ranks[1:] > ranks[:-1])
+        if not marked:
+            gaps[order[np.minimum.reduceat(ranks, self._firsts[:-1])]] += 1
+        costs = np.cumsum((self._sizes + gaps * self._gap_tokens)[order])
+        return np.maximum.accumulate(costs) + marked * len(self._parts) * self._gap_tokens
