@@ -17,6 +17,7 @@ from sluice.checkpoint.config import DFlashConfig, ModelConfig
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.hyperparameters import GGUF_KEYS, rope_from_gguf
 from sluice.checkpoint.record import Checkpoint
+from sluice.checkpoint.roles import MisplacedDraftError
 from sluice.checkpoint.small_draft import differ_by_padding
 from sluice.errors import ModelError
 
@@ -92,9 +93,10 @@ def with_spread_taps(settings: Fields, features: int, target: Checkpoint) -> Fie
 
 
 def cannot_run_alone(name: str, settings: Fields) -> ModelError:
-    return ModelError(
+    return MisplacedDraftError(
         f"{name} is a DFlash draft, which cannot run alone; pass it with --draft and its target with -m "
-        f"(a model with {_made_for(settings)})"
+        f"(a model with {_made_for(settings)})",
+        "a DFlash draft",
     )
 
 

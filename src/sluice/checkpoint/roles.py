@@ -30,6 +30,14 @@ DFLASH_TENSORS = {DSPARK: r"markov|dspark", REDUCED: r"^(model\.)?d2t$"}
 MODEL_TENSORS = {EAGLE: r"^(model\.)?(midlayer\.|fc\.weight$|d2t$)", MEDUSA: r"^medusa_head"}
 
 
+class MisplacedDraftError(ModelError):
+    """`kind` says what the file is, so that whoever wanted it in another role can name the remedy."""
+
+    def __init__(self, message: str, kind: str = "a draft") -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
 def states_dflash(name: str, stated: Fields) -> bool:
     """Whether a config.json is a DFlash draft's and not a model's. That of any other draft is refused."""
     classes = stated.get("architectures")
@@ -75,7 +83,7 @@ def does_not_run(name: str, kind: str) -> ModelError:
     )
     if kind == MTP:
         remedy = "name the model's main file with -m, and pass --draft mtp if that includes the head"
-    return ModelError(f"{name} is {kind}, which Sluice does not run; {remedy}")
+    return MisplacedDraftError(f"{name} is {kind}, which Sluice does not run; {remedy}", kind)
 
 
 def _refuse_matches(name: str, kinds: Mapping[str, str], words: Iterable[str]) -> None:

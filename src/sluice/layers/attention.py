@@ -61,7 +61,21 @@ class Attention:
         self.apply(batch, batch.hidden, self.norm, batch.hidden, accumulate=True)
 
     def apply(self, batch: Batch, x: Tensor, norm: Norm | None, out: Tensor, *, accumulate: bool) -> None:
+        self._project(batch, x, norm)
+        self._attend(batch, out, accumulate=accumulate)
+
+    def project(self, batch: Batch) -> None:
+        """The first half of a call, which fills `projected`."""
+        self._project(batch, batch.hidden, self.norm)
+
+    def attend(self, batch: Batch) -> None:
+        """The second half."""
+        self._attend(batch, batch.hidden, accumulate=True)
+
+    def _project(self, batch: Batch, x: Tensor, norm: Norm | None) -> None:
+        batch.ops.linear(x, self.qkv, batch.view(self.projected), norm=norm, bias=self.qkv_bias)
+
+    def _attend(self, batch: Batch, out: Tensor, *, accumulate: bool) -> None:
         qkv, attended = batch.view(self.projected), batch.view(self.attended)
-        batch.ops.linear(x, self.qkv, qkv, norm=norm, bias=self.qkv_bias)
         batch.ops.attention(qkv, self.spec, batch.space.cache[self.cache], batch.step, attended)
         batch.ops.linear(attended, self.output, out, bias=self.output_bias, accumulate=accumulate)

@@ -30,14 +30,14 @@ class LatentAttention:
             self.query = parameters.product(hidden, {f"{prefix}_q.weight": query_width})
         self.latent = parameters.product(hidden, {f"{prefix}_kv_a_mqa.weight": shape.cached_size})
         self.output = parameters.product(shape.heads * shape.value_size, {f"{prefix}_output.weight": hidden})
-        keys = parameters.weight(f"{prefix}_k_b.weight", shape.heads, shape.rank, shape.plain_size)
+        self.key_weight = parameters.weight(f"{prefix}_k_b.weight", shape.heads, shape.rank, shape.plain_size)
         values = parameters.weight(f"{prefix}_v_b.weight", shape.heads, shape.value_size, shape.rank)
         self.spec = LatentSpec(
             shape,
             scale=config.attention_scale or shape.query_size**-0.5,
             rotary=rotary,
             norm=parameters.norm(f"{prefix}_kv_a_norm.weight", shape.rank, epsilon),
-            keys=parameters.stack(keys),
+            keys=parameters.stack(self.key_weight),
             values=parameters.stack(values),
         )
         self.cache = parameters.cache_layer(1, 1, shape.cached_size)
@@ -47,13 +47,21 @@ class LatentAttention:
         self.attended = parameters.activation("attended", shape.heads * shape.value_size)
 
     def __call__(self, batch: Batch) -> None:
+        self.project(batch)
+        self.attend(batch)
+
+    def project(self, batch: Batch) -> None:
+        """The first half of a call, which fills `queries` and `latents`."""
         ops, source = batch.ops, batch.hidden
-        queries, latents, attended = map(batch.view, (self.queries, self.latents, self.attended))
         if self.narrow_query is not None:
             source = batch.view(self.narrowed)
             ops.linear(batch.hidden, self.narrow_query, source, norm=self.norm)
-        ops.linear(source, self.query, queries, norm=self.query_norm)
-        ops.linear(batch.hidden, self.latent, latents, norm=self.norm)
-        cache = batch.space.cache[self.cache]
+        ops.linear(source, self.query, batch.view(self.queries), norm=self.query_norm)
+        ops.linear(batch.hidden, self.latent, batch.view(self.latents), norm=self.norm)
+
+    def attend(self, batch: Batch) -> None:
+        """The second half."""
+        ops, cache = batch.ops, batch.space.cache[self.cache]
+        queries, latents, attended = map(batch.view, (self.queries, self.latents, self.attended))
         ops.latent_attention(queries, latents, self.spec, cache, batch.step, attended)
         ops.linear(attended, self.output, batch.hidden, accumulate=True)

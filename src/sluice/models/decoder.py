@@ -1,6 +1,6 @@
 """The frame that every architecture fills: an embedding, a stack of layers, a norm and a head."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -10,7 +10,12 @@ from sluice.kernels.backend import Backend
 from sluice.layers.batch import Batch
 from sluice.layers.parameters import Parameters
 
-Layer = Sequence[Callable[[Batch], None]]  # its blocks, each of which adds to the residual stream
+Block = Callable[[Batch], None]  # adds to the residual stream
+Layer = Sequence[Block]
+
+
+def in_layers(blocks: Iterator[Block]) -> list[Layer]:
+    return list(zip(blocks, blocks, strict=True))
 
 
 def run_layers(layers: Iterable[Layer], batch: Batch) -> None:

@@ -3,20 +3,22 @@
 Mistral adds windows, Qwen2 biases and Qwen3 head norms. Mixtral, Qwen3-MoE and Granite-MoE add experts.
 """
 
+from collections.abc import Iterator
+
 from sluice.checkpoint.config import ModelConfig
 from sluice.layers.attention import Attention, rotary_table
 from sluice.layers.mixture import feed_forward
 from sluice.layers.parameters import Parameters
-from sluice.models.decoder import Layer
+from sluice.models.decoder import Block, Layer, in_layers
+
+
+def blocks(parameters: Parameters, config: ModelConfig, context: int) -> Iterator[Block]:
+    rotary = rotary_table(parameters, config.rope, context)
+    head_norms = config.architecture in ("qwen3", "qwen3_moe")
+    for index in range(config.layers):
+        yield Attention(parameters, config, index, rotary, head_norms=head_norms)
+        yield feed_forward(parameters, config, index)
 
 
 def build(parameters: Parameters, config: ModelConfig, context: int) -> list[Layer]:
-    rotary = rotary_table(parameters, config.rope, context)
-    head_norms = config.architecture in ("qwen3", "qwen3_moe")
-    return [
-        (
-            Attention(parameters, config, index, rotary, head_norms=head_norms),
-            feed_forward(parameters, config, index),
-        )
-        for index in range(config.layers)
-    ]
+    return in_layers(blocks(parameters, config, context))

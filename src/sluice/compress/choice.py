@@ -1,0 +1,28 @@
+"""Opening the model that `--compress` names."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from sluice.checkpoint import Checkpoint, open_checkpoint, outline_checkpoint
+from sluice.checkpoint.roles import MisplacedDraftError
+from sluice.errors import ModelError
+
+NEEDED = "--compress needs a small, whole language model with attention, such as Qwen/Qwen3-0.6B"
+
+
+@contextmanager
+def opened_scorer(
+    model: str | None, quant: str | None, *, outline: bool = False
+) -> Iterator[Checkpoint | None]:
+    """With `outline`, which is for planning, a config without weights will do."""
+    if model is None:
+        yield None
+        return
+    try:
+        checkpoint = (outline_checkpoint if outline else open_checkpoint)(model, quant=quant)
+    except MisplacedDraftError as error:
+        raise ModelError(f"{model} is {error.kind}, which cannot read a prompt by itself; {NEEDED}") from None
+    with closing(checkpoint):
+        if len(checkpoint.config.delta_layers) == checkpoint.config.layers:
+            raise ModelError(f"{model} is a recurrent model with no attention layer; {NEEDED}")
+        yield checkpoint

@@ -1,0 +1,133 @@
+"""The model that says how much a question attends to each token of a window."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sluice.checkpoint import Checkpoint
+from sluice.compress import relevance
+from sluice.compress.blocks import DEFAULT_BUDGET
+from sluice.compress.chunks import Window
+from sluice.compress.parking import Parking
+from sluice.compress.sizes import ScorerSizes, ScorerSurvey
+from sluice.compress.sweep import Sweep
+from sluice.compress.trunk import Trunk
+from sluice.errors import InputError, ModelError
+from sluice.kernels.backend import Backend
+from sluice.kernels.step import PAGE_TOKENS
+from sluice.text import load_text
+
+T = TypeVar("T")
+Run = Callable[[Callable[[], T]], T]  # runs a slice of work on the thread that has the device
+
+
+class Scorer:
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, sizes: ScorerSizes, on_load: Callable[[int], None]
+    ) -> None:
+        """`backend` is a fresh one, which this closes."""
+        self.name, self.window = checkpoint.name, sizes.window
+        self.block_budget: int | None = DEFAULT_BUDGET  # pages of earlier keys that a block sees; None: all
+        self._backend, self._rows, self._vocabulary = backend, sizes.rows, checkpoint.config.vocabulary
+        self._turn = threading.Lock()
+        self._sweep: Sweep | None = None
+        self._slices: Iterator[None] = iter(())
+        try:
+            self.tokenizer, self.template = load_text(checkpoint)
+            survey = ScorerSurvey(checkpoint, backend)
+            self._list_pages = survey.room(sizes).positions // PAGE_TOKENS
+            self._sweep = _load(checkpoint, backend, survey, sizes, on_load)
+            if backend.device.type == "cuda":
+                self._warm_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def score(self, tokens: Sequence[int], queries: Sequence[int], run: Run[Any]) -> np.ndarray:
+        """float32 `[len(tokens)]`. `queries` are positions near the end. Threads take turns."""
+        ids = np.asarray(tokens, np.int64)
+        if not 0 < len(ids) <= self.window or not 0 <= ids.min() <= ids.max() < self._vocabulary:
+            raise InputError(f"a window needs 1 to {self.window:,} tokens of {self.name}'s vocabulary")
+        if not 0 < len(queries) <= relevance.MAX_QUERIES or not 0 <= min(queries) <= max(queries) < len(ids):
+            raise InputError(f"a window needs 1 to {relevance.MAX_QUERIES} of its positions as queries")
+        window = Window(ids, queries, self.block_budget, self._rows, self._list_pages)
+        results: list[np.ndarray] = []
+
+        def deliver(scores: Tensor) -> None:
+            results.append(scores.cpu().numpy())
+
+        def begin() -> None:
+            self._slices = self._open_sweep.slices(window, deliver)
+
+        with self._turn:
+            run(begin)
+            while not results:
+                run(self._advance)
+        if not np.isfinite(results[0]).all():
+            raise ModelError(
+                f"{self.name} gave scores that are not numbers; use another model for --compress"
+            )
+        return results[0]
+
+    def close(self) -> None:
+        """Not during a slice. A window that is under way fails at its next."""
+        self._sweep, self._slices = None, iter(())
+        self._backend.close()
+
+    @property
+    def _open_sweep(self) -> Sweep:
+        if self._sweep is None:
+            raise InputError(f"{self.name} has been unloaded; load it again")
+        return self._sweep
+
+    def _advance(self) -> None:
+        _ = self._open_sweep
+        with _one_torch_thread(not self._backend.asynchronous):
+            next(self._slices, None)
+
+    def _warm_up(self) -> None:
+        """Compile and load every kernel, with a whole chunk and some sparse blocks."""
+        length = min(self.window, max(self._rows, 2 * DEFAULT_BUDGET * PAGE_TOKENS))
+        self.score([0] * length, [length - 1], lambda work: work())
+
+
+def _load(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    survey: ScorerSurvey,
+    sizes: ScorerSizes,
+    on_load: Callable[[int], None],
+) -> Sweep:
+    limits, room = survey.limits(sizes), survey.room(sizes)
+    parking = Parking(backend, limits, on_load)
+    if survey.on_card:
+        embedding = parking.embedding(survey.trunk)
+        if sizes.parked:
+            parking.park_layers(survey.trunk)
+        backend.reserve(limits)
+    else:
+        backend.reserve(limits)
+        embedding = backend.load_matrix(survey.trunk.embedding)
+        on_load(backend.matrix_bytes(survey.trunk.embedding))
+    memory = room.allocate(backend.device)
+    parked = parking.in_bay(memory["bay"]) if parking.layers else None
+    trunk = Trunk(checkpoint, backend, room.positions, on_load, parked)
+    return Sweep(backend, trunk, embedding, parking.layers, memory, room.buffer_bytes)
+
+
+@contextmanager
+def _one_torch_thread(wanted: bool) -> Iterator[None]:
+    """After an op, PyTorch's other threads would spin on the cores that the kernels' threads need."""
+    before = torch.get_num_threads()
+    if wanted:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        if wanted:
+            torch.set_num_threads(before)

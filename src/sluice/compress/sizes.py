@@ -1,0 +1,97 @@
+"""The sizes at which a scorer can run, and the memory of each, found without reading a weight."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from sluice.checkpoint import Checkpoint
+from sluice.compress import relevance
+from sluice.compress.blocks import BLOCK_TOKENS
+from sluice.compress.carving import round_up
+from sluice.compress.room import Room
+from sluice.compress.trunk import Trunk
+from sluice.kernels.backend import Backend
+from sluice.kernels.operands import Limits
+from sluice.layers.parameters import FLOAT_BYTES, Parameters
+from sluice.models import build_model
+
+MAX_WINDOW = 32768
+
+# Windows and chunks. Parking costs less time than short chunks do, and short windows cost quality.
+RESIDENT = ((MAX_WINDOW, 8192),)
+PARKED = (
+    *((MAX_WINDOW, rows) for rows in (8192, 4096, 2048)),
+    *((16384, 2048), (8192, 2048), (8192, 1024), (4096, 1024), (4096, 512), (2048, 512), (2048, 256)),
+)
+ON_CPU = tuple((MAX_WINDOW >> halvings, 256) for halvings in range(5))
+
+SEGMENT_BYTES = 24 << 20  # PyTorch takes a card's memory 20 MiB at a time, and 2 MiB for small tensors
+LOADING_BYTES = 64 << 20  # the host's buffers for reading and converting weights
+TEXT_BYTES_PER_TOKEN = 1 << 10  # of the vocabulary, in the tokenizer
+
+
+@dataclass(frozen=True)
+class ScorerSizes:
+    window: int
+    rows: int  # of a chunk, a multiple of BLOCK_TOKENS
+    parked: bool  # whether the layers stay in RAM. A card leaves the embedding there in any case.
+
+
+class ScorerSurvey:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend) -> None:
+        config = checkpoint.config
+        build_model(Parameters(checkpoint, backend), config, 0)  # to refuse what does not run
+        self._backend, self.on_card = backend, backend.asynchronous
+        self._trunk_for = cache(lambda window: Trunk(checkpoint, backend, round_up(window, BLOCK_TOKENS)))
+        self.trunk = self._trunk_for(0)
+        self._embedding_bytes = backend.matrix_bytes(self.trunk.embedding)
+        self.weight_bytes = self._embedding_bytes + self.trunk.layer_bytes  # all that `on_load` is told
+        self.choices: list[ScorerSizes] = []
+        for parked, shapes in enumerate((RESIDENT, PARKED) if self.on_card else (ON_CPU,)):
+            for longest, rows in shapes:
+                window = min(longest, config.max_context)
+                sizes = ScorerSizes(window, min(rows, round_up(window, BLOCK_TOKENS)), bool(parked))
+                if not self.choices or self.device_bytes(sizes) < self.device_bytes(self.choices[-1]):
+                    self.choices.append(sizes)
+
+    def device_bytes(self, sizes: ScorerSizes) -> int:
+        """On the CPU, that is all its memory. A card's context and cuBLAS are shared with the target."""
+        limits, floats = self.limits(sizes), self._trunk_for(sizes.window).needs.float_bytes
+        total = (
+            limits.weight_bytes + floats + self._backend.scratch_bytes(limits) + self.room(sizes).total_bytes
+        )
+        total += relevance.TABLES * relevance.MAX_QUERIES * sizes.window * FLOAT_BYTES
+        if self.on_card:
+            return total + SEGMENT_BYTES
+        heads = self.trunk.heads  # to compute with float16 keys, PyTorch's CPU ops make a float32 copy
+        return total + sizes.window * heads.kv_heads * heads.size * FLOAT_BYTES + self._working_bytes
+
+    def host_bytes(self, sizes: ScorerSizes) -> int:
+        if not self.on_card:
+            return 0
+        return self._embedding_bytes + sizes.parked * self.trunk.layer_bytes + self._working_bytes
+
+    def room(self, sizes: ScorerSizes) -> Room:
+        return Room(self.trunk, sizes.window, sizes.rows, parked=sizes.parked)
+
+    def limits(self, sizes: ScorerSizes) -> Limits:
+        config, needs = self.trunk.config, self.trunk.needs
+        return Limits(
+            rows=sizes.rows,
+            outputs=sizes.rows // BLOCK_TOKENS,
+            context=round_up(sizes.window, BLOCK_TOKENS),
+            width=needs.widest,
+            matrix_elements=needs.largest_product,
+            heads=config.heads,
+            head_size=config.head_size,
+            vocabulary=1,  # nothing is sampled
+            hidden_size=config.hidden_size,
+            weight_bytes=(not sizes.parked) * self.trunk.layer_bytes
+            + (not self.on_card) * self._embedding_bytes,
+            delta=config.delta,
+            experts=config.experts,
+            latent=config.latent,
+        )
+
+    @property
+    def _working_bytes(self) -> int:
+        return LOADING_BYTES + TEXT_BYTES_PER_TOKEN * self.trunk.config.vocabulary

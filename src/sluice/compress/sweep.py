@@ -1,0 +1,163 @@
+"""A window's way through the model: each layer over all its chunks before the next.
+
+So one layer's KV cache and recurrent state are enough, and a parked layer is fetched once for a window.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sluice.compress.blocks import BLOCK_PAGES, BLOCK_TOKENS, choose_pages
+from sluice.compress.carving import Carver, round_up
+from sluice.compress.chunks import BY_BLOCK, WHOLE, Window
+from sluice.compress.comparison import attention_logits
+from sluice.compress.heads import Heads, cached_keys
+from sluice.compress.relevance import Relevance
+from sluice.compress.trunk import Stage, Trunk
+from sluice.kernels.backend import Backend, Recording
+from sluice.kernels.cache import Cache
+from sluice.kernels.operands import Matrix
+from sluice.kernels.step import PAGE_TOKENS, ROW_FIELDS, SPAN_FIELDS, UNUSED_OUTPUT, StepBuffers
+from sluice.layers.batch import Batch, Workspace
+from sluice.models.decoder import Block, run_layers
+
+TAIL_ROWS = 1024  # a window's last chunk is padded to a multiple of it, or to a whole chunk
+
+
+class Sweep:
+    def __init__(
+        self,
+        backend: Backend,
+        trunk: Trunk,
+        embedding: Matrix,
+        parked: Sequence[Tensor],
+        room: dict[str, Tensor],
+        buffer_bytes: dict[str, int],
+    ) -> None:
+        """`parked` has each layer's bytes for the bay, or nothing."""
+        self._backend, self._trunk, self._embedding, self._parked = backend, trunk, embedding, parked
+        self._room, work = room, Carver(room["work"])
+        buffers = {name: work.take(size, dtype=torch.uint8) for name, size in buffer_bytes.items()}
+        self._spare = work.free
+        cache, states = Cache(trunk.needs.cache_shape, room["cache"]), room["states"]
+        self._space = Workspace(
+            backend, room["hidden"], buffers, cache, states, states[:0], trunk.config.delta
+        )
+        self._keys = cached_keys(cache)
+        self._steps: dict[tuple[int, int], Batch] = {}
+        self._recordings: dict[tuple[int, Sequence[Block]], Recording] = {}
+        room["all pages"].copy_(torch.arange(len(room["all pages"])))
+        room["outputs"].copy_(torch.tensor(UNUSED_OUTPUT))
+
+    def slices(self, window: Window, deliver: Callable[[Tensor], None]) -> Iterator[None]:
+        """Yields where others may use the device: after each layer on a card, else after each chunk."""
+        self._upload(window)
+        relevance = Relevance(len(window.queries), window.length, self._backend.device)
+        for number, stage in enumerate(self._trunk.stages):
+            if self._parked:
+                self._room["bay"][: stage.weight_bytes].copy_(self._parked[number], non_blocking=True)
+            for index in range(len(window.chunks)):
+                self._run_chunk(stage, window, index, embeds=number == 0)
+                if not self._backend.asynchronous:
+                    yield
+            if stage.heads and stage.scores:
+                self._compare(stage.heads, window, relevance)
+            yield
+        deliver(relevance.result())
+
+    def _upload(self, window: Window) -> None:
+        room, queries = self._room, window.queries
+        places = np.stack([queries, queries % len(room["hidden"])])
+        after = np.arange(queries[0], window.length) > queries[:, None]
+        tables = {
+            "tables": window.tables,
+            "rules": window.rules,
+            "query places": places,
+            "after queries": after,
+        }
+        for name, table in tables.items():
+            room[name][tuple(map(slice, table.shape))].copy_(torch.from_numpy(table))
+
+    def _run_chunk(self, stage: Stage, window: Window, index: int, *, embeds: bool) -> None:
+        room, heads, chunk = self._room, stage.heads, window.chunks[index]
+        kind = BY_BLOCK if heads and not heads.windowed else WHOLE
+        batch = self._batch(kind, min(round_up(len(chunk), TAIL_ROWS), len(room["hidden"])))
+        kept, hidden = room["stream"][chunk.start : chunk.stop], room["hidden"][: len(chunk)]
+        room["table"].copy_(room["tables"][kind, index])
+        if embeds:
+            self._replay(batch, self._embed)
+        else:
+            hidden.copy_(kept)
+        if heads:
+            self._replay(batch, heads.block.project)
+            if not stage.feed_forward or (kind == BY_BLOCK and window.sparse_in(chunk)):
+                heads.store_keys(batch, chunk, self._spare, self._replay)
+            asked = window.queries_in(chunk)
+            if stage.scores and asked.start < asked.stop:
+                places, out = room["query places"][1, asked], room["query rows"][asked]
+                torch.index_select(batch.view(heads.projected), 0, places, out=out)
+        if stage.feed_forward:
+            if heads and kind == BY_BLOCK:
+                self._list_pages(heads, batch, window, chunk)
+            self._replay(batch, heads.block.attend if heads else stage.mixer, stage.feed_forward)
+            kept.copy_(hidden)
+
+    def _list_pages(self, heads: Heads, batch: Batch, window: Window, chunk: range) -> None:
+        room = self._room
+        lists = room["page lists"].copy_(room["all pages"])
+        if not (sparse := window.sparse_in(chunk)):
+            return
+        first, pages = sparse.start * BLOCK_TOKENS, sparse.stop * BLOCK_PAGES
+        new = slice(0 if sparse.start == window.sparse.start else first // PAGE_TOKENS, pages)
+        torch.mean(self._keys[:, new], 2, dtype=torch.float32, out=room["means"][:, new])
+        row = first - chunk.start
+        choose_pages(
+            heads,
+            batch.view(heads.projected).narrow(0, row, len(sparse) * BLOCK_TOKENS),
+            first,
+            room["means"][:, :pages],
+            room["rules"][:, sparse.start : sparse.stop, :pages],
+            lists.narrow(1, row // BLOCK_TOKENS, len(sparse))[..., : window.budget + BLOCK_PAGES],
+            Carver(self._spare),
+        )
+
+    def _compare(self, heads: Heads, window: Window, relevance: Relevance) -> None:
+        room, count, first = self._room, len(window.queries), int(window.queries[0])
+        rows, positions = room["query rows"][:count], room["query places"][0, :count]
+        after, magnitude = (
+            room["after queries"][:count, : window.length - first],
+            self._trunk.config.rope.magnitude,
+        )
+        work = Carver(room["work"])
+        for logits in attention_logits(heads, rows, positions, self._keys, window.length, magnitude, work):
+            logits[..., first:].masked_fill_(after, -torch.inf)
+            relevance.add(logits)
+
+    def _embed(self, batch: Batch) -> None:
+        config, unused = self._trunk.config, self._room["all pages"]
+        scale = config.embedding_scale / config.residual_scale
+        batch.ops.embed(self._embedding, batch.step, unused, batch.hidden, scale)
+
+    def _batch(self, kind: int, rows: int) -> Batch:
+        if (kind, rows) not in self._steps:
+            room = self._room
+            table, spans = room["table"].tensor_split([len(room["hidden"]) * ROW_FIELDS])
+            lists = room["page lists"]
+            step = StepBuffers(
+                table.view(-1, ROW_FIELDS)[:rows],
+                spans.view(-1, SPAN_FIELDS)[: rows // BLOCK_TOKENS if kind == BY_BLOCK else 1],
+                room["outputs"],
+                lists.view(-1) if kind == BY_BLOCK else room["all pages"],
+                head_stride=lists.stride(0) if kind == BY_BLOCK else 0,
+            )
+            self._steps[kind, rows] = Batch(self._space, step)
+        return self._steps[kind, rows]
+
+    def _replay(self, batch: Batch, *blocks: Block) -> None:
+        key = len(batch.step.rows), blocks
+        if key not in self._recordings:
+            self._recordings[key] = self._backend.record(partial(run_layers, [blocks], batch))
+        self._recordings[key]()
