@@ -20,7 +20,7 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 LONG_TEXT = 1000  # characters
 MAX_PENDING_BYTES = 3  # of an unfinished UTF-8 character
 PIECE = 4096  # characters of plain text that one thread tokenizes, and up to as many again
-WORD_GAP = re.compile(r"(?<=\w) (?=\w)|(?<=\w)(?=[^\w\s'])")  # where tokens seldom straddle
+WORD_GAP = re.compile(r"(?<=\S) (?=\S)")  # which tokens seldom straddle
 
 
 class Located(NamedTuple):
