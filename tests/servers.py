@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import sluice
 from sluice.engine.events import End
+from sluice.engine.status import Status
 from sluice.kernels.store.usage import ByTier, Tiers
 from sluice.server.access import Access
 from sluice.server.hosting import HttpServer
@@ -124,7 +125,7 @@ class ScriptedGeneration:
     """Gives the events it is fed, one a poll if they are fed before it starts."""
 
     prompt_tokens, cached_tokens, ttft_s, decode_tok_s, token_ids = 11, 3, 0.01, None, ()
-    steps, tokens_per_step = 0, None
+    steps, tokens_per_step, kept_tokens = 0, None, None
 
     def __init__(self, prompt, options, events):
         self.prompt, self.options, self.cancelled = prompt, options, False
@@ -154,7 +155,7 @@ class ScriptedEngine:
     If `script` is an exception, it is raised instead. `failure` is what `status` reports.
     """
 
-    name, context = "scripted", 4096
+    name, context, compress = "scripted", 4096, None
 
     def __init__(self):
         self.script, self.started, self.failure = [End("stop", 0)], [], None
@@ -175,8 +176,7 @@ class ScriptedEngine:
         return Tiers(ByTier())
 
     def status(self):
-        counts = "running", "waiting", "total_pages", "used_pages", "held_pages", "held_states", "preemptions"
-        return SimpleNamespace(failure=self.failure, max_batch=2, **dict.fromkeys(counts, 0))
+        return Status(self.failure, max_batch=2)
 
 
 @contextmanager

@@ -53,14 +53,15 @@ def bench(
         "without --dataset",
     )
 
+    from sluice.engine.compression import DEFAULT_KEEP
     from sluice.tools import bench as tool
 
-    workload = tool.Workload(
-        PROMPT_TOKENS if prompt_tokens is None else prompt_tokens,
-        NEW_TOKENS if new_tokens is None else new_tokens,
-        depth or 0,
-        batch,
-    )
+    prompt_tokens = PROMPT_TOKENS if prompt_tokens is None else prompt_tokens
+    keep = None
+    if model.compress is not None and prompt_tokens > (model.compress_above or 0):
+        keep = DEFAULT_KEEP if model.keep is None else model.keep
+    new_tokens = NEW_TOKENS if new_tokens is None else new_tokens
+    workload = tool.Workload(prompt_tokens, new_tokens, depth or 0, batch, keep)
     sizes = tool.engine_sizes([workload], drafted=bool(model.draft))
     sizes["cache_tokens"] = max(sizes["cache_tokens"], model.context or 0)
     with model.load(**sizes) as engine:
@@ -77,11 +78,12 @@ def bench(
 
 def _fields(engine: "Engine", result: "BenchResult") -> dict[str, Any]:
     fields = asdict(result) | report.peak_memory_fields(engine) | tiers.weight_fields(engine.tiers())
+    fields |= {name: getattr(engine.status(), name) for name in ("spilled_pages", "restored_pages")}
     phases = {"prefill_traffic": result.prefill_traffic, "decode_traffic": result.decode_traffic}
     fields |= {name: tiers.traffic_fields(traffic) for name, traffic in phases.items() if traffic}
     if traffic := result.decode_traffic or result.prefill_traffic:
         fields |= tiers.hit_rate_field(traffic.choices, engine.device)
-    return fields | {"device": engine.device, "draft": engine.draft}
+    return fields | {"device": engine.device, "draft": engine.draft, "compress": engine.compress}
 
 
 def _summary(engine: "Engine", model: str, workload: "Workload", result: "BenchResult") -> str:
@@ -90,10 +92,13 @@ def _summary(engine: "Engine", model: str, workload: "Workload", result: "BenchR
     rows = {"Model": model, "Back end": engine.description} | report.draft_row(engine)
     if workload.prompt_tokens:
         rows[f"Prefill {workload.prompt_tokens:,}{manner}"] = f"{result.prefill_tok_s:,.1f} tok/s"
+        if result.kept_tokens is not None:
+            rows["Kept"] = f"{result.kept_tokens:,} tokens, chosen by {engine.compress}"
         rows["First token"] = f"{result.ttft_s:.3f} s"
     if workload.new_tokens:
         rows[f"Decode {workload.new_tokens:,}{manner}"] = f"{result.decode_tok_s:,.1f} tok/s"
         rows["Step"] = f"{result.step_ms:,.3f} ms"
+    rows |= report.spill_row(engine)
     rows |= {"Peak memory": report.peak_memory_summary(engine)} | tiers.weight_rows(engine.tiers())
     phases = {"In the timed prefills": result.prefill_traffic, "In the timed decodes": result.decode_traffic}
     return terminal.table(rows) + "".join(

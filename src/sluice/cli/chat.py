@@ -108,6 +108,7 @@ class Conversation:
                 raise
             raise InputError(f"{error} (the conversation so far is kept; /clear starts anew)") from error
 
+        report.note_if_compressed(answer)
         shown = []
         try:
             for piece in answer:
@@ -123,13 +124,14 @@ class Conversation:
 
     def _stats(self) -> str:
         last = self._answers[-1] if self._answers else None
-        used = last.prompt_tokens + len(last.token_ids) if last else 0
+        used = report.context_used(last) if last else 0
         usage = self._engine.tiers()
         rows = {
             "Back end": self._engine.description,
             **report.draft_row(self._engine),
             "Last answer": report.answer_summary(last) if last else "none yet",
             "Context": f"{used:,} of {self._engine.context:,} tokens",
+            **report.spill_row(self._engine),
             "Peak memory": report.peak_memory_summary(self._engine),
             **tiers.weight_rows(usage),
         }

@@ -48,6 +48,7 @@ def generate(
         else:
             opening = [] if system is None else [("system", typed_text(system))]
             answer = engine.stream_chat([*opening, ("user", text)], **options)
+        report.note_if_compressed(answer)
         if as_json:
             answer.wait()
             choices = (engine.tiers().traffic - before).choices

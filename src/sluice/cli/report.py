@@ -12,13 +12,15 @@ MIB = 2**20
 
 
 def answer_fields(answer: "Generation") -> dict[str, Any]:
-    names = "text", "token_ids", "prompt_tokens", "cached_tokens", "finish_reason", "ttft_s", "decode_tok_s"
+    counts = "prompt_tokens", "kept_tokens", "cached_tokens"
+    names = "text", "token_ids", *counts, "finish_reason", "ttft_s", "decode_tok_s"
     fields = {name: getattr(answer, name) for name in names} | asdict(answer.reply)
     return fields | ({} if answer.tokens_per_step is None else {"tokens_per_step": answer.tokens_per_step})
 
 
 def answer_summary(answer: "Generation") -> str:
-    parts = [f"{answer.prompt_tokens:,} prompt tokens ({answer.cached_tokens:,} cached)"]
+    kept = "" if answer.kept_tokens is None else f"{answer.kept_tokens:,} kept, "
+    parts = [f"{answer.prompt_tokens:,} prompt tokens ({kept}{answer.cached_tokens:,} cached)"]
     if answer.ttft_s is not None:
         parts.append(f"first token in {answer.ttft_s:.3f} s")
     speed = "" if answer.decode_tok_s is None else f" at {answer.decode_tok_s:,.1f} tok/s"
@@ -26,6 +28,25 @@ def answer_summary(answer: "Generation") -> str:
     if answer.tokens_per_step is not None:
         parts.append(f"{answer.tokens_per_step:.2f} tokens per step")
     return ", ".join(parts)
+
+
+def context_used(answer: "Generation") -> int:
+    return (answer.kept_tokens or answer.prompt_tokens) + len(answer.token_ids)
+
+
+def note_if_compressed(answer: "Generation") -> None:
+    if answer.kept_tokens is not None:
+        terminal.note(f"Compressed: kept {answer.kept_tokens:,} of {answer.prompt_tokens:,} prompt tokens.")
+
+
+def spill_row(engine: "Engine") -> dict[str, str]:
+    status = engine.status()
+    if not (status.ram_pages or status.ram_states or status.spilled_pages):
+        return {}
+    held = f"{status.ram_pages:,} pages" + f" and {status.ram_states:,} states" * bool(status.ram_states)
+    return {
+        "KV in RAM": f"{held}; {status.spilled_pages:,} pages moved there, {status.restored_pages:,} back"
+    }
 
 
 def draft_row(engine: "Engine") -> dict[str, str]:
@@ -40,7 +61,7 @@ def note_draft(engine: "Engine") -> None:
 def note_if_cut_short(engine: "Engine", answer: "Generation", *, remedy: str) -> None:
     """Say why an answer did not end by itself. `remedy` is for a full context."""
     if answer.finish_reason == "length":
-        full = answer.prompt_tokens + len(answer.token_ids) >= engine.context
+        full = context_used(answer) >= engine.context
         reason = f"the context of {engine.context:,} tokens is full; {remedy}"
         terminal.note(f"Stopped: {reason if full else 'the answer reached --max-tokens'}.")
 

@@ -62,6 +62,8 @@ def serve(model: DraftedModelOptions, options: ServerOptions, verbose: Verbose =
                     f"on {engine.description}, with a context of {engine.context:,} tokens."
                 )
                 report.note_draft(engine)
+                if engine.compress:
+                    terminal.note(f"Long prompts are compressed with {engine.compress}, which loses text.")
 
             engine.prepare_grammars()
             server = HttpServer(service, access, options.drain, on_ready)

@@ -4,7 +4,7 @@ import os
 import statistics
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -12,16 +12,19 @@ import torch
 from torch import Tensor
 
 from sluice.arguments import check_names
+from sluice.engine.compression import PreparedPrompt
 from sluice.engine.generation import Generation
 from sluice.engine.hardware import peak_ram
 from sluice.engine.inputs import (
     Message,
     Prompt,
     as_list,
+    chat_source,
     checked_ids,
     checked_prompt,
     make_request,
     prepare_chat,
+    prepare_prompt,
 )
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.request import Request
@@ -41,9 +44,8 @@ Callback = Callable[[str], object]
 class Engine:
     """A loaded model. Calls from several threads are safe, and are batched together.
 
-    The settings are quant, context, device, threads, vram, ram, cache_tokens, max_batch, prefetch, draft,
-    draft_quant and tree_budget. Those given here are the defaults of every later `load`. docs/python.md
-    describes them and the generation options.
+    The settings given here are the defaults of every later `load`. docs/python.md describes them and the
+    generation options.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
@@ -91,22 +93,18 @@ class Engine:
         return _complete(self.stream_chat(messages, **options), callback)
 
     def stream(self, prompt: Prompt, *, raw: bool = True, **options: Any) -> Generation:
-        """Start what `generate` does, and return at once."""
+        """Start what `generate` does, and return as soon as any compression is done."""
         if raw:
             return self.stream_batch([prompt], **options)[0]
         return self.stream_chat([{"role": "user", "content": prompt}], **options)
 
     def stream_chat(self, messages: Iterable[Message], **options: Any) -> Generation:
-        """Start what `chat` does, and return at once."""
-        loaded = self._loaded
-        chat = prepare_chat(loaded, messages, options)
-        return self._submit(loaded, [make_request(loaded, chat.tokens, options, chat)], chat)[0]
+        """Start what `chat` does, and return as `stream` does."""
+        return self._start([self._prepare_chat(messages, options)], options)[0]
 
     def stream_batch(self, prompts: Iterable[Prompt], **options: Any) -> list[Generation]:
         """Start one generation for each prompt, all at once."""
-        loaded = self._loaded
-        requests = [make_request(loaded, prompt, options) for prompt in as_list(prompts, "a list of prompts")]
-        return self._submit(loaded, requests)
+        return self._start(self._prepare(prompts, options), options)
 
     # Tokens and logits
 
@@ -116,9 +114,9 @@ class Engine:
         return self._loaded.tokenizer.encode(text)
 
     def encode_chat(self, messages: Iterable[Message], **options: Any) -> list[int]:
-        """The prompt that `chat` would make. It may be longer than the context."""
+        """The prompt that `chat` would make without compression. It may be longer than the context."""
         check_names("option", options, CHAT_OPTIONS)
-        return prepare_chat(self._loaded, messages, options).tokens
+        return chat_source(self._loaded, messages, options).whole().tokens
 
     def token_bytes(self, token_id: int) -> bytes:
         loaded = self._loaded
@@ -176,6 +174,11 @@ class Engine:
         return self._loaded.draft
 
     @property
+    def compress(self) -> str | None:
+        """The model that scores prompts for compression."""
+        return self._loaded.settings.compress
+
+    @property
     def has_chat_template(self) -> bool:
         return self._loaded.template.available
 
@@ -195,7 +198,7 @@ class Engine:
         """Seconds for each stage of a one-token step at the start of a sequence, each run by itself."""
         loaded = self._loaded
         options = {"max_tokens": TIMED_STEPS, "ignore_eos": True, "reuse_prefix": False}
-        request = make_request(loaded, [0], options)
+        request = make_request(prepare_prompt(loaded, [0], options), options)
         request.timed = True
         _complete(self._submit(loaded, [request])[0], None)
         stages = zip(*request.stage_seconds, strict=True)
@@ -214,6 +217,20 @@ class Engine:
 
     def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
         return LoadedModel(model, settings)
+
+    def _prepare_chat(self, messages: Iterable[Message], options: Mapping[str, Any]) -> PreparedPrompt:
+        return prepare_chat(self._loaded, messages, options)
+
+    def _prepare(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[PreparedPrompt]:
+        loaded = self._loaded
+        return [prepare_prompt(loaded, prompt, options) for prompt in as_list(prompts, "a list of prompts")]
+
+    def _start(self, prompts: Sequence[PreparedPrompt], options: Mapping[str, Any]) -> list[Generation]:
+        """One conversation, or raw prompts. The server starts the same ones for each of its choices."""
+        if not prompts:
+            return []
+        requests = [make_request(prompt, options) for prompt in prompts]
+        return self._submit(prompts[0].loaded, requests, prompts[0].outcome().encoded.chat)
 
     def _hidden_states(self, loaded: LoadedModel, prompts: Iterable[Prompt]) -> list[Tensor]:
         """What `Runner.read_hidden` gives for each prompt in turn, in chunks."""

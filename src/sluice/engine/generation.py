@@ -112,11 +112,17 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> int:
-        return len(self._request.prompt)
+        """Of the prompt as it was given."""
+        return self._request.original_tokens or len(self._request.prompt)
+
+    @property
+    def kept_tokens(self) -> int | None:
+        """Of the prompt that the model reads, if it was compressed."""
+        return None if self._request.original_tokens is None else len(self._request.prompt)
 
     @property
     def cached_tokens(self) -> int:
-        """Prompt tokens that were not recomputed."""
+        """Of the tokens that the model reads, those that were not recomputed."""
         return self._request.cached_tokens
 
     @property

@@ -6,10 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from sluice.arguments import check_names, whole_number
+from sluice.engine.compression import COMPRESSION_OPTIONS, PreparedPrompt, check_fits
+from sluice.engine.compression_sources import ChatSource, TextSource, TokenSource
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.logprobs import MAX_TOP
 from sluice.engine.request import Request
-from sluice.errors import ContextError, InputError
+from sluice.errors import InputError
 from sluice.sampling import schemas
 from sluice.sampling.grammar import Constraint, Preamble
 from sluice.sampling.options import OPTION_NAMES, resolve_sampling
@@ -20,6 +22,7 @@ DEFAULT_MAX_TOKENS = 2048
 _OPTIONS = (
     *OPTION_NAMES,
     *schemas.FORM_OPTIONS,
+    *COMPRESSION_OPTIONS,
     "max_tokens",
     "stop",
     "logprobs",
@@ -65,34 +68,45 @@ def checked_ids(loaded: LoadedModel, token_ids: Iterable[int]) -> list[int]:
 
 def checked_prompt(loaded: LoadedModel, prompt: Prompt, answer_tokens: int) -> list[int]:
     tokens = loaded.tokenizer.encode(prompt) if isinstance(prompt, str) else checked_ids(loaded, prompt)
-    if not tokens:
-        raise InputError("the prompt is empty; give at least one token")
-    if len(tokens) + answer_tokens > loaded.plan.context:
-        raise ContextError(
-            f"the prompt has {len(tokens)} tokens, too many for a context of {loaded.plan.context}; "
-            "shorten it or raise --context"
-        )
+    check_fits(loaded, len(tokens), answer_tokens)
     return tokens
 
 
-def prepare_chat(loaded: LoadedModel, messages: Iterable[Message], options: Mapping[str, Any]) -> ChatPrompt:
+def chat_source(loaded: LoadedModel, messages: Iterable[Message], options: Mapping[str, Any]) -> ChatSource:
     schemas.check_depth("tools", options.get("tools"))
-    return loaded.template.prepare(as_dicts(messages), {name: options.get(name) for name in CHAT_OPTIONS})
+    chosen = {name: options.get(name) for name in CHAT_OPTIONS}
+    return ChatSource(loaded.tokenizer, loaded.template, as_dicts(messages), chosen)
 
 
-def make_request(
-    loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any], chat: ChatPrompt | None = None
-) -> Request:
-    check_names("option", options, (*_OPTIONS, *CHAT_OPTIONS) if chat else _OPTIONS)
+def prepare_chat(
+    loaded: LoadedModel, messages: Iterable[Message], options: Mapping[str, Any]
+) -> PreparedPrompt:
+    check_names("option", options, (*_OPTIONS, *CHAT_OPTIONS))
+    return PreparedPrompt(loaded, lambda: chat_source(loaded, messages, options), options)
+
+
+def prepare_prompt(loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any]) -> PreparedPrompt:
+    check_names("option", options, _OPTIONS)
+    if isinstance(prompt, str):
+        return PreparedPrompt(loaded, lambda: TextSource(loaded.tokenizer, prompt), options)
+    return PreparedPrompt(loaded, lambda: TokenSource(loaded.tokenizer, checked_ids(loaded, prompt)), options)
+
+
+def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
+    """The options are checked first, so that a mistake does not wait for the scorer."""
+    loaded = prompt.loaded
     given = {name: value for name, value in options.items() if value is not None}
     if "token_filter" in given and not callable(given["token_filter"]):
         raise InputError(f"token_filter is {given['token_filter']!r:.80}; give a function")
-    tokens = checked_prompt(loaded, prompt, answer_tokens=1)
     max_tokens = whole_number("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 1)
-    stops, constraint = check_stops(given.get("stop", ())), _constraint(loaded, given, chat)
+    logprobs = whole_number("logprobs", given["logprobs"], 0, MAX_TOP) if "logprobs" in given else None
+    sampling = resolve_sampling(given, loaded.stated_sampling, loaded.plan.limits.vocabulary)
+    stops, form = check_stops(given.get("stop", ())), schemas.check_form(given)
+    (tokens, chat), original_tokens = prompt.outcome()
+    constraint = _constraint(loaded, form, chat)
     request = Request(
         tokens,
-        resolve_sampling(given, loaded.stated_sampling, loaded.plan.limits.vocabulary),
+        sampling,
         min(max_tokens, loaded.plan.context - len(tokens)),
         stop_ids=frozenset() if given.get("ignore_eos") and not constraint else loaded.tokenizer.stop_ids,
         reuse_prefix=bool(given.get("reuse_prefix", True)),
@@ -100,8 +114,11 @@ def make_request(
         token_filter=given.get("token_filter"),
         constraint=constraint,
         stop_strings=stops,
-        top_logprobs=whole_number("logprobs", given["logprobs"], 0, MAX_TOP) if "logprobs" in given else None,
+        top_logprobs=logprobs,
+        original_tokens=original_tokens,
     )
+    if original_tokens:
+        request.submitted_at = prompt.prepared_at
     if stops:
         request.stop_finder = request.new_text(loaded.tokenizer)
     if chat and loaded.plan.state_slots and request.reuse_prefix:
@@ -109,11 +126,8 @@ def make_request(
     return request
 
 
-def _constraint(
-    loaded: LoadedModel, options: Mapping[str, Any], chat: ChatPrompt | None
-) -> Constraint | None:
+def _constraint(loaded: LoadedModel, form: schemas.Form | None, chat: ChatPrompt | None) -> Constraint | None:
     """Where the model may call tools or answer, a form binds the answer and leaves the calls open."""
-    form = schemas.check_form(options)
     calls = schemas.lark_form(chat.call_grammar) if chat and chat.call_grammar else None
     if chat and chat.must_call and calls:
         forms = [calls]

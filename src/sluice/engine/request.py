@@ -40,6 +40,7 @@ class Request:
     stop_finder: AnswerText | None = None  # the loop's own reading of the text, if there are stop strings
     top_logprobs: int | None = None
     timed: bool = False
+    original_tokens: int | None = None  # of the prompt before it was compressed
 
     # Written by the caller.
     cancelled: bool = False

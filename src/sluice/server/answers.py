@@ -67,7 +67,7 @@ class Streamed(Response):
                 news = await run.news()
                 writer = self._writer(run)
                 text = writer.opening()
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                await send({"type": "http.response.start", "status": 200, "headers": _stream_headers(run)})
                 begun = True
                 while True:
                     for choice, events in news:
@@ -84,6 +84,12 @@ class Streamed(Response):
                 raise
             text += writer.failure(as_api_error(error))
         await send(_body(text, more=False))
+
+
+def _stream_headers(run: Run) -> list[tuple[bytes, bytes]]:
+    """A stream need not have `usage`, and should still tell that its prompt was compressed."""
+    kept = run.usage.kept
+    return [*_STREAM_HEADERS, *([] if kept is None else [(b"x-kept-tokens", b"%d" % kept)])]
 
 
 def _body(text: str, *, more: bool) -> Message:

@@ -11,8 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from starlette.requests import ClientDisconnect, Request
 
 from sluice.server.errors import ApiError, Disconnected, missing
+from sluice.server.service import Service
 
 MAX_BODY_BYTES = 8 << 20
+MAX_LONG_BODY_BYTES = 32 << 20  # where prompts are compressed, and so may be many contexts long
 MAX_DEPTH = 128
 BODY_SECONDS = 60
 
@@ -49,7 +51,8 @@ async def read_body(request: Request, translate: Callable[[dict[str, Any]], Resu
 
 
 async def _receive(request: Request) -> bytearray:
-    _check_size(int(request.headers.get("content-length", 0)))
+    limit = MAX_LONG_BODY_BYTES if Service.of(request).compresses else MAX_BODY_BYTES
+    _check_size(int(request.headers.get("content-length", 0)), limit)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "the body is compressed; send it without Content-Encoding")
     raw = bytearray()
@@ -57,7 +60,7 @@ async def _receive(request: Request) -> bytearray:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
                 raw += piece
-                _check_size(len(raw))
+                _check_size(len(raw), limit)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s; send it again") from None
     except ClientDisconnect:
@@ -65,9 +68,9 @@ async def _receive(request: Request) -> bytearray:
     return raw
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less", "request_too_large")
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"the body is over {limit >> 20} MiB; send less", "request_too_large")
 
 
 def _parse(raw: bytearray) -> dict[str, Any]:

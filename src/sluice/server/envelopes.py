@@ -21,6 +21,7 @@ def _usage(run: Run) -> dict[str, Any]:
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
+        **usage.kept_field,
     }
 
 

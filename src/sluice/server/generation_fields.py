@@ -34,7 +34,14 @@ class ResponseFormat(Fields):
         return _ANY_OBJECT if self.definition is None else self.definition
 
 
-class EngineFields(Fields):
+class CompressionFields(Fields):
+    """Sluice's own, in every protocol."""
+
+    compress: bool | None = None
+    keep: float | None = None
+
+
+class EngineFields(CompressionFields):
     """Named as the engine's options are. The engine checks their ranges."""
 
     temperature: float | None = None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sluice import Engine, Generation
+    from sluice.engine.compression import PreparedPrompt
 
 MAX_CHOICES = 128
 _SEEDS = 2**64
@@ -27,12 +28,20 @@ class Job:
     def choices(self) -> int:
         return self.n * (len(self.prompts) or 1)
 
-    def start(self, engine: "Engine") -> list["Generation"]:
+    def prepare(self, engine: "Engine") -> list["PreparedPrompt"]:
+        """Where there is a scorer, the prompts, which say if they need it and which all choices share."""
+        if not engine.compress:
+            return []
+        if self.messages is None:
+            return engine._prepare(self.prompts, self._options(engine, 0))
+        return [engine._prepare_chat(self.messages, self._options(engine, 0))]
+
+    def start(self, engine: "Engine", prepared: Sequence["PreparedPrompt"] = ()) -> list["Generation"]:
         """One generation a choice, a prompt's choices side by side. Slow: call it on a worker thread."""
         rounds: list[list[Generation]] = []
         try:
             for repeat in range(self.n):
-                rounds.append(self._start_round(engine, repeat))
+                rounds.append(self._start_round(engine, prepared, self._options(engine, repeat)))
         except BaseException:
             for started in rounds:
                 for generation in started:
@@ -40,11 +49,18 @@ class Job:
             raise
         return [generation for of_prompt in zip(*rounds, strict=True) for generation in of_prompt]
 
-    def _start_round(self, engine: "Engine", repeat: int) -> list["Generation"]:
+    def _options(self, engine: "Engine", repeat: int) -> dict[str, Any]:
         given = {name: value for name, value in self.options.items() if value is not None}
         options = {"max_tokens": engine.context} | given
         if repeat and "seed" in options:
             options["seed"] = (options["seed"] + repeat) % _SEEDS
+        return options
+
+    def _start_round(
+        self, engine: "Engine", prepared: Sequence["PreparedPrompt"], options: dict[str, Any]
+    ) -> list["Generation"]:
+        if prepared:
+            return engine._start(prepared, options)
         if self.messages is None:
             return engine.stream_batch(self.prompts, **options)
         return [engine.stream_chat(self.messages, **options)]

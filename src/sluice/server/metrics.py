@@ -22,6 +22,13 @@ _STATUS_GAUGES = {
     "used_pages": ("kv_pages_used", "Pages in use, cached prefixes included"),
     "held_pages": ("kv_pages_held", "Pages that sequences hold"),
     "held_states": ("states_held", "Recurrent states that sequences hold"),
+    "ram_pages": ("kv_pages_in_ram", "Pages in RAM beside a card"),
+    "ram_states": ("states_in_ram", "Recurrent states in RAM beside a card"),
+}
+_STATUS_COUNTERS = {
+    "preemptions": ("preemptions", "Sequences put back to wait"),
+    "spilled_pages": ("kv_pages_spilled", "Pages moved from VRAM to RAM"),
+    "restored_pages": ("kv_pages_restored", "Pages moved back to VRAM"),
 }
 _TRAFFIC_COUNTERS = {
     "moved_bytes": ("pcie_moved_bytes", "Bytes of weights moved from RAM to VRAM"),
@@ -42,10 +49,13 @@ class _EngineCollector(Collector):
         status = self._engine.status()
         return [
             GaugeMetricFamily("sluice_engine_up", "0 once the engine has failed", status.failure is None),
-            CounterMetricFamily("sluice_preemptions", "Sequences put back to wait", status.preemptions),
             *(
-                GaugeMetricFamily(f"sluice_{name}", meaning, getattr(status, field))
-                for field, (name, meaning) in _STATUS_GAUGES.items()
+                family(f"sluice_{name}", meaning, getattr(status, field))
+                for family, fields in (
+                    (GaugeMetricFamily, _STATUS_GAUGES),
+                    (CounterMetricFamily, _STATUS_COUNTERS),
+                )
+                for field, (name, meaning) in fields.items()
             ),
             *self._tiers(),
         ]
@@ -85,6 +95,8 @@ class Metrics:
         self._answers = counter("answers", "Answers ended", "finish_reason")
         self._prompt = counter("prompt_tokens", "Prompt tokens, cached ones included")
         self._cached = counter("cached_tokens", "Prompt tokens that were not recomputed")
+        self._compressed = counter("compressed_tokens", "Prompt tokens of requests that were compressed")
+        self._kept = counter("kept_tokens", "Tokens that compression kept of those")
         self._generated = counter("generated_tokens", "Tokens generated")
         self._decode_tokens = counter(
             "decode_tokens", "Tokens after each answer's first, a stop token included"
@@ -100,6 +112,9 @@ class Metrics:
         usage = run.usage
         self._prompt.inc(usage.prompt)
         self._cached.inc(usage.cached)
+        if usage.kept is not None:
+            self._compressed.inc(usage.prompt)
+            self._kept.inc(usage.kept)
         for choice, generation in enumerate(run.generations):
             end = run.ends.get(choice)
             self._answers.labels(

@@ -1,6 +1,8 @@
 """A job under way, as the event loop sees it."""
 
 import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,11 +17,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Usage:
-    """A prompt counts once, however many choices it has. `prompt` includes `cached`."""
+    """A prompt counts once, however many choices it has. `prompt` includes `cached`.
+
+    `kept` is what the model read of the prompts, if any was compressed.
+    """
 
     prompt: int
     cached: int
     completion: int
+    kept: int | None = None
+
+    @property
+    def kept_field(self) -> dict[str, int]:
+        return {} if self.kept is None else {"kept_tokens": self.kept}
 
 
 class Run:
@@ -29,6 +39,7 @@ class Run:
         self.ends: dict[int, End] = {}  # by choice
         self._news = asyncio.Event()
         self._error: BaseException | None = None
+        self._turn: Future[None] | None = None  # with the scorer
 
     @property
     def done(self) -> bool:
@@ -38,18 +49,39 @@ class Run:
     def usage(self) -> Usage:
         """The prompt's figures hold from the first event on, and `completion` counts the ended choices."""
         firsts = self.generations[:: self.job.n]
+        kept = sum(generation.kept_tokens or generation.prompt_tokens for generation in firsts)
         return Usage(
             sum(generation.prompt_tokens for generation in firsts),
             sum(generation.cached_tokens for generation in firsts),
             sum(end.tokens for end in self.ends.values()),
+            kept if any(generation.kept_tokens for generation in firsts) else None,
         )
 
-    def start(self, engine: "Engine", waker: Waker) -> None:
-        """Called on a worker thread. The run may have been aborted while it waited for one."""
-        if self._error is None:
-            self.generations = self.job.start(engine)
+    async def start(self, engine: "Engine", waker: Waker, starters: Executor, scorers: Executor) -> None:
+        """Compression has threads of its own, so that other requests never wait for it to free one."""
+        loop = asyncio.get_running_loop()
+        rest = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
+        if rest is not None and self._error is None:
+            self._turn = scorers.submit(rest)
+            await asyncio.wait([turn := asyncio.wrap_future(self._turn)])
+            if not turn.cancelled():
+                turn.result()
+
+    def _start_unless_slow(self, engine: "Engine", waker: Waker) -> Callable[[], None] | None:
+        """The run may have been aborted while it waited for a thread."""
+        if self._error is not None:
+            return None
+        prepared = self.job.prepare(engine)
+
+        def start() -> None:
+            self.generations = self.job.start(engine, prepared)
             for generation in self.generations:
                 generation.notify(partial(waker.wake, self._news))
+
+        if any(prompt.compresses for prompt in prepared):
+            return start
+        start()
+        return None
 
     async def news(self) -> list[tuple[int, list[Event]]]:
         """Wait for events, and give all there are, by choice. An error that ended a choice is raised.
@@ -80,5 +112,7 @@ class Run:
         self._news.set()
 
     def cancel(self) -> None:
+        if self._turn is not None:
+            self._turn.cancel()
         for generation in self.generations:
             generation.cancel()

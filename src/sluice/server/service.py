@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sluice import Engine
 
 STARTERS = 8  # threads that render, tokenize and compile; bodies have others, so that a refusal never waits
+SCORERS = 2  # threads that compress: one can tokenize while the other scores
 
 
 class Service:
@@ -30,11 +31,13 @@ class Service:
     def __init__(self, engine: "Engine", max_queue: int) -> None:
         self.engine = engine
         self.model = _short_name(engine.name)
+        self.compresses = engine.compress is not None
         self.started_at = int(time.time())
         self._places = engine.status().max_batch + max_queue
         self._taken = 0
         self._runs: set[Run] = set()
         self._starters = ThreadPoolExecutor(STARTERS, "sluice-start")
+        self._scorers = ThreadPoolExecutor(SCORERS, "sluice-compress")
         self._outage: tuple[str, str] | None = None  # a message and a code
         self.metrics = Metrics(engine, admitted=lambda: self._taken)
 
@@ -57,9 +60,7 @@ class Service:
         self._runs.add(run)
         watcher = asyncio.create_task(_abort_on_disconnect(run, receive))
         try:
-            await asyncio.get_running_loop().run_in_executor(
-                self._starters, run.start, self.engine, self._waker
-            )
+            await run.start(self.engine, self._waker, self._starters, self._scorers)
             yield run
         except Exception:
             self.check_health()

@@ -11,7 +11,7 @@ from sluice.text.abilities import Abilities, probe
 from sluice.text.calls.grammar import call_grammar
 from sluice.text.calls.syntaxes import GENERIC
 from sluice.text.chat_options import ChatOptions
-from sluice.text.chat_prompt import ChatPrompt, Landmarks, ReasoningMarks
+from sluice.text.chat_prompt import ChatPrompt, Landmarks, ReasoningMarks, RenderedChat
 from sluice.text.messages import Message, checked_message
 from sluice.text.parsing import StreamingParser
 from sluice.text.replies import PlainParser, ReplyParser
@@ -52,6 +52,10 @@ class ChatTemplate:
 
         The prompt ends with the opening of the assistant's turn. Only the template can write a control token.
         """
+        return self.render(messages, options).tokenize()
+
+    def render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> RenderedChat:
+        """The first half of `prepare`, which for a long conversation is far the quicker."""
         able = self._abilities
         try:
             chosen = ChatOptions.of(options)
@@ -69,7 +73,6 @@ class ChatTemplate:
             text, reasoning = self._continued(conversation, render)
         else:
             text, reasoning = self._opened(render(conversation), chosen.reasoning)
-        tokens = self._tokens(text)
         syntax, allowed = able.syntax or GENERIC, chosen.allowed
         controls = self._controls if allowed else {}
 
@@ -78,16 +81,20 @@ class ChatTemplate:
                 return StreamingParser(reasoning, syntax, allowed, chosen.parallel)
             return PlainParser()
 
-        return ChatPrompt(
-            tokens,
-            lambda: self._landmarks(conversation, text, len(tokens), render),
-            parser,
-            frozenset(controls.values()),
-            reasoning,
-            call_grammar(syntax, allowed.values(), chosen.parallel, controls) if allowed else None,
-            chosen.must_call,
-            chosen.continues,
-        )
+        def tokenize() -> ChatPrompt:
+            tokens = self._tokens(text)
+            return ChatPrompt(
+                tokens,
+                lambda: self._landmarks(conversation, text, len(tokens), render),
+                parser,
+                frozenset(controls.values()),
+                reasoning,
+                call_grammar(syntax, allowed.values(), chosen.parallel, controls) if allowed else None,
+                chosen.must_call,
+                chosen.continues,
+            )
+
+        return RenderedChat(text, chosen.continues, tokenize)
 
     def _opened(self, text: str, wanted: bool | None) -> tuple[str, ReasoningMarks | None]:
         """Reasoning that is not wanted, and that the template opens regardless, is closed at once."""

@@ -33,3 +33,12 @@ class ChatPrompt:
     call_grammar: str | None = None  # Lark, of all that follows the reasoning in a reply of calls, if one may
     must_call: bool = False
     continues: bool = False  # the prompt holds the start of the reply
+
+
+@dataclass(frozen=True)
+class RenderedChat:
+    """A conversation as text, in which what users wrote is escaped."""
+
+    text: str
+    continues: bool
+    tokenize: Callable[[], ChatPrompt]

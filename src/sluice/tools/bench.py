@@ -1,36 +1,52 @@
 """Prefill and decode speed, measured as llama-bench does but through the scheduler and the sampler."""
 
+import math
 import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sluice.engine.engine import Engine
 from sluice.engine.generation import Generation
+from sluice.engine.settings import check_keep
 from sluice.errors import CapacityError, InputError
 from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS
 from sluice.kernels.store.usage import Traffic
 from sluice.progress import progress
 from sluice.state.kv import pages_for
+from sluice.tools.prose import random_document
 
 REPEATS = 3
+KEPT_MARGIN, QUESTION_TOKENS = 1.1, 256  # the scorer counts in its own tokens, and the question stays whole
 
 
 @dataclass(frozen=True)
 class Workload:
-    """`batch` streams, each with `depth` tokens behind it, read a prompt or, separately, write new tokens."""
+    """`batch` streams, each with `depth` tokens behind it, read a prompt or, separately, write new tokens.
+
+    With `keep`, the prompt is a text of random words, which the engine compresses to that share.
+    """
 
     prompt_tokens: int = 0
     new_tokens: int = 0
     depth: int = 0
     batch: int = 1
+    keep: float | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if min(self.prompt_tokens, self.new_tokens, self.depth, self.batch - 1) < 0:
             raise InputError(f"token counts cannot be negative and a batch is 1 or more, unlike in {self}")
         if not (self.prompt_tokens or self.new_tokens):
             raise InputError("there is nothing to measure: give prompt tokens (-p) or new tokens (-n)")
+        if self.keep is not None and check_keep(self.keep) < 1 and self.depth:
+            raise InputError("a compressed prompt has nothing cached before it; leave out -d, or give -p 0")
+
+    @property
+    def read_tokens(self) -> int:
+        """The most that the model reads of the prompt."""
+        kept = math.ceil(self.prompt_tokens * (self.keep or 1) * KEPT_MARGIN) + QUESTION_TOKENS
+        return min(self.prompt_tokens, kept)
 
     @property
     def stream_tokens(self) -> int:
@@ -43,7 +59,7 @@ class Workload:
 
     @property
     def context(self) -> int:
-        return self.depth + 1 + max(self.prompt_tokens, self.stream_tokens)
+        return self.depth + 1 + max(self.read_tokens, self.stream_tokens)
 
     @property
     def cache_tokens(self) -> int:
@@ -57,6 +73,7 @@ class Reading:
     ttft_s: float
     traffic: Traffic
     step_ms: float = 0.0
+    kept_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +82,7 @@ class BenchResult:
 
     `ttft_s` is the wait for a first token after the prompt or, without one, after a single token.
     Traffic is that of all the timed runs together. `step_ms` is a decode step, with any drafting.
+    A compressed prompt counts whole in `prefill_tok_s`, and its times include tokenizing and scoring.
     """
 
     prefill_tok_s: float | None
@@ -73,6 +91,7 @@ class BenchResult:
     prefill_traffic: Traffic | None = None
     decode_traffic: Traffic | None = None
     step_ms: float | None = None
+    kept_tokens: int | None = None  # of one stream's prompt
 
 
 def engine_sizes(workloads: Sequence[Workload], *, drafted: bool = False) -> dict[str, Any]:
@@ -113,11 +132,12 @@ class Benchmark:
 
     def prefill(self) -> Reading:
         """From submitting the prompts until each has its first token."""
-        streams, traffic = self._run(self._workload.prompt_tokens, 1)
+        streams, traffic = self._run(self._workload.prompt_tokens, 1, ratio=self._workload.keep)
         computed = sum(stream.prompt_tokens - stream.cached_tokens for stream in streams)
         submitted = min(stream.submitted_at for stream in streams)
         answered = max(stream.token_times[0] for stream in streams)
-        return Reading(computed / (answered - submitted), _mean_wait(streams), traffic)
+        speed = computed / (answered - submitted)
+        return Reading(speed, _mean_wait(streams), traffic, kept_tokens=streams[0].kept_tokens)
 
     def decode(self) -> Reading:
         streams, traffic = self._run(1, self._workload.stream_tokens)
@@ -126,15 +146,23 @@ class Benchmark:
         return Reading(speed, _mean_wait(streams), traffic, step_s * 1e3)
 
     def _run(
-        self, prompt_tokens: int, max_tokens: int, *, keep: bool = False
+        self, prompt_tokens: int, max_tokens: int, *, keep: bool = False, ratio: float | None = None
     ) -> tuple[list[Generation], Traffic]:
+        prompts = [
+            random_document(self._engine, prompt_tokens, self._random)
+            if ratio
+            else past + self._tokens(prompt_tokens)
+            for past in self._pasts
+        ]
         before = self._engine.tiers().traffic
         streams = self._engine.stream_batch(
-            [past + self._tokens(prompt_tokens) for past in self._pasts],
+            prompts,
             max_tokens=max_tokens,
             ignore_eos=True,
             reuse_prefix=self._workload.depth > 0,
             keep_prefix=keep,
+            compress=bool(ratio),
+            keep=ratio,
         )
         for stream in streams:
             stream.wait()
@@ -183,6 +211,7 @@ def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchRe
             if workload.new_tokens:
                 decodes.append(benchmark.decode())
             advance(1)
+    kept = [run.kept_tokens for run in prefills if run.kept_tokens]
     return BenchResult(
         prefill_tok_s=statistics.median(run.tok_s for run in prefills) if prefills else None,
         decode_tok_s=statistics.median(run.tok_s for run in decodes) if decodes else None,
@@ -190,4 +219,5 @@ def bench(engine: Engine, workload: Workload, repeats: int = REPEATS) -> BenchRe
         prefill_traffic=_total_traffic(prefills),
         decode_traffic=_total_traffic(decodes),
         step_ms=statistics.median(run.step_ms for run in decodes) if decodes else None,
+        kept_tokens=statistics.median_low(kept) if kept else None,
     )

@@ -89,6 +89,7 @@ class MessageWriter(BlockWriter):
             "cache_creation_input_tokens": 0,
             "cache_read_input_tokens": usage.cached,
             "output_tokens": usage.completion,
+            **usage.kept_field,
         }
 
 

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator
 
 from sluice.server.bodies import Fields
 from sluice.server.errors import unsupported
+from sluice.server.generation_fields import CompressionFields
 from sluice.server.jobs import Job
 from sluice.server.transcript import Media, Transcript, function_choice, function_tool, paragraphs
 
@@ -146,7 +147,7 @@ class Prompt(Fields):
         return options
 
 
-class MessageRequest(Prompt):
+class MessageRequest(Prompt, CompressionFields):
     max_tokens: int = Field(ge=1)
     stream: bool = False
     stop_sequences: list[str] | None = None
@@ -166,7 +167,9 @@ def translate(body: dict[str, Any]) -> tuple[MessageRequest, Job]:
     form = asked.output_config.format or asked.output_format
     if form and messages and messages[-1]["role"] == "assistant":
         raise unsupported("messages", "a final assistant message with an output format", "give one of them")
-    options = asked.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"}) | {
+    options = asked.model_dump(
+        include={"max_tokens", "temperature", "top_p", "top_k", "compress", "keep"}
+    ) | {
         "stop": asked.stop_sequences,
         "json_schema": form and form.json_schema,
     }

@@ -96,6 +96,7 @@ class ResponseWriter(BlockWriter):
             "output_tokens": usage.completion,
             "output_tokens_details": {"reasoning_tokens": min(reasoning, usage.completion)},
             "total_tokens": usage.prompt + usage.completion,
+            **usage.kept_field,
         }
 
     def _kind(self, block: Block) -> str:

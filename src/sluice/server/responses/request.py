@@ -7,6 +7,7 @@ from pydantic import Field
 
 from sluice.server.bodies import Fields
 from sluice.server.errors import unsupported
+from sluice.server.generation_fields import CompressionFields
 from sluice.server.jobs import Job
 from sluice.server.responses.items import Item, conversation
 from sluice.server.responses.tools import BuiltIn, Offer, Tool, ToolChoice, offers, tool_options
@@ -54,7 +55,7 @@ class ReasoningSetting(Fields):
     effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
 
-class ResponseRequest(Fields):
+class ResponseRequest(CompressionFields):
     input: str | list[Item]
     instructions: str | None = None
     tools: list[Tool] = Field(default_factory=list)
@@ -91,6 +92,8 @@ def translate(body: dict[str, Any]) -> tuple[ResponseRequest, Job]:
         "max_tokens": asked.max_output_tokens,
         "temperature": asked.temperature,
         "top_p": asked.top_p,
+        "compress": asked.compress,
+        "keep": asked.keep,
         "json_schema": asked.text.json_schema,
         "reasoning": effort and effort != "none",
         "parallel_tool_calls": asked.parallel_tool_calls,

@@ -1,0 +1,34 @@
+"""Documents of random words, for timing what needs text and not just tokens."""
+
+import random
+
+from sluice.engine.engine import Engine
+
+QUESTION = "Which keeper opened the lower gate, and on what day?"
+_WORDS = """the the the of of and and to a in is was that for on with as by at from it they we one two seven
+river water gate keeper mill wheel stone bank field village bridge road morning evening winter summer day
+year boat grain harvest market letter record number house family work rain flood level channel valley
+opened closed carried measured wrote found built moved waited turned counted reached followed remained
+old new lower upper small great early late slowly often never again before after between under"""
+_SENTENCE_WORDS, _PARAGRAPH_SENTENCES = (6, 24), (3, 8)
+
+
+def random_document(engine: Engine, tokens: int, rng: random.Random) -> str:
+    """Paragraphs and then a question: the last `tokens` tokens of a text that the engine has seen.
+
+    So it has no tokens cached for this one, and does that work when it is timed.
+    """
+    words, paragraphs, ids = _WORDS.split(), [QUESTION], engine.encode(QUESTION)
+    wanted = max(1, tokens - len(engine.encode("")))
+
+    def sentence() -> str:
+        return " ".join(rng.choices(words, k=rng.randint(*_SENTENCE_WORDS))).capitalize() + "."
+
+    while len(ids) <= tokens:
+        characters = sum(map(len, paragraphs))
+        missing = (tokens - len(ids) + 1) * characters // len(ids)
+        while missing >= 0:
+            paragraphs.append(" ".join(sentence() for _ in range(rng.randint(*_PARAGRAPH_SENTENCES))))
+            missing -= len(paragraphs[-1])
+        ids = engine.encode("\n\n".join(reversed(paragraphs)))
+    return engine.decode(ids[-wanted:])
