@@ -72,6 +72,7 @@ T atomicAdd(T* address, T value) {
   return old;
 }
 inline int __clzll(u64 bits) { return bits ? __builtin_clzll(bits) : 64; }
+inline int __float2int_rn(float x) { return __builtin_lrintf(x); }
 inline float rsqrtf(float x) { return 1 / __builtin_sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }

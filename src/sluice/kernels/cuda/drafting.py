@@ -1,5 +1,6 @@
 """The ops of speculation as launches: one each, and two for `rank`."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from sluice.kernels.cache import Cache
 from sluice.kernels.cuda import delta_net
-from sluice.kernels.cuda.attention import CHUNK, Attention
+from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.draft_arguments import (
     candidates_argument,
     paths_argument,
@@ -35,6 +36,7 @@ from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
 
 ONE_BLOCK = (1, 1, 1)
 FEED_THREADS, SURVEY_THREADS, SELECT_THREADS, CHAIN_THREADS, KEEP_THREADS = 512, 256, 512, 64, 128
+MAX_WORD_BYTES = 16
 TREES_THREADS = MAX_TREES * WARP
 SEGMENT, SEGMENT_BYTES = 256, 16  # logits to a peak, and what is noted of them
 ENTRY_BYTES = 8 * (MAX_CANDIDATES + MATCHES) + 4 * MATCHES
@@ -188,15 +190,15 @@ class CudaDraftOps(DraftOps):
         self._add(Launch(ACCEPT, "accept", ONE_BLOCK, TREES_THREADS, arguments))
 
     def keep_cells(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
-        (layers, pages), (kinds, heads, size, _) = cache.data.shape[:2], cache.shape
-        planes, head_chunks = kinds * heads, size // CHUNK
-        arguments = paths_argument(paths), step.rows, step.spans, cache.data, pages, planes, head_chunks
-        grid = ceil_div(planes * head_chunks, KEEP_THREADS), layers, len(paths.counts)
-        if layers:
-            self._add(Launch(ACCEPT, "keep_cells", grid, KEEP_THREADS, arguments))
+        (layers, pages), (kinds, heads, size, format) = cache.data.shape[:2], cache.shape
+        word_bytes = math.gcd(format.code_bytes(size), MAX_WORD_BYTES)
+        words, groups = format.code_bytes(size) // word_bytes, format.quantized * size // format.group(size)
+        sizes = pages, kinds * heads, words, word_bytes, groups
+        arguments = (paths_argument(paths), step.rows, step.spans, cache.data, *sizes)
+        grid = ceil_div(kinds * heads * (words + groups), KEEP_THREADS), layers, len(paths.counts)
+        self._add(Launch(ACCEPT, "keep_cells", grid, KEEP_THREADS, arguments))
 
     def keep_states(
         self, traces: Tensor, shape: DeltaShape, states: Tensor, step: StepBuffers, paths: Paths
     ) -> None:
-        if len(states):
-            self._add(delta_net.along_paths(traces, shape, states, step, paths))
+        self._add(delta_net.along_paths(traces, shape, states, step, paths))

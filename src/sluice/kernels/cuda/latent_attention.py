@@ -15,7 +15,6 @@ from sluice.kernels.operands import LatentSpec
 from sluice.kernels.shapes import LatentShape
 from sluice.kernels.step import StepBuffers
 
-LATENTS = Module.of("latents.cu")
 THREADS = 256
 
 
@@ -37,8 +36,9 @@ def launches(
     absorbed, attended = scratch.borrow(loan(shape, rows))
     sizes = shape.heads, shape.rank, shape.plain_size, shape.rotary_size, float(spec.norm.epsilon)
     arguments = (queries, latents, spec.norm.weight, spec.rotary, step.rows, cache.data, absorbed, *sizes)
+    module = Module.of("latents.cu", HEAD_SIZE=shape.cached_size, CELL_BITS=cache.shape.format.bits)
     return [
-        Launch(LATENTS, "prepare_latents", (rows, 1, 1), THREADS, arguments),
+        Launch(module, "prepare_latents", (rows, 1, 1), THREADS, arguments),
         grouped.by_head(spec.keys, queries.view(rows, shape.heads, -1), absorbed),
         *attention.over_latents(absorbed, spec, cache, step, attended),
         grouped.by_head(spec.values, attended, out.view(rows, shape.heads, -1)),

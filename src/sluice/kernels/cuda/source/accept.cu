@@ -1,13 +1,13 @@
 // What follows sampling: tokens join their sequence's text, and an accepted path's cells close ranks.
 //
 // `note` gives a warp one output. `accept` is one block, with a warp for each tree, in which lane n holds
-// nodes n and n + 32. `keep_cells` gives a thread one chunk of the cells of one tree in one layer.
+// nodes n and n + 32. `keep_cells` gives a thread one word of the codes, or one scale, of the cells of one
+// tree in one layer.
 #include "drafts.cuh"
 #include "sampler.cuh"
 
 constexpr int ACCEPT_THREADS = MAX_TREES * WARP;
 constexpr int KEEP_THREADS = 128;
-constexpr int LANE_NODES = MAX_TREE_TOKENS / WARP;
 
 // One sequence, for a whole warp.
 struct Text {
@@ -134,8 +134,9 @@ struct KeepArguments {
   Paths paths;
   const StepRow* rows;
   const StepSpan* spans;
-  uint4* cache;
-  int layer_pages, planes, head_chunks;  // a plane is one head's keys, or its values
+  u8* cache;
+  int layer_pages, planes;             // a plane is one head's keys, or its values
+  int code_words, word_bytes, groups;  // of a cell
 };
 
 // A path's row i is never before the span's, so no store reaches a cell that a later turn loads.
@@ -151,20 +152,28 @@ KERNEL(keep_cells, KEEP_THREADS, 1, KeepArguments) {
   const int count = args.paths.counts[root], node = args.paths.row(root, thread) - span.first_row;
   if (thread < count) nodes[thread] = node;
   const int in_place = __syncthreads_count(thread < count && node == thread);
-  if (item >= args.planes * args.head_chunks) return;
 
-  const auto chunk = [&](int cell) -> uint4& {
-    const u64 page = u64(blockIdx.y) * args.layer_pages + cell / PAGE_TOKENS;
-    const u64 plane = page * args.planes + item / args.head_chunks;
-    return args
-        .cache[(plane * PAGE_TOKENS + cell % PAGE_TOKENS) * args.head_chunks + item % args.head_chunks];
+  const int code_bytes = args.code_words * args.word_bytes, code_items = args.planes * args.code_words;
+  const int plane_bytes = PAGE_TOKENS * (code_bytes + args.groups * sizeof(half));
+  // Moves word `index` of the planes' cells, in the part of a plane that starts at `offset`.
+  const auto move = [&](auto zero, int index, int cell_words, int offset) {
+    using Word = decltype(zero);
+    const auto word = [&](int cell) -> Word& {
+      const u64 page = u64(blockIdx.y) * args.layer_pages + cell / PAGE_TOKENS;
+      u8* part = args.cache + (page * args.planes + index / cell_words) * plane_bytes + offset;
+      return (&at<Word>(part))[cell % PAGE_TOKENS * cell_words + index % cell_words];
+    };
+    for (int first = in_place; first < count; first += IN_FLIGHT) {
+      Word moved[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++) moved[i] = word(cells[nodes[min(first + i, count - 1)]]);
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++)
+        if (first + i < count) word(cells[first + i]) = moved[i];
+    }
   };
-  for (int first = in_place; first < count; first += IN_FLIGHT) {
-    uint4 moved[IN_FLIGHT];
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++) moved[i] = chunk(cells[nodes[min(first + i, count - 1)]]);
-#pragma unroll
-    for (int i = 0; i < IN_FLIGHT; i++)
-      if (first + i < count) chunk(cells[first + i]) = moved[i];
-  }
+  if (item < code_items && args.word_bytes == sizeof(uint4)) move(uint4{}, item, args.code_words, 0);
+  else if (item < code_items) move(uint2{}, item, args.code_words, 0);
+  else if (item - code_items < args.planes * args.groups)
+    move(half{}, item - code_items, args.groups, PAGE_TOKENS * code_bytes);
 }

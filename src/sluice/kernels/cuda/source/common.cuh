@@ -120,6 +120,7 @@ struct Sum {
 
 struct Largest {
   DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  DEVICE u32 operator()(u32 a, u32 b) const { return a > b ? a : b; }
   DEVICE u64 operator()(u64 a, u64 b) const { return a > b ? a : b; }
 };
 

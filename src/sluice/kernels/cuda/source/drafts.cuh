@@ -8,6 +8,7 @@
 constexpr int MAX_TREES = 16;
 constexpr int MAX_CANDIDATES = 16;
 constexpr int MATCHES = 4;
+constexpr int LANE_NODES = MAX_TREE_TOKENS / WARP;  // when a warp holds a tree
 
 struct Sequences {
   int *history, *lengths, *ends;

@@ -14,7 +14,6 @@ constexpr int GROW_THREADS = MAX_TREES * WARP;
 constexpr int MAX_MATCH = 16;
 constexpr float MATCH_DOUBT = 4.0f;
 constexpr int CHILDREN = MAX_CANDIDATES + MATCHES;
-constexpr int LANE_NODES = MAX_TREE_TOKENS / WARP;
 constexpr int NO_OPINION = -1;
 constexpr int SECTOR_WORDS = 8;
 

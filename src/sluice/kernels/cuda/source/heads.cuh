@@ -1,10 +1,9 @@
-// Reads heads out of the QKV product, normed and rotated, and finds their place in the KV cache.
+// Reads heads out of the QKV product, normed, rotated and spread, and finds their place in the KV cache.
 //
 // HEAD_LANES neighbouring lanes share a head of HEAD_SIZE, one chunk each.
 #pragma once
-#include "step.cuh"
+#include "cells.cuh"
 
-constexpr int HEAD_CHUNKS = HEAD_SIZE / CHUNK;
 constexpr int HEAD_LANES = HEAD_CHUNKS <= 2    ? 2
                            : HEAD_CHUNKS <= 4  ? 4
                            : HEAD_CHUNKS <= 8  ? 8
@@ -17,7 +16,7 @@ constexpr int CACHED_KINDS = LATENT ? 1 : 2;
 
 struct Heads {
   half* qkv;
-  half* cache;
+  u8* cache;
   const StepRow* rows;
   const float* rotary;
   const float* query_norm;
@@ -25,10 +24,12 @@ struct Heads {
   int heads, kv_heads, row_heads, rotary_pairs;  // `row_heads` counts all in a row of `qkv`
   float query_epsilon, key_epsilon;
 
-  DEVICE half* cached(int cell, int kind, int kv_head) const {
-    return cache + (((u64(cell / PAGE_TOKENS) * CACHED_KINDS + kind) * kv_heads + kv_head) * PAGE_TOKENS +
-                    cell % PAGE_TOKENS) *
-                       HEAD_SIZE;
+  DEVICE u8* plane(u8* pages, u32 page, int kind, int kv_head) const {
+    return pages + ((u64(page) * CACHED_KINDS + kind) * kv_heads + kv_head) * PLANE_BYTES;
+  }
+
+  DEVICE Cell cached(u32 cell, int kind, int kv_head) const {
+    return Cell::in_plane(plane(cache, cell / PAGE_TOKENS, kind, kv_head), cell % PAGE_TOKENS);
   }
 
   DEVICE half* produced(int row, int kind, int head) const {
@@ -40,7 +41,7 @@ struct Heads {
   DEVICE const float* angles(int row) const { return rotary + u64(rows[row].position) * 2 * rotary_pairs; }
 
   // Gives this lane's chunk, or zeros if it is not `wanted`. The whole warp must call it.
-  DEVICE uint4 read(bool wanted, int row, int kind, int head, int column) const {
+  DEVICE Chunk read(bool wanted, int row, int kind, int head, int column) const {
     const half* source = produced(row, kind, head);
     const bool turns = wanted && kind != VALUE && column < 2 * rotary_pairs, leads = column < rotary_pairs;
     const int partner_column = leads ? column + rotary_pairs : column - rotary_pairs;
@@ -67,7 +68,11 @@ struct Heads {
       for (int i = 0; i < CHUNK; i++)
         own[i] = own[i] * cosines[i] + (leads ? -partner[i] : partner[i]) * sines[i];
     }
-    return own.pairs();
+    if (QUANTIZED) {
+      const Chunk level = spread(own);
+      if (kind != VALUE) own = level;
+    }
+    return own;
   }
 };
 

@@ -1,0 +1,114 @@
+"""How attention divides its work within a block, for a card and a cache."""
+
+import math
+from dataclasses import dataclass, replace
+
+from sluice.kernels.cache import GROUP, SCALE_BYTES, CacheShape
+from sluice.kernels.cuda.driver import Card
+from sluice.kernels.cuda.strips import WARP
+
+MMA_SIZE = 16
+CHUNK = 8
+RUN_BYTES = 16
+PARTIAL_EXTRA = 4
+CROWDED_WARPS = 16
+PACKED_WARPS = 8  # decoding is arithmetic, which one warp to a scheduler cannot keep busy
+DEEP_STAGES = 4  # for a block that has a multiprocessor to itself
+WIDE_HEAD = 128  # above it, tiles shrink to fit registers and shared memory
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The macros that the header of `source/attention.cu` describes."""
+
+    cells: CacheShape
+    row_warps: int
+    key_warps: int
+    warp_tiles: int
+    key_tile: int
+    stages: int
+    rank: int = 0  # with it, attention is latent
+    value_warps: int = 1
+    fused: bool = False
+    resident: int = 2  # blocks to a multiprocessor
+
+    @property
+    def value_size(self) -> int:
+        return self.rank or self.cells.size
+
+    @property
+    def threads(self) -> int:
+        return self.row_warps * self.key_warps * self.value_warps * WARP
+
+    @property
+    def query_rows(self) -> int:
+        return self.row_warps * self.warp_tiles * MMA_SIZE
+
+    @property
+    def shared_bytes(self) -> int:
+        kinds, _, size, format = self.cells
+        half_row = (size + CHUNK) * 2
+        if not format.quantized:
+            key_bytes = self.stages * half_row
+        elif self.fused:
+            runs = format.code_bytes(size) // RUN_BYTES + 1 | 1
+            key_bytes = self.stages * (runs * RUN_BYTES + size // GROUP * SCALE_BYTES)
+        else:
+            key_bytes = self.stages * format.cell_bytes(size) + half_row
+        inputs = self.query_rows * half_row + kinds * self.key_tile * key_bytes
+        return max(inputs, self.key_warps * self.query_rows * (self.value_size + PARTIAL_EXTRA) * 4)
+
+    def fitted(self, card: Card, *smaller: dict[str, int]) -> "Shape":
+        """With as many of the changes, from the first on, as it takes to fit shared memory."""
+        if self.shared_bytes <= card.shared_bytes or not smaller:
+            return self
+        return replace(self, **smaller[0]).fitted(card, *smaller[1:])  # type: ignore[arg-type]
+
+
+def choose_shape(card: Card, cells: CacheShape, few_rows: bool, few_blocks: bool, crowded: bool) -> Shape:
+    """A `crowded` block has several new keys to norm and rotate, so it gets all the warps it can use."""
+    wide, quantized = cells.size > WIDE_HEAD, cells.format.quantized
+    key_tile, stages = 32 if wide else 64, _stages(card, cells)
+    if not few_rows:
+        shape = Shape(cells, 4, 1, 1 if wide else 2, key_tile, stages)
+        return shape.fitted(card, {"warp_tiles": 1}, {"row_warps": 2})
+    if quantized and cells.size % GROUP == 0:
+        return _packed_shape(card, cells, few_blocks, crowded)
+    key_warps = key_tile // MMA_SIZE
+    most = CROWDED_WARPS // key_warps if crowded else 4 if wide else 1
+    value_warps = math.gcd(cells.size // MMA_SIZE, most)
+    shape = Shape(cells, 1, key_warps, 1, key_tile, stages, value_warps=value_warps, fused=not quantized)
+    deep = replace(shape, stages=DEEP_STAGES, resident=1)
+    return deep if few_blocks and _copies_ahead(card) and deep.shared_bytes <= card.shared_bytes else shape
+
+
+def choose_latent_shape(card: Card, cells: CacheShape, rank: int, few_rows: bool) -> Shape:
+    value_warps = math.gcd(rank // MMA_SIZE, 4 if few_rows else 2)
+    row_warps, key_warps = (1, 2) if few_rows else (4, 1)
+    shape = Shape(cells, row_warps, key_warps, 1, 32, _stages(card, cells), rank, value_warps)
+    fewest = 0 if cells.format.quantized else 1
+    return shape.fitted(
+        card, {"row_warps": min(2, row_warps)}, {"stages": fewest}, {"row_warps": 1, "key_warps": 1}
+    )
+
+
+def _packed_shape(card: Card, cells: CacheShape, few_blocks: bool, crowded: bool) -> Shape:
+    """Warps that share keys each decode them, so keys are divided between as many as there is room for."""
+    alone = few_blocks and _copies_ahead(card)
+    key_warps = PACKED_WARPS if alone else PACKED_WARPS // 2
+    value_warps = math.gcd(cells.size // GROUP, 2 if crowded else 1)
+    stages = DEEP_STAGES if alone else 2 if _copies_ahead(card) else 1
+    shape = Shape(
+        cells, 1, key_warps, 1, key_warps * MMA_SIZE, stages, 0, value_warps, True, 1 if alone else 2
+    )
+    narrower = ({"key_warps": warps, "key_tile": warps * MMA_SIZE} for warps in (4, 2))
+    return shape.fitted(card, {"stages": min(stages, 2)}, *narrower)
+
+
+def _copies_ahead(card: Card) -> bool:
+    return card.capability >= 80
+
+
+def _stages(card: Card, cells: CacheShape) -> int:
+    """Without asynchronous copies a second tile gains nothing. An unpacked one counts as the first."""
+    return 1 + _copies_ahead(card) - cells.format.quantized

@@ -1,0 +1,149 @@
+// KEY_TILE keys and their values, which stay quantized in shared memory. With few query rows a cell is used
+// once, so a warp decodes its 16 keys in registers, straight into `mma` operands.
+//
+// `load_fragments` takes rows of 16 bytes, a "run", and hands out half words, each of INTERLEAVED codes. An
+// operand is made of the same code of both halves of a word, so columns come in another order within a run.
+// Queries are stored in the keys' order, and `Softmax::publish` undoes the values'.
+#pragma once
+#include "attention_work.cuh"
+
+static_assert(FUSED && WARP_KEYS == MMA_SIZE && GROUP == 32 && WARP_VALUES % GROUP == 0, "see attention.py");
+
+constexpr int RUN_BYTES = 16;
+constexpr int RUN_COLUMNS = RUN_BYTES * 8 / CELL_BITS;
+constexpr int CELL_RUNS = CODE_BYTES / RUN_BYTES;
+constexpr int PADDED_RUNS = (CELL_RUNS + 1) | 1;  // read in twos, and odd to spread rows over the banks
+
+// COUNT neighbouring scales of a cell.
+template <int COUNT>
+struct Scales {
+  static constexpr int TO_WORD = COUNT % 2 ? 1 : 2;
+  u32 words[COUNT / TO_WORD];
+
+  DEVICE void load(const half* scales) {
+#pragma unroll
+    for (int i = 0; i < COUNT / TO_WORD; i++) words[i] = TO_WORD == 2 ? at<u32>(scales + 2 * i) : scales[i];
+  }
+
+  DEVICE u32 twice(int group) const { return pair_repeat(words[group / TO_WORD], group % TO_WORD); }
+
+  DEVICE u32 beside(const Scales& next, int group) const {
+    return __byte_perm(words[group / TO_WORD], next.words[group / TO_WORD],
+                       group % TO_WORD ? 0x7632 : 0x5410);
+  }
+};
+
+struct PackedTile {
+  static constexpr int INTERLEAVED = 16 / CELL_BITS;
+
+  uint4 codes[CACHED_KINDS][KEY_TILE][PADDED_RUNS];
+  half scales[CACHED_KINDS][KEY_TILE][GROUPS];
+
+  static DEVICE void store_query(half* query, int column, const Chunk& values) {
+    half* run = query + column / RUN_COLUMNS * RUN_COLUMNS;
+#pragma unroll
+    for (int pair = 0; pair < CHUNK / 2; pair++) {
+      const int word = pair / INTERLEAVED, index = pair % INTERLEAVED, first = word * 2 * INTERLEAVED + index;
+      at<u32>(run + index * 8 + column % RUN_COLUMNS / INTERLEAVED + word * 2) =
+          to_saturated_pair(values[first], values[first + INTERLEAVED]);
+    }
+  }
+
+  DEVICE Cell cell(int kind, int key) { return {&at<Codes>(codes[kind][key]), scales[kind][key]}; }
+
+  // Warps start to copy those of their own keys that are in the cache. A key that no query sees gets scales
+  // of zero, whatever its codes. The step's own keys are left alone, though they may share 16 bytes with
+  // others.
+  DEVICE void fetch(const Arguments& args, const Work& work, int first_tile_key) {
+    constexpr int TAKERS = VALUE_WARPS * WARP, KIND_CHUNKS = WARP_KEYS * GROUPS / CHUNK;
+    const int own = first_warp_key(), first_key = first_tile_key + own;
+    const int taker = value_warp() * WARP + lane_index();
+    const bool seen = first_key + WARP_KEYS > work.first_key;
+    const int stored = seen ? work.span.past - first_key : 0, end = seen ? work.end_key - first_key : 0;
+    const Page page = stored > 0 ? Page::holding(args, work, first_key) : Page{args.heads.cache, 0};
+#pragma unroll
+    for (int kind = KEY; kind < CACHED_KINDS; kind++) {
+      const uint4* source = &at<uint4>(page.cell(args, work, kind, first_key).codes);
+      deal<WARP_KEYS * CELL_RUNS, TAKERS>(taker, [&](u32 run) {
+        const int key = run / CELL_RUNS;
+        if (key < stored) copy_async(&codes[kind][own + key][run % CELL_RUNS], source + run);
+      });
+    }
+    deal<CACHED_KINDS * KIND_CHUNKS, TAKERS>(taker, [&](u32 chunk) {
+      const int kind = chunk / KIND_CHUNKS, first = chunk % KIND_CHUNKS * CHUNK;
+      const half* source = page.cell(args, work, kind, first_key).scales + first;
+      half* target = &at<half>(scales[kind][own]) + first;
+      const int old = stored * GROUPS - first;
+      if (old >= CHUNK) return copy_async(target, source);
+      const uint4 held = old > 0 ? __ldcg(&at<uint4>(source)) : uint4{};
+      const u32 pairs[] = {held.x, held.y, held.z, held.w};
+#pragma unroll
+      for (int i = 0; i < CHUNK; i++)
+        if (i < old) target[i] = pairs[i / 2] >> i % 2 * 16;
+        else if (first + i >= end * GROUPS) target[i] = 0;
+    });
+  }
+
+  // A warp's codes in COLUMNS columns. A run has a word for the first 8 keys, and one for the others.
+  template <int COLUMNS>
+  struct Runs {
+    static constexpr int LOADS = ceil_div(COLUMNS / RUN_COLUMNS, 2);
+    u32 words[2 * LOADS][2];
+
+    DEVICE void load(const PackedTile& tile, int kind, int first_column) {
+      const uint4* row = tile.codes[kind][first_warp_key() + lane_index() % 16];
+#pragma unroll
+      for (int i = 0; i < 2 * LOADS; i += 2) {
+        const uint4* run = row + first_column / RUN_COLUMNS + i + lane_index() / 16;
+        const uint4 v = kind == KEY ? load_fragments(run) : load_fragments_transposed(run);
+        words[i][0] = v.x, words[i][1] = v.y, words[i + 1][0] = v.z, words[i + 1][1] = v.w;
+      }
+    }
+
+    // For the 8 columns from `column` on, and the first or the second 8 keys.
+    DEVICE u32 pair(int column, int which, u32 scales) const {
+      return pair_multiply(codes_across(words[column / RUN_COLUMNS][which], column % RUN_COLUMNS / 8),
+                           scales);
+    }
+  };
+
+  // As those of `HalfTile`.
+  struct Keys {
+    Runs<HEAD_SIZE> runs;
+    Scales<GROUPS> scales[2];
+
+    DEVICE Keys(const PackedTile& tile) {
+      runs.load(tile, KEY, 0);
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        scales[i].load(tile.scales[KEY][first_warp_key() + i * 8 + lane_index() / 4]);
+    }
+
+    DEVICE uint4 operands(int, int column) const {
+      const u32 a = scales[0].twice(column / GROUP), b = scales[1].twice(column / GROUP);
+      return {runs.pair(column, 0, a), runs.pair(column + 8, 0, a), runs.pair(column, 1, b),
+              runs.pair(column + 8, 1, b)};
+    }
+  };
+
+  struct Values {
+    Runs<WARP_VALUES> runs;
+    Scales<WARP_VALUES / GROUP> scales[4];
+
+    DEVICE Values(const PackedTile& tile) {
+      runs.load(tile, VALUE, first_warp_value());
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const int key = first_warp_key() + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+        scales[i].load(&tile.scales[VALUE][key][first_warp_value() / GROUP]);
+      }
+    }
+
+    DEVICE uint4 operands(int, int column) const {
+      const u32 a = scales[0].beside(scales[1], column / GROUP),
+                b = scales[2].beside(scales[3], column / GROUP);
+      return {runs.pair(column, 0, a), runs.pair(column, 1, b), runs.pair(column + 8, 0, a),
+              runs.pair(column + 8, 1, b)};
+    }
+  };
+};
