@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 PLAN_FIELDS = (
     *("model", "device", "context", "cache_tokens", "max_batch", "chunk_tokens", "total", "budget"),
-    *("state_slots", "parts", "host_parts", "host_budget", "host_products"),
+    *("state_slots", "parts", "host_parts", "host_budget", "host_products", "ram_cache_tokens"),
 )
 RATES = {  # the label, the unit and its size
     **{name: (label, "GB/s", tiers.GIGABYTE) for name, label in tiers.LINKS.items()},
@@ -90,6 +90,7 @@ def _fields(result: "Forecast") -> dict[str, Any]:
     return {name: getattr(memory, name) for name in PLAN_FIELDS} | {
         "dense": asdict(memory.dense),
         "experts": asdict(memory.experts),
+        "scorer": asdict(memory.scorer) if memory.scorer else None,
         "processor": result.processor,
         "described": result.described,
         "assumed_format": result.assumed_format,
@@ -108,6 +109,14 @@ def _overview(result: "Forecast") -> str:
         "KV pool": f"{memory.cache_tokens:,} tokens, shared by up to {memory.max_batch} sequences",
         "Prompt chunk": f"{memory.chunk_tokens:,} tokens",
     }
+    if memory.cache.staged:
+        rows["KV in RAM"] = (
+            f"what a sequence has beyond that, and idle prefixes: {memory.ram_cache_tokens:,} tokens"
+        )
+    elif memory.ram_cache_tokens:
+        rows["KV in RAM"] = f"idle prefixes and preempted requests: up to {memory.ram_cache_tokens:,} tokens"
+    if scorer := memory.scorer:
+        rows["Scorer"] = f"windows of {scorer.window:,} tokens{', parked in RAM' * scorer.parked}"
     if memory.state_slots:
         rows["Recurrent states"] = f"{memory.state_slots}, for running sequences and snapshots"
     rows["Dense weights"] = tiers.placement(memory.dense)

@@ -25,13 +25,12 @@ MAX_IDLE_BYTES = 8192 * MIB  # unless `cache_ram` says
 class CachePlanner:
     survey: Survey
     settings: Settings
-    context: int
 
     def sized(self, tokens: int, slots: int) -> CacheSizes:
         """With room on the device for so many tokens, and in RAM for the rest of one sequence."""
         # A snapshot shares its conversation's pages but for the last, which is only partly filled.
         pages = pages_for(tokens) + (MIN_SNAPSHOTS if self.survey.state_bytes else 0)
-        staged = max(0, pages_for(self.context) - pages) if self.survey.page_bytes else 0
+        staged = max(0, pages_for(self.survey.context) - pages) if self.survey.page_bytes else 0
         return CacheSizes(pages, slots, staged, staged and staged + SPARE_RAM_PLACES)
 
     def check(self, sizes: CacheSizes, rows: int) -> None:
@@ -39,24 +38,22 @@ class CachePlanner:
         if not sizes.staged:
             return
         tokens, allowed = self.settings.cache_tokens, self.settings.cache_ram
-        least = (
-            pages_for(max(rows, 2 * MAX_TREE_TOKENS)) + MARGIN_PAGES
-        ) * PAGE_TOKENS  # of two trees
+        least = (pages_for(max(rows, 2 * MAX_TREE_TOKENS)) + MARGIN_PAGES) * PAGE_TOKENS  # of two trees
         if sizes.pages * PAGE_TOKENS < least:
-            raise InputError(
-                f"cache_tokens is {tokens}; give at least {least}, or at least the context, {self.context}"
-            )
+            raise InputError(f"cache_tokens is {tokens}; give at least {min(least, self.survey.context)}")
         if allowed is not None and allowed < (needed := self.ram_bytes(sizes)):
             raise InputError(
-                f"cache_tokens is {tokens}, and the rest of the context needs {mebibytes(needed)} MiB of RAM; "
-                "raise cache_ram to that, or cache_tokens"
+                f"cache_tokens is {tokens}, and the rest of the context needs {mebibytes(needed)} MiB of "
+                "RAM; raise cache_ram to that, or cache_tokens"
             )
 
     def least_tokens(self, ram_room: int) -> int:
         """The fewest that a card may keep of a context, if the choice is the plan's."""
         allowed = ram_room if self.settings.cache_ram is None else min(ram_room, self.settings.cache_ram)
         in_ram = max(0, allowed // max(1, self.survey.page_bytes) - SPARE_RAM_PLACES)
-        return min(self.context, max(MIN_VRAM_TOKENS, (pages_for(self.context) - in_ram) * PAGE_TOKENS))
+        return min(
+            self.survey.context, max(MIN_VRAM_TOKENS, (pages_for(self.survey.context) - in_ram) * PAGE_TOKENS)
+        )
 
     def with_idle_ram(self, sizes: CacheSizes, ram_room: int, vram_room: int) -> CacheSizes:
         """Adds places in RAM for prefixes and preempted requests. Pages and states share it evenly."""
@@ -67,7 +64,7 @@ class CachePlanner:
         pages = (room - slots * survey.state_bytes) // survey.page_bytes if survey.page_bytes else 0
         # RAM that kernels read is all pinned while loading, so by default there is less of it.
         contexts = 1 if sizes.staged and stated is None else MAX_ENTRIES
-        pages = min(pages, contexts * pages_for(self.context))
+        pages = min(pages, contexts * pages_for(self.survey.context))
         return replace(sizes, ram_pages=_useful(sizes.ram_pages + pages), ram_slots=slots)
 
     def device_parts(self, sizes: CacheSizes) -> dict[str, int]:

@@ -9,14 +9,17 @@ from functools import partial
 import torch
 
 from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.compress.compressor import Compressor
+from sluice.compress.scorer import Scorer
+from sluice.compress.sizes import ScorerSizes, ScorerSurvey
 from sluice.engine import tiering
-from sluice.engine.loop import Loop
+from sluice.engine.loop import Loop, Result
 from sluice.engine.memory import HybridMemory, KvMemory
 from sluice.engine.plan import make_plan
 from sluice.engine.request import Request
 from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
-from sluice.engine.settings import Settings, chosen_draft, create_backend
+from sluice.engine.settings import Settings, chosen_draft, chosen_scorer, create_backend
 from sluice.engine.speculator import Speculator
 from sluice.engine.tree_runner import TreeRunner
 from sluice.errors import CapacityError
@@ -44,18 +47,20 @@ class LoadedModel:
         with (
             closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
             chosen_draft(checkpoint, settings) as draft,
+            chosen_scorer(settings) as scoring,
             ExitStack() as cleanup,
             torch.inference_mode(False),  # the loop's thread could not write to inference tensors
         ):
             config = checkpoint.config
             backend = self.backend = create_backend(settings)
-            cleanup.callback(backend.close)
-            plan = self.plan = make_plan(checkpoint, backend, settings, draft=draft)
+            closers = cleanup.enter_context(ExitStack())  # which the loop takes over
+            closers.callback(backend.close)
+            plan = self.plan = make_plan(checkpoint, backend, settings, draft=draft, scorer=scoring)
             self.tokenizer, self.template = load_text(checkpoint)
             self._grammar_vocabulary: GrammarVocabulary | None = None
             self._grammar_lock = threading.Lock()
             self.stated_sampling = dict(checkpoint.sampling)
-            self.settings, self.compressor = settings, None
+            self.settings, scorer = settings, None
             self.draft = draft.description if draft else None
             slots, speculator = plan.state_slots, None
             if draft:
@@ -84,6 +89,9 @@ class LoadedModel:
                 if speculator:
                     speculator.warm_up()
                 runner.warm_up()
+                if scoring and plan.scorer:
+                    scorer = _load_scorer(scoring, plan.scorer, settings)
+                    closers.callback(scorer.close)
             except (MemoryError, torch.OutOfMemoryError) as error:
                 raise CapacityError(
                     f"memory ran out while loading {checkpoint.name}; close other programs or lower --context"
@@ -101,9 +109,10 @@ class LoadedModel:
                 speculator,
                 config.vocabulary,
                 overlap=backend.asynchronous,
-                on_exit=backend.close,
+                on_exit=closers.close,
             )
             cleanup.pop_all()
+        self.compressor = Compressor(scorer, partial(_between_steps, self.loop)) if scorer else None
 
     def tiers(self) -> Tiers:
         weight_bytes, store = self.plan.dense + self.plan.experts, self.backend.store
@@ -141,6 +150,16 @@ class LoadedModel:
         if placement and placement.layout.reads_disk:
             checkpoint.forget_pages()
         return decoder, drafter
+
+
+def _load_scorer(checkpoint: Checkpoint, sizes: ScorerSizes, settings: Settings) -> Scorer:
+    backend = create_backend(settings)
+    with progress(f"Loading {checkpoint.name}", ScorerSurvey(checkpoint, backend).weight_bytes) as advance:
+        return Scorer(checkpoint, backend, sizes, advance)
+
+
+def _between_steps(loop: Loop, work: Callable[[], Result]) -> Result:
+    return loop.call(lambda _: work())
 
 
 def _admit(sampler: SamplerState, speculator: Speculator | None, request: Request, slot: int) -> None:

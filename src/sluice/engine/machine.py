@@ -22,7 +22,7 @@ from sluice.engine.cards import (
 )
 from sluice.engine.hardware import bandwidth, resident_ram
 from sluice.engine.plan import MemoryPlan, make_plan
-from sluice.engine.settings import MIB, check_settings, chosen_draft, create_backend
+from sluice.engine.settings import MIB, check_settings, chosen_draft, chosen_scorer, create_backend
 from sluice.errors import CapacityError, DeviceError, InputError
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.driver import Driver
@@ -147,8 +147,13 @@ class Machine:
             driver = DescribedDriver(driver.card, vram)
         resident = PROCESS_BYTES[settings.device] if self._another else resident_ram()
         backend = CudaBackend(driver, settings.threads) if driver else create_backend(settings)
-        with closing(backend), chosen_draft(checkpoint, settings) as draft:
-            return make_plan(checkpoint, backend, settings, Host(resident, ram) if ram else None, draft=draft)
+        host = Host(resident, ram) if ram else None
+        with (
+            closing(backend),
+            chosen_draft(checkpoint, settings) as draft,
+            chosen_scorer(settings, outline=True) as scorer,
+        ):
+            return make_plan(checkpoint, backend, settings, host, draft=draft, scorer=scorer)
 
 
 def _device(

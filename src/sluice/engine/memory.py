@@ -70,7 +70,7 @@ class Memory(ABC):
     def reserve_pages(self, request: Request, count: int) -> bool:
         while not self.cache.reserve(request.kv, count):
             shortfall = self.cache.shortfall(request.kv, count)
-            if shortfall.hopeless or not self.evict(shortfall.count):
+            if shortfall.hopeless or not self.evict(shortfall.items):
                 return False
         return True
 

@@ -2,24 +2,24 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.compress.sizes import ScorerSizes, ScorerSurvey
 from sluice.engine.budget import Budget, Host, mebibytes, this_host
 from sluice.engine.cache_plan import MIN_SNAPSHOTS, CachePlanner, longest_chunk
+from sluice.engine.footprint import Footprint, Sizes, nonzero
 from sluice.engine.placement import Placement, Placer
-from sluice.engine.runner import runner_bytes
-from sluice.engine.settings import MIB, Settings, check_settings, chosen_draft, create_backend
+from sluice.engine.settings import MIB, Settings, check_settings, chosen_draft, chosen_scorer, create_backend
 from sluice.engine.survey import CacheSizes, Survey
 from sluice.errors import InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Limits
 from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS
 from sluice.kernels.store.usage import ByTier
-from sluice.sampling.slots import sampler_bytes
 from sluice.speculate.choice import Draft
 from sluice.state.kv import pages_for
 
@@ -45,6 +45,7 @@ MAX_WORKING_BYTES = {"cpu": 128 * MIB, "cuda": 544 * MIB}
 # Where weights overflow, each chunk has to fetch them, so a longer one is worth one part in this many of the
 # spare memory. More recurrent states get a smaller part, and so does a cache of "auto" size.
 CHUNK_SHARE, CONVENIENCE_SHARE = 6, 12
+OVERFLOW_SHARE = 3  # the same for the chunk and the scorer, where it is KV that overflows
 IDLE_SHARE = 4  # of the RAM that weights have no use for, by default, for KV pages and states that are idle
 
 
@@ -66,6 +67,7 @@ class MemoryPlan:
     host_parts: dict[str, int]  # of RAM beside a card
     host_budget: int
     tree_rows: int  # of a speculative step; 0 without a draft
+    scorer: ScorerSizes | None
     survey: Survey = field(repr=False, compare=False)
     placement: Placement | None = None  # unless all weights are on the device
 
@@ -99,8 +101,9 @@ def plan_model(model: str | os.PathLike[str], **choices: Any) -> MemoryPlan:
         closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
         closing(create_backend(settings)) as backend,
         chosen_draft(checkpoint, settings) as draft,
+        chosen_scorer(settings) as scorer,
     ):
-        return make_plan(checkpoint, backend, settings, draft=draft)
+        return make_plan(checkpoint, backend, settings, draft=draft, scorer=scorer)
 
 
 def make_plan(
@@ -110,31 +113,22 @@ def make_plan(
     host: Host | None = None,
     *,
     draft: Draft | None = None,
+    scorer: Checkpoint | None = None,
 ) -> MemoryPlan:
-    """All stays on the device if it can. A long context's KV leaves first, since it costs nothing until it is
-    used, and then weights. `host` stands in for this machine."""
-    on_card = backend.device_capacity() is not None
-    survey = Survey(
-        checkpoint, draft, backend, _choose_context(checkpoint, settings, on_card), settings.kv_quant
-    )
+    """`host` stands in for this machine.
+
+    If not all fits the device, a long context's KV leaves before weights: it costs nothing until it is used.
+    """
+    context = _choose_context(checkpoint, settings, on_card=backend.device_capacity() is not None)
+    survey = Survey(checkpoint, draft, backend, context, settings.kv_quant)
+    scoring = ScorerSurvey(scorer, backend) if scorer else None
     least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
     for tree_rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
-        planner = _Planner(checkpoint, survey, backend, settings, host, tree_rows)
+        planner = _Planner(checkpoint, survey, scoring, backend, settings, host, tree_rows)
         if plan := planner.resident():
             return plan
     planner.let_cache_overflow()
     return planner.resident() or planner.tiered()
-
-
-@dataclass(frozen=True)
-class _Sizes:
-    """What a plan may trade, besides the weights."""
-
-    limits: Limits
-    max_batch: int
-    slots: int
-    tokens: int  # of KV on the device
-    cache: CacheSizes | None = None  # once it has places for what is idle
 
 
 class _Planner:
@@ -142,57 +136,64 @@ class _Planner:
         self,
         checkpoint: Checkpoint,
         survey: Survey,
+        scorer: ScorerSurvey | None,
         backend: Backend,
         settings: Settings,
         host: Host | None,
         tree_rows: int,
     ) -> None:
         config = checkpoint.config
-        self._name, self._backend, self._settings = checkpoint.name, backend, settings
-        self._caches = CachePlanner(survey, settings, survey.context)
-        self._survey, self._needs, self._tree_rows = survey, survey.target, tree_rows
+        self._name, self._backend, self._settings, self._survey = checkpoint.name, backend, settings, survey
         self._placer = Placer(survey.target, backend, config.experts.used if config.experts else 0)
 
         host = host or this_host()
-        self._host_bytes = host.resident + HOST_GROWTH_BYTES[settings.device]
         self._ram = self._device = Budget(
             "RAM", host.capacity, settings.ram, config.vocabulary * TOKEN_MARGIN_BYTES
         )
         if (capacity := backend.device_capacity()) is not None:
             self._device = Budget("VRAM", capacity, settings.vram, VRAM_MARGIN_BYTES)
         self._on_card = capacity is not None
+        self._caches = CachePlanner(survey, settings)
+        process = host.resident + HOST_GROWTH_BYTES[settings.device]
+        self._footprint = Footprint(survey, scorer, self._caches, backend, self._on_card, process, tree_rows)
+        self._total = self._footprint.total
 
-        self._page_bytes, self._state_bytes = survey.page_bytes, survey.state_bytes
         self._cache_tokens = pages_for(settings.cache_tokens or survey.context) * PAGE_TOKENS
-        self._seatings = _seatings(settings.max_batch, recurrent=self._state_bytes > 0)
+        self._seatings = _seatings(settings.max_batch, recurrent=survey.state_bytes > 0)
+        self._scorers = scorer.choices if scorer else [None]
         outputs = backend.bucket(max(MIN_OUTPUTS, tree_rows, settings.max_batch or DEFAULT_MAX_BATCH))
         limits = survey.limits(backend.bucket(max(MIN_CHUNK_TOKENS, outputs)), outputs)
-        self._smallest = _Sizes(limits, *self._seatings[-1], self._cache_tokens)
-        self._caches.check(self._cache(self._smallest), limits.rows)
+        self._smallest = Sizes(limits, *self._seatings[-1], self._cache_tokens, self._scorers[-1])
+        self._caches.check(self._footprint.cache(self._smallest), limits.rows)
 
     def let_cache_overflow(self) -> None:
         if self._on_card and not self._settings.cache_tokens:
-            tokens = self._caches.least_tokens(self._ram.total - self._host_bytes)
+            tokens = self._caches.least_tokens(self._ram.total - self._footprint.host_total(self._smallest))
             self._smallest = replace(self._smallest, tokens=pages_for(tokens) * PAGE_TOKENS)
 
     def resident(self) -> MemoryPlan | None:
         """The plan with the longest prompt chunk that fits, and then as many recurrent states as do."""
-        spare = self._device.total - self._total(self._smallest)
-        if spare < 0:
+        least = self._total(self._smallest)
+        if (spare := self._device.total - least) < 0:
             return None
         if overflows := self._smallest.tokens < self._cache_tokens:
-            spare //= CHUNK_SHARE
-        modest = MAX_WORKING_BYTES[self._settings.device] - self._working_bytes(self._smallest)
-        sizes = self._lengthened(self._backend.preferred_rows, min(spare, modest))
+            spare //= OVERFLOW_SHARE
+        modest = MAX_WORKING_BYTES[self._settings.device] - self._footprint.working_bytes(self._smallest)
+        sizes = self._scoring(self._smallest, spare // 2)
+        sizes = self._lengthened(
+            sizes, self._backend.preferred_rows, min(least + spare - self._total(sizes), modest)
+        )
+        sizes = self._scoring(sizes, least + spare - self._total(sizes))
         if overflows:
             sizes = self._deepened(sizes, self._device.spare(self._total(sizes)))
         # More states and pages are a convenience, so they leave half of what is spare to other programs.
         sizes = self._widened(sizes, lambda sizes: (self._device.total - self._total(sizes)) // 2)
         if self._on_card:
-            self._ram.check(self._name, self._beside_bytes(sizes), self._overflow_remedy(sizes))
-            spare_ram = self._ram.spare(self._beside_bytes(sizes))
+            needed = self._footprint.host_total(sizes)
+            self._ram.check(self._name, needed, self._overflow_remedy(sizes))
+            ram = self._ram.spare(needed)
             sizes = self._with_idle_ram(
-                sizes, spare_ram, spare_ram // IDLE_SHARE, self._device.total - self._total(sizes)
+                sizes, ram, ram // IDLE_SHARE, self._device.total - self._total(sizes)
             )
         return self._plan(sizes, self._device_tier(self._placer.routed_bytes))
 
@@ -200,117 +201,86 @@ class _Planner:
         """Some weights are in the store, and whatever else takes memory takes it from them."""
         least = self._check_least()
         spare = self._device.spare(least)
+
+        def room(sizes: Sizes) -> int:
+            return least + spare - self._unmoved_bytes(sizes)
+
+        def left(sizes: Sizes) -> int:
+            return spare - self._total(sizes) + self._total(self._smallest)
+
         roomy = max(MAX_WORKING_BYTES[self._settings.device], spare // CHUNK_SHARE)
-        sizes = self._lengthened(self._backend.streaming_rows, min(spare // 2, roomy))
-        sizes = self._deepened(sizes, (spare - self._total(sizes) + self._total(self._smallest)) // 2)
-        sizes = self._widened(sizes, lambda sizes: spare // CONVENIENCE_SHARE)
-        room = least + spare - self._unmoved_bytes(sizes)
+        sizes = self._lengthened(self._smallest, self._backend.streaming_rows, min(spare // 2, roomy))
+        sizes = self._deepened(sizes, left(sizes) // 2)
+        sizes = self._scoring(sizes, left(sizes) // CHUNK_SHARE)
+        sizes = self._widened(sizes, lambda _: spare // CONVENIENCE_SHARE)
         if not self._on_card:
-            return self._plan_tiers(sizes, self._placer.place(None, room))
-        if self._host_need(sizes, room) > self._ram.total:  # then as much as can must stay on the card
-            sizes = self._smallest
-            room = self._device.total - self._unmoved_bytes(sizes)
-        needed = self._host_need(sizes, room)
+            return self._plan_tiers(sizes, self._placer.place(None, room(sizes)))
+        ram = self._ram.spare(self._host_need(sizes, room(sizes)))
+        share = max(ram // CONVENIENCE_SHARE, (ram - self._placer.movable_bytes) // IDLE_SHARE)
+        for choice in (self._with_idle_ram(sizes, ram, share, left(sizes) // 2), sizes):
+            if self._host_need(choice, room(choice)) <= self._ram.total:
+                return self._beside_card(choice, room(choice))
+        # Then as much as can must stay on the card.
+        return self._beside_card(self._smallest, self._device.total - self._unmoved_bytes(self._smallest))
+
+    def _beside_card(self, sizes: Sizes, vram_room: int) -> MemoryPlan:
+        needed = self._host_need(sizes, vram_room)
         self._ram.check(self._name, needed, self._overflow_remedy(sizes) + self._quantizing_remedy())
-        if sizes is not self._smallest:
-            spare_ram = self._ram.spare(needed)
-            share = max(
-                spare_ram // CONVENIENCE_SHARE, (spare_ram - self._placer.movable_bytes) // IDLE_SHARE
-            )
-            vram = min(
-                spare // CONVENIENCE_SHARE,
-                least + spare - self._unmoved_bytes(sizes) - self._placer.least_vram,
-            )
-            idle = self._with_idle_ram(sizes, spare_ram, share, vram)
-            less_room = least + spare - self._unmoved_bytes(idle)
-            if (more := self._host_need(idle, less_room)) <= self._ram.total:
-                sizes, room, needed = idle, less_room, more
-        ram = self._placer.least_ram(room) + self._ram.spare(needed)
-        return self._plan_tiers(sizes, self._placer.place(room, ram))
+        ram = self._placer.least_ram(vram_room) + self._ram.spare(needed)
+        return self._plan_tiers(sizes, self._placer.place(vram_room, ram))
 
-    # Sizes
+    # The store's needs
 
-    def _parts(self, sizes: _Sizes) -> dict[str, int]:
-        survey, draft, limits = self._survey, self._survey.draft, sizes.limits
-        optional = {
-            "draft": draft.matrix_bytes + draft.float_bytes,
-            "speculation": self._tree_rows
-            and survey.speculation_bytes(survey.desk(self._tree_rows, sizes.max_batch)),
-        }
-        return {
-            "weights": limits.weight_bytes - draft.matrix_bytes + self._needs.float_bytes,
-            **{name: size for name, size in optional.items() if size},
-            **self._caches.device_parts(self._cache(sizes)),
-            "activations": runner_bytes(limits) + survey.activation_bytes(limits.rows),
-            "scratch": self._backend.scratch_bytes(limits),
-            "sampler": sampler_bytes(sizes.max_batch, limits.vocabulary),
-            "runtime": self._backend.runtime_bytes() if self._on_card else self._host_bytes,
-        }
-
-    def _host_parts(self, sizes: _Sizes) -> dict[str, int]:
-        """Beside a card, and besides weights."""
-        optional = {"KV cache": self._caches.ram_bytes(self._cache(sizes))}
-        return {"runtime": self._host_bytes} | {name: size for name, size in optional.items() if size}
-
-    def _cache(self, sizes: _Sizes) -> CacheSizes:
-        return sizes.cache or self._caches.sized(sizes.tokens, sizes.slots)
-
-    def _beside_bytes(self, sizes: _Sizes) -> int:
-        return sum(self._host_parts(sizes).values())
-
-    def _total(self, sizes: _Sizes) -> int:
-        return sum(self._parts(sizes).values())
-
-    def _working_bytes(self, sizes: _Sizes) -> int:
-        parts = self._parts(sizes)
-        return parts["activations"] + parts["scratch"]
-
-    def _link_bytes(self, sizes: _Sizes) -> tuple[int, int]:
+    def _link_bytes(self, sizes: Sizes) -> tuple[int, int]:
         return self._backend.link_bytes(sizes.limits, min(self._placer.movable_bytes, self._ram.total))
 
-    def _unmoved_bytes(self, sizes: _Sizes) -> int:
+    def _unmoved_bytes(self, sizes: Sizes) -> int:
         """What the device holds besides movable weights and the store."""
         return self._total(sizes) - self._placer.movable_bytes + self._link_bytes(sizes)[0]
 
-    def _host_need(self, sizes: _Sizes, vram_room: int) -> int:
-        return self._beside_bytes(sizes) + self._link_bytes(sizes)[1] + self._placer.least_ram(vram_room)
+    def _host_need(self, sizes: Sizes, vram_room: int) -> int:
+        return (
+            self._footprint.host_total(sizes) + self._link_bytes(sizes)[1] + self._placer.least_ram(vram_room)
+        )
 
-    # Choices
+    # Choices. Each adds no more than an allowance of the device's memory.
 
-    def _lengthened(self, most_rows: int, allowance: int) -> _Sizes:
-        """The smallest sizes, but for the longest prompt chunk that adds no more than `allowance`."""
-        smallest, rows = self._smallest, min(most_rows, self._cache_tokens)
-        rows = min(rows, longest_chunk(self._cache(smallest)) or rows)
-        while (rows := self._backend.bucket(rows)) > smallest.limits.rows:
-            sizes = replace(smallest, limits=replace(smallest.limits, rows=rows))
-            if self._total(sizes) - self._total(smallest) <= allowance:
-                return sizes
+    def _first_within(self, choices: Iterable[Sizes], sizes: Sizes, allowance: int) -> Sizes:
+        most = self._total(sizes) + allowance
+        return next((choice for choice in choices if self._total(choice) <= most), sizes)
+
+    def _lengthened(self, sizes: Sizes, most_rows: int, allowance: int) -> Sizes:
+        """With the longest prompt chunk."""
+        rows = min(most_rows, self._cache_tokens, longest_chunk(self._footprint.cache(sizes)) or most_rows)
+        choices = []
+        while (rows := self._backend.bucket(rows)) > sizes.limits.rows:
+            choices.append(replace(sizes, limits=replace(sizes.limits, rows=rows)))
             rows //= 2
-        return smallest
+        return self._first_within(choices, sizes, allowance)
 
-    def _deepened(self, sizes: _Sizes, allowance: int) -> _Sizes:
-        """With as much more of the context on the device as `allowance` pays for."""
+    def _scoring(self, sizes: Sizes, allowance: int) -> Sizes:
+        return self._first_within((replace(sizes, scorer=each) for each in self._scorers), sizes, allowance)
+
+    def _deepened(self, sizes: Sizes, allowance: int) -> Sizes:
+        """With more of the context on the device."""
         choices = range(sizes.tokens + PAGE_TOKENS, self._cache_tokens + 1, PAGE_TOKENS)
         most = self._total(sizes) + allowance
         pages = bisect_right(choices, most, key=lambda tokens: self._total(replace(sizes, tokens=tokens)))
         return replace(sizes, tokens=sizes.tokens + pages * PAGE_TOKENS)
 
-    def _with_idle_ram(self, sizes: _Sizes, spare_ram: int, share: int, spare_vram: int) -> _Sizes:
-        ram = share if self._settings.cache_ram is None else spare_ram
-        return replace(sizes, cache=self._caches.with_idle_ram(self._cache(sizes), ram, spare_vram))
-
-    def _widened(self, sizes: _Sizes, allowance: Callable[[_Sizes], int]) -> _Sizes:
-        """With more sequences at once, and then more pages. Each may add what `allowance` gives."""
-        most = self._total(sizes) + allowance(sizes)
+    def _widened(self, sizes: Sizes, allowance: Callable[[Sizes], int]) -> Sizes:
+        """With more sequences at once, and then more pages."""
         seated = (replace(sizes, max_batch=batch, slots=slots) for batch, slots in self._seatings)
-        sizes = next(each for each in seated if self._total(each) <= most)
-        if not (self._settings.roomy_cache and self._page_bytes) or sizes.tokens < self._cache_tokens:
+        sizes, page_bytes = self._first_within(seated, sizes, allowance(sizes)), self._survey.page_bytes
+        if not (self._settings.roomy_cache and page_bytes) or sizes.tokens < self._cache_tokens:
             return sizes
         contexts = min(sizes.max_batch, MAX_AUTO_CONTEXTS[self._settings.device])
-        wanted = (contexts - 1) * pages_for(sizes.limits.context)
-        return replace(
-            sizes, tokens=sizes.tokens + min(wanted, allowance(sizes) // self._page_bytes) * PAGE_TOKENS
-        )
+        pages = min((contexts - 1) * pages_for(sizes.limits.context), allowance(sizes) // page_bytes)
+        return replace(sizes, tokens=sizes.tokens + pages * PAGE_TOKENS)
+
+    def _with_idle_ram(self, sizes: Sizes, spare_ram: int, default_ram: int, allowance: int) -> Sizes:
+        ram = default_ram if self._settings.cache_ram is None else spare_ram
+        return replace(sizes, cache=self._caches.with_idle_ram(self._footprint.cache(sizes), ram, allowance))
 
     # Refusals
 
@@ -319,25 +289,31 @@ class _Planner:
         sizes, settings = self._smallest, self._settings
         store = self._placer.least_vram if self._on_card else self._placer.least_ram(None)
         least = min(self._unmoved_bytes(sizes) + store, self._total(sizes))
-        kv_bytes = self._parts(sizes)["KV cache"]
+        kv_bytes = self._footprint.parts(sizes)["KV cache"]
         remedy = f", lower --context from {sizes.limits.context} ({mebibytes(kv_bytes)} MiB)"
         if not settings.kv_quant.quantized:
             remedy += " or halve that with --kv-quant q8"
-        if self._state_bytes and (settings.max_batch or 1) > 1:
-            each = mebibytes(self._state_bytes)
+        if self._survey.state_bytes and (settings.max_batch or 1) > 1:
+            each = mebibytes(self._survey.state_bytes)
             remedy += f", lower max_batch or --batch from {settings.max_batch} ({each} MiB each)"
-        if draft_bytes := self._parts(sizes).get("draft"):
+        if draft_bytes := self._footprint.parts(sizes).get("draft"):
             remedy += f", shrink the draft ({mebibytes(draft_bytes)} MiB) with --draft-quant or leave it out"
+        if scorer_bytes := self._footprint.parts(sizes).get("scorer"):
+            remedy += f", leave out --compress ({mebibytes(scorer_bytes)} MiB)"
         last_remedy = "" if self._on_card else self._quantizing_remedy()
         self._device.check(self._name, least, remedy + (last_remedy or ", or use a smaller quantization"))
         return least
 
-    def _overflow_remedy(self, sizes: _Sizes) -> str:
-        size = mebibytes(self._caches.ram_bytes(self._cache(sizes)))
+    def _overflow_remedy(self, sizes: Sizes) -> str:
+        size = mebibytes(self._caches.ram_bytes(self._footprint.cache(sizes)))
         return f", lower --context ({size} MiB of its KV would be in RAM)" if size else ""
 
     def _quantizing_remedy(self) -> str:
-        movable = [weight for weights in self._needs.routed + self._needs.products for weight in weights]
+        movable = [
+            weight
+            for weights in self._survey.target.routed + self._survey.target.products
+            for weight in weights
+        ]
         if not self._settings.quant or all(weight.locate for weight in movable):
             return ""
         return ", or use a file that is already quantized, as what -q makes cannot be read from disk"
@@ -347,27 +323,28 @@ class _Planner:
     def _device_tier(self, size: int) -> ByTier:
         return ByTier(vram=size) if self._on_card else ByTier(ram=size)
 
-    def _plan(self, sizes: _Sizes, experts: ByTier) -> MemoryPlan:
-        parts = self._parts(sizes)
+    def _plan(self, sizes: Sizes, experts: ByTier) -> MemoryPlan:
+        parts = self._footprint.parts(sizes)
         return MemoryPlan(
             self._name,
             self._settings.device,
             sizes.limits.context,
             sizes.tokens,
-            self._cache(sizes),
+            self._footprint.cache(sizes),
             sizes.max_batch,
             parts,
             self._device.total,
             sizes.limits,
             self._device_tier(parts["weights"] - experts.total),
             experts,
-            self._host_parts(sizes) if self._on_card else {},
+            self._footprint.host_parts(sizes),
             self._ram.total if self._on_card else 0,
-            self._tree_rows,
+            self._footprint.tree_rows,
+            sizes.scorer,
             self._survey,
         )
 
-    def _plan_tiers(self, sizes: _Sizes, placement: Placement) -> MemoryPlan:
+    def _plan_tiers(self, sizes: Sizes, placement: Placement) -> MemoryPlan:
         layout, (device_link, host_link) = placement.layout, self._link_bytes(sizes)
         moved = self._placer.routed_bytes + self._placer.product_bytes(placement.products)
         sizes = replace(sizes, limits=replace(sizes.limits, weight_bytes=sizes.limits.weight_bytes - moved))
@@ -384,10 +361,10 @@ class _Planner:
         own, beside = (in_vram, in_ram) if self._on_card else (in_ram, {})
         return replace(
             plan,
-            parts=plan.parts | {name: size for name, size in own.items() if size},
+            parts=plan.parts | nonzero(own),
             dense=plan.dense + layout.dense,
             experts=layout.experts,
-            host_parts=plan.host_parts | {name: size for name, size in beside.items() if size},
+            host_parts=plan.host_parts | nonzero(beside),
             placement=placement,
         )
 
@@ -405,7 +382,7 @@ def _seatings(max_batch: int | None, *, recurrent: bool) -> list[tuple[int, int]
     return [(max_batch, max_batch + count) for count in snapshots]
 
 
-def _choose_context(checkpoint: Checkpoint, settings: Settings, on_card: bool) -> int:
+def _choose_context(checkpoint: Checkpoint, settings: Settings, *, on_card: bool) -> int:
     """The longest sequence."""
     longest = checkpoint.config.max_context
     context = settings.context or min(DEFAULT_CONTEXT, longest, settings.cache_tokens or longest)

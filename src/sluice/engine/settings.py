@@ -13,6 +13,7 @@ import torch
 
 from sluice.arguments import check_names, optional_flag, whole_number
 from sluice.checkpoint import Checkpoint
+from sluice.compress.choice import opened_scorer
 from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
@@ -141,6 +142,16 @@ def chosen_draft(checkpoint: Checkpoint, settings: Settings) -> AbstractContextM
         raise InputError("draft_quant quantizes a draft's file; name one with --draft, or leave it out")
     quant = settings.quant if settings.draft_quant is None else settings.draft_quant
     return opened_draft(settings.draft, checkpoint, quant)
+
+
+def chosen_scorer(settings: Settings, *, outline: bool = False) -> AbstractContextManager[Checkpoint | None]:
+    for name in ("compress_quant", "keep", "compress_above"):
+        if getattr(settings, name) is not None and not settings.compress:
+            raise InputError(
+                f"{name} is a setting of compression; name a model with --compress, or leave it out"
+            )
+    quant = settings.quant if settings.compress_quant is None else settings.compress_quant
+    return opened_scorer(settings.compress, quant, outline=outline)
 
 
 def create_backend(settings: Settings) -> Backend:

@@ -65,7 +65,7 @@ class KvCache:
         if has_room and sequence.placed_at == self._overflows and self._shared_end(sequence) is None:
             return True
         change = self._change(sequence, count)
-        if self._shortfall(change).count:
+        if self._shortfall(change).items:
             return False
         if change.leaving:
             if self._before_overflow:

@@ -18,7 +18,7 @@ SPARE_RAM_PLACES = 1  # through which two items swap
 class Shortfall(NamedTuple):
     """What stands in the way of a reservation."""
 
-    count: int  # items to be freed
+    items: int  # to be freed
     hopeless: bool  # running sequences use them, so dropping snapshots would not do
 
 

@@ -43,13 +43,13 @@ class RecurrentSlots:
         """Give the sequence a target, or change nothing and return False."""
         if sequence.target != PADDING:
             return True
-        if self.shortfall(sequence).count:
+        if self.shortfall(sequence).items:
             return False
         pool, source = self.pool, sequence.source
         in_ram = source != PADDING and pool.place(source) < 0
         if self.holders(source) == 1:
             pool.exchange((), [source] * in_ram)
-        elif in_ram or pool.shortfall(new=1).count:  # in the second case the snapshot's state goes to RAM
+        elif in_ram or pool.shortfall(new=1).items:  # in the second case the snapshot's state goes to RAM
             sequence.source = pool.make_own(source)
         else:
             sequence.target = pool.take()
