@@ -18,6 +18,7 @@ import torch
 from kernel_operands import HALF_FIELDS, PLAIN, cache_of, held_by, step_tables
 
 from sluice.errors import DeviceError
+from sluice.kernels.cache import CELL_FORMATS
 from sluice.kernels.cpu import backend as cpu
 from sluice.kernels.cpu.backend import CpuBackend, supported_isas
 from sluice.kernels.operands import AttentionSpec, Flag, Limits, SamplerState, Setting
@@ -193,13 +194,15 @@ def test_attention_however_the_keys_are_split(start, threads, past, count, windo
 
 
 @pytest.mark.parametrize(("past", "window"), [(500, 0), (4590, 0), (4080, 1100), (9200, 5000)])
-def test_neither_cuts_nor_threads_change_a_prompts_attention(backend, start, past, window):
+@pytest.mark.parametrize("format", CELL_FORMATS)
+def test_neither_cuts_nor_threads_change_a_prompts_attention(backend, start, format, past, window):
     count, pages = 40, torch.randperm(150).tolist()
     cache, qkv = torch.randn(len(pages), 2, 1, PAGE_TOKENS, 16).half(), torch.randn(count, 5 * 16)
     spec = AttentionSpec(3, 1, 16, 0.5, torch.rand(past + count, 2, 8), window=window)
 
     def attend(ops, *ends):
-        cells, inputs, out = cache_of(ops, cache), qkv.clone(), torch.empty(count, 3 * 16)
+        cells = cache_of(ops, cache, CELL_FORMATS[format])
+        inputs, out = qkv.clone(), torch.empty(count, 3 * 16)
         for first, end in itertools.pairwise([0, *ends, count]):
             span = Span([0] * (end - first), past + first, pages)
             step = step_tables(ops, dataclasses.replace(LIMITS, context=len(pages) * PAGE_TOKENS), span)
@@ -207,7 +210,8 @@ def test_neither_cuts_nor_threads_change_a_prompts_attention(backend, start, pas
         return out
 
     whole = attend(start(1, backend.isa))
-    torch.testing.assert_close(whole, attend(backends.create("reference")), rtol=0, atol=1e-4)
+    slack = 1e-4 if format == "f16" else 0.05  # a code may round the other way
+    torch.testing.assert_close(whole, attend(backends.create("reference")), rtol=0, atol=slack)
     assert torch.equal(attend(backend, 2, 12, 18, 37), whole)
     assert torch.equal(attend(start(8, backend.isa), 17), whole)
 
