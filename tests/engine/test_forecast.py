@@ -96,3 +96,69 @@ def test_a_described_memory_that_is_too_small_is_refused_with_a_size_that_works(
     size = str(refusal.value).partition(f"--{memory} to ")[2].partition(",")[0]
     plan = predict(MIXTRAL, gpu="3060", **{memory: size}).plan
     assert plan.total <= plan.budget and sum(plan.host_parts.values()) <= plan.host_budget
+
+
+LONG_8B = LLAMA_8B | {"max_position_embeddings": 131072}
+
+
+def assert_fits(plan):
+    assert plan.total <= plan.budget and sum(plan.host_parts.values()) <= plan.host_budget
+
+
+def test_a_long_contexts_kv_leaves_the_card_before_weights_do(predict):
+    plans = [
+        predict(LONG_8B, gpu="rtx-2080", context=65536, kv_quant=name).plan for name in ("f16", "q8", "q4")
+    ]
+    for plan in plans:
+        assert_fits(plan)
+        assert plan.placement is None and plan.cache_tokens + plan.ram_cache_tokens > plan.context
+    assert 8192 < plans[0].cache_tokens < plans[1].cache_tokens < plans[2].cache_tokens == 65536
+
+
+@pytest.mark.parametrize(
+    ("config", "vram"), [(LONG_8B, "5G"), (MIXTRAL | {"max_position_embeddings": 65536}, "8G")]
+)
+def test_kv_and_weights_can_both_overflow(predict, config, vram):
+    plan = predict(config, gpu="rtx-2080", vram=vram, context=65536).plan
+    assert_fits(plan)
+    assert plan.placement and 8192 <= plan.cache_tokens < 65536 and plan.cache.staged
+
+
+def test_kv_overflows_only_into_the_ram_that_it_is_allowed(predict):
+    for limit in ({"cache_ram": "1G"}, {"ram": "4G"}):
+        with pytest.raises(sluice.CapacityError, match=r"lower --context .* --kv-quant q8"):
+            predict(LONG_8B, gpu="rtx-2080", context=131072, **limit)
+    plan = predict(LONG_8B, gpu="rtx-2080", context=32768, cache_ram="3G").plan
+    assert plan.placement is None and plan.cache.staged and plan.host_parts["KV cache"] <= 3 * GIB
+
+
+def test_idle_prefixes_get_a_bounded_share_of_ram(predict):
+    sizes = [
+        predict(LLAMA_8B, gpu="h100", **each).plan.host_parts.get("KV cache", 0)
+        for each in ({}, {"ram": "8G"}, {"cache_ram": "20G"}, {"cache_ram": 0})
+    ]
+    assert sizes[0] == 8 * GIB and GIB < sizes[1] < 2 * GIB and sizes[2:] == [20 * GIB, 0]
+
+
+def test_the_scorer_is_parked_when_vram_is_short(predict, tmp_path):
+    scorer = tmp_path / "scorer.json"
+    scorer.write_text(
+        json.dumps(LONG_8B | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8})
+    )
+    roomy, short = (predict(LONG_8B, gpu="h100", vram=vram, compress=scorer).plan for vram in ("24G", "6700"))
+    assert_fits(short)
+    assert (roomy.scorer.parked, short.scorer.parked, short.placement) == (False, True, None)
+    assert short.parts["scorer"] < roomy.parts["scorer"] / 4
+    assert short.host_parts["scorer"] > roomy.host_parts["scorer"]
+
+
+@pytest.mark.parametrize("gpu", ["h100", "rtx-2080"])
+def test_scratch_memory_grows_no_faster_than_the_context(predict, gpu):
+    short, long = (
+        predict(LONG_8B, gpu=gpu, context=tokens, kv_quant="q8").plan for tokens in (12288, 122880)
+    )
+    sizes = [
+        plan.total - plan.parts["KV cache"] - plan.parts["runtime"] - short.parts["weights"]
+        for plan in (short, long)
+    ]
+    assert sizes[1] < 10 * sizes[0]
