@@ -32,7 +32,7 @@ class Parking:
             piece = _rows(table, first, min(stride, table.rows - first))
             (parked,) = self._park([Load(piece, False, size_of(piece))], free)
             free = free[size_of(piece) :]
-        return Matrix(parked.format, table.rows, table.columns, home)
+        return Matrix(parked.format, table.rows, table.columns, home.view(-1, *parked.data.shape[1:]))
 
     def park_layers(self, survey: Trunk) -> None:
         home = self._backend.allocate_pinned(survey.layer_bytes)

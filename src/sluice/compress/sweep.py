@@ -38,7 +38,8 @@ class Sweep:
         buffer_bytes: dict[str, int],
     ) -> None:
         """`parked` has each layer's bytes for the bay, or nothing."""
-        self._backend, self._trunk, self._embedding, self._parked = backend, trunk, embedding, parked
+        self._backend, self._trunk, self._parked = backend, trunk, parked
+        self._embed = partial(_embed, embedding, trunk.config.embedding_scale / trunk.config.residual_scale)
         self._room, work = room, Carver(room["work"])
         buffers = {name: work.take(size, dtype=torch.uint8) for name, size in buffer_bytes.items()}
         self._spare = work.free
@@ -136,11 +137,6 @@ class Sweep:
             logits[..., first:].masked_fill_(after, -torch.inf)
             relevance.add(logits)
 
-    def _embed(self, batch: Batch) -> None:
-        config, unused = self._trunk.config, self._room["all pages"]
-        scale = config.embedding_scale / config.residual_scale
-        batch.ops.embed(self._embedding, batch.step, unused, batch.hidden, scale)
-
     def _batch(self, kind: int, rows: int) -> Batch:
         if (kind, rows) not in self._steps:
             room = self._room
@@ -161,3 +157,7 @@ class Sweep:
         if key not in self._recordings:
             self._recordings[key] = self._backend.record(partial(run_layers, [blocks], batch))
         self._recordings[key]()
+
+
+def _embed(table: Matrix, scale: float, batch: Batch) -> None:
+    batch.ops.embed(table, batch.step, batch.step.pages, batch.hidden, scale)  # no token names a slot
