@@ -180,9 +180,9 @@ class ScriptedEngine:
 
 
 @contextmanager
-def scripted(key=None, origins=(), max_queue=8, drain=0):
+def scripted(key=None, origins=(), max_queue=8, drain=0, engine=None):
     """The real app and HTTP server on a thread of this process. The server has its `engine` and `host`."""
-    engine, ready = ScriptedEngine(), threading.Event()
+    engine, ready = engine or ScriptedEngine(), threading.Event()
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(listen("127.0.0.1", 0))
         host = HttpServer(Service(engine, max_queue), Access(key, origins), drain, ready.set)

@@ -8,6 +8,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+from shortening import QUESTION, document
 
 import sluice
 from sluice.cli import main
@@ -398,3 +399,53 @@ def test_bench_on_a_data_set(run, model, prompts):
 )
 def test_bad_draft_and_data_set_flags_are_refused_before_the_model_is_opened(run, line, words):
     assert_refused(run(*line.split(), "-m", "./absent"), 2, words)
+
+
+@pytest.fixture(scope="module")
+def compressing(model, tiny_model):
+    return "-m", model, "--threads", 1, "--compress", tiny_model("llama")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--keep", 0.5),
+        ("--compress-above", 9),
+        ("--compress-quant", "q8_0"),
+        ("--cache-ram", 1, "--device", "cpu"),
+    ],
+)
+def test_a_cache_or_compression_flag_without_effect_is_refused(run, model, flags):
+    assert_refused(run("generate", "Hi", "-m", model, *flags), 2, f"{flags[0]} has no effect")
+
+
+def test_generate_says_how_much_was_kept(run, compressing):
+    result = run("generate", f"{document(60)}\n\n{QUESTION}", *compressing, *GREEDY, "--keep", 0.3, "--json")
+    prompt, kept = result.json["prompt_tokens"], result.json["kept_tokens"]
+    assert 0.2 < kept / prompt < 0.35
+    assert f"kept {kept:,} of {prompt:,} prompt tokens" in result.err
+
+
+def test_chat_goes_past_its_context_with_compression(run, compressing):
+    lines = [document(20, seed).replace("\n", " ") for seed in range(3)]
+    result = run("chat", *compressing, *GREEDY, "-c", 600, "--json", stdin="\n".join([*lines, "/stats"]))
+    first, _, last = result.json["answers"]
+    assert first["kept_tokens"] is None and last["kept_tokens"] < 600 < last["prompt_tokens"]
+    assert f"{last['kept_tokens'] + len(last['token_ids'])} of 600 tokens" in result.err
+
+
+def test_bench_times_a_compressed_prompt_beyond_the_context(run, compressing):
+    fields = run("bench", *compressing, "-p", 1500, "-n", 2, "-r", 1, "--keep", 0.1, "--json").json
+    assert fields["kept_tokens"] == pytest.approx(150, rel=0.25)
+    assert fields["prefill_tok_s"] * fields["ttft_s"] == pytest.approx(1500, abs=2)
+    assert_refused(run("bench", *compressing, "-d", 8), 2, "-d")
+    assert_refused(run("bench", *compressing, "--dataset", "humaneval"), 2, "--compress has no effect")
+
+
+def test_the_cache_flags_reach_the_engine(run, model):
+    def planned(*flags):
+        return run("plan", "-m", model, "--gpu", "h100", "--json", *flags).json
+
+    assert planned("--kv-quant", "q8")["total"] < planned()["total"]
+    assert planned("--cache-tokens", 512)["cache_tokens"] == 512
+    assert sum(planned("--cache-ram", 0)["host_parts"].values()) < sum(planned()["host_parts"].values())

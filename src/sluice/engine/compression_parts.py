@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 SHORTEST_PART = 400
 LEAST_REACH, MOST_REACH = 300, 2000  # of an end that is kept, which in between is a share of its text
-REACH_SHARE = 1 / 16
+HEAD_SHARE, TAIL_SHARE = 1 / 16, 1 / 6
+SHORT_QUESTION, MINOR_QUESTION = 1000, 4000  # stay whole; the second if the prompt is mostly something else
+MINOR_SHARE = 1 / 4
 LEAST_END = 30  # one that is shorter, such as "Answer:" or a title, says too little alone
 _PARAGRAPH = re.compile(r"\n[^\S\n]*\n\s*")
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\n\s*")
@@ -78,6 +80,7 @@ def divide(passages: Sequence[Passage]) -> Division:
     of_kind = {kind: [at for at in filled if passages[at].kind is kind] for kind in Kind}
     closing = [at for at in of_kind[Kind.USER] if not _wraps_result(passages[at])][-1:]
     closing = closing or of_kind[Kind.PLAIN][-2:]
+    whole = max(SHORT_QUESTION, min(MINOR_QUESTION, MINOR_SHARE * sum(len(each.text) for each in passages)))
     stretches, ends = [], 0
     question = passages[filled[-1]].text[-LEAST_REACH:] if filled else ""
     for at in filled:
@@ -86,12 +89,12 @@ def divide(passages: Sequence[Passage]) -> Division:
         if at in closing:
             (first, _), (_, last) = spans[0], spans[-1]
             head, tail = _head_end(passage, first, last), _tail_start(passage, first, last)
-            spans = [(max(start, head), min(end, tail)) for start, end in spans]
-            if tail - head < SHORTEST_PART:
+            if last - first <= whole or tail - head < SHORTEST_PART:
                 question = text[first:last]
-            else:
-                question = _question(text[first:head], text[tail:last])
-                ends += head - first + last - tail
+                continue
+            spans = [(max(start, head), min(end, tail)) for start, end in spans]
+            question = _question(text[first:head], text[tail:last])
+            ends += head - first + last - tail
         trimmed = (_trimmed(text, *span) for span in spans)
         stretches += [Stretch(at, start, end) for start, end in trimmed if end - start >= SHORTEST_PART]
     return Division([passage.text for passage in passages], stretches, question.strip(), ends)
@@ -127,13 +130,13 @@ def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     return end - len(inner), end - len(inner) + len(inner.rstrip())
 
 
-def _reach(length: int) -> int:
-    return min(MOST_REACH, max(LEAST_REACH, int(length * REACH_SHARE)))
+def _reach(length: int, share: float) -> int:
+    return min(MOST_REACH, max(LEAST_REACH, int(length * share)))
 
 
 def _head_end(passage: Passage, first: int, last: int) -> int:
     """After the first part, paragraph, sentence or words, whichever is the first to be near enough."""
-    far, near = first + _reach(last - first), first + LEAST_REACH
+    far, near = first + _reach(last - first, HEAD_SHARE), first + LEAST_REACH
     if seams := [seam for seam in passage.seams if first + LEAST_END <= seam <= far]:
         return seams[0]
     for pattern, limit in ((_PARAGRAPH, far), (_SENTENCE, near)):
@@ -147,7 +150,7 @@ def _head_end(passage: Passage, first: int, last: int) -> int:
 def _tail_start(passage: Passage, first: int, last: int) -> int:
     """Before the last part or paragraph, or else as many sentences or words as are near."""
     text, limit = passage.text, last - LEAST_END
-    far, near = max(first, last - _reach(last - first)), max(first, last - LEAST_REACH)
+    far, near = max(first, last - _reach(last - first, TAIL_SHARE)), max(first, last - LEAST_REACH)
     if seams := [seam for seam in passage.seams if last - MOST_REACH <= seam <= limit]:
         return seams[-1]
     if starts := [found.end() for found in _PARAGRAPH.finditer(text, far, last)]:

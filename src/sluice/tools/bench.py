@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from sluice.engine.compression_parts import SHORT_QUESTION
 from sluice.engine.engine import Engine
 from sluice.engine.generation import Generation
 from sluice.engine.settings import check_keep
@@ -46,7 +47,7 @@ class Workload:
     def read_tokens(self) -> int:
         """The most that the model reads of the prompt."""
         kept = math.ceil(self.prompt_tokens * (self.keep or 1) * KEPT_MARGIN) + QUESTION_TOKENS
-        return min(self.prompt_tokens, kept)
+        return min(self.prompt_tokens, max(kept, SHORT_QUESTION + 1))
 
     @property
     def stream_tokens(self) -> int:

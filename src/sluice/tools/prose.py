@@ -4,6 +4,7 @@ import random
 
 from sluice.engine.engine import Engine
 
+OPENING = "Read this record of the valley.\n\n"
 QUESTION = "Which keeper opened the lower gate, and on what day?"
 _WORDS = """the the the of of and and to a in is was that for on with as by at from it they we one two seven
 river water gate keeper mill wheel stone bank field village bridge road morning evening winter summer day
@@ -14,12 +15,13 @@ _SENTENCE_WORDS, _PARAGRAPH_SENTENCES = (6, 24), (3, 8)
 
 
 def random_document(engine: Engine, tokens: int, rng: random.Random) -> str:
-    """Paragraphs and then a question: the last `tokens` tokens of a text that the engine has seen.
+    """An instruction, paragraphs and a question, of `tokens` tokens give or take one.
 
-    So it has no tokens cached for this one, and does that work when it is timed.
+    It is cut from a longer text, so the engine has no tokens cached for it and makes them when it is timed.
     """
     words, paragraphs, ids = _WORDS.split(), [QUESTION], engine.encode(QUESTION)
-    wanted = max(1, tokens - len(engine.encode("")))
+    opening = OPENING if tokens > 2 * len(ids) + len(OPENING) else ""
+    wanted = max(1, tokens - len(engine.encode(opening)))
 
     def sentence() -> str:
         return " ".join(rng.choices(words, k=rng.randint(*_SENTENCE_WORDS))).capitalize() + "."
@@ -31,4 +33,4 @@ def random_document(engine: Engine, tokens: int, rng: random.Random) -> str:
             paragraphs.append(" ".join(sentence() for _ in range(rng.randint(*_PARAGRAPH_SENTENCES))))
             missing -= len(paragraphs[-1])
         ids = engine.encode("\n\n".join(reversed(paragraphs)))
-    return engine.decode(ids[-wanted:])
+    return opening + engine.decode(ids[-wanted:])
