@@ -2,12 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 from sluice.errors import DeviceError
-from sluice.kernels.cache import Cache, CacheShape
+from sluice.kernels.cache import CELL_FORMATS, F16, Q4, Q8, Cache, CacheShape, Overflow
+from sluice.kernels.cuda.attention_shapes import choose_latent_shape, choose_shape
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.compiler import Compiler
 from sluice.kernels.cuda.driver import Card
@@ -105,21 +107,26 @@ def typical_launches(capability):
         ops.linear(tensor[:1], list(matrices.values()), tensor[:1], norm=norm)
         ops.linear(tensor[:16], [matrices["Q6_K"]], tensor[:16], accumulate=True)
         ops.gated_linear(tensor[:32], matrices["Q4_K"], matrices["Q4_K"], tensor[:32], norm=norm)
-        for size in (128, 256):
+        for size, formats in ((128, (F16, F16)), (256, (Q8, Q4))):
             spec = AttentionSpec(8, 2, size, 1.0, torch.empty(1, 2, size // 2), gated=size == 256)
-            for step in (small, large):
-                ops.attention(
-                    tensor[: len(step.rows)], spec, Cache(CacheShape(2, 2, size), tensor), step, tensor
+            for step, format in zip((small, large), formats, strict=True):
+                cache = Cache(
+                    CacheShape(2, 2, size, format),
+                    tensor,
+                    Overflow(tensor, tensor) if format.quantized else None,
                 )
+                ops.attention(tensor[: len(step.rows)], spec, cache, step, tensor)
         latent = LatentSpec(LATENT, 1.0, tensor, norm, stack("Q8_0", 512, 128), stack("Q8_0", 128, 512))
         experts = Experts(
             stack("Q4_K", 512, COLUMNS), stack("Q4_K", 512, COLUMNS), stack("Q6_K", COLUMNS, 512)
         )
-        for step in (small, large):
+        for step, format in ((small, Q8), (large, F16)):
             x = tensor[: len(step.rows)]
             routes = Routes(x, x[:, : EXPERTS.used], x)
             ops.delta_net(x, DeltaSpec(DELTA, tensor, tensor, tensor, norm), tensor, step, x)
-            ops.latent_attention(x, x, latent, Cache(CacheShape(1, 1, LATENT.cached_size), tensor), step, x)
+            ops.latent_attention(
+                x, x, latent, Cache(CacheShape(1, 1, LATENT.cached_size, format), tensor), step, x
+            )
             ops.route(x, Router(EXPERTS, norm, (Matrix(FORMATS["F16"], 16, COLUMNS, tensor),)), step, routes)
             ops.experts(routes, experts, experts, x)
         ops.wait(ops.allocate_shared(len(Flag)), 1.0)
@@ -141,6 +148,18 @@ def test_kernels_compile_and_fit(capability):
     for launch in launches:
         assert f".text.{launch.kernel}\0".encode() in images[launch.module]
         assert launch.shared_bytes <= CARDS[capability] << 10
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_attention_fits_for_every_cache(capability):
+    card = Collector(capability).card
+    for format, few_rows, *others in product(CELL_FORMATS.values(), *[(False, True)] * 3):
+        plain = (CacheShape(2, 1, size, format) for size in range(16, 257, 16))
+        shapes = [choose_shape(card, cells, few_rows, *others) for cells in plain]
+        shapes.append(
+            choose_latent_shape(card, CacheShape(1, 1, LATENT.cached_size, format), LATENT.rank, few_rows)
+        )
+        assert max(shape.shared_bytes for shape in shapes) <= card.shared_bytes
 
 
 def test_only_a_kernel_after_new_tables_may_not_start_early():

@@ -1,7 +1,8 @@
 """The launch shapes that only operands of a real model's size reach. These need a GPU."""
 
 import dataclasses
-from contextlib import closing
+from contextlib import closing, nullcontext
+from unittest import mock
 
 import backends
 import pytest
@@ -13,8 +14,10 @@ from random_model import write_model
 
 import sluice
 from sluice.engine import loaded
+from sluice.kernels.cache import CELL_FORMATS, Cache, CacheShape, Overflow
 from sluice.kernels.drafting import MAX_CANDIDATES, Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Limits, Norm, SamplerState, Setting
+from sluice.kernels.reference import cells
 from sluice.kernels.reference import ops as reference
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PADDING, PAGE_TOKENS, Span, Step, parents_of
@@ -63,8 +66,10 @@ def test_products(ops, name):
 @pytest.mark.parametrize(
     "shapes", [[(16384, 1)], [(9000, 24)], [(5000, 128)], [(37 * n, 1) for n in range(32)], [(9, 2)] * 50]
 )
-def test_attention(ops, shapes):
-    cache = cache_of(ops, torch.randn(320, 2, KV_HEADS, PAGE_TOKENS, HEAD_SIZE))
+@pytest.mark.parametrize("format", CELL_FORMATS)
+def test_attention(ops, shapes, format):
+    """The reference reads the cells that the kernels stored, since rounding may flip a code between them."""
+    cache = cache_of(ops, torch.randn(320, 2, KV_HEADS, PAGE_TOKENS, HEAD_SIZE), CELL_FORMATS[format])
     free = torch.randperm(len(cache)).tolist()
     spans = [
         Span([0] * count, past, [free.pop() for _ in range(-(-(past + count) // PAGE_TOKENS))], slot)
@@ -75,14 +80,39 @@ def test_attention(ops, shapes):
     angles = torch.rand(CONTEXT, HEAD_SIZE // 2) * 7
     spec = AttentionSpec(HEADS, KV_HEADS, HEAD_SIZE, 0.3, torch.stack([angles.cos(), angles.sin()], 1))
     qkv = torch.randn(rows, (HEADS + 2 * KV_HEADS) * HEAD_SIZE).half()
-    want = torch.zeros(rows, HIDDEN)
-    reference.attention(qkv.float(), spec, dataclasses.replace(cache, data=cache.data.cpu()), on_host, want)
+    on_card, inputs = dataclasses.replace(spec, rotary=spec.rotary.to(ops.device)), qkv.to(ops.device)
+    out, want = poisoned(ops, rows, HIDDEN), torch.zeros(rows, HIDDEN)
+    run(ops, lambda: ops.attention(inputs, on_card, cache, tables, out))
 
-    spec = dataclasses.replace(spec, rotary=spec.rotary.to(ops.device))
-    qkv = qkv.to(ops.device)
-    out = torch.full((rows, HIDDEN), torch.nan, dtype=torch.float16, device=ops.device)
-    ops.record(lambda: ops.attention(qkv, spec, cache, tables, out))()
+    with mock.patch.object(cells, "store") if cache.shape.format.quantized else nullcontext():
+        reference.attention(qkv.float(), spec, Cache(cache.shape, cache.data.cpu()), on_host, want)
     assert worst_row_error(out[:used].cpu(), want[:used]) < 0.005
+
+
+@pytest.mark.parametrize("format", CELL_FORMATS)
+@pytest.mark.parametrize("counts", [[1], [24], [64, 128]])
+def test_layers_take_turns_with_the_staging_memory(ops, counts, format):
+    """In one graph, where a layer's kernels start before the last layer's are over."""
+    layers, pages, in_ram = 4, 200, 190
+    shape = CacheShape(2, KV_HEADS, HEAD_SIZE, CELL_FORMATS[format])
+    some = cache_of(ops, torch.randn(16, 2, KV_HEADS, PAGE_TOKENS, HEAD_SIZE), shape.format).data
+    cache = Cache(shape, some[torch.randint(len(some), (layers, pages))])
+    ram = ops.allocate_pinned(in_ram * layers * shape.page_bytes).view(in_ram, layers, *shape.page)
+    overflow = Overflow(ram.transpose(0, 1), torch.empty_like(cache.data[0]))
+    overflow.pages.copy_(cache.data[:, :in_ram])
+    spec = AttentionSpec(HEADS, KV_HEADS, HEAD_SIZE, 0.3, torch.rand(CONTEXT, 2, 64, device=ops.device))
+    qkv = activations(ops, layers, ops.bucket(sum(counts)), (HEADS + 2 * KV_HEADS) * HEAD_SIZE)
+
+    def attend(cache, first_pages):
+        listed, past = [*first_pages, *range(in_ram, pages)], (in_ram + 2) * PAGE_TOKENS
+        spans = [Span([0] * count, past + sum(counts[:at]), listed) for at, count in enumerate(counts)]
+        step, x, out = step_tables(ops, LIMITS, *spans), qkv.clone(), poisoned(ops, *qkv.shape[:2], HIDDEN)
+        run(ops, lambda: [ops.attention(x[at], spec, cache[at], step, out[at]) for at in range(layers)])
+        return out[:, : sum(counts)]
+
+    want = attend(cache, range(in_ram))
+    cache.data[:, :in_ram] = 0xFF
+    assert torch.equal(attend(Cache(shape, cache.data, overflow), range(-1, -1 - in_ram, -1)), want)
 
 
 def speculate(ops, size, layers=2, depths=15, rows=64, past=4):

@@ -18,7 +18,7 @@ from kernel_operands import (
     run,
 )
 
-from sluice.kernels.cache import F16, Cache, Overflow
+from sluice.kernels.cache import F16, Q4, Q8, Cache, Overflow
 from sluice.kernels.operands import AttentionSpec, LatentSpec
 from sluice.kernels.shapes import LatentShape
 
@@ -33,6 +33,8 @@ CASES = {
     "not causal": (F16, {"causal": False}, [(140, 8)], [1]),
     "prompt": (F16, {}, [(130, 70)], [0, 1]),
     "latent": (F16, None, [(200, 2)], [0, 2]),
+    "q8 window": (Q8, {"window": 50}, [(260, 2)], [0, 2, 3]),
+    "q4 prompt": (Q4, {}, [(70, 70)], [0]),
 }
 
 
@@ -81,4 +83,4 @@ def test_pages_in_ram_change_nothing(name, case):
         run(ops, lambda: (attend(cache, step, want), attend(moved, moved_step, got)))
         assert torch.equal(got[:rows], want[:rows])
         staged = (moved.overflow.staging != NAN_BYTE).flatten(1).any(1).nonzero().flatten().tolist()
-        assert staged == (indices[2:] if case == "window" else indices)
+        assert staged == (indices[2:] if "window" in case else indices)

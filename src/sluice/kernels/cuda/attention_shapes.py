@@ -94,15 +94,20 @@ def choose_latent_shape(card: Card, cells: CacheShape, rank: int, few_rows: bool
 
 def _packed_shape(card: Card, cells: CacheShape, few_blocks: bool, crowded: bool) -> Shape:
     """Warps that share keys each decode them, so keys are divided between as many as there is room for."""
-    alone = few_blocks and _copies_ahead(card)
-    key_warps = PACKED_WARPS if alone else PACKED_WARPS // 2
-    value_warps = math.gcd(cells.size // GROUP, 2 if crowded else 1)
-    stages = DEEP_STAGES if alone else 2 if _copies_ahead(card) else 1
-    shape = Shape(
-        cells, 1, key_warps, 1, key_warps * MMA_SIZE, stages, 0, value_warps, True, 1 if alone else 2
+    ahead = _copies_ahead(card)
+    alone = few_blocks and ahead
+    most = (
+        PACKED_WARPS // 2
+        if not alone
+        else CROWDED_WARPS
+        if crowded and cells.size <= WIDE_HEAD
+        else PACKED_WARPS
     )
-    narrower = ({"key_warps": warps, "key_tile": warps * MMA_SIZE} for warps in (4, 2))
-    return shape.fitted(card, {"stages": min(stages, 2)}, *narrower)
+    shapes = (
+        Shape(cells, 1, warps, 1, warps * MMA_SIZE, 1 + ahead, fused=True, resident=1 if alone else 2)
+        for warps in (most, most // 2, most // 4)
+    )
+    return next(shape for shape in shapes if shape.shared_bytes <= card.shared_bytes)
 
 
 def _copies_ahead(card: Card) -> bool:

@@ -21,13 +21,14 @@
 // of `prepare_heads`, and a value is the first VALUE_SIZE of its key.
 #include "attention_outputs.cuh"
 
+#define PACKED (CELL_BITS < 16 && FUSED)
 #define UNPACKS (CELL_BITS < 16 && !FUSED)
 
 #if UNPACKS
 #include "unpacking.cuh"
 using Stage = RawTile;
 using Tile = HalfTile;
-#elif CELL_BITS < 16
+#elif PACKED
 #include "packed_tile.cuh"
 using Stage = PackedTile;
 using Tile = PackedTile;
@@ -49,11 +50,12 @@ union Shared {
   };
   Partials partials;
 };
-static_assert(sizeof(Shared) == SHARED_BYTES, "attention.py must agree on the size of shared memory");
+static_assert(sizeof(Shared) == SHARED_BYTES, "attention_shapes.py must agree on the size of shared memory");
 
-DEVICE void fetch_cached(const Arguments& args, const Work& work, Shared& shared, int tile) {
+DEVICE void fetch_cached(const Arguments& args, const Work& work, Shared& shared, int tile, int entry) {
 #if STAGES
-  if (tile < work.end_tile) shared.stages[stage_of(work, tile)].fetch(args, work, tile * KEY_TILE);
+  if (tile < work.end_tile)
+    shared.stages[stage_of(work, tile)].fetch(args, work, Page::of(args, tile, entry), tile * KEY_TILE);
 #endif
   commit_copies();
 }
@@ -78,22 +80,28 @@ DEVICE void fetch_fresh(const Arguments& args, const Work& work, Shared& shared,
 #endif
 }
 
-// Waits until the whole block can use a tile.
+// In a packed tile each warp fetches its own keys, and meets the others only over queries and new keys.
+DEVICE void meet_over(const Work& work, int tile) {
+  if (PACKED && tile > work.first_tile && (tile + 1) * KEY_TILE <= work.span.past) __syncwarp();
+  else __syncthreads();
+}
+
 DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Shared& shared, int tile) {
   await_copies<DEPTH - 1>();
-  __syncthreads();
+  meet_over(work, tile);
 #if UNPACKS
 #pragma unroll
   for (int kind = KEY; kind < CACHED_KINDS; kind++) {
 #if STAGES
     const Cell first = shared.stages[stage_of(work, tile)].first_cell(kind);
 #else
-    const Cell first = Page::holding(args, work, tile * KEY_TILE).cell(args, work, kind, tile * KEY_TILE);
+    const Cell first =
+        Page::of(args, tile, page_entry(args, work, tile)).cell(args, work, kind, tile * KEY_TILE);
 #endif
     unpack(first, work.end_key - tile * KEY_TILE, shared.unpacked.cells[kind]);
   }
   __syncthreads();
-  fetch_cached(args, work, shared, tile + DEPTH);
+  fetch_cached(args, work, shared, tile + DEPTH, page_entry(args, work, tile + DEPTH));
   return shared.unpacked;
 #else
   return shared.stages[stage_of(work, tile)];
@@ -101,10 +109,10 @@ DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Shared& sh
 }
 
 // Gives a tile's stage to a later one, unless unpacking it already did.
-DEVICE void release_tile(const Arguments& args, const Work& work, Shared& shared, int tile) {
+DEVICE void release_tile(const Arguments& args, const Work& work, Shared& shared, int tile, int entry) {
   if (UNPACKS) return;
-  __syncthreads();
-  fetch_cached(args, work, shared, tile + DEPTH);
+  meet_over(work, tile + DEPTH);
+  fetch_cached(args, work, shared, tile + DEPTH, FUSED ? entry : page_entry(args, work, tile + DEPTH));
   fetch_fresh(args, work, shared, tile + DEPTH);
 }
 
@@ -124,7 +132,10 @@ KERNEL(attend, THREADS, 1, Arguments) {
                  args.heads.produced(work.row(query), QUERY, work.head(query)) + column);
     }
   }
-  for (int stage = 0; stage < DEPTH; stage++) fetch_cached(args, work, shared, work.first_tile + stage);
+  for (int stage = 0; stage < DEPTH; stage++) {
+    const int tile = work.first_tile + stage;
+    fetch_cached(args, work, shared, tile, page_entry(args, work, tile));
+  }
   if (FUSED) {
     if (int(threadIdx.x) * CHUNK < 2 * args.heads.rotary_pairs)
       prefetch_line(args.heads.angles(work.row(0)) + threadIdx.x * CHUNK);
@@ -139,14 +150,15 @@ KERNEL(attend, THREADS, 1, Arguments) {
   Softmax<Tile> softmax;
   for (int tile = work.first_tile; tile < work.end_tile; tile++) {
     const Tile& cells = take_tile(args, work, shared, tile);
+    const int entry = FUSED ? page_entry(args, work, tile + DEPTH) : 0;  // a prompt has no register for it
     Softmax<Tile>::Scores scores = {};
     softmax.score(shared.queries, cells, scores);
     if (args.window || (tile + 1) * KEY_TILE > work.lowest_position()) softmax.mask(args, work, tile, scores);
     softmax.weigh(scores, args.scale * LOG2_E);
     softmax.add_values(cells, scores);
-    release_tile(args, work, shared, tile);
+    release_tile(args, work, shared, tile, entry);
   }
-  if (UNPACKS) __syncthreads();
+  if (QUANTIZED) __syncthreads();
   softmax.publish(shared.partials);
   __syncthreads();
   write_outputs(args, work, shared.partials);

@@ -62,29 +62,38 @@ DEVICE bool find_work(const Arguments& args, Work& work) {
 
 DEVICE int stage_of(const Work& work, int tile) { return (tile - work.first_tile) % DEPTH; }
 
-// A page of the span's list, as the block's KV head sees it.
+DEVICE int first_warp_query() { return warp_index() / (KEY_WARPS * VALUE_WARPS) * WARP_ROWS; }
+DEVICE int key_warp() { return warp_index() % KEY_WARPS; }
+DEVICE int value_warp() { return warp_index() / KEY_WARPS % VALUE_WARPS; }
+DEVICE int first_warp_key() { return key_warp() * WARP_KEYS; }
+DEVICE int first_warp_value() { return value_warp() * WARP_VALUES; }
+
+// Which page of the span's list has this warp's keys of a tile.
+DEVICE int page_index(int tile) {
+  return (tile * KEY_TILE + (KEY_TILE > PAGE_TOKENS ? first_warp_key() : 0)) / PAGE_TOKENS;
+}
+
+// Its entry in the list of the block's KV head, or 0 if there are no such keys.
+DEVICE int page_entry(const Arguments& args, const Work& work, int tile) {
+  if (tile >= work.end_tile || (KEY_TILE > PAGE_TOKENS && page_index(tile) * PAGE_TOKENS >= work.end_key))
+    return 0;
+  return args.pages[work.span.first_page + work.kv_head * args.head_stride + page_index(tile)];
+}
+
 struct Page {
   u8* memory;
   int number;
 
-  static DEVICE Page holding(const Arguments& args, const Work& work, int key) {
-    const int index = key / PAGE_TOKENS;
-    const int entry = args.pages[work.span.first_page + work.kv_head * args.head_stride + index];
+  static DEVICE Page of(const Arguments& args, int tile, int entry) {
     if (!STAGED || entry >= 0) return {args.heads.cache, entry};
     await_earlier_kernels();  // the last of which is `stage_pages`
-    return {args.staging, index};
+    return {args.staging, page_index(tile)};
   }
 
   DEVICE Cell cell(const Arguments& args, const Work& work, int kind, u32 key) const {
     return Cell::in_plane(args.heads.plane(memory, number, kind, work.kv_head), key % PAGE_TOKENS);
   }
 };
-
-DEVICE int first_warp_query() { return warp_index() / (KEY_WARPS * VALUE_WARPS) * WARP_ROWS; }
-DEVICE int key_warp() { return warp_index() % KEY_WARPS; }
-DEVICE int value_warp() { return warp_index() / KEY_WARPS % VALUE_WARPS; }
-DEVICE int first_warp_key() { return key_warp() * WARP_KEYS; }
-DEVICE int first_warp_value() { return value_warp() * WARP_VALUES; }
 
 // Deals COUNT items to TAKERS threads, of which the caller is number `taker`.
 template <int COUNT, int TAKERS, class Visit>

@@ -15,9 +15,8 @@ struct HalfTile {
   DEVICE Cell cell(int kind, int key) { return {&at<Codes>(cells[kind][key]), nullptr}; }
 
   // Starts to copy the cells that are in the cache, and zeroes those past the last key.
-  DEVICE void fetch(const Arguments& args, const Work& work, int first_key) {
+  DEVICE void fetch(const Arguments& args, const Work& work, const Page& page, int first_key) {
     const int stored = (FUSED ? work.span.past : work.end_key) - first_key;
-    const Page page = Page::holding(args, work, first_key);
 #pragma unroll
     for (int kind = KEY; kind < CACHED_KINDS; kind++) {
       const Codes* source = page.cell(args, work, kind, first_key).codes;

@@ -7,22 +7,21 @@
 #pragma once
 #include "attention_work.cuh"
 
-static_assert(FUSED && WARP_KEYS == MMA_SIZE && GROUP == 32 && WARP_VALUES % GROUP == 0, "see attention.py");
+static_assert(WARPS == KEY_WARPS && WARP_KEYS == MMA_SIZE && GROUP == 32, "see attention_shapes.py");
 
 constexpr int RUN_BYTES = 16;
 constexpr int RUN_COLUMNS = RUN_BYTES * 8 / CELL_BITS;
 constexpr int CELL_RUNS = CODE_BYTES / RUN_BYTES;
 constexpr int PADDED_RUNS = (CELL_RUNS + 1) | 1;  // read in twos, and odd to spread rows over the banks
 
-// COUNT neighbouring scales of a cell.
-template <int COUNT>
+// Of one cell.
 struct Scales {
-  static constexpr int TO_WORD = COUNT % 2 ? 1 : 2;
-  u32 words[COUNT / TO_WORD];
+  static constexpr int TO_WORD = GROUPS % 2 ? 1 : 2;
+  u32 words[GROUPS / TO_WORD];
 
   DEVICE void load(const half* scales) {
 #pragma unroll
-    for (int i = 0; i < COUNT / TO_WORD; i++) words[i] = TO_WORD == 2 ? at<u32>(scales + 2 * i) : scales[i];
+    for (int i = 0; i < GROUPS / TO_WORD; i++) words[i] = TO_WORD == 2 ? at<u32>(scales + 2 * i) : scales[i];
   }
 
   DEVICE u32 twice(int group) const { return pair_repeat(words[group / TO_WORD], group % TO_WORD); }
@@ -51,25 +50,23 @@ struct PackedTile {
 
   DEVICE Cell cell(int kind, int key) { return {&at<Codes>(codes[kind][key]), scales[kind][key]}; }
 
-  // Warps start to copy those of their own keys that are in the cache. A key that no query sees gets scales
+  // A warp starts to copy those of its own keys that are in the cache. A key that no query sees gets scales
   // of zero, whatever its codes. The step's own keys are left alone, though they may share 16 bytes with
   // others.
-  DEVICE void fetch(const Arguments& args, const Work& work, int first_tile_key) {
-    constexpr int TAKERS = VALUE_WARPS * WARP, KIND_CHUNKS = WARP_KEYS * GROUPS / CHUNK;
+  DEVICE void fetch(const Arguments& args, const Work& work, const Page& page, int first_tile_key) {
+    constexpr int KIND_CHUNKS = WARP_KEYS * GROUPS / CHUNK;
     const int own = first_warp_key(), first_key = first_tile_key + own;
-    const int taker = value_warp() * WARP + lane_index();
     const bool seen = first_key + WARP_KEYS > work.first_key;
     const int stored = seen ? work.span.past - first_key : 0, end = seen ? work.end_key - first_key : 0;
-    const Page page = stored > 0 ? Page::holding(args, work, first_key) : Page{args.heads.cache, 0};
 #pragma unroll
     for (int kind = KEY; kind < CACHED_KINDS; kind++) {
       const uint4* source = &at<uint4>(page.cell(args, work, kind, first_key).codes);
-      deal<WARP_KEYS * CELL_RUNS, TAKERS>(taker, [&](u32 run) {
+      deal<WARP_KEYS * CELL_RUNS, WARP>(lane_index(), [&](u32 run) {
         const int key = run / CELL_RUNS;
         if (key < stored) copy_async(&codes[kind][own + key][run % CELL_RUNS], source + run);
       });
     }
-    deal<CACHED_KINDS * KIND_CHUNKS, TAKERS>(taker, [&](u32 chunk) {
+    deal<CACHED_KINDS * KIND_CHUNKS, WARP>(lane_index(), [&](u32 chunk) {
       const int kind = chunk / KIND_CHUNKS, first = chunk % KIND_CHUNKS * CHUNK;
       const half* source = page.cell(args, work, kind, first_key).scales + first;
       half* target = &at<half>(scales[kind][own]) + first;
@@ -84,17 +81,16 @@ struct PackedTile {
     });
   }
 
-  // A warp's codes in COLUMNS columns. A run has a word for the first 8 keys, and one for the others.
-  template <int COLUMNS>
+  // A warp's codes of one kind. A run has a word for the first 8 keys, and one for the others.
   struct Runs {
-    static constexpr int LOADS = ceil_div(COLUMNS / RUN_COLUMNS, 2);
+    static constexpr int LOADS = ceil_div(CELL_RUNS, 2);
     u32 words[2 * LOADS][2];
 
-    DEVICE void load(const PackedTile& tile, int kind, int first_column) {
+    DEVICE void load(const PackedTile& tile, int kind) {
       const uint4* row = tile.codes[kind][first_warp_key() + lane_index() % 16];
 #pragma unroll
       for (int i = 0; i < 2 * LOADS; i += 2) {
-        const uint4* run = row + first_column / RUN_COLUMNS + i + lane_index() / 16;
+        const uint4* run = row + i + lane_index() / 16;
         const uint4 v = kind == KEY ? load_fragments(run) : load_fragments_transposed(run);
         words[i][0] = v.x, words[i][1] = v.y, words[i + 1][0] = v.z, words[i + 1][1] = v.w;
       }
@@ -109,11 +105,11 @@ struct PackedTile {
 
   // As those of `HalfTile`.
   struct Keys {
-    Runs<HEAD_SIZE> runs;
-    Scales<GROUPS> scales[2];
+    Runs runs;
+    Scales scales[2];
 
     DEVICE Keys(const PackedTile& tile) {
-      runs.load(tile, KEY, 0);
+      runs.load(tile, KEY);
 #pragma unroll
       for (int i = 0; i < 2; i++)
         scales[i].load(tile.scales[KEY][first_warp_key() + i * 8 + lane_index() / 4]);
@@ -127,15 +123,15 @@ struct PackedTile {
   };
 
   struct Values {
-    Runs<WARP_VALUES> runs;
-    Scales<WARP_VALUES / GROUP> scales[4];
+    Runs runs;
+    Scales scales[4];
 
     DEVICE Values(const PackedTile& tile) {
-      runs.load(tile, VALUE, first_warp_value());
+      runs.load(tile, VALUE);
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const int key = first_warp_key() + i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-        scales[i].load(&tile.scales[VALUE][key][first_warp_value() / GROUP]);
+        scales[i].load(tile.scales[VALUE][key]);
       }
     }
 

@@ -17,8 +17,7 @@ struct alignas(16) RawTile {
         threadIdx.x, [&](u32 i) { copy_async(&at<uint4>(target) + i, &at<uint4>(source) + i); });
   }
 
-  DEVICE void fetch(const Arguments& args, const Work& work, int first_key) {
-    const Page page = Page::holding(args, work, first_key);
+  DEVICE void fetch(const Arguments& args, const Work& work, const Page& page, int first_key) {
 #pragma unroll
     for (int kind = KEY; kind < CACHED_KINDS; kind++) {
       const Cell source = page.cell(args, work, kind, first_key);
