@@ -6,7 +6,6 @@ import numpy as np
 
 from sluice.compress import blocks
 from sluice.compress.blocks import BLOCK_TOKENS
-from sluice.compress.carving import round_up
 from sluice.kernels.step import PADDING, PADDING_ROW, PAGE_TOKENS, ROW_FIELDS, SPAN_FIELDS, UNUSED_SPAN
 
 WHOLE, BY_BLOCK = KINDS = range(2)  # of step: one span for a chunk, or one for each of its blocks
@@ -29,7 +28,7 @@ class Window:
         self.sparse = blocks.sparse_blocks(budget, int(self.queries[0]))
         self.rules = blocks.page_rules(self.sparse.stop if self.sparse else 0, self.budget)
         self._rows, self._tokens, self._list_pages = rows, tokens, list_pages
-        self.tables = np.stack([self._table(kind) for kind in KINDS])  # [kinds, chunks, words]
+        self.tables = np.array([[self._table(kind, chunk) for chunk in self.chunks] for kind in KINDS])
 
     def sparse_in(self, chunk: range) -> range:
         first, end = chunk.start // BLOCK_TOKENS, chunk.stop // BLOCK_TOKENS
@@ -38,19 +37,25 @@ class Window:
     def queries_in(self, chunk: range) -> slice:
         return slice(*np.searchsorted(self.queries, [chunk.start, chunk.stop]).tolist())
 
-    def _table(self, kind: int) -> np.ndarray:
-        padded, span_rows = (
-            round_up(self.length, self._rows),
-            BLOCK_TOKENS if kind == BY_BLOCK else self._rows,
-        )
-        at = np.arange(self.length)
-        rows = np.tile(np.array(PADDING_ROW, np.int32), (padded, 1))
-        rows[: self.length, :4] = np.stack([self._tokens, at, at, at % self._rows // span_rows], 1)
-        spans = np.tile(np.array(UNUSED_SPAN, np.int32), (padded // BLOCK_TOKENS, 1))
-        for first in range(0, self.length, span_rows):
-            block, row = first // BLOCK_TOKENS, first % self._rows
-            past = self.budget * PAGE_TOKENS if kind == BY_BLOCK and block in self.sparse else first
-            count, first_page = min(span_rows, self.length - first), row // BLOCK_TOKENS * self._list_pages
-            slots = (PADDING, PADDING) if kind == BY_BLOCK else (0 if first else PADDING, 0)
-            spans[block] = row, count, past, first_page, *slots
-        return np.concatenate([table.reshape(len(self.chunks), -1) for table in (rows, spans)], 1)
+    def _table(self, kind: int, chunk: range) -> np.ndarray:
+        """Where pages are chosen, the chunk's keys are stored beforehand, so spans may come in any order.
+
+        The last go first: the question's have the most keys, and would leave a card idle if they ran alone.
+        """
+        table = np.empty(table_words(self._rows), np.int32)
+        rows, spans = np.split(table, [self._rows * ROW_FIELDS])
+        rows, spans = rows.reshape(-1, ROW_FIELDS), spans.reshape(-1, SPAN_FIELDS)
+        rows[:], spans[:] = PADDING_ROW, UNUSED_SPAN
+        own = rows[: len(chunk)]
+        own[:, 0], own[:, 3] = self._tokens[chunk.start : chunk.stop], 0
+        own[:, 1] = own[:, 2] = np.arange(chunk.start, chunk.stop)
+        if kind == WHOLE:
+            spans[0] = 0, len(chunk), chunk.start, 0, 0 if chunk.start else PADDING, 0
+            return table
+        firsts = range(0, len(chunk), BLOCK_TOKENS)
+        for index, first in enumerate(firsts[::-1] if self.sparse_in(chunk) else firsts):
+            block, position = own[first : first + BLOCK_TOKENS], chunk.start + first
+            past = self.budget * PAGE_TOKENS if position // BLOCK_TOKENS in self.sparse else position
+            spans[index, :4] = first, len(block), past, first // BLOCK_TOKENS * self._list_pages
+            block[:, 3] = index
+        return table

@@ -17,14 +17,15 @@ from sluice.models import build_model
 MAX_WINDOW = 32768
 
 # Windows and chunks. Parking costs less time than short chunks do, and short windows cost quality.
-RESIDENT = ((MAX_WINDOW, 8192),)
+RESIDENT = ((MAX_WINDOW, 16384), (MAX_WINDOW, 8192))
 PARKED = (
     *((MAX_WINDOW, rows) for rows in (8192, 4096, 2048)),
     *((16384, 2048), (8192, 2048), (8192, 1024), (4096, 1024), (4096, 512), (2048, 512), (2048, 256)),
 )
 ON_CPU = tuple((MAX_WINDOW >> halvings, 256) for halvings in range(5))
 
-SEGMENT_BYTES = 24 << 20  # PyTorch takes a card's memory 20 MiB at a time, and 2 MiB for small tensors
+# PyTorch rounds each of some eight large allocations up to 2 MiB, and cuts lesser ones from 20 MiB.
+ROUNDING_BYTES = 40 << 20
 LOADING_BYTES = 64 << 20  # the host's buffers for reading and converting weights
 TEXT_BYTES_PER_TOKEN = 1 << 10  # of the vocabulary, in the tokenizer
 
@@ -61,7 +62,7 @@ class ScorerSurvey:
         )
         total += relevance.TABLES * relevance.MAX_QUERIES * sizes.window * FLOAT_BYTES
         if self.on_card:
-            return total + SEGMENT_BYTES
+            return total + ROUNDING_BYTES
         heads = self.trunk.heads  # to compute with float16 keys, PyTorch's CPU ops make a float32 copy
         return total + sizes.window * heads.kv_heads * heads.size * FLOAT_BYTES + self._working_bytes
 
