@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from sluice.kernels.cache import GROUP, SCALE_BYTES, CacheShape
 from sluice.kernels.cuda.driver import Card
@@ -58,11 +59,11 @@ class Shape:
         inputs = self.query_rows * half_row + kinds * self.key_tile * key_bytes
         return max(inputs, self.key_warps * self.query_rows * (self.value_size + PARTIAL_EXTRA) * 4)
 
-    def fitted(self, card: Card, *smaller: dict[str, int]) -> "Shape":
+    def fitted(self, card: Card, *smaller: dict[str, Any]) -> "Shape":
         """With as many of the changes, from the first on, as it takes to fit shared memory."""
         if self.shared_bytes <= card.shared_bytes or not smaller:
             return self
-        return replace(self, **smaller[0]).fitted(card, *smaller[1:])  # type: ignore[arg-type]
+        return replace(self, **smaller[0]).fitted(card, *smaller[1:])
 
 
 def choose_shape(card: Card, cells: CacheShape, few_rows: bool, few_blocks: bool, crowded: bool) -> Shape:
@@ -96,13 +97,9 @@ def _packed_shape(card: Card, cells: CacheShape, few_blocks: bool, crowded: bool
     """Warps that share keys each decode them, so keys are divided between as many as there is room for."""
     ahead = _copies_ahead(card)
     alone = few_blocks and ahead
-    most = (
-        PACKED_WARPS // 2
-        if not alone
-        else CROWDED_WARPS
-        if crowded and cells.size <= WIDE_HEAD
-        else PACKED_WARPS
-    )
+    most = PACKED_WARPS if alone else PACKED_WARPS // 2
+    if alone and crowded and cells.size <= WIDE_HEAD:
+        most = CROWDED_WARPS
     shapes = (
         Shape(cells, 1, warps, 1, warps * MMA_SIZE, 1 + ahead, fused=True, resident=1 if alone else 2)
         for warps in (most, most // 2, most // 4)
