@@ -116,7 +116,7 @@ def test_requests_that_wait_for_the_scorer_take_places_but_hold_up_no_other(serv
     wait_until(lambda: len(stand_in.calls) == service.SCORERS)
     for connection in waiting:
         connection.close()
-    wait_for_due(service.SCORERS)
-    stand_in.open.set()
     wait_for_due(0)
-    assert len(stand_in.calls) == service.SCORERS
+    stand_in.open.set()
+    assert chat(server, False)[1]
+    assert len(stand_in.calls) == service.SCORERS + 1

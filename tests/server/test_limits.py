@@ -11,6 +11,7 @@ import pytest
 import servers
 from servers import refusal, wait_until
 
+from sluice.engine.status import Status
 from sluice.events import Content, End
 from sluice.server import bodies, hosting
 from sluice.server.wakeups import Waker
@@ -171,3 +172,10 @@ def test_the_tokens_of_a_step_wake_the_event_loop_once():
         return len(calls)
 
     assert asyncio.run(step()) == 2
+
+
+def test_metrics_tell_what_of_the_cache_is_in_ram():
+    with servers.scripted() as server:
+        server.engine.status = lambda: Status(ram_pages=1, ram_states=2, spilled_pages=3, restored_pages=4)
+        names = "kv_pages_in_ram", "states_in_ram", "kv_pages_spilled_total", "kv_pages_restored_total"
+        assert [server.metric(f"sluice_{name}") for name in names] == [1, 2, 3, 4]

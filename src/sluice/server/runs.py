@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -39,7 +39,7 @@ class Run:
         self.ends: dict[int, End] = {}  # by choice
         self._news = asyncio.Event()
         self._error: BaseException | None = None
-        self._turn: Future[None] | None = None  # with the scorer
+        self._turn: asyncio.Future[None] | None = None  # with the scorer
 
     @property
     def done(self) -> bool:
@@ -62,8 +62,8 @@ class Run:
         loop = asyncio.get_running_loop()
         rest = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
         if rest is not None and self._error is None:
-            self._turn = scorers.submit(rest)
-            await asyncio.wait([turn := asyncio.wrap_future(self._turn)])
+            self._turn = turn = loop.run_in_executor(scorers, rest)
+            await asyncio.wait([turn])  # an abort cancels it, and does not wait for scoring that has begun
             if not turn.cancelled():
                 turn.result()
 
@@ -77,6 +77,8 @@ class Run:
             self.generations = self.job.start(engine, prepared)
             for generation in self.generations:
                 generation.notify(partial(waker.wake, self._news))
+                if self._error is not None:
+                    generation.cancel()
 
         if any(prompt.compresses for prompt in prepared):
             return start
