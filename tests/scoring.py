@@ -41,7 +41,7 @@ def loaded(folder, backend, window=1024, rows=256, *, parked=False, budget=None,
 
 def expected_scores(model, tokens, queries, budget=None):
     """`Relevance`, given the logits of the queries and keys that transformers hands to its attention."""
-    layers = model.model.layers
+    layers, queries = model.model.layers, sorted(queries)
     attending = [index for index, layer in enumerate(layers) if hasattr(layer, "self_attn")]
     sparse = _attending(model, partial(_sparse_attention, budget, min(queries)))
     with sparse if budget else contextlib.nullcontext():

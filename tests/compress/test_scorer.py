@@ -80,6 +80,15 @@ def test_sparse_scores_are_those_of_transformers_under_a_mask(tiny_pair, variant
 
 
 @pytest.mark.parametrize("backend", [CPU, "cuda"])
+def test_a_hybrids_gated_attention_is_sparse_between_its_recurrent_layers(tmp_path, backend):
+    model = tiny_models.build("qwen3_5", tmp_path, num_hidden_layers=4, head_dim=64, num_attention_heads=2)
+    with loaded(tmp_path, backend, budget=4) as scorer:
+        scores = scorer.score(LONG, LAST, at_once)
+    expected, dense = (expected_scores(model, LONG, LAST, budget) for budget in (4, None))
+    assert distance(scores, expected) < min(tolerance(backend), distance(dense, expected) / 3)
+
+
+@pytest.mark.parametrize("backend", [CPU, "cuda"])
 def test_sparse_latent_attention_agrees_with_the_reference(tiny_model, backend):
     with loaded(tiny_model("deepseek_v3"), backend, budget=4) as scorer:
         scores = scorer.score(LONG, LAST, at_once)

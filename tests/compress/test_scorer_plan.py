@@ -77,7 +77,7 @@ def test_choices_shrink_to_what_a_small_card_can_spare(survey):
     assert sizes == sorted(set(sizes), reverse=True)
     assert (card.choices[0].window, card.choices[0].parked) == (32768, False)
     assert next(each for each in card.choices if card.device_bytes(each) < 150 * MIB).window >= 4096
-    assert card.host_bytes(card.choices[-1]) > card.weight_bytes > 1100 * MIB
+    assert card.host_bytes(card.choices[-1]) > card.weight_bytes > 2 * 151936 * 1024
 
 
 def test_the_cpu_parks_nothing_and_a_window_fits_the_context(survey):

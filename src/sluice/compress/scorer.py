@@ -49,7 +49,7 @@ class Scorer:
             raise
 
     def score(self, tokens: Sequence[int], queries: Sequence[int], run: Run[Any]) -> np.ndarray:
-        """float32 `[len(tokens)]`. `queries` are positions near the end. Threads take turns."""
+        """`Relevance.result` as float32, for `queries` at positions near the end. Threads take turns."""
         ids = np.asarray(tokens, np.int64)
         if not 0 < len(ids) <= self.window or not 0 <= ids.min() <= ids.max() < self._vocabulary:
             raise InputError(f"a window needs 1 to {self.window:,} tokens of {self.name}'s vocabulary")
