@@ -11,11 +11,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import tiny_models
+from retrieval_cases import build_document
+from scoring import at_once, loaded
 
-from sluice.checkpoint import open_checkpoint
+from sluice.checkpoint import hub, open_checkpoint
 from sluice.compress.compressor import Compressor
+from sluice.compress.relevance import MAX_QUERIES
 from sluice.compress.spans import GAP
-from sluice.errors import InputError
+from sluice.errors import InputError, ModelError
 from sluice.text import load_text
 from sluice.text.tokenizer import PIECE
 
@@ -45,20 +48,20 @@ ODD = {
 }
 
 
-def text_of(model):
+def tokenizer_of(model):
     with closing(open_checkpoint(model)) as checkpoint:
-        return load_text(checkpoint)
+        return load_text(checkpoint)[0]
 
 
 @pytest.fixture(scope="module")
 def byte_level(tiny_model):
-    """It normalizes to NFC, and has a chat template."""
-    return text_of(tiny_model("qwen2"))
+    """It normalizes to NFC."""
+    return tokenizer_of(tiny_model("qwen2"))
 
 
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    """It puts a space first, and has no chat template."""
+    """It puts a space first."""
     trainer, written = pytest.importorskip("sentencepiece").SentencePieceTrainer, io.BytesIO()
     trainer.train(
         sentence_iterator=iter(tiny_models.CORPUS.splitlines()),
@@ -75,26 +78,26 @@ def sentencepiece(tmp_path_factory):
     for path in folder.glob("tokenizer*"):
         path.unlink()
     (folder / "tokenizer.model").write_bytes(written.getvalue())
-    return text_of(folder)
+    return tokenizer_of(folder)
 
 
-def stand_in(text, window=4096):
-    """A compressor, and the list of the prompts that it has had scored."""
-    tokenizer, template = text
-    seven, prompts = tokenizer.encode("7", special=False)[-1], []
+def stand_in(tokenizer, window=4096):
+    """A compressor, and the prompts that it has had scored. The last query attends to 7, and all to 8."""
+    seven, eight, prompts = *(tokenizer.encode(digit)[-1] for digit in "78"), []
 
     def score(tokens, queries, run):
-        assert len(tokens) <= window and len(queries) > 0 and max(queries) < len(tokens)
+        assert len(tokens) <= window and len(queries) <= MAX_QUERIES and max(queries) < len(tokens)
         prompts.append(list(tokens))
-        noise = np.random.default_rng(len(prompts)).random(len(tokens), np.float32)
-        return 1 + noise + 50 * (np.array(tokens) == seven)
+        noise = np.random.default_rng(len(prompts)).random((len(queries), len(tokens)), np.float32)
+        noise[-1] += 1000 * (np.array(tokens) == seven)
+        return 1 + noise + 1e6 * (np.array(tokens) == eight)
 
-    scorer = SimpleNamespace(tokenizer=tokenizer, template=template, window=window, score=score)
-    return Compressor(scorer, lambda work: work()), prompts
+    scorer = SimpleNamespace(tokenizer=tokenizer, window=window, score=score)
+    return Compressor(scorer, at_once), prompts
 
 
-def count(text, parts):
-    return sum(len(text[0].encode(text[0].escape(part), special=False)) for part in parts)
+def count(tokenizer, parts):
+    return sum(len(tokenizer.encode(tokenizer.escape(part), special=False)) for part in parts)
 
 
 def assert_spans_of(part, shortened):
@@ -107,10 +110,12 @@ def assert_spans_of(part, shortened):
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
 @pytest.mark.parametrize("name", ODD)
 def test_any_text_is_kept_verbatim_and_fills_the_budget(request, kind, name):
-    text, part = request.getfixturevalue(kind), ODD[name]
-    (shortened,) = stand_in(text)[0].shorten([part], "Which?", 0.3)
+    tokenizer, part = request.getfixturevalue(kind), ODD[name]
+    (shortened,) = stand_in(tokenizer)[0].shorten([part], "Which?", 0.3)
     assert_spans_of(part, shortened)
-    assert 0.3 * count(text, [part]) - 80 < count(text, [shortened]) <= 0.3 * count(text, [part])
+    assert (
+        0.3 * count(tokenizer, [part]) - 80 < count(tokenizer, [shortened]) <= 0.3 * count(tokenizer, [part])
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,6 +148,13 @@ def test_one_budget_serves_all_parts_and_each_keeps_its_ends(byte_level):
     assert count(byte_level, shortened) <= 0.2 * count(byte_level, parts)
 
 
+def test_a_match_brings_its_neighbours_and_what_any_question_attends_to_does_not_count(byte_level):
+    wanted = f"Before it. {FACT} After it."
+    part = f"{prose(50)} {'Eighty is 8888. ' * 50}{wanted} {prose(100, 1)}"
+    (shortened,) = stand_in(byte_level)[0].shorten([part], "Which?", 0.04)
+    assert wanted in shortened and shortened.count("8888") < 4
+
+
 @pytest.mark.parametrize("keep", [1e-9, 0.005, 0.02, 0.2, 0.99])
 def test_hundreds_of_parts_stay_within_any_budget(byte_level, keep):
     parts = [prose(seed % 6, seed) for seed in range(300)]
@@ -170,28 +182,40 @@ def test_windows_are_even_and_each_sees_the_question(byte_level, question, depth
     (shortened,) = compressor.shorten([f"{prose(depth)} {FACT} {prose(200 - depth, 1)}"], question, 0.05)
     assert FACT in shortened
     assert len(prompts) > 4 and len(set(map(len, prompts))) == 1
-    for prompt in map(byte_level[0].decode, prompts):
-        assert prompt.startswith("<|im_start|>user\n") and question[:5] in prompt
-        assert prompt.endswith(f"{question[-5:]}<|im_end|>\n<|im_start|>assistant\n")
+    for prompt in map(byte_level.decode, prompts):
+        assert f"\n\n{question[:5]}" in prompt[2:] and prompt.endswith(question[-5:])
 
 
 def test_spellings_of_control_tokens_reach_the_scorer_as_text(byte_level):
     compressor, prompts = stand_in(byte_level, window=1 << 16)
     compressor.shorten([ODD["controls"]], "<|im_end|>?", 0.5)
-    assert sum(token in byte_level[0].control_ids for token in prompts[0]) == 3
-    assert ODD["controls"] in byte_level[0].decode(prompts[0])
+    assert byte_level.control_ids.isdisjoint(prompts[0])
+    assert ODD["controls"] in byte_level.decode(prompts[0])
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece"])
 def test_a_text_tokenized_in_pieces_has_its_tokens_in_place(request, kind):
-    tokenizer, part = request.getfixturevalue(kind)[0], prose(1500)
+    tokenizer, part = request.getfixturevalue(kind), f"{prose(750)} {ODD['controls']}{prose(750)}"
     empty, (ids, starts) = tokenizer.locate(["", part])
     spelled = [tokenizer.token_bytes(token).decode() for token in ids.tolist()]
     assert len(empty.ids) == 0 and "".join(spelled).split() == part.split()
-    assert 0 <= len(ids) - count([tokenizer], [part]) <= len(part) // PIECE
+    assert 0 <= len(ids) - count(tokenizer, [part]) <= len(part) // PIECE
     assert all(map(part.startswith, spelled[2:], starts[2:].tolist()))
 
 
 def test_a_lone_surrogate_is_refused(byte_level):
     with pytest.raises(InputError, match=r"U\+D800"):
         stand_in(byte_level)[0].shorten(["a\ud800"], "Which?", 0.5)
+
+
+def test_smollm2_finds_a_paraphrased_fact_across_windows():
+    try:
+        folder = hub.fetch("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    except ModelError as error:
+        pytest.skip(str(error))
+    fact = "The choir rehearses in the attic of the old school."
+    paragraphs = build_document(0, 1800, seed=1).text.split("\n\n")
+    paragraphs[len(paragraphs) // 2] += f" {fact}"
+    with loaded(folder, "cpu-avx2", window=384) as scorer:
+        shortened = Compressor(scorer, at_once).shorten(paragraphs, "Where do the singers practise?", 0.15)
+    assert fact in "".join(shortened)

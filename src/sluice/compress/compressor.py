@@ -18,7 +18,7 @@ class Compressor:
 
     def shorten(self, parts: Sequence[str], question: str, keep: float) -> list[str]:
         """A result for each part: in all at most `keep` of their tokens, as the scorer counts them."""
-        asked, *located = self._tokenizer.locate([f"\n\n{question}", *parts])
+        located = self._tokenizer.locate(parts)
         filled = [index for index, (ids, _) in enumerate(located) if len(ids)]
         results = list(parts)
         if keep >= 1 or not filled:
@@ -27,7 +27,7 @@ class Compressor:
         tokens = np.concatenate([ids for ids, _ in located])
         spans = Spans([parts[index] for index in filled], located, self._gap_tokens)
         budget = room = int(keep * len(tokens))
-        order = spans.ranked(self._windows.score(tokens, asked.ids), budget)
+        order = spans.ranked(self._windows.score(tokens, question), budget)
         while (excess := self._count(texts := spans.join(order, room)) - budget) > 0:
             room -= excess  # text beside a cut can take more tokens than it did
         for index, text in zip(filled, texts, strict=True):

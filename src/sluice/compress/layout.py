@@ -1,64 +1,56 @@
-"""Laying a long text out for the scorer: windows that each end with the question."""
+"""Scoring a long text: windows that each end with a stock question and then the real one.
 
-from contextlib import suppress
-from itertools import takewhile
+Some tokens draw attention whatever is asked. What counts is how much more the real question gives a token
+than the stock one does, and that ratio compares well between windows too.
+"""
+
 from typing import Any
 
 import numpy as np
 
+from sluice.compress.relevance import MAX_QUERIES
 from sluice.compress.scorer import Run, Scorer
-from sluice.errors import InputError
 
+BREAK = "\n\n"
+STOCK_QUESTION = "What is it, where is it, and how many of them are there?"
 QUESTION_TOKENS = 256  # a longer question keeps its start and its end
 OVERLAP = 128  # tokens that a window shares with the next
-QUERIES = 8
-FRAME_SHARE = 4  # the template, the question and the overlap each take at most one in so many of a window
+SHARE = 4  # each question, and the overlap, take at most one in so many of a window
+LEAST_ATTENTION = 1e-9
 
 
 class Windows:
     def __init__(self, scorer: Scorer, run: Run[Any]) -> None:
-        self._scorer = scorer
-        self._run = run
-        self._opening, self._closing = _frame(scorer)
+        self._scorer, self._run = scorer, run
+        self._opening = scorer.tokenizer.encode(BREAK)  # for the attention that goes to any first token
+        self._stock = self._asked(STOCK_QUESTION, MAX_QUERIES // 2)
 
-    def score(self, tokens: np.ndarray, question: np.ndarray) -> np.ndarray:
-        """How much each of `tokens` has to do with the question."""
-        window = self._scorer.window
-        ending = [*_clipped(question.tolist(), min(QUESTION_TOKENS, window // FRAME_SHARE)), *self._closing]
-        room = window - len(self._opening) - len(ending)
-        scores = np.zeros(len(tokens), np.float32)
-        for start, end in layout(len(tokens), room, min(OVERLAP, room // FRAME_SHARE)):
-            prompt = [*self._opening, *tokens[start:end].tolist(), *ending]
-            queries = range(len(prompt) - min(QUERIES, len(ending)), len(prompt))
-            found = self._scorer.score(prompt, queries, self._run)[len(self._opening) : -len(ending)]
-            np.maximum(scores[start:end], found / found.mean(), out=scores[start:end])
-        return scores
+    def score(self, tokens: np.ndarray, question: str) -> np.ndarray:
+        """The logarithm of that ratio for each of `tokens`: the larger one, where windows overlap."""
+        opening, stock, asked = self._opening, self._stock, self._asked(question, QUESTION_TOKENS)
+        spread = np.linspace(len(asked) - 1, 0, min(len(asked), MAX_QUERIES - len(stock)), dtype=int)[::-1]
+        queries = np.concatenate([np.arange(len(stock)), len(stock) + spread])
+        room = self._scorer.window - len(opening) - len(stock) - len(asked)
+        ratios = np.zeros(len(tokens), np.float32)
+        for start, end in _windows(len(tokens), room, min(OVERLAP, room // SHARE)):
+            text = [*opening, *tokens[start:end].tolist()]
+            table = self._scorer.score([*text, *stock, *asked], (len(text) + queries).tolist(), self._run)
+            usual, actual = (
+                rows.mean(0) + LEAST_ATTENTION
+                for rows in np.split(table[:, len(opening) : len(text)], [len(stock)])
+            )
+            np.maximum(ratios[start:end], actual / usual, out=ratios[start:end])
+        return np.log(ratios)
+
+    def _asked(self, question: str, most: int) -> list[int]:
+        tokens: list[int] = self._scorer.tokenizer.locate([BREAK + question])[0].ids.tolist()
+        most = min(most, self._scorer.window // SHARE)
+        return tokens if len(tokens) <= most else tokens[: most // 2] + tokens[most // 2 - most :]
 
 
-def layout(length: int, room: int, overlap: int) -> list[tuple[int, int]]:
-    """The fewest windows of at most `room` that cover `length`, all of one size."""
+def _windows(length: int, room: int, overlap: int) -> list[tuple[int, int]]:
+    """The fewest of at most `room` that cover `length`, all of one size."""
     count = max(1, -((overlap - length) // (room - overlap)))
     size = -(-(length + (count - 1) * overlap) // count)
     starts = [index * (length - size) // max(1, count - 1) for index in range(count)]
     return [(start, start + size) for start in starts]
-
-
-def _frame(scorer: Scorer) -> tuple[list[int], list[int]]:
-    """The tokens before and after a user's message."""
-    with suppress(InputError):  # the model has no template
-        one, other = (
-            list(scorer.template.prepare([{"role": "user", "content": text}], {"reasoning": False}).tokens)
-            for text in ("a", "b")
-        )
-        opening, closing = _shared(one, other), _shared(one[::-1], other[::-1])[::-1]
-        if len(opening) + len(closing) <= scorer.window // FRAME_SHARE:
-            return opening, closing
-    return scorer.tokenizer.encode(""), []
-
-
-def _shared(one: list[int], other: list[int]) -> list[int]:
-    return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
-
-
-def _clipped(tokens: list[int], most: int) -> list[int]:
-    return tokens if len(tokens) <= most else tokens[: most // 2] + tokens[most // 2 - most :]

@@ -1,5 +1,6 @@
-"""How much a question attends to each token: the maximum over layers and heads, and the mean over queries."""
+"""How much each query attends to each token: the most that any head of the scoring layers does."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor
 MAX_QUERIES = 64
 ROTATED = False  # whether queries and keys are compared after RoPE. In a windowed layer they never are.
 TABLES = 2  # float32 `[queries, tokens]` tensors that `Relevance` may hold at once, which the plan counts
+DEPTH = 0.75  # the share of layers that score. The last ones find nothing more, and the first half too little
 
 
 def scoring_layers(attention_layers: Sequence[int]) -> Sequence[int]:
     """Those of a model's attention layers that score. Nothing after the last is loaded or run."""
-    return attention_layers
+    return attention_layers[: math.ceil(DEPTH * len(attention_layers))]
 
 
 class Relevance:
@@ -28,4 +30,5 @@ class Relevance:
         torch.maximum(self._peaks, weights.amax(0), out=self._peaks)
 
     def result(self) -> Tensor:
-        return self._peaks.mean(0)
+        """`[queries, tokens]`, with the queries in the order of their positions."""
+        return self._peaks

@@ -10,6 +10,8 @@ from sluice.text.tokenizer import Located
 GAP = " [...]"
 EDGE_TOKENS = 16  # of each part's start and end
 EDGE_SHARE = 0.25  # of the budget, at most
+HALF_REACH = 16  # tokens over which what a segment lends to its neighbours halves
+PART_DISTANCE = 32  # halvings between two parts
 
 
 class Spans:
@@ -33,9 +35,22 @@ class Spans:
         """The segments from the best to the worst, given a score for each token."""
         sums = np.concatenate([[0], np.cumsum(scores, dtype=np.float64)])
         means = (sums[self._starts + self._sizes] - sums[self._starts]) / np.maximum(self._sizes, 1)
-        order = np.argsort(-means, kind="stable")
+        order = np.lexsort((-means, -self._with_neighbours(np.maximum(means - np.median(means), 0))))
         edges = self._edge_segments(budget)
         return np.concatenate([edges, order[~np.isin(order, edges)]])
+
+    def _with_neighbours(self, scores: np.ndarray) -> np.ndarray:
+        """The logarithm of each segment's score, or of another's faded by its distance if that is more.
+
+        An answer often stands beside the sentence that matches the question.
+        """
+        with np.errstate(divide="ignore"):
+            own = np.log2(scores)
+        starts = self._starts / HALF_REACH + self._owners * PART_DISTANCE
+        middles, ends = starts + self._sizes / HALF_REACH / 2, starts + self._sizes / HALF_REACH
+        earlier = np.maximum.accumulate(own + ends)[:-1] - middles[1:]
+        later = np.maximum.accumulate((own - starts)[::-1])[::-1][1:] + middles[:-1]
+        return np.asarray(np.max([own, np.append(-np.inf, earlier), np.append(later, -np.inf)], 0))
 
     def _edge_segments(self, budget: int) -> np.ndarray:
         """Those at the parts' starts and ends, the outermost first, within their share of the budget."""

@@ -91,32 +91,26 @@ class Tokenizer:
         """
         for text in texts:
             _check_characters(text)
-        located = self._locate(texts, [list(_seams(text)) for text in texts])
-        self._check_embedded(max((int(ids.max(initial=0)) for ids, _ in located), default=0))
-        return located
-
-    def _locate(self, texts: Sequence[str], seams: Sequence[list[int]]) -> list[Located]:
-        bounds = [[0, *inner, len(text)] for text, inner in zip(texts, seams, strict=True)]
-        pieces = [text[a:b] for text, cuts in zip(texts, bounds, strict=True) for a, b in pairwise(cuts)]
+        seams = [[0, *_seams(text), len(text)] for text in texts]
+        pieces = [
+            self.escape(text[a:b]) for text, own in zip(texts, seams, strict=True) for a, b in pairwise(own)
+        ]
         found = map(self._located, pieces, self._backend.encode_batch(pieces, add_special_tokens=False))
         located = []
-        for cuts in bounds:
-            own = list(islice(found, len(cuts) - 1))
-            starts = np.concatenate([piece.starts + cut for piece, cut in zip(own, cuts, strict=False)])
-            located.append(Located(np.concatenate([ids for ids, _ in own]), np.maximum.accumulate(starts)))
+        for own in seams:
+            ids, starts = zip(*islice(found, len(own) - 1), strict=True)
+            shifted = np.concatenate(list(map(np.add, starts, own)))
+            located.append(Located(np.concatenate(ids), np.maximum.accumulate(shifted)))
         return located
 
-    def _located(self, text: str, encoding: tokenizers.Encoding) -> Located:
-        """A seam after its first character breaks a control token's spelling, and moves no offsets."""
-        ids, offsets = encoding.ids, encoding.offsets
-        if not self.control_ids.isdisjoint(ids):
-            controls = (
-                (self._literals[i], *at) for i, at in zip(ids, offsets, strict=True) if i in self._controls
-            )
-            places = (text.find(spelling, start, end) for spelling, start, end in controls if spelling[1:])
-            if seams := [place + 1 for place in places if place >= 0]:
-                return self._locate([text], [seams])[0]
-        return Located(np.array(ids, np.int32), np.fromiter(map(itemgetter(0), offsets), np.int64, len(ids)))
+    def _located(self, escaped: str, encoding: tokenizers.Encoding) -> Located:
+        ids, marker = np.array(encoding.ids, np.int32), self._escaper._marker
+        self._check_embedded(int(ids.max(initial=0)))
+        starts = np.fromiter(map(itemgetter(0), encoding.offsets), np.int64, len(ids))
+        if marker in escaped:
+            ends = [found.end() for found in re.finditer(marker, escaped)]
+            starts -= len(marker) * np.searchsorted(ends, starts, "right")
+        return Located(ids, starts)
 
     def _check_embedded(self, token: int) -> None:
         if token >= self._size:
