@@ -101,7 +101,7 @@ class Backend(ABC):
 
     @abstractmethod
     def reserve(self, limits: Limits) -> None:
-        """Allocate scratch memory. Called once, before any matrix is loaded or op recorded."""
+        """Allocate scratch memory. Called before anything is loaded or recorded, and again after `close`."""
 
     def attach(self, store: "HostStore", limits: Limits) -> None:
         """Let ops take stored weights. Called at most once, after `reserve`."""
@@ -112,7 +112,8 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def load_matrix(self, weight: Weight) -> Matrix: ...
+    def load_matrix(self, weight: Weight) -> Matrix:
+        """On a card, the `data` of matrices of a multiple of 256 rows, end to end, are one matrix's."""
 
     @abstractmethod
     def load_stack(self, weight: Weight) -> Stack: ...

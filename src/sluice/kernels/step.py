@@ -79,7 +79,8 @@ class StepBuffers:
     With a `head_stride`, attention is block-sparse: each KV head has its own page lists, that many entries
     after those of the head before. A list then names only the pages that its span sees, and `past` counts the
     keys on those, so positions may exceed it. Such spans are chains that start on a page and have no window.
-    One may see the cells of those before it, if the step has more than MAX_TREE_TOKENS rows.
+    One may see the new cells of another if that comes first, in a step of more than MAX_TREE_TOKENS rows, or
+    if they have been stored already.
     """
 
     rows: Tensor
