@@ -7,7 +7,7 @@
 
 namespace sluice::SLUICE_ISA {
 
-constexpr int kLeastGroup = 16;  // elements to a scale; the other size is twice this
+constexpr int kGroup = 32, kLeastGroup = 16;  // elements to a scale
 
 // The orthonormal Walsh-Hadamard transform of each `run` dimensions, a power of two of at least kLanes.
 inline void spread_head(float* head, int size, int run, float factor) {
@@ -108,11 +108,9 @@ SLUICE_INLINE void read_cells(const CellLayout& layout, const uint8_t* plane, in
       store(out + at, load_halves(codes + at * sizeof(uint16_t)));
     return;
   }
-  const bool least = layout.group == kLeastGroup;
-  const auto widen = layout.bits == 8
-                         ? least ? widen_groups<8, kLeastGroup> : widen_groups<8, 2 * kLeastGroup>
-                     : least ? widen_groups<4, kLeastGroup>
-                             : widen_groups<4, 2 * kLeastGroup>;
+  auto widen = layout.bits == 8 ? widen_groups<8, kGroup> : widen_groups<4, kGroup>;
+  if (layout.group == kLeastGroup)
+    widen = layout.bits == 8 ? widen_groups<8, kLeastGroup> : widen_groups<4, kLeastGroup>;
   widen(codes, plane + layout.scales_at + first * layout.scale_bytes,
         count * layout.scale_bytes / sizeof(uint16_t), out);
 }
