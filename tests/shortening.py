@@ -18,21 +18,22 @@ def document(sentences, seed=0):
 
 
 class FirstWords:
-    """Keeps each part's start. `calls` has its arguments; it waits while `open` is clear."""
+    """Keeps each part's start. `calls` has its arguments; its one slice waits while `open` is clear."""
 
-    def __init__(self):
-        self.calls, self.open = [], threading.Event()
+    def __init__(self, run):
+        self.calls, self.open, self.scored, self._run = [], threading.Event(), [], run
         self.open.set()
 
     def shorten(self, parts, question, keep):
         self.calls.append((list(parts), question, keep))
         assert self.open.wait(60)
+        self._run(lambda: self.scored.append(question))
         return [part[: int(len(part) * keep)] for part in parts]
 
 
 def with_stand_in(engine, **settings):
     loaded = engine._loaded
-    loaded.compressor = FirstWords()
+    loaded.compressor = FirstWords(loaded.slices.run)
     loaded.settings = replace(
         loaded.settings, **{"compress": "stand-in", "keep": None, "compress_above": None} | settings
     )

@@ -5,7 +5,7 @@ import time
 
 import engines
 import pytest
-from engines import GREEDY, finished
+from engines import GREEDY, finished, on_each_device
 from shortening import QUESTION, document, with_stand_in
 
 from sluice import ContextError, InputError
@@ -144,3 +144,19 @@ def test_a_hybrid_resumes_from_the_landmarks_of_the_compressed_prompt(load):
     first = finished(engine.stream_chat(messages, **SHORT))
     second = finished(engine.stream_chat([*messages, ("assistant", "He does."), ("user", "Why?")], **SHORT))
     assert first.kept_tokens - 2 <= second.cached_tokens <= first.kept_tokens
+
+
+@on_each_device
+def test_a_scorer_of_another_family_shortens_a_prompt_while_others_decode(load, tiny_model, oracle, device):
+    engine = load(device, context=512, compress=tiny_model("qwen3_5"), keep=0.1)
+    other = engine.stream("Hello", max_tokens=300, **GREEDY)
+    answer = finished(engine.stream_chat(asking(120), **SHORT))
+    assert answer.prompt_tokens > 1024 and 0.05 < answer.kept_tokens / answer.prompt_tokens < 0.15
+    engines.assert_follows(oracle, engine.encode("Hello"), finished(other).token_ids)
+    assert QUESTION in engine.decode(answer._request.prompt) and engine._loaded.plan.parts["scorer"]
+
+
+@pytest.mark.parametrize("settings", [{"keep": 0.5}, {"compress_above": 0}, {"compress_quant": "q8_0"}])
+def test_a_setting_of_compression_needs_a_scorer(load, settings):
+    with pytest.raises(InputError, match=f"{next(iter(settings))} is a setting of compression"):
+        load("cpu", **settings)

@@ -119,4 +119,4 @@ def test_requests_that_wait_for_the_scorer_take_places_but_hold_up_no_other(serv
     wait_for_due(0)
     stand_in.open.set()
     assert chat(server, False)[1]
-    assert len(stand_in.calls) == service.SCORERS + 1
+    assert len(stand_in.calls) == service.SCORERS + 1 and len(stand_in.scored) == 1

@@ -1,6 +1,7 @@
 """Whether a request's prompt is compressed, and how far."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,7 @@ class PreparedPrompt:
 
     def __init__(self, loaded: LoadedModel, read: Callable[[], Source], options: Mapping[str, Any]) -> None:
         self.loaded, self.prepared_at = loaded, time.perf_counter()
+        self.cancelled = threading.Event()  # any thread may set it, to end the scoring
         self._keep, self._above = _policy(loaded, options)
         self._source = source = read()
         self._room = loaded.plan.context - 1
@@ -55,7 +57,7 @@ class PreparedPrompt:
     def _decide(self) -> Outcome:
         if self.compresses and (compressor := self.loaded.compressor):
             division = self._source.division
-            with ThreadPoolExecutor(1, "sluice-count") as counter:
+            with ThreadPoolExecutor(1, "sluice-count") as counter, self.loaded.slices.until(self.cancelled):
                 counting = counter.submit(lambda: len(self._whole.tokens))
                 short = self._source.rebuilt(
                     compressor.shorten(division.parts, division.question, self._ratio)

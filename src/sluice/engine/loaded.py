@@ -13,13 +13,14 @@ from sluice.compress.compressor import Compressor
 from sluice.compress.scorer import Scorer
 from sluice.compress.sizes import ScorerSizes, ScorerSurvey
 from sluice.engine import tiering
-from sluice.engine.loop import Loop, Result
+from sluice.engine.loop import Loop
 from sluice.engine.memory import HybridMemory, KvMemory
 from sluice.engine.plan import make_plan
 from sluice.engine.request import Request
 from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
 from sluice.engine.settings import Settings, chosen_draft, chosen_scorer, create_backend
+from sluice.engine.slices import Slices
 from sluice.engine.speculator import Speculator
 from sluice.engine.tree_runner import TreeRunner
 from sluice.errors import CapacityError
@@ -112,7 +113,8 @@ class LoadedModel:
                 on_exit=closers.close,
             )
             cleanup.pop_all()
-        self.compressor = Compressor(scorer, partial(_between_steps, self.loop)) if scorer else None
+        self.slices = Slices(self.loop)
+        self.compressor = Compressor(scorer, self.slices.run) if scorer else None
 
     def tiers(self) -> Tiers:
         weight_bytes, store = self.plan.dense + self.plan.experts, self.backend.store
@@ -156,10 +158,6 @@ def _load_scorer(checkpoint: Checkpoint, sizes: ScorerSizes, settings: Settings)
     backend = create_backend(settings)
     with progress(f"Loading {checkpoint.name}", ScorerSurvey(checkpoint, backend).weight_bytes) as advance:
         return Scorer(checkpoint, backend, sizes, advance)
-
-
-def _between_steps(loop: Loop, work: Callable[[], Result]) -> Result:
-    return loop.call(lambda _: work())
 
 
 def _admit(sampler: SamplerState, speculator: Speculator | None, request: Request, slot: int) -> None:

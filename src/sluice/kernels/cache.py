@@ -81,7 +81,8 @@ class Overflow:
     """Pages in RAM that a card can read. In a page table, -1 - n names `pages[n]`.
 
     They are whole pages of a span's past, so no op writes them. All the spans of a step that name any are of
-    one sequence, and name them among the first `len(staging)` of its pages.
+    one sequence, and name them among the first `len(staging)` of its pages. No step with a
+    `head_stride` has any.
 
     pages    uint8 [layers, count, *shape.page]  contiguous from the third dimension on
     staging  uint8 [any, *shape.page]            device memory, for any attention op to overwrite

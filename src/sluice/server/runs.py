@@ -13,6 +13,7 @@ from sluice.server.wakeups import Waker
 
 if TYPE_CHECKING:
     from sluice import Engine, Generation
+    from sluice.engine.compression import PreparedPrompt
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Run:
         self._news = asyncio.Event()
         self._error: BaseException | None = None
         self._turn: asyncio.Future[None] | None = None  # with the scorer
+        self._prepared: list[PreparedPrompt] = []
 
     @property
     def done(self) -> bool:
@@ -63,7 +65,7 @@ class Run:
         rest = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
         if rest is not None and self._error is None:
             self._turn = turn = loop.run_in_executor(scorers, rest)
-            await asyncio.wait([turn])  # an abort cancels it, and does not wait for scoring that has begun
+            await asyncio.wait([turn])  # an abort cancels it, and does not wait for the scorer's slice to end
             if not turn.cancelled():
                 turn.result()
 
@@ -71,7 +73,7 @@ class Run:
         """The run may have been aborted while it waited for a thread."""
         if self._error is not None:
             return None
-        prepared = self.job.prepare(engine)
+        prepared = self._prepared = self.job.prepare(engine)
 
         def start() -> None:
             self.generations = self.job.start(engine, prepared)
@@ -116,5 +118,7 @@ class Run:
     def cancel(self) -> None:
         if self._turn is not None:
             self._turn.cancel()
+        for prompt in self._prepared:
+            prompt.cancelled.set()
         for generation in self.generations:
             generation.cancel()
