@@ -8,8 +8,8 @@ import torch
 from engines import on_each_device
 
 from sluice.kernels.step import PAGE_TOKENS
-from sluice.state.kv import KvCache, KvSequence
 from sluice.state import storage
+from sluice.state.kv import KvCache, KvSequence
 from sluice.state.storage import Ram, Storage
 
 
