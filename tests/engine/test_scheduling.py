@@ -151,7 +151,7 @@ def test_a_request_can_read_the_prefix_cache_and_add_nothing(load, mode):
 
 @attention_only
 def test_a_prefix_loses_only_the_pages_that_others_need(load, oracle, mode):
-    engine, prompt = load(mode, context=256), random_tokens(250)
+    engine, prompt = load(mode, context=256, cache_ram=0), random_tokens(250)
     finished(engine.stream(prompt, max_tokens=1))
     finished(engine.stream([503, *random_tokens(50)], max_tokens=1))
     answer = finished(engine.stream(prompt, max_tokens=5, **GREEDY))

@@ -187,7 +187,7 @@ def test_a_prompt_is_split_only_for_a_snapshot_worth_keeping(connect):
 
 
 def test_a_snapshot_goes_when_its_pages_are_needed(connect):
-    client, prompt = connect(context=256), random_tokens(200)
+    client, prompt = connect(context=256, cache_ram=0), random_tokens(200)
     client.ask(prompt)
     client.ask([503, *random_tokens(200)], reuse_prefix=False)
     assert client.ask(prompt).cached_tokens == 0

@@ -7,6 +7,8 @@ import pytest
 import torch
 from engines import on_each_device
 
+from sluice.errors import CapacityError
+from sluice.kernels.backend import Backend
 from sluice.kernels.step import PAGE_TOKENS
 from sluice.state import storage
 from sluice.state.kv import KvCache, KvSequence
@@ -99,6 +101,28 @@ def test_idle_pages_move_to_ram_last_first_and_come_back():
     cache.release(second)
     assert read(cache, appended(cache, cache.restore(snapshot, 140), [7])) == [*range(140), 7]
     assert (cache.pool.spilled, cache.pool.restored, cache.pool.in_ram) == (2, 2, 1)
+
+
+def test_ram_is_pinned_ahead_only_for_what_may_soon_move(monkeypatch):
+    monkeypatch.setattr(storage, "SEGMENT_BYTES", 1)
+    cache, sequence, pinned = new_cache(8, in_ram=20), KvSequence(), []
+    for _ in range(2):
+        snapshot = cache.snapshot(appended(cache, sequence, range(3 * PAGE_TOKENS)), sequence.length)
+        cache.release(sequence)
+        pinned.append(len(list(iter(cache.pool.pin_ahead, False))))
+        sequence = cache.restore(snapshot, snapshot.length)
+    assert pinned == [0, 4]
+
+
+def test_ram_that_cannot_be_pinned_is_used_with_a_warning(monkeypatch):
+    def refuse(self, size):
+        raise CapacityError("no more")
+
+    monkeypatch.setattr(Backend, "allocate_pinned", refuse)
+    cache = new_cache(2, in_ram=3)
+    sequence = appended(cache, KvSequence(), range(128))
+    with pytest.warns(RuntimeWarning, match="pins no more RAM"):
+        assert read(cache, appended(cache, sequence, [7])) == [*range(128), 7]
 
 
 def test_a_sequence_outgrows_the_device_until_ram_is_full_too():

@@ -127,6 +127,8 @@ class Loop:
         try:
             while self._stopped is None:
                 if self._scheduler.idle and self._flight is None:
+                    while self._inbox.empty() and self._scheduler.use_idle_moment():
+                        pass
                     self._inbox.get()()
                 self._read_inbox()
                 self._advance()

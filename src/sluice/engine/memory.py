@@ -44,6 +44,10 @@ class Memory(ABC):
     def states_in_ram(self) -> int:
         return 0
 
+    def prepare(self) -> bool:
+        """Do a little of what would slow later requests. False if there is nothing to do."""
+        return self.cache.pool.pin_ahead()
+
     def evict(self, pages: int) -> bool:
         """Give up something that is idle, towards freeing `pages`. False if nothing is left."""
         return self._evict_published(pages) or self._evict_parked()
@@ -162,6 +166,9 @@ class HybridMemory(Memory):
     @property
     def states_in_ram(self) -> int:
         return self.slots.pool.in_ram
+
+    def prepare(self) -> bool:
+        return super().prepare() or self.slots.pool.pin_ahead()
 
     def held(self) -> tuple[int, int]:
         pages, states = self._snapshots.pages(), self._snapshots.states()

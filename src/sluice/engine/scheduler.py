@@ -93,6 +93,9 @@ class Scheduler:
             return Schedule([])
         return Schedule(self._take_chains(decoding, reading))
 
+    def use_idle_moment(self) -> bool:
+        return self._memory.prepare()
+
     def settle(self, request: Request) -> None:
         """Commit one more row of the path that a tree has accepted."""
         request.unsettled -= 1

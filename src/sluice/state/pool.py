@@ -50,6 +50,10 @@ class Pool:
     def places(self, items: Iterable[int]) -> list[int]:
         return list(map(self._places.__getitem__, items))
 
+    def pin_ahead(self) -> bool:
+        """Pin some of the RAM that would be needed if as much as is idle came again. False once all is."""
+        return self._storage.pin_towards(self.in_ram + len(self._idle) - len(self._free))
+
     # References
 
     def hold(self, item: int) -> None:

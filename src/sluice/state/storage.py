@@ -4,14 +4,17 @@ Place n is on the device, and place -1 - n in RAM. Copies are queued behind the 
 the host never waits for one.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from sluice.errors import CapacityError
+
 BOUNCE_BYTES = 2 << 20  # of the device, where a place's layers are gathered so that one copy moves several
-SEGMENT_BYTES = 64 << 20  # of RAM, pinned when it is first needed
+SEGMENT_BYTES = 64 << 20  # of RAM, pinned when it is first needed or soon may be
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,13 @@ class Storage:
         """Each tensor's counterpart in RAM that is `whole`."""
         return [part.movedim(0, 1) for part in self._segment(0)]
 
+    def pin_towards(self, places: int) -> bool:
+        """Pin one more segment if so many places in RAM need it."""
+        if not self.ram_places or len(self._segments) * self._segment_places >= min(places, self.ram_places):
+            return False
+        self._segment(len(self._segments))
+        return True
+
     def copy(self, source: int, target: int) -> None:
         """At least one of the places is on the device."""
         if min(source, target) >= 0:
@@ -57,11 +67,22 @@ class Storage:
                 layers = max(1, BOUNCE_BYTES // tensor[0, 0].nbytes)
                 yield from zip(tensor[:, place].split(layers), part[index].split(layers), strict=True)
 
-    def _segment(self, number: int) -> list[Tensor]:
+    def _allocate(self, size: int) -> Tensor:
+        """Some systems pin only so much. That need not end an engine that has been running."""
         assert self._ram is not None
+        try:
+            return self._ram.allocate(size)
+        except CapacityError:
+            if self._ram.whole:
+                raise
+        message = "the driver pins no more RAM, so moving KV there is slower; give a lower --cache-ram"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return torch.empty(size, dtype=torch.uint8)
+
+    def _segment(self, number: int) -> list[Tensor]:
         while len(self._segments) <= number:
             count = min(self._segment_places, self.ram_places - len(self._segments) * self._segment_places)
-            memory = self._ram.allocate(count * self._place_bytes).view(count, self._place_bytes)
+            memory = self._allocate(count * self._place_bytes).view(count, self._place_bytes)
             models = [tensor[:, 0] for tensor in self._tensors]
             parts = memory.split([model.nbytes for model in models], 1)
             self._segments.append(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sluice.kernels.backend import MAX_EXPERTS
+from sluice.kernels.backend import MAX_EXPERTS, PINNED_BYTES_PER_MAPPING_BYTE
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
 from sluice.kernels.cuda.product import output_kind
@@ -25,11 +25,10 @@ ORDER_WORDS = PLACES_AT + MAX_EXPERTS + 3 * MAX_LOAD_EXPERTS * 6
 MAILBOX_WORDS = FLAG_WORDS + 2 * ORDER_WORDS
 
 LINK_BYTES = 32 << 20  # the allocations below, as they are rounded, the second stream and longer graphs
-RAM_BYTES_PER_MAPPING_BYTE = 512  # the card's page tables have 8 bytes for a page of pinned RAM
 
 
 def device_bytes(store_bytes: int) -> int:
-    return LINK_BYTES + store_bytes // RAM_BYTES_PER_MAPPING_BYTE
+    return LINK_BYTES + store_bytes // PINNED_BYTES_PER_MAPPING_BYTE
 
 
 class Link:
