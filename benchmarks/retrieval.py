@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What prompt compression loses: facts retrieved from long prompts, with real weights.
 
-    python benchmarks/retrieval.py RESULTS.jsonl [--keep 0.2 0.05] [--characters 28000] [--documents 5]
+    python benchmarks/retrieval.py RESULTS.jsonl [--keep 0.2 0.05] [--characters 24000] [--documents 5]
 
 Each question is answered from the whole document, from the compressed one, and from as many tokens of its
 head and tail. Answers are appended to RESULTS as they come, and a run that was cut goes on from there. With
@@ -26,7 +26,7 @@ from sluice.compress.spans import GAP
 SCORER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = ("HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct")
 CONTEXT = 8192
-ANSWER_TOKENS = 48  # for each fact
+ANSWER_TOKENS = 40  # for each fact
 
 
 class Reader:
@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("--quant", default="q8_0")
     parser.add_argument("--keep", type=float, nargs="+", default=[0.2])
     parser.add_argument("--block-budget", type=int, default=DEFAULT_BUDGET, help="pages; 0 is dense")
-    parser.add_argument("--characters", type=int, default=28000, help="of a document")
+    parser.add_argument("--characters", type=int, default=24000, help="of a document")
     parser.add_argument("--documents", type=int, default=DOCUMENTS, choices=range(DOCUMENTS + 1))
     parser.add_argument(
         "--kinds", nargs="+", default=KINDS, choices=KINDS, metavar="KIND", help="; ".join(KINDS)

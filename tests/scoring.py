@@ -50,8 +50,7 @@ def expected_scores(model, tokens, queries, budget=None):
     positions = torch.arange(len(tokens))
     shape = (3, 1, -1) if model.config.model_type.startswith("qwen3_5") else (1, -1)
     cos, sin = model.model.rotary_emb(streams[0], positions.expand(shape))
-    rotated = relevance.ROTATED and not getattr(model.config, "sliding_window", None)
-    angles = (cos, sin) if rotated else (torch.ones_like(cos), torch.zeros_like(sin))
+    angles = torch.ones_like(cos), torch.zeros_like(sin)
 
     def compare(query, key, value, scale):
         logits = query[:, queries] @ key.repeat_interleave(len(query) // len(key), 0).mT * scale

@@ -40,16 +40,6 @@ def test_dense_scores_are_those_of_transformers(tiny_pair, variant, backend):
     assert distance(scores, expected_scores(model, TOKENS, QUERIES)) < tolerance(backend)
 
 
-@pytest.mark.parametrize("variant", ["yarn", "qwen3_5", "mistral", "deepseek_v3"])
-def test_the_formula_can_change_its_rotation_and_layers(tiny_pair, monkeypatch, variant):
-    monkeypatch.setattr(relevance, "ROTATED", not relevance.ROTATED)
-    monkeypatch.setattr(relevance, "scoring_layers", lambda layers: layers[:2][-1:])
-    folder, model = tiny_pair(variant)
-    with loaded(folder, CPU) as scorer:
-        scores = scorer.score(TOKENS, QUERIES, at_once)
-    assert distance(scores, expected_scores(model, TOKENS, QUERIES)) < tolerance(CPU)
-
-
 def test_the_most_queries_in_the_least_room(tiny_pair):
     folder, model = tiny_pair("qwen2")
     queries = list(range(len(LONG) - relevance.MAX_QUERIES, len(LONG)))

@@ -14,28 +14,19 @@ from sluice.kernels.step import PAGE_TOKENS
 def comparing_bytes(heads: Heads, positions: int) -> int:
     """The least work memory, which is for one head at a time."""
     queries = relevance.MAX_QUERIES
-    angles = carved_bytes(queries, heads.size)
-    return (
-        heads.work_bytes(queries, 0) + angles + sum(carved_bytes(positions, n) for n in (heads.size, queries))
-    )
+    return heads.work_bytes(queries, 0) + sum(carved_bytes(positions, n) for n in (heads.size, queries))
 
 
 def attention_logits(
-    heads: Heads, rows: Tensor, positions: Tensor, keys: Tensor, length: int, magnitude: float, work: Carver
+    heads: Heads, rows: Tensor, keys: Tensor, length: int, magnitude: float, work: Carver
 ) -> Iterator[Tensor]:
     """Yield float32 `[some heads, queries, length]`, each in the memory of the one before.
 
-    `rows` are those of `heads.projected` at `positions`, and `keys` come from `cached_keys`. A key that is
-    turned back has been multiplied by the rotary table's `magnitude` twice.
+    `rows` are those of `heads.projected`, and `keys` come from `cached_keys`. The two are compared without
+    RoPE, so the keys are turned back, and have then been multiplied by the rotary table's `magnitude` twice.
     """
     spec, queries, pages = heads.block.spec, heads.queries(rows, work), -(-length // PAGE_TOKENS)
-    rotated = relevance.ROTATED and not heads.windowed
-    if rotated:
-        angles = torch.index_select(
-            spec.rotary, 0, positions, out=work.take(len(rows), *spec.rotary.shape[1:])
-        )
-        queries = heads.rotated(queries, angles, work)
-    elif magnitude != 1:
+    if magnitude != 1:
         for part in heads.parts(queries)[:2]:
             part.div_(magnitude**2)
     angles = spec.rotary[: pages * PAGE_TOKENS].unflatten(0, (pages, PAGE_TOKENS))
@@ -44,8 +35,7 @@ def attention_logits(
     stride = (len(work.free) - key_bytes) // logit_bytes
     for cached, group in zip(keys[:, :pages].split(kv_stride), queries.split(kv_stride), strict=True):
         own = Carver(work.free)
-        floats = own.take(*cached.shape).copy_(cached) if rotated else heads.rotated(cached, angles, own, -1)
-        columns = floats.flatten(1, 2)[:, :length].mT
+        columns = heads.rotated(cached, angles, own, -1).flatten(1, 2)[:, :length].mT
         for some in group.split(stride, 1):
             logits = Carver(own.free).take(len(some), some.shape[1] * len(rows), length)
             logits.baddbmm_(some.flatten(1, 2), columns, beta=0, alpha=spec.scale)

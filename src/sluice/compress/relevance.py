@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 MAX_QUERIES = 64
-ROTATED = False  # whether queries and keys are compared after RoPE. In a windowed layer they never are.
 TABLES = 2  # float32 `[queries, tokens]` tensors that `Relevance` may hold at once, which the plan counts
 DEPTH = 0.75  # the share of layers that score. The last ones find nothing more, and the first half too little
 

@@ -36,7 +36,7 @@ class Room:
             "page lists": (torch.int32, (heads.kv_heads, rows // BLOCK_TOKENS, pages)),
             "rules": (torch.float32, (2, self.positions // BLOCK_TOKENS, pages)),
             "means": (torch.float32, (heads.kv_heads, pages, heads.size)),
-            "query places": (torch.int64, (2, queries)),  # in the window, and in their chunks
+            "query places": (torch.int64, (queries,)),  # in their chunks
             "query rows": (heads.projected.dtype, (queries, heads.projected.width)),
             "after queries": (torch.bool, (queries, window)),
         }

@@ -71,12 +71,11 @@ class Sweep:
 
     def _upload(self, window: Window) -> None:
         room, queries = self._room, window.queries
-        places = np.stack([queries, queries % len(room["hidden"])])
         after = np.arange(queries[0], window.length) > queries[:, None]
         tables = {
             "tables": window.tables,
             "rules": window.rules,
-            "query places": places,
+            "query places": queries % len(room["hidden"]),
             "after queries": after,
         }
         for name, table in tables.items():
@@ -98,7 +97,7 @@ class Sweep:
                 heads.store_keys(batch, chunk, self._spare, self._replay)
             asked = window.queries_in(chunk)
             if stage.scores and asked.start < asked.stop:
-                places, out = room["query places"][1, asked], room["query rows"][asked]
+                places, out = room["query places"][asked], room["query rows"][asked]
                 torch.index_select(batch.view(heads.projected), 0, places, out=out)
         if stage.feed_forward:
             if heads and kind == BY_BLOCK:
@@ -127,13 +126,9 @@ class Sweep:
 
     def _compare(self, heads: Heads, window: Window, relevance: Relevance) -> None:
         room, count, first = self._room, len(window.queries), int(window.queries[0])
-        rows, positions = room["query rows"][:count], room["query places"][0, :count]
-        after, magnitude = (
-            room["after queries"][:count, : window.length - first],
-            self._trunk.config.rope.magnitude,
-        )
-        work = Carver(room["work"])
-        for logits in attention_logits(heads, rows, positions, self._keys, window.length, magnitude, work):
+        rows, after = room["query rows"][:count], room["after queries"][:count, : window.length - first]
+        magnitude, work = self._trunk.config.rope.magnitude, Carver(room["work"])
+        for logits in attention_logits(heads, rows, self._keys, window.length, magnitude, work):
             logits[..., first:].masked_fill_(after, -torch.inf)
             relevance.add(logits)
 
