@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 
 import backends
 import torch
+from random_blocks import random_blocks
 
 from sluice.kernels.cache import F16, Cache, CacheShape
 from sluice.kernels.operands import Limits, Norm
@@ -29,7 +30,6 @@ LIMITS = Limits(
 CACHE_PAGES = 48
 TREE = [-1, 0, 0, 1, 2, 2, 5, -1, 7]
 PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-HALF_FIELDS = {"Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}  # offsets; else just 0
 
 
 def step_tables(ops, limits, *spans):
@@ -53,13 +53,7 @@ def random_weight(name, rows, columns):
     format = FORMATS[name]
     if name in PLAIN:
         return Weight.from_blocks(format, (torch.randn(rows, columns) / 16).to(PLAIN[name]).view(torch.uint8))
-    blocks = torch.randint(
-        0, 256, (rows * columns // format.block_size, format.block_bytes), dtype=torch.uint8
-    )
-    for offset in HALF_FIELDS.get(name, (0,)):
-        scale = torch.randn(len(blocks), 1) * (1e-2 if format.block_size == 32 else 2e-4)
-        blocks[:, offset : offset + 2] = scale.half().view(torch.uint8)
-    return Weight.from_blocks(format, blocks.view(rows, -1))
+    return Weight.from_blocks(format, random_blocks(name, rows * columns // format.block_size).view(rows, -1))
 
 
 def on_both(backend, scenario):

@@ -15,7 +15,8 @@ from pathlib import Path
 import backends
 import pytest
 import torch
-from kernel_operands import HALF_FIELDS, PLAIN, cache_of, held_by, step_tables
+from kernel_operands import PLAIN, cache_of, held_by, step_tables
+from random_blocks import HALVES
 
 from sluice.errors import DeviceError
 from sluice.kernels.cache import CELL_FORMATS
@@ -69,7 +70,7 @@ def make_weight(name, rows, columns, byte=None):
         return Weight.from_blocks(format, torch.randn(rows, columns).to(PLAIN[name]).view(torch.uint8))
     shape = (rows * columns // format.block_size, format.block_bytes)
     blocks = (torch.randint(256, shape) if byte is None else torch.full(shape, byte)).to(torch.uint8)
-    for offset in HALF_FIELDS.get(name, (0,)):
+    for offset, _ in HALVES.get(name, ()):
         blocks[:, offset : offset + 2] = (torch.randn(len(blocks), 1) / 1000).half().view(torch.uint8)
     return Weight.from_blocks(format, blocks.view(rows, -1))
 

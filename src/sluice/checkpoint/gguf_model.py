@@ -18,7 +18,7 @@ from sluice.errors import ModelError
 from sluice.quant.formats import FORMATS, Format
 from sluice.quant.weight import Weight
 
-GGML_TYPES = {entry.ggml_type: entry for entry in FORMATS.values()}
+GGML_TYPES = {entry.ggml_type: entry for entry in FORMATS.values() if entry.ggml_type is not None}
 
 
 def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFiles) -> Checkpoint:
@@ -93,7 +93,7 @@ def _format(header: GgufHeader, entry: TensorEntry) -> Format:
         name = names.get(entry.ggml_type, entry.ggml_type)
         raise ModelError(
             f"{header.file.path}: tensor {entry.name!r} has type {name}, which Sluice does not run; "
-            f"choose a file such as Q4_K_M, made of {', '.join(FORMATS)}"
+            "choose another of the model's files, such as Q4_K_M"
         )
     if entry.shape[-1] % format.block_size:
         raise header.file.damaged(f"the rows of tensor {entry.name!r} are not whole {format.name} blocks")

@@ -1,0 +1,52 @@
+"""Evenly spaced codes with one scale a block."""
+
+import torch
+from torch import Tensor
+
+from sluice.quant.decoders.bits import half, in_order, runs
+
+
+def q8_0(blocks: Tensor) -> Tensor:
+    return half(blocks, 0) * blocks[:, 2:].view(torch.int8)
+
+
+def q4_0(blocks: Tensor) -> Tensor:
+    return half(blocks, 0) * (runs(blocks[:, 2:], 16, 4).float() - 8)
+
+
+def q4_1(blocks: Tensor) -> Tensor:
+    return half(blocks, 0) * runs(blocks[:, 4:], 16, 4) + half(blocks, 2)
+
+
+def _five_bit_codes(packed: Tensor) -> Tensor:
+    return (runs(packed[:, 4:], 16, 4) | in_order(packed[:, :4], 1) << 4).float()
+
+
+def q5_0(blocks: Tensor) -> Tensor:
+    return half(blocks, 0) * (_five_bit_codes(blocks[:, 2:]) - 16)
+
+
+def q5_1(blocks: Tensor) -> Tensor:
+    return half(blocks, 0) * _five_bit_codes(blocks[:, 4:]) + half(blocks, 2)
+
+
+def int4(blocks: Tensor) -> Tensor:
+    """A float16 scale and zero, then two runs of 32 bytes, with code j low and code j + 32 high."""
+    return half(blocks, 0) * (runs(blocks[:, 4:], 32, 4) - half(blocks, 2))
+
+
+def _trits(packed: Tensor, count: int) -> Tensor:
+    """A byte is a fraction of 256, whose leading digits in base 3 are the codes."""
+    powers = 3 ** torch.arange(count, device=packed.device)
+    return (packed[:, None] * powers[:, None] % 256 * 3 >> 8).flatten(1)
+
+
+def tq1_0(blocks: Tensor) -> Tensor:
+    codes = torch.cat(
+        [_trits(blocks[:, :32], 5), _trits(blocks[:, 32:48], 5), _trits(blocks[:, 48:52], 4)], 1
+    )
+    return half(blocks, 52) * (codes - 1)
+
+
+def tq2_0(blocks: Tensor) -> Tensor:
+    return half(blocks, 64) * (runs(blocks[:, :64], 32, 2).float() - 1)
