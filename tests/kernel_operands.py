@@ -49,6 +49,11 @@ def reserved(name, **limits):
         yield created
 
 
+def whole_blocks(name, columns):
+    """The least width from `columns` up that the format allows."""
+    return columns + -columns % FORMATS[name].block_size
+
+
 def random_weight(name, rows, columns):
     format = FORMATS[name]
     if name in PLAIN:

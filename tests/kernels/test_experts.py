@@ -5,6 +5,7 @@ import pytest
 import torch
 from kernel_operands import (
     LIMITS,
+    PLAIN,
     activations,
     assert_rows_close,
     on_both,
@@ -15,6 +16,7 @@ from kernel_operands import (
     reserved,
     run,
     upload,
+    whole_blocks,
 )
 
 from sluice.kernels.operands import Experts, Norm, Router, Routes
@@ -123,7 +125,7 @@ def check(name, shape, hidden, formats, shared_formats, *arguments, room=LIMITS.
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("name", backends.ALL)
 def test_experts_of_each_format(name, format, tokens):
-    hidden, width = {1: (264, 40), 32: (288, 96), 256: (512, 256)}[FORMATS[format].block_size]
+    hidden, width = (264, 40) if format in PLAIN else (whole_blocks(format, 288), whole_blocks(format, 96))
     check(name, ExpertShape(3, 2, width), hidden, [format] * 3, [], tokens)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from kernel_operands import (
     LIMITS,
+    PLAIN,
     TREE,
     activations,
     assert_rows_close,
@@ -23,6 +24,7 @@ from kernel_operands import (
     reserved,
     run,
     upload,
+    whole_blocks,
 )
 
 from sluice.kernels.backend import NO_TOKEN
@@ -40,7 +42,7 @@ def backend(request):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 3, 13, 32, 75])
 def test_linear_of_each_format(backend, name, tokens):
-    columns = {1: 520, 32: 608, 256: 768}[FORMATS[name].block_size]
+    columns = whole_blocks(name, 520 if name in PLAIN else 608)
 
     def scenario(ops):
         matrix = ops.load_matrix(random_weight(name, 83, columns))
@@ -96,7 +98,7 @@ def test_gated_linear(backend, tokens, names):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_embed_and_gather(backend, name):
-    columns = 512 if FORMATS[name].block_size == 256 else 288
+    columns = whole_blocks(name, 288)
 
     def scenario(ops):
         table = ops.load_matrix(random_weight(name, 45, columns))
