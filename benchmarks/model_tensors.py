@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from model_shapes import DraftShape, Shape
 
@@ -13,8 +14,9 @@ from sluice.checkpoint.record import EMBEDDING, OUTPUT
 from sluice.checkpoint.tensor_shapes import Tensors, dflash_tensors, model_tensors
 
 MIX = "Q4_K_M"
-# What llama-quantize uses for rows that are no multiple of a K block's 256 weights.
+# What llama-quantize uses for rows that are no multiple of a type's block. For the others it is Q4_0.
 NARROW_ROWS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
+NARROW_ROWS |= {kind: Type.IQ4_NL for kind in Type if kind.name.startswith("IQ")}
 UNQUANTIZED = ("ffn_gate_inp.weight", "ssm_conv1d.weight")  # besides every vector
 
 Dimensions = tuple[int, ...]
@@ -40,7 +42,8 @@ def _typed(untyped: Tensors, shape: Shape, quant: str) -> Iterator[tuple[str, Di
             yield name, dimensions, Type.F32
         else:
             kind = _mixed_type(name, shape) if quant == MIX else Type[quant]
-            yield name, dimensions, NARROW_ROWS.get(kind, kind) if dimensions[-1] % 256 else kind
+            narrow = dimensions[-1] % GGML_QUANT_SIZES[kind][0]
+            yield name, dimensions, NARROW_ROWS.get(kind, Type.Q4_0) if narrow else kind
 
 
 def _sizes(shape: Shape, architecture: str) -> ModelConfig:

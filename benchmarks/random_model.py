@@ -3,7 +3,7 @@
 
 Sluice and llama.cpp both load it, so they can be timed on the same bytes with nothing to download. Its
 text is noise. A new model is an entry in model_shapes.py, and a new weight format an entry in
-random_weights.py.
+random_blocks.py.
 """
 
 import argparse
