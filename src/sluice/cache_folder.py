@@ -4,6 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from sluice.atomic import publish
+
 
 def cache_folder(kind: str) -> Path:
     if chosen := os.environ.get("SLUICE_CACHE"):
@@ -17,4 +19,4 @@ def write_whole(path: Path, content: bytes) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder) / path.name
         draft.write_bytes(content)
-        draft.replace(path)
+        publish(draft, path)

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import tiny_drafts
 import tiny_models
+from conversions import streamed
 from huggingface_hub import constants
 from refusals import refusal
 
@@ -119,6 +120,18 @@ def test_only_the_needed_files_are_fetched_and_only_once(safetensors_hub, capsys
     hub.requests.clear()
     assert format_of(f"{REPO}/") == "F32"
     assert not hub.requests
+
+
+def test_the_streaming_format_is_planned_from_its_manifest_and_fetched_once(hub, tiny_model, tmp_path):
+    needed = contents(streamed(tiny_model("llama3"), tmp_path / "streamed"))
+    hub.files = needed | {"README.md": b"unwanted"}
+    assert outline_checkpoint(REPO).outlined and hub.fetched == {"sluice.json"}
+    weights = hub.files.pop("weights-00001.blocks")
+    assert "lacks weights-00001.blocks" in refusal(REPO)
+    hub.files["weights-00001.blocks"] = weights
+    assert format_of(REPO) == "F32" and hub.fetched == set(needed)
+    hub.requests.clear()
+    assert format_of(REPO) == "F32" and not hub.requests
 
 
 def test_an_outline_fetches_only_the_config_and_only_once(safetensors_hub, capsys):

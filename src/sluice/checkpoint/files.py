@@ -109,6 +109,10 @@ class WeightFiles:
         self._files.append(ModelFile(path))
         return self._files[-1]
 
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self._files]
+
     def close(self) -> None:
         self._pool.shutdown()
         for file in self._files:

@@ -13,24 +13,20 @@ from sluice.checkpoint.shards import (
     CONFIG,
     INDEX,
     PICKLE_SUFFIXES,
+    TOKENIZER_SETTINGS,
+    VOCABULARIES,
     all_shards,
     gguf_models,
     safetensors_shards,
     unsharded_stem,
     with_suffix,
 )
+from sluice.checkpoint.stream_manifest import MANIFEST, read_manifest
+from sluice.checkpoint.stream_model import lacks_files
 from sluice.errors import ModelError, SluiceError
 
 HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
-# Best first.
-VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",), ("tiktoken.model",))
-SETTINGS = (
-    INDEX,
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+SETTINGS = (INDEX, "generation_config.json", *TOKENIZER_SETTINGS)
 LISTING_TIMEOUT_S = 20
 
 Check = Callable[[Fields], object]
@@ -39,8 +35,8 @@ Check = Callable[[Fields], object]
 def fetch(repo: str, quant: str | None, *, config_only: bool = False, check: Check = describe_json) -> Path:
     """The model's folder or first GGUF file. A model that is wholly cached causes no request.
 
-    With `config_only`, a folder of safetensors need hold no more than its config.json. `check` sees that
-    file first, so that it can refuse a model before its gigabytes arrive.
+    With `config_only`, a folder need hold no more than its config.json or manifest. `check` sees the
+    config first, so that it can refuse a model before its gigabytes arrive.
     """
     if cached := _cached(repo, quant, config_only):
         return cached
@@ -61,6 +57,8 @@ def _cached(repo: str, quant: str | None, config_only: bool) -> Path | None:
         names = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     except OSError:
         return None
+    if quant is None and MANIFEST in names:
+        return folder if config_only or not lacks_files(folder, names) else None
     if config_only and quant is None and CONFIG in names and not gguf_models(names):
         return folder
     if quant is None and (shards := safetensors_shards(folder, names)):
@@ -85,6 +83,17 @@ def _download(repo: str, quant: str | None, config_only: bool, check: Check) -> 
     def download(files: list[str]) -> list[Path]:
         return [Path(api.hf_hub_download(repo, name)) for name in files]
 
+    if quant is None and MANIFEST in names:
+        [manifest] = download([MANIFEST])
+        if not config_only:
+            listed = list(read_manifest(manifest.parent).files)
+            if missing := set(listed) - names:
+                raise ModelError(
+                    f"{repo} lacks {min(missing)}, which its {MANIFEST} lists; name another model"
+                )
+            print(f"Downloading {repo}...", file=sys.stderr, flush=True)
+            download(listed)
+        return manifest.parent
     if quant is None and CONFIG in names and with_suffix(names, ".safetensors"):
         [config] = download([CONFIG])
         if config_only:

@@ -27,6 +27,7 @@ from sluice.checkpoint.shards import (
     with_suffix,
 )
 from sluice.checkpoint.small_draft import fitted
+from sluice.checkpoint.stream_model import lacks_files, open_stream, outline_stream, stream_folder
 from sluice.errors import InputError, ModelError
 
 NAMING = "name a .gguf file, a model's folder, or a hub model as OWNER/REPO or OWNER/REPO:QUANT"
@@ -62,7 +63,8 @@ def open_checkpoint(model: str | os.PathLike[str], *, quant: str | None = None) 
 def outline_checkpoint(model: str | os.PathLike[str], *, quant: str | None = None) -> Checkpoint:
     """`open_checkpoint` for planning: where there is only a config, the weights that it implies.
 
-    Of a hub repository of safetensors, only config.json is downloaded.
+    Of a hub repository of safetensors, only config.json is downloaded, and in the streaming format only
+    the manifest.
     """
     return _open_named(model, quant, outline=True)
 
@@ -86,7 +88,10 @@ def _open_named(
     request = _Request(os.fspath(model), None if quant is None else find_recipe(quant), target)
     path = _find(request, config_only=outline)
     with _reading(path):
-        config = _lone_config(path) if outline else None
+        stream = stream_folder(path)
+        if outline and stream and lacks_files(stream, [file.name for file in stream.iterdir()]):
+            return _quantized(outline_stream(request.name, stream), request.recipe)
+        config = _lone_config(path) if outline and not stream else None
     if config is None:
         return _open_quantized(request, path)
     stated = read_json(config)
@@ -156,15 +161,24 @@ def _open_quantized(request: _Request, path: Path) -> Checkpoint:
     except BaseException:
         files.close()
         raise
-    if request.recipe is None:
+    folders = [folder for folder in (path, stream_folder(path), checkpoint.text) if isinstance(folder, Path)]
+    return _quantized(
+        replace(checkpoint, paths=tuple(dict.fromkeys([*folders, *files.paths]))), request.recipe
+    )
+
+
+def _quantized(checkpoint: Checkpoint, recipe: Recipe | None) -> Checkpoint:
+    if recipe is None:
         return checkpoint
-    apply = request.recipe.apply
+    apply = recipe.apply
     return replace(
         checkpoint, weights=apply(checkpoint.weights), mtp_weights=lambda: apply(checkpoint.mtp_weights())
     )
 
 
 def _open(request: _Request, path: Path, files: WeightFiles) -> Checkpoint:
+    if folder := stream_folder(path):
+        return open_stream(request.name, folder, files)
     if path.is_dir():
         return _open_folder(request, path, files)
     suffix = path.suffix.lower()

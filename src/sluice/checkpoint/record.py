@@ -31,3 +31,6 @@ class Checkpoint:
     outlined: bool = False  # from a config alone, so its weights can be planned for but not read
     # Those of its first MTP head, if any. A call finds what is wrong with them, so that opening need not.
     mtp_weights: Callable[[], Mapping[str, Weight]] = field(default=dict, repr=False)
+    paths: tuple[Path, ...] = field(default=(), repr=False)  # the files and any folder that it is read from
+    # Reads all the weights and compares their checksums. None if the format has none.
+    verify: Callable[[], None] | None = field(default=None, repr=False)

@@ -12,6 +12,10 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+# Best first.
+VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",), ("tiktoken.model",))
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_FILES = (*(name for names in VOCABULARIES for name in names), *TOKENIZER_SETTINGS)
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}(?P<tail>-of-(?P<count>\d{5})\.\w+)", re.IGNORECASE)
 

@@ -18,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from sluice.atomic import publish
 from sluice.checkpoint.shards import CONFIG, SINGLE
 from sluice.errors import InputError, SluiceError, one_line
 from sluice.tools.training.answers import Answers
@@ -185,9 +186,7 @@ class Folder:
             mode = partial.stat().st_mode  # safetensors would leave the file to its owner alone
             write(partial)
             partial.chmod(mode)
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
+            publish(partial, path)
         except (OSError, SafetensorError) as error:
             raise SluiceError(
                 f"{path} could not be written ({one_line(error)}); make room, and run again to resume"

@@ -1,0 +1,38 @@
+"""Comparing a converted model with its source."""
+
+from contextlib import closing
+
+import torch
+
+from sluice.checkpoint import open_checkpoint
+from sluice.text import load_text
+from sluice.tools.convert import write_stream
+
+TEXT = "<|im_start|>Grüße, world 2024!\n  the  gate<think>"
+
+
+def streamed(model, output, **options):
+    with closing(open_checkpoint(model, **options)) as checkpoint:
+        write_stream(checkpoint, output)
+    return output
+
+
+def contents(folder):
+    """Of every file under it, hidden ones too."""
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def assert_same_blocks(found, expected):
+    assert found.keys() == expected.keys()
+    for name, weight in expected.items():
+        assert (found[name].format, found[name].shape) == (weight.format, weight.shape), name
+        assert torch.equal(found[name].read(), weight.read()), name
+
+
+def assert_same_text(found, expected):
+    def behaviour(checkpoint):
+        tokenizer, template = load_text(checkpoint)
+        chat = template.prepare([{"role": "user", "content": "Hi"}], {})
+        return tokenizer.encode(TEXT), tokenizer.stop_ids, chat.tokens, checkpoint.sampling
+
+    assert behaviour(found) == behaviour(expected)

@@ -1,0 +1,213 @@
+"""The streaming format: what goes in comes out, and what is wrong with a folder is said."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import engines
+import numpy as np
+import pytest
+import tiny_drafts
+import tiny_models
+import torch
+from conversions import assert_same_blocks, assert_same_text, streamed
+from random_blocks import random_blocks
+from refusals import refusal
+from squeezing import squeezed
+
+from sluice.checkpoint import open_checkpoint, open_draft, outline_checkpoint, stream_config
+from sluice.checkpoint.config import ModelConfig
+from sluice.checkpoint.fields import Fields
+from sluice.errors import ModelError
+from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
+from sluice.quant.formats import FORMATS
+from sluice.quant.weight import Weight
+from sluice.tools.convert import stream, write_stream
+
+VERSION_1 = Path(__file__).parents[1] / "data" / "stream-v1"
+BLOCKS = "weights-00001.blocks"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(VERSION_1, tmp_path / "model")
+
+
+def test_the_first_version_still_opens():
+    """Never write these files again. transformers gave the logits, from the decoded random weights."""
+    expected = torch.from_numpy(np.load(VERSION_1.with_name("stream-v1-logits.npy")))
+    with engines.load(VERSION_1, "cpu-reference") as engine:
+        torch.testing.assert_close(engine.logits(engine.encode("Lift weir")), expected, atol=5e-3, rtol=0)
+    with closing(open_checkpoint(VERSION_1)) as checkpoint:
+        checkpoint.verify()
+        assert (checkpoint.sampling, checkpoint.stop_ids) == ({"temperature": 0.6, "top_k": 20}, {259})
+
+
+def test_the_first_version_of_the_other_sections_still_reads():
+    stated = json.loads((VERSION_1 / "sluice.json").read_text())["config"] | {
+        "delta_net": {
+            "key_heads": 2, "value_heads": 4, "key_size": 16, "value_size": 32, "taps": 3, "tiled": True,
+            "layers": [1],
+        },
+        "latent": {
+            "heads": 4, "query_rank": 0, "rank": 48, "plain_size": 16, "rotary_size": 32, "value_size": 64,
+        },
+    }  # fmt: skip
+    config = stream_config.config_from_json(Fields("manifest", stated))
+    assert (config.delta, config.delta_layers) == (DeltaShape(2, 4, 16, 32, 3, True), {1})
+    assert config.latent == LatentShape(4, 0, 48, 16, 32, 64)
+
+
+def test_every_field_of_a_config_has_a_key():
+    apart = {"rope", "windows", "experts", "expert_layers", "delta", "delta_layers", "latent", "dflash"}
+    for record, keys in {
+        ModelConfig: stream_config.MODEL,
+        ExpertShape: stream_config.EXPERTS,
+        DeltaShape: stream_config.DELTA_NET,
+        LatentShape: stream_config.LATENT,
+    }.items():
+        assert {field.name for field in dataclasses.fields(record)} - apart == {
+            name for name, _ in keys.values()
+        }
+
+
+@pytest.mark.parametrize(
+    ("variant", "container"),
+    [*((variant, "folder") for variant in tiny_models.VARIANTS), ("qwen3_5_moe", "gguf"), ("llama", "gguf")],
+)
+def test_a_model_comes_back_as_it_was(tiny_pair, tmp_path, variant, container):
+    source, model = tiny_pair(variant)
+    if container == "gguf":
+        source = tiny_models.write_gguf(model, tmp_path / "model.gguf", "Q8_0")
+    elif variant in ("qwen3_5_moe", "deepseek_v3"):
+        tiny_drafts.add_mtp(source, model, source := tmp_path / "with head")
+    with closing(open_checkpoint(source)) as expected:
+        size = write_stream(expected, tmp_path / "out")
+        with closing(open_checkpoint(tmp_path / "out")) as found:
+            assert found.config == expected.config and found.stop_ids == expected.stop_ids
+            assert_same_blocks(found.weights, expected.weights)
+            assert_same_blocks(found.mtp_weights(), expected.mtp_weights())
+            assert_same_text(found, expected)
+            assert all(weight.locate for weight in found.weights.values())
+    assert size == sum(path.stat().st_size for path in (tmp_path / "out").iterdir())
+
+
+def test_every_format_is_stored_as_its_blocks(tmp_path):
+    def random_weight(format):
+        count = 3 * 256 // format.block_size
+        blocks = random_blocks(format.name, count) if format.block_size > 1 else torch.randn(count, 1)
+        return Weight.from_blocks(format, blocks.view(torch.uint8)[:, : format.block_bytes].reshape(3, -1))
+
+    weights = {name: random_weight(format) for name, format in FORMATS.items()}
+    with closing(open_checkpoint(VERSION_1)) as checkpoint:
+        write_stream(replace(checkpoint, weights=weights), tmp_path / "out")
+    with closing(open_checkpoint(tmp_path / "out")) as found:
+        assert_same_blocks(found.weights, weights)
+
+
+def test_each_expert_is_one_aligned_run_and_streams_from_there(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "FILE_BYTES", 1 << 20)
+    output = streamed(tiny_model("granitemoe"), tmp_path / "out", quant="q8_0")
+    files = {path: path.read_bytes() for path in output.glob("*.blocks")}
+    assert len(files) > 1
+    with closing(open_checkpoint(output)) as found:
+        stacks = [found.weights[f"blk.1.{part}"] for part in stream.EXPERT_PARTS]
+        for expert in range(stacks[0].shape[0]):
+            place = stacks[0].locate(expert * stacks[0].shape[1])
+            run = b"".join(
+                stack.read().view(stack.shape[0], -1)[expert].numpy().tobytes() for stack in stacks
+            )
+            assert place.offset % 4096 == 0 and files[place.file.path].startswith(run, place.offset)
+    tokens = engines.random_tokens(20)
+    with (
+        engines.load(tiny_model("granitemoe"), "cpu", quant="q8_0") as whole,
+        squeezed(output, "cpu") as engine,
+    ):
+        assert torch.equal(engine.logits(tokens), whole.logits(tokens))
+        assert engine.tiers().traffic.read_bytes > 0
+
+
+def test_it_opens_by_any_of_its_names_as_a_draft_and_as_an_outline(folder):
+    with (
+        closing(open_checkpoint(folder / "sluice.json")) as target,
+        closing(open_draft(folder, target)) as draft,
+    ):
+        assert draft.config == target.config
+        formats = {name: weight.format for name, weight in target.weights.items()}
+    with closing(outline_checkpoint(folder / BLOCKS)) as whole:
+        assert not whole.outlined
+    (folder / BLOCKS).unlink()
+    outline = outline_checkpoint(folder)
+    assert outline.outlined and {name: weight.format for name, weight in outline.weights.items()} == formats
+
+
+def flipped(data):
+    return data[:-200] + bytes([data[-200] ^ 1]) + data[-199:]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "problem"),
+    [
+        ("sluice.json", None, "sluice.json is missing"),
+        ("sluice.json", lambda data: data[:-50], "truncated or damaged"),
+        ("sluice.json", lambda data: b"[]", "not the manifest"),
+        ("sluice.json", lambda data: data.replace(b'"used": 2', b'"used": 3'), "checksum does not match"),
+        ("sluice.json", lambda data: data.replace(b'"version": 1', b'"version": 2'), "version 2.*upgrade"),
+        (BLOCKS, None, "blocks is missing"),
+        (BLOCKS, lambda data: data[:-1], "blocks is truncated"),
+        (BLOCKS, lambda data: data + b"\0", "blocks is damaged"),
+        (BLOCKS, lambda data: b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("tokenizer.gguf.json", flipped, "tokenizer.gguf.json is damaged: its checksum"),
+    ],
+)
+def test_damage_is_found_on_opening(folder, name, change, problem):
+    path = folder / name
+    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    with pytest.raises(ModelError, match=problem):
+        open_checkpoint(folder)
+
+
+def test_one_wrong_bit_in_the_weights_is_found_by_verifying(folder):
+    (folder / BLOCKS).write_bytes(flipped((folder / BLOCKS).read_bytes()))
+    with closing(open_checkpoint(folder)) as checkpoint, pytest.raises(ModelError, match="blocks is damaged"):
+        checkpoint.verify()
+
+
+def test_a_manifest_may_gain_a_bom_and_crlf(folder):
+    path = folder / "sluice.json"
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    with closing(open_checkpoint(folder)) as checkpoint:
+        assert checkpoint.config.layers == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        (BLOCKS, f"../{BLOCKS}", "not a file in the model's own folder"),
+        (BLOCKS, f"/{BLOCKS}", "not a file in the model's own folder"),
+        (f'"file": "{BLOCKS}"', f'"file": "../model/{BLOCKS}"', "that the manifest lists"),
+        ('"offset": 0', '"offset": 9999999', "ends within"),
+        ('"offset": 0', '"offset": -64', "offset is -64"),
+        ('"stride": 4096', '"stride": 8', "stride is 8"),
+        ("[260, 64]", "[260, 48]", "whole Q5_0 blocks"),
+        ('"Q5_0"', '"Q9_Z"', "Q9_Z.*upgrade"),
+        ('"qwen3_moe"', '"qwen9"', "qwen9.*upgrade"),
+        ('"stop_ids"', '"stops"', "'stops', which is new"),
+        ('"groups": 1', '"groups": 1, "tiers": 2', "'tiers', which is new"),
+        ('"used": 2', '"used": 5', "used is 5"),
+        ('"layers": [1]', '"layers": [2]', "from 0 to 1"),
+        ('"windows": [0, 0]', '"windows": [0]', "each of 2 layers"),
+        ('"heads": 4', '"heads": "4"', "heads is '4'"),
+    ],
+)
+def test_a_manifest_with_the_right_checksum_is_still_read_strictly(folder, old, new, problem):
+    text = (folder / "sluice.json").read_text()
+    unsigned = text.replace(json.loads(text)["sha256"], "0" * 64).replace(old, new)
+    signed = unsigned.replace("0" * 64, hashlib.sha256(unsigned.encode()).hexdigest())
+    (folder / "sluice.json").write_text(signed)
+    with pytest.raises(ModelError, match=problem):
+        raise ModelError(refusal(folder))
