@@ -59,6 +59,10 @@ class ModelOptions:
     quant: Annotated[
         str | None, _model("-q", "--quant", metavar="NAME", help="Quantize while loading: q8_0 or q4_k.")
     ] = None
+    calib_data: Annotated[
+        str | None,
+        _model("--calib-data", metavar="FILE", help="Text that shows -q which weights matter most."),
+    ] = None
     context: Annotated[
         int | None,
         _model("-c", "--context", metavar="N", help="Tokens a sequence may hold (8192, or the model's)."),

@@ -3,24 +3,17 @@
 import io
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import cast
 
 from sluice.errors import InputError
-from sluice.tools.text_files import text_lines
+from sluice.text_files import file_text, text_lines
 
 STANDARD_INPUT = "-"
 
 
 def read_text(source: str) -> str:
     """All of a file, or of standard input for "-"."""
-    if source == STANDARD_INPUT:
-        return "".join(standard_input_lines())
-    try:
-        with Path(source).expanduser().open("rb") as file:
-            return "".join(text_lines(file, source))
-    except OSError as error:
-        raise InputError(f"cannot read {source}: {error.strerror}; give the path of a text file") from error
+    return "".join(standard_input_lines()) if source == STANDARD_INPUT else file_text(source)
 
 
 def standard_input_lines() -> Iterator[str]:

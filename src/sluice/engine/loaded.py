@@ -8,11 +8,12 @@ from functools import partial
 
 import torch
 
-from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.checkpoint import Checkpoint
 from sluice.compress.compressor import Compressor
 from sluice.compress.scorer import Scorer
 from sluice.compress.sizes import ScorerSizes, ScorerSurvey
 from sluice.engine import tiering
+from sluice.engine.calibration import open_model
 from sluice.engine.loop import Loop
 from sluice.engine.memory import HybridMemory, KvMemory
 from sluice.engine.plan import make_plan
@@ -46,7 +47,7 @@ class LoadedModel:
         self, model: str | os.PathLike[str], settings: Settings, plain_runner: Callable[..., Runner] = Runner
     ) -> None:
         with (
-            closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
+            closing(open_model(model, settings)) as checkpoint,
             chosen_draft(checkpoint, settings) as draft,
             chosen_scorer(settings) as scoring,
             ExitStack() as cleanup,

@@ -42,6 +42,7 @@ class Settings:
     """None leaves a choice to the plan. Sizes are in bytes."""
 
     quant: str | None
+    calib_data: str | None
     context: int | None
     device: str
     threads: int
@@ -75,6 +76,7 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
 
     return Settings(
         quant=word("quant"),
+        calib_data=_location("calib_data", choices.get("calib_data"), "the path of a text file"),
         context=count("context", 2),
         device=_choose_device(choices.get("device")),
         threads=count("threads", 1, MAX_THREADS) or default_threads(),
@@ -89,7 +91,7 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         tree_budget=count("tree_budget", 1, MAX_TREE_TOKENS - 1),
         kv_quant=_cell_format(word("kv_quant")),
         cache_ram=parse_size("cache_ram", choices.get("cache_ram"), zero=True),
-        compress=_model_name("compress", choices.get("compress")),
+        compress=_location("compress", choices.get("compress"), "a model's path or hub name"),
         compress_quant=word("compress_quant"),
         keep=None if choices.get("keep") is None else check_keep(choices["keep"]),
         compress_above=count("compress_above", 0),
@@ -104,12 +106,12 @@ def check_keep(keep: object) -> float:
     return float(keep)
 
 
-def _model_name(name: str, model: object) -> str | None:
-    if model is None:
+def _location(name: str, given: object, wanted: str) -> str | None:
+    if given is None:
         return None
-    if not isinstance(model, str | os.PathLike) or not os.fsdecode(model).strip():
-        raise InputError(f"{name} is {model!r:.80}; give a model's path or hub name")
-    return os.fsdecode(model)
+    if not isinstance(given, str | os.PathLike) or not os.fsdecode(given).strip():
+        raise InputError(f"{name} is {given!r:.80}; give {wanted}")
+    return os.fsdecode(given)
 
 
 def _cell_format(name: str | None) -> CellFormat:
@@ -133,6 +135,11 @@ def _choose_device(device: str | None) -> str:
             f"device is cuda, but {cause}; use --device cpu, or install a driver and CUDA PyTorch"
         )
     return name
+
+
+def check_calibration(settings: Settings) -> None:
+    if settings.calib_data is not None and settings.quant is None:
+        raise InputError("calib_data guides quantization; give -q too, or leave --calib-data out")
 
 
 def chosen_draft(checkpoint: Checkpoint, settings: Settings) -> AbstractContextManager[Draft | None]:

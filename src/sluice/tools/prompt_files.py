@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sluice.errors import InputError, one_line
-from sluice.tools.text_files import text_lines
+from sluice.text_files import text_lines
 
 GZIP_MAGIC = b"\x1f\x8b"
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

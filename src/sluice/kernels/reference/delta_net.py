@@ -1,5 +1,7 @@
 """Gated DeltaNet in float32, one token at a time."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
@@ -21,12 +23,12 @@ def _unit_length(heads: Tensor) -> Tensor:
     return heads * torch.rsqrt(heads.square().sum(-1, keepdim=True) + LENGTH_EPSILON)
 
 
-def _advance(x: Tensor, spec: DeltaSpec, state: Tensor) -> tuple[Tensor, Tensor]:
+def advance(x: Tensor, spec: DeltaSpec, state: Tensor) -> tuple[Tensor, Tensor]:
     """One span's outputs, and the state after it."""
     shape, count = spec.shape, len(x)
     heads, key_width = shape.value_heads, shape.key_heads * shape.key_size
     inputs, gates, betas, alphas, _ = x.tensor_split(
-        torch.tensor([shape.channels, shape.values, heads, heads]).cumsum(0), 1
+        list(accumulate([shape.channels, shape.values, heads, heads])), 1
     )
     memory, history = state.tensor_split([shape.values * shape.key_size])
     inputs = torch.cat([history.view(-1, shape.channels), inputs])
@@ -56,7 +58,7 @@ def delta_net(x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out
         if count:
             here = slice(first_row, first_row + count)
             state = torch.zeros_like(states[target]) if source == PADDING else states[source]
-            out[here], states[target] = _advance(x[here], spec, state)
+            out[here], states[target] = advance(x[here], spec, state)
 
 
 def delta_trees(
@@ -66,4 +68,4 @@ def delta_trees(
     for first_row, count, _, _, source, _ in step.spans.tolist():
         for row, parent in enumerate(parents_of(step.rows[first_row : first_row + count]), first_row):
             state = states[source] if parent < 0 else traces[first_row + parent]
-            out[row : row + 1], traces[row] = _advance(x[row : row + 1], spec, state)
+            out[row : row + 1], traces[row] = advance(x[row : row + 1], spec, state)

@@ -10,7 +10,7 @@ from sluice.kernels.reference.ops import normalize, stacked, visible_keys
 from sluice.kernels.step import StepBuffers
 
 
-def _rotate_neighbours(heads: Tensor, angles: Tensor) -> Tensor:
+def rotate_neighbours(heads: Tensor, angles: Tensor) -> Tensor:
     """Turn `[tokens, heads, 2 * pairs]` by `[tokens, 2, pairs]`."""
     cos, sin = angles[:, None, 0], angles[:, None, 1]
     first, second = heads[..., 0::2], heads[..., 1::2]
@@ -32,16 +32,14 @@ def latent_attention(
         rows = step.rows[here]
         angles = spec.rotary[rows[:, 1]]
         latent, turned = latents[here].split([shape.rank, shape.rotary_size], 1)
-        fresh = torch.cat(
-            [normalize(latent, spec.norm), _rotate_neighbours(turned[:, None], angles)[:, 0]], 1
-        )
+        fresh = torch.cat([normalize(latent, spec.norm), rotate_neighbours(turned[:, None], angles)[:, 0]], 1)
         cells.store(cache, rows[:, 2], fresh[:, None, None])
 
         cached = cells.load(cache, step.pages[first_page:], past + count)[:, 0, 0]
         latent, turned = cached.split([shape.rank, shape.rotary_size], 1)
         plain, rotary = queries[here].view(count, shape.heads, -1).tensor_split([shape.plain_size], 2)
         scores = torch.einsum("qhd,khd->hqk", plain, torch.einsum("kr,hrd->khd", latent, key_up))
-        scores += torch.einsum("qhd,kd->hqk", _rotate_neighbours(rotary, angles), turned)
+        scores += torch.einsum("qhd,kd->hqk", rotate_neighbours(rotary, angles), turned)
         weights = (scores * spec.scale).masked_fill(~visible_keys(rows, past, 0), -torch.inf).softmax(-1)
         values = torch.einsum("kr,hdr->khd", latent, value_up)
         out[here] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1)

@@ -2,7 +2,11 @@
 
 import codecs
 import io
-from collections.abc import Iterator
+import math
+import os
+from collections.abc import Generator
+from contextlib import closing
+from pathlib import Path
 
 from sluice.errors import InputError
 
@@ -13,7 +17,21 @@ _MARKS = {
 }
 
 
-def text_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
+def file_text(path: str | os.PathLike[str], enough: float = math.inf) -> str:
+    """All of a file, or its lines until they hold `enough` characters."""
+    name, lines = os.fspath(path), []
+    try:
+        with Path(name).expanduser().open("rb") as file, closing(text_lines(file, name)) as found:
+            for line in found:
+                lines.append(line)
+                if (enough := enough - len(line)) <= 0:
+                    break
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}; give the path of a text file") from error
+    return "".join(lines)
+
+
+def text_lines(stream: io.BufferedReader, name: str) -> Generator[str, None, None]:
     if not (head := stream.peek(4)):
         return
     reader = io.TextIOWrapper(stream, encoding=_encoding(head))

@@ -1,0 +1,18 @@
+"""Runs calibration text through a checkpoint, one block at a time, and shows what each matrix multiplies."""
+
+from sluice.calibrate.observer import DenseFfn, Observer
+from sluice.calibrate.passage import observe
+from sluice.calibrate.summaries import InputStatistics, importance, statistics
+from sluice.calibrate.windows import cut_windows, read_calibration, read_windows
+
+__all__ = [
+    "DenseFfn",
+    "InputStatistics",
+    "Observer",
+    "cut_windows",
+    "importance",
+    "observe",
+    "read_calibration",
+    "read_windows",
+    "statistics",
+]

@@ -1,0 +1,26 @@
+"""Opens the model that an engine loads, quantized as its settings ask."""
+
+import os
+from dataclasses import replace
+
+from sluice import calibrate
+from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.checkpoint.recipes import find_recipe
+from sluice.engine.settings import Settings, check_calibration
+
+
+def open_model(model: str | os.PathLike[str], settings: Settings) -> Checkpoint:
+    """With `calib_data`, this runs the text through the model to find the importance matrix."""
+    check_calibration(settings)
+    if settings.calib_data is None or settings.quant is None:
+        return open_checkpoint(model, quant=settings.quant)
+    recipe, text = find_recipe(settings.quant), calibrate.read_calibration(settings.calib_data)
+    source = open_checkpoint(model)
+    try:
+        windows = calibrate.cut_windows(source, text, settings.calib_data)
+        importance = calibrate.importance(source, windows, device=settings.device, threads=settings.threads)
+        weights = recipe.apply(source.weights, importance)
+    except BaseException:
+        source.close()
+        raise
+    return replace(source, weights=weights, mtp_weights=lambda: recipe.apply(source.mtp_weights()))
