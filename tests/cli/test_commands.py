@@ -168,6 +168,18 @@ def test_a_turn_beyond_the_context_loses_nothing(run, model):
 # bench, perplexity, plan and hardware
 
 
+def test_perplexity_against_a_base(run, model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLUICE_CACHE", str(tmp_path))
+    flags = "perplexity", "-", "-m", model
+    plain = run(*flags, "--json", stdin=TEXT).json
+    result = run(*flags, "-q", "q4_k", "--base", model, "--json", stdin=TEXT).json
+    assert result.keys() > plain.keys()
+    assert result["base_perplexity"] == plain["perplexity"] != result["perplexity"]
+    assert result["kl_divergence"] > result["kl_standard_error"] > 0
+    table = run(*flags, "--base", model, stdin=TEXT).out
+    assert "0.000000 +/- 0.000000" in table and "100.00%" in table
+
+
 def test_bench_as_json(run, model):
     result = run("bench", "-m", model, "-p", 70, "-n", 4, "-d", 100, "--batch", 3, "--json").json
     assert all(result[key] > 0 for key in ("prefill_tok_s", "decode_tok_s", "ttft_s", "peak_ram_mb"))

@@ -1,19 +1,27 @@
-"""`sluice perplexity`: how well a model predicts a text."""
+"""`sluice perplexity`: how well a model predicts a text, and how far from another model."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sluice.cli import report, terminal
-from sluice.cli.options import Json, ModelOptions, Verbose
+from sluice.cli.options import Json, ModelOptions, Verbose, load_engine
 from sluice.cli.text_input import STANDARD_INPUT, read_text
 from sluice.errors import InputError
+
+if TYPE_CHECKING:
+    from sluice import Engine
+    from sluice.tools.perplexity import Perplexity
 
 
 def perplexity(
     file: Annotated[str, typer.Argument(metavar="FILE", help='A text file, or "-" for standard input.')],
     model: ModelOptions,
+    base: Annotated[
+        str | None,
+        typer.Option("--base", metavar="MODEL", help="Add the KL divergence from this model, run as it is."),
+    ] = None,
     second_half: Annotated[
         bool,
         typer.Option("--second-half", help="Score only each window's second half, as llama-perplexity does."),
@@ -25,6 +33,9 @@ def perplexity(
     if not (text := read_text(file)).strip():
         name = "standard input" if file == STANDARD_INPUT else file
         raise InputError(f"{name} holds no text; give some to score")
+    if base is not None:
+        _against_base(text, model, base, second_half, as_json, verbose)
+        return
 
     from sluice.tools import perplexity as tool
 
@@ -33,11 +44,47 @@ def perplexity(
         if as_json:
             terminal.print_json(asdict(result))
         else:
-            rows = {
-                "Perplexity": f"{result.perplexity:,.4f} +/- {result.standard_error:,.4f}",
-                "Tokens": f"{result.scored_tokens:,} scored of {result.tokens:,}",
-                "Windows": f"{result.windows:,} of up to {result.context:,} tokens",
-            }
-            print(terminal.table(rows))
+            print(terminal.table({"Perplexity": _figure(result)} | _extent(result)))
         if verbose:
             report.note_layer_times(engine)
+
+
+def _against_base(
+    text: str, model: ModelOptions, base: str, second_half: bool, as_json: bool, verbose: bool
+) -> None:
+    settings = model.keywords()
+
+    from sluice.tools.divergence import Variant, divergences
+
+    def load(name: str, **settings: Any) -> "Engine":
+        engine = load_engine(name, **settings)
+        if verbose:
+            report.note_layer_times(engine)
+        return engine
+
+    variant = Variant(settings.pop("model"), settings)
+    (result,) = divergences(base, [variant], text, second_half=second_half, load=load)
+    if as_json:
+        fields = asdict(result)
+        own, theirs = fields.pop("model"), fields.pop("base")
+        fields |= {f"base_{name}": theirs[name] for name in ("perplexity", "standard_error")}
+        terminal.print_json(own | {"base": base} | fields)
+        return
+    rows = {
+        "Perplexity": _figure(result.model),
+        "Base's perplexity": _figure(result.base),
+        "KL divergence": f"{result.kl_divergence:.6f} +/- {result.kl_standard_error:.6f} nats a token",
+        "Same top token": f"{result.top_token_agreement:.2%}",
+    }
+    print(terminal.table(rows | _extent(result.model)))
+
+
+def _figure(result: "Perplexity") -> str:
+    return f"{result.perplexity:,.4f} +/- {result.standard_error:,.4f}"
+
+
+def _extent(result: "Perplexity") -> dict[str, str]:
+    return {
+        "Tokens": f"{result.scored_tokens:,} scored of {result.tokens:,}",
+        "Windows": f"{result.windows:,} of up to {result.context:,} tokens",
+    }

@@ -1,0 +1,123 @@
+"""How far models' predictions are from a base model's. Only one model is loaded at a time.
+
+The base goes first and its logits wait on disk. A text whose logits would fill that is taken in rounds.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from sluice.checkpoint import open_checkpoint
+from sluice.engine.engine import Engine
+from sluice.engine.machine import Machine
+from sluice.errors import ModelError
+from sluice.text import Tokenizer, load_text
+from sluice.tools.logit_spool import LogitSpool
+from sluice.tools.perplexity import Mean, Perplexity, WindowedText
+
+# The settings that say only where a model runs. The base takes no others, so none that loses anything.
+EXACT_SETTINGS = ("context", "device", "threads", "vram", "ram", "prefetch", "cache_tokens", "cache_ram")
+SAME_TOKENS = "KL divergence needs one tokenizer, so give as --base the model that this one was made from"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A model, and `Engine`'s settings for it."""
+
+    model: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """KL(base || model) in nats, and the share of equal likeliest tokens, are means over the scored tokens."""
+
+    kl_divergence: float
+    kl_standard_error: float
+    top_token_agreement: float
+    model: Perplexity
+    base: Perplexity
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.losses, self.divergences, self.agreements = Mean(), Mean(), Mean()
+
+    def add(self, logits: Tensor, targets: Tensor, base: Tensor) -> None:
+        self.losses.add(cross_entropy(logits, targets, reduction="none"))
+        ours, theirs = logits[:, : base.shape[1]].log_softmax(1), base.log_softmax(1)
+        self.divergences.add((theirs - ours).mul_(theirs.exp()).sum(1).clamp_(min=0))
+        self.agreements.add(ours.argmax(1) == base.argmax(1))
+
+
+def divergences(
+    base: str,
+    variants: Sequence[Variant],
+    text: str,
+    *,
+    second_half: bool = False,
+    load: Callable[..., Engine] = Engine,
+) -> Iterator[Divergence]:
+    """One for each variant, as soon as it is known. The base runs where the first variant does."""
+    exact = {name: value for name, value in variants[0].settings.items() if name in EXACT_SETTINGS}
+    reference = Variant(base, exact)
+    tokenizer, context, vocabulary = _check(reference, variants, text)
+    windowed = WindowedText(tokenizer.encode, text, context, second_half)
+
+    def predictions(variant: Variant, windows: Sequence[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+        with load(variant.model, **{**variant.settings, "context": context}) as engine:
+            yield from windowed.predictions(engine, windows)
+
+    base_losses, tallies = Mean(), [_Tally() for _ in variants]
+    window_rows = len(windowed.windows[0]) - windowed.first
+    with closing(LogitSpool(vocabulary, window_rows)) as spool:
+        stride = spool.rows // window_rows
+        for start in range(0, len(windowed.windows), stride):
+            windows = windowed.windows[start : start + stride]
+            spool.rewind()
+            for logits, targets in predictions(reference, windows):
+                base_losses.add(cross_entropy(logits, targets, reduction="none"))
+                spool.write(logits[:, :vocabulary])
+            for variant, tally in zip(variants, tallies, strict=True):
+                spool.rewind()
+                for logits, targets in predictions(variant, windows):
+                    tally.add(logits, targets, spool.read(len(logits)))
+                if start + stride >= len(windowed.windows):
+                    yield Divergence(
+                        tally.divergences.value,
+                        tally.divergences.standard_error,
+                        tally.agreements.value,
+                        windowed.perplexity(tally.losses),
+                        windowed.perplexity(base_losses),
+                    )
+
+
+def _check(base: Variant, variants: Sequence[Variant], text: str) -> tuple[Tokenizer, int, int]:
+    """The base's tokenizer, and the context and the rows of logits that all have. No weight is read."""
+    tokenizer, context, vocabulary = _survey(base)
+    tokens = tokenizer.encode(text)
+    for variant in variants:
+        own, own_context, own_vocabulary = _survey(variant)
+        context, vocabulary = min(context, own_context), min(vocabulary, own_vocabulary)
+        for token in set(range(vocabulary)) - own.control_ids - tokenizer.control_ids:
+            ours, theirs = own.token_bytes(token), tokenizer.token_bytes(token)
+            if ours and theirs and ours != theirs:  # padding is empty in some files and named in others
+                raise ModelError(
+                    f"token {token} is {ours.decode(errors='replace')!r} in {variant.model} and "
+                    f"{theirs.decode(errors='replace')!r} in {base.model}; {SAME_TOKENS}"
+                )
+        if own.encode(text) != tokens:
+            raise ModelError(
+                f"{variant.model} and {base.model} make different tokens of the text; {SAME_TOKENS}"
+            )
+    return tokenizer, context, vocabulary
+
+
+def _survey(variant: Variant) -> tuple[Tokenizer, int, int]:
+    machine = Machine(variant.settings, None, {})
+    with closing(open_checkpoint(variant.model, quant=machine.settings.quant)) as checkpoint:
+        return load_text(checkpoint)[0], machine.plan(checkpoint).context, checkpoint.config.vocabulary
