@@ -12,6 +12,7 @@ from shortening import QUESTION, document
 
 import sluice
 from sluice.cli import main
+from sluice.tools import bench as bench_tool
 
 GREEDY = ("--temp", 0, "--max-tokens", 8)
 TEXT = "The river runs through the gate.\nGrüße, 你好 🙂\n"
@@ -184,6 +185,105 @@ def test_bench_as_json(run, model):
     result = run("bench", "-m", model, "-p", 70, "-n", 4, "-d", 100, "--batch", 3, "--json").json
     assert all(result[key] > 0 for key in ("prefill_tok_s", "decode_tok_s", "ttft_s", "peak_ram_mb"))
     assert (result["peak_vram_mb"] is None) == (result["device"] == "cpu")
+
+
+# As the last release without --regression printed it, but for the tiers' figures.
+OLD_BASELINE = """{"prefill_tok_s": 1000.0, "decode_tok_s": 100.0, "ttft_s": 0.008, "step_ms": 10.0,
+"kept_tokens": null, "peak_vram_mb": 900.0, "peak_ram_mb": 448.5, "reader": null, "spilled_pages": 0,
+
+"restored_pages": 0, "device": "cuda", "draft": null, "compress": null, "model": "elsewhere",
+"prompt_tokens": 8, "new_tokens": 2, "depth": 0, "batch": 1, "keep": null}
+"""
+
+
+@pytest.fixture
+def speeds(monkeypatch):
+    """Prefill and decode speeds that `bench` will find, in turn, instead of timing anything."""
+    waiting, engines = [], []
+
+    def bench(engine, workload, repeats):
+        assert all(earlier._current is None for earlier in engines)
+        engines.append(engine)
+        return bench_tool.BenchResult(*waiting.pop(0), ttft_s=0.5, step_ms=1.0)
+
+    monkeypatch.setattr(bench_tool, "bench", bench)
+    return waiting
+
+
+def test_a_sweep_measures_each_format_once(run, model):
+    flags = "bench", "-m", model, "-p", 8, "-n", 2, "-r", 1, "--json"
+    wide, narrow = run(*flags, "--sweep", "Q8_0, q4_k,q8_0,").json["sweep"]
+    alone = run(*flags, "-q", "q4_k").json
+    assert (wide["quant"], narrow["quant"]) == ("q8_0", "q4_k") and narrow.keys() == alone.keys()
+    assert sum(wide["weight_bytes"].values()) > sum(narrow["weight_bytes"].values())
+    assert narrow["weight_bytes"] == alone["weight_bytes"] and narrow["decode_tok_s"] > 0
+
+
+def test_a_sweep_is_held_to_its_baseline_format_by_format(run, model, speeds, tmp_path):
+    speeds += [(1000, 100), (2000, 200)]
+    path = tmp_path / "baseline.json"
+    path.write_text(run("bench", "-m", model, "-p", 9, "-n", 3, "--sweep", "q8_0,q4_k", "--json").out)
+
+    speeds += [(5000, 91), (1900, 200)]
+    result = run("bench", "--regression", path)
+    lines = [line.split() for line in result.out.splitlines()]
+    assert result.code == 0 and "Differs" not in result.err and "Prefill 9, tok/s" in result.out
+    assert [line[2:] for line in lines if line[:1] == ["q4_k"]] == [
+        ["1,900.0", "200.0", "0.500"],
+        ["2,000.0", "1,900.0", "-5.0%", "ok"],
+        ["200.0", "200.0", "+0.0%", "ok"],
+    ]
+
+    speeds += [(2000, 170), (1000, 100)]
+    result = run("bench", "--regression", path, "--sweep", "q4_k,q8_0", "--kv-quant", "q8", "--json")
+    verdict = json.loads(result.out)["regression"]
+    assert result.code == 1 and result.err.endswith("10%: q4_k decode by 15.0%\n") and not verdict["passed"]
+    assert [change["regressed"] for change in verdict["changes"]] == [False, True, False, False]
+    assert verdict["differences"] == ['settings.kv_quant was not set and is "q8"']
+
+    for tolerance, code in (("20%", 0), ("0.14", 1)):
+        speeds.append((2000, 170))
+        assert run("bench", "--regression", path, "-q", "Q4_K", "--tolerance", tolerance).code == code
+    assert_refused(run("bench", "--regression", path, "--sweep", "q4_k,fp8"), 2, "no run of fp8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_old_baseline_serves_however_it_was_saved(run, model, speeds, tmp_path, encoding):
+    (tmp_path / "old.json").write_text(OLD_BASELINE, encoding=encoding, newline="\r\n")
+    speeds.append((800, 100))
+    result = run("bench", "-m", model, "--device", "cpu", "--regression", tmp_path / "old.json")
+    assert result.code == 1 and "prefill by 20.0%" in result.err and "Prefill 8 " in result.out
+    assert 'device was "cuda" and is "cpu"' in result.err and result.err.count("Differs") == 2
+
+
+@pytest.mark.parametrize(
+    ("baseline", "flags", "words"),
+    [
+        ("", "", "is empty"),
+        ("Model  tiny", "", "is not JSON"),
+        ("[1]", "", "not what bench prints"),
+        ('{"sweep": 3}', "", "not what bench prints"),
+        ('{"sweep": [{"decode_tok_s": 5}]}', "", "no quant"),
+        ('{"dataset": "humaneval", "plain_tok_s": 5}', "", "without --dataset"),
+        ('{"decode_tok_s": "fast"}', "", "'fast'"),
+        ('{"decode_tok_s": NaN}', "", "nan"),
+        ('{"decode_tok_s": 0}', "", "is 0"),
+        ('{"decode_tok_s": 5, "batch": 0}', "", "batch in"),
+        ('{"decode_tok_s": 5, "quant": 4}', "", "not a name"),
+        ('{"decode_tok_s": 5}', "-n 0", "none of the speeds"),
+        ('{"decode_tok_s": 5}', "--tolerance 10", "5% or 0.05"),
+        ('{"decode_tok_s": 5}', "--sweep q4_k,q8_0", "the same --sweep"),
+        (None, "--sweep q4_k,q9", "'q9'"),
+        (None, "--sweep ,", "names no format"),
+        (None, "--sweep q4_k -q q8_0", "-q has no effect"),
+        (None, "--sweep q4_k --dataset humaneval", "--sweep has no effect"),
+        (None, "--tolerance 5%", "without --regression"),
+    ],
+)
+def test_a_bad_comparison_is_refused_before_the_model_is_sought(run, tmp_path, baseline, flags, words):
+    (tmp_path / "baseline.json").write_text(baseline or "")
+    given = [] if baseline is None else ["--regression", tmp_path / "baseline.json"]
+    assert_refused(run("bench", "-m", "absent.gguf", *given, *flags.split()), 2, words)
 
 
 def test_bench_leaves_out_a_phase_of_no_tokens(run, model):

@@ -133,7 +133,7 @@ def test_cpu_drives_and_raid(machine):
 def test_a_system_without_proc_or_sys_is_still_described(tmp_path):
     found = hardware.detect(tmp_path)
     assert found.cpu.threads >= 1 and found.available_ram > 0 and found.drives == ()
-    assert hardware.peak_ram(tmp_path) > 0
+    assert hardware.peak_ram(tmp_path) > 0 and not hardware.forget_peak_ram(tmp_path)
 
 
 def test_no_driver_means_no_gpus(monkeypatch):

@@ -1,20 +1,30 @@
 """`sluice bench`: prefill and decode speed, on random tokens unless there is a data set."""
 
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from sluice.cli import report, terminal, tiers
+from sluice.cli.bench_comparison import ComparisonOptions, Verdict, sweep_table
 from sluice.cli.bench_dataset import DatasetOptions, bench_dataset
-from sluice.cli.options import DraftedModelOptions, Json, Verbose, refuse_given
+from sluice.cli.options import DraftedModelOptions, Json, Verbose, load_engine, refuse_given
+from sluice.tools.regression import parse_tolerance
 
 if TYPE_CHECKING:
     from sluice import Engine
     from sluice.tools.bench import BenchResult, Workload
 
 
-PROMPT_TOKENS, NEW_TOKENS = 512, 128
+COUNTS = {"prompt_tokens": 512, "new_tokens": 128, "depth": 0, "batch": 1}
+OWN_FIELDS = (
+    "quant",
+    "device",
+    "draft",
+    "compress",
+    "keep",
+)  # settings that the JSON gives as they turned out
 RANDOM_TOKENS = "Random tokens say nothing of what a draft gains: --dataset measures that."
 
 
@@ -25,6 +35,7 @@ def _count(*names: str, least: int, help: str) -> Any:
 def bench(
     model: DraftedModelOptions,
     real: DatasetOptions,
+    comparison: ComparisonOptions,
     prompt_tokens: Annotated[
         int | None, _count("-p", "--prompt-tokens", least=0, help="Tokens to prefill (512).")
     ] = None,
@@ -34,7 +45,7 @@ def bench(
     depth: Annotated[
         int | None, _count("-d", "--depth", least=0, help="Tokens already in the context (0).")
     ] = None,
-    batch: Annotated[int, _count("--batch", least=1, help="Streams that run together (1).")] = 1,
+    batch: Annotated[int | None, _count("--batch", least=1, help="Streams that run together (1).")] = None,
     repeats: Annotated[
         int | None, _count("-r", "--repeats", least=1, help="Runs to take the median of (3).")
     ] = None,
@@ -43,37 +54,84 @@ def bench(
 ) -> None:
     """Measure prefill and decode speed on random tokens, or what a draft gains on real prompts."""
     if real.dataset is not None:
-        refuse_given(
-            {"-p": prompt_tokens, "-d": depth, "-r": repeats, "--compress": model.compress}, "with --dataset"
-        )
-        bench_dataset(model, real, new_tokens, batch, as_json, verbose)
+        flags = {"-p": prompt_tokens, "-d": depth, "-r": repeats, "--compress": model.compress}
+        flags |= {f"--{name}": value for name, value in asdict(comparison).items()}
+        refuse_given(flags, "with --dataset")
+        bench_dataset(model, real, new_tokens, batch or 1, as_json, verbose)
         return
     refuse_given(
         {"--limit": real.limit, "--temp": real.temperature, "--reasoning": real.reasoning},
         "without --dataset",
     )
+    baseline, tolerance = comparison.baseline(), parse_tolerance(comparison.tolerance)
+    quants, is_sweep = comparison.quants(model.quant, baseline)
+    earlier = baseline.runs[0] if baseline else {}
+    if model.model is None:
+        model = replace(model, model=earlier.get("model"))
+    given = {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens, "depth": depth, "batch": batch}
+    counts = {name: earlier.get(name, COUNTS[name]) if n is None else n for name, n in given.items()}
+    workload = _workload(model, counts)
+    counterparts = baseline.counterparts(quants, counts) if baseline else []
 
+    runs, summaries = zip(*_measure(model, quants, workload, repeats, verbose), strict=True)
+    if model.draft:
+        terminal.note(RANDOM_TOKENS)
+    verdict = baseline and Verdict(baseline.name, list(zip(counterparts, runs, strict=True)), tolerance)
+    if as_json:
+        fields = {"model": model.model, "sweep": runs} if is_sweep else runs[0]
+        terminal.print_json(fields | ({"regression": verdict.fields()} if verdict else {}))
+    else:
+        print(_sweep_summary(runs, workload) if is_sweep else summaries[0])
+        if verdict:
+            print(f"\n{verdict.table()}")
+    if verdict:
+        verdict.enforce()
+
+
+def _workload(model: DraftedModelOptions, counts: dict[str, int]) -> "Workload":
     from sluice.engine.compression import DEFAULT_KEEP
-    from sluice.tools import bench as tool
+    from sluice.tools.bench import Workload
 
-    prompt_tokens = PROMPT_TOKENS if prompt_tokens is None else prompt_tokens
     keep = None
-    if model.compress is not None and prompt_tokens > (model.compress_above or 0):
+    if model.compress is not None and counts["prompt_tokens"] > (model.compress_above or 0):
         keep = DEFAULT_KEEP if model.keep is None else model.keep
-    new_tokens = NEW_TOKENS if new_tokens is None else new_tokens
-    workload = tool.Workload(prompt_tokens, new_tokens, depth or 0, batch, keep)
-    sizes = tool.engine_sizes([workload], drafted=bool(model.draft))
+    return Workload(**counts, keep=keep)
+
+
+def _measure(
+    model: DraftedModelOptions,
+    quants: Sequence[str | None],
+    workload: "Workload",
+    repeats: int | None,
+    verbose: bool,
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """The fields and the summary of each format, with one engine at a time."""
+    from sluice.checkpoint.recipes import find_recipe
+    from sluice.engine.hardware import forget_peak_ram
+    from sluice.engine.hardware.processors import detect_cpu
+    from sluice.tools import bench as tool
+    from sluice.tools.rehearsal import rehearse
+
+    given = model.keywords()
+    name, sizes = given.pop("model"), tool.engine_sizes([workload], drafted=bool(model.draft))
     sizes["cache_tokens"] = max(sizes["cache_tokens"], model.context or 0)
-    with model.load(**sizes) as engine:
-        result = tool.bench(engine, workload, repeats or tool.REPEATS)
-        if as_json:
-            terminal.print_json(_fields(engine, result) | {"model": model.model, **asdict(workload)})
-        else:
-            print(_summary(engine, str(model.model), workload, result))
-        if engine.draft:
-            terminal.note(RANDOM_TOKENS)
-        if verbose:
-            report.note_layer_times(engine)
+    if len(quants) > 1:
+        for named in filter(None, quants):
+            find_recipe(named)
+        for quant in quants:
+            rehearse(name, sizes | given | {"quant": quant})
+    settings = {key: value for key, value in given.items() if key not in OWN_FIELDS}
+    conditions = {"model": name, **asdict(workload), "settings": settings, "cpu": detect_cpu().model}
+    for number, quant in enumerate(quants):
+        if len(quants) > 1:
+            terminal.note(f"Measuring {quant}, {number + 1} of {len(quants)}.")
+        own_peak = number == 0 or forget_peak_ram()
+        with load_engine(name, **sizes | given | {"quant": quant}) as engine:
+            result = tool.bench(engine, workload, repeats or tool.REPEATS)
+            fields = _fields(engine, result) | ({} if own_peak else {"peak_ram_mb": None})
+            yield fields | conditions | {"quant": quant}, _summary(engine, name, workload, result)
+            if verbose:
+                report.note_layer_times(engine)
 
 
 def _fields(engine: "Engine", result: "BenchResult") -> dict[str, Any]:
@@ -83,20 +141,34 @@ def _fields(engine: "Engine", result: "BenchResult") -> dict[str, Any]:
     fields |= {name: tiers.traffic_fields(traffic) for name, traffic in phases.items() if traffic}
     if traffic := result.decode_traffic or result.prefill_traffic:
         fields |= tiers.hit_rate_field(traffic.choices, engine.device)
-    return fields | {"device": engine.device, "draft": engine.draft, "compress": engine.compress}
+    fields |= {"device": engine.device, "backend": engine.description}
+    return fields | {"draft": engine.draft, "compress": engine.compress}
+
+
+def _titles(workload: "Workload") -> dict[str, str]:
+    """Of the speeds that are measured, by their fields."""
+    depth, batch = workload.depth, workload.batch
+    manner = (f" at depth {depth:,}" if depth else "") + (f", {batch} streams" if batch > 1 else "")
+    phases = {"Prefill": workload.prompt_tokens, "Decode": workload.new_tokens}
+    return {f"{phase.lower()}_tok_s": f"{phase} {n:,}{manner}" for phase, n in phases.items() if n}
+
+
+def _sweep_summary(runs: Sequence[dict[str, Any]], workload: "Workload") -> str:
+    labels = {"model": "Model", "backend": "Back end", "draft": "Draft"}
+    shared = terminal.table({label: runs[0][key] for key, label in labels.items() if runs[0][key]})
+    return f"{shared}\n\n{sweep_table(runs, _titles(workload))}"
 
 
 def _summary(engine: "Engine", model: str, workload: "Workload", result: "BenchResult") -> str:
-    depth, batch = workload.depth, workload.batch
-    manner = (f" at depth {depth:,}" if depth else "") + (f", {batch} streams" if batch > 1 else "")
+    titles = _titles(workload)
     rows = {"Model": model, "Back end": engine.description} | report.draft_row(engine)
     if workload.prompt_tokens:
-        rows[f"Prefill {workload.prompt_tokens:,}{manner}"] = f"{result.prefill_tok_s:,.1f} tok/s"
+        rows[titles["prefill_tok_s"]] = f"{result.prefill_tok_s:,.1f} tok/s"
         if result.kept_tokens is not None:
             rows["Kept"] = f"{result.kept_tokens:,} tokens, chosen by {engine.compress}"
         rows["First token"] = f"{result.ttft_s:.3f} s"
     if workload.new_tokens:
-        rows[f"Decode {workload.new_tokens:,}{manner}"] = f"{result.decode_tok_s:,.1f} tok/s"
+        rows[titles["decode_tok_s"]] = f"{result.decode_tok_s:,.1f} tok/s"
         rows["Step"] = f"{result.step_ms:,.3f} ms"
     rows |= report.spill_row(engine)
     rows |= {"Peak memory": report.peak_memory_summary(engine)} | tiers.weight_rows(engine.tiers())

@@ -4,7 +4,7 @@ import io
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 
@@ -24,6 +24,13 @@ def print_json(fields: Mapping[str, object]) -> None:
 def table(rows: Mapping[str, str]) -> str:
     width = max(map(len, rows))
     return "\n".join(f"{label:<{width}}  {value}" for label, value in rows.items())
+
+
+def columns(rows: Sequence[Mapping[str, str]]) -> str:
+    """Under their keys as titles: a column of labels, then columns of figures."""
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, rest, widths)]) for label, *rest in lines)
 
 
 def section(title: str, rows: Mapping[str, str]) -> str:

@@ -11,13 +11,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from sluice.checkpoint import open_checkpoint
 from sluice.engine.engine import Engine
-from sluice.engine.machine import Machine
 from sluice.errors import ModelError
 from sluice.text import Tokenizer, load_text
 from sluice.tools.logit_spool import LogitSpool
 from sluice.tools.perplexity import Mean, Perplexity, WindowedText
+from sluice.tools.rehearsal import rehearse
 
 # The settings that say only where a model runs. The base takes no others, so none that loses anything.
 EXACT_SETTINGS = ("context", "device", "threads", "vram", "ram", "prefetch", "cache_tokens", "cache_ram")
@@ -34,7 +33,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Divergence:
-    """KL(base || model) in nats, and the share of equal likeliest tokens, are means over the scored tokens."""
+    """Means over the scored tokens: of KL(base || model) in nats, and of having one likeliest token."""
 
     kl_divergence: float
     kl_standard_error: float
@@ -118,6 +117,5 @@ def _check(base: Variant, variants: Sequence[Variant], text: str) -> tuple[Token
 
 
 def _survey(variant: Variant) -> tuple[Tokenizer, int, int]:
-    machine = Machine(variant.settings, None, {})
-    with closing(open_checkpoint(variant.model, quant=machine.settings.quant)) as checkpoint:
-        return load_text(checkpoint)[0], machine.plan(checkpoint).context, checkpoint.config.vocabulary
+    checkpoint, plan = rehearse(variant.model, variant.settings)
+    return load_text(checkpoint)[0], plan.context, checkpoint.config.vocabulary

@@ -93,7 +93,9 @@ class Baseline:
             )
         else:
             runs = [self.runs[self.quants.index(quant)] for quant in quants]
-        if not all(any(run.get(figure) and counts[count] for figure, count in SPEEDS.items()) for run in runs):
+        if not all(
+            any(run.get(figure) and counts[count] for figure, count in SPEEDS.items()) for run in runs
+        ):
             raise InputError(f"{self.name} has none of the speeds that would be measured; use its -p and -n")
         return runs
 

@@ -12,6 +12,7 @@ _CGROUP_VERSIONS = (
     ("memory.max", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+_RESET_PEAK = "5"
 
 
 def total_ram(root: Path = ROOT) -> int:
@@ -31,6 +32,15 @@ def resident_ram(root: Path = ROOT) -> int:
 def peak_ram(root: Path = ROOT) -> int:
     """The most that this process has held; 0 where the system does not say."""
     return read_table(root / "proc/self/status").get("VmHWM") or _peak_by_rusage()
+
+
+def forget_peak_ram(root: Path = ROOT) -> bool:
+    """Start `peak_ram` again from what is held now. False where the system does not let it."""
+    try:
+        (root / "proc/self/clear_refs").write_text(_RESET_PEAK)
+    except OSError:
+        return False
+    return True
 
 
 def _group_limits(root: Path) -> list[tuple[int, int]]:

@@ -1,0 +1,16 @@
+"""For tools that load several models in turn: meet the last one's refusal before the first has run."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.engine.machine import Machine
+from sluice.engine.plan import MemoryPlan
+from sluice.engine.settings import check_settings
+
+
+def rehearse(model: str, settings: Mapping[str, Any]) -> tuple[Checkpoint, MemoryPlan]:
+    """What `Engine(model, **settings)` would open and plan. No weight is read, and the files are closed."""
+    with closing(open_checkpoint(model, quant=check_settings(settings).quant)) as checkpoint:
+        return checkpoint, Machine(settings, None, {}).plan(checkpoint)
