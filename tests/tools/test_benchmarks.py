@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import compare
+import formats
 import gguf
 import numpy as np
 import pytest
@@ -82,6 +83,21 @@ def test_random_blocks_have_the_deviation_asked_for(name):
     assert weights.std().item() == pytest.approx(1, abs=0.05)
     assert weights.mean(1).std() < 0.3
     assert 0.02 < FORMATS[name].decode_blocks(random_blocks(name, 256)).std() < 1
+
+
+def test_the_table_of_formats_has_recipes_and_files(tmp_path, monkeypatch, capsys):
+    base, other, text = tmp_path / "base.gguf", tmp_path / "other.gguf", tmp_path / "text"
+    write_model(shrunk("llama-3.1-8b"), base, quant="F16")
+    write_model(shrunk("llama-3.1-8b"), other, quant="F16", seed=1)
+    text.write_text("The river runs through the gate.")
+    monkeypatch.setenv("SLUICE_CACHE", str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["formats.py", *map(str, (base, text, other)), "-q", "q8_0", "q4_k"])
+    formats.main()
+    rows = [line[2:-2].split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
+    assert [row[0] for row in rows] == ["Base", "`q8_0`", "`q4_k`", "other.gguf"]
+    bits, losses = [float(row[2]) for row in rows], [float(row[3].split()[0]) for row in rows[1:]]
+    assert bits[0] == bits[3] == pytest.approx(16, abs=0.1) and bits[1] == pytest.approx(8.5, abs=0.1)
+    assert 0 < losses[0] < losses[1] < losses[2]
 
 
 def test_the_mix_is_that_of_llama_3_8b_q4_k_m():

@@ -112,9 +112,10 @@ def test_another_tokenizer_is_refused_before_loading(base, tmp_path, edit, words
         list(divergences(base, [Variant(str(other))], CORPUS, load=never_load))
 
 
-def test_bad_settings_are_refused_before_loading(base):
-    with pytest.raises(InputError, match="q9"):
-        list(divergences(base, [Variant(base), Variant(base, {"quant": "q9"})], CORPUS, load=never_load))
+@pytest.mark.parametrize("settings", [{"quant": "wrong"}, {"quant": "q4_k", "calib_data": "wrong.txt"}])
+def test_bad_settings_are_refused_before_loading(base, settings):
+    with pytest.raises(InputError, match="wrong"):
+        list(divergences(base, [Variant(base), Variant(base, settings)], CORPUS, load=never_load))
 
 
 def test_no_room_for_the_logits_is_explained(base, cache, monkeypatch):

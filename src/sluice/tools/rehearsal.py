@@ -4,13 +4,18 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+from sluice.calibrate import read_calibration
 from sluice.checkpoint import Checkpoint, open_checkpoint
 from sluice.engine.machine import Machine
 from sluice.engine.plan import MemoryPlan
-from sluice.engine.settings import check_settings
+from sluice.engine.settings import check_calibration, check_settings
 
 
 def rehearse(model: str, settings: Mapping[str, Any]) -> tuple[Checkpoint, MemoryPlan]:
     """What `Engine(model, **settings)` would open and plan. No weight is read, and the files are closed."""
-    with closing(open_checkpoint(model, quant=check_settings(settings).quant)) as checkpoint:
+    checked = check_settings(settings)
+    check_calibration(checked)
+    if checked.calib_data is not None:
+        read_calibration(checked.calib_data)
+    with closing(open_checkpoint(model, quant=checked.quant)) as checkpoint:
         return checkpoint, Machine(settings, None, {}).plan(checkpoint)
