@@ -21,6 +21,7 @@ struct alignas(16) float4 {
 };
 
 #define DEVICE inline
+#define TABLE static const
 #define __shared__ static
 #define KERNEL(name, threads, resident_blocks, Arguments)                                                   \
   static void name(const Arguments& args);                                                                  \
@@ -34,6 +35,7 @@ struct alignas(16) float4 {
   static void name(const Arguments& args)
 
 #define fabsf __builtin_fabsf
+#define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
 #define copysignf __builtin_copysignf
 #define expf __builtin_expf
@@ -42,6 +44,7 @@ struct alignas(16) float4 {
 #define tanhf __builtin_tanhf
 #define fast_exp2 __builtin_exp2f
 #define __ffs __builtin_ffs
+#define __popc __builtin_popcount
 #define __popcll __builtin_popcountll
 
 template <class T>
@@ -85,6 +88,12 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
     result |= u32((u64(b) << 32 | a) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
   return result;
 }
+
+inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  if (selector & 0x8888) __builtin_trap();
+  return __byte_perm(low, high, selector);
+}
+inline u32 look_up(const u16* table, u32 index) { return table[index]; }
 
 inline void __syncthreads() { block_barrier(false); }
 inline void meet_block() { block_barrier(false); }

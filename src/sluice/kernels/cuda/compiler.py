@@ -11,6 +11,7 @@ from typing import Any
 
 from sluice.cache_folder import cache_folder, write_whole
 from sluice.errors import DeviceError
+from sluice.kernels.cuda.codebooks import codebook_macros
 from sluice.kernels.cuda.launch import Module
 from sluice.progress import progress
 
@@ -74,12 +75,13 @@ class Compiler:
         return [f"-arch={self.target}", "-std=c++17", "-default-device"]
 
     def _path(self, module: Module) -> Path:
-        identity = repr((module, self._options(), _toolchain_digest()))
+        identity = repr((module, codebook_macros(module), self._options(), _toolchain_digest()))
         return cache_folder("cuda") / hashlib.sha256(identity.encode()).hexdigest()
 
 
 def module_source(module: Module) -> str:
-    macros = "".join(f"#define {name} {value}\n" for name, value in module.macros)
+    values = dict(module.macros) | codebook_macros(module)
+    macros = "".join(f"#define {name} {value}\n" for name, value in values.items())
     return f"{macros}#line 1\n{_sources()[module.file]}"
 
 

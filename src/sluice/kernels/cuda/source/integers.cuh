@@ -3,6 +3,8 @@
 #include "common.cuh"
 
 constexpr u32 BOTH = 0x00010001;
+constexpr u32 PAIR_ONE = 0x3c00 * BOTH;
+constexpr u32 PAIR_DOUBLING = 0x0400 * BOTH;  // one more in each exponent
 constexpr u32 PAIR_1024 = 0x6400 * BOTH;
 constexpr u32 PAIR_MINUS_1024 = 0xe400 * BOTH;
 constexpr u32 PAIR_MINUS_64 = 0xd400 * BOTH;  // its mantissa counts sixteenths

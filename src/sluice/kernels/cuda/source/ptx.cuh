@@ -10,6 +10,7 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
+#define TABLE static __device__ const
 #define KERNEL(name, threads, resident_blocks, Arguments)                \
   extern "C" __global__ void __launch_bounds__(threads, resident_blocks) \
       name(const __grid_constant__ Arguments args)
@@ -68,6 +69,13 @@ DEVICE float2 from_pair(u32 pair) {
 DEVICE u32 and_or(u32 value, u32 mask, u32 other) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(other));
+  return result;
+}
+
+// `__byte_perm` for a selector whose nibbles are known to be below 8, which spares masking it.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
 }
 
@@ -155,9 +163,24 @@ DEVICE uint2 load_once(const uint2* address) {
   return v;
 }
 
+DEVICE u32 load_once(const u32* address) {
+  u32 v;
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(address));
+  return v;
+}
+
 DEVICE u32 load_once(const u16* address) {
   u32 v;
   asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];" : "=r"(v) : "l"(address));
+  return v;
+}
+
+// An entry of a TABLE, through L1.
+DEVICE u32 look_up(const u16* table, u32 index) {
+  u32 v;
+  asm("{.reg .u64 at; mad.wide.u32 at, %2, 2, %1; ld.global.nc.u16 %0, [at];}"
+      : "=r"(v)
+      : "l"(__cvta_generic_to_global(table)), "r"(index));
   return v;
 }
 

@@ -1,4 +1,4 @@
-// How a weight matrix lies in GPU memory, and the parts from which formats.cuh builds its decoders.
+// How a weight matrix lies in GPU memory, and how a decoder reads it or its file.
 //
 // A matrix is cut into strips of 8 rows by 256 columns, stored one row of strips after another and padded
 // with zeros. A warp reads a strip whole. Lane l holds row l / 4 and, of each group of 32 columns, the
@@ -16,6 +16,10 @@ constexpr int ROW_LANES = WARP / STRIP_ROWS;
 constexpr int GROUP_COLUMNS = ROW_LANES * CHUNK;
 constexpr int STRIP_GROUPS = STRIP_COLUMNS / GROUP_COLUMNS;
 constexpr int GROUP_TOKENS = 8;
+
+// Which chunk of each group is this thread's, and which half of the group that lies in.
+DEVICE u32 own_chunk() { return threadIdx.x % ROW_LANES; }
+DEVICE u32 own_half() { return own_chunk() / 2; }
 
 // Adds one group of columns of two strips times GROUP_TOKENS tokens. A lane gives the chunk of token l / 4,
 // and has the sums of its upper row, then of its lower row, for tokens 2 * (l % 4) and the next.
@@ -35,7 +39,9 @@ struct Field {
   DEVICE u32 operator[](int index) const { return words[index]; }
 
   DEVICE void load(const u8* field, int lane) {
-    if constexpr (WORDS == 2) {
+    if constexpr (WORDS == 1) {
+      words[0] = load_once(reinterpret_cast<const u32*>(field) + lane / SHARERS);
+    } else if constexpr (WORDS == 2) {
       const uint2 v = load_once(reinterpret_cast<const uint2*>(field) + lane / SHARERS);
       words[0] = v.x, words[1] = v.y;
     } else {
@@ -49,7 +55,9 @@ struct Field {
 
   DEVICE void store(u8* field, int lane) const {
     if (lane % SHARERS) return;
-    if constexpr (WORDS == 2) {
+    if constexpr (WORDS == 1) {
+      reinterpret_cast<u32*>(field)[lane / SHARERS] = words[0];
+    } else if constexpr (WORDS == 2) {
       reinterpret_cast<uint2*>(field)[lane / SHARERS] = {words[0], words[1]};
     } else {
 #pragma unroll
@@ -62,6 +70,10 @@ struct Field {
 
 template <int WORDS>
 using LaneField = Field<WORDS, 1>;
+
+// For what belongs to 16 columns, one half of a group.
+template <int WORDS>
+using HalfField = Field<WORDS, ROW_LANES / 2>;
 
 template <int WORDS>
 using RowField = Field<WORDS, ROW_LANES>;
@@ -102,75 +114,25 @@ struct FileRow {
     return whole || offset < size ? at<T>(bytes + offset) : T{};
   }
 
-  // Eight bytes of a block whose fields are aligned to ALIGNMENT, which is 2 at the least.
+  // Four bytes at an even offset.
+  DEVICE u32 four_bytes(int offset) const { return read<u16>(offset) | u32(read<u16>(offset + 2)) << 16; }
+
+  // Eight bytes at a multiple of ALIGNMENT from the matrix's start.
   template <int ALIGNMENT>
   DEVICE uint2 eight_bytes(int offset) const {
     if constexpr (ALIGNMENT % 8 == 0) return read<uint2>(offset);
+    if constexpr (ALIGNMENT % 4 == 0) return {read<u32>(offset), read<u32>(offset + 4)};
     if (!whole && offset >= size) return {};
-    const int skew = (reinterpret_cast<u64>(bytes) + offset) & 2;
+    const int skew = (reinterpret_cast<u64>(bytes) + offset) & (ALIGNMENT % 2 ? 3 : 2);
     const u8* aligned = bytes + offset - skew;
-    const u32 middle = at<u32>(aligned + 4), order = skew ? 0x5432 : 0x3210;
+    const u32 middle = at<u32>(aligned + 4), order = ALIGNMENT % 2 ? 0x3210 + 0x1111 * skew : skew ? 0x5432 : 0x3210;
     return {__byte_perm(at<u32>(aligned), middle, order),
             __byte_perm(middle, skew ? at<u32>(aligned + 8) : 0, order)};
   }
 };
 
-// From a chunk's eight bytes, its low and its high nibbles, each with pair p at bit 4p of the half words.
-DEVICE void split_nibbles(uint2 bytes, u32& low, u32& high) {
-  constexpr u32 LOW_NIBBLES = 0x0f0f0f0f;
-  const u32 even = __byte_perm(bytes.x, bytes.y, 0x5140), odd = __byte_perm(bytes.x, bytes.y, 0x7362);
-  low = (even & LOW_NIBBLES) | (odd << 4 & ~LOW_NIBBLES);
-  high = (even >> 4 & LOW_NIBBLES) | (odd & ~LOW_NIBBLES);
-}
-
-// A lane's 64 codes of 4, 5 or 6 bits, in words ordered as `split_nibbles` gives them.
-//
-// A word of `low` has one chunk's low nibbles. In a word of `high`, a nibble has the other bits of the same
-// column in WORD_GROUPS groups, the first lowest.
-template <int BITS>
-struct Codes {
-  static constexpr int HIGH_BITS = BITS - 4;
-  static constexpr u32 HIGH_MASK = (1 << HIGH_BITS) - 1;
-  static constexpr int WORD_GROUPS = HIGH_BITS ? 4 / HIGH_BITS : STRIP_GROUPS;
-
-  LaneField<STRIP_GROUPS> low;
-  LaneField<STRIP_GROUPS / WORD_GROUPS> high;
-
-  template <class Visit>
-  DEVICE void each_field(Visit visit) {
-    visit(low);
-    if constexpr (HIGH_BITS > 0) visit(high);
-  }
-
-  // A chunk's codes less OFFSET, exactly.
-  template <int OFFSET>
-  DEVICE uint4 chunk(int group) const {
-    u32 pairs[4];
-#pragma unroll
-    for (int q = 0; q < 2; q++) {
-      const u32 nibbles = low[group] >> 8 * q;
-      u32 even = and_or(nibbles, 0x0f * BOTH, PAIR_1024), odd = and_or(nibbles, 0xf0 * BOTH, PAIR_1024);
-      if constexpr (HIGH_BITS > 0) {
-        const int position = 8 * q + group % WORD_GROUPS * HIGH_BITS;
-        const u32 word = high[group / WORD_GROUPS];
-        const u32 bits = position < 4 ? word << (4 - position) : word >> (position - 4);
-        even = and_or(bits, (HIGH_MASK << 4) * BOTH, even), odd = and_or(bits, (HIGH_MASK << 8) * BOTH, odd);
-      }
-      pairs[2 * q] = pair_add(even, PAIR_MINUS_1024 + OFFSET * BOTH);
-      pairs[2 * q + 1] = pair_fma(odd, PAIR_SIXTEENTH, PAIR_MINUS_64 + 16 * OFFSET * BOTH);
-    }
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
-  }
-};
-
-// One float16 for each group of a row, for formats whose blocks are 32 columns.
-struct GroupHalves : RowField<STRIP_GROUPS / 2> {
-  DEVICE void gather(const FileRow& row, int offset, int block_bytes) {
-#pragma unroll
-    for (int i = 0; i < STRIP_GROUPS / 2; i++)
-      words[i] = row.read<u16>(2 * i * block_bytes + offset) |
-                 u32(row.read<u16>((2 * i + 1) * block_bytes + offset)) << 16;
-  }
-
-  DEVICE u32 of(int group) const { return pair_repeat(words[group / 2], group % 2); }
+template <int ROW_BYTES, int STORED_ROW_BYTES = ROW_BYTES>
+struct Sized {
+  static constexpr int FILE_BYTES = ROW_BYTES;
+  static constexpr int STRIP_BYTES = STRIP_ROWS * STORED_ROW_BYTES;
 };

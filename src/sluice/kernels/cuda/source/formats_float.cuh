@@ -1,0 +1,177 @@
+// Decoders of floating-point weights, from 32 bits down to 4. formats.cuh says what a decoder is.
+#pragma once
+#include "codes.cuh"
+
+// Tensor cores take float16, so all three plain formats are stored as that.
+template <int ELEMENT_BYTES>
+struct Plain : Sized<STRIP_COLUMNS * ELEMENT_BYTES, STRIP_COLUMNS * 2> {
+  LaneField<STRIP_GROUPS * 4> pairs;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(pairs);
+  }
+
+  // `chunk_at` gives the chunk at a byte of the row.
+  template <class ChunkAt>
+  DEVICE void gather_chunks(const FileRow& row, ChunkAt chunk_at) {
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      const uint4 v = chunk_at((group * GROUP_COLUMNS + row.first_column) * ELEMENT_BYTES);
+      pairs[4 * group] = v.x, pairs[4 * group + 1] = v.y, pairs[4 * group + 2] = v.z,
+                pairs[4 * group + 3] = v.w;
+    }
+  }
+
+  DEVICE uint4 decode(int group) const {
+    return {pairs[4 * group], pairs[4 * group + 1], pairs[4 * group + 2], pairs[4 * group + 3]};
+  }
+};
+
+struct F16 : Plain<2> {
+  DEVICE void gather(const FileRow& row) {
+    gather_chunks(row, [&](int offset) { return row.read<uint4>(offset); });
+  }
+};
+
+struct BF16 : Plain<2> {
+  static DEVICE u32 narrowed(u32 two) {
+    return to_saturated_pair(__uint_as_float(two << 16), __uint_as_float(two & 0xffff0000));
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    gather_chunks(row, [&](int offset) {
+      const uint4 v = row.read<uint4>(offset);
+      return uint4{narrowed(v.x), narrowed(v.y), narrowed(v.z), narrowed(v.w)};
+    });
+  }
+};
+
+struct F32 : Plain<4> {
+  DEVICE void gather(const FileRow& row) {
+    gather_chunks(row, [&](int offset) {
+      const float4 a = row.read<float4>(offset), b = row.read<float4>(offset + sizeof(float4));
+      return Chunk{{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}}.pairs();
+    });
+  }
+};
+
+// An E4M3 value's bits, moved to the top of a float16's exponent and mantissa, are that value over this.
+constexpr float E4M3_SHRINKAGE = 256.0f;
+
+DEVICE u32 e4m3_unit(u32 float_bits) {
+  const float unit = __uint_as_float(float_bits) * E4M3_SHRINKAGE;
+  return to_pair(unit, unit);
+}
+
+// Blocks of 64: a float32 scale and E4M3 codes. A word here has columns 0, 2, 1, 3.
+struct FP8 : Sized<4 * 68> {
+  static constexpr int BLOCK_BYTES = 68, CODES_AT = 4;
+  LaneField<STRIP_GROUPS * 2> codes;
+  RowField<4> scales;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(scales);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      const int block = group / 2 * BLOCK_BYTES;
+      const uint2 v = row.eight_bytes<4>(block + CODES_AT + group % 2 * GROUP_COLUMNS + row.first_column);
+      codes[2 * group] = __byte_perm(v.x, 0, 0x3120), codes[2 * group + 1] = __byte_perm(v.y, 0, 0x3120);
+      scales[group / 2] = row.read<u32>(block);
+    }
+  }
+
+  static DEVICE u32 odd_bytes(u32 word) { return and_or(word, PAIR_SIGNS, word >> 1 & 0x3f80 * BOTH); }
+
+  DEVICE uint4 decode(int group) const {
+    const u32 a = codes[2 * group], b = codes[2 * group + 1];
+    return scale_chunk({odd_bytes(a << 8), odd_bytes(a), odd_bytes(b << 8), odd_bytes(b)},
+                       e4m3_unit(scales[group / 2]));
+  }
+};
+
+// The high bytes of E2M1's values as float16: 0, 0.5, 1, 1.5, 2, 3, 4, 6, and their negatives.
+DEVICE uint4 e2m1_table() {
+  constexpr u32 SMALL = 0x3e3c3800, LARGE = 0x46444240;
+  return {SMALL, LARGE, SMALL | BYTE_SIGNS, LARGE | BYTE_SIGNS};
+}
+
+// Blocks of 32: a power of two and E2M1 codes.
+struct MXFP4 : Sized<STRIP_GROUPS * 17> {
+  static constexpr int BLOCK_BYTES = 17;
+  TableCodes codes;
+  RowField<2> scales;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(scales);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    codes.gather<BLOCK_BYTES>(row, 1);
+    scales = {};
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++)
+      scales[group / 4] |= u32(row.read<u8>(group * BLOCK_BYTES)) << group % 4 * 8;
+  }
+
+  DEVICE uint4 decode(int group) const {
+    constexpr int EXPONENT_AT = 23;
+    const auto power = [&](int of) {
+      return fminf(__uint_as_float(moved(scales[of / 4], of % 4 * 8, EXPONENT_AT) & INFINITY_BITS), HALF_MAX);
+    };
+    const u32 two_scales = to_pair(power(group & ~1), power(group | 1));
+    return scale_chunk(codes.float_chunk(group, e2m1_table()), pair_repeat(two_scales, group % 2));
+  }
+};
+
+// Parts of 64 columns: an unsigned E4M3 scale for each 16, and E2M1 codes. A strip's row has UNITS blocks
+// that open with a float32 unit of their scales, or none that do.
+template <int UNITS>
+struct Nvfp4 : Sized<4 * 36 + 4 * UNITS> {
+  static constexpr int PARTS = 4, PART_BYTES = 36, CODES_AT = 4;
+  TableCodes codes;
+  RowField<PARTS> scales;
+  RowField<UNITS ? UNITS : 1> units;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(scales);
+    if constexpr (UNITS > 0) visit(units);
+  }
+
+  static DEVICE int unit_of(int part) { return part * UNITS / PARTS; }
+  DEVICE u32 unit_bits(int part) const { return UNITS ? units[unit_of(part)] : __float_as_uint(1.0f); }
+
+  // ggml ignores a scale's sign, and takes the code for NaN as zero.
+  static DEVICE u32 cleaned(u32 four) {
+    const u32 magnitudes = four & ~BYTE_SIGNS, nan = (magnitudes + 0x01010101) & ~four & BYTE_SIGNS;
+    return magnitudes & ~(nan - (nan >> 7));
+  }
+
+  DEVICE void gather(const FileRow& row) {
+#pragma unroll
+    for (int part = 0; part < PARTS; part++) {
+      const int start = part * PART_BYTES + (UNITS ? 4 * unit_of(part) + 4 : 0);
+      if (UNITS == PARTS || (UNITS && part == 0)) units[unit_of(part)] = row.read<u32>(start - 4);
+      scales[part] = cleaned(row.read<u32>(start));
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        codes.set(2 * part + i, row.eight_bytes<4>(start + CODES_AT + 16 * i + 8 * own_half()), own_chunk() % 2);
+    }
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const u32 shrunk = __byte_perm(scales[group / 2], 0, own_half() ? 0x4341 : 0x4240) << 7;
+    const u32 two_scales = pair_multiply(shrunk, e4m3_unit(unit_bits(group / 2)));
+    return scale_chunk(codes.float_chunk(group, e2m1_table()), pair_repeat(two_scales, group % 2));
+  }
+};
+
+using NVFP4 = Nvfp4<0>;
+using NVFP4_64 = Nvfp4<4>;
+using NVFP4_256 = Nvfp4<1>;

@@ -1,0 +1,312 @@
+// Decoders of the IQ types, whose codes are indices into code books. formats.cuh says what a decoder is.
+//
+// codebooks.py supplies the macros. A grid's entry is 16 bits, so that a grid takes few cache lines: for each
+// column, which of the grid's LEVELS it has. With four columns that is a nibble. With eight, a nibble has
+// two bits for a column of the first four, and above them two for a column of the last four.
+#pragma once
+#include "codes.cuh"
+
+TABLE u16 IQ1_S_GRID[] = {IQ1_S_ENTRIES};
+TABLE u16 IQ2_XXS_GRID[] = {IQ2_XXS_ENTRIES};
+TABLE u16 IQ2_XS_GRID[] = {IQ2_XS_ENTRIES};
+TABLE u16 IQ2_S_GRID[] = {IQ2_S_ENTRIES};
+TABLE u16 IQ3_XXS_GRID[] = {IQ3_XXS_ENTRIES};
+TABLE u16 IQ3_S_GRID[] = {IQ3_S_ENTRIES};
+
+// One Element for each of a lane's chunks. In the file, a group's four lie together, STRIDE from the next.
+template <class Element>
+struct OfChunks : LaneField<STRIP_GROUPS * sizeof(Element) / 4> {
+  static constexpr int BITS = 8 * sizeof(Element), PER_WORD = 32 / BITS;
+
+  template <int STRIDE = ROW_LANES * sizeof(Element)>
+  DEVICE void gather(const FileRow& row, int offset) {
+    *this = {};
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      const u32 element = row.read<Element>(offset + group * STRIDE + own_chunk() * sizeof(Element));
+      this->words[group / PER_WORD] |= element << group % PER_WORD * BITS;
+    }
+  }
+
+  DEVICE u32 bits(int group, int first = 0, int count = BITS) const {
+    return this->words[group / PER_WORD] >> (group % PER_WORD * BITS + first) & ((1 << count) - 1);
+  }
+};
+
+// The words of a row from an even offset, each STRIDE bytes after the last.
+template <int WORDS, int STRIDE = 4>
+struct RowWords : RowField<WORDS> {
+  DEVICE void gather(const FileRow& row, int offset) {
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) this->words[i] = row.four_bytes(offset + i * STRIDE);
+  }
+};
+
+// A nibble for each half of each group, from eight bytes.
+struct HalfNibbles : HalfField<1> {
+  DEVICE void gather(const FileRow& row, int offset) {
+    const uint2 v = row.eight_bytes<2>(offset);
+    words[0] = (v.x >> 4 * own_half() & LOW_NIBBLES) | (v.y << (4 - 4 * own_half()) & ~LOW_NIBBLES);
+  }
+
+  DEVICE u32 of(int group) const { return words[0] >> (group % 4 * 8 + group / 4 * 4); }
+};
+
+// `unit * (2 * step + 1) / 2^SHIFT`, twice. Bits of `step` above the lowest BITS do not count.
+template <int SHIFT, int BITS = 4>
+DEVICE u32 odd_scale(u32 step, u32 unit) {
+  constexpr u32 TWO = PAIR_ONE + PAIR_DOUBLING, MINUS_2047 = PAIR_MINUS_1024 + 1023 * BOTH;
+  const u32 biased = and_or(step, (1 << BITS) - 1, PAIR_1024);
+  const u32 odd = pair_fma(biased, TWO - SHIFT * PAIR_DOUBLING, MINUS_2047 - SHIFT * PAIR_DOUBLING);
+  return pair_repeat(pair_multiply(odd, unit), 0);
+}
+
+// Seven sign bits, with an eighth that makes their number even. What lies above it is ignored.
+DEVICE u32 with_parity(u32 seven) { return seven + (__popc(seven) << 7); }
+
+// A chunk from its eight magnitudes as bytes, and a bit for each that is negative.
+DEVICE uint4 signed_chunk(uint2 bytes, u32 signs, u32 scale) {
+  const u32 bias = pair_multiply(scale, PAIR_MINUS_1024);
+  const auto pair = [&](int p) {
+    const u32 spread = signs * ((1u + (1u << 15)) << (15 - 2 * p));  // bits 2p and 2p + 1 go to 15 and 31
+    return pair_fma(biased_bytes(p < 2 ? bytes.x : bytes.y, p % 2), scale, bias) ^ (spread & PAIR_SIGNS);
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+DEVICE uint2 eight_levels(const u16* grid, u32 index, u32 levels) {
+  const u32 entry = look_up(grid, index);
+  return {pick_bytes(levels, 0, entry & 0x3333), pick_bytes(levels, 0, entry >> 2 & 0x3333)};
+}
+
+DEVICE uint2 twice_four_levels(const u16* grid, u32 first, u32 second, uint2 levels) {
+  return {pick_bytes(levels.x, levels.y, look_up(grid, first)), pick_bytes(levels.x, levels.y, look_up(grid, second))};
+}
+
+// A word for each group: four times seven signs, and its scale's step.
+template <int STRIDE>
+struct SignWords : RowWords<STRIP_GROUPS, STRIDE> {
+  DEVICE u32 signs(int group) const { return with_parity(this->words[group] >> 7 * own_chunk() & 127); }
+  DEVICE u32 step(int group) const { return this->words[group] >> 28; }
+};
+
+// Eight bytes, one for each group, with two bits for each of its chunks.
+struct HighBits : RowWords<2> {
+  DEVICE u32 at_bit_8(int group, int bit, int count) const {
+    return moved(words[group / 4] >> 2 * own_chunk(), group % 4 * 8 + bit, 8) & ((1 << count) - 1) << 8;
+  }
+};
+
+struct IQ2_XXS : Sized<66> {
+  static constexpr int GROUP_BYTES = 8;
+  SignWords<GROUP_BYTES> rest;
+  OfChunks<u8> indices;
+  RowHalf unit;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(rest), visit(indices), visit(unit);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    unit.bits = row.read<u16>(0), indices.gather<GROUP_BYTES>(row, 2), rest.gather(row, 6);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    return signed_chunk(eight_levels(IQ2_XXS_GRID, indices.bits(group), IQ2_XXS_LEVELS), rest.signs(group),
+                        odd_scale<3>(rest.step(group), unit.bits));
+  }
+};
+
+struct IQ2_XS : Sized<74> {
+  static constexpr int STEPS_AT = 66, INDEX_BITS = 9;
+  OfChunks<u16> codes;
+  HalfNibbles steps;
+  RowHalf unit;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(steps), visit(unit);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    unit.bits = row.read<u16>(0), codes.gather(row, 2), steps.gather(row, STEPS_AT);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    return signed_chunk(eight_levels(IQ2_XS_GRID, codes.bits(group, 0, INDEX_BITS), IQ2_XS_LEVELS),
+                        with_parity(codes.bits(group, INDEX_BITS, 7)), odd_scale<3>(steps.of(group), unit.bits));
+  }
+};
+
+struct IQ2_S : Sized<82> {
+  static constexpr int SIGNS_AT = 34, HIGH_AT = 66, STEPS_AT = 74;
+  OfChunks<u8> indices, signs;
+  HighBits high;
+  HalfNibbles steps;
+  RowHalf unit;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(indices), visit(signs), visit(high), visit(steps), visit(unit);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    unit.bits = row.read<u16>(0), indices.gather(row, 2), signs.gather(row, SIGNS_AT);
+    high.gather(row, HIGH_AT), steps.gather(row, STEPS_AT);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const u32 index = indices.bits(group) | high.at_bit_8(group, 0, 2);
+    return signed_chunk(eight_levels(IQ2_S_GRID, index, IQ2_S_LEVELS), signs.bits(group),
+                        odd_scale<3>(steps.of(group), unit.bits));
+  }
+};
+
+struct IQ3_XXS : Sized<98> {
+  static constexpr int REST_AT = 66;
+  OfChunks<u16> indices;
+  SignWords<4> rest;
+  RowHalf unit;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(indices), visit(rest), visit(unit);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    unit.bits = row.read<u16>(0), indices.gather(row, 2), rest.gather(row, REST_AT);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const u32 first = indices.bits(group, 0, 8), second = indices.bits(group, 8, 8);
+    return signed_chunk(twice_four_levels(IQ3_XXS_GRID, first, second, {IQ3_XXS_LEVELS}), rest.signs(group),
+                        odd_scale<2>(rest.step(group), unit.bits));
+  }
+};
+
+struct IQ3_S : Sized<110> {
+  static constexpr int HIGH_AT = 66, SIGNS_AT = 74, STEPS_AT = 106;
+  OfChunks<u16> indices;
+  OfChunks<u8> signs;
+  HighBits high;
+  RowWords<1> steps;
+  RowHalf unit;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(indices), visit(signs), visit(high), visit(steps), visit(unit);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    unit.bits = row.read<u16>(0), indices.gather(row, 2), high.gather(row, HIGH_AT);
+    signs.gather(row, SIGNS_AT), steps.gather(row, STEPS_AT);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const auto index = [&](int i) { return indices.bits(group, 8 * i, 8) | high.at_bit_8(group, i, 1); };
+    return signed_chunk(twice_four_levels(IQ3_S_GRID, index(0), index(1), {IQ3_S_LEVELS}), signs.bits(group),
+                        odd_scale<0>(steps[0] >> 4 * group, unit.bits));
+  }
+};
+
+// `scale * (entry + 1/8)`, or with 1/8 less if bit 15 of `lowered` is set. The levels are -1, 0 and 1.
+DEVICE uint4 ternary_chunk(u32 index, u32 lowered, u32 scale) {
+  constexpr u32 HIGH_BYTES = 0x3c00bc, EIGHTH = PAIR_ONE - 3 * PAIR_DOUBLING;
+  const uint2 v = eight_levels(IQ1_S_GRID, index, HIGH_BYTES);
+  const u32 shift = pair_multiply(scale, pair_repeat(and_or(lowered, PAIR_SIGNS, EIGHTH), 0));
+  return scale_chunk({__byte_perm(v.x, 0, 0x1404), __byte_perm(v.x, 0, 0x3424), __byte_perm(v.y, 0, 0x1404),
+                      __byte_perm(v.y, 0, 0x3424)},
+                     scale, shift);
+}
+
+// A group has 16 more bits: three of index for each chunk, three of step, and the direction of its shift.
+struct IQ1_S : Sized<50> {
+  static constexpr int REST_AT = 34, STEP_BIT = 12;
+  OfChunks<u8> indices;
+  RowWords<4> rest;
+  RowHalf unit;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(indices), visit(rest), visit(unit);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    unit.bits = row.read<u16>(0), indices.gather(row, 2), rest.gather(row, REST_AT);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const int first = group % 2 * 16;
+    const u32 word = rest[group / 2], high = moved(word >> 3 * own_chunk(), first, 8);
+    return ternary_chunk(and_or(high, 0x700, indices.bits(group)), word >> first,
+                         odd_scale<0, 3>(word >> (first + STEP_BIT), unit.bits));
+  }
+};
+
+// A chunk has another nibble: three bits of index and the direction of its shift. Two groups have 16 bits:
+// three of step for each of their halves, and a nibble of the unit.
+struct IQ1_M : Sized<56> {
+  static constexpr int NIBBLES_AT = 32, STEPS_AT = 48;
+  OfChunks<u8> indices;
+  RowWords<4> nibbles;
+  RowWords<2> steps;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(indices), visit(nibbles), visit(steps);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    indices.gather(row, 0), nibbles.gather(row, NIBBLES_AT), steps.gather(row, STEPS_AT);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const u32 unit = (__byte_perm(steps[0], steps[1], 0x51) >> 4 & 0x0f0f) | (__byte_perm(steps[0], steps[1], 0x73) & 0xf0f0);
+    const int first = group % 2 * 16;
+    const u32 own = nibbles[group / 2] >> 4 * own_chunk();
+    const u32 step = steps[group / 4] >> 3 * own_half() >> (group / 2 % 2 * 16 + group % 2 * 6);
+    return ternary_chunk(and_or(moved(own, first, 8), 0x700, indices.bits(group)), moved(own, first + 3, 15),
+                         odd_scale<0, 3>(step, unit));
+  }
+};
+
+struct IQ4_NL : Sized<STRIP_GROUPS * 18> {
+  static constexpr int BLOCK_BYTES = 18;
+  TableCodes codes;
+  GroupHalves scales;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(scales);
+  }
+
+  DEVICE void gather(const FileRow& row) { scales.gather(row, 0, BLOCK_BYTES), codes.gather<BLOCK_BYTES>(row, 2); }
+
+  DEVICE uint4 decode(int group) const { return scale_chunk(codes.integer_chunk(group, {IQ4_LEVELS}), scales.of(group)); }
+};
+
+// The header is a unit, then two high bits and later four low bits of each group's step.
+struct IQ4_XS : Sized<136> {
+  static constexpr int CODES_AT = 8;
+  TableCodes codes;
+  RowField<2> header;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(header);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    const uint2 v = row.read<uint2>(0);
+    header = {{v.x, v.y}}, codes.gather<16>(row, CODES_AT);
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const int first = group % 4;  // a pair serves that group and the fourth after it
+    const u32 high = moved(__byte_perm(header[0], 0, 0x4342), 2 * first, 4);
+    const u32 steps = and_or(high, 0x30 * BOTH, and_or(header[1] >> 4 * first, 0x0f * BOTH, PAIR_1024));
+    const u32 two_scales = pair_multiply(pair_add(steps, PAIR_MINUS_1024 + 32 * BOTH), pair_repeat(header[0], 0));
+    return scale_chunk(codes.integer_chunk(group, {IQ4_LEVELS}), pair_repeat(two_scales, group / 4));
+  }
+};
