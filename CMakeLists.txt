@@ -53,3 +53,25 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_VOID
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION sluice/kernels/cpu)
+
+# The weight encoders are a module of their own, also compiled once for each instruction set.
+set(ENCODERS ${CMAKE_CURRENT_SOURCE_DIR}/src/sluice/quant/native)
+nanobind_add_module(_encoders ${ENCODERS}/module.cpp)
+target_compile_options(_encoders PRIVATE ${COMMON_FLAGS})
+target_link_libraries(_encoders PRIVATE Threads::Threads)
+
+function(add_encoders isa)
+  add_library(encoders_${isa} OBJECT ${ENCODERS}/encoders.cpp)
+  target_compile_definitions(encoders_${isa} PRIVATE SLUICE_ISA=${isa})
+  target_compile_options(encoders_${isa} PRIVATE ${COMMON_FLAGS} ${ARGN})
+  target_link_libraries(_encoders PRIVATE encoders_${isa})
+endfunction()
+
+add_encoders(portable)
+if(TARGET kernels_avx2 AND NOT MSVC)
+  target_compile_definitions(_encoders PRIVATE SLUICE_X86)
+  add_encoders(avx2 -mavx2)
+  add_encoders(avx512 -mavx512f -mavx512dq)
+endif()
+
+install(TARGETS _encoders LIBRARY DESTINATION sluice/quant)

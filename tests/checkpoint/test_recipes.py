@@ -57,5 +57,5 @@ def test_a_gguf_is_narrowed_but_never_widened(tiny_pair, tmp_path, kind, twin_qu
 
 
 def test_an_unknown_name_is_refused_before_the_model_is_sought():
-    with pytest.raises(InputError, match=r"\Acannot quantize to 'q3'; choose q8_0 or q4_k\Z"):
+    with pytest.raises(InputError, match=r"\Acannot quantize to 'q3'; choose one of fp16, .*, q2_k\Z"):
         open_checkpoint("nothing", quant="q3")

@@ -6,13 +6,15 @@ import pytest
 import torch
 
 from sluice.quant import encode as encoding
-from sluice.quant.encode import ENCODERS, encode, reencoded
+from sluice.quant.encode import encode, reencoded
 from sluice.quant.formats import F16, F32, Q4_K, Q5_0, Q6_K, Q8_0
 from sluice.quant.weight import Weight
 
 gguf = pytest.importorskip("gguf")
 
-each_encoder = pytest.mark.parametrize("format", ENCODERS, ids=lambda format: format.name)
+each_encoder = pytest.mark.parametrize(
+    "format", [F16, Q8_0, Q6_K, Q5_0, Q4_K], ids=lambda format: format.name
+)
 
 # Root mean square error on normal values, as a share of their deviation.
 ERROR_BOUNDS = {F16: 0.0003, Q8_0: 0.0056, Q6_K: 0.019, Q5_0: 0.044, Q4_K: 0.074}

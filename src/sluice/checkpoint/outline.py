@@ -14,7 +14,7 @@ from sluice.checkpoint.hyperparameters import (
     text_settings,
     ties_embedding,
 )
-from sluice.checkpoint.recipes import RECIPES, Recipe
+from sluice.checkpoint.recipes import Recipe
 from sluice.checkpoint.record import EMBEDDING, Checkpoint
 from sluice.checkpoint.tensor_names import Weights, in_layers
 from sluice.checkpoint.tensor_shapes import model_tensors
@@ -24,7 +24,7 @@ from sluice.quant.weight import Location, SourceFile, Weight
 
 DTYPES = {"bfloat16": BF16, "float16": F16, "float32": F32}
 DTYPE_KEYS = ("dtype", "torch_dtype")
-PASS_QUANT = f"pass {' or '.join(f'-q {name}' for name in RECIPES)} to plan for a GGUF of that type"
+PASS_QUANT = "pass -q, such as -q q8_0 or -q q4_k, to plan for a GGUF of that type"
 
 
 def outline_config(name: str, stated: Fields, path: Path, recipe: Recipe | None) -> Checkpoint:

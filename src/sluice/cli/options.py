@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGEST_VOCABULARY = 2**31
+QUANT_HELP = (
+    "Quantize while loading: fp16, fp8, fp4, mxfp4, int8, int4, int2, q8_0, q6_k, q5_k, q4_k, q3_k or q2_k."
+)
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Verbose = Annotated[
@@ -56,9 +59,7 @@ class ModelOptions:
             "-m", "--model", metavar="MODEL", help="A folder, a .gguf file, OWNER/REPO or OWNER/REPO:QUANT."
         ),
     ] = None
-    quant: Annotated[
-        str | None, _model("-q", "--quant", metavar="NAME", help="Quantize while loading: q8_0 or q4_k.")
-    ] = None
+    quant: Annotated[str | None, _model("-q", "--quant", metavar="NAME", help=QUANT_HELP)] = None
     calib_data: Annotated[
         str | None,
         _model("--calib-data", metavar="FILE", help="Text that shows -q which weights matter most."),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from sluice.cli import terminal
-from sluice.cli.options import Json, KvQuant, Verbose, panel
+from sluice.cli.options import QUANT_HELP, Json, KvQuant, Verbose, panel
 from sluice.tools.training.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -47,9 +47,7 @@ def train_draft(
     seed: Annotated[
         int, _flag("--seed", metavar="N", help=f"Of the prompts, first weights and batches ({Recipe.seed}).")
     ] = Recipe.seed,
-    quant: Annotated[
-        str | None, _model("-q", "--quant", metavar="NAME", help="Quantize while loading: q8_0 or q4_k.")
-    ] = None,
+    quant: Annotated[str | None, _model("-q", "--quant", metavar="NAME", help=QUANT_HELP)] = None,
     context: Annotated[
         int | None, _model("-c", "--context", metavar="N", help="Tokens of a prompt and its answer (1024).")
     ] = None,

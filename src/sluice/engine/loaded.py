@@ -31,6 +31,7 @@ from sluice.layers.parameters import Parameters
 from sluice.models import build_model
 from sluice.models.decoder import Decoder
 from sluice.progress import progress
+from sluice.quant.encode import encoding_threads
 from sluice.sampling.grammar import GrammarVocabulary
 from sluice.sampling.slots import allocate_sampler, configure_slot
 from sluice.speculate.choice import Draft
@@ -50,6 +51,7 @@ class LoadedModel:
             closing(open_model(model, settings)) as checkpoint,
             chosen_draft(checkpoint, settings) as draft,
             chosen_scorer(settings) as scoring,
+            encoding_threads(settings.threads),
             ExitStack() as cleanup,
             torch.inference_mode(False),  # the loop's thread could not write to inference tensors
         ):

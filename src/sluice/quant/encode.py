@@ -1,149 +1,185 @@
-"""Encoders, the inverses of the decoders in `formats.py`.
+"""Weights in another format, by the encoders in `native/`: the inverses of the decoders in `formats.py`.
 
-An encoder takes float32 blocks `[n, block_size]` and returns uint8 `[n, block_bytes]`.
+The bytes depend on neither the processor, the number of threads, nor the pieces in which rows are read.
 """
 
-from collections.abc import Callable
+import importlib
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sluice.quant.formats import F16, Q4_K, Q5_0, Q6_K, Q8_0, Format
+from sluice.errors import DeviceError, InputError, ModelError
+from sluice.quant.codebooks import nonlinear_levels
+from sluice.quant.formats import BF16, F16, F32, FORMATS, IQ4_NL, NVFP4_64, NVFP4_256, Format
 from sluice.quant.weight import Weight
 
-# A piece should stay in the cores' caches through an encoder's many passes.
-VALUES_PER_THREAD = 1 << 17
+ENCODERS = tuple(
+    FORMATS[name]
+    for names in (
+        "F16 FP8 Q8_0 Q6_K Q5_K Q5_1 Q5_0",
+        "Q4_K Q4_1 Q4_0 IQ4_NL INT4 NVFP4_256 NVFP4_64 MXFP4 Q3_K Q2_K",
+    )
+    for name in names.split()
+)
+DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
+
 MAX_PIECE_VALUES = 1 << 21
+LARGEST_WEIGHT = torch.finfo(torch.float16).max
+NEGLIGIBLE = 2.0**-40  # the encoders take smaller weights for zero
+NVFP4_RANGE = 6 * 448  # the largest code times the largest scale
+# Bounds on a column's importance, as a multiple of the median. The text that it was measured on is a
+# sample, so no column may count for nothing.
+IMPORTANCE_FLOOR, IMPORTANCE_CEILING = 0.05, 1e4
 
-# Trial grids for a group of values. For Q4_K: how many steps its least value lies below code 0, and its
-# greatest above code 15. For Q6_K: the code at which its largest magnitude lies.
-Q4_K_OVERHANGS = ((0.0, 0.0), (0.3, 0.3), (-0.3, 0.3), (0.3, -0.3), (-0.3, -0.3))
-Q6_K_PEAKS = (32.0, 31.5, 31.0, 30.5, 30.0)
+_threads: ContextVar[int | None] = ContextVar("encoding_threads", default=None)
 
 
-def encode(format: Format, rows: Tensor) -> Tensor:
+@contextmanager
+def encoding_threads(count: int) -> Iterator[None]:
+    """What this thread reads meanwhile is encoded by `count` threads. The default is PyTorch's number."""
+    token = _threads.set(count)
+    try:
+        yield
+    finally:
+        _threads.reset(token)
+
+
+def encode(format: Format, rows: Tensor, importance: Tensor | None = None) -> Tensor:
     """float32 `[n, columns]` to uint8 `[n, row_bytes]`."""
-    return ENCODERS[format](rows.reshape(-1, format.block_size)).view(len(rows), -1)
+    return reencoded(Weight.from_blocks(F32, rows.contiguous().view(torch.uint8)), format, importance).read()
 
 
-def reencoded(weight: Weight, format: Format) -> Weight:
-    """`weight` in another format, converted a piece at a time whenever it is read."""
+def reencoded(
+    weight: Weight, format: Format, importance: Tensor | None = None, *, name: str = "a matrix"
+) -> Weight:
+    """`weight` in another format, converted a piece at a time whenever it is read.
 
-    def fill(first_row: int, out: Tensor) -> None:
-        stride = max(1, min(VALUES_PER_THREAD * torch.get_num_threads(), MAX_PIECE_VALUES) // weight.columns)
-        staging = torch.empty(min(stride, len(out)), weight.row_bytes, dtype=torch.uint8)
-        for at in range(0, len(out), stride):
-            piece = staging[: len(out) - at]
+    `importance` is the mean square of each input: `[columns]`, or `[matrices, columns]` for a stack.
+    """
+    if format not in ENCODERS:
+        known = ", ".join(each.name for each in ENCODERS)
+        raise InputError(f"cannot quantize {name} to {format.name}; choose one of {known}")
+    if weight.columns % format.block_size:
+        raise InputError(
+            f"cannot quantize {name} to {format.name}, whose blocks of {format.block_size} do not divide its "
+            f"{weight.columns} columns; choose another format"
+        )
+    return Weight(format, weight.shape, _Conversion(weight, format, importance, name).fill)
+
+
+class _Conversion:
+    def __init__(self, weight: Weight, format: Format, importance: Tensor | None, name: str) -> None:
+        self._weight, self._format, self._name = weight, format, name
+        self._matrices = math.prod(weight.shape[:-2])
+        self._matrix_rows = math.prod(weight.shape[-2:-1])
+        self._source = weight.format if weight.format in DTYPES else F32
+        self._importance = None if importance is None else self._relative(importance)
+        # NVFP4's, found when a matrix is first read.
+        self._scales = (
+            np.full(self._matrices, np.nan, np.float32) if format in (NVFP4_64, NVFP4_256) else None
+        )
+
+    def fill(self, first_row: int, out: Tensor) -> None:
+        if self._format == F16:
+            for at, values in self._pieces(first_row, len(out)):
+                self._peak(values)
+                out[at : at + len(values)].view(torch.float16).copy_(values)
+            return
+        native, threads = _native(), _threads.get() or torch.get_num_threads()
+        self._find_scales(first_row, len(out))
+        levels = nonlinear_levels().float().numpy() if self._format == IQ4_NL else None
+
+        def convert(at: int, values: Tensor) -> None:
+            if not native.encode(
+                self._format.name,
+                self._source.name,
+                values.view(torch.uint8).numpy(),
+                out[at : at + len(values)].numpy(),
+                first_row=first_row + at,
+                matrix_rows=self._matrix_rows,
+                importance=self._importance,
+                scales=self._scales,
+                levels=levels,
+                threads=threads,
+                isa=native.supported_isas()[0],
+            ):
+                raise self._out_of_range(values)
+
+        # One piece is encoded while the next is read.
+        with ThreadPoolExecutor(1, "sluice-encode") as worker:
+            running: list[Future[None]] = []
+            for piece in self._pieces(first_row, len(out)):
+                running.append(worker.submit(convert, *piece))
+                if len(running) > 1:
+                    running.pop(0).result()
+            for last in running:
+                last.result()
+
+    def _pieces(self, first_row: int, rows: int) -> Iterator[tuple[int, Tensor]]:
+        """Pieces as floats, each after its distance from `first_row`. Each overwrites the last but one."""
+        weight = self._weight
+        stride = max(1, min(rows, MAX_PIECE_VALUES // weight.columns))
+        staging = torch.empty(1 + (rows > stride), stride, weight.row_bytes, dtype=torch.uint8)
+        for number, at in enumerate(range(0, rows, stride)):
+            piece = staging[number % 2, : rows - at]
             weight.fill(first_row + at, piece)
-            out[at : at + stride] = encode(format, weight.format.decode(piece))
+            dtype = DTYPES.get(weight.format)
+            yield at, piece.view(dtype) if dtype else weight.format.decode(piece).contiguous()
 
-    return Weight(format, weight.shape, fill)
+    def _find_scales(self, first_row: int, rows: int) -> None:
+        if self._scales is None:
+            return
+        each = self._matrix_rows
+        for matrix in range(first_row // each, -(-(first_row + rows) // each)):
+            if math.isnan(self._scales[matrix]):
+                peak = max(self._peak(values) for _, values in self._pieces(matrix * each, each))
+                self._scales[matrix] = peak / NVFP4_RANGE if peak > NEGLIGIBLE else 1
 
+    def _peak(self, values: Tensor) -> float:
+        low, high = map(float, values.aminmax())
+        if not -LARGEST_WEIGHT <= low <= high <= LARGEST_WEIGHT:
+            raise self._out_of_range(values)
+        return max(-low, high)
 
-def _bytes(values: Tensor) -> Tensor:
-    return values.contiguous().view(torch.uint8)
+    def _out_of_range(self, values: Tensor) -> ModelError:
+        worst = float(values.flatten()[values.float().abs().nan_to_num(math.inf).argmax()])
+        remedy = (
+            f"weights must lie within ±{LARGEST_WEIGHT:g}, so load the model without quantizing it"
+            if math.isfinite(worst)
+            else "the model is damaged, so download or convert it again"
+        )
+        return ModelError(
+            f"cannot quantize {self._name} to {self._format.name}: it holds {worst:g}; {remedy}"
+        )
 
-
-def _inverse(scales: Tensor) -> Tensor:
-    """Zero where the scale is, so that an all-zero group gets finite codes."""
-    return scales.float().reciprocal().nan_to_num_(posinf=0, neginf=0)
-
-
-def _peak(values: Tensor) -> Tensor:
-    """Each row's value of largest magnitude, with its sign."""
-    low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-    return torch.where(high > -low, high, low)
-
-
-def _pack(fields: Tensor, bits: int) -> Tensor:
-    """Join bit fields `[..., 8 // bits, n]`, lowest first, into bytes `[..., n]`."""
-    packed, *higher = fields.unbind(-2)
-    for index, field in enumerate(higher, 1):
-        packed = packed.add(field, alpha=1 << bits * index)
-    return packed
-
-
-def _q8_0(blocks: Tensor) -> Tensor:
-    scale = (blocks.abs().amax(1, keepdim=True) / 127).half()
-    codes = (blocks * _inverse(scale)).round_().clamp_(-127, 127).to(torch.int8)
-    return torch.cat([_bytes(scale), _bytes(codes)], 1)
-
-
-def _q5_0(blocks: Tensor) -> Tensor:
-    scale = (_peak(blocks) / -16).half()
-    codes = (blocks * _inverse(scale)).add_(16.5).clamp_(0, 31).to(torch.uint8)
-    high = _pack((codes >> 4).view(-1, 4, 8).transpose(1, 2), 1)
-    return torch.cat([_bytes(scale), high, _pack((codes & 15).view(-1, 2, 16), 4)], 1)
-
-
-def _fit_steps_and_minimums(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """The best `step * code - minimum` for each row: round on each trial grid, then fit by least squares."""
-    low = groups.amin(-1, keepdim=True).clamp_(max=0)
-    span = groups.amax(-1, keepdim=True) - low
-    unit = (groups - low).mul_(_inverse(span))
-    size, mean = groups.shape[-1], unit.mean(-1, keepdim=True)
-    centred = unit - mean
-    step, code_mean, best = torch.full_like(mean, 1 / 15), mean * 15, torch.zeros_like(mean)
-    codes, product = torch.empty_like(unit), torch.empty_like(unit)
-    for below, above in Q4_K_OVERHANGS:
-        torch.mul(unit, 15 + below + above, out=codes).sub_(below).round_()
-        total = codes.sum(-1, keepdim=True)
-        variance = torch.mul(codes, codes, out=product).sum(-1, keepdim=True) - total * total / size
-        covariance = torch.mul(codes, centred, out=product).sum(-1, keepdim=True)
-        slope = covariance / variance
-        explained = slope * covariance
-        better = explained > best
-        best = torch.where(better, explained, best)
-        step, code_mean = torch.where(better, slope, step), torch.where(better, total / size, code_mean)
-    return step * span, ((step * code_mean - mean) * span - low).clamp_(min=0)
+    def _relative(self, importance: Tensor) -> np.ndarray:
+        """`[matrices, columns]`, around 1. The columns of an expert that saw no input count alike."""
+        shape = (self._matrices, self._weight.columns)
+        if importance.shape not in (shape, shape[1:]):
+            raise InputError(
+                f"the importance of {self._name} has shape {list(importance.shape)}, which does not fit its "
+                f"{list(self._weight.shape)}; calibrate this model itself"
+            )
+        squares = importance.detach().to("cpu", torch.float32).expand(shape)
+        if not (squares.isfinite() & (squares >= 0)).all():
+            raise InputError(
+                f"the importance of {self._name} is negative or not finite; calibrate on other text"
+            )
+        typical = squares.where(squares > 0, math.nan).nanmedian(1, keepdim=True).values.nan_to_num(1)
+        return (squares / typical).add_(IMPORTANCE_FLOOR).clamp_(max=IMPORTANCE_CEILING).contiguous().numpy()
 
 
-def _six_bit(values: Tensor) -> tuple[Tensor, Tensor]:
-    """`[n, 8, 1]` as a float16 unit and multiples of it."""
-    unit = (values.amax(1, keepdim=True) / 63).half()
-    return unit, (values * _inverse(unit)).round_().clamp_(0, 63)
-
-
-def _q4_k(blocks: Tensor) -> Tensor:
-    groups = blocks.view(-1, 8, 32)
-    (step_unit, steps), (minimum_unit, minimums) = map(_six_bit, _fit_steps_and_minimums(groups))
-    codes = (groups + minimums * minimum_unit).mul_(_inverse(steps * step_unit))
-    codes = codes.round_().clamp_(0, 15).to(torch.uint8)
-    first, last = torch.stack([steps, minimums], 1).to(torch.uint8).view(-1, 2, 2, 4).unbind(2)
-    parts = [_bytes(step_unit), _bytes(minimum_unit), first | last >> 4 << 6, _pack(last & 15, 4)]
-    return torch.cat([part.flatten(1) for part in (*parts, _pack(codes.view(-1, 4, 2, 32), 4))], 1)
-
-
-def _fit_steps(groups: Tensor) -> Tensor:
-    """The best `step * code` for each row, with codes from -32 to 31."""
-    peak = _peak(groups)
-    unit = groups * _inverse(-peak)
-    step, best = torch.zeros_like(peak), torch.zeros_like(peak)
-    codes, product = torch.empty_like(unit), torch.empty_like(unit)
-    for reach in Q6_K_PEAKS:
-        torch.mul(unit, reach, out=codes).round_().clamp_(max=31)
-        overlap = torch.mul(codes, unit, out=product).sum(-1, keepdim=True)
-        slope = overlap / codes.square_().sum(-1, keepdim=True)
-        explained = slope * overlap
-        better = explained > best
-        best, step = torch.where(better, explained, best), torch.where(better, slope, step)
-    return step * -peak
-
-
-def _q6_k(blocks: Tensor) -> Tensor:
-    groups = blocks.view(-1, 16, 16)
-    fitted = _fit_steps(groups).flatten(1)
-    unit = (_peak(fitted) / -128).half()
-    steps = (fitted * _inverse(unit)).round_().clamp_(-128, 127)
-    codes = (groups * _inverse(steps * unit)[..., None]).add_(32.5).clamp_(0, 63).to(torch.uint8)
-    low, high = _pack((codes & 15).view(-1, 2, 2, 64), 4), _pack((codes >> 4).view(-1, 2, 4, 32), 2)
-    return torch.cat([low.flatten(1), high.flatten(1), _bytes(steps.to(torch.int8)), _bytes(unit)], 1)
-
-
-ENCODERS: dict[Format, Callable[[Tensor], Tensor]] = {
-    F16: lambda blocks: _bytes(blocks.half()),
-    Q5_0: _q5_0,
-    Q8_0: _q8_0,
-    Q4_K: _q4_k,
-    Q6_K: _q6_k,
-}
+def _native() -> ModuleType:
+    try:
+        return importlib.import_module("sluice.quant._encoders")
+    except ImportError as error:
+        raise DeviceError(
+            f"the quantizers are not built ({error}); run `pip install .` or `make run` in Sluice's folder"
+        ) from error

@@ -1,0 +1,106 @@
+// The K types: blocks of 256 whose groups' steps and offsets are small multiples of two float16 units.
+//
+// Each group is first fitted freely, and the largest results set the units. Then rounds alternate: each
+// group takes the multiples near its fit that round it best, and the units move to their least-squares fit.
+#pragma once
+
+#include <initializer_list>
+
+#include "batch.h"
+#include "search.h"
+
+namespace sluice::SLUICE_ISA {
+
+constexpr int K_BLOCK = 256;
+
+// `Multiples` are those that a step may be of its unit. With SHIFTS, an offset has the same.
+template <int GROUP_SIZE, class Levels, class Multiples, bool SHIFTS>
+class Grouped {
+ public:
+  static constexpr int GROUPS = K_BLOCK / GROUP_SIZE;
+
+  Grid unit;  // its offset is negative
+  Ints steps[GROUPS], offsets[GROUPS], codes[K_BLOCK];
+
+  // Each group tries `reach` multiples on either side of its fit.
+  Grouped(const Batch& batch, const Overhangs& overhangs, int reach, int rounds) : batch_(batch) {
+    Grid extreme;
+    for (int g = 0; g < GROUPS; ++g) {
+      const Grid fit = grids_[g] = search<SHIFTS ? Offset::NEGATIVE : Offset::NONE>(group(g), Levels{}, overhangs);
+      extreme.step = magnitude(fit.step) > magnitude(extreme.step) ? fit.step : extreme.step;
+      extreme.offset = lesser(fit.offset, extreme.offset);
+    }
+    const float end = SHIFTS ? Multiples{}.highest() : Multiples{}.lowest();
+    unit = {storable(extreme.step / end), storable(extreme.offset / end)};
+    for (int round = 0; round < rounds; ++round) {
+      for (int g = 0; g < GROUPS; ++g) choose_multiples(g, reach);
+      refit_units();
+    }
+    for (int g = 0; g < GROUPS; ++g) {
+      group(g).codes(Levels{}, grids_[g], codes + g * GROUP_SIZE);
+      steps[g] = Multiples{}.code(multiples_[g].step);
+      offsets[g] = Multiples{}.code(multiples_[g].offset);
+    }
+  }
+
+ private:
+  Group group(int g) const { return {batch_.x + g * GROUP_SIZE, batch_.weight + g * GROUP_SIZE, GROUP_SIZE}; }
+  static Grid times(const Grid& a, const Grid& b) { return {a.step * b.step, a.offset * b.offset}; }
+
+  // A subnormal unit is rounded outward: it is so coarse that the largest group could fall far out of reach.
+  static Floats storable(Floats x) {
+    const Floats outward = x < 0 ? x - Half::LEAST / 2 : x + Half::LEAST / 2;
+    return Half::nearest(magnitude(x) < Half::MIN_NORMAL ? outward : x);
+  }
+
+  void choose_multiples(int g, int reach) {
+    const Grid& fit = grids_[g];
+    const Floats ideal = ratio(fit.step, unit.step);
+    Fit best;
+    const auto attempt = [&](const Grid& multiples) {
+      best.consider(multiples, group(g).error(Levels{}, times(multiples, unit)));
+    };
+    for (int i = -reach; i < reach; ++i) {
+      const Floats step = Multiples{}.nearest(ideal + (static_cast<float>(i) + 0.5f));
+      if constexpr (SHIFTS) {
+        // The middle of the grid stays where it is.
+        const Floats offset = fit.offset + (fit.step - step * unit.step) * (Levels{}.highest() / 2);
+        for (const float side : {-0.5f, 0.5f}) attempt({step, Multiples{}.nearest(ratio(offset, unit.offset) + side)});
+      } else {
+        attempt({step});
+      }
+    }
+    multiples_[g] = best.grid;
+  }
+
+  // Regresses the errors on what each unit contributes, and keeps the result if float16 leaves it a gain.
+  void refit_units() {
+    Floats ss{}, so{}, oo{}, se{}, oe{};  // weighted sums of products of step's share, offset's, and error
+    for (int g = 0; g < GROUPS; ++g) {
+      const Group values = group(g);
+      const Grid& multiples = multiples_[g];
+      values.round(Levels{}, times(multiples, unit), [&](int i, Floats level, Floats error) {
+        const Floats share = level * multiples.step, s = values.weight[i] * share;
+        ss += s * share;
+        se += s * error;
+        if constexpr (SHIFTS) {
+          const Floats o = values.weight[i] * multiples.offset;
+          so += s * multiples.offset;
+          oo += o * multiples.offset;
+          oe += o * error;
+        }
+      });
+    }
+    const Floats slope = ratio(so, oo);
+    const Floats step = Half::nearest(unit.step + ratio(se - slope * oe, ss - slope * so)), ds = step - unit.step;
+    const Floats offset = Half::nearest(unit.offset + ratio(oe - ds * so, oo)), dm = offset - unit.offset;
+    const auto gains = ds * (2 * se - ds * ss - 2 * dm * so) + dm * (2 * oe - dm * oo) > 0;
+    unit = {gains ? step : unit.step, gains ? offset : unit.offset};
+    for (int g = 0; g < GROUPS; ++g) grids_[g] = times(multiples_[g], unit);
+  }
+
+  const Batch& batch_;
+  Grid grids_[GROUPS], multiples_[GROUPS];
+};
+
+}  // namespace sluice::SLUICE_ISA
