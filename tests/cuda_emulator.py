@@ -21,7 +21,7 @@ from sluice.kernels.cuda.launch import Address
 
 EMULATOR = Path(__file__).parent / "emulator"
 COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing"]
-SHARED_BYTES = {75: 64 << 10, 90: 227 << 10}
+SHARED_BYTES = {75: 64 << 10, 90: 227 << 10, 120: 99 << 10}
 MULTIPROCESSORS = 20
 
 
@@ -87,6 +87,9 @@ class EmulatedDriver:
 
     def matmul(self, x, transposed, out, accumulate):
         out.copy_(x.float() @ transposed.float() + (out if accumulate else 0))
+
+    def fp8_matmul(self, x, transposed, first, second, out):
+        out.copy_(x.float() @ transposed.float() * first * second)
 
     def fence(self):
         return lambda: None

@@ -170,5 +170,11 @@ inline u32 pair_fma(u32 a, u32 b, u32 c) {
 }
 
 void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
+u32 to_e4m3(float first, float second);
+void fp4_mma(bool powers, float (&sums)[4], uint4 a, uint2 b, u32 a_scales, u32 b_scales);
+template <bool POWERS>
+void scaled_mma(float (&sums)[4], uint4 a, uint2 b, u32 a_scales, u32 b_scales) {
+  fp4_mma(POWERS, sums, a, b, a_scales, b_scales);
+}
 uint4 load_fragments(const void* row);
 uint4 load_fragments_transposed(const void* row);

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,6 +16,8 @@ from sluice.kernels.cuda import delta_net, drafting, experts, latent_attention, 
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
+from sluice.kernels.cuda.narrow.choice import NarrowProducts
+from sluice.kernels.cuda.narrow.path import ADD, GATE, STORE, Target
 from sluice.kernels.cuda.scratch import Layout, Scratch, aligned
 from sluice.kernels.cuda.strips import STRIP_ROWS, WARP
 from sluice.kernels.cuda.upload import Uploader, arena_bytes
@@ -120,6 +123,7 @@ class CudaBackend(Backend):
         """`threads` are for weights that the card does not keep. One of them is the engine's own."""
         self._driver, self._card, self._host_threads = driver, driver.card, max(1, threads - 1)
         self._offload: Offload | None = None
+        self._narrow = NarrowProducts(driver)
         self.device, self.description = driver.device, driver.card.name
         self._calls: list[Call] = []
         owner = weakref.proxy(self)  # so that a back end that is dropped frees its memory at once
@@ -172,7 +176,9 @@ class CudaBackend(Backend):
         return self._offload.take_read_failure() if self._offload else None
 
     def load_matrix(self, weight: Weight) -> Matrix:
-        return self._uploader.upload(weight)
+        matrix = self._uploader.upload(weight)
+        self._narrow.check(matrix)
+        return matrix
 
     def load_stack(self, weight: Weight) -> Stack:
         return self._uploader.upload_stack(weight)
@@ -261,7 +267,13 @@ class CudaBackend(Backend):
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
         if norm is not None:
             x = self._normalized(x, norm)
-        if len(x) > self._graph_rows:
+        targets, room = (
+            (Target(gate, out, STORE), Target(up, out, GATE)),
+            self._scratch.weights.view(torch.uint8),
+        )
+        if len(x) > self._graph_rows and all(self._narrow.takes(target, room) for target in targets):
+            self._calls += self._narrow.calls(x, targets, room)
+        elif len(x) > self._graph_rows:
             (both,) = self._scratch.borrow([(torch.float16, (len(x), 2 * gate.rows))])
             self._large_product(x, (gate, up), both, accumulate=False)
             self._each_row("apply_gate", out, both, out, gate.rows)
@@ -360,6 +372,19 @@ class CudaBackend(Backend):
         return out
 
     def _large_product(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, accumulate: bool) -> None:
+        """Each run of matrices by a narrow path if there is one, and otherwise as float16."""
+        room, done = self._scratch.weights.view(torch.uint8), 0
+        outs = out.split([matrix.rows for matrix in matrices], 1)
+        targets = [Target(*pair, ADD if accumulate else STORE) for pair in zip(matrices, outs, strict=True)]
+        for narrow, grouped in groupby(targets, lambda target: self._narrow.takes(target, room)):
+            run = list(grouped)
+            if narrow:
+                self._calls += self._narrow.calls(x, run, room)
+            else:
+                self._half_product(x, [target.matrix for target in run], out[:, done:], accumulate)
+            done += sum(target.matrix.rows for target in run)
+
+    def _half_product(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, accumulate: bool) -> None:
         """Unpack as many rows as the scratch memory holds, multiply by them, and repeat."""
         panel = self._scratch.panel(x.shape[1])
         done = filled = 0

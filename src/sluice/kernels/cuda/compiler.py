@@ -55,7 +55,7 @@ class Compiler:
             )
         )
         try:
-            options = [option.encode() for option in self._options()]
+            options = [option.encode() for option in self._options(module)]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
             if status:
                 log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
@@ -71,11 +71,11 @@ class Compiler:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 
-    def _options(self) -> list[str]:
-        return [f"-arch={self.target}", "-std=c++17", "-default-device"]
+    def _options(self, module: Module) -> list[str]:
+        return [f"-arch={self.target}{'a' * module.specific}", "-std=c++17", "-default-device"]
 
     def _path(self, module: Module) -> Path:
-        identity = repr((module, codebook_macros(module), self._options(), _toolchain_digest()))
+        identity = repr((module, codebook_macros(module), self._options(module), _toolchain_digest()))
         return cache_folder("cuda") / hashlib.sha256(identity.encode()).hexdigest()
 
 

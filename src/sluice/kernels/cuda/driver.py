@@ -120,6 +120,10 @@ class Driver:
         else:
             torch.mm(x, transposed, out_dtype=torch.float32, out=out)
 
+    def fp8_matmul(self, x: Tensor, transposed: Tensor, first: Tensor, second: Tensor, out: Tensor) -> None:
+        """cuBLAS, from E4M3 to float16, times two float32 factors."""
+        torch._scaled_mm(x, transposed, first, second, out_dtype=out.dtype, out=out)
+
     def fence(self) -> Callable[[], None]:
         event = torch.cuda.Event()
         event.record(torch.cuda.default_stream(self.device))

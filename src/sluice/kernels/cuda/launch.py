@@ -22,10 +22,11 @@ class Address:
 
 @dataclass(frozen=True)
 class Module:
-    """A file of `source/` with values for its macros."""
+    """A file of `source/` with values for its macros. A `specific` one is for just its card."""
 
     file: str
     macros: tuple[tuple[str, str], ...]
+    specific: bool = False
 
     @staticmethod
     def of(file: str, **macros: int | str) -> "Module":

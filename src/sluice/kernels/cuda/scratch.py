@@ -43,15 +43,24 @@ class Scratch:
 
     def borrow(self, layout: Layout) -> list[Tensor]:
         """Tensors that the next op to borrow will overwrite."""
-        tensors, free = [], self._lent
-        for dtype, shape in layout:
-            tensors.append(_shaped(free.view(dtype), shape))
-            free = free[aligned(tensors[-1].nbytes) :]
-        return tensors
+        return carve(self._lent, layout)
+
+
+def carve(free: Tensor, layout: Layout) -> list[Tensor]:
+    """The layout's tensors, one after another in the flat bytes `free`."""
+    tensors = []
+    for dtype, shape in layout:
+        tensors.append(free[: math.prod(shape) * dtype.itemsize].view(dtype).view(shape))
+        free = free[aligned(tensors[-1].nbytes) :]
+    return tensors
+
+
+def layout_bytes(layout: Layout) -> int:
+    return sum(aligned(math.prod(shape) * dtype.itemsize) for dtype, shape in layout)
 
 
 def _loan_bytes(loans: Sequence[Layout]) -> int:
-    return max(sum(aligned(math.prod(shape) * dtype.itemsize) for dtype, shape in loan) for loan in loans)
+    return max(map(layout_bytes, loans))
 
 
 def _panel_elements(limits: Limits) -> int:

@@ -31,7 +31,7 @@ def pack(format: Format, file_rows: Tensor, matrix: Matrix, first_row: int) -> L
     rows, row_bytes = file_rows.shape
     arguments = (
         file_rows,
-        _from_row(matrix, first_row),
+        from_row(matrix, first_row),
         rows,
         row_bytes,
         ceil_div(matrix.columns, STRIP_COLUMNS),
@@ -41,7 +41,7 @@ def pack(format: Format, file_rows: Tensor, matrix: Matrix, first_row: int) -> L
 
 def unpack(matrix: Matrix, first_row: int, out: Tensor) -> Launch:
     """Fill float16 `out` with the rows from `first_row`, a multiple of STRIP_ROWS."""
-    arguments = _from_row(matrix, first_row), out, len(out), matrix.columns, 0
+    arguments = from_row(matrix, first_row), out, len(out), matrix.columns, 0
     return _warp_per_strip(matrix.format, "unpack", _strip_count(len(out), matrix.columns), arguments)
 
 
@@ -64,7 +64,7 @@ def _strip_count(rows: int, columns: int) -> int:
     return ceil_div(rows, STRIP_ROWS) * ceil_div(columns, STRIP_COLUMNS)
 
 
-def _from_row(matrix: Matrix, row: int) -> Tensor:
+def from_row(matrix: Matrix, row: int) -> Tensor:
     return matrix.data[stored_bytes(matrix.format, row, matrix.columns) :]
 
 

@@ -161,7 +161,8 @@ struct Nvfp4 : Sized<4 * 36 + 4 * UNITS> {
       scales[part] = cleaned(row.read<u32>(start));
 #pragma unroll
       for (int i = 0; i < 2; i++)
-        codes.set(2 * part + i, row.eight_bytes<4>(start + CODES_AT + 16 * i + 8 * own_half()), own_chunk() % 2);
+        codes.set(2 * part + i, row.eight_bytes<4>(start + CODES_AT + 16 * i + 8 * own_half()),
+                  own_chunk() % 2);
     }
   }
 

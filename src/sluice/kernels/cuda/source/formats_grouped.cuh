@@ -22,7 +22,8 @@ struct Q2_K : Sized<84> {
 
   DEVICE uint4 decode(int group) const {
     const u32 both = steps[group / 4];
-    return scale_chunk(codes.chunk<0>(group), byte_scale<0>(both & LOW_NIBBLES, group, pair_repeat(units[0], 0)),
+    return scale_chunk(codes.chunk<0>(group),
+                       byte_scale<0>(both & LOW_NIBBLES, group, pair_repeat(units[0], 0)),
                        byte_scale<0>(both >> 4 & LOW_NIBBLES, group, pair_repeat(units[0] ^ PAIR_SIGNS, 1)));
   }
 };
@@ -122,6 +123,7 @@ struct Q6_K : Sized<210> {
   }
 
   DEVICE uint4 decode(int group) const {
-    return scale_chunk(codes.chunk<32>(group), byte_scale<128>(scales[group / 4], group, pair_repeat(unit.bits, 0)));
+    return scale_chunk(codes.chunk<32>(group),
+                       byte_scale<128>(scales[group / 4], group, pair_repeat(unit.bits, 0)));
   }
 };

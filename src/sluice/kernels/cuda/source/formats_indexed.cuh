@@ -80,7 +80,8 @@ DEVICE uint2 eight_levels(const u16* grid, u32 index, u32 levels) {
 }
 
 DEVICE uint2 twice_four_levels(const u16* grid, u32 first, u32 second, uint2 levels) {
-  return {pick_bytes(levels.x, levels.y, look_up(grid, first)), pick_bytes(levels.x, levels.y, look_up(grid, second))};
+  return {pick_bytes(levels.x, levels.y, look_up(grid, first)),
+          pick_bytes(levels.x, levels.y, look_up(grid, second))};
 }
 
 // A word for each group: four times seven signs, and its scale's step.
@@ -135,7 +136,8 @@ struct IQ2_XS : Sized<74> {
 
   DEVICE uint4 decode(int group) const {
     return signed_chunk(eight_levels(IQ2_XS_GRID, codes.bits(group, 0, INDEX_BITS), IQ2_XS_LEVELS),
-                        with_parity(codes.bits(group, INDEX_BITS, 7)), odd_scale<3>(steps.of(group), unit.bits));
+                        with_parity(codes.bits(group, INDEX_BITS, 7)),
+                        odd_scale<3>(steps.of(group), unit.bits));
   }
 };
 
@@ -262,7 +264,8 @@ struct IQ1_M : Sized<56> {
   }
 
   DEVICE uint4 decode(int group) const {
-    const u32 unit = (__byte_perm(steps[0], steps[1], 0x51) >> 4 & 0x0f0f) | (__byte_perm(steps[0], steps[1], 0x73) & 0xf0f0);
+    const u32 unit = (__byte_perm(steps[0], steps[1], 0x51) >> 4 & 0x0f0f) |
+                     (__byte_perm(steps[0], steps[1], 0x73) & 0xf0f0);
     const int first = group % 2 * 16;
     const u32 own = nibbles[group / 2] >> 4 * own_chunk();
     const u32 step = steps[group / 4] >> 3 * own_half() >> (group / 2 % 2 * 16 + group % 2 * 6);
@@ -281,9 +284,13 @@ struct IQ4_NL : Sized<STRIP_GROUPS * 18> {
     visit(codes), visit(scales);
   }
 
-  DEVICE void gather(const FileRow& row) { scales.gather(row, 0, BLOCK_BYTES), codes.gather<BLOCK_BYTES>(row, 2); }
+  DEVICE void gather(const FileRow& row) {
+    scales.gather(row, 0, BLOCK_BYTES), codes.gather<BLOCK_BYTES>(row, 2);
+  }
 
-  DEVICE uint4 decode(int group) const { return scale_chunk(codes.integer_chunk(group, {IQ4_LEVELS}), scales.of(group)); }
+  DEVICE uint4 decode(int group) const {
+    return scale_chunk(codes.integer_chunk(group, {IQ4_LEVELS}), scales.of(group));
+  }
 };
 
 // The header is a unit, then two high bits and later four low bits of each group's step.
@@ -306,7 +313,8 @@ struct IQ4_XS : Sized<136> {
     const int first = group % 4;  // a pair serves that group and the fourth after it
     const u32 high = moved(__byte_perm(header[0], 0, 0x4342), 2 * first, 4);
     const u32 steps = and_or(high, 0x30 * BOTH, and_or(header[1] >> 4 * first, 0x0f * BOTH, PAIR_1024));
-    const u32 two_scales = pair_multiply(pair_add(steps, PAIR_MINUS_1024 + 32 * BOTH), pair_repeat(header[0], 0));
+    const u32 two_scales =
+        pair_multiply(pair_add(steps, PAIR_MINUS_1024 + 32 * BOTH), pair_repeat(header[0], 0));
     return scale_chunk(codes.integer_chunk(group, {IQ4_LEVELS}), pair_repeat(two_scales, group / 4));
   }
 };

@@ -97,7 +97,8 @@ struct INT4 : Sized<2 * 68> {
 
   DEVICE uint4 decode(int group) const {
     const u32 header = headers[group / BLOCK_GROUPS], scale = pair_repeat(header, 0);
-    return scale_chunk(codes.chunk<0>(group), scale, pair_multiply(scale, pair_repeat(header ^ PAIR_SIGNS, 1)));
+    return scale_chunk(codes.chunk<0>(group), scale,
+                       pair_multiply(scale, pair_repeat(header ^ PAIR_SIGNS, 1)));
   }
 };
 
@@ -112,7 +113,9 @@ struct TQ2_0 : Sized<66> {
 
   DEVICE void gather(const FileRow& row) { codes.gather<2>(row, 0), scale.bits = row.read<u16>(64); }
 
-  DEVICE uint4 decode(int group) const { return scale_chunk(codes.chunk<1>(group), pair_repeat(scale.bits, 0)); }
+  DEVICE uint4 decode(int group) const {
+    return scale_chunk(codes.chunk<1>(group), pair_repeat(scale.bits, 0));
+  }
 };
 
 // A byte is a fraction of 256, whose digits in base 3 are the codes of columns a run apart. The runs are 32

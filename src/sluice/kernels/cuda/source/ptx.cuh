@@ -63,6 +63,13 @@ DEVICE float2 from_pair(u32 pair) {
   return values;
 }
 
+// Two E4M3 codes, the first in the low byte. From sm_89 on.
+DEVICE u32 to_e4m3(float first, float second) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));
+  return codes;
+}
+
 // Scalars
 
 // (value & mask) | other in one instruction, which the compiler does not find when both are constants.
@@ -109,7 +116,8 @@ DEVICE void meet_block() { asm volatile("barrier.sync 1;" ::: "memory"); }
 // sums[16 x 8] += a[16 x 16] * b[16 x 8], in the fragment layouts of mma.m16n8k16.
 DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #else
@@ -118,6 +126,22 @@ DEVICE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #endif
+}
+
+// sums[16 x 8] += a[16 x 64] * b[64 x 8] for E2M1 operands, on sm_120a. A word is 8 columns of a row, or of a
+// token. Lanes 4r and 4r + 1 give the scales of rows r and r + 8, and lane 4t those of token t: from the
+// lowest byte on, two E8M0 if POWERS, and otherwise four E4M3.
+template <bool POWERS>
+DEVICE void scaled_mma(float (&sums)[4], uint4 a, uint2 b, u32 a_scales, u32 b_scales) {
+#define SCALED_MMA(VECTOR, SCALE)                                                          \
+  asm("mma.sync.aligned.kind::mxf4nvf4.block_scale.scale_vec::" VECTOR                     \
+      ".m16n8k64.row.col.f32.e2m1.e2m1.f32." SCALE                                         \
+      " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3}, {%10}, {0,0}, {%11}, {0,0};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                         \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y), "r"(a_scales), "r"(b_scales))
+  if constexpr (POWERS) SCALED_MMA("2X", "ue8m0");
+  else SCALED_MMA("4X", "ue4m3");
+#undef SCALED_MMA
 }
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }

@@ -125,7 +125,9 @@ struct FileRow {
     if (!whole && offset >= size) return {};
     const int skew = (reinterpret_cast<u64>(bytes) + offset) & (ALIGNMENT % 2 ? 3 : 2);
     const u8* aligned = bytes + offset - skew;
-    const u32 middle = at<u32>(aligned + 4), order = ALIGNMENT % 2 ? 0x3210 + 0x1111 * skew : skew ? 0x5432 : 0x3210;
+    const u32 middle = at<u32>(aligned + 4), order = ALIGNMENT % 2 ? 0x3210 + 0x1111 * skew
+                                                     : skew        ? 0x5432
+                                                                   : 0x3210;
     return {__byte_perm(at<u32>(aligned), middle, order),
             __byte_perm(middle, skew ? at<u32>(aligned + 8) : 0, order)};
   }

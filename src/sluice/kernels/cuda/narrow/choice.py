@@ -1,0 +1,102 @@
+"""Which products take a narrow path. A format gets one only after it has agreed with the portable kernel."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sluice.errors import DeviceError
+from sluice.kernels.cuda import product
+from sluice.kernels.cuda.driver import Driver
+from sluice.kernels.cuda.launch import Call, Launch
+from sluice.kernels.cuda.narrow import fp4, fp8
+from sluice.kernels.cuda.narrow.path import ROW_MULTIPLE, STORE, Path, Target
+from sluice.kernels.operands import Matrix, StoredMatrix
+from sluice.quant.formats import FP8, Format
+
+SWITCH = "SLUICE_CUDA_PREFILL"
+CHECK_TOKENS, CHECK_ROWS = 16, 64
+OUT_MULTIPLE = 8  # results are written in chunks
+
+
+class NarrowProducts:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._unchecked: dict[Format, Path] = {}
+        self._checked: dict[Format, Path] = {}
+        setting = os.environ.get(SWITCH, "").strip().lower()
+        if setting not in ("", "f16", "fp16"):
+            raise DeviceError(f"{SWITCH} is {setting!r}; unset it, or give f16")
+        if not setting and driver.card.capability >= fp8.CAPABILITY:
+            self._unchecked[FP8] = fp8.Fp8Path(driver)
+        if not setting and driver.card.capability in fp4.CAPABILITIES:
+            self._unchecked |= dict.fromkeys(fp4.FORMATS, fp4.Fp4Path(driver))
+
+    def check(self, matrix: Matrix) -> None:
+        """Try the format's path on a matrix that has just been loaded, unless that has been done."""
+        path = self._unchecked.get(matrix.format)
+        if path is None or not _suits(path, matrix):
+            return
+        try:
+            error, length = self._compare(path, replace(matrix, rows=min(matrix.rows, CHECK_ROWS)))
+        except (DeviceError, RuntimeError) as failure:
+            problem = str(failure).partition("\n")[0]
+        else:
+            if length == 0:  # shows nothing, so the next matrix is tried
+                return
+            problem = "" if error <= path.tolerance * length else f"they are off by {error / length:.0%}"
+        del self._unchecked[matrix.format]
+        if problem:
+            warnings.warn(
+                f"{path.name} tensor cores failed their self-check ({problem}), so prompts use float16, "
+                "which is slower; please report this",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        else:
+            self._checked[matrix.format] = path
+
+    def takes(self, target: Target, room: Tensor) -> bool:
+        matrix, out = target.matrix, target.out
+        path = self._checked.get(matrix.format)
+        return (
+            path is not None
+            and _suits(path, matrix)
+            and len(out) >= path.min_tokens
+            and path.least_room(len(out), matrix) <= len(room)
+            and (target.kind != STORE or out.dtype == torch.float16)  # logits and latents stay precise
+            and out.stride(0) % OUT_MULTIPLE == out.storage_offset() % OUT_MULTIPLE == 0
+        )
+
+    def calls(self, x: Tensor, targets: Sequence[Target], room: Tensor) -> list[Call]:
+        """For targets that it `takes`, in order within each format."""
+        calls = []
+        for format in dict.fromkeys(target.matrix.format for target in targets):
+            alike = [target for target in targets if target.matrix.format == format]
+            calls += self._checked[format].calls(x, alike, room)
+        return calls
+
+    def _compare(self, path: Path, matrix: Matrix) -> tuple[float, float]:
+        """The length of the difference between the two kernels' results, and that of the portable one's."""
+        driver = self._driver
+        x = torch.randn(CHECK_TOKENS, matrix.columns, generator=torch.Generator().manual_seed(0))
+        x = x.half().to(driver.device)
+        got, wanted = (x.new_empty(CHECK_TOKENS, matrix.rows) for _ in range(2))
+        room = x.new_empty(path.least_room(CHECK_TOKENS, matrix), dtype=torch.uint8)
+        calls = [
+            *path.calls(x, [Target(matrix, got, STORE)], room),
+            *product.linear(driver.card, x, [matrix], wanted, None, False),
+        ]
+        driver.prepare({call.module for call in calls if isinstance(call, Launch)})
+        for call in calls:
+            (driver.bind(call) if isinstance(call, Launch) else call)()
+        got, wanted = got.cpu().float(), wanted.cpu().float()
+        return float((got - wanted).norm()), float(wanted.norm())
+
+
+def _suits(path: Path, matrix: Matrix) -> bool:
+    large = matrix.rows * matrix.columns >= path.min_elements
+    return large and matrix.rows % ROW_MULTIPLE == 0 and not isinstance(matrix, StoredMatrix)

@@ -1,0 +1,32 @@
+// What the products with operands narrower than float16 share: fp8.cu and fp4.cu.
+#pragma once
+#include "formats.cuh"
+
+constexpr float E4M3_MAX = 448.0f;
+constexpr int ROW_THREADS = 256;  // of a block that takes one token
+
+// Where a matrix's results go. GATE multiplies them by the SiLU of what is there.
+struct Target {
+  enum Kind { STORE, ADD, GATE };
+  void* out;  // float32 to ADD to, and otherwise float16
+  int stride, kind;
+
+  DEVICE float* floats(int token) const { return static_cast<float*>(out) + u64(token) * stride; }
+  DEVICE half* halves(int token) const { return static_cast<half*>(out) + u64(token) * stride; }
+};
+
+DEVICE float largest_of(const Chunk& chunk) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < CHUNK; i++) largest = fmaxf(largest, fabsf(chunk[i]));
+  return largest;
+}
+
+// The unit in which a token's largest input is `limit`. The whole block must call it.
+DEVICE float token_unit(const half* x, int columns, float limit) {
+  float largest = 0;
+  for (int column = threadIdx.x * CHUNK; column < columns; column += ROW_THREADS * CHUNK)
+    largest = fmaxf(largest, largest_of(Chunk::load(x + column)));
+  largest = reduce_block<ROW_THREADS>(largest, Largest());
+  return largest > 0 ? largest / limit : 1.0f;
+}
