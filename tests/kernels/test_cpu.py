@@ -15,7 +15,7 @@ from pathlib import Path
 import backends
 import pytest
 import torch
-from kernel_operands import PLAIN, cache_of, held_by, step_tables
+from kernel_operands import PLAIN, cache_of, held_by, random_weight, step_tables
 from random_blocks import HALVES
 
 from sluice.errors import DeviceError
@@ -38,7 +38,8 @@ LIMITS = Limits(
     vocabulary=50_000,
     hidden_size=2048,
 )
-QUANTIZED = [name for name, format in FORMATS.items() if format.block_size > 1]
+INTEGER = [name for name in FORMATS if name not in (*PLAIN, "FP8")]
+SCALES = {"IQ1_M": range(49, 56, 2), "MXFP4": range(1), "NVFP4_64": range(4), "NVFP4_256": range(4)}
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="reads Linux's /proc")
 
 
@@ -63,16 +64,13 @@ def backend(request, start):
     return start(isa=request.param)
 
 
-def make_weight(name, rows, columns, byte=None):
-    """Random weights, or blocks in which everything but the scales is one `byte`."""
-    format = FORMATS[name]
-    if name in PLAIN:
-        return Weight.from_blocks(format, torch.randn(rows, columns).to(PLAIN[name]).view(torch.uint8))
-    shape = (rows * columns // format.block_size, format.block_bytes)
-    blocks = (torch.randint(256, shape) if byte is None else torch.full(shape, byte)).to(torch.uint8)
-    for offset, _ in HALVES.get(name, ()):
-        blocks[:, offset : offset + 2] = (torch.randn(len(blocks), 1) / 1000).half().view(torch.uint8)
-    return Weight.from_blocks(format, blocks.view(rows, -1))
+def filled_weight(name, rows, columns, byte):
+    """Blocks in which everything but the floating-point scales is one `byte`."""
+    blocks = random_weight(name, rows, columns).read().view(-1, FORMATS[name].block_bytes)
+    kept = [offset + at for offset, _ in HALVES.get(name, ()) for at in (0, 1)] + list(SCALES.get(name, ()))
+    filled = torch.full_like(blocks, byte)
+    filled[:, kept] = blocks[:, kept]
+    return Weight.from_blocks(FORMATS[name], filled.view(rows, -1))
 
 
 def multiply(ops, x, matrix):
@@ -116,7 +114,7 @@ def test_an_unusable_instruction_set_is_refused(monkeypatch, name, reason):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_row_decodes_as_the_reference_does(backend, name, monkeypatch):
     monkeypatch.setattr(cpu, "STAGING_BYTES", 1)  # two pieces
-    weight = make_weight(name, 37, 1048 if name in PLAIN else 1280)
+    weight = random_weight(name, 37, 1048 if name in PLAIN else 1280)
     rows = embed(backend, backend.load_matrix(weight), list(range(37)))
     torch.testing.assert_close(rows, weight.decode(), rtol=1e-6, atol=1e-7)
 
@@ -138,10 +136,31 @@ def test_every_float16_is_read_and_written_exactly(backend):
     torch.testing.assert_close(written, values.half(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", QUANTIZED)
-@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
-def test_extreme_codes_do_not_overflow(backend, name, byte):
-    weight = make_weight(name, 16, 256, byte)
+@pytest.mark.parametrize(
+    ("name", "at", "left_out"),
+    [("FP8", 7, (0x7F, 0xFF)), ("MXFP4", 0, (0, 1)), ("NVFP4", 2, ()), ("TQ1_0", 40, ()), ("TQ1_0", 49, ())],
+)
+def test_every_value_of_a_byte_that_takes_arithmetic_to_read(backend, name, at, left_out):
+    values = [value for value in range(256) if value not in left_out]
+    blocks = random_weight(name, len(values), FORMATS[name].block_size).read()
+    blocks[:, at] = torch.tensor(values)
+    weight = Weight.from_blocks(FORMATS[name], blocks)
+    rows = embed(backend, backend.load_matrix(weight), list(range(len(values))))
+    assert torch.equal(rows, weight.decode())
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_zero_bytes_give_zero(backend, name):
+    zeros = Weight.from_blocks(FORMATS[name], torch.zeros_like(random_weight(name, 16, 256).read()))
+    assert not multiply(backend, torch.randn(1, 256), backend.load_matrix(zeros)).any()
+
+
+@pytest.mark.parametrize("name", INTEGER)
+def test_extreme_codes_do_not_overflow(backend, name):
+    """Ones become the largest bytes, with no rounding."""
+    weights = [filled_weight(name, 4, 256, byte) for byte in (0x00, 0x77, 0x7F, 0x80, 0xFF)]
+    blocks = torch.cat([weight.read() for weight in [*weights, random_weight(name, 44, 256)]])
+    weight = Weight.from_blocks(FORMATS[name], blocks)
     matrix, decoded = backend.load_matrix(weight), weight.decode()
     for tokens in (2, 8):
         x = torch.tensor([[1.0], [-1.0]]).repeat(tokens // 2, 256)
@@ -150,18 +169,15 @@ def test_extreme_codes_do_not_overflow(backend, name, byte):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_does_not_depend_on_its_neighbours(backend, name):
-    matrix, x = backend.load_matrix(make_weight(name, 70, 1280)), torch.randn(13, 1280)
+    matrix, x = backend.load_matrix(random_weight(name, 70, 1280)), torch.randn(13, 1280)
     together = multiply(backend, x, matrix)
     for count in range(1, 12):
-        tolerance = 1e-3 if name in PLAIN else 0  # of sums near 36
-        torch.testing.assert_close(
-            multiply(backend, x[:count], matrix), together[:count], rtol=0, atol=tolerance
-        )
+        assert torch.equal(multiply(backend, x[:count], matrix), together[:count])
 
 
 @pytest.mark.parametrize("name", ["Q8_0", "BF16"])
 def test_thread_count_and_band_size_do_not_change_a_product(start, name):
-    weight, x = make_weight(name, 2100, 544), torch.randn(LIMITS.rows, 544)
+    weight, x = random_weight(name, 2100, 544), torch.randn(LIMITS.rows, 544)
     first, *others = (multiply(ops, x, ops.load_matrix(weight)) for ops in map(start, (1, 2, 40)))
     want = x @ weight.decode().T
     assert ((first - want).norm(dim=1) / want.norm(dim=1)).max() < 0.02
@@ -171,7 +187,7 @@ def test_thread_count_and_band_size_do_not_change_a_product(start, name):
 def test_zeros_stay_zero_and_broken_activations_stay_in_their_row(backend):
     x = torch.randn(4, 64)
     x[0], x[1, 40], x[2, 7] = 0, torch.nan, torch.inf
-    out = multiply(backend, x, backend.load_matrix(make_weight("Q8_0", 16, 64)))
+    out = multiply(backend, x, backend.load_matrix(random_weight("Q8_0", 16, 64)))
     assert not out[0].any()
     assert not out[1:3].isfinite().any()
     assert out[3].isfinite().all()
@@ -297,7 +313,7 @@ def is_mapped(address):
 
 @needs_proc
 def test_weights_take_their_own_size_and_are_returned_to_the_system(start):
-    ops, weight = start(), make_weight("Q4_K", 4096, 2048)
+    ops, weight = start(), random_weight("Q4_K", 4096, 2048)
     matrix = ops.load_matrix(weight)
     assert matrix.data.nbytes == ops.matrix_bytes(weight) == weight.nbytes
     address = matrix.data.data_ptr()
@@ -349,16 +365,16 @@ while flags[0] < 3:
 def test_unfit_operands_are_refused(start, x, message):
     ops = start()
     with pytest.raises(ValueError, match=message):
-        multiply(ops, x, ops.load_matrix(make_weight("Q8_0", 16, 64)))
+        multiply(ops, x, ops.load_matrix(random_weight("Q8_0", 16, 64)))
 
 
 def test_a_token_beyond_the_table_is_refused(start):
     ops = start()
     with pytest.raises(IndexError, match="token 16 "):
-        embed(ops, ops.load_matrix(make_weight("Q8_0", 16, 64)), [3, 16])
+        embed(ops, ops.load_matrix(random_weight("Q8_0", 16, 64)), [3, 16])
 
 
 def test_a_format_without_a_decoder_is_refused(start):
-    weight = dataclasses.replace(make_weight("Q8_0", 16, 64), format=dataclasses.replace(Q8_0, name="Q9"))
+    weight = dataclasses.replace(random_weight("Q8_0", 16, 64), format=dataclasses.replace(Q8_0, name="Q9"))
     with pytest.raises(ValueError, match="no decoder for Q9"):
         start().load_matrix(weight)

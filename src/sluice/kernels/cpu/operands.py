@@ -6,6 +6,7 @@ from torch import Tensor
 import sluice.kernels.cpu._native as native
 from sluice.kernels.backend import COLUMN_MULTIPLE
 from sluice.kernels.cache import Cache
+from sluice.kernels.cpu.codebooks import supply_code_book
 from sluice.kernels.cpu.shapes import check_cells, delta_shape
 from sluice.kernels.operands import DeltaSpec, Experts, Limits, Matrix, Norm, Routes, Stack, StoredMatrix
 from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
@@ -21,9 +22,10 @@ def padded_rows(rows: int) -> int:
     return -(-rows // native.PANEL_ROWS) * native.PANEL_ROWS
 
 
-def outline(matrix: Matrix | Stack) -> MatrixArgument:
-    """For a matrix whose bytes the store supplies."""
-    return matrix.format.name, NULL, matrix.format.row_bytes(matrix.columns), matrix.rows, matrix.columns
+def outline(matrix: Matrix | Stack, data: int = NULL) -> MatrixArgument:
+    """Without `data`, for a matrix whose bytes the store supplies."""
+    supply_code_book(matrix.format)
+    return matrix.format.name, data, matrix.format.row_bytes(matrix.columns), matrix.rows, matrix.columns
 
 
 def outline_experts(experts: Experts) -> tuple[StackArgument, ...]:
@@ -60,7 +62,7 @@ class Operands:
             return outline(matrix)
         row_bytes = matrix.format.row_bytes(columns)
         data = self.address(matrix.data, padded_rows(matrix.rows), row_bytes, dtype=torch.uint8)
-        return matrix.format.name, data, row_bytes, matrix.rows, columns
+        return outline(matrix, data)
 
     def stack(self, stack: Stack, count: int, rows: int, columns: int) -> StackArgument:
         found = [stack.count, stack.rows, stack.columns]
@@ -71,7 +73,7 @@ class Operands:
             )
         row_bytes = stack.format.row_bytes(columns)
         data = self.address(stack.data, count * rows, row_bytes, dtype=torch.uint8)
-        return (stack.format.name, data, row_bytes, rows, columns), count
+        return outline(stack, data), count
 
     def experts(self, experts: Experts, count: int, hidden_size: int) -> tuple[StackArgument, ...]:
         width = experts.gate.rows

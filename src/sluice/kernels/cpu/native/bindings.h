@@ -56,7 +56,10 @@ inline Cache to_cache(const CacheArgument& cache) {
 
 inline Matrix to_matrix(const Kernels& kernels, const MatrixArgument& matrix) {
   const auto& [format, data, row_bytes, rows, columns] = matrix;
-  return {&find_format(kernels, format), At{data}, row_bytes, rows, columns};
+  const FormatKernels& found = find_format(kernels, format);
+  if (found.book && !found.book->supplied)
+    throw std::logic_error(format + " has not been given its code book");
+  return {&found, At{data}, row_bytes, rows, columns};
 }
 
 inline Stack to_stack(const Kernels& kernels, const StackArgument& stack) {

@@ -48,9 +48,24 @@ struct Band {
   const uint8_t* following;  // the weights that the thread expects to take next, which are only prefetched
 };
 
+constexpr int kLevels = 16;
+constexpr int kMaxBookEntries = 2048;
+
+// An IQ type's code book, which Python supplies when the type is first used. Weight i of an entry is a
+// nibble of byte i % 4, the low one for the first four, which is an index into `levels`.
+struct CodeBook {
+  uint32_t entries[kMaxBookEntries];
+  int8_t levels[kLevels];
+  bool supplied;
+};
+
+enum Book { kIq1Book, kIq2XxsBook, kIq2XsBook, kIq2SBook, kIq3XxsBook, kIq3SBook, kIq4Book, kBooks };
+inline CodeBook code_books[kBooks];
+
 struct FormatKernels {
   const char* name;
   bool quantized;  // whether it takes ByteBlock or FloatBlock
+  CodeBook* book;  // null if it needs none
   void (*interleave)(const uint8_t* rows, size_t row_bytes, uint8_t* strip);
   void (*multiply)(const Band& band);  // by interleaved rows
   void (*multiply_file_rows)(const Band& band);

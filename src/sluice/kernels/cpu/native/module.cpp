@@ -43,6 +43,19 @@ std::vector<std::string> supported_isas() {
   return names;
 }
 
+// Every instruction set shares the book. Kernels may be reading one that was supplied before, so that stays.
+void supply_code_book(const std::string& format, const std::vector<uint32_t>& entries,
+                      const std::vector<int8_t>& levels) {
+  CodeBook* book = find_format(portable::kKernels, format).book;
+  if (!book || entries.size() > kMaxBookEntries || levels.size() != kLevels) {
+    throw std::invalid_argument(format + " takes no such code book");
+  }
+  if (book->supplied) return;
+  std::copy(entries.begin(), entries.end(), book->entries);
+  std::copy(levels.begin(), levels.end(), book->levels);
+  book->supplied = true;
+}
+
 void bind_sizes(nb::module_& module) {
   nb::class_<DeltaShape>(module, "DeltaShape")
       .def(nb::init<int, int, int, int, int, bool>())
@@ -160,6 +173,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // a program may exit with an engine still open
   module.attr("PANEL_ROWS") = kPanelRows;
   module.def("supported_isas", supported_isas);
+  module.def("supply_code_book", supply_code_book);
   module.def("allocate", allocate);
   module.def("measure_ram", measure_ram, WithoutGil());
   bind_sizes(module);

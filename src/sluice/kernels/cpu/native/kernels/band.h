@@ -104,6 +104,12 @@ struct Sums {
       at[i / Strips][i % Strips] = resume ? load(result + place(i)) : splat(0);
   }
 
+  SLUICE_INLINE void add_all(const Sums& others) {
+    SLUICE_UNROLL
+    for (int i = 0; i < Tokens * Strips; ++i)
+      at[i / Strips][i % Strips] = add(at[i / Strips][i % Strips], others.at[i / Strips][i % Strips]);
+  }
+
   SLUICE_INLINE void add_to(float* result) const {
     SLUICE_UNROLL
     for (int i = 0; i < Tokens * Strips; ++i)

@@ -18,38 +18,43 @@ constexpr int strips_ahead(size_t row_bytes) {
   return kLanes * row_bytes < kLongStripBytes ? 2 : 1;
 }
 
-// The same block of kLanes rows. Its body is whole runs of words; its edge, where the halves lie, is one
-// more run, which may overlap the body.
+// The same block of kLanes rows. Its body is whole runs of words; its edge, where the short fields and any
+// other words lie, is one more run, which may overlap the body.
 template <class Format>
 class FileBlocks {
  public:
   SLUICE_INLINE FileBlocks(const uint8_t* first, size_t row_bytes) {
     load_across(first + kEdgeAt, row_bytes, edge_);
     SLUICE_UNROLL
-    for (int at = 0; at < kBodyBytes; at += kRunsAtOnce * kAcrossBytes) {
-      with_constant<kRunsAtOnce>((kBodyBytes - at) / kAcrossBytes, [&](auto runs) SLUICE_INLINE_LAMBDA {
-        load_across<decltype(runs)::value>(first + kBodyAt + at, row_bytes, body_ + at / 4);
+    for (int at = kBodyAt; at < kBodyEnd; at += kRunsAtOnce * kAcrossBytes) {
+      with_constant<kRunsAtOnce>((kBodyEnd - at) / kAcrossBytes, [&](auto runs) SLUICE_INLINE_LAMBDA {
+        load_across<decltype(runs)::value>(first + at, row_bytes, words_ + (at - Words::kBegin) / 4);
       });
+    }
+    SLUICE_UNROLL
+    for (int i = 0; i < (kWordBytes - kBodyBytes) / 4; ++i) {
+      const int offset = (Words::kLast ? Words::kBegin : kBodyEnd) + 4 * i, at = offset - kEdgeAt;
+      words_[(offset - Words::kBegin) / 4] =
+          at % 4 ? bit_or(edge_from(offset), shift_left(edge_[at / 4 + 1], 16)) : edge_from(offset);
     }
   }
 
+  SLUICE_INLINE Ints byte(int offset) const { return bit_and(edge_from(offset), splat_int(0xff)); }
   SLUICE_INLINE Floats half(int offset) const { return low_halves(edge_from(offset)); }
-
   SLUICE_INLINE Ints word(int offset) const {
-    if (kHalvesLead ? offset >= kBodyAt : offset < kBodyBytes) return body_[(offset - kBodyAt) / 4];
-    const int at = offset - kEdgeAt;
-    return at % 4 ? bit_or(edge_from(offset), shift_left(edge_[at / 4 + 1], 16)) : edge_from(offset);
+    return words_[static_cast<unsigned>(offset - Words::kBegin) / 4];
   }
 
  private:
-  static constexpr Halves kHalves = Format::kHalves;
-  static constexpr bool kHalvesLead = kHalves.begin == 0;
-  static constexpr int kBodyBytes =
-      (Format::kBytes - (kHalves.end - kHalves.begin)) / kAcrossBytes * kAcrossBytes;
-  static constexpr int kBodyAt = kHalvesLead ? Format::kBytes - kBodyBytes : 0;
-  static constexpr int kEdgeAt = kHalvesLead ? 0 : Format::kBytes - kAcrossBytes;
+  using Words = WordsOf<Format>;
+  static constexpr int kWordBytes = Words::kEnd - Words::kBegin;
+  static constexpr int kBodyBytes = kWordBytes / kAcrossBytes * kAcrossBytes;
+  static constexpr int kBodyAt = Words::kLast ? Format::kBytes - kBodyBytes : 0;
+  static constexpr int kBodyEnd = kBodyAt + kBodyBytes;
+  static constexpr int kEdgeAt = Words::kLast ? 0 : Format::kBytes - kAcrossBytes;
   static constexpr int kRunsAtOnce = kBodyBytes > kCacheLine ? 2 : 1;  // two are slower for small blocks
   static_assert(Format::kBytes >= kAcrossBytes && Format::kBytes - kBodyBytes <= kAcrossBytes);
+  static_assert(Format::kBytes % 2 == 0 || kWordBytes == kBodyBytes, "the edge is read in halves");
 
   // What lies from `offset` to the end of its word of the edge.
   SLUICE_INLINE Ints edge_from(int offset) const {
@@ -57,7 +62,7 @@ class FileBlocks {
     return at % 4 ? shift_right(edge_[at / 4], 16) : edge_[at / 4];
   }
 
-  Ints edge_[4], body_[kBodyBytes ? kBodyBytes / 4 : 1];
+  Ints edge_[4], words_[kWordBytes ? kWordBytes / 4 : 1];
 };
 
 // What `Strip` is to a loaded matrix.

@@ -1,4 +1,5 @@
-// F32, F16 and BF16 weights times float32 activations. A lane is a row, and each activation is broadcast.
+// Weights of 8 bits and more in floating point, times float32 activations. A lane is a row, and each
+// activation is broadcast.
 //
 // Each block of columns is summed by itself and then added to the row's total, whatever the number of tokens.
 // So a token's result does not depend on the others, and the additions of neighbouring blocks overlap.
@@ -72,9 +73,47 @@ struct FloatProduct : FloatPanels {
           }
         }
       }
-      SLUICE_UNROLL
-      for (int token = 0; token < Tokens; ++token)
-        totals.at[token][0] = add(totals.at[token][0], sums.at[token][0]);
+      totals.add_all(sums);
+    }
+    totals.save(result);
+  }
+};
+
+// The same for a format whose block spans several blocks of activations.
+template <class WeightFormat>
+struct WideFloatProduct : FloatPanels {
+  using Format = WeightFormat;
+  static constexpr int kParts = Format::kSize / kBlockColumns;
+  static constexpr int kPartBytes = strip_bytes<Format>(Format::kSize) / kParts;
+
+  template <class Weights>
+  static SLUICE_NOINLINE void unpack(Weights weights, int columns, Panel& panel, int strip) {
+    for (int first = 0; first < columns; weights.advance()) {
+      const auto read = weights.blocks();
+      SLUICE_KEEP_LOOP
+      for (int part = 0; part < kParts; ++part, first += kBlockColumns) {
+        Format::decode(read, part,
+                       [&](int i, Floats column) SLUICE_INLINE_LAMBDA { panel[first + i][strip] = column; });
+      }
+    }
+  }
+
+  template <int Tokens, class Weights>
+  static SLUICE_NOINLINE void stream(Weights weights, int columns, const FloatBlock* x, float* result) {
+    Sums<1, Tokens> totals(nullptr, false);
+    for (int first = 0; first < columns; first += Format::kSize, weights.advance()) {
+      const auto read = weights.blocks();
+      SLUICE_KEEP_LOOP
+      for (int part = 0; part < kParts; ++part, x += Tokens) {
+        weights.prefetch(part * kPartBytes, kPartBytes);
+        Sums<1, Tokens> sums(nullptr, false);
+        Format::decode(read, part, [&](int i, Floats column) SLUICE_INLINE_LAMBDA {
+          SLUICE_UNROLL
+          for (int token = 0; token < Tokens; ++token)
+            sums.at[token][0] = multiply_add(column, splat(x[token].values[i]), sums.at[token][0]);
+        });
+        totals.add_all(sums);
+      }
     }
     totals.save(result);
   }

@@ -7,7 +7,7 @@
 
 #include "kernels/activations.h"
 #include "kernels/band.h"
-#include "kernels/formats.h"
+#include "kernels/formats/groups.h"
 
 namespace sluice::SLUICE_ISA {
 

@@ -3,19 +3,29 @@
 #include "kernels/delta_trees.h"
 #include "kernels/file_rows.h"
 #include "kernels/float_product.h"
+#include "kernels/formats/floats.h"
+#include "kernels/formats/grouped.h"
+#include "kernels/formats/indexed.h"
+#include "kernels/formats/integers.h"
 #include "kernels/logits.h"
 #include "kernels/quantized_product.h"
 
 namespace sluice::SLUICE_ISA {
 
 template <class Product>
-constexpr FormatKernels format(const char* name) {
+constexpr FormatKernels format(const char* name, CodeBook* book = nullptr) {
   return {name,
           Product::kQuantized,
+          book,
           interleave_strip<typename Product::Format>,
           multiply_band<Product>,
           multiply_file_rows<Product>,
           decode_row<Product>};
+}
+
+template <class Format>
+constexpr FormatKernels indexed(const char* name) {
+  return format<QuantizedProduct<Format>>(name, &code_books[Format::kBook]);
 }
 
 // clang-format off
@@ -23,13 +33,33 @@ constexpr FormatKernels kFormats[] = {
     format<FloatProduct<F32>>("F32"),
     format<FloatProduct<F16>>("F16"),
     format<FloatProduct<BF16>>("BF16"),
+    format<WideFloatProduct<FP8>>("FP8"),
+    format<QuantizedProduct<MXFP4>>("MXFP4"),
+    format<QuantizedProduct<NVFP4>>("NVFP4"),
+    format<QuantizedProduct<NVFP4_64>>("NVFP4_64"),
+    format<QuantizedProduct<NVFP4_256>>("NVFP4_256"),
     format<QuantizedProduct<Q4_0>>("Q4_0"),
+    format<QuantizedProduct<Q4_1>>("Q4_1"),
     format<QuantizedProduct<Q5_0>>("Q5_0"),
     format<QuantizedProduct<Q5_1>>("Q5_1"),
     format<QuantizedProduct<Q8_0>>("Q8_0"),
+    format<QuantizedProduct<INT4>>("INT4"),
+    format<QuantizedProduct<TQ1_0>>("TQ1_0"),
+    format<QuantizedProduct<TQ2_0>>("TQ2_0"),
+    format<QuantizedProduct<Q2_K>>("Q2_K"),
+    format<QuantizedProduct<Q3_K>>("Q3_K"),
     format<QuantizedProduct<Q4_K>>("Q4_K"),
     format<QuantizedProduct<Q5_K>>("Q5_K"),
     format<QuantizedProduct<Q6_K>>("Q6_K"),
+    indexed<IQ1_S>("IQ1_S"),
+    indexed<IQ1_M>("IQ1_M"),
+    indexed<IQ2_XXS>("IQ2_XXS"),
+    indexed<IQ2_XS>("IQ2_XS"),
+    indexed<IQ2_S>("IQ2_S"),
+    indexed<IQ3_XXS>("IQ3_XXS"),
+    indexed<IQ3_S>("IQ3_S"),
+    indexed<IQ4_NL>("IQ4_NL"),
+    indexed<IQ4_XS>("IQ4_XS"),
 };
 // clang-format on
 

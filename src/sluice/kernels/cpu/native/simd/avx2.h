@@ -46,14 +46,31 @@ SLUICE_INLINE Ints multiply(Ints a, Ints b) { return _mm256_mullo_epi32(a, b); }
 SLUICE_INLINE Ints maximum(Ints a, Ints b) { return _mm256_max_epi32(a, b); }
 SLUICE_INLINE Ints bit_and(Ints a, Ints b) { return _mm256_and_si256(a, b); }
 SLUICE_INLINE Ints bit_or(Ints a, Ints b) { return _mm256_or_si256(a, b); }
+SLUICE_INLINE Ints bit_xor(Ints a, Ints b) { return _mm256_xor_si256(a, b); }
 SLUICE_INLINE Ints shift_left(Ints x, int bits) { return _mm256_slli_epi32(x, bits); }
 SLUICE_INLINE Ints shift_right(Ints x, int bits) { return _mm256_srli_epi32(x, bits); }
+SLUICE_INLINE Ints shift_right_by(Ints x, int bits) { return _mm256_srlv_epi32(x, splat_int(bits)); }
 SLUICE_INLINE Ints shift_right_signed(Ints x, int bits) { return _mm256_srai_epi32(x, bits); }
 SLUICE_INLINE int32_t max_lane(Ints x) {
   __m128i half = _mm_max_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
   half = _mm_max_epi32(half, _mm_unpackhi_epi64(half, half));
   return _mm_cvtsi128_si32(_mm_max_epi32(half, _mm_srli_epi64(half, 32)));
 }
+SLUICE_INLINE Ints gather(const uint32_t* table, Ints at) {
+  return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), at, sizeof *table);
+}
+
+SLUICE_INLINE Ints splat_byte(int x) { return _mm256_set1_epi8(static_cast<char>(x)); }
+SLUICE_INLINE Ints add_bytes(Ints a, Ints b) { return _mm256_add_epi8(a, b); }
+SLUICE_INLINE Ints at_least(Ints x, uint8_t bound) {
+  return _mm256_min_epu8(_mm256_subs_epu8(x, splat_byte(bound - 1)), splat_byte(1));
+}
+SLUICE_INLINE Ints clear_bytes(Ints x, uint8_t value) {
+  return _mm256_andnot_si256(_mm256_cmpeq_epi8(x, splat_byte(value)), x);
+}
+SLUICE_INLINE Ints load_table(const void* from) { return _mm256_broadcastsi128_si256(load_128(from)); }
+SLUICE_INLINE Ints look_up(Ints table, Ints at) { return _mm256_shuffle_epi8(table, at); }
+SLUICE_INLINE Ints repeat_byte(Ints x, int index) { return look_up(x, load_table(kRepeatedByte[index])); }
 
 SLUICE_INLINE Ints as_ints(Floats x) { return _mm256_castps_si256(x); }
 SLUICE_INLINE Floats as_floats(Ints x) { return _mm256_castsi256_ps(x); }
@@ -63,9 +80,18 @@ SLUICE_INLINE Floats low_halves(Ints x) {
   const Ints low = bit_and(x, splat_int(0xffff));
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
-SLUICE_INLINE Floats load_bytes(const uint8_t* from) {
-  return to_floats(_mm256_cvtepu8_epi32(load_64(from)));
+SLUICE_INLINE void widen_e4m3(Ints x, Floats (&columns)[4]) {
+  SLUICE_UNROLL
+  for (int pair = 0; pair < 2; ++pair) {
+    const Ints tops = look_up(x, load_table(kPairOfColumns[pair]));
+    const Ints ordered = _mm256_permute4x64_epi64(tops, _MM_SHUFFLE(3, 1, 2, 0));
+    const Ints halves = bit_and(_mm256_srai_epi16(ordered, 1), splat_int(kE4M3InHalves));
+    columns[2 * pair] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    columns[2 * pair + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+  }
 }
+SLUICE_INLINE Ints widen_bytes(const uint8_t* from) { return _mm256_cvtepu8_epi32(load_64(from)); }
+SLUICE_INLINE Floats load_bytes(const uint8_t* from) { return to_floats(widen_bytes(from)); }
 SLUICE_INLINE Floats load_nibbles(const uint8_t* from) {
   uint32_t word;
   std::memcpy(&word, from, sizeof word);

@@ -38,19 +38,45 @@ SLUICE_INLINE Ints multiply(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
 SLUICE_INLINE Ints maximum(Ints a, Ints b) { return _mm512_max_epi32(a, b); }
 SLUICE_INLINE Ints bit_and(Ints a, Ints b) { return _mm512_and_si512(a, b); }
 SLUICE_INLINE Ints bit_or(Ints a, Ints b) { return _mm512_or_si512(a, b); }
+SLUICE_INLINE Ints bit_xor(Ints a, Ints b) { return _mm512_xor_si512(a, b); }
 SLUICE_INLINE Ints shift_left(Ints x, int bits) { return _mm512_slli_epi32(x, bits); }
 SLUICE_INLINE Ints shift_right(Ints x, int bits) { return _mm512_srli_epi32(x, bits); }
+SLUICE_INLINE Ints shift_right_by(Ints x, int bits) { return _mm512_srlv_epi32(x, splat_int(bits)); }
 SLUICE_INLINE Ints shift_right_signed(Ints x, int bits) { return _mm512_srai_epi32(x, bits); }
 SLUICE_INLINE int32_t max_lane(Ints x) { return _mm512_reduce_max_epi32(x); }
+SLUICE_INLINE Ints gather(const uint32_t* table, Ints at) {
+  return _mm512_i32gather_epi32(at, table, sizeof *table);
+}
+
+SLUICE_INLINE Ints splat_byte(int x) { return _mm512_set1_epi8(static_cast<char>(x)); }
+SLUICE_INLINE Ints add_bytes(Ints a, Ints b) { return _mm512_add_epi8(a, b); }
+SLUICE_INLINE Ints at_least(Ints x, uint8_t bound) {
+  return _mm512_maskz_mov_epi8(_mm512_cmpge_epu8_mask(x, splat_byte(bound)), splat_byte(1));
+}
+SLUICE_INLINE Ints clear_bytes(Ints x, uint8_t value) {
+  return _mm512_maskz_mov_epi8(_mm512_cmpneq_epu8_mask(x, splat_byte(value)), x);
+}
+SLUICE_INLINE Ints load_table(const void* from) { return _mm512_broadcast_i32x4(load_128(from)); }
+SLUICE_INLINE Ints look_up(Ints table, Ints at) { return _mm512_shuffle_epi8(table, at); }
+SLUICE_INLINE Ints repeat_byte(Ints x, int index) { return look_up(x, load_table(kRepeatedByte[index])); }
 
 SLUICE_INLINE Ints as_ints(Floats x) { return _mm512_castps_si512(x); }
 SLUICE_INLINE Floats as_floats(Ints x) { return _mm512_castsi512_ps(x); }
 SLUICE_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
 SLUICE_INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load_256(from)); }
 SLUICE_INLINE Floats low_halves(Ints x) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x)); }
-SLUICE_INLINE Floats load_bytes(const uint8_t* from) {
-  return to_floats(_mm512_cvtepu8_epi32(load_128(from)));
+SLUICE_INLINE void widen_e4m3(Ints x, Floats (&columns)[4]) {
+  SLUICE_UNROLL
+  for (int pair = 0; pair < 2; ++pair) {
+    const Ints tops = look_up(x, load_table(kPairOfColumns[pair]));
+    const Ints ordered = _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), tops);
+    const Ints halves = bit_and(_mm512_srai_epi16(ordered, 1), splat_int(kE4M3InHalves));
+    columns[2 * pair] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+    columns[2 * pair + 1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+  }
 }
+SLUICE_INLINE Ints widen_bytes(const uint8_t* from) { return _mm512_cvtepu8_epi32(load_128(from)); }
+SLUICE_INLINE Floats load_bytes(const uint8_t* from) { return to_floats(widen_bytes(from)); }
 SLUICE_INLINE Floats load_nibbles(const uint8_t* from) {
   const Ints bytes = _mm512_shuffle_epi8(_mm512_broadcastq_epi64(load_64(from)),
                                          _mm512_setr_epi32(0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
@@ -103,7 +129,7 @@ SLUICE_INLINE Floats add_neighbours(Floats a, Floats b) {
 
 // VNNI wants unsigned codes, so signed ones are raised by 128.
 constexpr int kSignedCodeBias = 128;
-SLUICE_INLINE Ints bias_signed_codes(Ints codes) { return _mm512_xor_si512(codes, splat_int(0x80808080)); }
+SLUICE_INLINE Ints bias_signed_codes(Ints codes) { return bit_xor(codes, splat_int(0x80808080)); }
 
 constexpr bool kDotIsNarrow = false;
 template <bool Signed>

@@ -64,12 +64,50 @@ SLUICE_INLINE Ints maximum(Ints a, Ints b) {
 }
 SLUICE_INLINE Ints bit_and(Ints a, Ints b) { return a & b; }
 SLUICE_INLINE Ints bit_or(Ints a, Ints b) { return a | b; }
+SLUICE_INLINE Ints bit_xor(Ints a, Ints b) { return a ^ b; }
 SLUICE_INLINE Ints shift_left(Ints x, int bits) { return x << bits; }
 SLUICE_INLINE Ints shift_right(Ints x, int bits) { return x >> bits; }
+// For a count that is not a constant.
+SLUICE_INLINE Ints shift_right_by(Ints x, int bits) { return x >> bits; }
 SLUICE_INLINE Ints shift_right_signed(Ints x, int bits) {
   return bits_as<Ints>(bits_as<SignedInts>(x) >> bits);
 }
 SLUICE_INLINE int32_t max_lane(Ints x) { return largest_lane(bits_as<SignedInts>(x)); }
+
+SLUICE_INLINE Ints gather(const uint32_t* table, Ints at) {
+  return Ints{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+}
+
+// The unsigned bytes of integers, each by itself.
+
+using Bytes = Lanes<uint8_t, 4 * kLanes>;
+
+SLUICE_INLINE Ints add_bytes(Ints a, Ints b) { return bits_as<Ints>(bits_as<Bytes>(a) + bits_as<Bytes>(b)); }
+// 1 for a byte that reaches `bound`, which is not 0, and otherwise 0.
+SLUICE_INLINE Ints at_least(Ints x, uint8_t bound) {
+  return bits_as<Ints>(where_greater(Bytes{} + bound, bits_as<Bytes>(x), Bytes{}, Bytes{} + 1));
+}
+// Bytes that equal `value` become 0.
+SLUICE_INLINE Ints clear_bytes(Ints x, uint8_t value) {
+  const Bytes bytes = bits_as<Bytes>(x);
+  return bits_as<Ints>(where_greater(bytes ^ value, Bytes{}, bytes, Bytes{}));
+}
+// Byte `index` of each lane, four times.
+SLUICE_INLINE Ints repeat_byte(Ints x, int index) {
+  const Ints byte = x >> 8 * index & 0xff, twice = byte | byte << 8;
+  return twice | twice << 16;
+}
+// A table is sixteen bytes, and so every byte of `at` is less than 16.
+SLUICE_INLINE Ints load_table(const void* from) { return load_ints(from); }
+SLUICE_NOINLINE inline Ints look_up(Ints table, Ints at) {
+  uint8_t values[sizeof table];
+  std::memcpy(values, &table, sizeof table);
+  const auto four = [&](uint32_t bytes) SLUICE_INLINE_LAMBDA {
+    return values[bytes & 0xff] | values[bytes >> 8 & 0xff] << 8 | values[bytes >> 16 & 0xff] << 16 |
+           uint32_t{values[bytes >> 24]} << 24;
+  };
+  return Ints{four(at[0]), four(at[1]), four(at[2]), four(at[3])};
+}
 
 // Conversions. `as_` keeps the bits and `to_` the value. A half is a float16.
 
@@ -96,7 +134,20 @@ SLUICE_INLINE Floats load_halves(const void* from) {
   return low_halves(convert<Ints>(read<Lanes<uint16_t, kLanes>>(from)));
 }
 
+// `columns[i]` is byte i of each lane as an E4M3 number, with no NaN, divided by 256. Read as if
+// it were normal, a subnormal number is midway between itself and the least normal one.
+SLUICE_INLINE void widen_e4m3(Ints x, Floats (&columns)[4]) {
+  SLUICE_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const Ints top = x << (24 - 8 * i);
+    const Floats normal = as_floats((top >> 4 & 0x07f00000) + kExponentGap);
+    const Floats size = minimum(normal, normal + normal - kHalfLeastNormal * kHalfStep);
+    columns[i] = as_floats(as_ints(size) | (top & 0x80000000));
+  }
+}
+
 // kLanes unsigned bytes, or nibbles with the low one first.
+SLUICE_INLINE Ints widen_bytes(const uint8_t* from) { return Ints{from[0], from[1], from[2], from[3]}; }
 SLUICE_INLINE Floats load_bytes(const uint8_t* from) {
   const Ints word = splat_int(read<uint32_t>(from));
   const Ints apart = (word & Ints{0xff, 0xff00, 0xff0000, 0}) | (word >> 24 & Ints{0, 0, 0, 0xff});

@@ -12,6 +12,8 @@
 #include <immintrin.h>
 #endif
 
+#include <cstdint>
+
 #include "compiler.h"
 
 namespace sluice::SLUICE_ISA {
@@ -23,6 +25,20 @@ SLUICE_INLINE __m128i load_128(const void* from) {
 SLUICE_INLINE __m256i load_256(const void* from) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(from));
 }
+
+// Shuffles of four words. The first repeats one byte of each. The second puts two bytes of each at the tops
+// of halves: the words' first such bytes, then their second.
+constexpr uint8_t kRepeatedByte[4][16] = {
+    {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12},
+    {1, 1, 1, 1, 5, 5, 5, 5, 9, 9, 9, 9, 13, 13, 13, 13},
+    {2, 2, 2, 2, 6, 6, 6, 6, 10, 10, 10, 10, 14, 14, 14, 14},
+    {3, 3, 3, 3, 7, 7, 7, 7, 11, 11, 11, 11, 15, 15, 15, 15},
+};
+constexpr uint8_t kPairOfColumns[2][16] = {
+    {0, 0, 4, 4, 8, 8, 12, 12, 1, 1, 5, 5, 9, 9, 13, 13},
+    {2, 2, 6, 6, 10, 10, 14, 14, 3, 3, 7, 7, 11, 11, 15, 15},
+};
+constexpr uint32_t kE4M3InHalves = 0xbf80bf80;  // the sign, four bits of exponent and three of fraction
 
 // The sum of sixteen signed bytes.
 SLUICE_INLINE int sum_bytes(__m128i bytes) {

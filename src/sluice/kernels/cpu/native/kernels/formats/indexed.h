@@ -1,0 +1,296 @@
+// The IQ types, whose codes are indices into a code book.
+//
+// One gather gives every row eight weights of a grid, or four, as nibbles that number the book's levels. A
+// weight's sign becomes the fourth bit of its nibble, so one byte shuffle gives its signed value.
+#pragma once
+
+#include "kernels/formats/groups.h"
+
+namespace sluice::SLUICE_ISA {
+
+// `unit` times the odd number that `count` bits stand for.
+SLUICE_INLINE Floats odd_multiple(Floats unit, Ints words, int from, int count) {
+  return multiply(unit, to_floats(bit_or(bits_of(words, from, count, 1), splat_int(1))));
+}
+
+// Byte `index` of `low`, below `count` bits of `high`.
+SLUICE_INLINE Ints long_index(Ints low, int index, Ints high, int from, int count) {
+  return bit_or(bits_of(low, 8 * index, 8), bits_of(high, from, count, 8));
+}
+
+// Gives each byte of seven signs the eighth, which makes their number even.
+SLUICE_INLINE Ints with_parity(Ints sevens) {
+  Ints parity = bit_xor(sevens, shift_left(sevens, 4));
+  parity = bit_xor(parity, shift_left(parity, 2));
+  parity = bit_xor(parity, shift_left(parity, 1));
+  return bit_or(sevens, field(parity, 7, 1, 7));
+}
+
+// Four bytes of signs from the low 28 bits.
+SLUICE_INLINE Ints unpack_signs(Ints packed) {
+  return with_parity(bit_or(bit_or(bits_of(packed, 0, 7), bits_of(packed, 7, 7, 8)),
+                            bit_or(bits_of(packed, 14, 7, 16), bits_of(packed, 21, 7, 24))));
+}
+
+// A grid of magnitudes, whose signs the blocks hold.
+template <Book Name, class Group>
+class SignedGrid {
+ public:
+  SLUICE_INLINE SignedGrid() : levels_(code_books[Name].levels) {}
+
+  static SLUICE_INLINE Ints entry(Ints index) { return gather(code_books[Name].entries, index); }
+  static SLUICE_INLINE Ints entries(Ints first, Ints second) {
+    return bit_or(entry(first), shift_left(entry(second), 4));
+  }
+
+  // Writes weights `8 * eighth` on of a run of 32, which has a bit of `signs` for each.
+  SLUICE_INLINE void write(Ints nibbles, Ints signs, int eighth, Group& group) const {
+    constexpr uint32_t kOwnBits = 0x88442211, kCarries = 0x00446677, kFourthBits = 0x88888888;
+    const Ints own = bit_and(repeat_byte(signs, eighth), splat_int(kOwnBits));
+    nibbles = bit_or(nibbles, bit_and(add(own, splat_int(kCarries)), splat_int(kFourthBits)));
+    group.codes[2 * eighth % Group::kWords] = levels_[field(nibbles, 0, 4)];
+    group.codes[2 * eighth % Group::kWords + 1] = levels_[field(nibbles, 4, 4)];
+  }
+
+ private:
+  Levels<Group> levels_;
+};
+
+// The IQ1 grid's levels are -1, 0 and 1, so its nibbles are codes as they are.
+struct IQ1_S {
+  static constexpr int kSize = 256, kBytes = 50;
+  static constexpr ShortFields kShort{0, 2};
+  static constexpr Book kBook = kIq1Book;
+  using Group = OffsetGroup<32, 4>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    constexpr float kShift = 0.125f;
+    const Floats unit = blocks.half(0);
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run) {
+      const Ints low = blocks.word(2 + 4 * run), high = item<16>(blocks, 34, run);
+      Group group;
+      SLUICE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Ints nibbles = gather(code_books[kBook].entries, long_index(low, i, high, 3 * i, 3));
+        group.codes[2 * i] = field(nibbles, 0, 4);
+        group.codes[2 * i + 1] = field(nibbles, 4, 4);
+      }
+      group.scale = odd_multiple(unit, high, 12, 3);
+      const Floats least = where_negative(shift_left(high, 16), splat(-1 - kShift), splat(-1 + kShift));
+      group.offset = multiply(group.scale, least);
+      emit(run, group);
+    }
+  }
+};
+
+// Every eight weights are shifted by an eighth, up or down, so codes count in eighths.
+struct IQ1_M {
+  static constexpr int kSize = 256, kBytes = 56;
+  static constexpr ShortFields kShort{0, 0};
+  static constexpr Book kBook = kIq1Book;
+  using Group = ScaledGroup<16, 5, 16>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    constexpr uint32_t kLowered = (Group::kZero - 8 - 1) * kEachByte, kRaised = kLowered + 2 * kEachByte;
+    const Ints first = blocks.word(48), second = blocks.word(52);  // the unit's nibbles top their halves
+    const Ints unit_bits = bit_or(bit_or(bits_of(first, 12, 4), bits_of(first, 28, 4, 4)),
+                                  bit_or(bits_of(second, 12, 4, 8), bits_of(second, 28, 4, 12)));
+    const Floats unit = multiply(low_halves(unit_bits), splat(1.f / 8));
+    SLUICE_KEEP_LOOP
+    for (unsigned run = 0; run < 8; ++run) {
+      const Ints low = blocks.word(4 * run), high = item<16>(blocks, 32, run);
+      const Ints steps = shift_right_by(item<16>(blocks, 48, run / 2), run % 2 * 6);
+      SLUICE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Group group;
+        SLUICE_UNROLL
+        for (int i = 2 * half; i < 2 * half + 2; ++i) {
+          const Ints nibbles = gather(code_books[kBook].entries, long_index(low, i, high, 4 * i, 3));
+          const Ints least = as_ints(where_negative(
+              shift_left(high, 28 - 4 * i), as_floats(splat_int(kLowered)), as_floats(splat_int(kRaised))));
+          group.codes[i % 2 * 2] = add(field(nibbles, 0, 2, 3), least);
+          group.codes[i % 2 * 2 + 1] = add(field(nibbles, 4, 2, 3), least);
+        }
+        group.scale = odd_multiple(unit, steps, 3 * half, 3);
+        emit(2 * run + half, group);
+      }
+    }
+  }
+};
+
+struct IQ2_XXS {
+  static constexpr int kSize = 256, kBytes = 66;
+  static constexpr ShortFields kShort{0, 2};
+  static constexpr Book kBook = kIq2XxsBook;
+  using Group = ScaledGroup<32, 7, 64>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    const SignedGrid<kBook, Group> grid;
+    const Floats unit = multiply(blocks.half(0), splat(1.f / 8));
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run) {
+      const Ints indices = blocks.word(2 + 8 * run), rest = blocks.word(6 + 8 * run);
+      const Ints signs = unpack_signs(rest);
+      Group group;
+      SLUICE_UNROLL
+      for (int i = 0; i < 4; ++i) grid.write(grid.entry(bits_of(indices, 8 * i, 8)), signs, i, group);
+      group.scale = odd_multiple(unit, rest, 28, 4);
+      emit(run, group);
+    }
+  }
+};
+
+// Sixteen bits hold an index of nine and seven signs.
+struct IQ2_XS {
+  static constexpr int kSize = 256, kBytes = 74;
+  static constexpr ShortFields kShort{0, 2};
+  static constexpr Book kBook = kIq2XsBook;
+  using Group = ScaledGroup<16, 7, 64>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    const SignedGrid<kBook, Group> grid;
+    const Floats unit = multiply(blocks.half(0), splat(1.f / 8));
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run) {
+      const Ints words[2] = {blocks.word(2 + 8 * run), blocks.word(6 + 8 * run)};
+      const Ints signs =
+          with_parity(bit_or(bit_or(bits_of(words[0], 9, 7), bits_of(words[0], 25, 7, 8)),
+                             bit_or(bits_of(words[1], 9, 7, 16), bits_of(words[1], 25, 7, 24))));
+      const Ints steps = item<8>(blocks, 66, run);
+      SLUICE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Group group;
+        SLUICE_UNROLL
+        for (int i = 0; i < 2; ++i)
+          grid.write(grid.entry(bits_of(words[half], 16 * i, 9)), signs, 2 * half + i, group);
+        group.scale = odd_multiple(unit, steps, 4 * half, 4);
+        emit(2 * run + half, group);
+      }
+    }
+  }
+};
+
+struct IQ2_S {
+  static constexpr int kSize = 256, kBytes = 82;
+  static constexpr ShortFields kShort{0, 2};
+  static constexpr Book kBook = kIq2SBook;
+  using Group = ScaledGroup<16, 7, 64>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    const SignedGrid<kBook, Group> grid;
+    const Floats unit = multiply(blocks.half(0), splat(1.f / 8));
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run) {
+      const Ints low = blocks.word(2 + 4 * run), signs = blocks.word(34 + 4 * run);
+      const Ints high = item<8>(blocks, 66, run), steps = item<8>(blocks, 74, run);
+      SLUICE_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        Group group;
+        SLUICE_UNROLL
+        for (int i = 2 * half; i < 2 * half + 2; ++i)
+          grid.write(grid.entry(long_index(low, i, high, 2 * i, 2)), signs, i, group);
+        group.scale = odd_multiple(unit, steps, 4 * half, 4);
+        emit(2 * run + half, group);
+      }
+    }
+  }
+};
+
+struct IQ3_XXS {
+  static constexpr int kSize = 256, kBytes = 98;
+  static constexpr ShortFields kShort{0, 2};
+  static constexpr Book kBook = kIq3XxsBook;
+  using Group = ScaledGroup<32, 7, 64>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    const SignedGrid<kBook, Group> grid;
+    const Floats unit = multiply(blocks.half(0), splat(1.f / 4));
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run) {
+      const Ints rest = blocks.word(66 + 4 * run), signs = unpack_signs(rest);
+      Group group;
+      SLUICE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Ints indices = blocks.word(2 + 8 * run + i / 2 * 4);
+        grid.write(grid.entries(bits_of(indices, i % 2 * 16, 8), bits_of(indices, i % 2 * 16 + 8, 8)), signs,
+                   i, group);
+      }
+      group.scale = odd_multiple(unit, rest, 28, 4);
+      emit(run, group);
+    }
+  }
+};
+
+struct IQ3_S {
+  static constexpr int kSize = 256, kBytes = 110;
+  static constexpr ShortFields kShort{0, 2};
+  static constexpr Book kBook = kIq3SBook;
+  using Group = ScaledGroup<32, 5, 16>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    const SignedGrid<kBook, Group> grid;
+    const Floats unit = blocks.half(0);
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run) {
+      const Ints high = item<8>(blocks, 66, run), signs = blocks.word(74 + 4 * run);
+      Group group;
+      SLUICE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Ints low = blocks.word(2 + 8 * run + i / 2 * 4);
+        grid.write(grid.entries(long_index(low, i % 2 * 2, high, 2 * i, 1),
+                                long_index(low, i % 2 * 2 + 1, high, 2 * i + 1, 1)),
+                   signs, i, group);
+      }
+      group.scale = odd_multiple(unit, item<4>(blocks, 106, run), 0, 4);
+      emit(run, group);
+    }
+  }
+};
+
+struct IQ4_NL {
+  static constexpr int kSize = 32, kBytes = 18;
+  static constexpr ShortFields kShort{0, 2};
+  static constexpr Book kBook = kIq4Book;
+  using Group = ScaledGroup<32, 8, 0>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(0);
+    Levels<Group>(code_books[kBook].levels).read(blocks, 2, group);
+    emit(0, group);
+  }
+};
+
+// The first word holds the unit, and then the high two bits of each group's scale.
+struct IQ4_XS {
+  static constexpr int kSize = 256, kBytes = 136;
+  static constexpr ShortFields kShort{0, 0};
+  static constexpr Book kBook = kIq4Book;
+  using Group = ScaledGroup<32, 8, 0>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    const Levels<Group> levels(code_books[kBook].levels);
+    const Floats unit = low_halves(blocks.word(0));
+    Ints low = blocks.word(4), high = shift_right(blocks.word(0), 12);
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run, low = shift_right(low, 4), high = shift_right(high, 2)) {
+      Group group;
+      const Floats steps = to_floats(bit_or(bits_of(low, 0, 4), bits_of(high, 4, 2, 4)));
+      group.scale = multiply(unit, subtract(steps, splat(32)));
+      levels.read(blocks, 8 + 16 * run, group);
+      emit(run, group);
+    }
+  }
+};
+
+}  // namespace sluice::SLUICE_ISA

@@ -1,0 +1,183 @@
+// Evenly spaced codes with one scale a block.
+#pragma once
+
+#include "kernels/formats/groups.h"
+
+namespace sluice::SLUICE_ISA {
+
+// Bit i of `bits` becomes the fifth bit of code i.
+SLUICE_INLINE void add_fifth_bits(Ints bits, Ints (&codes)[8]) {
+  constexpr uint32_t kSpread = 1 << 4 | 1 << 11 | 1 << 18 | 1 << 25;  // takes bit b to bit 4 of byte b
+  SLUICE_UNROLL
+  for (int word = 0; word < 8; ++word) {
+    const Ints four = bit_and(shift_right(bits, 4 * word), splat_int(15));
+    codes[word] = bit_or(codes[word], field(multiply(four, splat_int(kSpread)), 4, 1, 4));
+  }
+}
+
+struct Q8_0 {
+  static constexpr int kSize = 32, kBytes = 34;
+  static constexpr ShortFields kShort{0, 2};
+  using Group = ScaledGroup<32, 8, 0>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(0);
+    SLUICE_UNROLL
+    for (int word = 0; word < 8; ++word) group.codes[word] = bias_signed_codes(blocks.word(2 + 4 * word));
+    emit(0, group);
+  }
+};
+
+struct Q4_0 {
+  static constexpr int kSize = 32, kBytes = 18;
+  static constexpr ShortFields kShort{0, 2};
+  using Group = ScaledGroup<32, 4, 8>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(0);
+    read_nibbles(blocks, 2, group.codes);
+    emit(0, group);
+  }
+};
+
+struct Q4_1 {
+  static constexpr int kSize = 32, kBytes = 20;
+  static constexpr ShortFields kShort{0, 4};
+  using Group = OffsetGroup<32, 4>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(0);
+    group.offset = blocks.half(2);
+    read_nibbles(blocks, 4, group.codes);
+    emit(0, group);
+  }
+};
+
+struct Q5_0 {
+  static constexpr int kSize = 32, kBytes = 22;
+  static constexpr ShortFields kShort{0, 2};
+  using Group = ScaledGroup<32, 5, 16>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(0);
+    read_nibbles(blocks, 6, group.codes);
+    add_fifth_bits(blocks.word(2), group.codes);
+    emit(0, group);
+  }
+};
+
+struct Q5_1 {
+  static constexpr int kSize = 32, kBytes = 24;
+  static constexpr ShortFields kShort{0, 4};
+  using Group = OffsetGroup<32, 5>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(0);
+    group.offset = blocks.half(2);
+    read_nibbles(blocks, 8, group.codes);
+    add_fifth_bits(blocks.word(4), group.codes);
+    emit(0, group);
+  }
+};
+
+struct INT4 {
+  static constexpr int kSize = 128, kBytes = 68;
+  static constexpr ShortFields kShort{0, 4};
+  using Group = OffsetGroup<32, 4>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(0);
+    group.offset = multiply(negated(group.scale), blocks.half(2));
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 2; ++run) {
+      SLUICE_UNROLL
+      for (int nibble = 0; nibble < 2; ++nibble) {
+        SLUICE_UNROLL
+        for (int word = 0; word < 8; ++word)
+          group.codes[word] = field(blocks.word(4 + 32 * run + 4 * word), 4 * nibble, 4);
+        emit(2 * run + nibble, group);
+      }
+    }
+  }
+};
+
+// A byte is a fraction of 256, whose digits in base 3 are codes. Tripling it brings the next to the front.
+// The weights are five digits of 32 bytes, then five of 16, then four of 4.
+struct TQ1_0 {
+  static constexpr int kSize = 256, kBytes = 54;
+  static constexpr ShortFields kShort{52, 54};
+  using Group = OffsetGroup<32, 4>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    constexpr uint8_t kThird = 86, kTwoThirds = 171;  // of 256, rounded up
+    Group group;
+    group.scale = blocks.half(52);
+    group.offset = negated(group.scale);
+    Ints fractions[8];
+    SLUICE_UNROLL
+    for (int word = 0; word < 8; ++word) fractions[word] = blocks.word(4 * word);
+    SLUICE_KEEP_LOOP
+    for (int index = 0; index < 8; ++index) {
+      if (index > 0) advance(blocks, index, fractions);
+      SLUICE_UNROLL
+      for (int word = 0; word < 8; ++word)
+        group.codes[word] = add(at_least(fractions[word], kThird), at_least(fractions[word], kTwoThirds));
+      emit(index, group);
+    }
+  }
+
+ private:
+  static SLUICE_INLINE Ints tripled(Ints bytes) { return add_bytes(bytes, add_bytes(bytes, bytes)); }
+
+  // Turns the fractions of the group before into those of group `index`.
+  template <class Blocks>
+  static SLUICE_INLINE void advance(const Blocks& blocks, int index, Ints (&fractions)[8]) {
+    if (index < 5) {
+      SLUICE_UNROLL
+      for (Ints& bytes : fractions) bytes = tripled(bytes);
+      return;
+    }
+    SLUICE_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      fractions[word] = index == 5 ? blocks.word(32 + 4 * word) : tripled(fractions[4 + word]);
+      fractions[4 + word] = tripled(fractions[word]);
+    }
+    if (index < 7) return;
+    fractions[4] = blocks.word(48);
+    SLUICE_UNROLL
+    for (int word = 5; word < 8; ++word) fractions[word] = tripled(fractions[word - 1]);
+  }
+};
+
+struct TQ2_0 {
+  static constexpr int kSize = 256, kBytes = 66;
+  static constexpr ShortFields kShort{64, 66};
+  using Group = OffsetGroup<32, 4>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    Group group;
+    group.scale = blocks.half(64);
+    group.offset = negated(group.scale);
+    SLUICE_KEEP_LOOP
+    for (int run = 0; run < 8; ++run) {
+      read_pairs(blocks, 0, run, 0, group.codes);
+      emit(run, group);
+    }
+  }
+};
+
+}  // namespace sluice::SLUICE_ISA
