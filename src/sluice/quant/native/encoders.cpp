@@ -38,11 +38,11 @@ void five_bits(Batch& batch, const Levels& levels, const Overhangs& overhangs) {
   batch.put_runs<16, 4>(codes, SMALL_BLOCK);
 }
 
-void q4_0(Batch& batch) { four_bits<Offset::NONE>(batch, Even<-8, 7>{}, {-0.8f, 0.4f, 6, 1}); }
-void q4_1(Batch& batch) { four_bits<Offset::ANY>(batch, Even<0, 15>{}, {-0.4f, 0.4f, 4, 2}); }
-void q5_0(Batch& batch) { five_bits<Offset::NONE>(batch, Even<-16, 15>{}, {-1.6f, 0.4f, 7, 1}); }
-void q5_1(Batch& batch) { five_bits<Offset::ANY>(batch, Even<0, 31>{}, {-0.8f, 0.4f, 4, 2}); }
-void iq4_nl(Batch& batch) { four_bits<Offset::NONE>(batch, Indexed{batch.levels()}, {-16, 8, 6, 1}); }
+void q4_0(Batch& batch) { four_bits<Offset::NONE>(batch, Even<-8, 7>{}, {-0.2f, 0.55f, 5, 1}); }
+void q4_1(Batch& batch) { four_bits<Offset::ANY>(batch, Even<0, 15>{}, {-0.8f, 0.55f, 4, 1}); }
+void q5_0(Batch& batch) { five_bits<Offset::NONE>(batch, Even<-16, 15>{}, {-0.85f, 0.6f, 5, 1}); }
+void q5_1(Batch& batch) { five_bits<Offset::ANY>(batch, Even<0, 31>{}, {-0.8f, 0.55f, 4, 1}); }
+void iq4_nl(Batch& batch) { four_bits<Offset::NONE>(batch, Indexed{batch.levels()}, {-18, 10, 5, 1}); }
 
 void q8_0(Batch& batch) {
   Ints codes[SMALL_BLOCK];
@@ -53,7 +53,7 @@ void q8_0(Batch& batch) {
 void int4(Batch& batch) {
   constexpr Even<0, 15> LEVELS;
   const Group group = whole(batch, INT4_BLOCK);
-  const Grid fit = search<Offset::SPANS_ZERO>(group, LEVELS, {0, 0.4f, 4, 2});
+  const Grid fit = search<Offset::SPANS_ZERO>(group, LEVELS, {0.2f, 0.55f, 4, 2});
   const Floats step = Half::nearest(fit.step), zero = Half::nearest(ratio(-fit.offset, step));
   Ints codes[INT4_BLOCK];
   group.codes(LEVELS, {step, -zero * step}, codes);
@@ -70,14 +70,14 @@ void put_units(Batch& batch, const Grid& unit) {
 }
 
 void q2_k(Batch& batch) {
-  const Grouped<16, Even<0, 3>, Even<0, 15>, true> block(batch, {0, 0.4f, 3, 2}, 1, 2);
+  const Grouped<16, Even<0, 3>, Even<0, 15>, true> block(batch, {-0.15f, 0.6f, 3, 1});
   for (int g = 0; g < block.GROUPS; ++g) batch.put_byte(block.steps[g] | block.offsets[g] << 4);
   batch.put_runs<32, 2>(block.codes, K_BLOCK);
   put_units(batch, block.unit);
 }
 
 void q3_k(Batch& batch) {
-  const Grouped<16, Even<-4, 3>, Even<-32, 31>, false> block(batch, {-0.8f, 0.4f, 5, 1}, 1, 1);
+  const Grouped<16, Even<-4, 3>, Even<-32, 31>, false> block(batch, {-0.3f, 0.65f, 4, 1});
   batch.put_runs<32, 1, 2>(block.codes, K_BLOCK);
   batch.put_runs<32, 2>(block.codes, K_BLOCK);
   batch.put_runs<8, 4>(block.steps, block.GROUPS);
@@ -87,7 +87,7 @@ void q3_k(Batch& batch) {
 
 template <int BITS>
 void six_bit_scaled(Batch& batch, const Overhangs& overhangs) {
-  const Grouped<32, Even<0, (1 << BITS) - 1>, Even<0, 63>, true> block(batch, overhangs, 2, 1);
+  const Grouped<32, Even<0, (1 << BITS) - 1>, Even<0, 63>, true> block(batch, overhangs);
   put_units(batch, block.unit);
   for (const Ints* six : {block.steps, block.offsets}) {
     for (int g = 0; g < 4; ++g) batch.put_byte(six[g] | six[g + 4] >> 4 << 6);
@@ -97,11 +97,11 @@ void six_bit_scaled(Batch& batch, const Overhangs& overhangs) {
   batch.put_runs<32, 4>(block.codes, K_BLOCK);
 }
 
-void q4_k(Batch& batch) { six_bit_scaled<4>(batch, {-0.4f, 0.4f, 4, 1}); }
-void q5_k(Batch& batch) { six_bit_scaled<5>(batch, {-0.8f, 0.4f, 4, 1}); }
+void q4_k(Batch& batch) { six_bit_scaled<4>(batch, {-0.8f, 0.6f, 4, 0}); }
+void q5_k(Batch& batch) { six_bit_scaled<5>(batch, {-0.8f, 0.6f, 4, 0}); }
 
 void q6_k(Batch& batch) {
-  const Grouped<16, Even<-32, 31>, Even<-128, 127, -128>, false> block(batch, {0, -0.6f, 8, 0}, 1, 1);
+  const Grouped<16, Even<-32, 31>, Even<-128, 127, -128>, false> block(batch, {0.9f, -0.95f, 7, 0});
   batch.put_runs<64, 4>(block.codes, K_BLOCK);
   batch.put_runs<32, 2, 4>(block.codes, K_BLOCK);
   batch.put_runs<1, 8>(block.steps, block.GROUPS);

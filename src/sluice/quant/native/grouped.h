@@ -1,7 +1,7 @@
 // The K types: blocks of 256 whose groups' steps and offsets are small multiples of two float16 units.
 //
-// Each group is first fitted freely, and the largest results set the units. Then rounds alternate: each
-// group takes the multiples near its fit that round it best, and the units move to their least-squares fit.
+// Each group is first fitted freely, and the largest results set the units. Then each group takes the
+// multiples near its fit that round it best, and the units move to their least-squares fit.
 #pragma once
 
 #include <initializer_list>
@@ -22,22 +22,19 @@ class Grouped {
   Grid unit;  // its offset is negative
   Ints steps[GROUPS], offsets[GROUPS], codes[K_BLOCK];
 
-  // Each group tries `reach` multiples on either side of its fit.
-  Grouped(const Batch& batch, const Overhangs& overhangs, int reach, int rounds) : batch_(batch) {
+  Grouped(const Batch& batch, const Overhangs& overhangs) : batch_(batch) {
     Grid extreme;
     for (int g = 0; g < GROUPS; ++g) {
-      const Grid fit = grids_[g] = search<SHIFTS ? Offset::NEGATIVE : Offset::NONE>(group(g), Levels{}, overhangs);
+      const Grid fit = fits_[g] = search<SHIFTS ? Offset::NEGATIVE : Offset::NONE>(group(g), Levels{}, overhangs);
       extreme.step = magnitude(fit.step) > magnitude(extreme.step) ? fit.step : extreme.step;
       extreme.offset = lesser(fit.offset, extreme.offset);
     }
     const float end = SHIFTS ? Multiples{}.highest() : Multiples{}.lowest();
     unit = {storable(extreme.step / end), storable(extreme.offset / end)};
-    for (int round = 0; round < rounds; ++round) {
-      for (int g = 0; g < GROUPS; ++g) choose_multiples(g, reach);
-      refit_units();
-    }
+    for (int g = 0; g < GROUPS; ++g) choose_multiples(g);
+    refit_units();
     for (int g = 0; g < GROUPS; ++g) {
-      group(g).codes(Levels{}, grids_[g], codes + g * GROUP_SIZE);
+      group(g).codes(Levels{}, times(multiples_[g], unit), codes + g * GROUP_SIZE);
       steps[g] = Multiples{}.code(multiples_[g].step);
       offsets[g] = Multiples{}.code(multiples_[g].offset);
     }
@@ -53,19 +50,21 @@ class Grouped {
     return Half::nearest(magnitude(x) < Half::MIN_NORMAL ? outward : x);
   }
 
-  void choose_multiples(int g, int reach) {
-    const Grid& fit = grids_[g];
-    const Floats ideal = ratio(fit.step, unit.step);
+  void choose_multiples(int g) {
+    const Grid& fit = fits_[g];
+    const Floats below = rounded(ratio(fit.step, unit.step) - 0.5f);
     Fit best;
     const auto attempt = [&](const Grid& multiples) {
       best.consider(multiples, group(g).error(Levels{}, times(multiples, unit)));
     };
-    for (int i = -reach; i < reach; ++i) {
-      const Floats step = Multiples{}.nearest(ideal + (static_cast<float>(i) + 0.5f));
+    for (const float more : {0.0f, 1.0f}) {
+      const Floats step = Multiples{}.nearest(below + more);
       if constexpr (SHIFTS) {
         // The middle of the grid stays where it is.
         const Floats offset = fit.offset + (fit.step - step * unit.step) * (Levels{}.highest() / 2);
-        for (const float side : {-0.5f, 0.5f}) attempt({step, Multiples{}.nearest(ratio(offset, unit.offset) + side)});
+        const Floats fewer = rounded(ratio(offset, unit.offset) - 0.5f);
+        attempt({step, Multiples{}.nearest(fewer)});
+        attempt({step, Multiples{}.nearest(fewer + 1)});
       } else {
         attempt({step});
       }
@@ -96,11 +95,10 @@ class Grouped {
     const Floats offset = Half::nearest(unit.offset + ratio(oe - ds * so, oo)), dm = offset - unit.offset;
     const auto gains = ds * (2 * se - ds * ss - 2 * dm * so) + dm * (2 * oe - dm * oo) > 0;
     unit = {gains ? step : unit.step, gains ? offset : unit.offset};
-    for (int g = 0; g < GROUPS; ++g) grids_[g] = times(multiples_[g], unit);
   }
 
   const Batch& batch_;
-  Grid grids_[GROUPS], multiples_[GROUPS];
+  Grid fits_[GROUPS], multiples_[GROUPS];
 };
 
 }  // namespace sluice::SLUICE_ISA
