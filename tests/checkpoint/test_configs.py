@@ -106,7 +106,7 @@ def test_a_null_window_is_none():
         ({"head_dim": 63}, "even head size"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq.*-q"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes.*gptq.*-q"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*yarn"),
         ({"rope_scaling": {"type": "yarn"}}, "does not state factor"),
         ({"rope_scaling": "yarn"}, "must be an object"),
@@ -130,7 +130,7 @@ def test_what_cannot_be_run_is_refused_in_a_line(stated, problem):
         ("deepseek_v3", {"n_group": 12}, "at most half"),
         ("deepseek_v3", {"n_group": 6, "topk_group": 1}, "topk_group is 1.*from 2 to 6"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
-        ("deepseek_v3", {"quantization_config": {"quant_method": "fp8"}}, "'fp8'.*GGUF"),
+        ("deepseek_v3", {"quantization_config": {"quant_method": "exl2"}}, "'exl2'.*GGUF"),
     ],
 )
 @pytest.mark.parametrize("nested", [False, True])

@@ -145,11 +145,24 @@ def test_an_outline_fetches_only_the_config_and_only_once(safetensors_hub, capsy
         assert not checkpoint.outlined
 
 
-def test_a_quantized_repository_is_outlined_with_a_quant(safetensors_hub):
-    hub, scheme = safetensors_hub, {"quantization_config": {"quant_method": "fp8"}}
-    hub.files["config.json"] = json.dumps(json.loads(hub.files["config.json"]) | scheme).encode()
-    assert "-q q4_k" in refusal(REPO, outline_checkpoint)
-    assert outline_checkpoint(REPO, quant="q4_k").outlined and hub.fetched == {"config.json"}
+@pytest.mark.parametrize(
+    ("name", "settings", "format"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "NVFP4_256"),
+        ("quantize_config.json", {"bits": 4, "group_size": 32}, "Q4_0"),
+        ("quant_config.json", {"w_bit": 4, "q_group_size": 128, "version": "GEMM"}, "INT4"),
+    ],
+)
+def test_a_quantizers_own_file_comes_with_the_config(safetensors_hub, name, settings, format):
+    safetensors_hub.files[name] = json.dumps(settings).encode()
+    assert outline_checkpoint(REPO).weights["blk.0.ffn_up.weight"].format.name == format
+    assert safetensors_hub.fetched == {"config.json", name}
+
+
+def test_an_unknown_quantization_is_refused_before_its_weights_come(safetensors_hub):
+    safetensors_hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
+    assert "'W4A8_AWQ'" in refusal(REPO)
+    assert safetensors_hub.fetched == {"config.json", "hf_quant_config.json"}
 
 
 def test_a_hub_gguf_is_opened_in_place_of_an_outline(gguf_hub):

@@ -15,6 +15,7 @@ from sluice.layers.parameters import Parameters
 from sluice.models import build_model
 
 FP8 = {"quantization_config": {"quant_method": "fp8"}}
+EXL2 = {"quantization_config": {"quant_method": "exl2"}}
 
 
 @pytest.fixture
@@ -87,13 +88,13 @@ def test_the_format_is_the_stated_dtype(write_config, changes, format):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize(("changes", "named"), [(FP8, "'fp8'"), ({"dtype": "float8_e4m3fn"}, "float8")])
+@pytest.mark.parametrize(("changes", "named"), [(EXL2, "'exl2'"), ({"dtype": "float8_e4m3fn"}, "float8")])
 def test_a_format_that_cannot_be_loaded_needs_a_quant(write_config, changes, named, nested):
     path = write_config(**changes)
     if nested:
         path.write_text(json.dumps({"text_config": json.loads(path.read_text())}))
     message = refusal(path, outline_checkpoint)
-    assert named in message and "-q q4_k" in message
+    assert named in message and "-q" in message
     assert set(formats(outline_checkpoint(path, quant="q4_k")).values()) == {"Q4_K", "Q6_K"}
 
 
@@ -112,13 +113,6 @@ def test_a_folder_is_outlined_until_all_its_weights_are_there(tiny_pair, write_c
     for path in (*tmp_path.glob("*.safetensors"), index):
         path.unlink()
         assert is_outlined(tmp_path) and is_outlined(config)
-
-
-def test_quantized_safetensors_are_outlined(tiny_model, write_config, tmp_path):
-    shutil.copy(tiny_model("llama3") / "model.safetensors", tmp_path)
-    write_config("config.json", **FP8)
-    assert "-q q4_k" in refusal(tmp_path, outline_checkpoint)
-    assert is_outlined(tmp_path, quant="q4_k")
 
 
 def test_a_gguf_wins_over_the_config_beside_it(tiny_pair, write_config, tmp_path):

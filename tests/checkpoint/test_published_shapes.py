@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from refusals import refusal
 
 from sluice.checkpoint import outline_checkpoint
 from sluice.checkpoint.files import WeightFiles
@@ -67,10 +66,6 @@ def test_every_tensor_has_its_place_and_none_is_read(tmp_path, monkeypatch, name
     config, path = json.loads((SHAPES[0] / f"{name}.json").read_text()), tmp_path / "model.safetensors"
     text = config.get("text_config", config)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    if scheme := text.pop("quantization_config", None):
-        path.touch()
-        assert scheme["quant_method"] in refusal(tmp_path)
-        (tmp_path / "config.json").write_text(json.dumps(config))
     try:
         assert round(write_sparse(path, tensor_shapes(text)) / 2e9) == billions
         monkeypatch.setattr(WeightFiles, "_read", lambda *_: pytest.fail("a weight was read"))
@@ -100,3 +95,19 @@ def test_an_outline_has_the_published_number_of_parameters(name, count):
     build_model(Parameters(outline, ReferenceBackend()), outline.config, 64)
     counted = (weight for tensor, weight in outline.weights.items() if "exp_probs_b" not in tensor)
     assert sum(math.prod(weight.shape) for weight in counted) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "formats"),
+    [
+        ("deepseek-v3", {"ffn_up_exps": "FP8", "attn_q_b": "FP8", "attn_k_b": "F16", "ffn_gate_inp": "BF16"}),
+        (
+            "kimi-k2.5",
+            {"ffn_up_exps": "Q4_0", "ffn_up_shexp": "BF16", "attn_q_b": "BF16", "attn_k_b": "BF16"},
+        ),
+    ],
+)
+def test_a_quantized_config_implies_its_formats(name, formats):
+    weights = outline_checkpoint(SHAPES[0] / f"{name}.json").weights
+    assert {matrix: weights[f"blk.5.{matrix}.weight"].format.name for matrix in formats} == formats
+    assert weights["output.weight"].format.name == "BF16"

@@ -12,6 +12,8 @@ from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.gguf_header import GgufHeader
 from sluice.checkpoint.gguf_model import gguf_weights
 from sluice.checkpoint.outline import absent_weights, as_if_stored, stored_format
+from sluice.checkpoint.quantized.modules import Repacker
+from sluice.checkpoint.quantized.settings import read_quantization
 from sluice.checkpoint.recipes import Recipe
 from sluice.checkpoint.record import EMBEDDING, OUTPUT, Checkpoint
 from sluice.checkpoint.safetensors_header import read_entries
@@ -52,7 +54,9 @@ def dflash_safetensors(
     config = dflash_config(name, json_settings(stated), target)
     entries = read_entries(paths, files)
     roles.check_tensors(name, (entry.name for entry in entries), dflash=True)
-    weights = renamed_weights((entry for entry in entries if is_text_tensor(entry.name)), TENSOR_NAMES)
+    repacker = Repacker(read_quantization(stated, paths[0].parent), files, biased=lambda bias: False)
+    entries = repacker.entries(name, (entry for entry in entries if is_text_tensor(entry.name)))
+    weights = renamed_weights(entries, TENSOR_NAMES)
     weights = _checked(name, weights, config)
     return Checkpoint(name, config, weights, {}, frozenset(), target.text, files.close, files.forget_pages)
 

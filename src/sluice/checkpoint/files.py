@@ -4,6 +4,7 @@ import json
 import os
 import stat
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from pathlib import Path
@@ -133,19 +134,21 @@ class WeightFiles:
             raise file.truncated(offset + weight.nbytes)
         return weight
 
+    def share(self, work: Callable[[int], None], items: Sequence[int]) -> None:
+        """Do `work` for each item on the reading threads. It may read a `ModelFile`, but no `Weight`."""
+        futures = [self._pool.submit(work, item) for item in items[1:]]
+        try:
+            for item in items[:1]:
+                work(item)
+        finally:
+            wait(futures)
+        for future in futures:
+            future.result()
+
     def _read(self, file: ModelFile, offset: int, out: memoryview) -> None:
         """One core copies from the page cache at a fraction of the memory's speed, so use several."""
         share = max(MIN_THREAD_BYTES, -(-len(out) // self._threads))
-        others = [
-            self._pool.submit(file.read_into, offset + at, out[at : at + share])
-            for at in range(share, len(out), share)
-        ]
-        try:
-            file.read_into(offset, out[:share])
-        finally:
-            wait(others)
-        for other in others:
-            other.result()
+        self.share(lambda at: file.read_into(offset + at, out[at : at + share]), range(0, len(out), share))
 
 
 def unreadable(path: Path, error: OSError) -> ModelError:

@@ -10,6 +10,7 @@ from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.gguf_header import GgufHeader, TensorEntry, read_header
 from sluice.checkpoint.hyperparameters import describe_gguf, gguf_architecture, sampling_from_gguf
+from sluice.checkpoint.quantized.gguf_scales import apply_scales
 from sluice.checkpoint.record import EMBEDDING, Checkpoint
 from sluice.checkpoint.roles import FIRST_NORM
 from sluice.checkpoint.shards import all_shards, require_shards
@@ -81,6 +82,7 @@ def gguf_weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Wei
                 raise header.file.damaged(f"tensor {entry.name!r} appears twice")
             offset = header.data_offset + entry.offset
             weights[entry.name] = files.weight(header.file, offset, _format(header, entry), entry.shape)
+    apply_scales(weights, str(headers[0].file.path))
     return weights
 
 

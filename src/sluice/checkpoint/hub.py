@@ -8,6 +8,7 @@ from pathlib import Path
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.files import PICKLE_REMEDY, read_json
 from sluice.checkpoint.hyperparameters import describe_json
+from sluice.checkpoint.quantized.settings import SIDE_FILES, read_quantization
 from sluice.checkpoint.roles import states_dflash
 from sluice.checkpoint.shards import (
     CONFIG,
@@ -95,10 +96,11 @@ def _download(repo: str, quant: str | None, config_only: bool, check: Check) -> 
             download(listed)
         return manifest.parent
     if quant is None and CONFIG in names and with_suffix(names, ".safetensors"):
-        [config] = download([CONFIG])
+        *_, config = download([*(name for name in SIDE_FILES if name in names), CONFIG])
         if config_only:
             return config.parent
         check(read_json(config))
+        read_quantization(read_json(config), config.parent)
         print(f"Downloading {repo}...", file=sys.stderr, flush=True)
         download([name for name in SETTINGS if name in names] + _vocabulary(names))
         download(safetensors_shards(config.parent, names))  # last, so that their presence means "complete"

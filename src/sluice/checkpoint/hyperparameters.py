@@ -9,8 +9,8 @@ from sluice.checkpoint.architectures.common import MAX_LAYERS, head_size
 from sluice.checkpoint.architectures.entry import Architecture
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
+from sluice.checkpoint.quantized.settings import read_quantization
 
-QUANTIZATION = "quantization_config"
 JSON_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
 # Hugging Face's name, then GGUF's.
@@ -62,14 +62,6 @@ def ties_embedding(stated: Fields) -> bool:
     return any(settings.flag("tie_word_embeddings", False) for settings in (stated, text_settings(stated)))
 
 
-def quantization_method(stated: Fields) -> Fields | None:
-    """That of quantized safetensors, under the key `quantization`."""
-    for settings in (stated, text_settings(stated)):
-        if QUANTIZATION in settings:
-            return Fields(stated.source, {"quantization": settings.section(QUANTIZATION).get("quant_method")})
-    return None
-
-
 def describe_json(stated: Fields) -> Description:
     text = text_settings(stated)
     named = {name: entry for entry in ARCHITECTURES for name in (entry.name, *entry.aliases)}
@@ -77,10 +69,7 @@ def describe_json(stated: Fields) -> Description:
     architecture = named.get(typed.text("model_type"))
     if architecture is None:
         raise typed.unsupported("model_type", _choose_from([entry.name for entry in ARCHITECTURES]))
-    if method := quantization_method(stated):
-        raise method.unsupported(
-            "quantization", "use the model's GGUF, or its unquantized safetensors with -q"
-        )
+    read_quantization(stated)  # to refuse a method that does not run
     values = {**JSON_DEFAULTS, **architecture.defaults, **text.values, "model_type": architecture.name}
     text = Fields(text.source, values)
     config = architecture.configure(text)

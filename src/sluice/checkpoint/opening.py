@@ -13,7 +13,7 @@ from sluice.checkpoint.dflash_settings import cannot_run_alone, dflash_config, g
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.files import PICKLE_REMEDY, ModelFile, WeightFiles, read_json, unreadable
 from sluice.checkpoint.gguf_model import gguf_headers, open_gguf
-from sluice.checkpoint.hyperparameters import describe_json, quantization_method
+from sluice.checkpoint.hyperparameters import describe_json
 from sluice.checkpoint.outline import outline_config
 from sluice.checkpoint.recipes import Recipe, find_recipe
 from sluice.checkpoint.record import Checkpoint
@@ -144,10 +144,10 @@ def _is_json(path: Path) -> bool:
 
 
 def _lacks_weights(folder: Path) -> bool:
-    """Quantized safetensors count as lacking, since they do not open. Pickles are left to be refused."""
+    """Pickles are left to be refused."""
     names = {path.name for path in folder.iterdir() if path.exists()}
     if shards := safetensors_shards(folder, names):
-        return not names.issuperset(shards) or quantization_method(read_json(folder / CONFIG)) is not None
+        return not names.issuperset(shards)
     if models := gguf_models(names):
         return not any(names.issuperset(all_shards(model)) for model in models)
     return not with_suffix(names, *PICKLE_SUFFIXES)

@@ -7,13 +7,9 @@ from pathlib import Path
 from torch import Tensor
 
 from sluice.checkpoint.fields import Fields
-from sluice.checkpoint.hyperparameters import (
-    QUANTIZATION,
-    describe_json,
-    quantization_method,
-    text_settings,
-    ties_embedding,
-)
+from sluice.checkpoint.hyperparameters import describe_json, text_settings, ties_embedding
+from sluice.checkpoint.quantized.implied import implied_formats
+from sluice.checkpoint.quantized.settings import KEYS, Quantization, read_quantization
 from sluice.checkpoint.recipes import Recipe
 from sluice.checkpoint.record import EMBEDDING, Checkpoint
 from sluice.checkpoint.tensor_names import Weights, in_layers
@@ -28,9 +24,8 @@ PASS_QUANT = "pass -q, such as -q q8_0 or -q q4_k, to plan for a GGUF of that ty
 
 
 def outline_config(name: str, stated: Fields, path: Path, recipe: Recipe | None) -> Checkpoint:
-    """With a recipe, the weights are those of a file that is already quantized so."""
-    if recipe is None and (method := quantization_method(stated)):
-        raise method.unsupported("quantization", PASS_QUANT)
+    """The weights of a file that is already quantized as the recipe says, or else as the config does."""
+    quantization = Quantization() if recipe else read_quantization(stated, path.parent)
     stated = _unquantized(stated)
     described, text = describe_json(stated), text_settings(stated)
     architecture, config = described.architecture, described.config
@@ -41,10 +36,12 @@ def outline_config(name: str, stated: Fields, path: Path, recipe: Recipe | None)
     for matrix in architecture.biased(text):
         for layer, weight in in_layers(weights, f"{matrix}.weight"):
             weights[f"{layer}{matrix}.bias"] = replace(absent, shape=(weight.rows,))
+    weights = implied_formats(weights, quantization, architecture.tensor_names, stated.source)
     architecture.arrange_gguf(weights, config)
-    weights = as_if_stored(
-        {tensor: replace(absent, shape=each.shape) for tensor, each in weights.items()}, recipe
-    )
+    for tensor, weight in weights.items():
+        format = weight.format if len(weight.shape) > 1 else stored
+        weights[tensor] = replace(absent, format=format, shape=weight.shape)
+    weights = as_if_stored(weights, recipe)
     stop_ids = stated.token_ids("eos_token_id") | text.token_ids("eos_token_id")
     return Checkpoint(name, config, weights, {}, stop_ids, path.parent, close=lambda: None, outlined=True)
 
@@ -70,7 +67,7 @@ def as_if_stored(weights: Weights, recipe: Recipe | None) -> Weights:
 def _unquantized(stated: Fields) -> Fields:
     if "text_config" in stated:
         stated = stated.updated({"text_config": _unquantized(text_settings(stated)).values})
-    return stated.updated({QUANTIZATION: None})
+    return stated.updated(dict.fromkeys(KEYS))
 
 
 def stored_format(stated: Fields, recipe: Recipe | None) -> Format:

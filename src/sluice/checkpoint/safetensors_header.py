@@ -4,10 +4,13 @@ import json
 import math
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy import ndarray
 
 from sluice.checkpoint.fields import MAX_COUNT
 from sluice.checkpoint.files import MAX_HEADER_BYTES, ModelFile, WeightFiles
@@ -17,17 +20,80 @@ from sluice.quant.formats import BF16, F16, F32
 from sluice.quant.weight import Weight
 
 DTYPES = {entry.name: entry for entry in (F32, F16, BF16)}
+# Every type that a quantized module's tensors may have. NumPy holds the floats that it lacks as their bits.
+RAW_TYPES = {
+    name: np.dtype(code)
+    for code, names in {
+        "f4": ["F32"],
+        "f2": ["F16"],
+        "u2": ["BF16"],
+        "u1": ["U8", "F8_E4M3", "F8_E8M0"],
+        "i1": ["I8"],
+        "i4": ["I32"],
+        "i8": ["I64"],
+    }.items()
+    for name in names
+}
+OTHER_RELEASE = "use the model's GGUF, or its unquantized safetensors with -q"
 LENGTH_BYTES = 8
 MAX_DIMENSIONS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A tensor as its file holds it. Positions count its elements."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    file: ModelFile
+    offset: int
+
+    @property
+    def raw_type(self) -> np.dtype:
+        return RAW_TYPES[self.dtype]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.raw_type.itemsize
+
+    def item(self, index: int) -> "Stored":
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * self.nbytes // self.shape[0])
+
+    def read_into(self, first: int, out: ndarray) -> None:
+        self.file.read_into(self.offset + first * out.itemsize, out.view(np.uint8).data)
+
+    def read(self, first: int, count: int) -> ndarray:
+        out = np.empty(count, self.raw_type)
+        self.read_into(first, out)
+        return out
+
+    def lines(self, lines: range, width: int) -> ndarray:
+        return self.read(lines.start * width, len(lines) * width).reshape(-1, width)
+
+    def damaged(self, problem: str) -> ModelError:
+        return self.file.damaged(f"tensor {self.name!r} {problem}")
+
+    def unsupported(self, reason: str) -> ModelError:
+        stated = f"{self.file.path}: tensor {self.name!r} has type {self.dtype!r}"
+        return ModelError(f"{stated} and does not run, as {reason}; {OTHER_RELEASE}")
+
+
+@dataclass(frozen=True, slots=True)
 class Entry:
-    """A tensor that is checked only when `weight` is called, so one that is not needed may be of any type."""
+    """A tensor that is checked only when it is asked for, so one that is not needed may be of any type."""
 
     name: str
     path: Path
     weight: Callable[[], Weight]
+    stored: Callable[[], Stored]
+
+    def repeated(self) -> ModelError:
+        return ModelError(f"{self.path} repeats tensor {self.name!r}; keep one model's files in a folder")
 
 
 def read_entries(paths: list[Path], files: WeightFiles) -> list[Entry]:
@@ -49,23 +115,29 @@ def _entries(file: ModelFile, files: WeightFiles) -> list[Entry]:
     if not isinstance(table, dict):
         raise file.damaged("its header is not a JSON table of tensors")
     table.pop("__metadata__", None)
-    weight = partial(_weight, file, files, LENGTH_BYTES + length)
-    return [Entry(name, file.path, partial(weight, name, entry)) for name, entry in table.items()]
+    tensors = {name: partial(_stored, file, LENGTH_BYTES + length, name, table[name]) for name in table}
+    return [Entry(name, file.path, partial(_weight, files, each), each) for name, each in tensors.items()]
 
 
-def _weight(file: ModelFile, files: WeightFiles, data_offset: int, name: str, entry: Any) -> Weight:
+def _weight(files: WeightFiles, find: Callable[[], Stored]) -> Weight:
+    stored = find()
+    if stored.dtype not in DTYPES:
+        raise stored.unsupported("it has no scales beside it")
+    return files.weight(stored.file, stored.offset, DTYPES[stored.dtype], stored.shape or (1,))
+
+
+def _stored(file: ModelFile, data_offset: int, name: str, entry: Any) -> Stored:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if begin >= 0:
-            if dtype not in DTYPES:
-                raise ModelError(
-                    f"{file.path}: tensor {name!r} has type {dtype!r}, which Sluice does not run; "
-                    f"use the model in {', '.join(DTYPES)} with -q, or its GGUF"
-                )
+            stored = Stored(name, dtype, tuple(shape), file, data_offset + begin)
+            if dtype not in RAW_TYPES:
+                raise stored.unsupported("Sluice reads no such type")
             plausible = len(shape) <= MAX_DIMENSIONS and all(
                 type(n) is int and 0 < n <= MAX_COUNT for n in shape
             )
-            if not plausible or math.prod(shape) * DTYPES[dtype].block_bytes != end - begin:
-                claim = f"the shape {reprlib.repr(shape)} in {end - begin:,} bytes"
-                raise file.damaged(f"tensor {name!r} claims {claim}")
-            return files.weight(file, data_offset + begin, DTYPES[dtype], tuple(shape) or (1,))
+            if not plausible or stored.nbytes != end - begin:
+                raise stored.damaged(f"claims the shape {reprlib.repr(shape)} in {end - begin:,} bytes")
+            if data_offset + end > file.size:
+                raise file.truncated(data_offset + end)
+            return stored
     raise file.damaged(f"the header's entry for tensor {name!r} is malformed")

@@ -11,6 +11,8 @@ from sluice.checkpoint import roles
 from sluice.checkpoint.fields import REDOWNLOAD, Fields
 from sluice.checkpoint.files import WeightFiles, read_json
 from sluice.checkpoint.hyperparameters import describe_json, sampling_from_json, text_settings, ties_embedding
+from sluice.checkpoint.quantized.modules import Repacker
+from sluice.checkpoint.quantized.settings import read_quantization
 from sluice.checkpoint.record import EMBEDDING, OUTPUT, Checkpoint
 from sluice.checkpoint.safetensors_header import Entry, read_entries
 from sluice.checkpoint.shards import CONFIG
@@ -35,16 +37,19 @@ def open_safetensors(name: str, stated: Fields, paths: list[Path], files: Weight
     architecture, config = described.architecture, described.config
     entries = read_entries(paths, files)
     roles.check_tensors(name, (entry.name for entry in entries), dflash=False)
-    weights = renamed_weights(
-        (entry for entry in entries if is_text_tensor(entry.name)), architecture.tensor_names
-    )
+    biases = tuple(f".{matrix}.bias" for matrix in architecture.biased(text))
+    names, quantization = architecture.tensor_names, read_quantization(stated, folder)
+    repacker = Repacker(quantization, files, lambda bias: gguf_name(bias, names).endswith(biases))
+    text_entries = (entry for entry in entries if is_text_tensor(entry.name))
+    weights = renamed_weights(repacker.entries(name, text_entries), names)
     qwen_head = [replace(entry, name=key) for entry in entries if (key := qwen_head_as_layer(entry.name))]
     if qwen_head and not any(tensor.startswith("blk.") for tensor in weights):
         raise roles.does_not_run(name, roles.MTP)
     last_layer = head_in_layer(weights, config.layers) if described.mtp_layers else {}
 
     def mtp_weights() -> Weights:
-        head = head_in_layer(renamed_weights(qwen_head, architecture.tensor_names), 0) or dict(last_layer)
+        own = renamed_weights(repacker.entries(f"the MTP head of {name}", qwen_head), names)
+        head = head_in_layer(own, 0) or dict(last_layer)
         stack_experts(head, f"the MTP head of {folder}")
         architecture.arrange_safetensors(head, config)
         return head
@@ -71,9 +76,7 @@ def renamed_weights(entries: Iterable[Entry], own_names: Mapping[str, str]) -> W
     for entry in entries:
         renamed = gguf_name(entry.name, own_names)
         if renamed in weights:
-            raise ModelError(
-                f"{entry.path} repeats tensor {entry.name!r}; keep one model's files in a folder"
-            )
+            raise entry.repeated()
         weights[renamed] = entry.weight()
     return weights
 

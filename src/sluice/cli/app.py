@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from itertools import pairwise, takewhile
@@ -34,7 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     terminal.tolerate_any_output()
     try:
         app = _build()
-        code = app.main(_command_first(words, app.commands), "sluice", standalone_mode=False)
+        with warnings.catch_warnings():
+            warnings.showwarning = terminal.warning  # type: ignore[assignment]
+            code = app.main(_command_first(words, app.commands), "sluice", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED

@@ -17,6 +17,11 @@ def error(message: str) -> None:
     print(_styled("error:", "1;31"), *message.splitlines(), file=sys.stderr, flush=True)
 
 
+def warning(message: Warning | str, *where: object) -> None:
+    """In place of `warnings.showwarning`, which adds a line of source."""
+    print(_styled("warning:", "1;33"), message, file=sys.stderr, flush=True)
+
+
 def print_json(fields: Mapping[str, object]) -> None:
     print(json.dumps(fields))
 

@@ -47,6 +47,7 @@ MAX_WORKING_BYTES = {"cpu": 128 * MIB, "cuda": 544 * MIB}
 CHUNK_SHARE, CONVENIENCE_SHARE = 6, 12
 OVERFLOW_SHARE = 3  # the same for the chunk and the scorer, where it is KV that overflows
 IDLE_SHARE = 4  # of the RAM that weights have no use for, by default, for KV pages and states that are idle
+NOTABLE_SHARE = 100  # of the movable weights; fewer that cannot be read from disk are not worth a remedy
 
 
 @dataclass(frozen=True)
@@ -225,7 +226,7 @@ class _Planner:
 
     def _beside_card(self, sizes: Sizes, vram_room: int) -> MemoryPlan:
         needed = self._host_need(sizes, vram_room)
-        self._ram.check(self._name, needed, self._overflow_remedy(sizes) + self._quantizing_remedy())
+        self._ram.check(self._name, needed, self._overflow_remedy(sizes) + self._converting_remedy())
         ram = self._placer.least_ram(vram_room) + self._ram.spare(needed)
         return self._plan_tiers(sizes, self._placer.place(vram_room, ram))
 
@@ -300,7 +301,7 @@ class _Planner:
             remedy += f", shrink the draft ({mebibytes(draft_bytes)} MiB) with --draft-quant or leave it out"
         if scorer_bytes := self._footprint.parts(sizes).get("scorer"):
             remedy += f", leave out --compress ({mebibytes(scorer_bytes)} MiB)"
-        last_remedy = "" if self._on_card else self._quantizing_remedy()
+        last_remedy = "" if self._on_card else self._converting_remedy()
         self._device.check(self._name, least, remedy + (last_remedy or ", or use a smaller quantization"))
         return least
 
@@ -308,15 +309,24 @@ class _Planner:
         size = mebibytes(self._caches.ram_bytes(self._footprint.cache(sizes)))
         return f", lower --context ({size} MiB of its KV would be in RAM)" if size else ""
 
-    def _quantizing_remedy(self) -> str:
+    def _converting_remedy(self) -> str:
         movable = [
             weight
             for weights in self._survey.target.routed + self._survey.target.products
             for weight in weights
         ]
-        if not self._settings.quant or all(weight.locate for weight in movable):
+        held = sum(weight.nbytes for weight in movable if not weight.locate)
+        if held * NOTABLE_SHARE <= sum(weight.nbytes for weight in movable):
             return ""
-        return ", or use a file that is already quantized, as what -q makes cannot be read from disk"
+        if self._settings.quant:
+            return (
+                ", or use a file that is already quantized, such as one from `sluice convert`, "
+                "as what -q makes cannot be read from disk"
+            )
+        return (
+            f", or run `sluice convert` on it, which loses nothing, as {mebibytes(held)} MiB of its weights "
+            "are rearranged while loading and so cannot be read from disk"
+        )
 
     # Results
 

@@ -1,0 +1,74 @@
+"""The formats that a config's quantization implies, for an outline."""
+
+import fnmatch
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from sluice.checkpoint.quantized.schemes import holding
+from sluice.checkpoint.quantized.settings import HEAD, Quantization
+from sluice.checkpoint.record import OUTPUT
+from sluice.checkpoint.tensor_names import LAYER_MODULES, Weights
+from sluice.errors import ModelError
+from sluice.quant.formats import F16
+
+PREFIXES = ("model.", "model.language_model.", "language_model.model.", "language_model.", "")
+NOT_LINEAR = ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d")  # or never quantized, as routers are not
+HALVES = {"attn_k_b": "attn_kv_b", "attn_v_b": "attn_kv_b"}
+TRANSPOSED = ".attn_k_b.weight"
+
+_PREFIX = re.compile(r"^(model\.|language_model\.)*")
+_MATRIX = re.compile(r"blk\.(?P<layer>\d+)\.(?P<matrix>\w+)\.weight")
+
+
+class _Modules:
+    """Those of a rule. Lists run to tens of thousands of names, so these are looked up and not matched."""
+
+    def __init__(self, patterns: Sequence[str], source: str) -> None:
+        self._names, self._expressions = set(), []
+        for pattern in patterns:
+            if not pattern.startswith("re:") and "*" not in pattern:
+                self._names.add(_PREFIX.sub("", pattern).strip("."))
+                continue
+            try:
+                expression = pattern[3:] if pattern.startswith("re:") else fnmatch.translate(pattern)
+                self._expressions.append(re.compile(expression))
+            except re.error as error:
+                raise ModelError(
+                    f"{source}: {pattern!r} is not a valid pattern ({error}); correct it"
+                ) from None
+
+    def __contains__(self, module: str) -> bool:
+        words = module.split(".")
+        runs = (".".join(words[start:end]) for end in range(len(words) + 1) for start in range(end))
+        spellings = [prefix + module for prefix in PREFIXES]
+        return not self._names.isdisjoint(runs) or any(
+            expression.match(spelling) for expression in self._expressions for spelling in spellings
+        )
+
+
+def implied_formats(
+    weights: Weights, stated: Quantization, own_names: Mapping[str, str], source: str
+) -> Weights:
+    """`weights`, which are never read, with the formats that they would be repacked into."""
+    rules = [(_Modules(patterns, source), scheme) for patterns, scheme in stated.rules]
+    implied = dict(weights)
+    for tensor, weight in weights.items():
+        module = _module(tensor, own_names) if rules and len(weight.shape) > 1 else None
+        if module and (scheme := next((scheme for modules, scheme in rules if module in modules), None)):
+            format = F16 if tensor.endswith(TRANSPOSED) else holding(scheme, weight.columns).format
+            implied[tensor] = replace(weight, format=format)
+    return implied
+
+
+def _module(tensor: str, own_names: Mapping[str, str]) -> str | None:
+    """Hugging Face's name for a linear module, or for the first of a stack of experts."""
+    match = _MATRIX.fullmatch(tensor)
+    if not match or match["matrix"] in NOT_LINEAR:
+        return HEAD if tensor == OUTPUT else None
+    matrix = HALVES.get(match["matrix"], match["matrix"])
+    routed = matrix.endswith("_exps")
+    for module, name in (*own_names.items(), *LAYER_MODULES.items()):
+        if name == matrix.removesuffix("_exps") and (".experts." in module) == routed:
+            return f"layers.{match['layer']}.{module.replace('.experts.', '.experts.0.')}"
+    return None

@@ -1,0 +1,168 @@
+"""From the tensors of a file to its modules' weights. The tensors present decide each module's layout."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from sluice.checkpoint import views
+from sluice.checkpoint.files import WeightFiles
+from sluice.checkpoint.quantized import row_major, transposed
+from sluice.checkpoint.quantized.blocks import BadValuesError, pack
+from sluice.checkpoint.quantized.layout import Layout, Parts
+from sluice.checkpoint.quantized.schemes import Holding, holding
+from sluice.checkpoint.quantized.settings import Quantization
+from sluice.checkpoint.quantized.widening import Widening
+from sluice.checkpoint.safetensors_header import Entry, Stored
+from sluice.quant.weight import Weight
+
+PIECE_BYTES = 1 << 20  # of a thread's work, which should stay in its core's cache
+FLOAT_BYTES = 4
+
+PLAIN, BLOCKS, INPUT_FACTORS = "weight", "weight_blocks", "pre_quant_scale"
+# What follows a module's name, then the role that layouts know it by.
+ROLES = {
+    **{role: role for role in (*row_major.ROLES, *transposed.ROLES, INPUT_FACTORS)},
+    "weight_packed": row_major.CODES,
+    "weight_scale_inv": row_major.SCALES,  # a multiplier too, despite its name
+    BLOCKS: row_major.CODES,
+    "weight_scales": row_major.SCALES,
+}
+# Of activations and the KV cache, which Sluice does not quantize so.
+_UNUSED = re.compile(
+    r"(weight_)?((input|output|activation|q|k|v|kv|prob)_(global_scale|scale|scale_ub|zero_point)|[kv]_bias)"
+)
+_STACK = re.compile(
+    r"(?P<module>.*\.experts\.(?:gate_up|down)_proj)(?:[._]weight)?(?:[._](?P<rest>\w+))?", re.S
+)
+_EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
+
+
+def _module_and_leaf(name: str) -> tuple[str, str]:
+    """Stacked experts are not modules, so the names of their tensors only grow suffixes."""
+    if ("experts.gate_up_proj" in name or "experts.down_proj" in name) and (match := _STACK.fullmatch(name)):
+        rest = match["rest"]
+        return match["module"], rest if rest in ROLES else f"{PLAIN}_{rest}" if rest else PLAIN
+    module, _, leaf = name.rpartition(".")
+    return module, leaf
+
+
+class Repacker:
+    """One checkpoint's."""
+
+    def __init__(self, stated: Quantization, files: WeightFiles, biased: Callable[[str], bool]) -> None:
+        """`biased` says whether the model has the bias of that name."""
+        self._stated, self._files, self._biased = stated, files, biased
+        self._bands = transposed.Bands()
+
+    def entries(self, name: str, entries: Iterable[Entry]) -> list[Entry]:
+        """With one `weight` in place of each quantized module's tensors. `name` is the model's."""
+        others, modules = _by_module(entries)
+        alike: dict[object, list[tuple[str, dict[str, Entry], Parts]]] = defaultdict(list)
+        for module, own in modules.items():
+            if own.keys() == {PLAIN} and not own[PLAIN].name.endswith(("_packed", "_blocks")):
+                others.append(own[PLAIN])
+                continue
+            parts = {role: entry.stored() for role, entry in own.items()}
+            signature = frozenset((role, each.dtype, each.shape) for role, each in parts.items())
+            alike[_EXPERT_NUMBER.sub("", module), signature].append((module, own, parts))
+
+        widening = Widening()
+        for group in alike.values():
+            weights = self._weights([parts for *_, parts in group], widening)
+            for (module, own, _), weight in zip(group, weights, strict=True):
+                tensor = module if _STACK.fullmatch(module) else f"{module}.{PLAIN}"
+                others.append(replace(next(iter(own.values())), name=tensor, weight=partial(_same, weight)))
+        widening.warn(name)
+        # AutoGPTQ gives every module a bias, of zeros where the model has none.
+        spare = {f"{module}.bias" for module, own in modules.items() if transposed.CODES in own}
+        return [entry for entry in others if entry.name not in spare or self._biased(entry.name)]
+
+    def _weights(self, modules: Sequence[Parts], widening: Widening) -> list[Weight]:
+        first = modules[0]
+        if INPUT_FACTORS in first:
+            raise first[INPUT_FACTORS].unsupported("Sluice does not scale a matrix's inputs")
+        is_transposed = not first.keys().isdisjoint(transposed.ROLES)
+        known = transposed.ROLES if is_transposed else row_major.ROLES
+        if stray := first.keys() - known:
+            raise first[min(stray)].unsupported("it belongs to no layout with the tensors beside it")
+        stacks = [[parts] if is_transposed else _matrices(parts) for parts in modules]
+        matrices = [parts for stack in stacks for parts in stack]
+        describe = transposed.transposed_layout if is_transposed else row_major.row_major_layout
+        layout = describe(matrices, self._stated)
+        held = holding(layout.scheme, layout.columns)
+
+        weights = []
+        for parts, stack in zip(modules, stacks, strict=True):
+            own = [self._matrix(each, layout, held) for each in stack]
+            codes = parts[known[0]]
+            weight = views.stacked(own) if len(_as_rows(codes).shape) == 3 else own[0]
+            if codes.name.endswith("gate_up_proj_blocks"):  # where gates and ups alternate
+                weight = views.halves_first(weight, layout.rows)
+            widening.note(held, weight, sum(each.nbytes for each in parts.values()))
+            weights.append(weight)
+        return weights
+
+    def _matrix(self, parts: Parts, layout: Layout, held: Holding) -> Weight:
+        fill = partial(_fill, self._files, parts, layout, held)
+        weight = Weight(held.format, (layout.rows, layout.columns), fill)
+        return self._bands.through(weight) if layout.transposed else weight
+
+
+def _same(weight: Weight) -> Weight:
+    return weight
+
+
+def _by_module(entries: Iterable[Entry]) -> tuple[list[Entry], dict[str, dict[str, Entry]]]:
+    """The entries that have no role, and the rest by module and role."""
+    others: list[Entry] = []
+    modules: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for entry in entries:
+        module, leaf = _module_and_leaf(entry.name)
+        if role := ROLES.get(leaf):
+            if modules[module].setdefault(role, entry) is not entry:
+                raise entry.repeated()
+        elif not _UNUSED.fullmatch(leaf):
+            others.append(entry)
+    return others, modules
+
+
+def _as_rows(codes: Stored) -> Stored:
+    """MXFP4's `_blocks` have a further dimension, for the bytes of a block."""
+    if codes.name.endswith("_blocks") and len(codes.shape) > 2:
+        return replace(codes, shape=(*codes.shape[:-2], codes.shape[-2] * codes.shape[-1]))
+    return codes
+
+
+def _matrices(parts: Parts) -> list[Parts]:
+    """Each of a stack's. A tensor that does not begin with the stack's count is shared by all."""
+    if row_major.CODES not in parts:
+        return [parts]
+    codes = _as_rows(parts[row_major.CODES])
+    parts = {**parts, row_major.CODES: codes}
+    if len(codes.shape) != 3:
+        return [parts]
+    count = codes.shape[0]
+    own = [role for role, each in parts.items() if each.shape[:1] == (count,) and role != row_major.SHAPE]
+    return [{**parts, **{role: parts[role].item(index) for role in own}} for index in range(count)]
+
+
+def _fill(
+    files: WeightFiles, parts: Parts, layout: Layout, held: Holding, first_row: int, out: Tensor
+) -> None:
+    blocks, rows = out.numpy(), range(first_row, first_row + len(out))
+    read = layout.reader(parts, rows)
+    row_bytes = FLOAT_BYTES * layout.columns if held.rounded else blocks.shape[1]
+    stride = max(1, PIECE_BYTES // row_bytes // transposed.ROW_MULTIPLE) * transposed.ROW_MULTIPLE
+
+    def repack(at: int) -> None:
+        pack(read(rows[at : at + stride]), layout.scheme, held, blocks[at : at + stride])
+
+    try:
+        files.share(repack, range(0, len(rows), stride))
+    except BadValuesError as error:
+        codes = parts[transposed.CODES if layout.transposed else row_major.CODES]
+        raise codes.damaged(str(error)) from None

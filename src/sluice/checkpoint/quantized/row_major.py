@@ -1,0 +1,148 @@
+"""Layouts that keep each output's codes together: FP8, NVFP4, MXFP4, and compressed-tensors' integers."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from numpy import ndarray
+
+from sluice.checkpoint.quantized.blocks import Rows
+from sluice.checkpoint.quantized.layout import (
+    EXPONENTS,
+    FLOATS,
+    Grid,
+    Layout,
+    Parts,
+    are_extreme,
+    column_groups,
+    finite,
+    floats,
+    misfit,
+    require,
+)
+from sluice.checkpoint.quantized.schemes import MXFP4_SCHEME, NVFP4_SCHEME, Kind, Scheme
+from sluice.checkpoint.quantized.settings import Quantization
+from sluice.checkpoint.quantized.words import spread
+from sluice.checkpoint.safetensors_header import Stored
+
+CODES, SCALES, ZEROS, INDEX, SHAPE = (
+    "weight",
+    "weight_scale",
+    "weight_zero_point",
+    "weight_g_idx",
+    "weight_shape",
+)
+MULTIPLIER, DIVISOR = "weight_scale_2", "weight_global_scale"
+ROLES = (CODES, SCALES, ZEROS, INDEX, SHAPE, MULTIPLIER, DIVISOR)
+WORD_BITS = 32
+
+
+def row_major_layout(matrices: Sequence[Parts], stated: Quantization) -> Layout:
+    parts = matrices[0]
+    codes = require(parts, CODES, "F8_E4M3", "U8", "I8", "I32")
+    if len(codes.shape) != 2:
+        raise codes.damaged(f"has the shape {list(codes.shape)}, which is not a matrix's")
+    if codes.dtype in ("I8", "I32"):
+        return _integers(matrices, stated)
+    if ZEROS in parts:
+        raise parts[ZEROS].unsupported("floating-point weights have no zero points")
+    return _fp4(parts, stated) if codes.dtype == "U8" else _fp8(parts, stated)
+
+
+def _layout(scheme: Scheme, rows: int, columns: int, read: Callable[[Parts, range], Rows]) -> Layout:
+    return Layout(scheme, rows, columns, lambda parts, _: partial(read, parts))
+
+
+def _codes(parts: Parts, rows: range) -> ndarray:
+    return parts[CODES].lines(rows, parts[CODES].shape[1]).view(np.uint8)
+
+
+def _fp8(parts: Parts, stated: Quantization) -> Layout:
+    rows, columns = parts[CODES].shape
+    grid = Grid.of(require(parts, SCALES, *FLOATS, *EXPONENTS), rows, columns, stated.extents)
+
+    def read(parts: Parts, rows: range) -> Rows:
+        return Rows(_codes(parts, rows), grid.scales(parts[SCALES], rows))
+
+    return _layout(Scheme(Kind.FP8, 8, grid.tile_columns), rows, columns, read)
+
+
+def _fp4(parts: Parts, stated: Quantization) -> Layout:
+    rows, columns = parts[CODES].shape[0], 2 * parts[CODES].shape[1]
+    scales = require(parts, SCALES, "F8_E4M3", *EXPONENTS)
+    second = next((role for role in (MULTIPLIER, DIVISOR) if role in parts), None)
+    scheme = NVFP4_SCHEME if second or scales.dtype == "F8_E4M3" else MXFP4_SCHEME
+    if scales.shape != (rows, -(-columns // scheme.group)):
+        raise misfit(scales, rows, columns)
+    if scheme is NVFP4_SCHEME:
+        second = second or MULTIPLIER
+        grid = Grid.of(require(parts, second, *FLOATS), rows, 1, ())
+
+    def read(parts: Parts, rows: range) -> Rows:
+        factors = None
+        if second:
+            factors = floats(parts[second].dtype, grid.read(parts[second], rows))
+            with np.errstate(divide="ignore"):
+                factors = finite(1 / factors if second == DIVISOR else factors)
+        return Rows(_codes(parts, rows), parts[SCALES].lines(rows, scales.shape[1]), factors=factors)
+
+    return _layout(scheme, rows, columns, read)
+
+
+def _integers(matrices: Sequence[Parts], stated: Quantization) -> Layout:
+    parts = matrices[0]
+    packed, rows = parts[CODES].dtype == "I32", parts[CODES].shape[0]
+    columns, bits = _packing(parts) if packed else (parts[CODES].shape[1], 8)
+    grid = Grid.of(require(parts, SCALES, *FLOATS), rows, columns, stated.extents)
+    zeros = _zero_points(parts, grid, rows, columns, bits)
+    if INDEX in parts and require(parts, INDEX, "I32", "I64").shape != (columns,):
+        raise misfit(parts[INDEX], rows, columns)
+
+    def groups(parts: Parts) -> ndarray | None:
+        return column_groups(parts.get(INDEX), grid.tile_columns, grid.groups)
+
+    def read(parts: Parts, rows: range) -> Rows:
+        codes = _codes(parts, rows)
+        if not packed:
+            codes ^= 0x80
+        return Rows(codes, grid.scales(parts[SCALES], rows), zeros(parts, rows), groups=groups(parts))
+
+    scheme = Scheme(
+        Kind.INTEGER,
+        bits,
+        grid.tile_columns,
+        symmetric=ZEROS not in parts or stated.symmetric,
+        scattered=any(groups(each) is not None for each in (matrices if stated.reordered else [parts])),
+        extreme=are_extreme([each[SCALES] for each in matrices]),
+    )
+    return _layout(scheme, rows, columns, read)
+
+
+def _packing(parts: Parts) -> tuple[int, int]:
+    """The columns and their bits. A row's last word may be part empty, so the shape is stored too."""
+    codes, shape = parts[CODES], require(parts, SHAPE, "I64", "I32")
+    columns = int(shape.read(shape.count - 1, 1)[0])
+    for bits in (4, 8, 2, 3, 5, 6, 7):
+        if -(-columns * bits // WORD_BITS) == codes.shape[1]:
+            return columns, bits
+    raise codes.unsupported(f"its {codes.shape[1]} words a row are not {columns} codes of 2 to 8 bits")
+
+
+def _zero_points(
+    parts: Parts, grid: Grid, rows: int, columns: int, bits: int
+) -> Callable[[Parts, range], ndarray | None]:
+    """They are packed down the rows, or else signed bytes in the scales' shape."""
+    if ZEROS not in parts:
+        return lambda parts, rows: None
+    stored = require(parts, ZEROS, "I32", "I8")
+    if stored.dtype == "I8" and stored.count == parts[SCALES].count:
+        return lambda parts, rows: grid.read(parts[ZEROS], rows).view(np.uint8) + (1 << bits - 1)
+    if stored.dtype == "I32" and stored.shape == (-(-rows * bits // WORD_BITS), grid.groups):
+        return lambda parts, rows: _packed_down(parts[ZEROS], rows, bits)
+    raise misfit(stored, rows, columns)
+
+
+def _packed_down(stored: Stored, rows: range, bits: int) -> ndarray:
+    first = rows.start // WORD_BITS * WORD_BITS  # a row whose code begins a word
+    words = stored.lines(range(first * bits // WORD_BITS, -(-rows.stop * bits // WORD_BITS)), stored.shape[1])
+    return spread(words.T.copy().view(np.uint8), bits, rows.stop - first)[:, rows.start - first :].T
