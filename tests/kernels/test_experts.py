@@ -32,6 +32,7 @@ ROUTERS = {
     "gated": (ExpertShape(256, 8, 32, shared_width=32), False, True),
     "sigmoid": (ExpertShape(384, 8, 32, sigmoid=True, scale=2.827), True, False),
     "groups": (ExpertShape(72, 6, 32, sigmoid=True, scale=2.5, groups=6, used_groups=2), True, False),
+    "unweighted": (ExpertShape(48, 31, 32, weighted=False), True, False),
 }
 HIDDEN = 64
 
@@ -74,7 +75,7 @@ def test_route(name, case, tokens):
     torch.testing.assert_close(got[2], want[2], rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("case", ["gated", "groups"])
+@pytest.mark.parametrize("case", ["gated", "groups", "unweighted"])
 @pytest.mark.parametrize("name", backends.ALL)
 def test_a_broken_row_still_names_experts(name, case):
     shape, x = ROUTERS[case][0], signs(2)

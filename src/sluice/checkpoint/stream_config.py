@@ -58,6 +58,7 @@ EXPERTS: Keys = {
     "scale": ("scale", Fields.number),
     "groups": ("groups", lambda stated, key: divisor(stated, key, None, stated.integer("count"), "experts")),
     "used_groups": ("used_groups", lambda stated, key: stated.integer(key, high=stated.integer("groups"))),
+    "weighted": ("weighted", lambda stated, key: stated.flag(key, True)),
 }
 DELTA_NET: Keys = {
     "value_heads": ("value_heads", Fields.integer),

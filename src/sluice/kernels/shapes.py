@@ -36,6 +36,8 @@ class ExpertShape:
     the router's bias, the lower number first in a tie, within the `used_groups` groups of neighbours whose
     two best add up highest. An expert's weight is its score, over the chosen ones' sum if `normalize`,
     times `scale`.
+
+    Unless `weighted`, the logits themselves are the scores, and every chosen expert's weight is `scale`.
     """
 
     count: int
@@ -47,6 +49,7 @@ class ExpertShape:
     scale: float = 1.0
     groups: int = 1
     used_groups: int = 1
+    weighted: bool = True
 
 
 @dataclass(frozen=True)

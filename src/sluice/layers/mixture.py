@@ -40,7 +40,7 @@ class Mixture:
             ]
 
         rows = {f"{prefix}_gate_inp.weight": shape.count}
-        if shared_gate:
+        if shared_gate and shape.shared_width:
             rows[f"{prefix}_gate_inp_shexp.weight"] = 1
         router = Router(
             shape,

@@ -42,7 +42,9 @@ def loan(shape: ExpertShape, rows: int, hidden_size: int) -> Layout:
 def choose(logits: Tensor, router: Router, step: StepBuffers, routes: Routes) -> Launch:
     shape, (rows, stride) = router.shape, logits.shape
     groups = shape.groups if shape.used_groups < shape.groups else 1
-    module = Module.of("route.cu", EXPERTS=shape.count, GROUPS=groups, SIGMOID=shape.sigmoid)
+    module = Module.of(
+        "route.cu", EXPERTS=shape.count, GROUPS=groups, SIGMOID=shape.sigmoid, WEIGHTED=shape.weighted
+    )
     gated = sum(matrix.rows for matrix in router.matrices) > shape.count
     rule = shape.used, shape.used_groups, int(gated), int(shape.normalize), float(shape.scale)
     arguments = (logits, router.bias, step.rows, routes.choices, routes.weights, rows, stride, *rule)

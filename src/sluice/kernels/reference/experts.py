@@ -19,7 +19,9 @@ def route(x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
     shape = router.shape
     routes.inputs.copy_(normalize(x, router.norm))
     logits, gate = linear(routes.inputs, router.matrices, None, None).tensor_split([shape.count], 1)
-    scores = logits.sigmoid() if shape.sigmoid else logits.softmax(1)
+    scores = logits
+    if shape.weighted:
+        scores = logits.sigmoid() if shape.sigmoid else logits.softmax(1)
     ranking = scores if router.bias is None else scores + router.bias
     if shape.used_groups < shape.groups:
         grouped = ranking.view(len(x), shape.groups, -1)
@@ -31,7 +33,7 @@ def route(x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
     if shape.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + SUM_EPSILON)
     routes.choices.copy_(choices.masked_fill(step.rows[:, 3:4] == PADDING, PADDING))
-    routes.weights[:, :-1] = weights * shape.scale
+    routes.weights[:, :-1] = weights * shape.scale if shape.weighted else shape.scale
     routes.weights[:, -1:] = gate.sigmoid() if gate.numel() else 1
 
 

@@ -61,7 +61,7 @@ void bind_sizes(nb::module_& module) {
       .def(nb::init<int, int, int, int, int, bool>())
       .def("state_floats", &DeltaShape::state_floats);
   nb::class_<ExpertShape>(module, "ExpertShape")
-      .def(nb::init<int, int, int, int, bool, bool, float, int, int>());
+      .def(nb::init<int, int, int, int, bool, bool, float, int, int, bool>());
   nb::class_<LatentShape>(module, "LatentShape").def(nb::init<int, int, int, int, int, int>());
   nb::class_<Reservation>(module, "Reservation")
       .def(nb::init<int, int, int, int, int, std::optional<DeltaShape>, std::optional<ExpertShape>,

@@ -81,6 +81,7 @@ DEVICE void score(const float* logits, float (&scores)[LANE_EXPERTS]) {
     scores[i] = expert_at(i) < EXPERTS ? logits[expert_at(i)] : -infinity();
     peak = fmaxf(peak, scores[i]);
   }
+  if (!WEIGHTED) return;
   if (SIGMOID) {
 #pragma unroll
     for (int i = 0; i < LANE_EXPERTS; i++) scores[i] = sigmoid(scores[i]);
@@ -126,7 +127,9 @@ KERNEL(choose_experts, THREADS, 1, Arguments) {
     sum += scores_of_warp[warp_index()][expert];
     if (lane == rank) choice = expert;
   }
-  const float weight = scores_of_warp[warp_index()][choice] * args.scale / (args.normalize ? sum : 1.0f);
+  const float weight = WEIGHTED
+                           ? scores_of_warp[warp_index()][choice] * args.scale / (args.normalize ? sum : 1.0f)
+                           : args.scale;
   if (lane < args.used) args.choices[row * args.used + lane] = padding ? PADDING : choice;
   if (lane <= args.used)
     args.weights[row * (args.used + 1) + lane] = lane < args.used ? weight : sigmoid(gate);

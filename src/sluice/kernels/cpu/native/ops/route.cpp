@@ -49,22 +49,27 @@ void close_groups(const ExpertShape& shape, ThreadScratch& own) {
   }
 }
 
+void weigh(const ExpertShape& shape, const float* scores, const int32_t* choices, float* weights) {
+  if (!shape.weighted) return std::fill(weights, weights + shape.used, shape.scale);
+  float sum = 0;
+  for (int rank = 0; rank < shape.used; ++rank) sum += weights[rank] = scores[choices[rank]];
+  const float divisor = shape.normalize ? sum + kSumEpsilon : 1;
+  for (int rank = 0; rank < shape.used; ++rank) weights[rank] = weights[rank] / divisor * shape.scale;
+}
+
 void choose(const Route& op, const Kernels& kernels, size_t row, float* scores, bool gated,
             ThreadScratch& own) {
   const ExpertShape& shape = op.shape;
   int32_t* choices = op.routes.choices + row * shape.used;
   float* weights = op.routes.weights + row * (shape.used + 1);
-  score(shape, kernels, scores);
+  if (shape.weighted) score(shape, kernels, scores);
   for (int expert = 0; expert < shape.count; ++expert) {
     own.ranks[expert] = as_rank(scores[expert] + (op.bias ? op.bias[expert] : 0));
   }
   if (shape.used_groups < shape.groups) close_groups(shape, own);
   find_best(own.ranks, shape.count, shape.used, choices);
 
-  float sum = 0;
-  for (int rank = 0; rank < shape.used; ++rank) sum += weights[rank] = scores[choices[rank]];
-  const float divisor = shape.normalize ? sum + kSumEpsilon : 1;
-  for (int rank = 0; rank < shape.used; ++rank) weights[rank] = weights[rank] / divisor * shape.scale;
+  weigh(shape, scores, choices, weights);
   weights[shape.used] = gated ? sigmoid(scores[shape.count]) : 1;
   if (op.step.rows[row].span == kPadding) std::fill_n(choices, shape.used, kPadding);
 }

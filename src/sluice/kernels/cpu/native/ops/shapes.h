@@ -32,6 +32,7 @@ struct ExpertShape {
   bool sigmoid = false, normalize = true;
   float scale = 1;
   int groups = 1, used_groups = 1;
+  bool weighted = true;
 };
 
 struct LatentShape {
