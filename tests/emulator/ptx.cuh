@@ -109,6 +109,16 @@ void await_copies() {
   finish_copies(PENDING);
 }
 
+inline void prepare_rounds(u64*, int) {}
+inline void copy_run(u8* shared, const u8* global, int bytes, u64*) {
+  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copy_async(shared + at, global + at);
+  commit_copies();
+}
+template <int PENDING>
+void await_round(u64*, int) {
+  finish_copies(PENDING);
+}
+
 extern "C" int clock_gettime(int clock, long* seconds_and_nanoseconds);
 inline u64 nanoseconds() {
   long now[2];
@@ -151,6 +161,13 @@ inline u32 warp_largest(u32 value) {
   const Offer* values = exchange(&value, sizeof(value));
   for (int lane = 0; lane < 32; lane++) value = max(value, offered<u32>(values[lane]));
   return value;
+}
+
+inline u32 transpose_fragment(u32 pair) {
+  const Offer* pairs = exchange(&pair, sizeof(pair));
+  const int column = own_lane() / 4, row = own_lane() % 4 * 2;
+  const auto element = [&](int row) { return pairs[row * 4 + column / 2].words[0] >> column % 2 * 16 & 0xffff; };
+  return element(row) | element(row + 1) << 16;
 }
 
 inline double member(u32 pair, int index) { return half_to_float(pair >> 16 * index); }

@@ -62,7 +62,11 @@ class ModelOptions:
     quant: Annotated[str | None, _model("-q", "--quant", metavar="NAME", help=QUANT_HELP)] = None
     calib_data: Annotated[
         str | None,
-        _model("--calib-data", metavar="FILE", help="Text that shows -q which weights matter most."),
+        _model("--calib-data", metavar="FILE", help="Text that shows -q and --sparsity what matters most."),
+    ] = None
+    sparsity: Annotated[
+        float | None,
+        _model("--sparsity", metavar="FRACTION", help="Skip this share of feed-forward neurons. Lossy (0)."),
     ] = None
     context: Annotated[
         int | None,

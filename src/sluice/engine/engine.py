@@ -34,6 +34,7 @@ from sluice.engine.status import Status
 from sluice.errors import InputError, SluiceError
 from sluice.kernels.store.usage import Tiers
 from sluice.sampling.options import resolve_sampling
+from sluice.sparsity import SparsityProfile
 from sluice.text.chat_prompt import CHAT_OPTIONS, ChatPrompt
 
 TIMED_STEPS = 5
@@ -177,6 +178,11 @@ class Engine:
     def compress(self) -> str | None:
         """The model that scores prompts for compression."""
         return self._loaded.settings.compress
+
+    @property
+    def sparsity(self) -> SparsityProfile | None:
+        """What skipping neurons loses in each layer, on held-out calibration text."""
+        return self._loaded.sparsity
 
     @property
     def has_chat_template(self) -> bool:

@@ -99,7 +99,8 @@ class _Work:
         self._chosen = config.experts.used / config.experts.count if config.experts else 0.0
 
     def decode_seconds(self) -> float:
-        dense, experts, chosen = self._dense, self._plan.experts, self._chosen
+        experts, chosen = self._plan.experts, self._chosen
+        dense = _without(self._dense, self._plan.survey.skipped_bytes)
         mixtures = len(self._config.expert_layers)
         seconds = dense.vram / self._vram + (dense.ram + dense.disk) / self._ram
         if self._on_gpu:

@@ -22,12 +22,14 @@ from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
 from sluice.engine.settings import Settings, chosen_draft, chosen_scorer, create_backend
 from sluice.engine.slices import Slices
+from sluice.engine.sparsity import fitted_sparsity
 from sluice.engine.speculator import Speculator
 from sluice.engine.tree_runner import TreeRunner
 from sluice.errors import CapacityError
 from sluice.kernels.operands import SamplerState
 from sluice.kernels.store.usage import Tiers
 from sluice.layers.parameters import Parameters
+from sluice.layers.sparse_shapes import Sparsity
 from sluice.models import build_model
 from sluice.models.decoder import Decoder
 from sluice.progress import progress
@@ -59,7 +61,13 @@ class LoadedModel:
             backend = self.backend = create_backend(settings)
             closers = cleanup.enter_context(ExitStack())  # which the loop takes over
             closers.callback(backend.close)
-            plan = self.plan = make_plan(checkpoint, backend, settings, draft=draft, scorer=scoring)
+            planned = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
+            sparsity, self.sparsity = None, None
+            if (
+                settings.sparsity
+            ):  # a refusal comes before the fit, and the plan after what that leaves in RAM
+                sparsity, self.sparsity = fitted_sparsity(model, checkpoint, planned(), settings)
+            plan = self.plan = planned()
             self.tokenizer, self.template = load_text(checkpoint)
             self._grammar_vocabulary: GrammarVocabulary | None = None
             self._grammar_lock = threading.Lock()
@@ -70,7 +78,7 @@ class LoadedModel:
             if draft:
                 draft.check_vocabulary(checkpoint, self.tokenizer)
             try:
-                decoder, drafter = self._load_weights(checkpoint, draft, settings)
+                decoder, drafter = self._load_weights(checkpoint, draft, settings, sparsity)
                 desk = plan.survey.desk(plan.tree_rows, plan.max_batch)
                 spaces, pages, states = plan.survey.allocate(plan.chunk_tokens, plan.cache, desk)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
@@ -137,7 +145,7 @@ class LoadedModel:
             return self._grammar_vocabulary
 
     def _load_weights(
-        self, checkpoint: Checkpoint, draft: Draft | None, settings: Settings
+        self, checkpoint: Checkpoint, draft: Draft | None, settings: Settings, sparsity: Sparsity | None
     ) -> tuple[Decoder, Drafter | None]:
         backend, limits, placement, stored = self.backend, self.plan.limits, self.plan.placement, None
         move_cost = tiering.move_cost(placement, settings) if placement else 0.0
@@ -148,7 +156,7 @@ class LoadedModel:
                 store = tiering.open_store(placement, advance, move_cost)
                 backend.attach(store, limits)
                 stored = tiering.stored_weights(store, placement, settings)
-            parameters = Parameters(checkpoint, backend, advance, stored)
+            parameters = Parameters(checkpoint, backend, advance, stored, sparsity)
             decoder = build_model(parameters, checkpoint.config, limits.context)
             own = Parameters(draft.checkpoint, backend, advance) if draft and draft.checkpoint else None
             drafter = draft.build(own, decoder, limits.context) if draft else None

@@ -121,7 +121,7 @@ def make_plan(
     If not all fits the device, a long context's KV leaves before weights: it costs nothing until it is used.
     """
     context = _choose_context(checkpoint, settings, on_card=backend.device_capacity() is not None)
-    survey = Survey(checkpoint, draft, backend, context, settings.kv_quant)
+    survey = Survey(checkpoint, draft, backend, context, settings.kv_quant, settings.kept_neurons)
     scoring = ScorerSurvey(scorer, backend) if scorer else None
     least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
     for tree_rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
@@ -301,6 +301,8 @@ class _Planner:
             remedy += f", shrink the draft ({mebibytes(draft_bytes)} MiB) with --draft-quant or leave it out"
         if scorer_bytes := self._footprint.parts(sizes).get("scorer"):
             remedy += f", leave out --compress ({mebibytes(scorer_bytes)} MiB)"
+        if neuron_bytes := self._survey.target.neuron_bytes:
+            remedy += f", leave out --sparsity (it keeps {mebibytes(neuron_bytes)} MiB from being offloaded)"
         last_remedy = "" if self._on_card else self._converting_remedy()
         self._device.check(self._name, least, remedy + (last_remedy or ", or use a smaller quantization"))
         return least

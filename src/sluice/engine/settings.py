@@ -18,6 +18,7 @@ from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.cache import CELL_FORMATS, F16, CellFormat
+from sluice.kernels.sparse import GROUP_NEURONS
 from sluice.kernels.step import MAX_TREE_TOKENS
 from sluice.speculate.choice import FILE, Draft, DraftChoice, opened_draft, parse_draft
 
@@ -61,6 +62,12 @@ class Settings:
     compress_quant: str | None
     keep: float | None
     compress_above: int | None
+    sparsity: float | None
+
+    @property
+    def kept_neurons(self) -> int | None:
+        """Of each group, unless blocks are dense."""
+        return max(1, round((1 - self.sparsity) * GROUP_NEURONS)) if self.sparsity else None
 
 
 def check_settings(choices: Mapping[str, Any]) -> Settings:
@@ -95,6 +102,7 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         compress_quant=word("compress_quant"),
         keep=None if choices.get("keep") is None else check_keep(choices["keep"]),
         compress_above=count("compress_above", 0),
+        sparsity=_sparsity(choices.get("sparsity")),
     )
 
 
@@ -104,6 +112,16 @@ def check_keep(keep: object) -> float:
             f"keep is {keep!r:.80}; give the share of tokens to keep, above 0 and up to 1, such as 0.2"
         )
     return float(keep)
+
+
+def _sparsity(share: object) -> float | None:
+    if share is None:
+        return None
+    if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
+        raise InputError(
+            f"sparsity is {share!r:.80}; give the share of neurons to skip, from 0 and below 1, such as 0.3"
+        )
+    return float(share)
 
 
 def _location(name: str, given: object, wanted: str) -> str | None:
@@ -138,8 +156,14 @@ def _choose_device(device: str | None) -> str:
 
 
 def check_calibration(settings: Settings) -> None:
-    if settings.calib_data is not None and settings.quant is None:
-        raise InputError("calib_data guides quantization; give -q too, or leave --calib-data out")
+    if settings.calib_data is not None and settings.quant is None and settings.sparsity is None:
+        raise InputError(
+            "calib_data guides quantization and sparsity; give -q or --sparsity, or leave --calib-data out"
+        )
+    if settings.sparsity and settings.calib_data is None:
+        raise InputError(
+            "sparsity needs text to fit its predictor on; name a file of some with --calib-data"
+        )
 
 
 def chosen_draft(checkpoint: Checkpoint, settings: Settings) -> AbstractContextManager[Draft | None]:

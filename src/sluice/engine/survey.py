@@ -9,11 +9,14 @@ from torch import Tensor
 
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.config import ModelConfig
+from sluice.errors import InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.cache import Cache, CellFormat, Overflow
 from sluice.kernels.operands import Limits
+from sluice.kernels.sparse import GROUP_NEURONS
 from sluice.layers.batch import Workspace
 from sluice.layers.parameters import FLOAT_BYTES, Needs, Parameters
+from sluice.layers.sparse_shapes import Sparsity
 from sluice.models import build_model
 from sluice.speculate.choice import SELF, Draft
 from sluice.speculate.desk import DeskSizes
@@ -39,12 +42,26 @@ class Allocation(NamedTuple):
 
 class Survey:
     def __init__(
-        self, checkpoint: Checkpoint, draft: Draft | None, backend: Backend, context: int, cells: CellFormat
+        self,
+        checkpoint: Checkpoint,
+        draft: Draft | None,
+        backend: Backend,
+        context: int,
+        cells: CellFormat,
+        kept_neurons: int | None = None,
     ) -> None:
         self._backend, self.context, self.speculates = backend, context, draft is not None
-        parameters = Parameters(checkpoint, backend)
+        self.kept_neurons = kept_neurons
+        parameters = Parameters(
+            checkpoint, backend, sparsity=Sparsity(kept_neurons) if kept_neurons else None
+        )
         model = build_model(parameters, checkpoint.config, context)
         self.target, self.draft, self._carried = parameters.needs, Needs(), 0
+        if kept_neurons and not self.target.predictor_ranks:
+            raise InputError(
+                f"{checkpoint.name} has only routed experts, and sparsity skips the neurons of dense "
+                "feed-forward blocks; leave out --sparsity"
+            )
         self._configs = [checkpoint.config]
         self._drafts_itself = draft is not None and draft.choice.kind == SELF
         if draft and draft.checkpoint:
@@ -62,6 +79,13 @@ class Survey:
             for name in self.target.activation_bytes | self.draft.activation_bytes
         }
 
+    @property
+    def skipped_bytes(self) -> int:
+        """Of the weights, by a step of one token."""
+        return (
+            self.target.neuron_bytes * (GROUP_NEURONS - (self.kept_neurons or GROUP_NEURONS)) // GROUP_NEURONS
+        )
+
     def limits(self, rows: int, outputs: int) -> Limits:
         def largest(name: str) -> Any:
             return _covering([getattr(config, name) for config in self._configs])
@@ -73,6 +97,7 @@ class Survey:
             width=max(self.target.widest, self.draft.widest),
             matrix_elements=max(self.target.largest_product, self.draft.largest_product),
             weight_bytes=self.target.matrix_bytes + self.draft.matrix_bytes,
+            sparse_width=self._configs[0].ffn_size if self.kept_neurons else 0,
             **{
                 name: largest(name)
                 for name in ("heads", "head_size", "vocabulary", "hidden_size", "delta", "experts", "latent")

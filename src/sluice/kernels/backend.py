@@ -29,7 +29,9 @@ from sluice.kernels.operands import (
     StoredExperts,
 )
 from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import StepBuffers
+from sluice.quant.formats import Q4_0, Q8_0, Format
 from sluice.quant.weight import Weight
 
 if TYPE_CHECKING:
@@ -63,6 +65,7 @@ class Backend(ABC):
     cut_multiple = 1  # a prompt cut into such lengths, and a rest of two or more, rounds as it does whole
     outlook_rows = math.inf  # the largest step for which `stored_experts` uses an outlook
     warm_rows: tuple[int, ...] = (1,)  # step sizes that between them use every kernel
+    neuron_formats: tuple[Format, ...] = (Q4_0, Q8_0)  # that `load_neurons` takes
     store: "HostStore | None" = None  # from `attach` until `close`
 
     # Memory
@@ -74,6 +77,10 @@ class Backend(ABC):
     def stack_bytes(self, weight: Weight) -> int:
         """The memory that `load_stack` keeps."""
         return weight.nbytes
+
+    def neuron_bytes(self, weight: Weight) -> int:
+        """The memory that `load_neurons` keeps."""
+        return self.stack_bytes(weight)
 
     @abstractmethod
     def state_floats(self, shape: DeltaShape) -> int:
@@ -117,6 +124,10 @@ class Backend(ABC):
 
     @abstractmethod
     def load_stack(self, weight: Weight) -> Stack: ...
+
+    def load_neurons(self, weight: Weight) -> Stack:
+        """The `down` of a sparse block."""
+        return self.load_stack(weight)
 
     def allocate_cache(self, layers: int, pages: int, shape: CacheShape) -> Cache:
         return Cache(shape, torch.empty(layers, pages, *shape.page, dtype=torch.uint8, device=self.device))
@@ -177,6 +188,14 @@ class Backend(ABC):
     @abstractmethod
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
         """`out` = `silu(norm(x) @ gate.T) * (norm(x) @ up.T)`, in `activation_dtype`. `x` is as above."""
+
+    @abstractmethod
+    def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
+        """float32 `out` += the outputs of the neurons that each row of float32 `x` uses. They may be one.
+
+        `summary` and `guesses`, in `activation_dtype`, are left with the predictor's z and its guesses.
+        For a single row, no weight of another neuron is read.
+        """
 
     @abstractmethod
     def attention(

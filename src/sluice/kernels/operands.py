@@ -199,6 +199,7 @@ class Limits:
     delta: DeltaShape | None = None
     experts: ExpertShape | None = None
     latent: LatentShape | None = None
+    sparse_width: int = 0  # the neurons of a sparse block
 
     @property
     def normed_width(self) -> int:

@@ -10,6 +10,7 @@ from sluice.kernels.operands import Experts, Router, Routes
 from sluice.layers.batch import Batch
 from sluice.layers.mlp import Mlp
 from sluice.layers.parameters import Parameters
+from sluice.layers.sparse_mlp import SparseMlp
 from sluice.quant.weight import Weight
 
 
@@ -19,6 +20,8 @@ def feed_forward(
     """Whichever of a mixture and a dense block the config gives this layer."""
     if layer in config.expert_layers:
         return Mixture(parameters, config, layer, shared_gate=shared_gate)
+    if parameters.sparsity:
+        return SparseMlp(parameters, config, layer, parameters.sparsity)
     return Mlp(parameters, config, layer)
 
 

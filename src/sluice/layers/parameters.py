@@ -20,6 +20,7 @@ from sluice.kernels.cache import CacheShape
 from sluice.kernels.operands import Experts, Matrix, Norm, Stack
 from sluice.kernels.shapes import DeltaShape
 from sluice.layers.batch import Activation
+from sluice.layers.sparse_shapes import Sparsity, by_neuron
 from sluice.quant.weight import Weight
 
 FLOAT_BYTES = 4
@@ -40,6 +41,8 @@ class Needs:
     cache_shape: CacheShape = NO_CACHE
     recurrent_layers: int = 0
     state_floats: int = 0  # for a sequence and layer
+    neuron_bytes: int = 0  # the part of `matrix_bytes` that is the neurons of sparse blocks
+    predictor_ranks: dict[int, int] = field(default_factory=dict)  # of those blocks, by layer
 
     # What need not stay on the device, in the order of use. `matrix_bytes` includes it.
     products: list[Sequence[Weight]] = field(default_factory=list)
@@ -72,12 +75,13 @@ class Parameters:
         backend: Backend,
         on_load: Callable[[int], None] | None = None,
         stored: Stored | None = None,
+        sparsity: Sparsity | None = None,
     ) -> None:
         """Without `on_load`, which is told the bytes each matrix takes once loaded, this is a survey."""
         self._checkpoint, self._backend, self._on_load = checkpoint, backend, on_load
         self._config = checkpoint.config
         self._unused = set(checkpoint.weights)
-        self.needs = Needs()
+        self.needs, self.sparsity = Needs(), sparsity
         self._stored = stored or Stored()
         self.expert_store = ExpertStore(backend, prefetch=self._stored.prefetch)
 
@@ -126,13 +130,18 @@ class Parameters:
         return matrix
 
     def stack(self, weight: Weight) -> Stack:
-        size = self._backend.stack_bytes(weight)
-        self.needs.matrix_bytes += size
-        if self._on_load is None:
-            return Stack.of(weight, torch.empty(0))
-        stack = self._backend.load_stack(weight)
-        self._on_load(size)
-        return stack
+        return self._stack(weight, self._backend.stack_bytes(weight), self._backend.load_stack)
+
+    def neurons(self, gate: Weight, up: Weight, down: Weight) -> tuple[Stack, Stack, Stack]:
+        """A sparse block's weights, which always stay on the device."""
+        backend, before = self._backend, self.needs.matrix_bytes
+        transposed = by_neuron(down, backend.neuron_formats)
+        last = self._stack(transposed, backend.neuron_bytes(transposed), backend.load_neurons)
+        stacks = self.stack(gate), self.stack(up), last
+        self.needs.neuron_bytes += self.needs.matrix_bytes - before
+        self.needs.widest = max(self.needs.widest, gate.columns)
+        self.note_product(gate.rows + up.rows, gate.columns)
+        return stacks
 
     def routed(self, weights: Sequence[Weight]) -> Experts:
         """A layer's routed experts, from their gate, up and down weights."""
@@ -223,6 +232,14 @@ class Parameters:
         self.needs.state_floats = self._backend.state_floats(shape)
         self.needs.recurrent_layers += 1
         return self.needs.recurrent_layers - 1
+
+    def _stack(self, weight: Weight, size: int, load: Callable[[Weight], Stack]) -> Stack:
+        self.needs.matrix_bytes += size
+        if self._on_load is None:
+            return Stack.of(weight, torch.empty(0))
+        stack = load(weight)
+        self._on_load(size)
+        return stack
 
     def _take(self, name: str, shape: tuple[int, ...]) -> Weight:
         if name not in self:

@@ -1,5 +1,6 @@
 """The CPU back end. Each op checks its operands and appends one native call to the recording."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,6 +17,7 @@ from sluice.kernels.backend import (
     Recording,
 )
 from sluice.kernels.cache import Cache
+from sluice.kernels.cpu import sparse
 from sluice.kernels.cpu.arena import Arena
 from sluice.kernels.cpu.drafting import CpuDraftOps
 from sluice.kernels.cpu.operands import Tape, outline_experts, padded_rows
@@ -46,6 +48,7 @@ from sluice.kernels.operands import (
     StoredMatrix,
 )
 from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.sparse import GROUP_NEURONS, Neurons
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
 
@@ -94,6 +97,9 @@ class CpuBackend(Backend):
     def stack_bytes(self, weight: Weight) -> int:
         return -(-weight.nbytes // CACHE_LINE) * CACHE_LINE  # so that what is loaded next stays aligned
 
+    def neuron_bytes(self, weight: Weight) -> int:
+        return -(-weight.rows * sparse.row_bytes(weight.format, weight.columns) // CACHE_LINE) * CACHE_LINE
+
     def state_floats(self, shape: DeltaShape) -> int:
         return int(delta_shape(shape).state_floats())
 
@@ -130,6 +136,11 @@ class CpuBackend(Backend):
         data = self._arena.take(self.stack_bytes(weight))[: weight.nbytes].view(weight.rows, weight.row_bytes)
         weight.fill_gradually(0, data)
         return Stack.of(weight, data)
+
+    def load_neurons(self, weight: Weight) -> Stack:
+        shape = weight.rows, sparse.row_bytes(weight.format, weight.columns)
+        data = self._arena.take(self.neuron_bytes(weight))[: math.prod(shape)].view(shape)
+        return sparse.lay_out(weight, data, torch.empty(min(STAGING_BYTES, weight.nbytes), dtype=torch.uint8))
 
     def close(self) -> None:
         if self._reserved is not None:
@@ -174,6 +185,29 @@ class CpuBackend(Backend):
         if gate.rows != up.rows:
             raise ValueError(f"the gate has {gate.rows} rows and the up matrix {up.rows}")
         self._product(x, (gate, up), out, norm, None, accumulate=False, gated=True)
+
+    def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
+        of, (tokens, columns), width = self._tape.operands, x.shape, neurons.gate.rows
+        predictor, down = neurons.predictor, neurons.down
+        if not 0 < neurons.kept <= GROUP_NEURONS:
+            raise ValueError(f"no kernel keeps {neurons.kept} neurons of {GROUP_NEURONS}")
+        self.linear(x, (predictor.summary,), summary, norm=neurons.norm)
+        self.gated_linear(summary, predictor.gate, predictor.up, guesses, norm=None)
+        row_bytes = sparse.row_bytes(down.format, columns)
+        self._tape.calls.sparse_mlp(
+            of.address(x, tokens, columns),
+            tokens,
+            of.norm(neurons.norm, columns),
+            of.address(guesses, tokens, width),
+            of.address(predictor.floors, width),
+            neurons.kept,
+            of.stack(neurons.gate, 1, width, columns),
+            of.stack(neurons.up, 1, width, columns),
+            of.address(down.data, width, row_bytes, dtype=torch.uint8),
+            row_bytes,
+            sparse.CODE_BITS[down.format],
+            of.address(out, tokens, columns),
+        )
 
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
@@ -332,6 +366,7 @@ class CpuBackend(Backend):
             limits.delta and delta_bounds(limits.delta),
             limits.experts and expert_bounds(limits.experts),
             limits.latent and latent_shape(limits.latent),
+            limits.sparse_width,
         )
 
     def _interleave(self, staged: Matrix, out: Tensor) -> None:

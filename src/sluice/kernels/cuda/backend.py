@@ -12,7 +12,7 @@ from torch import Tensor
 from sluice.errors import DeviceError
 from sluice.kernels.backend import Backend, Recording
 from sluice.kernels.cache import Cache
-from sluice.kernels.cuda import delta_net, drafting, experts, latent_attention, link, product, strips
+from sluice.kernels.cuda import delta_net, drafting, experts, latent_attention, link, product, sparse, strips
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
@@ -37,7 +37,9 @@ from sluice.kernels.operands import (
     StoredMatrix,
 )
 from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
+from sluice.quant.formats import Q4_0, Q4_K, Q5_K, Q8_0
 from sluice.quant.weight import Weight
 
 if TYPE_CHECKING:
@@ -86,6 +88,8 @@ def _largest_loans(limits: Limits) -> list[Layout]:
         )
     if limits.latent:
         loans.append(latent_attention.loan(limits.latent, rows))
+    if limits.sparse_width:
+        loans.append(sparse.loan(limits.sparse_width, rows, limits.hidden_size))
     return loans
 
 
@@ -110,6 +114,7 @@ class CudaBackend(Backend):
     asynchronous = True
     preferred_rows = 2048
     streaming_rows = 8192
+    neuron_formats = (Q4_K, Q5_K, Q4_0, Q8_0)
     outlook_rows = MAX_GRAPH_ROWS
     warm_rows = (1, 16, 24, 32, 256, preferred_rows)
 
@@ -281,6 +286,15 @@ class CudaBackend(Backend):
             self._attached.multiply(x, stored, out, None, accumulate=False, gated=True)
         else:
             self._calls.append(product.gated_linear(self._card, x, gate, up, out))
+
+    def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
+        x, predictor = self._normalized(x, neurons.norm), neurons.predictor
+        self.linear(x, (predictor.summary,), summary)
+        self.gated_linear(summary, predictor.gate, predictor.up, guesses, norm=None)
+        if len(x) > MAX_GRAPH_ROWS:
+            self._calls += sparse.by_panels(self._driver, self._scratch, x, neurons, guesses, out)
+        else:
+            self._calls += sparse.in_passes(self._scratch, x, neurons, guesses, out)
 
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor

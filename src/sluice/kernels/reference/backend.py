@@ -23,9 +23,10 @@ from sluice.kernels.operands import (
     SamplerState,
     Stack,
 )
-from sluice.kernels.reference import delta_net, experts, latent_attention, ops, sampling
+from sluice.kernels.reference import delta_net, experts, latent_attention, ops, sampling, sparse
 from sluice.kernels.reference.drafting import ReferenceDraftOps
 from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
 
@@ -83,6 +84,9 @@ class ReferenceBackend(Backend):
 
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
         self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm)))
+
+    def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
+        self._calls.append(partial(sparse.sparse_mlp, x, neurons, summary, guesses, out))
 
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor

@@ -17,6 +17,10 @@ constexpr int kPanelRows = 32;     // a matrix is readable up to a multiple of t
 constexpr int kBandRows = 128;     // the most in one call, and the stride of its result
 constexpr int kStreamTokens = 4;   // up to this many, weights go from memory to registers with no panel
 
+constexpr int kGroupNeurons = 128;  // of a sparse block, among which a token chooses
+constexpr int kSpanColumns = 512;   // the unit in which its outputs are divided
+constexpr int kRowsAhead = 16, kSpareRows = 2 * kRowsAhead;
+
 // Activations for quantized weights: value i is `scale * codes[i]`.
 struct ByteBlock {
   int8_t codes[kBlockColumns];
@@ -62,6 +66,15 @@ struct CodeBook {
 enum Book { kIq1Book, kIq2XxsBook, kIq2XsBook, kIq2SBook, kIq3XxsBook, kIq3SBook, kIq4Book, kBooks };
 inline CodeBook code_books[kBooks];
 
+
+// Rows at any addresses. The last is repeated up to a multiple of kRowsAhead, and then come at least
+// kSpareRows more, which are only prefetched.
+struct Scattered {
+  const uint8_t* const* rows;
+  size_t row_bytes;
+  int count, columns;
+};
+
 struct FormatKernels {
   const char* name;
   bool quantized;  // whether it takes ByteBlock or FloatBlock
@@ -69,6 +82,7 @@ struct FormatKernels {
   void (*interleave)(const uint8_t* rows, size_t row_bytes, uint8_t* strip);
   void (*multiply)(const Band& band);  // by interleaved rows
   void (*multiply_file_rows)(const Band& band);
+  void (*multiply_scattered)(const Scattered& rows, const void* activations, float* result);  // by one token
   void (*decode_row)(const uint8_t* matrix, size_t row_bytes, int row, int columns, float* out);
 };
 
@@ -207,6 +221,12 @@ struct Kernels {
   void (*normalize)(const float* x, int columns, Norm norm, float* out);
   void (*sigmoids)(const float* x, int count, float* out);
   float (*triple_dot)(const float* a, const float* b, const float* c, int count);
+
+  // Lists the neurons that a token uses of a group of `size`, and counts them.
+  int (*choose_neurons)(const float* guesses, const float* floors, int size, int kept, uint8_t* chosen);
+  // Some spans of the weighted sum of rows of down. `sums` has room for one more float a block.
+  void (*mix_neurons)(const Scattered& rows, int bits, const float* weights, int first_span, int spans,
+                      float* sums);
 
   void (*rotate_head)(float* head, int size, Norm norm, const float* angles, int pairs);
   void (*spread_head)(float* head, int size, int run, float factor);

@@ -65,10 +65,10 @@ void bind_sizes(nb::module_& module) {
   nb::class_<LatentShape>(module, "LatentShape").def(nb::init<int, int, int, int, int, int>());
   nb::class_<Reservation>(module, "Reservation")
       .def(nb::init<int, int, int, int, int, std::optional<DeltaShape>, std::optional<ExpertShape>,
-                    std::optional<LatentShape>>(),
+                    std::optional<LatentShape>, int>(),
            nb::arg("threads"), nb::arg("rows"), nb::arg("width"), nb::arg("vocabulary"),
            nb::arg("hidden_size"), nb::arg("delta").none(), nb::arg("experts").none(),
-           nb::arg("latent").none())
+           nb::arg("latent").none(), nb::arg("sparse_width") = 0)
       .def("scratch_bytes", [](const Reservation& self) { return self.scratch.total(self.threads); });
 }
 
@@ -94,6 +94,16 @@ void bind_ops(nb::class_<Recording>& recording) {
               Address out) {
              self.calls.push_back(Product{At{x}, tokens, to_norm(norm), to_matrices(self.kernels, matrices),
                                           At{bias}, accumulate, gated, At{out}});
+           })
+      .def("sparse_mlp",
+           [](Recording& self, Address x, int tokens, const NormArgument& norm, Address guesses,
+              Address floors, int kept, const StackArgument& gate, const StackArgument& up, Address down,
+              size_t down_row_bytes, int down_bits, Address out) {
+             const SparseMlp op{At{x}, tokens, to_norm(norm), At{guesses}, At{floors}, kept,
+                                to_stack(self.kernels, gate), to_stack(self.kernels, up), At{down},
+                                down_row_bytes, down_bits, At{out}};
+             self.reserved.check("a sparse block", op.scratch(tokens, op.gate.columns, op.gate.rows));
+             self.calls.push_back(op);
            })
       .def("attention",
            [](Recording& self, Address qkv, int heads, int kv_heads, int head_size, float scale,

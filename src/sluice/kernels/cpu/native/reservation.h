@@ -7,6 +7,7 @@
 #include <string>
 
 #include "ops/ops.h"
+#include "ops/sparse.h"
 
 namespace sluice {
 
@@ -14,7 +15,7 @@ namespace sluice {
 struct Reservation {
   Reservation(int thread_count, int rows, int width, int vocabulary, int hidden_size,
               std::optional<DeltaShape> delta, std::optional<ExpertShape> experts,
-              std::optional<LatentShape> latent)
+              std::optional<LatentShape> latent, int sparse_width)
       : threads(thread_count) {
     include(Product::scratch(rows, width));
     include(PagedAttention::scratch(threads));
@@ -23,6 +24,7 @@ struct Reservation {
     if (experts) include(Route::scratch(rows, hidden_size, *experts));
     if (experts) include(Mixture::scratch(rows, hidden_size, *experts));
     if (latent) include(LatentAttention::scratch(threads, rows, *latent));
+    if (sparse_width) include(SparseMlp::scratch(rows, hidden_size, sparse_width));
   }
 
   void include(Scratch need) {

@@ -144,6 +144,13 @@ DEVICE void scaled_mma(float (&sums)[4], uint4 a, uint2 b, u32 a_scales, u32 b_s
 #undef SCALED_MMA
 }
 
+// An 8 x 8 matrix, of which lane l has pair l % 4 of row l / 4.
+DEVICE u32 transpose_fragment(u32 pair) {
+  u32 result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 // Four 8 x 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8.
@@ -246,6 +253,49 @@ template <int PENDING>
 DEVICE void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Copies of whole runs of bytes, in rounds to which every warp of a block gives one run. From sm_90 on the
+// copy engine does them, and counts each round on a word of shared memory that `prepare_rounds` has set.
+#ifndef BULK
+#define BULK 1
+#endif
+
+DEVICE void prepare_rounds(u64* counter, int warps) {
+#if __CUDA_ARCH__ >= 900 && BULK
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(counter)), "r"(warps) : "memory");
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+// The whole warp must call it. Addresses and `bytes` are multiples of 16. A round of 0 bytes is never awaited.
+DEVICE void copy_run(u8* shared, const u8* global, int bytes, u64* counter) {
+#if __CUDA_ARCH__ >= 900 && BULK
+  if (threadIdx.x % 32 || bytes == 0) return;
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)), "r"(bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(counter))
+               : "memory");
+#else
+  for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copy_async(shared + at, global + at);
+  commit_copies();
+#endif
+}
+
+// Waits for the round before the newest PENDING, which is the counter's `use`th. A barrier must follow.
+template <int PENDING>
+DEVICE void await_round(u64* counter, int use) {
+#if __CUDA_ARCH__ >= 900 && BULK
+  for (u32 done = 0; !done;)
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                 : "=r"(done)
+                 : "r"(shared_address(counter)), "r"(use % 2)
+                 : "memory");
+#else
+  await_copies<PENDING>();
 #endif
 }
 

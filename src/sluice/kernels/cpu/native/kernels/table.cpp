@@ -9,6 +9,7 @@
 #include "kernels/formats/integers.h"
 #include "kernels/logits.h"
 #include "kernels/quantized_product.h"
+#include "kernels/sparse.h"
 
 namespace sluice::SLUICE_ISA {
 
@@ -20,6 +21,7 @@ constexpr FormatKernels format(const char* name, CodeBook* book = nullptr) {
           interleave_strip<typename Product::Format>,
           multiply_band<Product>,
           multiply_file_rows<Product>,
+          multiply_scattered<Product>,
           decode_row<Product>};
 }
 
@@ -77,6 +79,8 @@ constexpr Kernels all_kernels() {
   kernels.normalize = normalize;
   kernels.sigmoids = sigmoids;
   kernels.triple_dot = triple_dot;
+  kernels.choose_neurons = choose_neurons;
+  kernels.mix_neurons = mix_neurons;
   kernels.rotate_head = rotate_head;
   kernels.spread_head = spread_head;
   kernels.write_cell = write_cell;
