@@ -22,14 +22,14 @@ from sluice.kernels.sparse import GROUP_NEURONS, Neurons, Predictor
 from sluice.quant.formats import FORMATS
 
 RANK, WIDTH = 32, 2 * GROUP_NEURONS + 40
-ONE_EMULATOR = [*backends.CPU, *backends.GPU, "emulated"]  # Turing's differs only in PTX
+ONE_EMULATOR = [*backends.CPU, *backends.GPU, "emulated"]
 NARROW = ("Q8_0", "F16", "Q4_0", 576)  # gate, up, down and the hidden size
-WIDE = ("Q4_K", "Q6_K", "Q8_0", 1280)
+WIDE = ("Q4_K", "Q6_K", "Q8_0", 4352)
 
 
 @pytest.fixture(params=ONE_EMULATOR)
 def backend(request):
-    with reserved(request.param, sparse_width=WIDTH, hidden_size=4352, matrix_elements=1 << 17) as created:
+    with reserved(request.param, sparse_width=WIDTH, matrix_elements=1 << 17) as created:
         yield created
 
 
@@ -72,9 +72,12 @@ def test_outputs(backend, rows, kept):
     check(backend, *NARROW, rows=rows, kept=kept)
 
 
-@pytest.mark.parametrize("rows", [1, 7])
-def test_wide_rows(backend, rows):
-    check(backend, *WIDE, rows=rows, kept=37)
+@pytest.mark.parametrize("name", backends.ALL)
+def test_wide_rows(name):
+    """Turing reads them with no ring in shared memory."""
+    with reserved(name, sparse_width=WIDTH, hidden_size=WIDE[-1], width=WIDE[-1]) as backend:
+        for rows in (1,) if name in backends.EMULATED else (1, 7):
+            check(backend, *WIDE, rows=rows, kept=7 if name in backends.EMULATED else 90)
 
 
 @pytest.mark.parametrize("name", [*backends.CPU, *backends.GPU])

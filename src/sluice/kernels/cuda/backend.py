@@ -288,13 +288,13 @@ class CudaBackend(Backend):
             self._calls.append(product.gated_linear(self._card, x, gate, up, out))
 
     def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
+        if len(x) <= MAX_GRAPH_ROWS:
+            self._calls += sparse.in_passes(self._card, self._scratch, x, neurons, summary, guesses, out)
+            return
         x, predictor = self._normalized(x, neurons.norm), neurons.predictor
         self.linear(x, (predictor.summary,), summary)
         self.gated_linear(summary, predictor.gate, predictor.up, guesses, norm=None)
-        if len(x) > MAX_GRAPH_ROWS:
-            self._calls += sparse.by_panels(self._driver, self._scratch, x, neurons, guesses, out)
-        else:
-            self._calls += sparse.in_passes(self._scratch, x, neurons, guesses, out)
+        self._calls += sparse.by_panels(self._driver, self._scratch, x, neurons, guesses, out)
 
     def attention(
         self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor

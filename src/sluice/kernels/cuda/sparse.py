@@ -1,20 +1,27 @@
-"""Launches of `source/sparse.cu`, and for a long step the dense products around its last kernel."""
+"""Launches of `source/sparse.cu`, and for a long step dense products around `source/sparse_gate.cu`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from sluice.kernels.cuda import grouped, strips
-from sluice.kernels.cuda.driver import Driver
+from sluice.kernels.cuda.driver import DEFAULT_SHARED_BYTES, Card, Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
 from sluice.kernels.cuda.scratch import Layout, Scratch
-from sluice.kernels.cuda.strips import STRIP_COLUMNS, WARP
+from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.operands import Stack
 from sluice.kernels.sparse import GROUP_NEURONS, Neurons
 
+GATING = Module.of("sparse_gate.cu")
 THREADS = 512
+TILE_ROWS = 2 * STRIP_ROWS
+SEGMENT_COLUMNS = THREADS // WARP * STRIP_COLUMNS
+MAX_STAGES = 4
+BANK_BYTES = 128
+OTHER_SHARED_BYTES = 24 << 10
+ADDED_OUTPUTS = 128
 PASS_TOKENS = 8
 WANTED_BLOCKS, MAX_PARTS = 132, 8  # a narrow block's groups are shared out until there are so many
 
@@ -25,18 +32,49 @@ def loan(width: int, tokens: int, hidden_size: int) -> Layout:
     return [(torch.float32, (blocks, min(tokens, PASS_TOKENS), hidden_size))]
 
 
-def in_passes(scratch: Scratch, x: Tensor, neurons: Neurons, guesses: Tensor, out: Tensor) -> Iterator[Call]:
-    groups = ceil_div(neurons.gate.rows, GROUP_NEURONS)
+def in_passes(
+    card: Card, scratch: Scratch, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor
+) -> Iterator[Call]:
+    groups, predictor = ceil_div(neurons.gate.rows, GROUP_NEURONS), neurons.predictor
     parts = max(1, min(WANTED_BLOCKS // groups, MAX_PARTS))
-    (partials,) = scratch.borrow(loan(neurons.gate.rows, *x.shape))
-    module = _module(neurons, 1 if len(x) == 1 else PASS_TOKENS)
-    stacks = [grouped.stack_argument(stack) for stack in (neurons.gate, neurons.up, neurons.down)]
+    (partials,), normed = scratch.borrow(loan(neurons.gate.rows, *x.shape)), scratch.normalized(*x.shape)
+    matrices = {"SUMMARY": predictor.summary, "GUESS_GATE": predictor.gate, "GUESS_UP": predictor.up}
+    stacks = {"GATE": neurons.gate, "UP": neurons.up, "DOWN": neurons.down}
+    stages, staged_bytes = _ring(card, stacks.values())
+    # Only a launch that asks for more than the default may pass it together with its static memory.
+    ring_bytes = stages and max(stages * TILE_ROWS * staged_bytes, DEFAULT_SHARED_BYTES + BANK_BYTES)
+    module = Module.of(
+        "sparse.cu",
+        **{name: weights.format.name for name, weights in (*matrices.items(), *stacks.items())},
+        COLUMNS=x.shape[1],
+        RAGGED=x.shape[1] % STRIP_COLUMNS > 0,
+        RANK=predictor.summary.rows,
+        TOKENS=1 if len(x) == 1 else PASS_TOKENS,
+        GROUP_BLOCKS=parts,
+        STAGES=stages,
+        STAGED_BYTES=staged_bytes,
+    )
+
+    def arguments(first: int, tokens: int) -> tuple[Argument, ...]:
+        return (
+            _scores(neurons, guesses[first:]),
+            *(matrix.data for matrix in matrices.values()),
+            *map(grouped.stack_argument, stacks.values()),
+            (neurons.norm.weight, float(neurons.norm.epsilon)),
+            *(rows[first:] for rows in (x, normed, summary)),
+            partials,
+            out[first:],
+            tokens,
+            groups * parts,
+        )
+
+    grid = ceil_div(predictor.summary.rows, TILE_ROWS), len(x), 1
+    yield Launch(module, "summarize", grid, THREADS, arguments(0, len(x)))
     for first in range(0, len(x), PASS_TOKENS):
-        own = out[first : first + PASS_TOKENS]
-        scores = _scores(neurons, guesses[first:])
-        arguments = (scores, *stacks, x[first:], partials, own, len(own), groups * parts)
-        yield Launch(module, "use_neurons", (groups, parts, 1), THREADS, arguments)
-        yield Launch(module, "add_partials", (own.numel() // WARP, 1, 1), THREADS, arguments)
+        tokens = min(PASS_TOKENS, len(x) - first)
+        own, adding = arguments(first, tokens), ceil_div(tokens * x.shape[1], ADDED_OUTPUTS)
+        yield Launch(module, "use_neurons", (groups, parts, 1), THREADS, own, ring_bytes)
+        yield Launch(module, "add_partials", (adding, 1, 1), THREADS, own)
 
 
 def by_panels(
@@ -55,7 +93,7 @@ def by_panels(
     for unpack, panel, part in (*panels(neurons.gate, gates), *panels(neurons.up, ups)):
         yield from (unpack, partial(driver.matmul, x, panel.T, part, False))
     grid = ceil_div(width, GROUP_NEURONS), len(x), 1
-    yield Launch(_module(neurons, 1), "gate_chosen", grid, THREADS, (_scores(neurons, guesses), both))
+    yield Launch(GATING, "gate_chosen", grid, THREADS, (_scores(neurons, guesses), both))
     for unpack, panel, part in panels(neurons.down, gates):
         yield from (unpack, partial(driver.matmul, part, panel, out, True))
 
@@ -64,12 +102,9 @@ def _scores(neurons: Neurons, guesses: Tensor) -> Argument:
     return guesses, neurons.predictor.floors, neurons.gate.rows, neurons.kept
 
 
-def _module(neurons: Neurons, tokens: int) -> Module:
-    return Module.of(
-        "sparse.cu",
-        GATE=neurons.gate.format.name,
-        UP=neurons.up.format.name,
-        DOWN=neurons.down.format.name,
-        RAGGED=neurons.gate.columns % STRIP_COLUMNS > 0,
-        TOKENS=tokens,
-    )
+def _ring(card: Card, stacks: Iterable[Stack]) -> tuple[int, int]:
+    """The stages, if two fit, and the bytes from one row to the next, which put neighbours in other banks."""
+    size = max(stack.format.row_bytes(min(stack.columns, SEGMENT_COLUMNS)) for stack in stacks)
+    stride = ceil_div(size, BANK_BYTES) * BANK_BYTES + BANK_BYTES // 4
+    stages = min(MAX_STAGES, (card.shared_bytes - OTHER_SHARED_BYTES) // (TILE_ROWS * stride))
+    return stages if stages > 1 and card.capability >= 80 else 0, stride

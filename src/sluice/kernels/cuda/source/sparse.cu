@@ -1,78 +1,161 @@
-// A SwiGLU block that reads only the neurons which its tokens have chosen.
+// A SwiGLU block that reads only the neurons which a few tokens have chosen, in three kernels.
+//
+// `summarize` norms a token and gives a block 16 rows of its summary, and its warps the strips along them.
 //
 // `use_neurons` gives a block one group of neurons, or a part of those that are chosen there, and at most
-// TOKENS tokens. The block ranks the group's scores, and its warps take the strips along the chosen rows:
-// first of gate and up, 8 neurons at a time, and then of down, 16 at a time. Down's rows are neurons, so its
-// fragments are transposed for the `mma`. Rows are fetched whole into L2 a few turns before they are read.
-// `add_partials` then adds the blocks' outputs, in a fixed order.
+// TOKENS tokens. It guesses and ranks the group, and then takes turns of 16 chosen rows by a segment of
+// columns, a strip to a warp: 8 of gate with 8 of up, and later 16 of down. Down's rows are neurons, so its
+// fragments are transposed for the `mma`.
 //
-// `gate_chosen` serves long steps, whose products are dense. A block takes one group of one token.
+// `add_partials` adds the blocks' outputs, in a fixed order.
 //
-//   GATE, UP, DOWN   the formats
+//   SUMMARY, GUESS_GATE, GUESS_UP, GATE, UP, DOWN   the formats
+//   COLUMNS, RANK   the hidden size and the summary's
+//   GROUP_BLOCKS    the blocks that share a group
+//   STAGES          unless 0, turns pass through a ring of so many in shared memory, rows STAGED_BYTES apart
+#include "choice.cuh"
 #include "stack.cuh"
 
-constexpr int GROUP = 128;
-constexpr int RANK_LANES = 4;  // that count a neuron's rivals together
-constexpr int THREADS = GROUP * RANK_LANES, WARPS = THREADS / WARP;
 constexpr int TILE_ROWS = 2 * STRIP_ROWS;
+constexpr int ROW_STRIPS = (COLUMNS + STRIP_COLUMNS - 1) / STRIP_COLUMNS;
+constexpr int RANK_STRIPS = (RANK + STRIP_COLUMNS - 1) / STRIP_COLUMNS;
+constexpr int SEGMENTS = (ROW_STRIPS + WARPS - 1) / WARPS;
 constexpr int ROUND_TILES = GROUP / STRIP_ROWS / TOKENS;  // whose sums the warps hand over at once
-#ifndef TURNS_AHEAD
-#define TURNS_AHEAD 2
-#define LINE_BYTES 128
-#define BY_MMA 0
+constexpr int COPY_BYTES = sizeof(uint4);
+static_assert(WARPS == TILE_ROWS, "a warp copies one row of a turn");
+#ifndef ADD_VECTORS
+#define ADD_VECTORS 32
 #endif
-static_assert(WARPS == TILE_ROWS, "a warp prefetches one row of a turn");
-
-struct Scores {
-  const half* guesses;
-  const float* floors;
-  int width, kept;
-};
-
-// The threads of one neuron of the block's group.
-struct Candidate {
-  int number, within;
-  bool real;
-  float floor;
-
-  DEVICE Candidate(const Scores& scores) : within(threadIdx.x / RANK_LANES) {
-    number = blockIdx.x * GROUP + within;
-    real = number < scores.width;
-    floor = real ? scores.floors[number] : 0;
-  }
-
-  DEVICE bool leads() const { return threadIdx.x % RANK_LANES == 0; }
-
-  // No two are equal.
-  DEVICE u32 key(const Scores& scores, int token) const {
-    const float score = real ? fabsf(to_float(scores.guesses[u64(token) * scores.width + number])) + floor : 0;
-    return __float_as_uint(score) / GROUP * GROUP + (GROUP - 1 - within);
-  }
-
-  // The whole warp must call it.
-  DEVICE bool is_chosen(const Scores& scores, const uint4 (&keys)[GROUP / 4]) const {
-    const u32 own = reinterpret_cast<const u32*>(keys)[within];
-    int better = 0;
-#pragma unroll
-    for (int i = 0; i < GROUP / 4; i += RANK_LANES) {
-      const uint4 four = keys[i + threadIdx.x % RANK_LANES];
-      better += (four.x > own) + (four.y > own) + (four.z > own) + (four.w > own);
-    }
-    const int size = min(GROUP, scores.width - int(blockIdx.x) * GROUP);
-    return reduce_lanes<RANK_LANES>(better, Sum()) * GROUP < scores.kept * size;
-  }
-};
+#ifdef STAMP
+#define MARK(i) if (threadIdx.x == 0) reinterpret_cast<u64*>(args.partials + 120 * COLUMNS)[blockIdx.x * 16 + i] = nanoseconds();
+#else
+#define MARK(i)
+#endif
 
 struct Arguments {
   Scores scores;
+  const u8 *summary_strips, *guess_gate_strips, *guess_up_strips;
   Stack gate, up, down;
-  const half* x;
-  float* partials;  // [blocks, tokens, columns], each 32 columns in the order of `column_of`
+  struct {
+    const float* weight;
+    float epsilon;
+  } norm;
+  const float* x;
+  half *normed, *summary;
+  float* partials;  // [blocks, tokens, COLUMNS], in the order of `column_of`
   float* out;
   int tokens, blocks;
 };
 
-// The neurons that a block works on, in shared memory.
+// The lane's chunk of each group of one strip of a vector.
+struct Inputs {
+  uint4 chunks[STRIP_GROUPS];
+
+  DEVICE void load(const half* x, int strip, int columns) {
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      const int column = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + lane_index() % ROW_LANES * CHUNK;
+      chunks[group] = columns % STRIP_COLUMNS && column >= columns ? uint4{} : at<uint4>(x + column);
+    }
+  }
+
+  template <class Upper, class Lower>
+  DEVICE void multiply(const Upper& upper, const Lower& lower, float (&sums)[4]) const {
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++)
+      multiply_group(sums, upper.decode(group), lower.decode(group), chunks[group]);
+  }
+};
+
+// A strip of a loaded matrix. Rows past the last repeat the last strip's.
+template <class Format>
+DEVICE Format strip_of(const u8* strips, int rows, int row_strips, int row, int strip) {
+  Format share;
+  load_strip(share, strips + u64(min(row, rows - 1) / STRIP_ROWS * row_strips + strip) * Format::STRIP_BYTES,
+             lane_index());
+  return share;
+}
+
+KERNEL(summarize, THREADS, 1, Arguments) {
+  __shared__ uint4 normed[COLUMNS / CHUNK];
+  __shared__ float of_warp[WARPS][TILE_ROWS];
+  MARK(8)
+  const int first_row = blockIdx.x * TILE_ROWS, token = blockIdx.y;
+  const auto load = [&](int row, int strip) {
+    return strip_of<SUMMARY>(args.summary_strips, RANK, ROW_STRIPS, row, min(strip, ROW_STRIPS - 1));
+  };
+  SUMMARY upper = load(first_row, warp_index()), lower = load(first_row + STRIP_ROWS, warp_index());
+  Chunk values[SEGMENTS], weights[SEGMENTS];
+  const auto each_chunk = [](auto visit) {
+#pragma unroll
+    for (int segment = 0; segment < SEGMENTS; segment++)
+      if (const int column = (segment * THREADS + threadIdx.x) * CHUNK; column < COLUMNS) visit(segment, column);
+  };
+  each_chunk([&](int segment, int column) { weights[segment] = Chunk::load(args.norm.weight + column); });
+  begin_kernel();
+  MARK(9)
+
+  float squares = 0;
+  each_chunk([&](int segment, int column) {
+    values[segment] = Chunk::load(args.x + token * COLUMNS + column);
+    squares += values[segment].sum_of_squares();
+  });
+  const float scale = rsqrtf(reduce_block<THREADS>(squares, Sum()) / COLUMNS + args.norm.epsilon);
+  each_chunk([&](int segment, int column) {
+    const uint4 pairs = normed[column / CHUNK] = values[segment].times(weights[segment].times(scale)).pairs();
+    if (blockIdx.x == 0) at<uint4>(args.normed + token * COLUMNS + column) = pairs;
+  });
+  __syncthreads();
+
+  float sums[4] = {};
+  for (int strip = warp_index(); strip < ROW_STRIPS; strip += WARPS) {
+    if (strip >= WARPS) upper = load(first_row, strip), lower = load(first_row + STRIP_ROWS, strip);
+    Inputs x;
+    x.load(reinterpret_cast<const half*>(normed), strip, COLUMNS);
+    x.multiply(upper, lower, sums);
+  }
+  if (const int member = lane_index() % ROW_LANES; member < 2)
+    of_warp[warp_index()][member * STRIP_ROWS + lane_index() / ROW_LANES] = member ? sums[2] : sums[0];
+  __syncthreads();
+  if (threadIdx.x >= TILE_ROWS || first_row + threadIdx.x >= RANK) return;
+  float total = 0;
+#pragma unroll
+  for (int warp = 0; warp < WARPS; warp++) total += of_warp[warp][threadIdx.x];
+  args.summary[token * RANK + first_row + threadIdx.x] = to_half(total);
+  MARK(10)
+}
+
+// The token whose inputs a lane gives to an `mma`, and the first of the two whose sums it gets.
+DEVICE int given_token(const Arguments& args) {
+  return TOKENS == 1 ? 0 : min(lane_index() / ROW_LANES, args.tokens - 1);
+}
+DEVICE int summed_token() { return lane_index() % ROW_LANES * 2; }
+
+// Begins the kernel, once the first of the predictor's weights are under way.
+DEVICE void guess(const Arguments& args, const Candidate& candidate, Keys (&keys)[TOKENS]) {
+  float sums[4] = {};
+  const int width = args.scores.width, row = blockIdx.x * GROUP + warp_index() * STRIP_ROWS;
+#pragma unroll
+  for (int strip = 0; strip < RANK_STRIPS; strip++) {
+    const auto gate = strip_of<GUESS_GATE>(args.guess_gate_strips, width, RANK_STRIPS, row, strip);
+    const auto up = strip_of<GUESS_UP>(args.guess_up_strips, width, RANK_STRIPS, row, strip);
+    if (strip == 0) begin_kernel();
+    MARK(1)
+    Inputs summary;
+    summary.load(args.summary + given_token(args) * RANK, strip, RANK);
+    summary.multiply(gate, up, sums);
+  }
+#pragma unroll
+  for (int i = 0; i < min(2, TOKENS); i++) {
+    const int token = summed_token() + i;
+    if (token >= args.tokens) break;
+    const half value = to_half(swiglu(sums[i], sums[2 + i]));
+    candidate.enter(value, keys[token]);
+    if (candidate.real && blockIdx.y == 0) args.scores.guesses[token * width + candidate.number] = value;
+  }
+}
+
+// The neurons that any token has chosen, in shared memory.
 struct Roster {
   int numbers[GROUP];
   u8 users[GROUP];  // a bit for each token
@@ -87,17 +170,19 @@ struct Share {
   DEVICE bool is_used(int place, int token) const {
     return place < count && roster.users[first + place] >> token & 1;
   }
-  DEVICE int open_turns() const { return ceil_div(count, STRIP_ROWS); }
+  DEVICE int open_tiles() const { return ceil_div(count, STRIP_ROWS); }
+  DEVICE int close_tiles() const { return ceil_div(count, TILE_ROWS); }
 };
 
-DEVICE Share choose(const Arguments& args, const Candidate& candidate, Roster& roster) {
-  __shared__ uint4 keys[TOKENS][GROUP / 4];
+DEVICE Share choose(const Arguments& args, Roster& roster) {
+  __shared__ Keys keys[TOKENS];
   __shared__ int of_warp[WARPS];
-  for (int token = threadIdx.x % RANK_LANES; token < args.tokens; token += RANK_LANES)
-    reinterpret_cast<u32*>(keys[token])[candidate.within] = candidate.key(args.scores, token);
+  const Candidate candidate(args.scores);
+  guess(args, candidate, keys);
   __syncthreads();
+  MARK(2)
   u32 users = 0;
-  for (int token = 0; token < args.tokens; token++)
+  for (int token = 0; token < (TOKENS == 1 ? 1 : args.tokens); token++)
     users |= candidate.is_chosen(args.scores, keys[token]) << token;
 
   const bool listed = users && candidate.leads();
@@ -112,62 +197,109 @@ DEVICE Share choose(const Arguments& args, const Candidate& candidate, Roster& r
   }
   if (listed) roster.numbers[place] = candidate.number, roster.users[place] = users;
   __syncthreads();
-  const int first = total * blockIdx.y / gridDim.y;
-  return {roster, first, int(total * (blockIdx.y + 1) / gridDim.y) - first};
+  const int first = total * blockIdx.y / GROUP_BLOCKS;
+  return {roster, first, int(total * (blockIdx.y + 1) / GROUP_BLOCKS) - first};
 }
 
-template <class Format>
-DEVICE void prefetch_row(const Stack& stack, int number) {
-  const StackRow<Format> row(stack, 0, number);
-#if LINE_BYTES
-  for (int offset = lane_index() * LINE_BYTES; offset < row.size; offset += WARP * LINE_BYTES)
-    prefetch_line(row.bytes + offset);
-#else
-  if (lane_index() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row.bytes), "r"(row.size));
-#endif
-}
+// Brings the rows of one turn after another: those of gate and up by tiles, then those of down by segments.
+// Copies are aligned, so they take up to 15 bytes from either side of a row.
+class Feed {
+ public:
+  DEVICE Feed(const Arguments& args, const Share& share) : args_(args), share_(share) {
+    for (int turn = 0; turn < STAGES - 1; turn++) request(turn);
+  }
 
-// The turns of down follow those of gate and up.
-DEVICE void prefetch_turn(const Arguments& args, const Share& share, int turn) {
-  if (TURNS_AHEAD == 0) return;
-  const int warp = warp_index(), closing = turn - share.open_turns();
-  const int place = closing < 0 ? turn * STRIP_ROWS + warp % STRIP_ROWS : closing * TILE_ROWS + warp;
-  if (place >= share.count) return;
-  if (closing >= 0) prefetch_row<DOWN>(args.down, share.number(place));
-  else if (warp < STRIP_ROWS) prefetch_row<GATE>(args.gate, share.number(place));
-  else prefetch_row<UP>(args.up, share.number(place));
-}
-
-DEVICE void open_tile(const Arguments& args, int number, float (&sums)[4]) {
-  const StackRow<GATE> gate(args.gate, 0, number);
-  const StackRow<UP> up(args.up, 0, number);
-  const int columns = args.gate.columns;
-  const half* x = args.x + min(lane_index() / ROW_LANES, TOKENS == 1 ? 0 : args.tokens - 1) * columns;
-  for (int strip = warp_index(); strip < args.gate.row_strips(); strip += WARPS) {
-    const GATE upper = gate.gather(strip);
-    const UP lower = up.gather(strip);
-#pragma unroll
-    for (int group = 0; group < STRIP_GROUPS; group++) {
-      const int column = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + lane_index() % ROW_LANES * CHUNK;
-      multiply_group(sums, upper.decode(group), lower.decode(group),
-                     RAGGED && column >= columns ? uint4{} : at<uint4>(x + column));
+  // The whole block must call it before each turn.
+  DEVICE void advance() {
+    if constexpr (STAGES > 0) {
+      await_copies<STAGES - 2>();
+      __syncthreads();
+      request(++turn_ + STAGES - 1);
     }
   }
-}
 
-// Leaves each token's SwiGLU of each place, which is zero where it does not use the neuron.
-DEVICE void open(const Arguments& args, const Share& share, half (&opened)[TOKENS][GROUP]) {
-  __shared__ float2 of_warp[WARPS][ROUND_TILES * STRIP_ROWS][TOKENS];
-  const int row = lane_index() / ROW_LANES, turns = share.open_turns();
-  for (int first = 0; first < ceil_div(turns, 2) * 2; first += ROUND_TILES) {
-    for (int turn = first; turn < min(turns, first + ROUND_TILES); turn++) {
-      prefetch_turn(args, share, turn + TURNS_AHEAD);
-      float sums[4] = {};
-      open_tile(args, share.number(turn * STRIP_ROWS + row), sums);
+  // The warp's strip of the turn's upper or lower rows, which start at `first_place`.
+  template <class Format>
+  DEVICE Format gather(const Stack& stack, int half, int first_place, int segment) const {
+    const int row = lane_index() / ROW_LANES;
+    StackRow<Format> source = row_of<Format>(stack, first_place + row);
+    if constexpr (STAGES == 0) return source.gather(segment * WARPS + warp_index());
+    source.bytes = staged(turn_, half * STRIP_ROWS + row) + skew(source);
+    source.size -= segment * WARPS * Format::FILE_BYTES;
+    return source.gather(warp_index());
+  }
+
+ private:
+  template <class Format>
+  DEVICE StackRow<Format> row_of(const Stack& stack, int place) const {
+    return {Stack{stack.data, stack.rows, COLUMNS, 0}, 0, share_.number(place)};
+  }
+
+  template <class Format>
+  static DEVICE int skew(const StackRow<Format>& row) {
+    return row.size % COPY_BYTES ? reinterpret_cast<u64>(row.bytes) % COPY_BYTES : 0;
+  }
+
+  static DEVICE u8* staged(int turn, int row) {
+    return static_cast<u8*>(dynamic_shared()) + (turn % max(STAGES, 1) * TILE_ROWS + row) * STAGED_BYTES;
+  }
+
+  template <class Format>
+  DEVICE void copy(const Stack& stack, int place, int segment, int turn) const {
+    constexpr int SEGMENT_BYTES = WARPS * Format::FILE_BYTES;
+    const StackRow<Format> row = row_of<Format>(stack, place);
+    const u8* from = row.bytes + segment * SEGMENT_BYTES - skew(row);
+    const int size = min(SEGMENT_BYTES, row.size - segment * SEGMENT_BYTES) + skew(row);
 #pragma unroll
-      for (int i = 0; i < 2; i++)
-        if (const int token = lane_index() % ROW_LANES * 2 + i; token < TOKENS)
-          of_warp[warp_index()][(turn - first) * STRIP_ROWS + row][token] = {sums[i], sums[2 + i]};
+    for (int first = 0; first < SEGMENT_BYTES + COPY_BYTES; first += WARP * COPY_BYTES)
+      if (const int offset = first + lane_index() * COPY_BYTES; offset < size)
+        copy_async(staged(turn, warp_index()) + offset, from + offset);
+  }
+
+  DEVICE void request(int turn) const {
+    const int warp = warp_index(), closing = turn - share_.open_tiles() * SEGMENTS, tiles = share_.close_tiles();
+    if (closing < 0) {
+      const int place = turn / SEGMENTS * STRIP_ROWS + warp % STRIP_ROWS;
+      if (warp < STRIP_ROWS) copy<GATE>(args_.gate, place, turn % SEGMENTS, turn);
+      else copy<UP>(args_.up, place, turn % SEGMENTS, turn);
+    } else if (closing < tiles * SEGMENTS) {
+      const int segment = SEGMENTS == 1 ? 0 : closing / tiles;
+      copy<DOWN>(args_.down, (closing - segment * tiles) * TILE_ROWS + warp, segment, turn);
+    }
+    commit_copies();
+  }
+
+  const Arguments& args_;
+  const Share& share_;
+  int turn_ = -1;
+};
+
+// Each token's SwiGLU of each place, which is zero where it does not use the neuron.
+struct alignas(4) Opened {
+  half of[TOKENS][GROUP];
+};
+
+DEVICE void open(const Arguments& args, const Share& share, Feed& feed, Opened& opened) {
+  __shared__ float2 of_warp[WARPS][ROUND_TILES * STRIP_ROWS][TOKENS];
+  const half* normed = args.normed + given_token(args) * COLUMNS;
+  Inputs x;
+  if (SEGMENTS == 1 && warp_index() < ROW_STRIPS) x.load(normed, warp_index(), COLUMNS);
+  for (int first = 0; first < 2 * share.close_tiles(); first += ROUND_TILES) {
+    for (int tile = first; tile < min(share.open_tiles(), first + ROUND_TILES); tile++) {
+      float sums[4] = {};
+      for (int segment = 0; segment < SEGMENTS; segment++) {
+        feed.advance();
+        if (tile == 0) { MARK(4) }
+        const int strip = segment * WARPS + warp_index();
+        if (ROW_STRIPS % WARPS && strip >= ROW_STRIPS) break;
+        if (SEGMENTS > 1) x.load(normed, strip, COLUMNS);
+        x.multiply(feed.gather<GATE>(args.gate, 0, tile * STRIP_ROWS, segment),
+                   feed.gather<UP>(args.up, 1, tile * STRIP_ROWS, segment), sums);
+      }
+      auto& own = of_warp[warp_index()][(tile - first) * STRIP_ROWS + lane_index() / ROW_LANES];
+#pragma unroll
+      for (int i = 0; i < min(2, TOKENS); i++)
+        if (summed_token() < TOKENS) own[summed_token() + i] = {sums[i], sums[2 + i]};
     }
     __syncthreads();
     if (threadIdx.x < GROUP) {
@@ -177,39 +309,32 @@ DEVICE void open(const Arguments& args, const Share& share, half (&opened)[TOKEN
 #pragma unroll
       for (int warp = 0; warp < WARPS; warp++)
         gate += of_warp[warp][within][token].x, up += of_warp[warp][within][token].y;
-      opened[token][place] = to_half(share.is_used(place, token) ? swiglu(gate, up) : 0);
+      opened.of[token][place] = to_half(share.is_used(place, token) ? swiglu(gate, up) : 0);
     }
     __syncthreads();
   }
 }
 
 DEVICE uint4 transposed(uint4 chunk) {
-#if BY_MMA
-  const int row = lane_index() / 4, q = lane_index() % 4;
-  const u32 one = row / 2 == q ? 0x3c00 << 16 * (row % 2) : 0;
-  float a[4] = {}, b[4] = {};
-  mma(a, one, 0, 0, one, chunk.x, chunk.y);
-  mma(b, one, 0, 0, one, chunk.z, chunk.w);
-  return {to_pair(a[0], a[1]), to_pair(a[2], a[3]), to_pair(b[0], b[1]), to_pair(b[2], b[3])};
-#else
   return {transpose_fragment(chunk.x), transpose_fragment(chunk.y), transpose_fragment(chunk.z),
           transpose_fragment(chunk.w)};
-#endif
 }
 
 // The output at an index of the partials. Lane l ends up with member l / 4 % 2 of each pair of chunk l / 8.
 DEVICE int column_of(int index) { return index / CHUNK * CHUNK + index % 4 * 2 + index / 4 % 2; }
 
-DEVICE void close(const Arguments& args, const Share& share, const half (&opened)[TOKENS][GROUP]) {
-  const int row = lane_index() / ROW_LANES, pair = lane_index() % ROW_LANES * 2, columns = args.down.columns;
-  float* partials = args.partials + u64(blockIdx.y * gridDim.x + blockIdx.x) * args.tokens * columns;
-  for (int strip = warp_index(); strip < args.down.row_strips(); strip += WARPS) {
+DEVICE void close(const Arguments& args, const Share& share, Feed& feed, const Opened& opened) {
+  const int row = lane_index() / ROW_LANES, pair = lane_index() % ROW_LANES * 2;
+  float* partials = args.partials + u64(blockIdx.y * gridDim.x + blockIdx.x) * args.tokens * COLUMNS;
+  for (int segment = 0; segment < SEGMENTS; segment++) {
+    const int strip = segment * WARPS + warp_index();
     float sums[STRIP_GROUPS][2][4] = {};
     for (int first = 0; first < share.count; first += TILE_ROWS) {
-      if (strip < WARPS) prefetch_turn(args, share, share.open_turns() + first / TILE_ROWS + TURNS_AHEAD);
-      const DOWN upper = StackRow<DOWN>(args.down, 0, share.number(first + row)).gather(strip);
-      const DOWN lower = StackRow<DOWN>(args.down, 0, share.number(first + STRIP_ROWS + row)).gather(strip);
-      const half* factors = opened[row % TOKENS] + first + pair;
+      feed.advance();
+      if (ROW_STRIPS % WARPS && strip >= ROW_STRIPS) continue;
+      const DOWN upper = feed.gather<DOWN>(args.down, 0, first, segment);
+      const DOWN lower = feed.gather<DOWN>(args.down, 1, first + STRIP_ROWS, segment);
+      const half* factors = opened.of[row % TOKENS] + first + pair;
       const u32 of_upper = at<u32>(factors), of_lower = at<u32>(factors + STRIP_ROWS);
 #pragma unroll
       for (int group = 0; group < STRIP_GROUPS; group++) {
@@ -222,57 +347,53 @@ DEVICE void close(const Arguments& args, const Share& share, const half (&opened
     for (int i = 0; i < min(2, TOKENS); i++)
 #pragma unroll
       for (int group = 0; group < STRIP_GROUPS; group++) {
-        const int index = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + 4 * row;
+        const int index = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + 4 * row, token = summed_token() + i;
         const auto& [low, high] = sums[group];
-        if (pair + i < args.tokens && index < columns)
-          at<float4>(partials + (pair + i) * columns + index) = {low[i], low[2 + i], high[i], high[2 + i]};
+        if (token < args.tokens && index < COLUMNS)
+          at<float4>(partials + token * COLUMNS + index) = {low[i], low[2 + i], high[i], high[2 + i]};
       }
   }
 }
 
 KERNEL(use_neurons, THREADS, 1, Arguments) {
   __shared__ Roster roster;
-  __shared__ uint4 opened_memory[TOKENS * GROUP / CHUNK];
-  auto& opened = at<half[TOKENS][GROUP]>(opened_memory);
-  const Candidate candidate(args.scores);
-  begin_kernel();
-  const Share share = choose(args, candidate, roster);
-  for (int turn = 0; turn < TURNS_AHEAD; turn++) prefetch_turn(args, share, turn);
-  open(args, share, opened);
-  close(args, share, opened);
+  __shared__ Opened opened;
+  MARK(0)
+  const Share share = choose(args, roster);
+  MARK(3)
+  Feed feed(args, share);
+  open(args, share, feed, opened);
+  MARK(5)
+  close(args, share, feed, opened);
+  MARK(6)
 }
 
-// A block takes 32 outputs of one token, and its warps the partials.
-KERNEL(add_partials, THREADS, 1, Arguments) {
-  __shared__ float of_warp[WARPS][WARP];
-  const int size = args.tokens * args.down.columns, index = blockIdx.x * WARP + lane_index();
+// A block takes ADD_VECTORS times 4 outputs, and each so many threads every few of the partials.
+KERNEL(add_partials, THREADS, 2, Arguments) {
+  constexpr int SLICES = THREADS / ADD_VECTORS, OUTPUTS = 4 * ADD_VECTORS;
+  __shared__ float4 of_slice[SLICES][ADD_VECTORS];
+  const int size = args.tokens * COLUMNS, first = blockIdx.x * OUTPUTS;
+  const int slice = threadIdx.x / ADD_VECTORS, vector = threadIdx.x % ADD_VECTORS;
+  const float* partials = args.partials + min(first + 4 * vector, size - 4);
   begin_kernel();
-  float sum = 0;
-#pragma unroll 8
-  for (int block = warp_index(); block < args.blocks; block += WARPS)
-    sum += __ldcg(args.partials + u64(block) * size + index);
-  of_warp[warp_index()][lane_index()] = sum;
-  __syncthreads();
-  if (warp_index() > 0) return;
+  MARK(11)
+  float4 sum = {};
+  constexpr int AT_ONCE = GROUP / SLICES;
+  for (int block = slice; block < args.blocks; block += AT_ONCE * SLICES) {
+    float4 parts[AT_ONCE] = {};
 #pragma unroll
-  for (int warp = 1; warp < WARPS; warp++) sum += of_warp[warp][lane_index()];
-  write_output(ADD_FLOAT, args.out, column_of(index), sum);
-}
-
-struct GateArguments {
-  Scores scores;
-  half* gates_and_ups;  // a row holds all its gates, which the results replace, then all its ups
-};
-
-KERNEL(gate_chosen, THREADS, 1, GateArguments) {
-  __shared__ uint4 keys[GROUP / 4];
-  const Candidate candidate(args.scores);
-  begin_kernel();
-  if (candidate.leads()) reinterpret_cast<u32*>(keys)[candidate.within] = candidate.key(args.scores, blockIdx.y);
+    for (int i = 0; i < AT_ONCE; i++)
+      if (const int own = block + i * SLICES; own < args.blocks)
+        parts[i] = __ldcg(reinterpret_cast<const float4*>(partials + u64(own) * size));
+#pragma unroll
+    for (const float4& part : parts) sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+  }
+  of_slice[slice][vector] = sum;
   __syncthreads();
-  const bool chosen = candidate.is_chosen(args.scores, keys);
-  if (!candidate.real || !candidate.leads()) return;
-  half* gate = args.gates_and_ups + u64(blockIdx.y) * 2 * args.scores.width + candidate.number;
-  const float up = saturate_half(to_float(gate[args.scores.width]));
-  *gate = to_half(chosen ? swiglu(saturate_half(to_float(*gate)), up) : 0);
+  if (threadIdx.x >= OUTPUTS || first + threadIdx.x >= size) return;
+  float total = 0;
+#pragma unroll
+  for (const auto& vectors : of_slice) total += reinterpret_cast<const float*>(vectors)[threadIdx.x];
+  write_output(ADD_FLOAT, args.out, column_of(first + threadIdx.x), total);
+  MARK(12)
 }

@@ -36,65 +36,60 @@ inline int choose_neurons(const float* guesses, const float* floors, int size, i
   return count;
 }
 
-// Prefetches some rows in order, as many bytes at a time as it is told.
-class RowsAhead {
- public:
-  RowsAhead(const uint8_t* const* rows, size_t row_bytes)
-      : row_(rows), next_(*rows), end_(next_ + row_bytes), row_bytes_(row_bytes) {}
-
-  SLUICE_INLINE void fetch(int bytes) {
-    for (owed_ += bytes; owed_ > 0; owed_ -= kCacheLine) {
-      SLUICE_PREFETCH_L1(next_);
-      if ((next_ += kCacheLine) < end_) continue;
-      SLUICE_PREFETCH_L1(end_ - 1);
-      owed_ += static_cast<int>(next_ - end_);
-      next_ = *++row_, end_ = next_ + row_bytes_;
-    }
-  }
-
- private:
-  const uint8_t* const* row_;
-  const uint8_t *next_, *end_;
-  size_t row_bytes_;
-  int owed_ = 0;
-};
-
-// What `FileStrip` is to rows that follow one another.
+// What `FileStrip` is to rows that follow one another. A row's blocks are copied a run at a time.
 template <class Format>
 class ScatteredStrip {
  public:
-  static constexpr int kRunBytes = ceil_divide(2 * kCacheLine, Format::kBytes) * Format::kBytes;
-  using Copy = uint8_t[kLanes * kRunBytes];
+  static constexpr int kRunBlocks = Format::kBytes > 2 * kCacheLine ? 1 : Format::kBytes > kCacheLine ? 2 : 4;
+  static constexpr int kRunBytes = kRunBlocks * Format::kBytes;
+  static constexpr int kStride = ceil_divide(kRunBytes, kCacheLine) * kCacheLine;
+  using Copy = uint8_t[kLanes * kStride];
 
-  ScatteredStrip(const uint8_t* const* rows, size_t row_bytes, Copy& copy, RowsAhead& ahead)
-      : rows_(rows), row_bytes_(row_bytes), copy_(copy), ahead_(&ahead) {
+  ScatteredStrip(const uint8_t* const* rows, size_t row_bytes, Copy& copy)
+      : rows_(rows), row_bytes_(row_bytes), copy_(copy) {
     refill();
   }
 
-  SLUICE_INLINE FileBlocks<Format> blocks() const { return {copy_ + within_, kRunBytes}; }
-  SLUICE_INLINE void prefetch(int, int bytes) const { ahead_->fetch(bytes); }
+  SLUICE_INLINE FileBlocks<Format> blocks() const { return {copy_ + block_ * Format::kBytes, kStride}; }
+
+  // Each block of a run fetches that run of its share of the later rows.
+  SLUICE_INLINE void prefetch(int offset, int bytes) const {
+    constexpr int kShare = kLanes / kRunBlocks;
+    const int end = lesser(kShare, ceil_divide(offset + bytes, kRunBytes));
+    for (int lane = ceil_divide(offset, kRunBytes); lane < end; ++lane) {
+      const uint8_t* run = rows_[kRowsAhead + block_ * kShare + lane] + start_;
+      SLUICE_UNROLL
+      for (int at = 0; at < kRunBytes; at += kCacheLine) SLUICE_PREFETCH_L1(run + lesser(at + kCacheLine, kRunBytes) - 1);
+    }
+  }
+
   SLUICE_INLINE void advance() {
-    if ((within_ += Format::kBytes) == kRunBytes && copied_ < row_bytes_) refill();
+    if (kRunBlocks > 1 && ++block_ < kRunBlocks) return;
+    block_ = 0, start_ += kRunBytes;
+    if (start_ < row_bytes_) refill();
   }
 
  private:
   SLUICE_INLINE void refill() {
-    const size_t left = row_bytes_ - copied_;
-    if (left >= kRunBytes) {
+    constexpr int kWhole = kRunBytes / sizeof(Ints) * sizeof(Ints);
+    if (kRunBlocks > 1 && start_ + kRunBytes > row_bytes_) {
       for (int lane = 0; lane < kLanes; ++lane)
-        std::memcpy(copy_ + lane * kRunBytes, rows_[lane] + copied_, kRunBytes);
-    } else {
-      for (int lane = 0; lane < kLanes; ++lane)
-        std::memcpy(copy_ + lane * kRunBytes, rows_[lane] + copied_, left);
+        std::memcpy(copy_ + lane * kStride, rows_[lane] + start_, row_bytes_ - start_);
+      return;
     }
-    copied_ += kRunBytes, within_ = 0;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const uint8_t* from = rows_[lane] + start_;
+      uint8_t* to = copy_ + lane * kStride;
+      SLUICE_UNROLL
+      for (int at = 0; at < kWhole; at += sizeof(Ints)) std::memcpy(to + at, from + at, sizeof(Ints));
+      std::memcpy(to + kWhole, from + kWhole, kRunBytes - kWhole);
+    }
   }
 
   const uint8_t* const* rows_;
-  size_t row_bytes_, copied_ = 0;
+  size_t row_bytes_, start_ = 0;
   uint8_t* copy_;
-  RowsAhead* ahead_;
-  int within_ = 0;
+  int block_ = 0;
 };
 
 template <class Product>
@@ -102,8 +97,8 @@ void multiply_scattered(const Scattered& rows, const void* activations, float* r
   using Strip = ScatteredStrip<typename Product::Format>;
   alignas(kCacheLine) typename Strip::Copy copy;
   for (int row = 0; row < rows.count; row += kLanes) {
-    RowsAhead ahead(rows.rows + row + kRowsAhead, rows.row_bytes);
-    Product::template stream<1>(Strip(rows.rows + row, rows.row_bytes, copy, ahead), rows.columns,
+    for (int lane = 0; lane < kLanes; ++lane) SLUICE_PREFETCH_L1(rows.rows[row + kRowsAhead + lane]);
+    Product::template stream<1>(Strip(rows.rows + row, rows.row_bytes, copy), rows.columns,
                                 static_cast<const typename Product::Block*>(activations), result + row);
   }
 }
@@ -143,6 +138,7 @@ struct NeuronRows {
       SLUICE_UNROLL
       for (int field = 0; field < kFields; ++field) own[field] = load(sums + field * kChunkWords + word);
       for (int row = 0; row < count; ++row) {
+        if (word == 0) SLUICE_PREFETCH_L1(rows[row + kRowsAhead] + offset);
         const Ints words = load_ints(rows[row] + offset + 4 * word);
         SLUICE_UNROLL
         for (int field = 0; field < kFields; ++field)
@@ -156,18 +152,18 @@ struct NeuronRows {
   static void mix(const Scattered& rows, const float* weights, int first_span, int spans, float* sums) {
     const int row_chunks = ceil_divide(rows.columns, kChunkColumns), first_chunk = first_span * kSpanChunks;
     const int chunks = lesser(spans * kSpanChunks, row_chunks - first_chunk);
-    const bool whole = chunks == row_chunks;
     float* totals = sums + spans * kSpanColumns;  // of each block's factors, for the codes' zero point
     std::memset(sums, 0, spans * (kSpanColumns + kSpanBlocks) * sizeof(float));
 
     for (int first = 0; first < rows.count; first += kBatchRows) {
       const int count = lesser(kBatchRows, rows.count - first);
-      RowsAhead ahead(rows.rows + first + kRowsAhead, rows.row_bytes);
       for (int start = 0; start < chunks; start += kSpanChunks) {
         const int size = lesser(kSpanChunks, chunks - start);
         const int scales_at = row_chunks * kChunkBytes + (first_chunk + start) * kChunkBlocks * 2;
         float factors[kBatchRows * kSpanBlocks];
         for (int row = 0; row < count; ++row) {
+          SLUICE_PREFETCH_L1(rows.rows[first + row + kRowsAhead] + scales_at + 2 * size * kChunkBlocks - 1);
+          SLUICE_PREFETCH_L1(rows.rows[first + row + kRowsAhead] + scales_at);
           float* own = factors + row * kSpanBlocks;
           scale(rows.rows[first + row] + scales_at, size * kChunkBlocks, weights[first + row], own);
           for (int block = 0; block < kSpanBlocks; block += kLanes) {
@@ -176,7 +172,6 @@ struct NeuronRows {
           }
         }
         for (int chunk = 0; chunk < size; ++chunk) {
-          if (whole) ahead.fetch(count * (kChunkBytes + 2 * kChunkBlocks));
           add_chunk(rows.rows + first, count, (first_chunk + start + chunk) * kChunkBytes,
                     factors + chunk * kChunkBlocks, sums + (start + chunk) * kChunkColumns);
         }
