@@ -17,7 +17,6 @@ from types import FrameType
 
 from sluice.atomic import publish
 from sluice.checkpoint.files import read_json
-from sluice.checkpoint.hyperparameters import QUANTIZATION
 from sluice.checkpoint.shards import CONFIG, INDEX, TOKENIZER_FILES
 from sluice.checkpoint.stream_manifest import GGUF_TOKENIZER, MANIFEST, WEIGHTS_SUFFIX
 from sluice.errors import CapacityError, InputError, ModelError, SluiceError
@@ -26,6 +25,7 @@ ANOTHER = "give -o another path"
 SPARE_BYTES = 1 << 20  # for what the file system adds
 MAX_STEM = 48  # characters of the output's name in the hidden folder's
 SIGNALLED = 128  # plus its number is the exit code after a signal
+QUANTIZATION = "quantization_config"
 MODELOPT_CONFIG, GENERATION_CONFIG = "hf_quant_config.json", "generation_config.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
