@@ -13,7 +13,7 @@ def decoded(checkpoint):
 def rounded(value):
     """A config as nested tuples, without the digits that GGUF's float32 loses."""
     if dataclasses.is_dataclass(value):
-        value = dataclasses.astuple(value)
+        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
     if isinstance(value, tuple):
         return tuple(map(rounded, value))
     return float(f"{value:.5g}") if isinstance(value, float) else value

@@ -35,7 +35,7 @@ def opened(model):
 def numbers(value):
     """All the numbers in a config, as one list."""
     if dataclasses.is_dataclass(value):
-        value = dataclasses.astuple(value)
+        value = tuple(getattr(value, field.name) for field in dataclasses.fields(value) if field.compare)
     if isinstance(value, tuple | frozenset):
         return [len(value), *(number for part in value for number in numbers(part))]
     return [] if isinstance(value, str) else [float(value or 0)]

@@ -1,8 +1,22 @@
 """A model's hyperparameters, whichever file format stated them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
+
+
+@dataclass(frozen=True)
+class RopeRule:
+    """What a RoPE's frequencies came from, as far as GGUF has keys for it. Only conversion reads it."""
+
+    kind: str  # Hugging Face's `rope_type`
+    theta: float
+    factor: float = 1.0
+
+    # YaRN's.
+    trained_context: int = 0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -11,6 +25,7 @@ class RopeConfig:
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # multiplies cosines and sines
+    rule: RopeRule | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from sluice.checkpoint.config import RopeConfig
+from sluice.checkpoint.config import RopeConfig, RopeRule
 from sluice.checkpoint.fields import Fields
 
 MAX_CONTEXT = 1 << 31
@@ -31,7 +31,7 @@ def rope_config(parameters: Fields, rotary_size: int) -> RopeConfig:
         raise parameters.unsupported("rope_type", f"choose a model whose RoPE is {', '.join(SCALINGS)}")
     plain = _theta(parameters) ** -(np.arange(0, rotary_size, 2) / rotary_size)
     frequencies, magnitude = SCALINGS[kind](plain, parameters)
-    return RopeConfig(tuple(frequencies.tolist()), magnitude)
+    return RopeConfig(tuple(frequencies.tolist()), magnitude, _rule(kind, parameters))
 
 
 def scaled_context(parameters: Fields, stated: int) -> int:
@@ -46,6 +46,18 @@ def yarn_score_gain(parameters: Fields) -> float:
     if parameters.text("rope_type", "default") == "default" or not parameters.get("mscale_all_dim"):
         return 1.0
     return _gain(parameters, parameters.number("mscale_all_dim")) ** 2
+
+
+def _rule(kind: str, parameters: Fields) -> RopeRule:
+    theta, factor = _theta(parameters), 1.0 if kind == "default" else parameters.number("factor")
+    if kind != "yarn":
+        return RopeRule(kind, theta, factor)
+    return RopeRule(kind, theta, factor, _trained_context(parameters), *_betas(parameters))
+
+
+def _betas(parameters: Fields) -> tuple[float, float]:
+    fast, slow = RopeRule.beta_fast, RopeRule.beta_slow
+    return parameters.number("beta_fast", fast), parameters.number("beta_slow", slow)
 
 
 def _gain(parameters: Fields, weight: float) -> float:
@@ -77,8 +89,7 @@ def _yarn(frequencies: np.ndarray, parameters: Fields) -> Scaled:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(_trained_context(parameters) / (times * math.tau), _theta(parameters))
 
-    first = pair_that_turns(parameters.number("beta_fast", 32))
-    last = pair_that_turns(parameters.number("beta_slow", 1))
+    first, last = map(pair_that_turns, _betas(parameters))
     if parameters.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)

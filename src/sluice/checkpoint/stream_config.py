@@ -9,7 +9,7 @@ from typing import Any
 
 from sluice.checkpoint.architectures import ARCHITECTURES
 from sluice.checkpoint.architectures.common import MAX_HEAD_SIZE, MAX_LAYERS, divisor
-from sluice.checkpoint.config import ModelConfig, RopeConfig
+from sluice.checkpoint.config import ModelConfig, RopeConfig, RopeRule
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.rope import MAX_CONTEXT
 from sluice.errors import ModelError
@@ -79,6 +79,14 @@ LATENT: Keys = {
     "rotary_size": ("rotary_size", Fields.integer),
     "value_size": ("value_size", Fields.integer),
 }
+ROPE_RULE: Keys = {
+    "type": ("kind", Fields.text),
+    "theta": ("theta", Fields.number),
+    "factor": ("factor", Fields.number),
+    "trained_context": ("trained_context", lambda stated, key: stated.integer(key, low=0, high=MAX_CONTEXT)),
+    "beta_fast": ("beta_fast", Fields.number),
+    "beta_slow": ("beta_slow", Fields.number),
+}
 
 
 def config_to_json(config: ModelConfig) -> dict[str, Any]:
@@ -86,6 +94,8 @@ def config_to_json(config: ModelConfig) -> dict[str, Any]:
         "windows": list(config.windows),
         "rope": {"frequencies": list(config.rope.frequencies), "magnitude": config.rope.magnitude},
     }
+    if config.rope.rule:
+        stated["rope"]["rule"] = _spelled(config.rope.rule, ROPE_RULE)
     if config.experts:
         stated["experts"] = _spelled(config.experts, EXPERTS) | {"layers": sorted(config.expert_layers)}
     if config.delta:
@@ -142,8 +152,9 @@ def _layers(stated: Fields, count: int) -> frozenset[int]:
 
 
 def _rope(stated: Fields, largest: int) -> RopeConfig:
-    refuse_unknown_keys(stated, "frequencies", "magnitude")
+    refuse_unknown_keys(stated, "frequencies", "magnitude", "rule")
     frequencies = stated.array("frequencies", float)
     if not 0 < 2 * len(frequencies) <= largest or not all(map(math.isfinite, frequencies)):
         raise stated.invalid("frequencies", f"1 to {largest // 2} numbers")
-    return RopeConfig(tuple(frequencies), stated.number("magnitude"))
+    rule = RopeRule(**_read(stated.section("rule"), ROPE_RULE)) if "rule" in stated else None
+    return RopeConfig(tuple(frequencies), stated.number("magnitude"), rule)

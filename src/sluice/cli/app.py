@@ -10,7 +10,18 @@ from typing import Annotated, Any
 
 import typer
 
-from sluice.cli import bench, chat, generate, hardware, perplexity, plan, serve, terminal, train_draft
+from sluice.cli import (
+    bench,
+    chat,
+    convert,
+    generate,
+    hardware,
+    perplexity,
+    plan,
+    serve,
+    terminal,
+    train_draft,
+)
 from sluice.cli.options import with_groups
 from sluice.errors import InputError, SluiceError
 
@@ -19,6 +30,8 @@ COMMANDS = (
     generate.generate,
     serve.serve,
     bench.bench,
+    convert.convert,
+    convert.verify,
     train_draft.train_draft,
     perplexity.perplexity,
     plan.plan,

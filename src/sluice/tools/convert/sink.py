@@ -17,6 +17,7 @@ class Writer(Protocol):
     """A model laid out in one format. Making one checks that the format can hold it, and reads no matrix."""
 
     size: int  # of all its files, at most
+    weights: dict[str, Weight]  # as it stores them
 
     def write(self, draft: Path, advance: Callable[[int], None]) -> None:
         """`advance` is told of the bytes as they are written."""

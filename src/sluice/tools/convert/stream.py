@@ -75,7 +75,9 @@ class StreamWriter:
         self._texts = tokenizer_files(checkpoint.text)
         self._runs: dict[str, list[_Run]] = defaultdict(list)
         self._sizes: dict[str, int] = {}
-        tensors, mtp_tensors = self._place(checkpoint.weights), self._place(checkpoint.mtp_weights())
+        head = checkpoint.mtp_weights()
+        self.weights = {**checkpoint.weights, **{f"mtp.{name}": weight for name, weight in head.items()}}
+        tensors, mtp_tensors = self._place(checkpoint.weights), self._place(head)
         files = {
             name: FileEntry(len(data), hashlib.sha256(data).hexdigest()) for name, data in self._texts.items()
         }
