@@ -108,7 +108,7 @@ def test_a_row_of_nan_spoils_no_other(backend):
 @pytest.mark.parametrize("name", backends.CPU)
 @pytest.mark.parametrize("shape", [NARROW, WIDE])
 def test_a_token_gets_the_same_bits_in_any_step(name, shape):
-    with reserved(name, sparse_width=WIDTH) as backend:
+    with reserved(name, sparse_width=WIDTH, hidden_size=WIDE[-1], width=WIDE[-1]) as backend:
         neurons, x = random_neurons(backend, *shape, 51), torch.randn(30, shape[-1])
         together = apply(backend, neurons, x)[0]
         for rows in (slice(0, 1), slice(29, 30), slice(4, 7)):

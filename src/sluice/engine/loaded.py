@@ -22,7 +22,7 @@ from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
 from sluice.engine.settings import Settings, chosen_draft, chosen_scorer, create_backend
 from sluice.engine.slices import Slices
-from sluice.engine.sparsity import fitted_sparsity
+from sluice.engine.sparsity import fitted_sparsity, sparsity_source
 from sluice.engine.speculator import Speculator
 from sluice.engine.tree_runner import TreeRunner
 from sluice.errors import CapacityError
@@ -50,6 +50,7 @@ class LoadedModel:
         self, model: str | os.PathLike[str], settings: Settings, plain_runner: Callable[..., Runner] = Runner
     ) -> None:
         with (
+            sparsity_source(model, settings) as source,
             closing(open_model(model, settings)) as checkpoint,
             chosen_draft(checkpoint, settings) as draft,
             chosen_scorer(settings) as scoring,
@@ -62,12 +63,8 @@ class LoadedModel:
             closers = cleanup.enter_context(ExitStack())  # which the loop takes over
             closers.callback(backend.close)
             planned = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
-            sparsity, self.sparsity = None, None
-            if (
-                settings.sparsity
-            ):  # a refusal comes before the fit, and the plan after what that leaves in RAM
-                sparsity, self.sparsity = fitted_sparsity(model, checkpoint, planned(), settings)
-            plan = self.plan = planned()
+            sparsity, self.sparsity = fitted_sparsity(source, planned, settings)
+            plan = self.plan = planned()  # which counts what a fit has left in RAM
             self.tokenizer, self.template = load_text(checkpoint)
             self._grammar_vocabulary: GrammarVocabulary | None = None
             self._grammar_lock = threading.Lock()

@@ -161,9 +161,7 @@ def check_calibration(settings: Settings) -> None:
             "calib_data guides quantization and sparsity; give -q or --sparsity, or leave --calib-data out"
         )
     if settings.sparsity and settings.calib_data is None:
-        raise InputError(
-            "sparsity needs text to fit its predictor on; name a file of some with --calib-data"
-        )
+        raise InputError("sparsity needs text to fit its predictor on; name a file of some with --calib-data")
 
 
 def chosen_draft(checkpoint: Checkpoint, settings: Settings) -> AbstractContextManager[Draft | None]:

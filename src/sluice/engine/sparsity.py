@@ -1,21 +1,36 @@
 """Gets the predictors that a model's sparse blocks need."""
 
 import os
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from sluice.checkpoint import Checkpoint, open_checkpoint
 from sluice.engine.plan import MemoryPlan
-from sluice.engine.settings import Settings
+from sluice.engine.settings import Settings, check_calibration
+from sluice.engine.survey import require_dense_blocks
 from sluice.layers.sparse_shapes import Sparsity
 from sluice.sparsity import SparsityProfile, load_or_fit
 
 
+@contextmanager
+def sparsity_source(model: str | os.PathLike[str], settings: Settings) -> Iterator[Checkpoint | None]:
+    """The model as its files have it, which spares quantizing it for the fit."""
+    if not settings.sparsity:
+        yield None
+        return
+    check_calibration(settings)
+    with closing(open_checkpoint(model)) as source:
+        require_dense_blocks(source)
+        yield source
+
+
 def fitted_sparsity(
-    model: str | os.PathLike[str], checkpoint: Checkpoint, plan: MemoryPlan, settings: Settings
-) -> tuple[Sparsity, SparsityProfile]:
-    """The fit reads the model's own weights, which spares quantizing them for it."""
-    kept, ranks = settings.kept_neurons, plan.survey.target.predictor_ranks
-    assert kept and settings.calib_data
-    with closing(open_checkpoint(model)) if settings.quant else nullcontext(checkpoint) as source:
-        fits = load_or_fit(source, settings.calib_data, ranks, settings.device, settings.threads)
+    source: Checkpoint | None, planned: Callable[[], MemoryPlan], settings: Settings
+) -> tuple[Sparsity, SparsityProfile] | tuple[None, None]:
+    """It plans first, so that a model which does not fit is refused before the long pass."""
+    kept, text = settings.kept_neurons, settings.calib_data
+    if not (source and kept and text):
+        return None, None
+    ranks = planned().survey.target.predictor_ranks
+    fits = load_or_fit(source, text, ranks, settings.device, settings.threads)
     return Sparsity(kept, fits.predictors), fits.profile(kept)

@@ -51,17 +51,12 @@ class Survey:
         kept_neurons: int | None = None,
     ) -> None:
         self._backend, self.context, self.speculates = backend, context, draft is not None
-        self.kept_neurons = kept_neurons
-        parameters = Parameters(
-            checkpoint, backend, sparsity=Sparsity(kept_neurons) if kept_neurons else None
-        )
+        self._sparsity = Sparsity(kept_neurons) if kept_neurons else None
+        if self._sparsity:
+            require_dense_blocks(checkpoint)
+        parameters = Parameters(checkpoint, backend, sparsity=self._sparsity)
         model = build_model(parameters, checkpoint.config, context)
         self.target, self.draft, self._carried = parameters.needs, Needs(), 0
-        if kept_neurons and not self.target.predictor_ranks:
-            raise InputError(
-                f"{checkpoint.name} has only routed experts, and sparsity skips the neurons of dense "
-                "feed-forward blocks; leave out --sparsity"
-            )
         self._configs = [checkpoint.config]
         self._drafts_itself = draft is not None and draft.choice.kind == SELF
         if draft and draft.checkpoint:
@@ -82,9 +77,8 @@ class Survey:
     @property
     def skipped_bytes(self) -> int:
         """Of the weights, by a step of one token."""
-        return (
-            self.target.neuron_bytes * (GROUP_NEURONS - (self.kept_neurons or GROUP_NEURONS)) // GROUP_NEURONS
-        )
+        skipped = GROUP_NEURONS - self._sparsity.kept if self._sparsity else 0
+        return self.target.neuron_bytes * skipped // GROUP_NEURONS
 
     def limits(self, rows: int, outputs: int) -> Limits:
         def largest(name: str) -> Any:
@@ -97,7 +91,7 @@ class Survey:
             width=max(self.target.widest, self.draft.widest),
             matrix_elements=max(self.target.largest_product, self.draft.largest_product),
             weight_bytes=self.target.matrix_bytes + self.draft.matrix_bytes,
-            sparse_width=self._configs[0].ffn_size if self.kept_neurons else 0,
+            sparse_width=self._configs[0].ffn_size if self._sparsity else 0,
             **{
                 name: largest(name)
                 for name in ("heads", "head_size", "vocabulary", "hidden_size", "delta", "experts", "latent")
@@ -167,6 +161,14 @@ class Survey:
 
     def _trace_floats(self, config: ModelConfig) -> int:
         return self._backend.drafting.trace_floats(config.delta) if config.delta and self.speculates else 0
+
+
+def require_dense_blocks(checkpoint: Checkpoint) -> None:
+    if len(checkpoint.config.expert_layers) == checkpoint.config.layers:
+        raise InputError(
+            f"{checkpoint.name} has only routed experts, and sparsity skips the neurons of dense "
+            "feed-forward blocks; leave out --sparsity"
+        )
 
 
 def _covering(values: list[Any]) -> Any:

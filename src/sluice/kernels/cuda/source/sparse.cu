@@ -201,20 +201,25 @@ DEVICE Share choose(const Arguments& args, Roster& roster) {
   return {roster, first, int(total * (blockIdx.y + 1) / GROUP_BLOCKS) - first};
 }
 
+constexpr int RING = STAGES ? STAGES : 1;
+using Counters = u64[RING];  // of the bytes that have arrived in each stage
+
 // Brings the rows of one turn after another: those of gate and up by tiles, then those of down by segments.
 // Copies are aligned, so they take up to 15 bytes from either side of a row.
 class Feed {
  public:
-  DEVICE Feed(const Arguments& args, const Share& share) : args_(args), share_(share) {
+  DEVICE Feed(const Arguments& args, const Share& share, Counters& counters)
+      : args_(args), share_(share), counters_(counters) {
     for (int turn = 0; turn < STAGES - 1; turn++) request(turn);
   }
 
   // The whole block must call it before each turn.
   DEVICE void advance() {
     if constexpr (STAGES > 0) {
-      await_copies<STAGES - 2>();
+      turn_++;
+      await_round<STAGES - 2>(counters_ + turn_ % STAGES, turn_ / STAGES);
       __syncthreads();
-      request(++turn_ + STAGES - 1);
+      request(turn_ + STAGES - 1);
     }
   }
 
@@ -241,7 +246,7 @@ class Feed {
   }
 
   static DEVICE u8* staged(int turn, int row) {
-    return static_cast<u8*>(dynamic_shared()) + (turn % max(STAGES, 1) * TILE_ROWS + row) * STAGED_BYTES;
+    return static_cast<u8*>(dynamic_shared()) + (turn % RING * TILE_ROWS + row) * STAGED_BYTES;
   }
 
   template <class Format>
@@ -250,10 +255,7 @@ class Feed {
     const StackRow<Format> row = row_of<Format>(stack, place);
     const u8* from = row.bytes + segment * SEGMENT_BYTES - skew(row);
     const int size = min(SEGMENT_BYTES, row.size - segment * SEGMENT_BYTES) + skew(row);
-#pragma unroll
-    for (int first = 0; first < SEGMENT_BYTES + COPY_BYTES; first += WARP * COPY_BYTES)
-      if (const int offset = first + lane_index() * COPY_BYTES; offset < size)
-        copy_async(staged(turn, warp_index()) + offset, from + offset);
+    copy_run(staged(turn, warp_index()), from, ceil_div(size, COPY_BYTES) * COPY_BYTES, counters_ + turn % RING);
   }
 
   DEVICE void request(int turn) const {
@@ -265,12 +267,14 @@ class Feed {
     } else if (closing < tiles * SEGMENTS) {
       const int segment = SEGMENTS == 1 ? 0 : closing / tiles;
       copy<DOWN>(args_.down, (closing - segment * tiles) * TILE_ROWS + warp, segment, turn);
+    } else {
+      copy_run(nullptr, nullptr, 0, nullptr);
     }
-    commit_copies();
   }
 
   const Arguments& args_;
   const Share& share_;
+  Counters& counters_;
   int turn_ = -1;
 };
 
@@ -358,10 +362,12 @@ DEVICE void close(const Arguments& args, const Share& share, Feed& feed, const O
 KERNEL(use_neurons, THREADS, 1, Arguments) {
   __shared__ Roster roster;
   __shared__ Opened opened;
+  __shared__ Counters counters;
+  if (threadIdx.x < STAGES) prepare_rounds(counters + threadIdx.x, WARPS);
   MARK(0)
   const Share share = choose(args, roster);
   MARK(3)
-  Feed feed(args, share);
+  Feed feed(args, share, counters);
   open(args, share, feed, opened);
   MARK(5)
   close(args, share, feed, opened);
