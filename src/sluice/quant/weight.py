@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ class SourceFile:
     modified_ns: int
 
 
+class Factor(NamedTuple):
+    """A float32 that opens every block of a matrix, and that its file holds just once."""
+
+    value: float
+    stored_bytes: int  # of each block, without it
+
+
 @dataclass(frozen=True)
 class Location:
     """Where a run of rows starts in a file.
@@ -32,6 +40,7 @@ class Location:
     file: SourceFile
     offset: int
     paired_rows: int = 0
+    factor: Factor | None = None
 
 
 @dataclass(frozen=True)

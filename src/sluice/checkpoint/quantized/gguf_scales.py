@@ -1,6 +1,7 @@
 """A GGUF's `.scale` tensors, each of which multiplies the matrices of the `.weight` beside it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,13 +9,12 @@ from torch import Tensor
 
 from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.checkpoint.quantized.blocks import BadValuesError, encoded, with_factors
-from sluice.checkpoint.quantized.layout import finite
 from sluice.checkpoint.quantized.schemes import NVFP4_SCHEME, Holding, holding
 from sluice.checkpoint.quantized.widening import Widening
 from sluice.checkpoint.tensor_names import Weights
 from sluice.errors import ModelError
 from sluice.quant.formats import F16, NVFP4, Q8_0
-from sluice.quant.weight import Weight
+from sluice.quant.weight import Factor, Location, Weight
 
 SCALE, INPUT_SCALE = ".scale", ".input_scale"
 PIECE_VALUES = 1 << 21
@@ -48,15 +48,18 @@ def _holding(weight: Weight) -> Holding:
 
 
 def _scaled(weight: Weight, scale: Weight, held: Holding, tensor: str) -> Weight:
+    factors, rows = scale.decode().numpy(), weight.rows // math.prod(scale.shape)
+    if not np.isfinite(factors).all():
+        raise ModelError(f"{tensor} has a scale that is not a finite number; {REDOWNLOAD}")
+
     def fill_piece(first_row: int, out: Tensor) -> None:
         blocks = torch.empty(len(out), weight.row_bytes, dtype=torch.uint8)
         weight.fill(first_row, blocks)
-        matrices = np.arange(first_row, first_row + len(out)) // (weight.rows // math.prod(scale.shape))
-        factors = finite(scale.decode().numpy()[matrices, None])
+        by_row = factors[np.arange(first_row, first_row + len(out)) // rows, None]
         if held.rounded:
-            out.numpy()[:] = encoded(held.format, weight.format.decode(blocks).numpy() * factors)
+            out.numpy()[:] = encoded(held.format, weight.format.decode(blocks).numpy() * by_row)
         else:
-            with_factors(blocks.numpy(), factors, held.format, out.numpy())
+            with_factors(blocks.numpy(), by_row, held.format, out.numpy())
 
     def fill(first_row: int, out: Tensor) -> None:
         stride = max(1, PIECE_VALUES // weight.columns)
@@ -66,4 +69,9 @@ def _scaled(weight: Weight, scale: Weight, held: Holding, tensor: str) -> Weight
         except BadValuesError as error:
             raise ModelError(f"{tensor} {error}; {REDOWNLOAD}") from None
 
-    return Weight(held.format, weight.shape, fill)
+    def locate(first_row: int) -> Location:
+        assert weight.locate is not None
+        factor = Factor(float(factors[first_row // rows]), NVFP4.row_bytes(held.format.block_size))
+        return replace(weight.locate(first_row), factor=factor)
+
+    return Weight(held.format, weight.shape, fill, None if held.rounded else locate)

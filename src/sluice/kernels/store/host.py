@@ -11,9 +11,16 @@ from sluice.errors import ModelError
 from sluice.kernels.operands import Stack, StoredExperts, StoredMatrix
 from sluice.kernels.store.layout import Cache, Piece, StoreLayout, expert_sizes
 from sluice.kernels.store.usage import ByTier, Traffic
-from sluice.quant.weight import SourceFile, Weight
+from sluice.quant.weight import Factor, Location, SourceFile, Weight
 
 IN_MEMORY = -1  # in place of a file's number
+NO_FACTOR = Factor(1.0, 0)
+
+Source = tuple[int, int, float, int]  # a file's number, an offset and a `Factor`
+
+
+def _in_memory(offset: int) -> Source:
+    return IN_MEMORY, offset, *NO_FACTOR
 
 
 class HostStore:
@@ -61,35 +68,36 @@ class HostStore:
         return [tuple(next(remaining) for _ in product) for product in overflow.products]
 
     def _add_piece(self, piece: Piece, offset: int | None) -> None:
-        file, paired_rows = IN_MEMORY, 0
         if offset is None:
             assert piece.weight.locate is not None
             location = piece.weight.locate(piece.first_row)
-            file, offset, paired_rows = self._number(location.file), location.offset, location.paired_rows
+            source, paired_rows = self._source(location), location.paired_rows
         else:
             self._fill(piece, offset)
-        self.native.add_piece(file, offset, piece.size, piece.rows, paired_rows)
+            source, paired_rows = _in_memory(offset), 0
+        self.native.add_piece(source, piece.size, piece.rows, paired_rows)
 
     def _add_layer(self, stacks: Sequence[Weight], offsets: list[int] | None) -> None:
         count, sizes = stacks[0].shape[0], expert_sizes(stacks)
-        files, starts = [], []
+        sources = []
         for index, (stack, size) in enumerate(zip(stacks, sizes, strict=True)):
             if offsets is None:
                 assert stack.locate is not None
-                locations = [stack.locate(row) for row in range(0, stack.rows, stack.shape[1])]
-                files.append([self._number(location.file) for location in locations])
-                starts.append([location.offset for location in locations])
+                locations = map(stack.locate, range(0, stack.rows, stack.shape[1]))
+                sources.append([self._source(location) for location in locations])
             else:
                 self._fill(Piece(stack, 0, stack.rows), offsets[index])
-                files.append([IN_MEMORY] * count)
-                starts.append([offsets[index] + expert * size for expert in range(count)])
+                sources.append([_in_memory(offsets[index] + expert * size) for expert in range(count)])
         cache, used = list(self.layout.caches).index(sizes), self.layout.overflow.used
-        self.native.add_layer(cache, used, list(zip(*files, strict=True)), list(zip(*starts, strict=True)))
+        self.native.add_layer(cache, used, list(zip(*sources, strict=True)))
 
     def _fill(self, piece: Piece, offset: int) -> None:
         rows = self.memory[offset : offset + piece.size].view(piece.rows, -1)
         piece.weight.fill_gradually(piece.first_row, rows)
         self._on_load(piece.size)
+
+    def _source(self, location: Location) -> Source:
+        return self._number(location.file), location.offset, *(location.factor or NO_FACTOR)
 
     def _number(self, file: SourceFile) -> int:
         if file not in self._files:

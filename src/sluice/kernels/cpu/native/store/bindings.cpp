@@ -11,6 +11,7 @@ namespace {
 
 using SlotsArgument = std::tuple<size_t, size_t, int>;
 using PartArgument = std::tuple<size_t, size_t, size_t>;
+using SourceArgument = std::tuple<int, uint64_t, float, size_t>;
 
 // The host's part of a GPU's recording.
 struct Script {
@@ -21,6 +22,11 @@ struct Script {
 
 Slots to_slots(const SlotsArgument& slots) {
   return {std::get<0>(slots), std::get<1>(slots), std::get<2>(slots)};
+}
+
+Source to_source(const SourceArgument& source, size_t bytes) {
+  const auto [file, offset, factor, stored_bytes] = source;
+  return {file, offset, bytes, {factor, stored_bytes}};
 }
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
@@ -47,14 +53,18 @@ void bind_contents(nb::module_& module) {
              self.add_cache(own, experts, to_slots(ram), to_slots(vram));
            })
       .def("add_layer",
-           [](Store& self, int cache, int used, const std::vector<std::array<int, kExpertMatrices>>& files,
-              const std::vector<std::array<uint64_t, kExpertMatrices>>& offsets) {
-             ExpertCache& own = self.add_layer(cache, static_cast<int>(files.size()), used);
-             for (size_t expert = 0; expert < files.size(); ++expert)
-               own.add(files[expert], offsets.at(expert));
+           [](Store& self, int cache, int used,
+              const std::vector<std::array<SourceArgument, kExpertMatrices>>& experts) {
+             ExpertCache& own = self.add_layer(cache, static_cast<int>(experts.size()), used);
+             for (const auto& [gate, up, down] : experts) {
+               own.add({to_source(gate, own.parts[0].bytes), to_source(up, own.parts[1].bytes),
+                        to_source(down, own.parts[2].bytes)});
+             }
            })
-      .def("add_piece", [](Store& self, int file, uint64_t offset, size_t bytes, int rows,
-                           int paired_rows) { self.pieces.add({{file, offset, bytes}, rows, paired_rows}); })
+      .def("add_piece",
+           [](Store& self, const SourceArgument& source, size_t bytes, int rows, int paired_rows) {
+             self.pieces.add({to_source(source, bytes), bytes, rows, paired_rows});
+           })
       .def("traffic",
            [](const Store& self) {
              const Traffic& counts = self.traffic;

@@ -15,13 +15,6 @@ ExpertCache::ExpertCache(Drive& drive, uint8_t* memory, const SlotParts& slot_pa
       heat_(experts),
       landings_(std::make_unique<Landing[]>(ram.count)) {}
 
-void ExpertCache::add(const std::array<int, kExpertMatrices>& files,
-                      const std::array<uint64_t, kExpertMatrices>& offsets) {
-  auto& extents = extents_.emplace_back();
-  for (int part = 0; part < kExpertMatrices; ++part)
-    extents[part] = {files[part], offsets[part], parts[part].bytes};
-}
-
 void ExpertCache::set_heat(int expert, float heat) {
   heat_[expert] = heat;
   vram_.set_heat(expert, heat);
@@ -36,7 +29,9 @@ bool ExpertCache::hold_in_ram(int expert, float heat) {
     ram_.assign(slot, expert);
     set_heat(expert, heat_[expert]);
     uint8_t* const buffers[] = {buffer(expert, 0), buffer(expert, 1), buffer(expert, 2)};
-    drive_.start(landings_[slot], extents_[expert].data(), buffers, kExpertMatrices);
+    const auto& [gate, up, down] = sources_[expert];
+    const Extent extents[] = {gate.extent, up.extent, down.extent};
+    drive_.start(landings_[slot], extents, buffers, kExpertMatrices);
   }
   ram_.hold(expert);
   return true;
@@ -51,11 +46,14 @@ bool ExpertCache::has_landed(int expert) const {
 }
 
 ExpertBytes ExpertCache::await(int expert) {
-  if (ram_slots() > 0) drive_.await(landings_[ram_.slot_of(expert)]);
+  const bool fresh = ram_slots() > 0 && drive_.await(landings_[ram_.slot_of(expert)]);
   ExpertBytes bytes;
   for (int part = 0; part < kExpertMatrices; ++part) {
-    const Extent& extent = extents_[expert][part];
-    bytes[part] = ram_slots() > 0 ? buffer(expert, part) + extent.lead() : memory_ + extent.offset;
+    const Source& source = sources_[expert][part];
+    uint8_t* const first =
+        ram_slots() > 0 ? buffer(expert, part) + source.extent.lead() : memory_ + source.extent.offset;
+    if (fresh) source.complete(first);
+    bytes[part] = first;
   }
   return bytes;
 }

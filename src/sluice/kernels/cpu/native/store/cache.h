@@ -10,6 +10,7 @@
 #include "ops/ops.h"
 #include "store/drive.h"
 #include "store/shelf.h"
+#include "store/source.h"
 
 namespace sluice {
 
@@ -28,9 +29,8 @@ class ExpertCache {
   ExpertCache(Drive& drive, uint8_t* memory, const SlotParts& slot_parts, int experts, Slots ram, Slots vram);
 
   // Each of the matrices lies at an offset in a file or, if RAM has all the experts, in `memory`.
-  void add(const std::array<int, kExpertMatrices>& files,
-           const std::array<uint64_t, kExpertMatrices>& offsets);
-  int added() const { return static_cast<int>(extents_.size()); }
+  void add(const std::array<Source, kExpertMatrices>& matrices) { sources_.push_back(matrices); }
+  int added() const { return static_cast<int>(sources_.size()); }
 
   size_t expert_bytes() const { return parts[0].bytes + parts[1].bytes + parts[2].bytes; }
   int ram_slots() const { return ram_.slots.count; }
@@ -64,7 +64,7 @@ class ExpertCache {
   uint8_t* memory_;
   Shelf ram_, vram_;
   std::vector<float> heat_;
-  std::vector<std::array<Extent, kExpertMatrices>> extents_;
+  std::vector<std::array<Source, kExpertMatrices>> sources_;
   std::unique_ptr<Landing[]> landings_;  // by slot of RAM
 };
 

@@ -39,9 +39,11 @@ class Drive {
       reader_->start(extents[index], buffers[index], landing.arrival);
   }
 
-  void await(Landing& landing) {
-    if (failed_ || landing.awaited) return;
+  // True for the one call that sees the reads land.
+  bool await(Landing& landing) {
+    if (failed_ || landing.awaited) return false;
     if (const std::string problem = settle(landing); !problem.empty()) fail(problem);
+    return !failed_;
   }
 
   std::string failure() const {

@@ -7,9 +7,9 @@ namespace {
 
 // Puts the even rows of each run before its odd ones.
 void unpair(const Piece& piece, uint8_t* bytes) {
-  const size_t row_bytes = piece.extent.bytes / piece.rows, half = piece.paired_rows / 2;
+  const size_t row_bytes = piece.bytes / piece.rows, half = piece.paired_rows / 2;
   std::vector<uint8_t> odd(half * row_bytes);
-  for (uint8_t* run = bytes; run < bytes + piece.extent.bytes; run += 2 * odd.size()) {
+  for (uint8_t* run = bytes; run < bytes + piece.bytes; run += 2 * odd.size()) {
     for (size_t pair = 0; pair < half; ++pair) {
       std::memcpy(odd.data() + pair * row_bytes, run + (2 * pair + 1) * row_bytes, row_bytes);
       std::memmove(run + pair * row_bytes, run + 2 * pair * row_bytes, row_bytes);
@@ -38,6 +38,7 @@ const uint8_t* Pieces::take(int number, const std::function<void()>& make_room) 
   next_ = (next_ + 1) % streamed_.size();
   drive_.await(landings_[slot]);
   uint8_t* bytes = memory_ + ring_.at(slot) + piece.extent.lead();
+  piece.complete(bytes);
   if (piece.paired_rows) unpair(piece, bytes);
   return bytes;
 }

@@ -9,11 +9,12 @@
 
 #include "store/drive.h"
 #include "store/shelf.h"
+#include "store/source.h"
 
 namespace sluice {
 
-struct Piece {
-  Extent extent;  // in a file or, if that is kNone, in the store's memory
+struct Piece : Source {
+  size_t bytes;  // of its rows in memory
   int rows;
   int paired_rows;  // see `Location` in quant/weight.py
 

@@ -86,7 +86,7 @@ size_t Store::multiply(const Product& op, Machine& machine, int first_piece) {
     if (next > first_piece) pieces.release(next - 1);
     Matrix rows = op.matrices[matrix];
     rows.rows = pieces[next].rows;
-    bytes += pieces[next].extent.bytes;
+    bytes += pieces[next].bytes;
     rows.data = take_piece(next++, [] { throw std::logic_error("every slot of the ring is held"); });
     return rows;
   });

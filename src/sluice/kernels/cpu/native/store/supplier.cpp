@@ -102,7 +102,7 @@ void Supplier::stream_pieces(int first_piece, int count, int first_bay) {
     const int number = first_piece + index;
     link.open_order(0);
     const uint8_t* bytes = store_.take_piece(number, [this] { link.drain(); });
-    link.move(bytes, store_.pieces[number].extent.bytes, bays_.at((first_bay + index) % bays_.count));
+    link.move(bytes, store_.pieces[number].bytes, bays_.at((first_bay + index) % bays_.count));
     link.after_taking([this, number] { store_.pieces.release(number); });
     link.supply();
   }

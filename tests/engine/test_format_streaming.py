@@ -1,0 +1,81 @@
+"""Every type that a GGUF may hold is read from disk in place, as a dense matrix and as experts."""
+
+import itertools
+from dataclasses import replace
+
+import engines
+import gguf
+import numpy as np
+import pytest
+import random_model
+import torch
+from kernel_operands import PLAIN
+from model_shapes import SHAPES
+from model_tensors import tensors
+from random_blocks import random_blocks
+from squeezing import squeezed
+
+from sluice.quant.formats import FORMATS
+
+SCALED = "NVFP4 with a .scale"
+KINDS = [name for name, format in FORMATS.items() if format.ggml_type is not None] + [SCALED]
+TOKENS = list(range(5, 245, 10))
+
+
+def add_matrices(writer, name, dimensions, kind, rng):
+    format, deviation = FORMATS[kind.split()[0]], dimensions[-1] ** -0.5
+    if kind in PLAIN:
+        blocks = torch.from_numpy(rng.normal(0, deviation, dimensions)).to(PLAIN[kind]).view(torch.uint8)
+    else:
+        blocks = random_blocks(format.name, np.prod(dimensions) // format.block_size, deviation, rng)
+    stored = gguf.GGMLQuantizationType(format.ggml_type)
+    writer.add_tensor(name, blocks.view(*dimensions[:-1], -1).numpy(), raw_dtype=stored)
+    if kind == SCALED:
+        scales = rng.uniform(0.3, 0.7, dimensions[:-2] or 1).astype(np.float32)
+        writer.add_tensor(name.replace(".weight", ".scale"), scales)
+
+
+@pytest.fixture(scope="module")
+def every_type(tmp_path_factory):
+    """Granite's blocks, whose queries and keys are stored in pairs of rows. The first has the `.scale`."""
+    shape, layers = SHAPES["granite-3.1-1b-a400m"], -(-len(KINDS) // 3)
+    experts = replace(shape.experts, count=4, used=2, width=256)
+    shape = replace(shape, layers=layers, hidden=256, heads=4, kv_heads=2, vocabulary=320, experts=experts)
+    path, rng = tmp_path_factory.mktemp("types") / "model.gguf", np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    random_model.add_settings(writer, shape)
+    random_model.add_vocabulary(writer, shape.vocabulary, random_model.byte_words())
+    turns = {dimensions: itertools.cycle(KINDS[::-1]) for dimensions in (2, 3)}
+    for name, dimensions, kind in tensors(shape, "Q8_0"):
+        if len(dimensions) == 1:
+            writer.add_tensor(name, np.ones(dimensions, np.float32))
+        else:
+            varied = name.startswith("blk.") and kind.name == "Q8_0"
+            add_matrices(writer, name, dimensions, next(turns[len(dimensions)]) if varied else "F32", rng)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def whole_and_by_token(engine):
+    """A token at a time, experts are used again where they landed."""
+    whole = engine.logits(TOKENS)
+    engines.limit_chunks(engine, 1)
+    return torch.cat([whole, engine.logits(TOKENS[:8])])
+
+
+@engines.on_each_device
+def test_the_least_memory_gives_the_logits_of_the_resident_model(every_type, device):
+    formats = {kind.replace(SCALED, "NVFP4_256") for kind in KINDS}
+    with engines.load(every_type, device, context=64) as engine:
+        expected = whole_and_by_token(engine)
+    with squeezed(every_type, device, context=64) as engine:
+        layout = engine._loaded.plan.placement.layout
+        pieces = zip(layout.overflow.pieces, layout.piece_offsets, strict=True)
+        assert {piece.weight.format.name for piece, offset in pieces if offset is None} == formats
+        assert {stack.format.name for layer in layout.overflow.layers for stack in layer} == formats
+        assert all(0 < cache.ram.number < cache.experts for cache in layout.caches.values())
+        errors = (whole_and_by_token(engine) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() == 0 if device == "cpu" else errors.median() < 0.05
