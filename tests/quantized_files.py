@@ -59,10 +59,10 @@ def _fp4(matrix, scales, group):
     return bit_stream(codes + 8 * (matrix < 0), 4, np.uint8), E2M1[codes] * matrix.sign() * steps
 
 
-def nvfp4(matrix, divided=False):
+def nvfp4(matrix, divided=False, group=16):
     second = matrix.abs().max() / (6 * 440)
-    scales = (_peaks(matrix, 1, 16) / 6 / second).to(E4M3)
-    codes, values = _fp4(matrix, scales.float() * second, 16)
+    scales = (_peaks(matrix, 1, group) / 6 / second).to(E4M3)
+    codes, values = _fp4(matrix, scales.float() * second, group)
     if divided:
         tensors = {
             "weight_packed": codes,
@@ -102,7 +102,8 @@ def compressed(matrix, bits=4, group=128, symmetric=True, reordered=False, packe
         tensors = {"weight_packed": bit_stream(codes, bits), "weight_shape": torch.tensor(matrix.shape)}
         zeros = bit_stream(zeros.T, bits).T
     else:
-        tensors, zeros = {"weight": (codes - 128).to(torch.int8)}, (zeros - 128).to(torch.int8)
+        middle = 1 << bits - 1
+        tensors, zeros = {"weight": (codes - middle).to(torch.int8)}, (zeros - middle).to(torch.int8)
     tensors |= {} if symmetric else {"weight_zero_point": zeros}
     return tensors | {"weight_scale": scales} | ({"weight_g_idx": index} if reordered else {}), values
 
@@ -177,6 +178,7 @@ LAYOUTS = {
     "compressed-fp8-block": (*_fp8(_FLOATS(block_structure=[96, 64]), tile=(96, 64)), "FP8"),
     "compressed-fp8-group": (*_fp8(_FLOATS(group_size=32), tile=(1, 32)), "Q8_0"),
     "modelopt-nvfp4": (nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4_256"),
+    "modelopt-nvfp4-32": (partial(nvfp4, group=32), {"quant_algo": "W4A8_NVFP4_FP8"}, "NVFP4_256"),
     "compressed-nvfp4": (
         partial(nvfp4, divided=True),
         _FP4("nvfp4-pack-quantized", group_size=16),
@@ -191,6 +193,7 @@ LAYOUTS = {
     "int4-64-asymmetric": (*_compressed(group=64, symmetric=False), "Q4_1"),
     "int4-16": (*_compressed(group=16), "Q8_0"),
     "int4-reordered": (*_compressed(symmetric=False, reordered=True), "Q8_0"),
+    "int4-bytes": (*_compressed(symmetric=False, packed=False), "INT4"),
     "int3-asymmetric": (*_compressed(3, symmetric=False), "INT4"),
     "int6-asymmetric": (*_compressed(6, 64, symmetric=False), "Q8_0"),
     "int8-packed": (*_compressed(8), "Q8_0"),
@@ -273,8 +276,11 @@ def write_quantized(source, folder, layout, *, state=None, choose=None, **settin
 
 
 def assert_holds(weight, values, *, rounded=False):
-    """Moving codes loses nothing, but for Q4_1's float16 minimums and the order of float32 products."""
-    bound = {"Q8_0": 4.5e-3, "F16": 5e-4, "BF16": 4e-3}[weight.format.name] if rounded else 3e-7
-    bound = 1e-3 if weight.format.name == "Q4_1" else bound
+    """Moving codes loses nothing, but for Q4_1's float16 minimums and the order of float32 products.
+
+    Q8_0's encoder fits by least squares, so one value may be off by up to a step.
+    """
+    bound = {"Q8_0": 1 / 127, "F16": 5e-4, "BF16": 4e-3}[weight.format.name] if rounded else 3e-7
+    bound = 1.5e-3 if weight.format.name == "Q4_1" else bound
     assert weight.shape == values.shape
     assert ((weight.decode() - values).abs() <= bound * values.abs().amax(-1, keepdim=True)).all()

@@ -266,7 +266,7 @@ EMBEDDING = b"token_embd.weight"
         (patched("<I", 1 << 31, 4, b"llama.block_count"), "llama.block_count is 2147483648"),
         (patched("<I", 1000, 0, EMBEDDING), "1,000 dimensions"),
         (patched("<Q", 1 << 50, 4, EMBEDDING), "claims the shape"),
-        (patched("<I", 23, 20, EMBEDDING), "type IQ4_XS"),
+        (patched("<I", 15, 20, EMBEDDING), "type Q8_K"),
         (patched("<I", 140, 20, EMBEDDING), "type 140"),
         (patched("<Q", 1 << 62, 24, EMBEDDING), "is truncated"),
         (lambda data: data.replace(b"llama", b"mamba"), "general.architecture is 'mamba'"),

@@ -152,6 +152,7 @@ def last(value):
         ("compressed-nvfp4", "weight_global_scale", torch.zeros_like, "not a finite number"),
         ("compressed-mxfp4", "weight_scale", lambda _: None, "has no weight_scale"),
         ("int4", "weight_shape", last(5), "not 5 codes"),
+        ("int4-bytes", "weight", last(8), "more than the 4 bits"),
         ("int4-32", "weight_scale", last(1e6), "beyond float16's range"),
         ("int4-asymmetric", "weight_zero_point", lambda each: each[1:], "fits no matrix"),
         ("gptq", "qzeros", lambda _: None, "has no qzeros"),

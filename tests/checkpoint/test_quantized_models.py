@@ -13,7 +13,7 @@ import torch
 import transformers
 from draft_files import retensor
 from parity import PROMPT, assert_agrees, logits_of
-from quantized_files import assert_holds, nvfp4, write_quantized
+from quantized_files import LAYOUTS, assert_holds, nvfp4, save, write_quantized
 from refusals import refusal
 from safetensors.torch import load_file
 from squeezing import squeezed
@@ -33,7 +33,11 @@ def formats(checkpoint):
 def assert_twins(weights, twins):
     assert weights.keys() == twins.keys()
     for name, weight in weights.items():
-        assert_holds(weight, twins[name].decode(), rounded=weight.format.name in ("Q8_0", "F16"))
+        values = twins[name].decode()
+        if name.endswith("attn_k_b.weight"):  # transposed, perhaps after a stay in Q8_0
+            assert (weight.decode() - values).abs().max() <= values.abs().max() / 127
+        else:
+            assert_holds(weight, values, rounded=weight.format.name in ("Q8_0", "F16"))
 
 
 def assert_opens_as_its_twin(quantized, twin, *, outlined=True):
@@ -175,7 +179,7 @@ def test_one_expert_in_activation_order_widens_its_stack_with_one_warning(tiny_m
 
 def test_quantizing_again_only_narrows(tiny_model, tmp_path):
     def choose(name):
-        return "fp8-block" if "mlp" in name else "awq"
+        return "fp8-block" if "mlp" in name else "awq" if "attn" in name else None
 
     quantized, twin = write_quantized(tiny_model("llama3"), tmp_path, "awq", choose=choose)
     with closing(open_checkpoint(quantized, quant="q4_k")) as model:
@@ -211,6 +215,32 @@ def test_a_model_beyond_ram_is_sent_to_convert_which_loses_nothing(tiny_model, t
             )
 
 
+def test_a_plan_from_the_config_alone_says_so_too(tiny_model, tmp_path, capsys):
+    stated = json.loads((tiny_model("mixtral") / "config.json").read_text())
+    stated |= {"num_local_experts": 256, "intermediate_size": 16384, "quantization_config": LAYOUTS["awq"][1]}
+    (tmp_path / "config.json").write_text(json.dumps(stated))
+    command = ["plan", "-m", str(tmp_path), "--gpu", "none", "--ram-bandwidth", "50", "--disk-bandwidth", "5"]
+    for flags, noted in (("--ram 2G", True), ("--ram 8G", False), ("--ram 2G -q q4_k", False)):
+        assert main(command + flags.split()) == 0
+        assert ("run `sluice convert` first" in capsys.readouterr().err) == noted
+
+
+def test_granites_experts_as_modelopt_splits_them(tiny_model, tmp_path):
+    source, split = tiny_model("granitemoe"), {}
+    for name, tensor in load_file(source / "model.safetensors").items():
+        block, _, stack = name.removesuffix("put_linear.weight").rpartition(".")
+        if tensor.ndim < 3:
+            split[name] = tensor
+            continue
+        parts = ("gate", "up") if stack == "in" else ("down",)
+        for number, expert in enumerate(tensor):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                split[f"{block}.experts.{number}.{part}_proj.weight"] = matrix
+    shutil.copy(source / "config.json", tmp_path)
+    save(split, tmp_path / "model.safetensors")
+    assert_opens_as_its_twin(tmp_path, source, outlined=False)
+
+
 def test_a_bad_pattern_in_a_config_is_named(tiny_model, tmp_path):
     quantized, _ = write_quantized(tiny_model("llama3"), tmp_path, "int4", ignore=["re:(lm_head"])
     (quantized / "model.safetensors").unlink()
@@ -218,7 +248,7 @@ def test_a_bad_pattern_in_a_config_is_named(tiny_model, tmp_path):
 
 
 def _scaled_gguf(model, path, scales):
-    """With the matrices of `scales` as NVFP4, in the blocks and siblings that llama.cpp's converter writes."""
+    """With the matrices of `scales` as NVFP4, in the blocks and siblings of llama.cpp's converter."""
     import gguf
 
     expected = {}

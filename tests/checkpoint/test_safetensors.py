@@ -164,7 +164,7 @@ def with_entry(dtype="F32", shape=(2, 2), offsets=(0, 16)):
         ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "claims a length"),
         ("model.safetensors", lambda data: bytes(len(data)), "not a JSON table"),
         ("model.safetensors", with_header({"x": 3}), "malformed"),
-        ("model.safetensors", with_entry(dtype="F8_E4M3"), "F8_E4M3"),
+        ("model.safetensors", with_entry(dtype="F8_E4M3", offsets=(0, 4)), "F8_E4M3"),
         ("model.safetensors", with_entry(shape=[1 << 40, 1 << 40]), "claims the shape"),
         ("model.safetensors", with_entry(shape=[3, 2]), "claims the shape"),
         ("model.safetensors", with_entry(offsets=[-16, 0]), "malformed"),

@@ -43,7 +43,8 @@ def outline_config(name: str, stated: Fields, path: Path, recipe: Recipe | None)
         weights[tensor] = replace(absent, format=format, shape=weight.shape)
     weights = as_if_stored(weights, recipe)
     stop_ids = stated.token_ids("eos_token_id") | text.token_ids("eos_token_id")
-    return Checkpoint(name, config, weights, {}, stop_ids, path.parent, close=lambda: None, outlined=True)
+    outline = Checkpoint(name, config, weights, {}, stop_ids, path.parent, close=lambda: None, outlined=True)
+    return replace(outline, repacked=bool(quantization.rules))
 
 
 def absent_weights(name: str, path: Path, shapes: Mapping[str, tuple[int, ...]], format: Format) -> Weights:

@@ -29,6 +29,7 @@ class Checkpoint:
     close: Callable[[], None] = field(repr=False)
     forget_pages: Callable[[], None] = field(default=lambda: None, repr=False)
     outlined: bool = False  # from a config alone, so its weights can be planned for but not read
+    repacked: bool = False  # an outline of quantized safetensors, which stream from disk only once converted
     # Those of its first MTP head, if any. A call finds what is wrong with them, so that opening need not.
     mtp_weights: Callable[[], Mapping[str, Weight]] = field(default=dict, repr=False)
     paths: tuple[Path, ...] = field(default=(), repr=False)  # the files and any folder that it is read from

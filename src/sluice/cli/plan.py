@@ -68,6 +68,8 @@ def plan(
     print(*sections, _speed(result), sep="\n\n")
     if model.draft:
         print(UNDRAFTED)
+    if result.needs_converting:
+        terminal.note("Quantized safetensors are not read from disk as they are; run `sluice convert` first.")
     if model.vram is not None and not on_gpu:
         terminal.note("--vram has no effect on the CPU; add --device cuda or --gpu NAME to plan for a card.")
     if _exceeds(model.ram, memory.host_budget or memory.budget) or (
@@ -94,6 +96,7 @@ def _fields(result: "Forecast") -> dict[str, Any]:
         "processor": result.processor,
         "described": result.described,
         "assumed_format": result.assumed_format,
+        "needs_converting": result.needs_converting,
         "estimate": asdict(result.speed) | {"rates": rates},
     }
 

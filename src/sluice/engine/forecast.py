@@ -25,6 +25,7 @@ class Forecast:
     processor: str
     described: bool  # the machine is not this one as it is
     assumed_format: str | None  # of most weights, if there was only a config to go by
+    needs_converting: bool = False  # the plan reads from disk, which the files as published do not allow
 
 
 def forecast(
@@ -47,6 +48,7 @@ def forecast(
             machine.processor,
             machine.described,
             _main_format(checkpoint) if checkpoint.outlined else None,
+            checkpoint.repacked and plan.dense.disk + plan.experts.disk > 0,
         )
 
 

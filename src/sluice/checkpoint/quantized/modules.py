@@ -44,8 +44,8 @@ _EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
 def _module_and_leaf(name: str) -> tuple[str, str]:
     """Stacked experts are not modules, so the names of their tensors only grow suffixes."""
     if ("experts.gate_up_proj" in name or "experts.down_proj" in name) and (match := _STACK.fullmatch(name)):
-        rest = match["rest"]
-        return match["module"], rest if rest in ROLES else f"{PLAIN}_{rest}" if rest else PLAIN
+        rest, leaf = match["rest"], "_".join(filter(None, (PLAIN, match["rest"])))
+        return match["module"], rest if rest in ROLES and leaf not in ROLES else leaf
     module, _, leaf = name.rpartition(".")
     return module, leaf
 

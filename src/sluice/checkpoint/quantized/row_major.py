@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from numpy import ndarray
 
-from sluice.checkpoint.quantized.blocks import Rows
+from sluice.checkpoint.quantized.blocks import BadValuesError, Rows
 from sluice.checkpoint.quantized.layout import (
     EXPONENTS,
     FLOATS,
@@ -72,7 +72,10 @@ def _fp4(parts: Parts, stated: Quantization) -> Layout:
     scales = require(parts, SCALES, "F8_E4M3", *EXPONENTS)
     second = next((role for role in (MULTIPLIER, DIVISOR) if role in parts), None)
     scheme = NVFP4_SCHEME if second or scales.dtype == "F8_E4M3" else MXFP4_SCHEME
-    if scales.shape != (rows, -(-columns // scheme.group)):
+    groups = -(-columns // scheme.group)
+    # ModelOpt's NVFP4 for FP8 inputs has a scale for every two groups.
+    doubled = scheme is NVFP4_SCHEME and scales.shape == (rows, groups / 2)
+    if scales.shape != (rows, groups) and not doubled:
         raise misfit(scales, rows, columns)
     if scheme is NVFP4_SCHEME:
         second = second or MULTIPLIER
@@ -84,7 +87,8 @@ def _fp4(parts: Parts, stated: Quantization) -> Layout:
             factors = floats(parts[second].dtype, grid.read(parts[second], rows))
             with np.errstate(divide="ignore"):
                 factors = finite(1 / factors if second == DIVISOR else factors)
-        return Rows(_codes(parts, rows), parts[SCALES].lines(rows, scales.shape[1]), factors=factors)
+        own = parts[SCALES].lines(rows, scales.shape[1])
+        return Rows(_codes(parts, rows), own.repeat(2, 1) if doubled else own, factors=factors)
 
     return _layout(scheme, rows, columns, read)
 
@@ -92,7 +96,7 @@ def _fp4(parts: Parts, stated: Quantization) -> Layout:
 def _integers(matrices: Sequence[Parts], stated: Quantization) -> Layout:
     parts = matrices[0]
     packed, rows = parts[CODES].dtype == "I32", parts[CODES].shape[0]
-    columns, bits = _packing(parts) if packed else (parts[CODES].shape[1], 8)
+    columns, bits = _packing(parts) if packed else (parts[CODES].shape[1], 4 if stated.nibbles else 8)
     grid = Grid.of(require(parts, SCALES, *FLOATS), rows, columns, stated.extents)
     zeros = _zero_points(parts, grid, rows, columns, bits)
     if INDEX in parts and require(parts, INDEX, "I32", "I64").shape != (columns,):
@@ -102,9 +106,7 @@ def _integers(matrices: Sequence[Parts], stated: Quantization) -> Layout:
         return column_groups(parts.get(INDEX), grid.tile_columns, grid.groups)
 
     def read(parts: Parts, rows: range) -> Rows:
-        codes = _codes(parts, rows)
-        if not packed:
-            codes ^= 0x80
+        codes = _codes(parts, rows) if packed else _from_bytes(_codes(parts, rows), bits)
         return Rows(codes, grid.scales(parts[SCALES], rows), zeros(parts, rows), groups=groups(parts))
 
     scheme = Scheme(
@@ -116,6 +118,17 @@ def _integers(matrices: Sequence[Parts], stated: Quantization) -> Layout:
         extreme=are_extreme([each[SCALES] for each in matrices]),
     )
     return _layout(scheme, rows, columns, read)
+
+
+def _from_bytes(signed: ndarray, bits: int) -> ndarray:
+    """Codes that were stored one to a byte, unsigned and packed."""
+    codes = signed + np.uint8(1 << bits - 1)
+    if bits == 8:
+        return codes
+    if codes.max() >> bits:
+        raise BadValuesError(f"has codes of more than the {bits} bits that its config states")
+    codes[:, :-1:2] |= codes[:, 1::2] << 4
+    return codes[:, ::2].copy()
 
 
 def _packing(parts: Parts) -> tuple[int, int]:

@@ -58,6 +58,11 @@ class Quantization:
         return bool(self._schemes) and all(scheme.symmetric for scheme in self._schemes)
 
     @property
+    def nibbles(self) -> bool:
+        """Whether all integers are said to have 4 bits."""
+        return {scheme.bits for scheme in self._schemes if scheme.kind is Kind.INTEGER} == {4}
+
+    @property
     def reordered(self) -> bool:
         return any(scheme.scattered for scheme in self._schemes)
 
