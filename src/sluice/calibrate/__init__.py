@@ -2,13 +2,14 @@
 
 from sluice.calibrate.observer import DenseFfn, Observer
 from sluice.calibrate.passage import observe
-from sluice.calibrate.summaries import InputStatistics, importance, statistics
+from sluice.calibrate.summaries import InputStatistics, Totals, importance, statistics
 from sluice.calibrate.windows import cut_windows, read_calibration, read_windows
 
 __all__ = [
     "DenseFfn",
     "InputStatistics",
     "Observer",
+    "Totals",
     "cut_windows",
     "importance",
     "observe",

@@ -28,9 +28,9 @@ def statistics(
     checkpoint: Checkpoint, windows: Tensor, *, device: str | None = None, threads: int | None = None
 ) -> dict[str, InputStatistics]:
     """By weight name. A tied embedding has the head's, and an untied one none."""
-    totals = _Totals(checkpoint.weights)
+    totals = Totals(checkpoint.weights)
     observe(checkpoint, windows, totals, device=device, threads=threads)
-    return {name: _averaged(*sums) for name, sums in totals.sums.items()}
+    return totals.statistics()
 
 
 def importance(
@@ -41,7 +41,7 @@ def importance(
     return {name: seen.mean_squares for name, seen in found.items()}
 
 
-class _Totals(Observer):
+class Totals(Observer):
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         self._weights = weights
         self.sums: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
@@ -59,6 +59,9 @@ class _Totals(Observer):
         squares += squared.sum(0).cpu()
         largest.clamp_(min=squared.max().sqrt().item())
         tokens += len(inputs)
+
+    def statistics(self) -> dict[str, InputStatistics]:
+        return {name: _averaged(*sums) for name, sums in self.sums.items()}
 
 
 def _averaged(squares: Tensor, largest: Tensor, tokens: Tensor) -> InputStatistics:

@@ -43,7 +43,7 @@ class Mixture:
             ]
 
         rows = {f"{prefix}_gate_inp.weight": shape.count}
-        if shared_gate and shape.shared_width:
+        if shared_gate and shape.shared_width and shape.weighted:
             rows[f"{prefix}_gate_inp_shexp.weight"] = 1
         router = Router(
             shape,
