@@ -4,8 +4,8 @@
     python benchmarks/moeify.py fit FOLDER --calib-data calib.txt --eval-data eval.txt
     python benchmarks/moeify.py speed FOLDER
 
-`fit` writes a model into FOLDER for each method and K, and prints its perplexity. `speed` times the dense model
-and those. They take turns, so that a disturbance meets them all.
+`fit` writes a model into FOLDER for each method and K, and prints its perplexity. `speed` times the dense
+model and those. They take turns, so that a disturbance meets them all.
 """
 
 import argparse
@@ -77,7 +77,7 @@ def main() -> None:
         command.add_argument("--device")
         command.add_argument("--threads", type=int)
     of_fit.add_argument("--calib-data", required=True)
-    of_fit.add_argument("--calib-tokens", type=int, default=8192)
+    of_fit.add_argument("--calib-tokens", type=int, default=4096)
     of_fit.add_argument("--eval-data", required=True)
     of_speed.add_argument("-q", "--quant")
     of_speed.add_argument("--repeats", type=int, default=3)

@@ -3,8 +3,6 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from sluice.cli import terminal
 from sluice.cli.convert import MIB, Model
 from sluice.cli.options import QUANT_HELP, Json, Verbose, panel

@@ -36,7 +36,7 @@ def check_counts(count: int, used: int) -> None:
 
 
 def plan_cut(source: Checkpoint, count: int, used: int, recipe: Recipe | None) -> Cut:
-    """An expert's width is the row length of its down matrix, so it holds whole blocks if that is quantized."""
+    """An expert's width is the length of its down matrix's rows, which must hold whole blocks."""
     config = source.config
     if config.experts and config.expert_layers:
         raise ModelError(

@@ -11,8 +11,8 @@ from sluice.tools.moeify.cut import Cut
 from sluice.tools.moeify.routing import Regression
 
 ROUNDS = 12
-SINGULAR_VECTORS = 64
-PRICE_ROUNDS, FIRST_PRICE_STEP, PRICE_DECAY = 40, 0.3, 0.9
+SAMPLED_TOKENS, SINGULAR_VECTORS = 1024, 64
+PRICE_ROUNDS, FIRST_PRICE_STEP, PRICE_DECAY = 40, 1.0, 0.9
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +29,13 @@ def at_random(evidence: Evidence) -> Tensor:
 
 
 def by_activity(evidence: Evidence) -> Tensor:
-    """In turn, fit a router and move each neuron to the expert that is chosen when the neuron matters."""
-    energies, groups = evidence.energies, at_random(evidence)
+    """Start from neurons that are active on the same tokens.
+
+    Then, in turn, fit a router and move each neuron to the expert that is chosen when the neuron matters.
+    """
+    energies = evidence.energies
+    lengths = energies[:: -(-len(energies) // SAMPLED_TOKENS)].sqrt()
+    groups = _k_means(evidence, (lengths - lengths.mean(0)).T)
     for _ in range(ROUNDS if evidence.cut.used < evidence.cut.count else 0):
         chosen = evidence.regression.router(energies, groups).chosen
         groups = assign((chosen.T.float() @ energies).T.cpu(), evidence.cut.width)
@@ -38,10 +43,15 @@ def by_activity(evidence: Evidence) -> Tensor:
 
 
 def by_weights(evidence: Evidence) -> Tensor:
-    """Balanced k-means on the directions of the gate's rows, along their leading singular vectors."""
-    cut, rows = evidence.cut, normalize(evidence.gate)
+    """Neurons whose rows of the gate point the same way, along its leading singular vectors."""
+    rows = normalize(evidence.gate)
     leading = torch.linalg.eigh((rows.T @ rows).double()).eigenvectors[:, -SINGULAR_VECTORS:]
-    points, groups = normalize(rows @ leading.float()).cpu(), at_random(evidence)
+    return _k_means(evidence, rows @ leading.float())
+
+
+def _k_means(evidence: Evidence, points: Tensor) -> Tensor:
+    """By direction, and with no more to a group than an expert holds."""
+    cut, points, groups = evidence.cut, normalize(points).cpu(), at_random(evidence)
     for _ in range(ROUNDS):
         centres = normalize(one_hot(groups, cut.count).T.float() @ points)
         groups = assign(points @ centres.T, cut.width)

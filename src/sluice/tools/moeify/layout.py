@@ -1,4 +1,4 @@
-"""The new model's weights: views of the source's, and down matrices that wait on disk until they are written."""
+"""The new model's weights: views of the source's, and down matrices that wait on disk for the writer."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -96,9 +96,9 @@ class Layout:
         """What a user would not expect."""
         cut, neurons = self._cut, self._source.config.ffn_size
         if zeros := cut.count * cut.width - neurons:
-            yield f"{cut.count} experts of {cut.width:,} hold a block's {neurons:,} neurons and {zeros:,} of zeros."
+            yield f"To fill {cut.count} experts, each block's {neurons:,} neurons gain {zeros:,} of zeros."
         if cut.shared:
-            yield f"A router chooses at most {cut.shape.used} experts, so the busiest {cut.shared} always run."
+            yield f"A router picks at most {cut.shape.used} experts, so the busiest {cut.shared} always run."
         sources = (self._source.weights[name.rpartition("_")[0] + ".weight"] for name in self._down_formats)
         changes = {
             f"{weight.format.name} to {format.name}"
@@ -155,7 +155,7 @@ class Layout:
         return Weight(format, (*stack[:-1], weight.rows, stack[-1]), fill)
 
     def _at_least(self, format: Format, columns: int) -> Format:
-        """A neuron is a column of down, so blocks must be made anew. If all experts run, nothing may be lost."""
+        """A neuron is a column of down, so its blocks are made anew. With K = N they may lose nothing."""
         if format in DTYPES:
             return format
         choices = LADDER if self._cut.used < self._cut.count else ()

@@ -76,6 +76,8 @@ def moeify(
     given, scored = _read(calib_data), _read(eval_data)
     if given and scored and given.content == scored.content:
         raise InputError("--eval-data is the calibration text, which would flatter the result; give another")
+    if output.lower().endswith(".gguf"):
+        raise InputError(f"GGUF cannot state how these experts are routed; give -o a folder, not {output}")
     named = [Path(os.path.expanduser(name)) for name in (model, calib_data, eval_data) if name]  # noqa: PTH111
     inputs = list(filter(os.path.exists, named))
     Destination(output, inputs, force=force)  # before a download
