@@ -90,10 +90,18 @@ inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
 }
 
 inline u32 pick_bytes(u32 low, u32 high, u32 selector) {
-  if (selector & 0x8888) __builtin_trap();
-  return __byte_perm(low, high, selector);
+  u32 result = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; i++) {
+    const u32 byte = 255u << 8 * i;
+    if (selector >> 4 * i & 8) result = result >> 8 * i & 128 ? result | byte : result & ~byte;
+  }
+  return result;
 }
-inline u32 look_up(const u16* table, u32 index) { return table[index]; }
+
+template <class Entry>
+inline Entry look_up(const Entry* table, int index) {
+  return table[index];
+}
 
 inline void __syncthreads() { block_barrier(false); }
 inline void meet_block() { block_barrier(false); }

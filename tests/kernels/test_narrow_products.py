@@ -38,7 +38,8 @@ class Watched:
 
 @pytest.fixture
 def start(monkeypatch):
-    monkeypatch.setattr(fp8.Fp8Path, "min_tokens", 0)
+    monkeypatch.setattr(fp8.Fp8Path, "min_multiplications", 0)
+    monkeypatch.setenv("SLUICE_CUDA_PREFILL", "fp8")  # random blocks have scales of their own
     monkeypatch.setattr(fp8.Fp8Path, "min_elements", 0)
     torch.manual_seed(0)
 
@@ -110,8 +111,9 @@ def test_a_block_that_stores_gates_and_adds(start, where, name):
 
 
 @pytest.mark.parametrize("where", ["emulated", "cuda"])
-def test_fp8_rows_with_one_scale_keep_their_codes_when_cut_into_parts(start, where):
+def test_fp8_rows_with_one_scale_keep_their_codes_when_cut_into_parts(start, where, monkeypatch):
     """The inputs are E4M3 values already, so nothing but the sums is rounded."""
+    monkeypatch.delenv("SLUICE_CUDA_PREFILL")
     blocks = random_weight("FP8", 400, 512).read().view(400, -1, FP8.block_bytes)
     blocks[:, :, :4] = blocks[:, :1, :4].clone()
     x = (torch.randn(TOKENS, 512) * 50).to(torch.float8_e4m3fn).float()
@@ -148,12 +150,16 @@ def test_a_path_that_fails_its_check_is_reported_and_not_used(start, monkeypatch
     assert ["FP8 tensor cores failed their self-check" in str(each.message) for each in recwarn] == [True]
 
 
-def test_the_switch_keeps_prompts_in_float16(start, monkeypatch):
-    monkeypatch.setenv("SLUICE_CUDA_PREFILL", "F16")
-    with start("emulated", "FP8") as backend:
-        assert product(backend, random_weight("FP8", 32, 256), torch.randn(TOKENS, 256))[2] == ["unpack"]
+@pytest.mark.parametrize(("setting", "name"), [("F16", "FP8"), ("fp16", "MXFP4"), ("", "FP8")])
+def test_float16_serves_on_request_and_for_fp8_with_block_scales(start, monkeypatch, setting, name):
+    monkeypatch.setenv("SLUICE_CUDA_PREFILL", setting)
+    with start("emulated", name) as backend:
+        assert product(backend, random_weight(name, 32, 256), torch.randn(TOKENS, 256))[2] == ["unpack"]
+
+
+def test_an_unknown_setting_is_refused(start, monkeypatch):
     monkeypatch.setenv("SLUICE_CUDA_PREFILL", "fp5")
-    with pytest.raises(DeviceError, match="SLUICE_CUDA_PREFILL is 'fp5'; unset it, or give f16"):
+    with pytest.raises(DeviceError, match="SLUICE_CUDA_PREFILL is 'fp5'; unset it, or give f16 or fp8"):
         start("emulated", "FP8")
 
 

@@ -81,7 +81,9 @@ def test_linear_accumulates_long_rows(backend, tokens, biased):
 
 
 @pytest.mark.parametrize("tokens", [1, 9, 32, 70])
-@pytest.mark.parametrize("names", [("Q4_K", "Q4_K"), ("Q8_0", "Q5_K"), ("BF16", "BF16")])
+@pytest.mark.parametrize(
+    "names", [("Q4_K", "Q4_K"), ("Q8_0", "Q5_K"), ("BF16", "BF16"), ("IQ3_S", "IQ3_XXS")]
+)
 def test_gated_linear(backend, tokens, names):
     def scenario(ops):
         gate, up = (ops.load_matrix(random_weight(name, 168, 256)) for name in names)

@@ -182,7 +182,7 @@ class CudaBackend(Backend):
 
     def load_matrix(self, weight: Weight) -> Matrix:
         matrix = self._uploader.upload(weight)
-        self._narrow.check(matrix)
+        self._narrow.admit(weight, matrix)
         return matrix
 
     def load_stack(self, weight: Weight) -> Stack:

@@ -16,14 +16,16 @@ def codebook_macros(module: Module) -> dict[str, str]:
 
 @functools.cache
 def _macros() -> dict[str, str]:
-    macros = {"CODEBOOKS": "1", "IQ4_LEVELS": _words(nonlinear_levels().int() + 128)}
-    for name in GRIDS:
-        levels, chosen = grid(name).unique(return_inverse=True)
-        columns = torch.arange(chosen.shape[1])
-        entries = (chosen << columns % 4 * 4 + columns // 4 * 2).sum(1)
-        macros |= {f"{name}_ENTRIES": ",".join(map(str, entries.tolist())), f"{name}_LEVELS": _words(levels)}
-    return macros
+    entries = {name: _packed(grid(name)) if name == "IQ1_S" else _words(grid(name)) for name in GRIDS}
+    macros = {"CODEBOOKS": "1", "IQ4_LEVELS": _words((nonlinear_levels().int() + 128).byte())}
+    return macros | {f"{name}_ENTRIES": listed for name, listed in entries.items()}
+
+
+def _packed(entries: Tensor) -> str:
+    columns = torch.arange(entries.shape[1])
+    places = columns % 4 * 4 + columns // 4 * 2
+    return ",".join(map(str, ((entries + 1) << places).sum(1).tolist()))
 
 
 def _words(values: Tensor) -> str:
-    return ",".join(f"{int.from_bytes(four.tolist(), 'little')}u" for four in values.to(torch.uint8).split(4))
+    return ",".join(f"{word}u" for word in values.flatten().view(torch.uint32).tolist())

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -14,10 +15,12 @@ from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Call, Launch
 from sluice.kernels.cuda.narrow import fp4, fp8
 from sluice.kernels.cuda.narrow.path import ROW_MULTIPLE, STORE, Path, Target
-from sluice.kernels.operands import Matrix, StoredMatrix
+from sluice.kernels.operands import Matrix
 from sluice.quant.formats import FP8, Format
+from sluice.quant.weight import Weight
 
 SWITCH = "SLUICE_CUDA_PREFILL"
+HALF_SETTINGS = ("f16", "fp16")
 CHECK_TOKENS, CHECK_ROWS = 16, 64
 OUT_MULTIPLE = 8  # results are written in chunks
 
@@ -25,47 +28,35 @@ OUT_MULTIPLE = 8  # results are written in chunks
 class NarrowProducts:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._unchecked: dict[Format, Path] = {}
+        self._paths: dict[Format, Path] = {}
         self._checked: dict[Format, Path] = {}
+        self._admitted: WeakSet[Matrix] = WeakSet()
         setting = os.environ.get(SWITCH, "").strip().lower()
-        if setting not in ("", "f16", "fp16"):
-            raise DeviceError(f"{SWITCH} is {setting!r}; unset it, or give f16")
-        if not setting and driver.card.capability >= fp8.CAPABILITY:
-            self._unchecked[FP8] = fp8.Fp8Path(driver)
-        if not setting and driver.card.capability in fp4.CAPABILITIES:
-            self._unchecked |= dict.fromkeys(fp4.FORMATS, fp4.Fp4Path(driver))
-
-    def check(self, matrix: Matrix) -> None:
-        """Try the format's path on a matrix that has just been loaded, unless that has been done."""
-        path = self._unchecked.get(matrix.format)
-        if path is None or not _suits(path, matrix):
+        if setting not in ("", "fp8", *HALF_SETTINGS):
+            raise DeviceError(f"{SWITCH} is {setting!r}; unset it, or give f16 or fp8")
+        self._may_round = setting == "fp8"
+        if setting in HALF_SETTINGS:
             return
-        try:
-            error, length = self._compare(path, replace(matrix, rows=min(matrix.rows, CHECK_ROWS)))
-        except (DeviceError, RuntimeError) as failure:
-            problem = str(failure).partition("\n")[0]
-        else:
-            if length == 0:  # shows nothing, so the next matrix is tried
-                return
-            problem = "" if error <= path.tolerance * length else f"they are off by {error / length:.0%}"
-        del self._unchecked[matrix.format]
-        if problem:
-            warnings.warn(
-                f"{path.name} tensor cores failed their self-check ({problem}), so prompts use float16, "
-                "which is slower; please report this",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        else:
-            self._checked[matrix.format] = path
+        if driver.card.capability >= fp8.CAPABILITY:
+            self._paths[FP8] = fp8.Fp8Path(driver)
+        if driver.card.capability in fp4.CAPABILITIES:
+            self._paths |= dict.fromkeys(fp4.FORMATS, fp4.Fp4Path(driver))
+
+    def admit(self, weight: Weight, matrix: Matrix) -> None:
+        """Note whether a matrix that has just been loaded may take its format's path."""
+        path = self._paths.get(matrix.format)
+        if path and _suits(path, matrix) and (self._may_round or not path.rounds_again(weight)):
+            self._admitted.add(matrix)
+            if matrix.format not in self._checked:
+                self._check(path, matrix)
 
     def takes(self, target: Target, room: Tensor) -> bool:
         matrix, out = target.matrix, target.out
         path = self._checked.get(matrix.format)
         return (
             path is not None
-            and _suits(path, matrix)
-            and len(out) >= path.min_tokens
+            and matrix in self._admitted
+            and len(out) * matrix.rows * matrix.columns >= path.min_multiplications
             and path.least_room(len(out), matrix) <= len(room)
             and (target.kind != STORE or out.dtype == torch.float16)  # logits and latents stay precise
             and out.stride(0) % OUT_MULTIPLE == out.storage_offset() % OUT_MULTIPLE == 0
@@ -78,6 +69,26 @@ class NarrowProducts:
             alike = [target for target in targets if target.matrix.format == format]
             calls += self._checked[format].calls(x, alike, room)
         return calls
+
+    def _check(self, path: Path, matrix: Matrix) -> None:
+        try:
+            error, length = self._compare(path, replace(matrix, rows=min(matrix.rows, CHECK_ROWS)))
+        except (DeviceError, RuntimeError) as failure:
+            problem = str(failure).partition("\n")[0]
+        else:
+            if length == 0:  # shows nothing, so the next matrix is tried
+                return
+            problem = "" if error <= path.tolerance * length else f"they are off by {error / length:.0%}"
+        if problem:
+            del self._paths[matrix.format]
+            warnings.warn(
+                f"{path.name} tensor cores failed their self-check ({problem}), so prompts use float16, "
+                "which is slower; please report this",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        else:
+            self._checked[matrix.format] = path
 
     def _compare(self, path: Path, matrix: Matrix) -> tuple[float, float]:
         """The length of the difference between the two kernels' results, and that of the portable one's."""
@@ -98,5 +109,4 @@ class NarrowProducts:
 
 
 def _suits(path: Path, matrix: Matrix) -> bool:
-    large = matrix.rows * matrix.columns >= path.min_elements
-    return large and matrix.rows % ROW_MULTIPLE == 0 and not isinstance(matrix, StoredMatrix)
+    return matrix.rows * matrix.columns >= path.min_elements and matrix.rows % ROW_MULTIPLE == 0

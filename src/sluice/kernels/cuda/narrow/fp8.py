@@ -12,6 +12,7 @@ from sluice.kernels.cuda.narrow.path import ROW_MULTIPLE, ROW_THREADS, Path, Tar
 from sluice.kernels.cuda.scratch import Layout, carve, layout_bytes
 from sluice.kernels.cuda.strips import STRIP_ROWS, WARP, from_row
 from sluice.kernels.operands import Matrix
+from sluice.quant.weight import Weight
 
 CAPABILITY = 89
 MODULE = Module.of("fp8.cu")
@@ -38,7 +39,14 @@ def _part_rows(matrix: Matrix, parts: int) -> int:
 
 class Fp8Path(Path):
     name, tolerance = "FP8", 0.08
-    min_tokens, min_elements = 512, 4 << 20
+    min_elements, min_multiplications = 1 << 24, 1 << 34
+
+    def rounds_again(self, weight: Weight) -> bool:
+        """A matrix has a scale for each row or for each block, and its first rows show which."""
+        rows = torch.empty(ROW_MULTIPLE, weight.row_bytes, dtype=torch.uint8)
+        weight.fill(0, rows)
+        scales = rows.view(torch.float32)[:, :: weight.format.block_bytes // torch.float32.itemsize]
+        return bool((scales != scales[:, :1]).any())
 
     def least_room(self, tokens: int, matrix: Matrix) -> int:
         return layout_bytes(_layout(tokens, _part_rows(matrix, MAX_PARTS), matrix.columns))

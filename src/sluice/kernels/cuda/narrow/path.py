@@ -9,6 +9,7 @@ from torch import Tensor
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Call
 from sluice.kernels.operands import Matrix
+from sluice.quant.weight import Weight
 
 STORE, ADD, GATE = range(3)
 ROW_THREADS = 256
@@ -30,10 +31,14 @@ class Target:
 class Path(ABC):
     name: str
     tolerance: float  # of its results, as a share of their length
-    min_tokens = min_elements = 0  # below which float16 is quicker
+    min_elements = min_multiplications = 0  # below which float16 is quicker
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
+
+    def rounds_again(self, weight: Weight) -> bool:
+        """Whether the path would change the weights' values."""
+        return False
 
     @abstractmethod
     def least_room(self, tokens: int, matrix: Matrix) -> int:

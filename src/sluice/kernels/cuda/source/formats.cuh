@@ -5,6 +5,8 @@
 //   each_field    visits the fields in the order they are stored
 //   gather        fills the fields from the file's blocks: at load for a matrix, and at every use for a stack
 //   decode        gives the lane's chunk of one group as float16
+//   stage         copies the format's code book to shared memory, where that pays. A kernel that defines
+//                 STAGES_GRIDS has all its threads call this before they decode.
 #pragma once
 #include "formats_float.cuh"
 #include "formats_grouped.cuh"
@@ -13,3 +15,8 @@
 #ifdef CODEBOOKS  // which the compiler is given only if the module names a format that has one
 #include "formats_indexed.cuh"
 #endif
+
+template <class First, class Second>
+constexpr bool same_format = false;
+template <class Format>
+constexpr bool same_format<Format, Format> = true;

@@ -1,17 +1,17 @@
 // Decoders of the IQ types, whose codes are indices into code books. formats.cuh says what a decoder is.
 //
-// codebooks.py supplies the macros. A grid's entry is 16 bits, so that a grid takes few cache lines: for each
-// column, which of the grid's LEVELS it has. With four columns that is a nibble. With eight, a nibble has
-// two bits for a column of the first four, and above them two for a column of the last four.
+// codebooks.py supplies the macros. A grid's entry has a byte for each column's magnitude. IQ1's grid is
+// long, so its entries are packed: a nibble has a value plus one for a column of the first four, and above it
+// another for a column of the last four.
 #pragma once
 #include "codes.cuh"
 
 TABLE u16 IQ1_S_GRID[] = {IQ1_S_ENTRIES};
-TABLE u16 IQ2_XXS_GRID[] = {IQ2_XXS_ENTRIES};
-TABLE u16 IQ2_XS_GRID[] = {IQ2_XS_ENTRIES};
-TABLE u16 IQ2_S_GRID[] = {IQ2_S_ENTRIES};
-TABLE u16 IQ3_XXS_GRID[] = {IQ3_XXS_ENTRIES};
-TABLE u16 IQ3_S_GRID[] = {IQ3_S_ENTRIES};
+TABLE uint2 IQ2_XXS_GRID[] = {IQ2_XXS_ENTRIES};
+TABLE uint2 IQ2_XS_GRID[] = {IQ2_XS_ENTRIES};
+TABLE uint2 IQ2_S_GRID[] = {IQ2_S_ENTRIES};
+TABLE u32 IQ3_XXS_GRID[] = {IQ3_XXS_ENTRIES};
+TABLE u32 IQ3_S_GRID[] = {IQ3_S_ENTRIES};
 
 // One Element for each of a lane's chunks. In the file, a group's four lie together, STRIDE from the next.
 template <class Element>
@@ -28,8 +28,14 @@ struct OfChunks : LaneField<STRIP_GROUPS * sizeof(Element) / 4> {
     }
   }
 
-  DEVICE u32 bits(int group, int first = 0, int count = BITS) const {
+  DEVICE u32 bits(int group, int first, int count) const {
     return this->words[group / PER_WORD] >> (group % PER_WORD * BITS + first) & ((1 << count) - 1);
+  }
+
+  // Byte `index` of a group's element, below byte `group % 4` of `upper`, whose bytes are less than 128.
+  DEVICE u32 byte(int group, int index = 0, u32 upper = 0) const {
+    const int own = group % PER_WORD * sizeof(Element) + index, above = 4 + group % 4, zero = 8 + above;
+    return pick_bytes(this->words[group / PER_WORD], upper, own | above << 4 | zero << 8 | zero << 12);
   }
 };
 
@@ -42,24 +48,26 @@ struct RowWords : RowField<WORDS> {
   }
 };
 
-// A nibble for each half of each group, from eight bytes.
+// `unit * (2 * step + 1) / 2^SHIFT`, twice, for the step in the lowest BITS of one member of `steps`.
+template <int SHIFT, int BITS = 4>
+DEVICE u32 odd_scale(u32 steps, int member, u32 unit) {
+  constexpr u32 TWO = PAIR_ONE + PAIR_DOUBLING, MINUS_2047 = PAIR_MINUS_1024 + 1023 * BOTH;
+  const u32 biased = and_or(steps, ((1 << BITS) - 1) * BOTH, PAIR_1024);
+  const u32 odd = pair_fma(biased, TWO - SHIFT * PAIR_DOUBLING, MINUS_2047 - SHIFT * PAIR_DOUBLING);
+  return pair_repeat(pair_multiply(odd, pair_repeat(unit, 0)), member);
+}
+
+// A step of four bits for each half of each group, from eight bytes.
 struct HalfNibbles : HalfField<1> {
   DEVICE void gather(const FileRow& row, int offset) {
     const uint2 v = row.eight_bytes<2>(offset);
     words[0] = (v.x >> 4 * own_half() & LOW_NIBBLES) | (v.y << (4 - 4 * own_half()) & ~LOW_NIBBLES);
   }
 
-  DEVICE u32 of(int group) const { return words[0] >> (group % 4 * 8 + group / 4 * 4); }
+  DEVICE u32 scale(int group, u32 unit) const {
+    return odd_scale<3>(words[0] >> (group % 2 * 8 + group / 4 * 4), group / 2 % 2, unit);
+  }
 };
-
-// `unit * (2 * step + 1) / 2^SHIFT`, twice. Bits of `step` above the lowest BITS do not count.
-template <int SHIFT, int BITS = 4>
-DEVICE u32 odd_scale(u32 step, u32 unit) {
-  constexpr u32 TWO = PAIR_ONE + PAIR_DOUBLING, MINUS_2047 = PAIR_MINUS_1024 + 1023 * BOTH;
-  const u32 biased = and_or(step, (1 << BITS) - 1, PAIR_1024);
-  const u32 odd = pair_fma(biased, TWO - SHIFT * PAIR_DOUBLING, MINUS_2047 - SHIFT * PAIR_DOUBLING);
-  return pair_repeat(pair_multiply(odd, unit), 0);
-}
 
 // Seven sign bits, with an eighth that makes their number even. What lies above it is ignored.
 DEVICE u32 with_parity(u32 seven) { return seven + (__popc(seven) << 7); }
@@ -74,27 +82,46 @@ DEVICE uint4 signed_chunk(uint2 bytes, u32 signs, u32 scale) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
-DEVICE uint2 eight_levels(const u16* grid, u32 index, u32 levels) {
-  const u32 entry = look_up(grid, index);
-  return {pick_bytes(levels, 0, entry & 0x3333), pick_bytes(levels, 0, entry >> 2 & 0x3333)};
-}
+// A format of 256 columns in ROW_BYTES whose chunks take two of GRID's ENTRIES. So many scattered reads are
+// what limits a product, and shared memory serves them faster than L1.
+template <int ROW_BYTES, const u32* GRID, int ENTRIES>
+struct TwiceIndexed : Sized<ROW_BYTES> {
+  static DEVICE u32* staged() {
+    __shared__ u32 entries[ENTRIES];
+    return entries;
+  }
 
-DEVICE uint2 twice_four_levels(const u16* grid, u32 first, u32 second, uint2 levels) {
-  return {pick_bytes(levels.x, levels.y, look_up(grid, first)),
-          pick_bytes(levels.x, levels.y, look_up(grid, second))};
-}
+  static DEVICE void stage(int threads) {
+    for (int i = threadIdx.x; i < ENTRIES; i += threads) staged()[i] = GRID[i];
+    __syncthreads();
+  }
+
+  static DEVICE uint2 two_entries(u32 first, u32 second) {
+#ifdef STAGES_GRIDS
+    return {staged()[first], staged()[second]};
+#else
+    return {look_up(GRID, first), look_up(GRID, second)};
+#endif
+  }
+};
 
 // A word for each group: four times seven signs, and its scale's step.
 template <int STRIDE>
 struct SignWords : RowWords<STRIP_GROUPS, STRIDE> {
   DEVICE u32 signs(int group) const { return with_parity(this->words[group] >> 7 * own_chunk() & 127); }
-  DEVICE u32 step(int group) const { return this->words[group] >> 28; }
+
+  template <int SHIFT>
+  DEVICE u32 scale(int group, u32 unit) const {
+    const u32 tops = __byte_perm(this->words[group & ~1], this->words[group | 1], 0x7733);
+    return odd_scale<SHIFT>(tops >> 4, group % 2, unit);
+  }
 };
 
 // Eight bytes, one for each group, with two bits for each of its chunks.
 struct HighBits : RowWords<2> {
-  DEVICE u32 at_bit_8(int group, int bit, int count) const {
-    return moved(words[group / 4] >> 2 * own_chunk(), group % 4 * 8 + bit, 8) & ((1 << count) - 1) << 8;
+  // Some of the lane's two, at the bottom of a byte for each of four groups.
+  DEVICE u32 bytes(int group, int first, int count) const {
+    return words[group / 4] >> (2 * own_chunk() + first) & ((1 << count) - 1) * 0x01010101;
   }
 };
 
@@ -114,8 +141,8 @@ struct IQ2_XXS : Sized<66> {
   }
 
   DEVICE uint4 decode(int group) const {
-    return signed_chunk(eight_levels(IQ2_XXS_GRID, indices.bits(group), IQ2_XXS_LEVELS), rest.signs(group),
-                        odd_scale<3>(rest.step(group), unit.bits));
+    return signed_chunk(look_up(IQ2_XXS_GRID, indices.byte(group)), rest.signs(group),
+                        rest.scale<3>(group, unit.bits));
   }
 };
 
@@ -135,9 +162,8 @@ struct IQ2_XS : Sized<74> {
   }
 
   DEVICE uint4 decode(int group) const {
-    return signed_chunk(eight_levels(IQ2_XS_GRID, codes.bits(group, 0, INDEX_BITS), IQ2_XS_LEVELS),
-                        with_parity(codes.bits(group, INDEX_BITS, 7)),
-                        odd_scale<3>(steps.of(group), unit.bits));
+    return signed_chunk(look_up(IQ2_XS_GRID, codes.bits(group, 0, INDEX_BITS)),
+                        with_parity(codes.bits(group, INDEX_BITS, 7)), steps.scale(group, unit.bits));
   }
 };
 
@@ -159,13 +185,12 @@ struct IQ2_S : Sized<82> {
   }
 
   DEVICE uint4 decode(int group) const {
-    const u32 index = indices.bits(group) | high.at_bit_8(group, 0, 2);
-    return signed_chunk(eight_levels(IQ2_S_GRID, index, IQ2_S_LEVELS), signs.bits(group),
-                        odd_scale<3>(steps.of(group), unit.bits));
+    const u32 index = indices.byte(group, 0, high.bytes(group, 0, 2));
+    return signed_chunk(look_up(IQ2_S_GRID, index), signs.byte(group), steps.scale(group, unit.bits));
   }
 };
 
-struct IQ3_XXS : Sized<98> {
+struct IQ3_XXS : TwiceIndexed<98, IQ3_XXS_GRID, 256> {
   static constexpr int REST_AT = 66;
   OfChunks<u16> indices;
   SignWords<4> rest;
@@ -181,13 +206,12 @@ struct IQ3_XXS : Sized<98> {
   }
 
   DEVICE uint4 decode(int group) const {
-    const u32 first = indices.bits(group, 0, 8), second = indices.bits(group, 8, 8);
-    return signed_chunk(twice_four_levels(IQ3_XXS_GRID, first, second, {IQ3_XXS_LEVELS}), rest.signs(group),
-                        odd_scale<2>(rest.step(group), unit.bits));
+    return signed_chunk(two_entries(indices.byte(group, 0), indices.byte(group, 1)), rest.signs(group),
+                        rest.scale<2>(group, unit.bits));
   }
 };
 
-struct IQ3_S : Sized<110> {
+struct IQ3_S : TwiceIndexed<110, IQ3_S_GRID, 512> {
   static constexpr int HIGH_AT = 66, SIGNS_AT = 74, STEPS_AT = 106;
   OfChunks<u16> indices;
   OfChunks<u8> signs;
@@ -206,16 +230,17 @@ struct IQ3_S : Sized<110> {
   }
 
   DEVICE uint4 decode(int group) const {
-    const auto index = [&](int i) { return indices.bits(group, 8 * i, 8) | high.at_bit_8(group, i, 1); };
-    return signed_chunk(twice_four_levels(IQ3_S_GRID, index(0), index(1), {IQ3_S_LEVELS}), signs.bits(group),
-                        odd_scale<0>(steps[0] >> 4 * group, unit.bits));
+    const auto index = [&](int i) { return indices.byte(group, i, high.bytes(group, i, 1)); };
+    return signed_chunk(two_entries(index(0), index(1)), signs.byte(group),
+                        odd_scale<0>(steps[0] >> group % 4 * 4, group / 4, unit.bits));
   }
 };
 
 // `scale * (entry + 1/8)`, or with 1/8 less if bit 15 of `lowered` is set. The levels are -1, 0 and 1.
 DEVICE uint4 ternary_chunk(u32 index, u32 lowered, u32 scale) {
   constexpr u32 HIGH_BYTES = 0x3c00bc, EIGHTH = PAIR_ONE - 3 * PAIR_DOUBLING;
-  const uint2 v = eight_levels(IQ1_S_GRID, index, HIGH_BYTES);
+  const u32 entry = look_up(IQ1_S_GRID, index);
+  const uint2 v = {pick_bytes(HIGH_BYTES, 0, entry & 0x3333), pick_bytes(HIGH_BYTES, 0, entry >> 2 & 0x3333)};
   const u32 shift = pair_multiply(scale, pair_repeat(and_or(lowered, PAIR_SIGNS, EIGHTH), 0));
   return scale_chunk({__byte_perm(v.x, 0, 0x1404), __byte_perm(v.x, 0, 0x3424), __byte_perm(v.y, 0, 0x1404),
                       __byte_perm(v.y, 0, 0x3424)},
@@ -241,8 +266,8 @@ struct IQ1_S : Sized<50> {
   DEVICE uint4 decode(int group) const {
     const int first = group % 2 * 16;
     const u32 word = rest[group / 2], high = moved(word >> 3 * own_chunk(), first, 8);
-    return ternary_chunk(and_or(high, 0x700, indices.bits(group)), word >> first,
-                         odd_scale<0, 3>(word >> (first + STEP_BIT), unit.bits));
+    return ternary_chunk(and_or(high, 0x700, indices.byte(group)), word >> first,
+                         odd_scale<0, 3>(word >> STEP_BIT, group % 2, unit.bits));
   }
 };
 
@@ -268,9 +293,9 @@ struct IQ1_M : Sized<56> {
                      (__byte_perm(steps[0], steps[1], 0x73) & 0xf0f0);
     const int first = group % 2 * 16;
     const u32 own = nibbles[group / 2] >> 4 * own_chunk();
-    const u32 step = steps[group / 4] >> 3 * own_half() >> (group / 2 % 2 * 16 + group % 2 * 6);
-    return ternary_chunk(and_or(moved(own, first, 8), 0x700, indices.bits(group)), moved(own, first + 3, 15),
-                         odd_scale<0, 3>(step, unit));
+    const u32 two_steps = steps[group / 4] >> (3 * own_half() + group % 2 * 6);
+    return ternary_chunk(and_or(moved(own, first, 8), 0x700, indices.byte(group)), moved(own, first + 3, 15),
+                         odd_scale<0, 3>(two_steps, group / 2 % 2, unit));
   }
 };
 

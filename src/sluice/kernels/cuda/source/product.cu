@@ -10,6 +10,7 @@
 //   RAGGED    the columns are no multiple of STRIP_COLUMNS
 //   AHEAD     a warp holds the strips of its next turn as well as those it is working on
 //   RESIDENT_BLOCKS   how many blocks must fit a multiprocessor, which caps the registers
+#define STAGES_GRIDS
 #include "formats.cuh"
 
 constexpr int THREADS = WARPS * WARP;
@@ -79,6 +80,8 @@ DEVICE void multiply(const Arguments& args, const Matrix& matrix, int first_row,
   Halves<Lower> lower(GATED ? args.matrices[1] : matrix, first_strip_row + (GATED ? 0 : TILES), row_strips);
   upper.start(row_strips);
   lower.start(row_strips);
+  Upper::stage(THREADS);
+  if constexpr (!same_format<Upper, Lower>) Lower::stage(THREADS);
 
   const half* x[TOKEN_GROUPS];
 #pragma unroll

@@ -79,7 +79,7 @@ DEVICE u32 and_or(u32 value, u32 mask, u32 other) {
   return result;
 }
 
-// `__byte_perm` for a selector whose nibbles are known to be below 8, which spares masking it.
+// `__byte_perm` without masking the selector. A nibble of 8 or more spreads the top bit of its byte.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   u32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
@@ -206,13 +206,10 @@ DEVICE u32 load_once(const u16* address) {
   return v;
 }
 
-// An entry of a TABLE, through L1.
-DEVICE u32 look_up(const u16* table, u32 index) {
-  u32 v;
-  asm("{.reg .u64 at; mad.wide.u32 at, %2, 2, %1; ld.global.nc.u16 %0, [at];}"
-      : "=r"(v)
-      : "l"(__cvta_generic_to_global(table)), "r"(index));
-  return v;
+// An entry of a TABLE, through L1. With a signed index its address is one multiply-add.
+template <class Entry>
+DEVICE Entry look_up(const Entry* table, int index) {
+  return __ldg(table + index);
 }
 
 // Loads from host memory, which no cache may serve, since the host may have changed it.

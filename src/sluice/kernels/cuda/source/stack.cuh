@@ -30,8 +30,3 @@ struct StackRow {
     return share;
   }
 };
-
-template <class First, class Second>
-constexpr bool same_format = false;
-template <class Format>
-constexpr bool same_format<Format, Format> = true;

@@ -137,4 +137,6 @@ template <int ROW_BYTES, int STORED_ROW_BYTES = ROW_BYTES>
 struct Sized {
   static constexpr int FILE_BYTES = ROW_BYTES;
   static constexpr int STRIP_BYTES = STRIP_ROWS * STORED_ROW_BYTES;
+
+  static DEVICE void stage(int threads) {}
 };
