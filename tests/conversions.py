@@ -3,10 +3,12 @@
 from contextlib import closing
 
 import torch
+from tiny_models import CORPUS
 
 from sluice.checkpoint import open_checkpoint
 from sluice.text import load_text
 from sluice.tools.convert import write_stream
+from sluice.tools.convert.run import convert
 
 TEXT = "<|im_start|>Grüße, world 2024!\n  the  gate<think>"
 
@@ -15,6 +17,23 @@ def streamed(model, output, **options):
     with closing(open_checkpoint(model, **options)) as checkpoint:
         write_stream(checkpoint, output)
     return output
+
+
+def converted(model, output, **options):
+    convert(str(model), str(output), threads=1, device="cpu", **options)
+    return output
+
+
+def calibration_file(folder):
+    """With a byte-order mark and CRLF."""
+    (path := folder / "calibration.txt").write_text(CORPUS, encoding="utf-8-sig", newline="\r\n")
+    return str(path)
+
+
+def values(model):
+    with closing(open_checkpoint(model)) as checkpoint:
+        head = {f"mtp.{name}": weight for name, weight in checkpoint.mtp_weights().items()}
+        return {name: weight.decode() for name, weight in {**checkpoint.weights, **head}.items()}
 
 
 def contents(folder):

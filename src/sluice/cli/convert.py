@@ -65,8 +65,8 @@ def convert(
         return
     rows = {
         "Output": f"{summary.output} ({summary.format})",
-        "Size": f"{summary.bytes / MIB:,.1f} MiB, {summary.bits_per_weight:.2f} bits a weight",
-        "Types": ", ".join(f"{name} {size / MIB:,.1f} MiB" for name, size in summary.weight_bytes.items()),
+        "Size": f"{summary.bytes / MIB:,.1f} MiB",
+        "Types": ", ".join(f"{name} {size / MIB:,.1f} MiB" for name, size in summary.type_bytes.items()),
     }
     print(terminal.table(rows))
 

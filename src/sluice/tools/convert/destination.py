@@ -17,6 +17,7 @@ from types import FrameType
 
 from sluice.atomic import publish
 from sluice.checkpoint.files import read_json
+from sluice.checkpoint.gguf_header import MAGIC
 from sluice.checkpoint.shards import CONFIG, INDEX, TOKENIZER_FILES
 from sluice.checkpoint.stream_manifest import GGUF_TOKENIZER, MANIFEST, WEIGHTS_SUFFIX
 from sluice.errors import CapacityError, InputError, ModelError, SluiceError
@@ -119,6 +120,8 @@ class Destination:
             if not any(self.path.iterdir()):
                 return
             self._check_replaceable()
+        elif not _is_gguf(self.path):
+            raise InputError(f"{self.name} is not a GGUF, so even --force does not replace it; {ANOTHER}")
         if not self._force:
             raise InputError(f"{self.name} exists; pass --force to replace it, or {ANOTHER}")
 
@@ -157,6 +160,12 @@ def _way_to(path: Path, links_left: int = 40) -> Iterator[Path]:
         yield step
         if links_left and step.is_symlink():
             yield from _way_to(step.parent / step.readlink(), links_left - 1)
+
+
+def _is_gguf(path: Path) -> bool:
+    """Or an empty file, as `mktemp` makes."""
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) in (MAGIC, b"")
 
 
 def _same(first: Path, second: Path) -> bool:

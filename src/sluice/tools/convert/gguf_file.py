@@ -26,7 +26,7 @@ from sluice.tools.convert.gguf_layout import HYBRID, INTERLEAVED, arranged, with
 from sluice.tools.convert.gguf_settings import USE_STREAM, Metadata, gguf_architecture, hyperparameters
 from sluice.tools.convert.gguf_tokenizer import tokenizer_metadata
 from sluice.tools.convert.gguf_types import check_recipe, in_ggml_types
-from sluice.tools.convert.sink import Sink, rounded_up
+from sluice.tools.convert.sink import Sink, bytes_by_type, rounded_up
 from sluice.tools.convert.stream import layer_order
 
 ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
@@ -41,7 +41,7 @@ Importance = Callable[[Checkpoint], Mapping[str, Tensor]]
 
 class GgufWriter:
     def __init__(self, source: Checkpoint, recipe: Recipe | None, importance: Importance) -> None:
-        """`importance` is slow, so it is called once all else is known to fit."""
+        """`importance` is asked of the model with its columns in the file's order."""
         checkpoint, architecture = with_tiled_heads(source), gguf_architecture(source.config)
         config, head = checkpoint.config, _mtp_head(checkpoint, architecture)
         check_recipe(recipe, architecture)
@@ -57,15 +57,16 @@ class GgufWriter:
         if divisors is not None:
             row = Weight.from_blocks(F32, torch.from_numpy(divisors).view(1, -1).view(torch.uint8))
             weights["rope_freqs.weight"] = Weight(F32, divisors.shape, row.fill)
-        self.weights = {name: weights[name] for name in sorted(weights, key=layer_order)}
-        self._metadata |= _file_type(self.weights)
+        self._weights = {name: weights[name] for name in sorted(weights, key=layer_order)}
+        self._metadata |= _file_type(self._weights)
+        self.type_bytes = bytes_by_type(weights.values())
         self.size = sum(ENTRY_BYTES + _value_bytes(value) for value in self._metadata.values())
         self.size += sum(ENTRY_BYTES + rounded_up(weight.nbytes, ALIGNMENT) for weight in weights.values())
 
     def write(self, draft: Path, advance: Callable[[int], None]) -> None:
         self._write_header(draft)
         with closing(Sink(draft, advance)) as sink:
-            for weight in self.weights.values():
+            for weight in self._weights.values():
                 sink.pad_to(rounded_up(sink.size, ALIGNMENT))
                 sink.write_rows(weight)
             sink.pad_to(rounded_up(sink.size, ALIGNMENT))
@@ -78,7 +79,7 @@ class GgufWriter:
                     writer.add_key_value(key, value, _type_of(value, signed=key.endswith("top_k")))
                 elif value:
                     writer.add_key_value(key, value, GGUFValueType.ARRAY, _type_of(value[0], signed=True))
-            for name, weight in self.weights.items():
+            for name, weight in self._weights.items():
                 kind = gguf.GGMLQuantizationType(weight.format.ggml_type)
                 shape = (*weight.shape[:-1], weight.row_bytes)
                 writer.add_tensor_info(name, shape, np.dtype(np.uint8), weight.nbytes, kind)

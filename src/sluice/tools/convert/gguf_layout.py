@@ -15,7 +15,7 @@ from sluice.quant.encode import reencoded
 from sluice.quant.formats import F16, NVFP4_256
 from sluice.quant.weight import Weight
 from sluice.tools.convert.gguf_types import in_small_blocks
-from sluice.tools.convert.reordering import columns_in_order, gathered, in_order, swapped
+from sluice.tools.convert.reordering import columns_in_order, in_order, joined, swapped
 
 INTERLEAVED = ("llama", "granitemoe")  # where llama.cpp turns neighbouring dimensions
 HYBRID = ("qwen35", "qwen35moe")
@@ -58,10 +58,8 @@ def arranged(source: Mapping[str, Weight], config: ModelConfig, architecture: st
                 weights[layer + tensor] = in_order(weight, (heads[:, None] + swapped(2, size // 2)).flatten())
     if architecture in HYBRID:
         for layer, queries in in_layers(weights, "attn_q.weight"):
-            both = [queries, weights.pop(f"{layer}attn_gate.weight")]
-            if both[0].format is not both[1].format:
-                both = [reencoded(each, F16, name=f"{layer}attn_q.weight") for each in both]
-            weights[f"{layer}attn_q.weight"] = gathered(both, swapped(2, config.heads, size))
+            both = joined([queries, weights.pop(f"{layer}attn_gate.weight")])
+            weights[f"{layer}attn_q.weight"] = in_order(both, swapped(2, config.heads, size))
         for layer, _ in in_layers(weights, "ffn_norm.weight"):
             weights[f"{layer}post_attention_norm.weight"] = weights.pop(f"{layer}ffn_norm.weight")
     return weights

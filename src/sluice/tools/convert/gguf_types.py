@@ -28,16 +28,7 @@ Q4_0_ZERO = 8
 # llama.cpp computes with these in float32 alone, as it does with every vector.
 FLOAT_MATRICES = (".ffn_gate_inp.weight", ".ffn_gate_inp_shexp.weight", ".ssm_conv1d.weight")
 # The architectures whose graphs in llama.cpp apply `.scale` tensors, and the matrices that may have one.
-SCALING_ARCHITECTURES = (
-    "llama",
-    "granitemoe",
-    "qwen2",
-    "qwen3",
-    "qwen3moe",
-    "qwen35",
-    "qwen35moe",
-    "deepseek2",
-)
+SCALING_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 SCALABLE = re.compile(
     r"blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_out|ffn_(gate|up|down)(_exps|_shexp)?)\.weight"
 )

@@ -1,4 +1,4 @@
-"""Weights whose rows or columns are another's, in another order. Nothing is read until the result is."""
+"""Views that only writers need: weights reordered, joined and cut. Nothing is read until the result is."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -13,28 +13,20 @@ from sluice.quant.weight import Weight
 DECODED_VALUES = 1 << 20
 
 
-def gathered(sources: Sequence[Weight], order: Tensor) -> Weight:
-    """Row i is row `order[i]` of the matrices `sources`, end to end. They have one format and width."""
-    starts = list(accumulate((source.rows for source in sources), initial=0))
+def in_order(weight: Weight, order: Tensor) -> Weight:
+    """A matrix whose row i is its row `order[i]`, or likewise a vector. Neighbours are read together."""
 
     def fill(first_row: int, out: Tensor) -> None:
         wanted, places = order[first_row : first_row + len(out)].sort()
-        begins_run = (wanted.diff(prepend=wanted[:1]) != 1) | torch.isin(wanted, torch.tensor(starts))
+        beginnings = (wanted.diff(prepend=wanted[:1]) != 1).nonzero().flatten().tolist()
         stored = torch.empty_like(out)
-        for begin, end in pairwise([*begins_run.nonzero().flatten().tolist(), len(out)]):
-            row = int(wanted[begin])
-            number = sum(start <= row for start in starts) - 1
-            sources[number].fill(row - starts[number], stored[begin:end])
+        for begin, end in pairwise([*beginnings, len(out)]):
+            weight.fill(int(wanted[begin]), stored[begin:end])
         out.index_copy_(0, places, stored)
 
-    return Weight(sources[0].format, (len(order), sources[0].columns), fill)
-
-
-def in_order(weight: Weight, order: Tensor) -> Weight:
-    """A matrix whose row i is its row `order[i]`, or likewise a vector."""
     if len(weight.shape) == 1:
         return views.mapped(weight, lambda vector: vector[order])
-    return gathered([weight], order)
+    return Weight(weight.format, weight.shape, fill)
 
 
 def columns_in_order(weight: Weight, order: Tensor) -> Weight:
@@ -65,3 +57,35 @@ def decoded(weight: Weight) -> Weight:
             piece.view(torch.float32).copy_(weight.format.decode(blocks))
 
     return weight if weight.format is F32 else Weight(F32, weight.shape, fill)
+
+
+def joined(matrices: Sequence[Weight]) -> Weight:
+    """Matrices of one width, end to end. As F32 if their formats differ."""
+    if any(matrix.format is not matrices[0].format for matrix in matrices):
+        matrices = list(map(decoded, matrices))
+    starts = list(accumulate((matrix.rows for matrix in matrices), initial=0))
+
+    def fill(first_row: int, out: Tensor) -> None:
+        for matrix, (start, end) in zip(matrices, pairwise(starts), strict=True):
+            if len(piece := out[max(0, start - first_row) : max(0, end - first_row)]):
+                matrix.fill(max(0, first_row - start), piece)
+
+    return Weight(matrices[0].format, (starts[-1], matrices[0].columns), fill)
+
+
+def some_rows(weight: Weight, rows: range) -> Weight:
+    return Weight(weight.format, (len(rows), weight.columns), lambda row, out: weight.fill(rows[row], out))
+
+
+def with_columns(weight: Weight, count: int) -> Weight:
+    """With that many more columns, of zeros."""
+    if not count:
+        return weight
+    values = decoded(weight)
+
+    def fill(first_row: int, out: Tensor) -> None:
+        own = torch.empty(len(out), values.row_bytes, dtype=torch.uint8)
+        values.fill(first_row, own)
+        out.zero_()[:, : values.row_bytes] = own
+
+    return Weight(F32, (*weight.shape[:-1], weight.columns + count), fill)

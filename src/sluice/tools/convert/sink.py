@@ -1,7 +1,8 @@
 """A file that is written from start to end, a piece of a weight at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -11,16 +12,24 @@ from torch import Tensor
 from sluice.quant.weight import Weight
 
 PIECE_WEIGHTS = 8 << 20
+FILE_BYTES = 4 << 30  # a folder's file is larger only to hold one tensor, or one layer's experts
 
 
 class Writer(Protocol):
     """A model laid out in one format. Making one checks that the format can hold it, and reads no matrix."""
 
     size: int  # of all its files, at most
-    weights: dict[str, Weight]  # as it stores them
+    type_bytes: Counter[str]  # of its weights, by the name of their format
 
     def write(self, draft: Path, advance: Callable[[int], None]) -> None:
         """`advance` is told of the bytes as they are written."""
+
+
+def bytes_by_type(weights: Iterable[Weight]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for weight in weights:
+        sizes[weight.format.name] += weight.nbytes
+    return sizes
 
 
 def row_pieces(weight: Weight, rows: range | None = None) -> Iterator[Tensor]:

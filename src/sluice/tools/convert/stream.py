@@ -29,10 +29,9 @@ from sluice.errors import ModelError
 from sluice.progress import progress
 from sluice.quant.weight import Weight
 from sluice.tools.convert.destination import Destination
-from sluice.tools.convert.sink import Sink, rounded_up
+from sluice.tools.convert.sink import FILE_BYTES, Sink, bytes_by_type, rounded_up
 
 EXPERT_ALIGNMENT, TENSOR_ALIGNMENT = 4096, 64
-FILE_BYTES = 4 << 30  # a file is larger only to hold one tensor, or one layer's experts
 EXPERT_PARTS = tuple(f"ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
 
 
@@ -76,7 +75,7 @@ class StreamWriter:
         self._runs: dict[str, list[_Run]] = defaultdict(list)
         self._sizes: dict[str, int] = {}
         head = checkpoint.mtp_weights()
-        self.weights = {**checkpoint.weights, **{f"mtp.{name}": weight for name, weight in head.items()}}
+        self.type_bytes = bytes_by_type([*checkpoint.weights.values(), *head.values()])
         tensors, mtp_tensors = self._place(checkpoint.weights), self._place(head)
         files = {
             name: FileEntry(len(data), hashlib.sha256(data).hexdigest()) for name, data in self._texts.items()
