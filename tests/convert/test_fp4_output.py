@@ -95,9 +95,8 @@ def test_input_scales_are_the_largest_inputs_and_fused_matrices_share_a_scale(ti
     for block, members in {"self_attn": "qkv", "mlp": ("gate", "up")}.items():
         names = [f"model.layers.1.{block}.{member}_proj.weight" for member in members]
         peak = max(model.state_dict()[name].abs().max() for name in names)
-        assert [tensors[f"{name}_scale_2"] for name in names] == [pytest.approx(peak / (6 * 448))] * len(
-            names
-        )
+        for name in names:
+            torch.testing.assert_close(tensors[f"{name}_scale_2"], peak / (6 * 448), rtol=1e-6, atol=0)
     stated = json.loads((output / "hf_quant_config.json").read_text())["quantization"]
     assert (stated["quant_algo"], stated["exclude_modules"]) == ("NVFP4", ["lm_head", "model.embed_tokens"])
 
@@ -140,7 +139,7 @@ def test_model_optimizer_writes_the_same_tensors_and_reads_ours(tiny_model, tmp_
         if f"{name}_scale" in ours:
             own, other = ([each[name + end] for end in ("", "_scale", "_scale_2")] for each in (ours, theirs))
             assert [part.dtype for part in own] == [part.dtype for part in other]
-            assert own[2] == pytest.approx(other[2], rel=0.01)  # it reads the source as BF16
+            assert abs(own[2] / other[2] - 1) < 0.01  # it reads the source as BF16
             packed = qtensor.NVFP4QTensor(expected.shape, torch.float32, own[0])
             found = packed.dequantize(scale=own[1], double_scale=own[2], block_sizes={-1: 16})
             torch.testing.assert_close(found, expected)

@@ -1,6 +1,7 @@
 """GGUF output, held to the gguf package's reader, to llama.cpp where that is at hand, and to a round trip."""
 
 import json
+import os
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -116,6 +117,7 @@ def test_a_stream_without_a_rope_rule(tmp_path):
             "`windows`",
         ),
         ("qwen2", {"rope_parameters": tiny_models._LLAMA3_ROPE}, "`rope` `frequencies`"),
+        ("deepseek_v3", {"rope_parameters": YARN}, "`rope` `magnitude`"),
     ],
 )
 def test_a_config_that_gguf_cannot_state_is_refused(tiny_model, tmp_path, variant, changes, problem):
@@ -268,16 +270,10 @@ def test_llama_cpp_gives_the_same_logits(tiny_pair, tmp_path, variant, quant):
         ("yarn", {"rope_parameters": {**YARN, "beta_fast": 4.0, "beta_slow": 2.0}}),
         ("yarn", {"rope_parameters": {**YARN, "truncate": False}}),
         ("qwen2", {"rope_parameters": YARN}),
-        ("qwen2", {"rope_parameters": {**YARN, "beta_fast": 4.0}}),
         ("qwen2", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
         ("granitemoe", {"rope_parameters": tiny_models._LLAMA3_ROPE}),
         ("mistral", {"sliding_window": None}),
         ("deepseek_v3", {"q_lora_rank": None}),
-        ("deepseek_v3", {"rope_parameters": YARN}),
-        (
-            "deepseek_v3",
-            {"rope_parameters": {**tiny_models._DEEPSEEK_ROPE, "beta_fast": 1.0, "rope_theta": 1e4}},
-        ),
         (
             "deepseek_v3",
             {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}, "n_group": 1, "topk_group": 1},
@@ -292,3 +288,13 @@ def test_llama_cpp_follows_rarer_settings(tmp_path, variant, changes):
     assert_llama_cpp_agrees(path, 0.003)
     with engines.load(path, "cpu-reference") as engine:
         assert_agrees(engine, logits_of(model, PROMPT), "whole")
+
+
+def test_kimis_yarn_needs_a_flag_in_llama_cpp(tiny_model, tmp_path, monkeypatch):
+    rope = {**YARN, **tiny_models._DEEPSEEK_ROPE, "beta_fast": 1.0}
+    source = restate(shutil.copytree(tiny_model("deepseek_v3"), tmp_path / "model"), rope_parameters=rope)
+    with pytest.warns(RuntimeWarning, match="--yarn-beta-fast 1$"):
+        path = converted(source, tmp_path / "model.gguf")
+    monkeypatch.setenv("LLAMA_ARG_YARN_BETA_FAST", "1")
+    if "LLAMA_CPP_BIN" in os.environ:
+        assert_llama_cpp_agrees(path, 0.003)

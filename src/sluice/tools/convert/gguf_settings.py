@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from sluice.tools.convert.gguf_layout import HYBRID, INTERLEAVED
 
 Metadata = dict[str, Any]
 
+BETAS = ("beta_fast", "beta_slow")
 TOLERANCE = 1e-5  # GGUF's numbers are float32
 USE_STREAM = "write the streaming format, by leaving out --format and the .gguf suffix"
 
@@ -33,7 +35,7 @@ def hyperparameters(name: str, config: ModelConfig, mtp_layers: int) -> tuple[Me
     stated = {keys[key]: value for key, value in _settings(config).items() if key in keys}
     stated |= {"block_count": config.layers + mtp_layers, "vocab_size": config.vocabulary}
     stated |= {"nextn_predict_layers": mtp_layers} if mtp_layers else {}
-    stated |= _rope(config.rope) | _heads(config, architecture)
+    stated |= _rope(config.rope, architecture) | _heads(config, architecture)
 
     def metadata() -> Metadata:
         own = {f"{architecture}.{key}": value for key, value in stated.items()}
@@ -44,26 +46,31 @@ def hyperparameters(name: str, config: ModelConfig, mtp_layers: int) -> tuple[Me
     except ModelError as error:
         raise ModelError(f"GGUF cannot state the config of {name}; {USE_STREAM}") from error
     rope, divisors = found.rope, None
-    if _difference(rope.magnitude, config.rope.magnitude) is not None:
+    if config.latent:
+        rope = replace(rope, magnitude=1.0)  # there llama.cpp's YaRN scales whole scores, or nothing
+    elif _difference(rope.magnitude, config.rope.magnitude) is not None:
         stated["rope.scaling.attn_factor"] = config.rope.magnitude / rope.magnitude
+        rope = replace(rope, magnitude=config.rope.magnitude)
     if _difference(rope.frequencies, config.rope.frequencies) is not None and architecture in INTERLEAVED:
         divisors = (np.array(rope.frequencies) / config.rope.frequencies).astype(np.float32)
-        rope = config.rope
-    found = replace(
-        found, architecture=config.architecture, rope=replace(config.rope, frequencies=rope.frequencies)
-    )
-    if (difference := _difference(found, config)) is not None:
+        rope = replace(rope, frequencies=config.rope.frequencies)
+    difference = _difference(replace(found, architecture=config.architecture, rope=rope), config)
+    if difference is not None:
         raise ModelError(
             f"GGUF's {architecture} cannot state the {difference.strip()} of {name}, so llama.cpp would run "
             f"another model; {USE_STREAM}"
         )
-    if (window := max(config.windows)) and window < config.max_context:
-        warnings.warn(
-            f"llama.cpp ignores the sliding window of {name}, so it differs beyond {window:,} tokens",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    for message in _ignored_by_llama_cpp(stated):
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
     return metadata(), divisors
+
+
+def _ignored_by_llama_cpp(stated: Metadata) -> Iterator[str]:
+    if (window := stated.get("attention.sliding_window", 0)) and window < stated["context_length"]:
+        yield f"llama.cpp ignores the sliding window, so it runs another model beyond {window:,} tokens"
+    for beta in BETAS:
+        if value := stated.get(f"rope.{ROPE_KEYS[beta]}"):
+            yield f"llama.cpp ignores YaRN's {beta} in a file, so pass it --yarn-{beta.replace('_', '-')} {value:g}"
 
 
 def _entry(config: ModelConfig) -> Architecture:
@@ -141,22 +148,18 @@ def _heads(config: ModelConfig, architecture: str) -> Metadata:
     return stated
 
 
-def _rope(rope: RopeConfig) -> Metadata:
+def _rope(rope: RopeConfig, architecture: str) -> Metadata:
     pairs = len(rope.frequencies)
     rule = rope.rule or RopeRule("default", rope.frequencies[min(1, pairs - 1)] ** -pairs)
     stated: Metadata = {"rope_theta": rule.theta}
+    if rule.kind in ("linear", "yarn"):
+        stated |= {"rope_type": rule.kind, "factor": rule.factor}
     if rule.kind == "yarn":
-        stated |= {
-            "original_max_position_embeddings": rule.trained_context,
-            "beta_fast": rule.beta_fast,
-            "beta_slow": rule.beta_slow,
-        }
-    if rule.kind not in ("linear", "yarn"):
-        return {f"rope.{ROPE_KEYS[key]}": value for key, value in stated.items()}
-    stated["factor"] = rule.factor
-    return {f"rope.{ROPE_KEYS[key]}": value for key, value in stated.items()} | {
-        "rope.scaling.type": rule.kind
-    }
+        stated["original_max_position_embeddings"] = rule.trained_context
+        if architecture not in INTERLEAVED:  # which have divisors for that
+            stated |= {beta: own for beta in BETAS if (own := getattr(rule, beta)) != getattr(RopeRule, beta)}
+    keys = {**ROPE_KEYS, "rope_type": "scaling.type"}
+    return {f"rope.{keys[key]}": value for key, value in stated.items()}
 
 
 def _difference(found: Any, expected: Any) -> str | None:
