@@ -1,4 +1,4 @@
-"""`sluice convert` and `sluice verify`: whatever goes wrong, the input is whole and there is no half model."""
+"""`sluice convert` and `verify`. Whatever goes wrong, the input stays whole and no half model is left."""
 
 import json
 import os
@@ -46,6 +46,10 @@ def convert(*words, model="model"):
     return main(["convert", "-m", model, "--threads", "1", "--device", "cpu", "-o", *words])
 
 
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def midway(monkeypatch, event):
     """Once some weights are written."""
     write = Sink.write
@@ -82,7 +86,7 @@ def test_verify_finds_one_wrong_bit_and_so_does_convert(here, capsys):
     blocks.write_bytes(bytes([blocks.read_bytes()[0] ^ 1]) + blocks.read_bytes()[1:])
     assert main(["verify", "-m", "out"]) == convert("again", model="out") == 1
     assert capsys.readouterr().err.count("weights-00001.blocks is damaged") == 2
-    assert main(["verify", "-m", "model"]) == 2 and sorted(os.listdir(here)) == ["model", "out"]
+    assert main(["verify", "-m", "model"]) == 2 and names(here) == ["model", "out"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +135,7 @@ def test_a_damaged_model_is_not_converted(here, capsys, change, problem):
     matrix = tensors.pop(name := "model.layers.1.mlp.up_proj.weight")
     save(tensors | ({name: matrix * change} if change else {}), path)
     assert convert("out.gguf", "-q", "q8_0") == 1
-    assert problem in capsys.readouterr().err and os.listdir(here) == ["model"]
+    assert problem in capsys.readouterr().err and names(here) == ["model"]
 
 
 @in_each_format
@@ -154,8 +158,8 @@ def test_what_a_killed_run_leaves_is_hidden_and_the_next_run_clears_it(here):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", KILLED_MIDWAY, "convert", "-m", "model", "-o", "out"]
     assert subprocess.run(command, env=environment, capture_output=True).returncode == -signal.SIGKILL
-    assert sorted(os.listdir(here)) == [".out.sluice-partial", "model"]
-    assert convert("out") == 0 and sorted(os.listdir(here)) == ["model", "out"]
+    assert names(here) == [".out.sluice-partial", "model"]
+    assert convert("out") == 0 and names(here) == ["model", "out"]
 
 
 @in_each_format
@@ -164,21 +168,21 @@ def test_a_drive_that_fills_up_leaves_nothing(here, monkeypatch, capsys, output)
     with Path("/dev/full").open("wb") as full:
         midway(monkeypatch, lambda sink: os.dup2(full.fileno(), sink._file.fileno()))
         assert convert(*output) == 1
-    assert "No space left on device" in capsys.readouterr().err and os.listdir(here) == ["model"]
+    assert "No space left on device" in capsys.readouterr().err and names(here) == ["model"]
 
 
 def test_too_little_room_is_found_first(here, monkeypatch, capsys):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1 << 20))
     midway(monkeypatch, pytest.fail)
     assert convert("out") == 1 and "has 1 MiB free" in capsys.readouterr().err
-    assert os.listdir(here) == ["model"]
+    assert names(here) == ["model"]
 
 
 def test_two_runs_do_not_share_an_output(here, capsys):
     with Destination("out", []).draft(0) as draft:
         (draft / "first").touch()
         assert convert("out") == 2 and "another run" in capsys.readouterr().err
-    assert os.listdir(here / "out") == ["first"]
+    assert names(here / "out") == ["first"]
 
 
 def test_an_output_that_appears_meanwhile_is_kept(here, monkeypatch):

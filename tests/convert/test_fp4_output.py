@@ -6,7 +6,6 @@ from contextlib import closing
 
 import pytest
 import tiny_drafts
-import tiny_models
 import torch
 import transformers
 from conversions import assert_same_text, calibration_file, converted, streamed, values

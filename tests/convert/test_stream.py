@@ -20,7 +20,7 @@ from refusals import refusal
 from squeezing import squeezed
 
 from sluice.checkpoint import open_checkpoint, open_draft, outline_checkpoint, stream_config
-from sluice.checkpoint.config import ModelConfig
+from sluice.checkpoint.config import ModelConfig, RopeRule
 from sluice.checkpoint.fields import Fields
 from sluice.errors import ModelError
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
@@ -57,9 +57,14 @@ def test_the_first_version_of_the_other_sections_still_reads():
             "heads": 4, "query_rank": 0, "rank": 48, "plain_size": 16, "rotary_size": 32, "value_size": 64,
         },
     }  # fmt: skip
+    stated["rope"]["rule"] = {
+        "type": "yarn", "theta": 1e4, "factor": 4.0, "trained_context": 64, "beta_fast": 8.0, "beta_slow": 2.0,
+    }  # fmt: skip
+    stated["experts"]["weighted"] = False
     config = stream_config.config_from_json(Fields("manifest", stated))
     assert (config.delta, config.delta_layers) == (DeltaShape(2, 4, 16, 32, 3, True), {1})
     assert config.latent == LatentShape(4, 0, 48, 16, 32, 64)
+    assert config.rope.rule == RopeRule("yarn", 1e4, 4, 64, 8, 2) and not config.experts.weighted
 
 
 def test_every_field_of_a_config_has_a_key():
@@ -69,6 +74,7 @@ def test_every_field_of_a_config_has_a_key():
         ExpertShape: stream_config.EXPERTS,
         DeltaShape: stream_config.DELTA_NET,
         LatentShape: stream_config.LATENT,
+        RopeRule: stream_config.ROPE_RULE,
     }.items():
         assert {field.name for field in dataclasses.fields(record)} - apart == {
             name for name, _ in keys.values()

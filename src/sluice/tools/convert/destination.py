@@ -24,7 +24,7 @@ from sluice.errors import CapacityError, InputError, ModelError, SluiceError
 
 ANOTHER = "give -o another path"
 SPARE_BYTES = 1 << 20  # for what the file system adds
-MAX_STEM = 48  # characters of the output's name in the hidden folder's
+MAX_STEM = 200  # bytes of the output's name in the hidden folder's
 SIGNALLED = 128  # plus its number is the exit code after a signal
 QUANTIZATION = "quantization_config"
 MODELOPT_CONFIG, GENERATION_CONFIG = "hf_quant_config.json", "generation_config.json"
@@ -52,7 +52,8 @@ class Destination:
         if not self.name.strip() or "\0" in self.name:
             raise InputError(f"{self.name!r} is not a path; give -o the name of a new file or folder")
         self.path = Path(os.path.realpath(os.path.expanduser(self.name)))  # noqa: PTH111
-        self._hidden = self.path.parent / f".{self.path.name[:MAX_STEM]}.sluice-partial"
+        stem = os.fsencode(self.path.name)[:MAX_STEM].decode(errors="ignore")
+        self._hidden = self.path.parent / f".{stem}.sluice-partial"
         self._inputs, self._force, self._folder = list(inputs), force, folder
         with self._explaining():
             self._check()

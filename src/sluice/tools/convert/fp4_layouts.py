@@ -86,10 +86,10 @@ def settings(
             "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights, **packing}},
             "ignore": ignored,
         }, {}
-    algorithm, producer = {"quant_algo": "NVFP4" if calibrated else "W4A16_NVFP4"}, {"name": "sluice"}
-    inputs = {"input_activations": numbers} if calibrated else {}
-    apart = algorithm | {"kv_cache_quant_algo": None, "group_size": layout.group, "exclude_modules": ignored}
-    return algorithm | {
+    method = {"quant_algo": "NVFP4" if calibrated else "W4A16_NVFP4", "group_size": layout.group}
+    inputs, producer = {"input_activations": numbers} if calibrated else {}, {"name": "sluice"}
+    apart = method | {"kv_cache_quant_algo": None, "exclude_modules": ignored}
+    return method | {
         "quant_method": "modelopt",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": numbers, **inputs}},
         "ignore": ignored,

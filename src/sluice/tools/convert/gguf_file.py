@@ -80,7 +80,7 @@ class GgufWriter:
                 elif value:
                     writer.add_key_value(key, value, GGUFValueType.ARRAY, _type_of(value[0], signed=True))
             for name, weight in self._weights.items():
-                kind = gguf.GGMLQuantizationType(weight.format.ggml_type)
+                kind = gguf.GGMLQuantizationType[weight.format.name]
                 shape = (*weight.shape[:-1], weight.row_bytes)
                 writer.add_tensor_info(name, shape, np.dtype(np.uint8), weight.nbytes, kind)
             writer.write_header_to_file()

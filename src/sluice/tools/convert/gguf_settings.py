@@ -70,7 +70,8 @@ def _ignored_by_llama_cpp(stated: Metadata) -> Iterator[str]:
         yield f"llama.cpp ignores the sliding window, so it runs another model beyond {window:,} tokens"
     for beta in BETAS:
         if value := stated.get(f"rope.{ROPE_KEYS[beta]}"):
-            yield f"llama.cpp ignores YaRN's {beta} in a file, so pass it --yarn-{beta.replace('_', '-')} {value:g}"
+            flag = f"--yarn-{beta.replace('_', '-')}"
+            yield f"llama.cpp ignores YaRN's {beta} in a file, so pass it {flag} {value:g}"
 
 
 def _entry(config: ModelConfig) -> Architecture:
