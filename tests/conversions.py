@@ -7,16 +7,9 @@ from tiny_models import CORPUS
 
 from sluice.checkpoint import open_checkpoint
 from sluice.text import load_text
-from sluice.tools.convert import write_stream
 from sluice.tools.convert.run import convert
 
 TEXT = "<|im_start|>Grüße, world 2024!\n  the  gate<think>"
-
-
-def streamed(model, output, **options):
-    with closing(open_checkpoint(model, **options)) as checkpoint:
-        write_stream(checkpoint, output)
-    return output
 
 
 def converted(model, output, **options):

@@ -8,7 +8,7 @@ import pytest
 import tiny_drafts
 import torch
 import transformers
-from conversions import assert_same_text, calibration_file, converted, streamed, values
+from conversions import assert_same_text, calibration_file, converted, values
 from parity import PROMPT, logits_of
 from quantized_files import E2M1, save, write_quantized
 from safetensors.torch import load_file
@@ -119,7 +119,7 @@ def test_a_quantized_source_with_a_vision_tower(tiny_model, tmp_path):
 
 def test_other_sources_are_refused(tiny_model, tmp_path):
     with pytest.raises(InputError, match="name the model's own safetensors"):
-        converted(streamed(tiny_model("llama"), tmp_path / "in"), tmp_path / "out", format="mxfp4")
+        converted(converted(tiny_model("llama"), tmp_path / "in"), tmp_path / "out", format="mxfp4")
 
 
 @pytest.mark.parametrize("variant", ["llama3", "granitemoe", "qwen3_5_moe"])

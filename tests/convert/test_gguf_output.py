@@ -16,7 +16,7 @@ import tiny_conversion
 import tiny_drafts
 import tiny_models
 import torch
-from conversions import assert_same_text, converted, streamed, values
+from conversions import assert_same_text, converted, values
 from draft_files import restate, rounded
 from parity import PROMPT, assert_agrees, logits_of
 from quantized_files import write_quantized
@@ -93,7 +93,7 @@ def test_deepseeks_head_is_left_out_aloud(tiny_pair, tmp_path):
 @pytest.mark.parametrize("variant", ["yarn", "llama3", "deepseek_v3"])
 def test_scaled_rope_survives_every_format(tiny_model, tmp_path, variant):
     first = converted(tiny_model(variant), tmp_path / "first.gguf", quant="q8_0")
-    again = converted(streamed(first, tmp_path / "stream"), tmp_path / "again.gguf")
+    again = converted(converted(first, tmp_path / "stream"), tmp_path / "again.gguf")
     (reader, expected), (other, found) = read(first), read(again)
     torch.testing.assert_close(found, expected)
     keys, expected_keys = (typed_keys(each) | {"general.name": None} for each in (other, reader))
@@ -178,7 +178,7 @@ def test_one_zero_point_in_the_midst_of_a_matrix_is_found(tiny_model, tmp_path):
 def test_columns_are_moved_even_within_blocks(tmp_path, quant):
     sizes = {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
     tiny_models.build("qwen3_5", tmp_path / "model", num_hidden_layers=2, **sizes)
-    source, name = streamed(tmp_path / "model", tmp_path / "stream", quant=quant), "blk.0.ssm_out.weight"
+    source, name = converted(tmp_path / "model", tmp_path / "stream", quant=quant), "blk.0.ssm_out.weight"
     with closing(open_checkpoint(source)) as checkpoint:
         heads = checkpoint.weights[name].decode().view(-1, 2, 2, 64)
         found = with_tiled_heads(checkpoint).weights[name].decode()

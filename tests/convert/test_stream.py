@@ -14,7 +14,8 @@ import pytest
 import tiny_drafts
 import tiny_models
 import torch
-from conversions import assert_same_blocks, assert_same_text, streamed
+from conversions import assert_same_blocks, assert_same_text, converted
+from quantized_files import write_quantized
 from random_blocks import random_blocks
 from refusals import refusal
 from squeezing import squeezed
@@ -26,7 +27,7 @@ from sluice.errors import ModelError
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
-from sluice.tools.convert import stream, write_stream
+from sluice.tools.convert import stream
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "stream-v1"
 BLOCKS = "weights-00001.blocks"
@@ -58,7 +59,7 @@ def test_the_first_version_of_the_other_sections_still_reads():
         },
     }  # fmt: skip
     stated["rope"]["rule"] = {
-        "type": "yarn", "theta": 1e4, "factor": 4.0, "trained_context": 64, "beta_fast": 8.0, "beta_slow": 2.0,
+        "type": "yarn", "theta": 1e4, "factor": 4.0, "trained_context": 64, "beta_fast": 8, "beta_slow": 2,
     }  # fmt: skip
     stated["experts"]["weighted"] = False
     config = stream_config.config_from_json(Fields("manifest", stated))
@@ -92,13 +93,14 @@ def test_a_model_comes_back_as_it_was(tiny_pair, tmp_path, variant, container):
     elif variant in ("qwen3_5_moe", "deepseek_v3"):
         tiny_drafts.add_mtp(source, model, source := tmp_path / "with head")
     with closing(open_checkpoint(source)) as expected:
-        size = write_stream(expected, tmp_path / "out")
+        converted(source, tmp_path / "out")
         with closing(open_checkpoint(tmp_path / "out")) as found:
             assert found.config == expected.config and found.stop_ids == expected.stop_ids
             assert_same_blocks(found.weights, expected.weights)
             assert_same_blocks(found.mtp_weights(), expected.mtp_weights())
             assert_same_text(found, expected)
             assert all(weight.locate for weight in found.weights.values())
+        size = stream.StreamWriter(expected).size
     assert size == sum(path.stat().st_size for path in (tmp_path / "out").iterdir())
 
 
@@ -110,14 +112,14 @@ def test_every_format_is_stored_as_its_blocks(tmp_path):
 
     weights = {name: random_weight(format) for name, format in FORMATS.items()}
     with closing(open_checkpoint(VERSION_1)) as checkpoint:
-        write_stream(replace(checkpoint, weights=weights), tmp_path / "out")
-    with closing(open_checkpoint(tmp_path / "out")) as found:
+        stream.StreamWriter(replace(checkpoint, weights=weights)).write(tmp_path, lambda count: None)
+    with closing(open_checkpoint(tmp_path)) as found:
         assert_same_blocks(found.weights, weights)
 
 
 def test_each_expert_is_one_aligned_run_and_streams_from_there(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "FILE_BYTES", 1 << 20)
-    output = streamed(tiny_model("granitemoe"), tmp_path / "out", quant="q8_0")
+    output = converted(tiny_model("granitemoe"), tmp_path / "out", quant="q8_0")
     files = {path: path.read_bytes() for path in output.glob("*.blocks")}
     assert len(files) > 1
     with closing(open_checkpoint(output)) as found:
@@ -133,6 +135,16 @@ def test_each_expert_is_one_aligned_run_and_streams_from_there(tiny_model, tmp_p
         engines.load(tiny_model("granitemoe"), "cpu", quant="q8_0") as whole,
         squeezed(output, "cpu") as engine,
     ):
+        assert torch.equal(engine.logits(tokens), whole.logits(tokens))
+        assert engine.tiers().traffic.read_bytes > 0
+
+
+def test_quantized_safetensors_stream_once_converted(tiny_model, tmp_path):
+    source, _ = write_quantized(tiny_model("mixtral"), tmp_path, "modelopt-nvfp4")
+    output, tokens = converted(source, tmp_path / "out"), engines.random_tokens(20)
+    with closing(open_checkpoint(source)) as expected, closing(open_checkpoint(output)) as found:
+        assert_same_blocks(found.weights, expected.weights)
+    with engines.load(source, "cpu") as whole, squeezed(output, "cpu") as engine:
         assert torch.equal(engine.logits(tokens), whole.logits(tokens))
         assert engine.tiers().traffic.read_bytes > 0
 
