@@ -11,6 +11,7 @@ import tiny_drafts
 import tiny_models
 import torch
 from conversions import assert_same_blocks, assert_same_text, contents
+from draft_files import retensor
 from engines import load, on_each_device
 from parity import PROMPT, agrees, assert_agrees, logits_of
 from squeezing import squeezed
@@ -229,6 +230,14 @@ def test_a_mistake_is_refused_before_any_work(
     assert result[:2] == (code, "")
     assert message in result[2]
     assert list(tmp_path.iterdir()) == [short]
+
+
+def test_a_source_that_lacks_a_tensor_is_refused_by_its_name(command, tiny_model, tmp_path):
+    source = shutil.copytree(tiny_model("llama"), tmp_path / "source")
+    retensor(source, {"model.layers.1.mlp.up_proj.weight": None})
+    code, _, err = command("-m", source)
+    assert code == 1
+    assert "blk.1.ffn_up.weight is missing" in err
 
 
 @pytest.mark.parametrize(

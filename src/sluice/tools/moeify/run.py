@@ -28,6 +28,7 @@ from sluice.tools.moeify.grouping import METHODS
 from sluice.tools.moeify.layout import Layout
 from sluice.tools.moeify.texts import Text
 from sluice.tools.perplexity import perplexity
+from sluice.tools.rehearsal import rehearse
 
 MAX_SEED = 2**32 - 1
 
@@ -85,9 +86,11 @@ def moeify(
     with closing(open_checkpoint(model)) as source, encoding_threads(settings.threads):
         destination = Destination(output, [*source.paths, *inputs], force=force)
         cut = plan_cut(source, num_experts, top_k, recipe)
-        layout, context = Layout(source, cut, recipe), min(WINDOW_TOKENS, source.config.max_context)
+        context = min(WINDOW_TOKENS, source.config.max_context)
+        scoring = {"context": context, "device": settings.device, "threads": settings.threads}
+        rehearse(model, scoring)
+        layout, load = Layout(source, cut, recipe), partial(Engine, **scoring)
         size = StreamWriter(layout.checkpoint({})).size
-        load = partial(Engine, context=context, device=settings.device, threads=settings.threads)
 
         with destination.draft(size + layout.spool_bytes) as draft:
             if source.verify:
