@@ -78,7 +78,7 @@ $(VENV)/.extra-%: pyproject.toml | $(VENV)/.sluice
 	@$(INSTALL) '.[$*]'
 	@touch $@
 
-# The tests compare drafts with their authors' model, which needs none of that package's heavy, pinned dependencies.
+# The tests compare with DFlash's model and AutoAWQ's packer, which need none of their packages' heavy, pinned dependencies.
 $(VENV)/.oracle: $(VENV)/.python
-	@$(PIP) install --quiet --no-deps dflash==0.1.0
+	@$(PIP) install --quiet --no-deps dflash==0.1.0 autoawq==0.2.7.post3
 	@touch $@
