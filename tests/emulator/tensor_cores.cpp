@@ -2,15 +2,21 @@
 #include "ptx.cuh"
 
 void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  const u32 own[] = {a0, a1, a2, a3, b0, b1};
+  constexpr int PAIRS = 6, FIRST_B = 4;
+  const u32 pairs[PAIRS] = {a0, a1, a2, a3, b0, b1};
+  float own[2 * PAIRS];
+  for (int i = 0; i < 2 * PAIRS; i++) own[i] = member(pairs[i / 2], i % 2);
   const Offer* lanes = exchange(own, sizeof(own));
+  const auto element = [&](int line, int pair, int k) {
+    return __uint_as_float(lanes[line * 4 + k % 8 / 2].words[2 * pair + k % 2]);
+  };
   for (int i = 0; i < 4; i++) {
     const int row = own_lane() / 4, lower = i / 2, column = own_lane() % 4 * 2 + i % 2;
-    for (int k = 0; k < 16; k++) {
-      const u32 a = lanes[row * 4 + k % 8 / 2].words[lower + k / 8 * 2],
-                b = lanes[column * 4 + k % 8 / 2].words[4 + k / 8];
-      sums[i] += member(a, k % 2) * member(b, k % 2);
-    }
+    float sum = sums[i];
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; k++)
+      sum += element(row, lower + k / 8 * 2, k) * element(column, FIRST_B + k / 8, k);
+    sums[i] = sum;
   }
 }
 

@@ -6,7 +6,7 @@ struct Index {
 };
 extern Index threadIdx, blockIdx, gridDim;
 
-constexpr int EXCHANGE_WORDS = 8;
+constexpr int EXCHANGE_WORDS = 12;
 struct alignas(8) Offer {
   unsigned words[EXCHANGE_WORDS];
 };

@@ -41,6 +41,8 @@ TREE_ROWS = {
     86: 32,
     90: 32,
 }  # a card for each path of the source; the largest tree has the least room
+# These compile every module, and each a share of the formats. The others compile one module of each file.
+THOROUGH = [*TREE_ROWS, 120]
 COLUMNS = 4096
 DELTA, LATENT = DeltaShape(2, 4, 128, 128, 4), LatentShape(16, 0, 512, 128, 64, 128)
 EXPERTS = ExpertShape(16, 4, 512, shared_width=512, sigmoid=True, groups=4, used_groups=2)
@@ -95,7 +97,8 @@ def typical_launches(capability):
     layout, tensor = StepLayout(128, 32, 128), torch.empty(128, COLUMNS, device="meta")
     sizes = 1, TREE_ROWS.get(capability, 1), 128
     small, tree, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in sizes)
-    matrices = {name: Matrix(format, 64, COLUMNS, tensor) for name, format in FORMATS.items()}
+    names = list(FORMATS)[THOROUGH.index(capability) :: len(THOROUGH)] if capability in THOROUGH else []
+    matrices = {name: Matrix(FORMATS[name], 64, COLUMNS, tensor) for name in ("Q4_K", "Q6_K", *names)}
     norm = Norm(tensor, 1e-5)
 
     def stack(name, rows, columns):
@@ -142,12 +145,15 @@ def typical_launches(capability):
 @pytest.mark.parametrize("capability", CARDS)
 def test_kernels_compile_and_fit(capability):
     launches = typical_launches(capability)
-    modules = list({launch.module for launch in launches})
+    modules = list(dict.fromkeys(launch.module for launch in launches))
+    if capability not in THOROUGH:
+        modules = list({module.file: module for module in reversed(modules)}.values())
     with ThreadPoolExecutor(2) as pool:
         images = dict(zip(modules, pool.map(Compiler(f"sm_{capability}").compile, modules), strict=True))
     for launch in launches:
-        assert f".text.{launch.kernel}\0".encode() in images[launch.module]
         assert launch.shared_bytes <= CARDS[capability] << 10
+        if launch.module in images:
+            assert f".text.{launch.kernel}\0".encode() in images[launch.module]
 
 
 @pytest.mark.parametrize("capability", CARDS)

@@ -51,7 +51,7 @@ def worst_row_error(got, want):
     return ((got.float() - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "F16"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "F16", "IQ3_S"])
 def test_products(ops, name):
     norm = Norm(torch.full((HIDDEN,), 1 / 64, device=ops.device), 1e-5)
     for rows in (4096, 6144, 14336):
