@@ -2,10 +2,12 @@
 
 import json
 import math
+import subprocess
 import sys
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import compare
 import formats
@@ -98,6 +100,20 @@ def test_the_table_of_formats_has_recipes_and_files(tmp_path, monkeypatch, capsy
     bits, losses = [float(row[2]) for row in rows], [float(row[3].split()[0]) for row in rows[1:]]
     assert bits[0] == bits[3] == pytest.approx(16, abs=0.1) and bits[1] == pytest.approx(8.5, abs=0.1)
     assert 0 < losses[0] < losses[1] < losses[2]
+
+
+def test_the_table_of_speeds_counts_each_formats_bytes():
+    """In a process of its own, since it forks."""
+    script = (
+        "import dataclasses, format_speed; shapes = format_speed.SHAPES;"
+        "sizes = dict(layers=1, hidden=256, feed_forward=256, heads=2, kv_heads=2, vocabulary=320);"
+        "shapes['tiny'] = dataclasses.replace(shapes['llama-3.1-8b'], **sizes); format_speed.main()"
+    )
+    command = [sys.executable, "-c", script, "tiny", "q8_0", "--device=cpu", "--together=2", "-p8", "-n4"]
+    table = subprocess.check_output(command, cwd=Path(compare.__file__).parent, text=True)
+    base, other = (line[2:-2].replace("%", "").split(" | ") for line in table.splitlines()[2:])
+    assert (base[:2], base[4:6], other[:2]) == (["Q4_K", "4.50"], ["100", "100"], ["Q8_0", "8.50"])
+    assert int(other[5]) == pytest.approx(int(other[4]) * 8.5 / 4.5, rel=0.02, abs=2)
 
 
 def test_the_mix_is_that_of_llama_3_8b_q4_k_m():
