@@ -217,6 +217,7 @@ def test_a_sweep_measures_each_format_once(run, model):
     assert (wide["quant"], narrow["quant"]) == ("q8_0", "q4_k") and narrow.keys() == alone.keys()
     assert sum(wide["weight_bytes"].values()) > sum(narrow["weight_bytes"].values())
     assert narrow["weight_bytes"] == alone["weight_bytes"] and narrow["decode_tok_s"] > 0
+    assert narrow["load_s"] > 0
 
 
 def test_a_sweep_is_held_to_its_baseline_format_by_format(run, model, speeds, tmp_path):
@@ -228,8 +229,9 @@ def test_a_sweep_is_held_to_its_baseline_format_by_format(run, model, speeds, tm
     result = run("bench", "--regression", path)
     lines = [line.split() for line in result.out.splitlines()]
     assert result.code == 0 and "Differs" not in result.err and "Prefill 9, tok/s" in result.out
-    assert [line[2:] for line in lines if line[:1] == ["q4_k"]] == [
-        ["1,900.0", "200.0", "0.500"],
+    swept, *held = (line[2:] for line in lines if line[:1] == ["q4_k"])
+    assert float(swept[0]) >= 0 and swept[1:] == ["1,900.0", "200.0", "0.500"]
+    assert held == [
         ["2,000.0", "1,900.0", "-5.0%", "ok"],
         ["200.0", "200.0", "+0.0%", "ok"],
     ]

@@ -1,5 +1,6 @@
 """`sluice bench`: prefill and decode speed, on random tokens unless there is a data set."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -126,9 +127,11 @@ def _measure(
         if len(quants) > 1:
             terminal.note(f"Measuring {quant}, {number + 1} of {len(quants)}.")
         own_peak = number == 0 or forget_peak_ram()
+        start = time.perf_counter()
         with load_engine(name, **sizes | given | {"quant": quant}) as engine:
+            loading = {"load_s": time.perf_counter() - start}
             result = tool.bench(engine, workload, repeats or tool.REPEATS)
-            fields = _fields(engine, result) | ({} if own_peak else {"peak_ram_mb": None})
+            fields = _fields(engine, result) | loading | ({} if own_peak else {"peak_ram_mb": None})
             yield fields | conditions | {"quant": quant}, _summary(engine, name, workload, result)
             if verbose:
                 report.note_layer_times(engine)

@@ -96,6 +96,7 @@ def sweep_table(runs: Sequence[Run], titles: dict[str, str]) -> str:
     return terminal.columns(
         [
             {"Format": run["quant"], "Weights, MiB": f"{sum(run['weight_bytes'].values()) / MIB:,.1f}"}
+            | {"Load, s": f"{run['load_s']:.1f}"}
             | {f"{title}, tok/s": f"{run[figure]:,.1f}" for figure, title in titles.items()}
             | {"First token, s": f"{run['ttft_s']:.3f}"}
             for run in runs
