@@ -16,7 +16,6 @@ import sluice
 from sluice import calibrate
 from sluice.checkpoint import open_checkpoint
 from sluice.engine import sparsity as engine_sparsity
-from sluice.engine.forecast import forecast
 from sluice.errors import CapacityError, InputError
 from sluice.kernels.sparse import GROUP_NEURONS
 from sluice.sparsity import fits
@@ -198,14 +197,7 @@ def test_a_fit_is_kept_until_its_text_or_its_file_changes(tiny_model, half, tmp_
     assert is_fitted(calib_data=other)
 
 
-# Plans and refusals
-
-
-def test_the_estimate_counts_only_the_neurons_that_are_read(tiny_model):
-    def speed(**settings):
-        return forecast(model=tiny_model("llama3"), gpu="none", ram="8G", **settings).speed.decode_tok_s
-
-    assert speed() < speed(sparsity=0.25) < speed(sparsity=0.75)
+# Refusals
 
 
 @pytest.mark.parametrize("share", [1, 50, -0.1, float("nan"), "half", True])

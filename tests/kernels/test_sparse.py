@@ -16,6 +16,11 @@ from kernel_operands import (
     run,
 )
 
+from sluice.kernels.cuda import sparse as launches
+from sluice.kernels.cuda.compiler import Compiler
+from sluice.kernels.cuda.driver import Card
+from sluice.kernels.cuda.scratch import Scratch
+from sluice.kernels.operands import Limits, Matrix, Norm, Stack
 from sluice.kernels.reference import sparse
 from sluice.kernels.reference.ops import normalize
 from sluice.kernels.sparse import GROUP_NEURONS, Neurons, Predictor
@@ -113,3 +118,20 @@ def test_a_token_gets_the_same_bits_in_any_step(name, shape):
         together = apply(backend, neurons, x)[0]
         for rows in (slice(0, 1), slice(29, 30), slice(4, 7)):
             assert torch.equal(apply(backend, neurons, x[rows])[0], together[rows])
+
+
+@pytest.mark.parametrize(("capability", "shared_kib", "tokens"), [(75, 64, 8), (86, 99, 1), (120, 99, 1)])
+def test_the_gpus_kernels_compile(capability, shared_kib, tokens):
+    """For a card of each way to read rows: directly, by asynchronous copies, and by the copy engine."""
+    hidden, x = 4096, torch.empty(tokens, 4096, device="meta")
+    limits = Limits(tokens, 1, 1, hidden, 1, 1, 1, 1, hidden, 0)
+    scratch = Scratch(limits, [launches.loan(WIDTH, tokens, hidden)], x.device)
+    matrix, stack = Matrix(FORMATS["Q4_0"], RANK, hidden, x), Stack(FORMATS["Q4_K"], 1, WIDTH, hidden, x)
+    neurons = Neurons(Norm(x, 1e-5), Predictor(matrix, matrix, matrix, x), stack, stack, stack, 64)
+    card = Card("imagined", capability, 80, shared_kib << 10)
+    calls = list(launches.in_passes(card, scratch, x, neurons, x, x, x))
+    assert (max(call.shared_bytes for call in calls) > 0) == (capability > 75)
+    compile = Compiler(f"sm_{capability}").compile
+    image = compile(calls[0].module)
+    assert all(f".text.{call.kernel}\0".encode() in image for call in calls)
+    assert b".text.gate_chosen" in compile(launches.GATING)

@@ -18,10 +18,10 @@ GATING = Module.of("sparse_gate.cu")
 THREADS = 512
 TILE_ROWS = 2 * STRIP_ROWS
 SEGMENT_COLUMNS = THREADS // WARP * STRIP_COLUMNS
-MAX_STAGES = 4
+MAX_STAGES = 3  # more only delay the first turn
 BANK_BYTES = 128
 OTHER_SHARED_BYTES = 24 << 10
-ADDED_OUTPUTS = 128
+ADDED_OUTPUTS = 64
 PASS_TOKENS = 8
 WANTED_BLOCKS, MAX_PARTS = 132, 8  # a narrow block's groups are shared out until there are so many
 

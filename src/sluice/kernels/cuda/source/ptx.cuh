@@ -255,12 +255,9 @@ DEVICE void await_copies() {
 
 // Copies of whole runs of bytes, in rounds to which every warp of a block gives one run. From sm_90 on the
 // copy engine does them, and counts each round on a word of shared memory that `prepare_rounds` has set.
-#ifndef BULK
-#define BULK 1
-#endif
 
 DEVICE void prepare_rounds(u64* counter, int warps) {
-#if __CUDA_ARCH__ >= 900 && BULK
+#if __CUDA_ARCH__ >= 900
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(counter)), "r"(warps) : "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -268,7 +265,7 @@ DEVICE void prepare_rounds(u64* counter, int warps) {
 
 // The whole warp must call it. Addresses and `bytes` are multiples of 16. A round of 0 bytes is never awaited.
 DEVICE void copy_run(u8* shared, const u8* global, int bytes, u64* counter) {
-#if __CUDA_ARCH__ >= 900 && BULK
+#if __CUDA_ARCH__ >= 900
   if (threadIdx.x % 32 || bytes == 0) return;
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)), "r"(bytes)
                : "memory");
@@ -285,7 +282,7 @@ DEVICE void copy_run(u8* shared, const u8* global, int bytes, u64* counter) {
 // Waits for the round before the newest PENDING, which is the counter's `use`th. A barrier must follow.
 template <int PENDING>
 DEVICE void await_round(u64* counter, int use) {
-#if __CUDA_ARCH__ >= 900 && BULK
+#if __CUDA_ARCH__ >= 900
   for (u32 done = 0; !done;)
     asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(done)

@@ -23,14 +23,7 @@ constexpr int SEGMENTS = (ROW_STRIPS + WARPS - 1) / WARPS;
 constexpr int ROUND_TILES = GROUP / STRIP_ROWS / TOKENS;  // whose sums the warps hand over at once
 constexpr int COPY_BYTES = sizeof(uint4);
 static_assert(WARPS == TILE_ROWS, "a warp copies one row of a turn");
-#ifndef ADD_VECTORS
-#define ADD_VECTORS 32
-#endif
-#ifdef STAMP
-#define MARK(i) if (threadIdx.x == 0) reinterpret_cast<u64*>(args.partials + 120 * COLUMNS)[blockIdx.x * 16 + i] = nanoseconds();
-#else
-#define MARK(i)
-#endif
+constexpr int ADD_VECTORS = 16;
 
 struct Arguments {
   Scores scores;
@@ -79,7 +72,6 @@ DEVICE Format strip_of(const u8* strips, int rows, int row_strips, int row, int 
 KERNEL(summarize, THREADS, 1, Arguments) {
   __shared__ uint4 normed[COLUMNS / CHUNK];
   __shared__ float of_warp[WARPS][TILE_ROWS];
-  MARK(8)
   const int first_row = blockIdx.x * TILE_ROWS, token = blockIdx.y;
   const auto load = [&](int row, int strip) {
     return strip_of<SUMMARY>(args.summary_strips, RANK, ROW_STRIPS, row, min(strip, ROW_STRIPS - 1));
@@ -93,7 +85,6 @@ KERNEL(summarize, THREADS, 1, Arguments) {
   };
   each_chunk([&](int segment, int column) { weights[segment] = Chunk::load(args.norm.weight + column); });
   begin_kernel();
-  MARK(9)
 
   float squares = 0;
   each_chunk([&](int segment, int column) {
@@ -122,7 +113,6 @@ KERNEL(summarize, THREADS, 1, Arguments) {
 #pragma unroll
   for (int warp = 0; warp < WARPS; warp++) total += of_warp[warp][threadIdx.x];
   args.summary[token * RANK + first_row + threadIdx.x] = to_half(total);
-  MARK(10)
 }
 
 // The token whose inputs a lane gives to an `mma`, and the first of the two whose sums it gets.
@@ -140,7 +130,6 @@ DEVICE void guess(const Arguments& args, const Candidate& candidate, Keys (&keys
     const auto gate = strip_of<GUESS_GATE>(args.guess_gate_strips, width, RANK_STRIPS, row, strip);
     const auto up = strip_of<GUESS_UP>(args.guess_up_strips, width, RANK_STRIPS, row, strip);
     if (strip == 0) begin_kernel();
-    MARK(1)
     Inputs summary;
     summary.load(args.summary + given_token(args) * RANK, strip, RANK);
     summary.multiply(gate, up, sums);
@@ -180,7 +169,6 @@ DEVICE Share choose(const Arguments& args, Roster& roster) {
   const Candidate candidate(args.scores);
   guess(args, candidate, keys);
   __syncthreads();
-  MARK(2)
   u32 users = 0;
   for (int token = 0; token < (TOKENS == 1 ? 1 : args.tokens); token++)
     users |= candidate.is_chosen(args.scores, keys[token]) << token;
@@ -293,7 +281,6 @@ DEVICE void open(const Arguments& args, const Share& share, Feed& feed, Opened& 
       float sums[4] = {};
       for (int segment = 0; segment < SEGMENTS; segment++) {
         feed.advance();
-        if (tile == 0) { MARK(4) }
         const int strip = segment * WARPS + warp_index();
         if (ROW_STRIPS % WARPS && strip >= ROW_STRIPS) break;
         if (SEGMENTS > 1) x.load(normed, strip, COLUMNS);
@@ -364,14 +351,10 @@ KERNEL(use_neurons, THREADS, 1, Arguments) {
   __shared__ Opened opened;
   __shared__ Counters counters;
   if (threadIdx.x < STAGES) prepare_rounds(counters + threadIdx.x, WARPS);
-  MARK(0)
   const Share share = choose(args, roster);
-  MARK(3)
   Feed feed(args, share, counters);
   open(args, share, feed, opened);
-  MARK(5)
   close(args, share, feed, opened);
-  MARK(6)
 }
 
 // A block takes ADD_VECTORS times 4 outputs, and each so many threads every few of the partials.
@@ -382,7 +365,6 @@ KERNEL(add_partials, THREADS, 2, Arguments) {
   const int slice = threadIdx.x / ADD_VECTORS, vector = threadIdx.x % ADD_VECTORS;
   const float* partials = args.partials + min(first + 4 * vector, size - 4);
   begin_kernel();
-  MARK(11)
   float4 sum = {};
   constexpr int AT_ONCE = GROUP / SLICES;
   for (int block = slice; block < args.blocks; block += AT_ONCE * SLICES) {
@@ -401,5 +383,4 @@ KERNEL(add_partials, THREADS, 2, Arguments) {
 #pragma unroll
   for (const auto& vectors : of_slice) total += reinterpret_cast<const float*>(vectors)[threadIdx.x];
   write_output(ADD_FLOAT, args.out, column_of(first + threadIdx.x), total);
-  MARK(12)
 }
