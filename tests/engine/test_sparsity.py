@@ -17,7 +17,10 @@ from sluice import calibrate
 from sluice.checkpoint import open_checkpoint
 from sluice.engine import sparsity as engine_sparsity
 from sluice.errors import CapacityError, InputError
+from sluice.kernels.cpu.backend import CpuBackend
 from sluice.kernels.sparse import GROUP_NEURONS
+from sluice.quant.encode import encode
+from sluice.quant.formats import Q4_0
 from sluice.sparsity import fits
 from sluice.sparsity.regression import Scorer, fit_predictor
 
@@ -144,6 +147,15 @@ def test_a_draft_gives_the_sparse_models_answer(load, half, device, draft):
 def test_quantized_weights_take_it(load, oracle, half, fitted):
     logits = load("cpu", quant="q8_0", **half).logits(PROMPT)
     assert typical_error(logits, with_zeroed_neurons(oracle, fitted[0])) < typical_error(logits, oracle) / 3
+
+
+def test_down_is_rounded_only_once(load, tiny_pair, half, monkeypatch):
+    loaded, load_neurons = [], CpuBackend.load_neurons
+    monkeypatch.setattr(CpuBackend, "load_neurons", lambda ops, w: loaded.append(w) or load_neurons(ops, w))
+    load("cpu", "llama", quant="int4", **half)
+    rows = torch.empty(loaded[0].rows, loaded[0].row_bytes, dtype=torch.uint8)
+    loaded[0].fill(0, rows)
+    assert torch.equal(rows, encode(Q4_0, tiny_pair("llama")[1].model.layers[0].mlp.down_proj.weight.T))
 
 
 # The profile and the fit

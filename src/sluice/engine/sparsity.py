@@ -14,7 +14,7 @@ from sluice.sparsity import SparsityProfile, load_or_fit
 
 @contextmanager
 def sparsity_source(model: str | os.PathLike[str], settings: Settings) -> Iterator[Checkpoint | None]:
-    """The model as its files have it, which spares quantizing it for the fit."""
+    """The model as its files have it, before any -q."""
     if not settings.sparsity:
         yield None
         return
@@ -33,4 +33,4 @@ def fitted_sparsity(
         return None, None
     ranks = planned().survey.target.predictor_ranks
     fits = load_or_fit(source, text, ranks, settings.device, settings.threads)
-    return Sparsity(kept, fits.predictors), fits.profile(kept)
+    return Sparsity(kept, fits.predictors, source.weights), fits.profile(kept)

@@ -132,10 +132,12 @@ class Parameters:
     def stack(self, weight: Weight) -> Stack:
         return self._stack(weight, self._backend.stack_bytes(weight), self._backend.load_stack)
 
-    def neurons(self, gate: Weight, up: Weight, down: Weight) -> tuple[Stack, Stack, Stack]:
+    def neurons(
+        self, gate: Weight, up: Weight, down: Weight, original_down: Weight | None
+    ) -> tuple[Stack, Stack, Stack]:
         """A sparse block's weights, which always stay on the device."""
         backend, before = self._backend, self.needs.matrix_bytes
-        transposed = by_neuron(down, backend.neuron_formats)
+        transposed = by_neuron(down, backend.neuron_formats, original_down)
         last = self._stack(transposed, backend.neuron_bytes(transposed), backend.load_neurons)
         stacks = self.stack(gate), self.stack(up), last
         self.needs.neuron_bytes += self.needs.matrix_bytes - before

@@ -39,7 +39,8 @@ class SparseMlp:
             parameters.computed((width,), lambda: sparsity.predictors[layer].floors),
         )
         norm = parameters.stream_norm(f"{prefix}_norm.weight")
-        self.neurons = Neurons(norm, predictor, *parameters.neurons(gate, up, down), sparsity.kept)
+        stacks = parameters.neurons(gate, up, down, sparsity.originals.get(f"{prefix}_down.weight"))
+        self.neurons = Neurons(norm, predictor, *stacks, sparsity.kept)
         parameters.needs.predictor_ranks[layer] = rank
         self.summary = parameters.activation("summary", rank)
         self.guesses = parameters.activation("gated", width)

@@ -31,6 +31,7 @@ class FittedPredictor:
 class Sparsity:
     kept: int  # of every GROUP_NEURONS
     predictors: Mapping[int, FittedPredictor] = field(default_factory=dict)  # by layer; a survey needs none
+    originals: Mapping[str, Weight] = field(default_factory=dict)  # the weights before any -q
 
 
 def predictor_rank(gate: Weight, up: Weight, down: Weight) -> int:
@@ -42,18 +43,21 @@ def predictor_rank(gate: Weight, up: Weight, down: Weight) -> int:
     return max(1, round(rank / SMALL_RANK_STEP)) * SMALL_RANK_STEP
 
 
-def by_neuron(down: Weight, formats: Sequence[Format]) -> Weight:
-    """The transpose, in the format nearest in size. It is made when first read, and held while it exists."""
-    hidden, width = down.shape
+def by_neuron(down: Weight, formats: Sequence[Format], original: Weight | None = None) -> Weight:
+    """The transpose, in the format nearest in size. It is made when first read, and held while it exists.
+
+    Its values come from the `original` of a quantized `down`, so that they are rounded only once.
+    """
+    (hidden, width), source = down.shape, original or down
     fitting = [format for format in formats if hidden % format.block_size == 0]
     format = min(fitting, key=lambda format: abs(format.bits - down.format.bits))
 
     @cache
     def whole() -> Weight:
         blocks = torch.empty(width, format.row_bytes(hidden), dtype=torch.uint8)
-        for first_row, slab in down.pieces(torch.empty(SLAB_ROWS * down.row_bytes, dtype=torch.uint8)):
+        for first_row, slab in source.pieces(torch.empty(SLAB_ROWS * source.row_bytes, dtype=torch.uint8)):
             first, last = format.row_bytes(first_row), format.row_bytes(first_row + len(slab))
-            blocks[:, first:last] = encode(format, down.format.decode(slab).T)
+            blocks[:, first:last] = encode(format, source.format.decode(slab).T)
         return Weight.from_blocks(format, blocks)
 
     return Weight(format, (width, hidden), lambda first_row, out: whole().fill(first_row, out))
