@@ -138,6 +138,15 @@ def test_a_damaged_model_is_not_converted(here, capsys, change, problem):
     assert problem in capsys.readouterr().err and names(here) == ["model"]
 
 
+@pytest.mark.filterwarnings("always:the MTP head")
+def test_half_an_mtp_head_does_not_keep_a_model_from_being_converted(tiny_model, here, capsys):
+    path = shutil.copytree(tiny_model("qwen3_5"), here / "hybrid") / "model.safetensors"
+    save(load_file(path) | {"mtp.norm.weight": torch.ones(160)}, path)
+    assert convert("out", model="hybrid") == 0 and "warning: the MTP head" in capsys.readouterr().err
+    with closing(open_checkpoint("out")) as found:
+        assert not found.mtp_weights()
+
+
 @in_each_format
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
 def test_a_signal_leaves_the_earlier_output(here, monkeypatch, output, number):

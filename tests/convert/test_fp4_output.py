@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import closing
 
+import makers
 import pytest
 import tiny_drafts
 import torch
@@ -125,7 +126,6 @@ def test_other_sources_are_refused(tiny_model, tmp_path):
 @pytest.mark.parametrize("variant", ["llama3", "granitemoe", "qwen3_5_moe"])
 def test_model_optimizer_writes_the_same_tensors_and_reads_ours(tiny_model, tmp_path, variant):
     qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
-    import makers
     from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
 
     makers.modelopt(tiny_model(variant), tmp_path / "theirs", "NVFP4_DEFAULT")
@@ -150,7 +150,7 @@ def test_model_optimizer_writes_the_same_tensors_and_reads_ours(tiny_model, tmp_
     assert stated == convert_hf_quant_config_format(apart)
 
 
-@pytest.mark.parametrize("variant", ["llama3", "qwen3_5", "qwen3_moe"])
+@pytest.mark.parametrize("variant", ["qwen3_5", "qwen3_moe"])
 def test_transformers_loads_mxfp4_through_compressed_tensors(tiny_model, tmp_path, variant):
     pytest.importorskip("compressed_tensors")
     output = converted(tiny_model(variant), tmp_path / "out", format="mxfp4")

@@ -1,6 +1,7 @@
 """A conversion from end to end: every check that can fail comes before the slow work."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from sluice import calibrate
 from sluice.checkpoint import Checkpoint, mtp_head, open_checkpoint
 from sluice.checkpoint.recipes import Recipe, find_recipe
 from sluice.engine.settings import check_settings
-from sluice.errors import InputError
+from sluice.errors import InputError, ModelError
 from sluice.kernels.reference.backend import ReferenceBackend
 from sluice.layers.parameters import Parameters
 from sluice.models import build_model
@@ -67,9 +68,8 @@ def convert(
         )
 
     destination([])  # before a download
-    with closing(open_checkpoint(model)) as source, _threads(settings.threads):
-        place = destination(source.paths)
-        _check_whole(source)
+    with closing(open_checkpoint(model)) as opened, _threads(settings.threads):
+        place, source = destination(opened.paths), _checked(opened)
         windows = None if text is None else calibrate.cut_windows(source, text, str(calib_data))
         with _writers(format, source, recipe) as lay_out:
             writer = lay_out(
@@ -127,12 +127,16 @@ def _writers(
             yield lambda statistics: Fp4Writer(tensors, FP4_LAYOUTS[format], statistics(source))
 
 
-def _check_whole(source: Checkpoint) -> None:
-    """What would keep the output from loading."""
+def _checked(source: Checkpoint) -> Checkpoint:
+    """Refuses what would keep the output from loading. A model runs without its MTP head, so that may go."""
     build_model(Parameters(source, ReferenceBackend()), source.config, context=2)
     load_text(source)
-    if source.mtp_weights():
-        mtp_head(source)
+    try:
+        head = source.mtp_weights() and mtp_head(source).weights
+    except ModelError as error:
+        warnings.warn(f"the MTP head cannot be converted: {error}", RuntimeWarning, stacklevel=1)
+        head = {}
+    return replace(source, mtp_weights=lambda: head)
 
 
 @contextmanager
