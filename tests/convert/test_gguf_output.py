@@ -129,7 +129,7 @@ def test_a_config_that_gguf_cannot_state_is_refused(tiny_model, tmp_path, varian
 def test_unweighted_experts_are_refused(tiny_model):
     with closing(open_checkpoint(tiny_model("mixtral"))) as checkpoint:
         config = replace(checkpoint.config, experts=replace(checkpoint.config.experts, weighted=False))
-    with pytest.raises(ModelError, match="`experts` `weighted`"):
+    with pytest.raises(ModelError, match="unweighted experts"):
         hyperparameters("it", config, 0)
 
 

@@ -31,6 +31,8 @@ def gguf_architecture(config: ModelConfig) -> str:
 
 def hyperparameters(name: str, config: ModelConfig, mtp_layers: int) -> tuple[Metadata, np.ndarray | None]:
     """The metadata, and the divisors of RoPE's frequencies where no key states its scaling."""
+    if config.experts and not config.experts.weighted:
+        raise ModelError(f"GGUF has no routing rule for the unweighted experts of {name}; {USE_STREAM}")
     architecture, keys = gguf_architecture(config), {**GGUF_KEYS, **_entry(config).gguf_keys}
     stated = {keys[key]: value for key, value in _settings(config).items() if key in keys}
     stated |= {"block_count": config.layers + mtp_layers, "vocab_size": config.vocabulary}
