@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import tiny_drafts
 import tiny_models
-from conversions import streamed
+from conversions import converted
 from huggingface_hub import constants
 from refusals import refusal
 
@@ -123,7 +123,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(safetensors_hub, capsys
 
 
 def test_the_streaming_format_is_planned_from_its_manifest_and_fetched_once(hub, tiny_model, tmp_path):
-    needed = contents(streamed(tiny_model("llama3"), tmp_path / "streamed"))
+    needed = contents(converted(tiny_model("llama3"), tmp_path / "streamed"))
     hub.files = needed | {"README.md": b"unwanted"}
     assert outline_checkpoint(REPO).outlined and hub.fetched == {"sluice.json"}
     weights = hub.files.pop("weights-00001.blocks")
