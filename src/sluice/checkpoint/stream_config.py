@@ -90,12 +90,10 @@ ROPE_RULE: Keys = {
 
 
 def config_to_json(config: ModelConfig) -> dict[str, Any]:
-    stated = _spelled(config, MODEL) | {
-        "windows": list(config.windows),
-        "rope": {"frequencies": list(config.rope.frequencies), "magnitude": config.rope.magnitude},
-    }
+    rope: dict[str, Any] = {"frequencies": list(config.rope.frequencies), "magnitude": config.rope.magnitude}
     if config.rope.rule:
-        stated["rope"]["rule"] = _spelled(config.rope.rule, ROPE_RULE)
+        rope["rule"] = _spelled(config.rope.rule, ROPE_RULE)
+    stated = _spelled(config, MODEL) | {"windows": list(config.windows), "rope": rope}
     if config.experts:
         stated["experts"] = _spelled(config.experts, EXPERTS) | {"layers": sorted(config.expert_layers)}
     if config.delta:
