@@ -11,6 +11,7 @@ import tiny_drafts
 import tiny_models
 import torch
 import transformers
+from conversions import converted
 from draft_files import retensor
 from parity import PROMPT, assert_agrees, logits_of
 from quantized_files import LAYOUTS, assert_holds, nvfp4, save, write_quantized
@@ -201,18 +202,14 @@ def test_repacked_weights_are_offloaded_to_ram(tiny_model, tmp_path, device):
 
 
 def test_a_model_beyond_ram_is_sent_to_convert_which_loses_nothing(tiny_model, tmp_path):
-    from sluice.tools.convert import write_stream
-
     quantized, _ = write_quantized(tiny_model("mixtral"), tmp_path, "awq")
     with pytest.raises(sluice.CapacityError, match="run `sluice convert` on it"):
         sluice.Engine(quantized, device="cpu", ram=1)
-    with closing(open_checkpoint(quantized)) as model:
-        write_stream(model, tmp_path / "stream")
-        with closing(open_checkpoint(tmp_path / "stream")) as stream:
-            assert all(weight.locate for weight in stream.weights.values())
-            assert all(
-                torch.equal(each.read(), stream.weights[name].read()) for name, each in model.weights.items()
-            )
+    output = converted(quantized, tmp_path / "stream")
+    with closing(open_checkpoint(quantized)) as model, closing(open_checkpoint(output)) as stream:
+        assert all(weight.locate for weight in stream.weights.values())
+        for name, weight in model.weights.items():
+            assert torch.equal(weight.read(), stream.weights[name].read())
 
 
 def test_a_plan_from_the_config_alone_says_so_too(tiny_model, tmp_path, capsys):
