@@ -11,6 +11,9 @@ namespace sluice::portable {
 
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
+// In place of that in kernels.h. Here a stream of several tokens saves few of a panel's instructions,
+// and such streams would take most of the compiler's time.
+constexpr int kStreamTokens = 1;
 
 using Floats = Lanes<float, kLanes>;
 using Ints = Lanes<uint32_t, kLanes>;
