@@ -81,7 +81,8 @@ KERNEL(summarize, THREADS, 1, Arguments) {
   const auto each_chunk = [](auto visit) {
 #pragma unroll
     for (int segment = 0; segment < SEGMENTS; segment++)
-      if (const int column = (segment * THREADS + threadIdx.x) * CHUNK; column < COLUMNS) visit(segment, column);
+      if (const int column = (segment * THREADS + threadIdx.x) * CHUNK; column < COLUMNS)
+        visit(segment, column);
   };
   each_chunk([&](int segment, int column) { weights[segment] = Chunk::load(args.norm.weight + column); });
   begin_kernel();
@@ -243,15 +244,19 @@ class Feed {
     const StackRow<Format> row = row_of<Format>(stack, place);
     const u8* from = row.bytes + segment * SEGMENT_BYTES - skew(row);
     const int size = min(SEGMENT_BYTES, row.size - segment * SEGMENT_BYTES) + skew(row);
-    copy_run(staged(turn, warp_index()), from, ceil_div(size, COPY_BYTES) * COPY_BYTES, counters_ + turn % RING);
+    copy_run(staged(turn, warp_index()), from, ceil_div(size, COPY_BYTES) * COPY_BYTES,
+             counters_ + turn % RING);
   }
 
   DEVICE void request(int turn) const {
-    const int warp = warp_index(), closing = turn - share_.open_tiles() * SEGMENTS, tiles = share_.close_tiles();
+    const int warp = warp_index(), closing = turn - share_.open_tiles() * SEGMENTS,
+              tiles = share_.close_tiles();
     if (closing < 0) {
       const int place = turn / SEGMENTS * STRIP_ROWS + warp % STRIP_ROWS;
-      if (warp < STRIP_ROWS) copy<GATE>(args_.gate, place, turn % SEGMENTS, turn);
-      else copy<UP>(args_.up, place, turn % SEGMENTS, turn);
+      if (warp < STRIP_ROWS)
+        copy<GATE>(args_.gate, place, turn % SEGMENTS, turn);
+      else
+        copy<UP>(args_.up, place, turn % SEGMENTS, turn);
     } else if (closing < tiles * SEGMENTS) {
       const int segment = SEGMENTS == 1 ? 0 : closing / tiles;
       copy<DOWN>(args_.down, (closing - segment * tiles) * TILE_ROWS + warp, segment, turn);

@@ -36,6 +36,34 @@ inline int choose_neurons(const float* guesses, const float* floors, int size, i
   return count;
 }
 
+// The lines of a run, but for the first if the run before it ends there.
+template <int Bytes, class Visit>
+SLUICE_INLINE void each_line(const uint8_t* run, const Visit& visit) {
+  SLUICE_UNROLL
+  for (int at = 0; at < Bytes; at += kCacheLine) visit(run + lesser(at + kCacheLine, Bytes) - 1);
+}
+
+// Prefetches bytes `begin` to `end` of rows, a run at a time. The processor's own prefetcher helps most when
+// a few rows are fetched together from front to back, whatever the order in which they are then read.
+template <int RunBytes>
+class RowLookahead {
+ public:
+  RowLookahead(const uint8_t* const* rows, size_t begin, size_t end)
+      : rows_(rows), begin_(begin), end_(end), at_(begin) {}
+
+  // `turn` counts the calls, modulo some multiple of kStreams.
+  SLUICE_INLINE void fetch(unsigned turn) {
+    each_line<RunBytes>(rows_[turn % kStreams] + at_,
+                        [](const uint8_t* line) SLUICE_INLINE_LAMBDA { SLUICE_PREFETCH_L2(line); });
+    if ((turn + 1) % kStreams == 0 && (at_ += RunBytes) >= end_) at_ = begin_, rows_ += kStreams;
+  }
+
+ private:
+  static constexpr int kStreams = 4;
+  const uint8_t* const* rows_;
+  size_t begin_, end_, at_;
+};
+
 // What `FileStrip` is to rows that follow one another. A row's blocks are copied a run at a time.
 template <class Format>
 class ScatteredStrip {
@@ -46,20 +74,23 @@ class ScatteredStrip {
   using Copy = uint8_t[kLanes * kStride];
 
   ScatteredStrip(const uint8_t* const* rows, size_t row_bytes, Copy& copy)
-      : rows_(rows), row_bytes_(row_bytes), copy_(copy) {
+      : rows_(rows), row_bytes_(row_bytes), copy_(copy), later_(rows + kRowsAhead, 0, row_bytes) {
     refill();
   }
 
   SLUICE_INLINE FileBlocks<Format> blocks() const { return {copy_ + block_ * Format::kBytes, kStride}; }
 
-  // Each block of a run fetches that run of its share of the later rows.
-  SLUICE_INLINE void prefetch(int offset, int bytes) const {
+  // For each row in a block's share, a run of the later rows leaves memory, and its own next run comes
+  // closer.
+  SLUICE_INLINE void prefetch(int offset, int bytes) {
     constexpr int kShare = kLanes / kRunBlocks;
     const int end = lesser(kShare, ceil_divide(offset + bytes, kRunBytes));
-    for (int lane = ceil_divide(offset, kRunBytes); lane < end; ++lane) {
-      const uint8_t* run = rows_[kRowsAhead + block_ * kShare + lane] + start_;
-      SLUICE_UNROLL
-      for (int at = 0; at < kRunBytes; at += kCacheLine) SLUICE_PREFETCH_L1(run + lesser(at + kCacheLine, kRunBytes) - 1);
+    const size_t next = start_ + kRunBytes < row_bytes_ ? start_ + kRunBytes : 0;
+    for (int i = ceil_divide(offset, kRunBytes); i < end; ++i) {
+      const unsigned lane = block_ * kShare + i;
+      later_.fetch(lane);
+      each_line<kRunBytes>(rows_[next ? lane : kLanes + lane] + next,
+                           [](const uint8_t* line) SLUICE_INLINE_LAMBDA { SLUICE_PREFETCH_L1(line); });
     }
   }
 
@@ -89,6 +120,7 @@ class ScatteredStrip {
   const uint8_t* const* rows_;
   size_t row_bytes_, start_ = 0;
   uint8_t* copy_;
+  RowLookahead<kRunBytes> later_;
   int block_ = 0;
 };
 
@@ -97,7 +129,7 @@ void multiply_scattered(const Scattered& rows, const void* activations, float* r
   using Strip = ScatteredStrip<typename Product::Format>;
   alignas(kCacheLine) typename Strip::Copy copy;
   for (int row = 0; row < rows.count; row += kLanes) {
-    for (int lane = 0; lane < kLanes; ++lane) SLUICE_PREFETCH_L1(rows.rows[row + kRowsAhead + lane]);
+    for (int lane = 0; lane < kLanes; ++lane) SLUICE_PREFETCH_L2(rows.rows[row + kRowsAhead + lane]);
     Product::template stream<1>(Strip(rows.rows + row, rows.row_bytes, copy), rows.columns,
                                 static_cast<const typename Product::Block*>(activations), result + row);
   }
@@ -138,11 +170,11 @@ struct NeuronRows {
       SLUICE_UNROLL
       for (int field = 0; field < kFields; ++field) own[field] = load(sums + field * kChunkWords + word);
       for (int row = 0; row < count; ++row) {
-        if (word == 0) SLUICE_PREFETCH_L1(rows[row + kRowsAhead] + offset);
         const Ints words = load_ints(rows[row] + offset + 4 * word);
         SLUICE_UNROLL
         for (int field = 0; field < kFields; ++field)
-          own[field] = multiply_add(codes(words, field), splat(factors[row * kSpanBlocks + field / 2]), own[field]);
+          own[field] =
+              multiply_add(codes(words, field), splat(factors[row * kSpanBlocks + field / 2]), own[field]);
       }
       SLUICE_UNROLL
       for (int field = 0; field < kFields; ++field) store(sums + field * kChunkWords + word, own[field]);
@@ -157,6 +189,8 @@ struct NeuronRows {
 
     for (int first = 0; first < rows.count; first += kBatchRows) {
       const int count = lesser(kBatchRows, rows.count - first);
+      RowLookahead<kChunkBytes> later(rows.rows + first + kRowsAhead, first_chunk * kChunkBytes,
+                                      (first_chunk + chunks) * kChunkBytes);
       for (int start = 0; start < chunks; start += kSpanChunks) {
         const int size = lesser(kSpanChunks, chunks - start);
         const int scales_at = row_chunks * kChunkBytes + (first_chunk + start) * kChunkBlocks * 2;
@@ -172,6 +206,8 @@ struct NeuronRows {
           }
         }
         for (int chunk = 0; chunk < size; ++chunk) {
+          SLUICE_UNROLL
+          for (int turn = 0; turn < kBatchRows; ++turn) later.fetch(turn);
           add_chunk(rows.rows + first, count, (first_chunk + start + chunk) * kChunkBytes,
                     factors + chunk * kChunkBlocks, sums + (start + chunk) * kChunkColumns);
         }

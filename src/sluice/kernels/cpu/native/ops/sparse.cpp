@@ -6,6 +6,7 @@
 // Either way a token adds its groups' outputs in order, and gets the same bits.
 #include "ops/sparse.h"
 
+#include "compiler.h"
 #include "ops/activations.h"
 
 namespace sluice {
@@ -14,6 +15,12 @@ namespace {
 static_assert(kGroupNeurons <= kBandRows);
 constexpr int kMaxMixTokens = 24;  // that share a task's reading of down
 constexpr int kSumFloats = kSpanColumns + kSpanColumns / kBlockColumns;
+constexpr int kPartialsAhead = 2;  // which other cores have just written
+
+void prefetch(const void* first, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kCacheLine)
+    SLUICE_PREFETCH_L2(static_cast<const uint8_t*>(first) + at);
+}
 
 // What one token uses of one group.
 struct alignas(kCacheLine) Choice {
@@ -66,6 +73,7 @@ class Work {
       const Scattered gate = list.add(op_.gate.data, op_.gate.row_bytes, columns_, group, choice);
       const Scattered up = list.add(op_.up.data, op_.up.row_bytes, columns_, group, choice);
       const Scattered down = add_down(list, group, choice);
+      for (int row = 0; row < kRowsAhead; ++row) prefetch(gate.rows[row], gate.row_bytes);
       float gates[kGroupNeurons], ups[kGroupNeurons];
       op_.gate.format->multiply_scattered(gate, inputs_.from(0, *op_.gate.format), gates);
       op_.up.format->multiply_scattered(up, inputs_.from(0, *op_.up.format), ups);
@@ -73,8 +81,11 @@ class Work {
       kernels_.mix_neurons(down, op_.down_bits, choice.weights, 0, spans_, partials + group * stride);
     });
     machine_.pool.run(spans_, [&](int span, int) {
-      for (int group = 0; group < groups_; ++group)
-        add_span(partials + group * stride + span * kSpanColumns, 0, span);
+      const float* own = partials + span * kSpanColumns;
+      for (int group = 0; group < groups_; ++group) {
+        prefetch(own + std::min(group + kPartialsAhead, groups_ - 1) * stride, kSpanColumns * sizeof(float));
+        add_span(own + group * stride, 0, span);
+      }
     });
   }
 
@@ -130,7 +141,8 @@ class Work {
 
   void add_span(const float* sums, size_t token, int span) const {
     const int first = span * kSpanColumns;
-    kernels_.add_scaled(sums, std::min(kSpanColumns, columns_ - first), 1, op_.out + token * columns_ + first);
+    kernels_.add_scaled(sums, std::min(kSpanColumns, columns_ - first), 1,
+                        op_.out + token * columns_ + first);
   }
 
   const SparseMlp& op_;
