@@ -147,7 +147,7 @@ def main() -> None:
     of_block, of_curve = commands.add_parser("block"), commands.add_parser("curve")
     for command, run, shares, repeats in (
         (of_block, block, [0.5], 15),
-        (of_curve, curve, [0.1, 0.25, 0.5, 0.75], 3),
+        (of_curve, curve, [0.125, 0.25, 0.5, 0.75], 3),
     ):
         command.set_defaults(run=run)
         command.add_argument("--sparsity", type=float, nargs="+", default=shares)
