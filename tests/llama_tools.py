@@ -1,6 +1,6 @@
 """llama.cpp as an oracle. A test that uses it is skipped unless these variables say where it is.
 
-LLAMA_CPP_BIN     the folder with llama-debug, llama-quantize and llama-tokenize
+LLAMA_CPP_BIN     the folder with llama-debug, llama-perplexity, llama-quantize and llama-tokenize
 LLAMA_CPP_SOURCE  the folder with convert_hf_to_gguf.py
 """
 
@@ -70,3 +70,18 @@ def last_logits(path, text):
         stem = Path(folder) / f"llamacpp-{path.stem}"
         tokens, logits = np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
     return tokens.tolist(), torch.from_numpy(logits)
+
+
+def scored_window(path, text, size):
+    """The first `size` tokens of `text`, which must have twice as many, and llama-perplexity's probabilities
+    after each of the window's second half but the last. It saves those below e^-16 of the best as 0."""
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder) / "text.txt").write_bytes(text.encode())
+        settings = "-t", "2", "-c", str(size), "-b", str(size), "--chunks", "1", "-fa", "off", "--no-warmup"
+        saved = Path(folder) / "saved"
+        _run(program("llama-perplexity"), "-m", path, "-f", source, *settings, "--save-all-logits", saved)
+        words = np.fromfile(saved, np.int32, offset=len("_logits_"))
+    vocabulary, tokens, rows = words[1], words[3 : 3 + size], words[3 + size :].reshape(size // 2 - 1, -1)
+    scale, least = np.hsplit(rows[:, :2].view(np.float32), 2)
+    codes = rows[:, 2:].view(np.uint16)[:, :vocabulary]
+    return tokens.tolist(), torch.from_numpy(np.exp(least + scale * codes) * (codes > 0))

@@ -20,7 +20,7 @@ from sluice.checkpoint import open_checkpoint
 from sluice.cli import main
 from sluice.engine.calibration import open_model
 from sluice.engine.settings import check_settings
-from sluice.tools.convert import Destination
+from sluice.tools.convert.destination import Destination
 from sluice.tools.convert.sink import Sink
 
 OUTPUTS = {"stream": ["out"], "gguf": ["out.gguf"], "nvfp4": ["out", "--format", "nvfp4"]}

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import conversions
 import engines
 import llama_tools
 import pytest
@@ -20,6 +22,8 @@ from sluice.checkpoint import open_checkpoint
 
 ROOT = Path(__file__).parents[2]
 MAKERS = [path for folder in (ROOT, ROOT.parent) for path in folder.glob("shared/tools/make_gguf.py")]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+WINDOW = 512
 TEXTS = [tiny_models.CORPUS[:length] for length in (11, 90, 300)]
 
 
@@ -97,3 +101,32 @@ def test_four_layers_of_a_published_shape(tmp_path, shape, limit, decoded, devic
         assert_near_llama_cpp(path, device, limit)
     finally:
         shutil.rmtree(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def granite(tmp_path_factory):
+    llama_tools.program("llama-quantize")  # skips before the download
+    folder = tmp_path_factory.mktemp("granite")
+    yield conversions.converted(GRANITE, folder / "granite.gguf", quant="fp16")
+    shutil.rmtree(folder)
+
+
+def window_logs(path, tokens):
+    with engines.load(path, "cpu", context=WINDOW + 1) as engine:
+        return engine.logits(tokens)[WINDOW // 2 : -1].log_softmax(-1)
+
+
+@pytest.mark.timeout(1800)  # llama-quantize takes minutes over an IQ type
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q2_K", "Q3_K_M", "IQ3_S", "IQ4_XS", "MXFP4_MOE"])
+def test_granite_quantized_by_llama_cpp(granite, kind):
+    """The two engines are much closer to each other than the file is to the 16-bit model."""
+    path = llama_tools.quantize(granite, kind)
+    tokens, theirs = llama_tools.scored_window(path, topics["execmodel"], WINDOW)
+    ours, wide = window_logs(path, tokens), window_logs(granite, tokens)
+    theirs /= theirs.sum(-1, keepdim=True)
+    apart, lost = (
+        float(torch.nn.functional.kl_div(logs, theirs, reduction="batchmean")) for logs in (ours, wide)
+    )
+    same = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
+    print(f"{kind}: KL from llama.cpp {apart:.4f}, same top token {same:.1%}; the F16 file's KL {lost:.4f}")
+    assert apart < lost / 5

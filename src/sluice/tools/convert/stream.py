@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from itertools import accumulate
@@ -26,34 +25,11 @@ from sluice.checkpoint.stream_manifest import (
     parse_manifest,
 )
 from sluice.errors import ModelError
-from sluice.progress import progress
 from sluice.quant.weight import Weight
-from sluice.tools.convert.destination import Destination
 from sluice.tools.convert.sink import FILE_BYTES, Sink, bytes_by_type, rounded_up
 
 EXPERT_ALIGNMENT, TENSOR_ALIGNMENT = 4096, 64
 EXPERT_PARTS = tuple(f"ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
-
-
-def write_stream(
-    checkpoint: Checkpoint,
-    output: str | os.PathLike[str],
-    *,
-    force: bool = False,
-    inputs: Iterable[Path] = (),
-) -> int:
-    """Publish `checkpoint` as the folder `output`, and return its size in bytes.
-
-    `inputs` are files besides the checkpoint's own that must come to no harm.
-    """
-    destination = Destination(output, [*checkpoint.paths, *inputs], force=force)
-    writer = StreamWriter(checkpoint)
-    with destination.draft(writer.size) as draft:
-        if checkpoint.verify:
-            checkpoint.verify()
-        with progress("Writing", writer.size) as advance:
-            writer.write(draft, advance)
-    return writer.size
 
 
 class _Run(NamedTuple):
