@@ -48,7 +48,5 @@ def logits_in_one_batch(engine, prompts):
 
 def alter_checkpoints(monkeypatch, change):
     """From now on, engines load `change(checkpoint)`."""
-    opened = loaded.open_checkpoint
-    monkeypatch.setattr(
-        loaded, "open_checkpoint", lambda *names, **options: change(opened(*names, **options))
-    )
+    opened = loaded.open_model
+    monkeypatch.setattr(loaded, "open_model", lambda model, settings: change(opened(model, settings)))
