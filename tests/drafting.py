@@ -48,7 +48,13 @@ def follow_sizes(engine, sizes):
     speculator.floor = lambda size: 0.0
 
 
+def _wait_for_steps(runner):
+    """`tolist` would wait with the GIL held, while the step before may be waiting for Python's masks."""
+    runner._backend.fence()()
+
+
 def _texts(runner, roots):
+    _wait_for_steps(runner)
     sequences, slots = runner.desk.sequences, runner._roots(roots).step.outputs[:, 1].tolist()
     return [sequences.history[slot, : sequences.lengths[slot] + 1].tolist() for slot in slots if slot >= 0]
 
@@ -59,6 +65,7 @@ def watch_drafts(engine):
     verification = runner._verification
 
     def watched(roots, rows, **keywords):
+        _wait_for_steps(runner)
         step = runner.desk.step(runner._roots(roots), rows, rows)
         trees = [
             step.rows[first : first + count].to("cpu", copy=True) for first, count, *_ in step.spans.tolist()

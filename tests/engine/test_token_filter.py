@@ -88,3 +88,11 @@ def test_a_filter_that_hangs_times_out_and_the_engine_goes_on(load, oracle, monk
     finally:
         released.set()
     assert finished(engine.stream(PROMPT, max_tokens=4, token_filter=lambda _: [9])).token_ids == [9] * 4
+
+
+def test_pinned_memory_that_is_freed_in_a_filter_does_not_stall_its_step(load, mode):
+    """The garbage collector may do so to a closed engine's, and freeing waits for the card."""
+    engine = load(mode)
+    held = [engine._loaded.loop._runner._backend.allocate_pinned(1 << 20)]
+    answer = finished(engine.stream(PROMPT, max_tokens=3, token_filter=lambda _: held.clear() or [9]))
+    assert answer.token_ids == [9] * 3 and not held

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import os
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -179,9 +180,17 @@ class Driver:
         torch.cuda.empty_cache()
 
     def _free_pinned(self, address: int) -> None:
-        self._enter()
-        self._api.cuCtxSynchronize()
-        self._api.cuMemFreeHost(address)
+        """The garbage collector calls this on any thread, even one that a running step is waiting for."""
+
+        def free() -> None:
+            self._enter()
+            self._api.cuCtxSynchronize()
+            self._api.cuMemFreeHost(address)
+
+        if self._stream(aside=False).query():
+            free()
+        else:
+            threading.Thread(target=free, name="sluice-free").start()
 
     def _query_nvml(self, read: Callable[[Any, Any], int]) -> int:
         import pynvml
