@@ -72,7 +72,7 @@ def main() -> None:
         command.add_argument("folder", type=Path)
         command.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
         command.add_argument("--num-experts", type=int, default=16)
-        command.add_argument("--top-k", type=int, nargs="+", default=[14, 12, 8, 4])
+        command.add_argument("--top-k", type=int, nargs="+", default=[12, 8, 4])
         command.add_argument("--methods", nargs="+", choices=METHODS, default=methods)
         command.add_argument("--device")
         command.add_argument("--threads", type=int)
