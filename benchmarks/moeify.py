@@ -48,7 +48,8 @@ def fit(arguments: argparse.Namespace) -> None:
 
 
 def speed(arguments: argparse.Namespace) -> None:
-    models = {("Dense", ""): arguments.model, **folders(arguments)}
+    models: dict[tuple[object, str], str | Path] = {("Dense", ""): arguments.model}
+    models.update(folders(arguments).items())
     settings = {name: getattr(arguments, name) for name in ("quant", "device", "threads")}
     with ExitStack() as loaded:
         engines = [

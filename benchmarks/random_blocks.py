@@ -41,7 +41,9 @@ def random_blocks(
     """
     rng = rng or np.random.default_rng(int(torch.randint(1 << 62, ())))
     if deviation is None:
-        return torch.from_numpy(_blocks(name, count, partial(rng.standard_normal, dtype=np.float32), rng))
+        return torch.from_numpy(
+            _blocks(name, count, lambda shape: rng.standard_normal(shape, np.float32), rng)
+        )
     return torch.from_numpy(_centred_blocks(name, count, deviation / _unit_deviation(name), rng))
 
 

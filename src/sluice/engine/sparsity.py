@@ -26,7 +26,7 @@ def sparsity_source(model: str | os.PathLike[str], settings: Settings) -> Iterat
 
 def fitted_sparsity(
     source: Checkpoint | None, planned: Callable[[], MemoryPlan], settings: Settings
-) -> tuple[Sparsity, SparsityProfile] | tuple[None, None]:
+) -> tuple[Sparsity | None, SparsityProfile | None]:
     """It plans first, so that a model which does not fit is refused before the long pass."""
     kept, text = settings.kept_neurons, settings.calib_data
     if not (source and kept and text):

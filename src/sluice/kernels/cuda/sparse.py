@@ -45,7 +45,8 @@ def in_passes(
     ring_bytes = stages and max(stages * TILE_ROWS * staged_bytes, DEFAULT_SHARED_BYTES + BANK_BYTES)
     module = Module.of(
         "sparse.cu",
-        **{name: weights.format.name for name, weights in (*matrices.items(), *stacks.items())},
+        **{name: matrix.format.name for name, matrix in matrices.items()},
+        **{name: stack.format.name for name, stack in stacks.items()},
         COLUMNS=x.shape[1],
         RAGGED=x.shape[1] % STRIP_COLUMNS > 0,
         RANK=predictor.summary.rows,

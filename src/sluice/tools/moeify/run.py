@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sluice import calibrate
 from sluice.arguments import whole_number
@@ -87,9 +88,9 @@ def moeify(
         destination = Destination(output, [*source.paths, *inputs], force=force)
         cut = plan_cut(source, num_experts, top_k, recipe)
         context = min(WINDOW_TOKENS, source.config.max_context)
-        scoring = {"context": context, "device": settings.device, "threads": settings.threads}
+        scoring: dict[str, Any] = {"context": context, "device": settings.device, "threads": settings.threads}
         rehearse(model, scoring)
-        layout, load = Layout(source, cut, recipe), partial(Engine, **scoring)
+        layout = Layout(source, cut, recipe)
         size = StreamWriter(layout.checkpoint({})).size
 
         with destination.draft(size + layout.spool_bytes) as draft:
@@ -97,13 +98,13 @@ def moeify(
                 source.verify()
             if given is None:
                 note("There is no --calib-data, so the model writes its own. Text like yours fits better.")
-                with load(model, cache_tokens="auto") as engine:
+                with Engine(model, **scoring, cache_tokens="auto") as engine:
                     given = texts.written_by(engine, tokens, seed)
             fitted, scored = (given, scored) if scored else texts.split(given)
             windows = calibrate.cut_windows(source, fitted.content, fitted.name, tokens)
             for remark in layout.remarks():
                 note(remark)
-            with load(model) as engine:
+            with Engine(model, **scoring) as engine:
                 before = perplexity(engine, scored.content)
             note(f"Perplexity before: {before.perplexity:,.4f}")
             with tempfile.TemporaryFile(dir=draft.parent) as spool:
@@ -116,7 +117,7 @@ def moeify(
                 with progress("Writing", writer.size, announce=True) as advance:
                     writer.write(draft, advance)
     note(f"{output} is complete.")
-    with load(destination.path) as engine:
+    with Engine(destination.path, **scoring) as engine:
         after = perplexity(engine, scored.content)
     return Summary(
         output=output,
