@@ -1,9 +1,18 @@
 import functools
+import signal
 from contextlib import ExitStack
 
 import pytest
 
 pytest.register_assert_rewrite("engines", "parity")
+
+
+@pytest.fixture
+def interruptible():
+    """SIGINT raises KeyboardInterrupt, even in a background job, which inherits it ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture(scope="session")

@@ -149,17 +149,15 @@ def test_half_an_mtp_head_does_not_keep_a_model_from_being_converted(tiny_model,
 
 @in_each_format
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+@pytest.mark.usefixtures("interruptible")
 def test_a_signal_leaves_the_earlier_output(here, monkeypatch, output, number):
     convert(*output)
     before = contents(here)
     midway(monkeypatch, lambda sink: signal.raise_signal(number))
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
         code = convert(*output, "--force", "-q", "fp4")
     except SystemExit as exit:
         code = exit.code
-    finally:
-        signal.signal(signal.SIGINT, handler)
     assert code == 128 + number and contents(here) == before
 
 

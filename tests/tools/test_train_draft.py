@@ -113,6 +113,7 @@ def test_a_finished_run_only_reports_and_more_minutes_train_on(command, trained,
     assert (trained / "config.json").read_bytes() == before[trained / "config.json"]
 
 
+@pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_saves_and_the_next_run_has_the_same_state(command, tmp_path, after_step, capsys, monkeypatch):
     after_step[2] = lambda: signal.raise_signal(signal.SIGINT)
     assert command(tmp_path) == 130
