@@ -211,9 +211,20 @@ def test_a_trained_model(device, repo, quant, limit):
 
 
 @on_each_device
-def test_granite_as_llama_cpp_converts_it(tmp_path, device):
+def test_granite_as_llama_cpp_converts_and_quantizes_it(tmp_path, device):
     llama_tools.program("llama-quantize")  # skips before the download
     path = llama_tools.convert(trained(GRANITE)[0], tmp_path / "granite.gguf", "--outtype", "f16", tiny=False)
     with engines.load(path, device, context=512) as engine:
         assert_close_to_trained(engine, GRANITE, 0.002)
+
+    quantized = llama_tools.quantize(path, "Q4_K_M")
+    prompts, theirs = zip(
+        *(llama_tools.last_logits(quantized, ANSWER[:end]) for end in range(60, 500, 80)), strict=True
+    )
+    with engines.load(quantized, device, context=512) as engine:
+        ours = [engine.logits(prompt)[-1] for prompt in prompts]
+        assert_chats(engine)
+    found = divergence(torch.stack(theirs).log_softmax(-1), torch.stack(ours))
+    print(f"mean KL from llama.cpp for Q4_K_M: {found:.2e}")
+    assert found < 0.05
     shutil.rmtree(tmp_path)

@@ -149,7 +149,9 @@ def test_quantized_weights_of_real_sizes_agree_with_the_resident_model(tmp_path,
             want = expected[:count]
             errors = (engine.logits(tokens[:count]) - want).norm(dim=1) / want.norm(dim=1)
             print(f"in chunks of {chunk}: median error {errors.median():.4f}, largest {errors.max():.4f}")
-            assert errors.quantile(0.25) < limit and errors.median() < 1.5 * limit and errors.max() < 0.5
+            turns_ties = SHAPES[shape].experts is not None and chunk <= 32
+            assert errors.quantile(0.25) < limit and errors.max() < 0.5
+            assert errors.median() < (1.5 * limit if turns_ties else limit)
     path.unlink()
 
 
