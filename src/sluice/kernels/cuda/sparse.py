@@ -11,7 +11,7 @@ from sluice.kernels.cuda.driver import DEFAULT_SHARED_BYTES, Card, Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
-from sluice.kernels.operands import Stack
+from sluice.kernels.operands import Matrix, Stack
 from sluice.kernels.sparse import GROUP_NEURONS, Neurons
 
 GATING = Module.of("sparse_gate.cu")
@@ -38,6 +38,7 @@ def in_passes(
     groups, predictor = ceil_div(neurons.gate.rows, GROUP_NEURONS), neurons.predictor
     parts = max(1, min(WANTED_BLOCKS // groups, MAX_PARTS))
     (partials,), normed = scratch.borrow(loan(neurons.gate.rows, *x.shape)), scratch.normalized(*x.shape)
+    matrices: dict[str, Matrix | Stack]
     matrices = {"SUMMARY": predictor.summary, "GUESS_GATE": predictor.gate, "GUESS_UP": predictor.up}
     stacks = {"GATE": neurons.gate, "UP": neurons.up, "DOWN": neurons.down}
     stages, staged_bytes = _ring(card, stacks.values())
@@ -45,8 +46,7 @@ def in_passes(
     ring_bytes = stages and max(stages * TILE_ROWS * staged_bytes, DEFAULT_SHARED_BYTES + BANK_BYTES)
     module = Module.of(
         "sparse.cu",
-        **{name: matrix.format.name for name, matrix in matrices.items()},
-        **{name: stack.format.name for name, stack in stacks.items()},
+        **{name: weights.format.name for name, weights in (*matrices.items(), *stacks.items())},
         COLUMNS=x.shape[1],
         RAGGED=x.shape[1] % STRIP_COLUMNS > 0,
         RANK=predictor.summary.rows,
