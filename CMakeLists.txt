@@ -50,6 +50,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_VOID
   target_compile_definitions(_native PRIVATE SLUICE_X86)
   add_kernels(avx2 ${AVX2_FLAGS})
   add_kernels(avx512 ${AVX512_FLAGS})
+
+  # AMX only replaces one kernel of the AVX-512 set. A compiler with this flag has an assembler for it.
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mamx-int8 HAS_AMX)
+  if(HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+    target_compile_definitions(_native PRIVATE SLUICE_AMX)
+    target_compile_definitions(kernels_avx512 PRIVATE SLUICE_AMX_HEADER="simd/amx.h")
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION sluice/kernels/cpu)

@@ -57,7 +57,7 @@ def start():
         yield create
 
 
-@pytest.fixture(params=cpu.ISA_TITLES)
+@pytest.fixture(params=backends.ISAS)
 def backend(request, start):
     if request.param not in supported_isas():
         pytest.skip(f"this processor lacks {request.param}")
@@ -93,7 +93,7 @@ def embed(ops, table, tokens):
 def test_the_best_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv(cpu.ISA_VARIABLE, raising=False)
     names = supported_isas()
-    assert names == ["avx512", "avx2", "portable"][-len(names) :]
+    assert names == ["avx512", *["amx"] * ("amx" in names), "avx2", "portable"][-len(names) :]
     assert CpuBackend(1).isa == names[0]
 
 

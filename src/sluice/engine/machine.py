@@ -38,7 +38,7 @@ DISK_BANDWIDTH = 5e9
 PROCESS_BYTES = {"cpu": 300 * MIB, "cuda": 800 * MIB}  # before a model is loaded
 VRAM_SHARE, PCIE_SHARE = 0.93, 0.87  # of the published bandwidth, that a large transfer reaches
 
-THREAD_FLOPS = {"avx512": 320e9, "avx2": 145e9, "portable": 24e9}  # on a prompt, by instruction set
+THREAD_FLOPS = {"amx": 320e9, "avx512": 320e9, "avx2": 145e9, "portable": 24e9}  # on a prompt
 
 UNENDING = 1 << 60
 

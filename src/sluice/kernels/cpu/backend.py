@@ -53,7 +53,7 @@ from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
 
 ISA_VARIABLE = "SLUICE_CPU_ISA"
-ISA_TITLES = {"avx512": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable"}
+ISA_TITLES = {"amx": "AMX and AVX-512 VNNI", "avx512": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable"}
 MASK_BITS = 32
 CACHE_LINE = 64
 STAGING_BYTES = 16 << 20  # several huge pages, so that the threads fault them in side by side

@@ -25,7 +25,7 @@
 #define SLUICE_INLINE inline __attribute__((always_inline))
 #define SLUICE_INLINE_LAMBDA __attribute__((always_inline))
 #define SLUICE_NOINLINE __attribute__((noinline))
-#define SLUICE_UNROLL _Pragma("GCC unroll 16")
+#define SLUICE_UNROLL _Pragma("GCC unroll 24")
 #define SLUICE_KEEP_LOOP _Pragma("GCC unroll 1")
 #define SLUICE_VECTOR_OF(bytes) __attribute__((vector_size(bytes)))
 #define SLUICE_CONVERT_VECTOR(x, Type) __builtin_convertvector(x, Type)

@@ -12,7 +12,8 @@ constexpr int kCacheLine = 64;
 // Products
 
 constexpr int kBlockColumns = 32;  // of a block of activations
-constexpr int kTileTokens = 6;     // multiplied together, and so stored together
+constexpr int kTileTokens = 6;     // multiplied together in vector registers
+constexpr int kStoredTokens = 12;  // stored together, and multiplied together by AMX
 constexpr int kPanelRows = 32;     // a matrix is readable up to a multiple of this many rows
 constexpr int kBandRows = 128;     // the most in one call, and the stride of its result
 constexpr int kStreamTokens = 4;   // up to this many, weights go from memory to registers with no panel
@@ -39,8 +40,8 @@ struct Norm {
   float epsilon;
 };
 
-// Rows of a matrix times some tokens. The activations are tiles of kTileTokens
-// tokens (the last may have fewer), each laid out as [block][token].
+// Rows of a matrix times some tokens. The activations are runs of kStoredTokens tokens (the last may have
+// fewer), each laid out as [block][token].
 struct Band {
   const uint8_t* weights;
   size_t row_bytes;
@@ -65,7 +66,6 @@ struct CodeBook {
 
 enum Book { kIq1Book, kIq2XxsBook, kIq2XsBook, kIq2SBook, kIq3XxsBook, kIq3SBook, kIq4Book, kBooks };
 inline CodeBook code_books[kBooks];
-
 
 // Rows at any addresses. The last is repeated up to a multiple of kRowsAhead, and then come at least
 // kSpareRows more, which are only prefetched.
@@ -254,7 +254,7 @@ namespace avx2 {
 extern const Kernels kKernels;
 }
 namespace avx512 {
-extern const Kernels kKernels;
+extern const Kernels kKernels, kAmxKernels;
 }
 
 }  // namespace sluice

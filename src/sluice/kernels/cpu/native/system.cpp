@@ -10,6 +10,12 @@
 #include <sys/mman.h>
 #endif
 
+#if defined(SLUICE_AMX)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace sluice {
 
 #if defined(_WIN32)
@@ -82,6 +88,19 @@ bool can_run_avx512() {
   return can_run_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
          __builtin_cpu_supports("avx512vnni");
+}
+
+#endif
+
+#if defined(SLUICE_AMX)
+
+bool can_run_amx() {
+  constexpr unsigned kTilesAndInt8 = 3u << 24;  // leaf 7, EDX
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return can_run_avx512() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kTilesAndInt8) == kTilesAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 #endif

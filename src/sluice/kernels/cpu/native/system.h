@@ -25,6 +25,7 @@ class Pages {
 // Whether the processor has the instructions, and the system preserves their registers.
 bool can_run_avx2();
 bool can_run_avx512();
+bool can_run_amx();  // which also asks Linux to let this process use it
 
 // Labels the calling thread for debuggers and process listings.
 void name_thread(const char* name);

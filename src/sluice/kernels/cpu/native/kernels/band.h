@@ -30,13 +30,22 @@ void multiply_panel(const Band& band, const typename Product::Panel& panel, int 
   const int columns = lesser(Product::kPanelColumns, band.columns - column);
   Lookahead lookahead(next_first, next_second, next_bytes,
                       ceil_divide(band.tokens, kTileTokens) * ceil_divide(columns, kBlockColumns));
-  for (int token = 0; token < band.tokens; token += kTileTokens) {
-    const int tokens = lesser(kTileTokens, band.tokens - token);
-    const auto* x = activations + token * row_blocks + column / kBlockColumns * tokens;
-    with_constant<kTileTokens>(tokens, [&](auto count) {
-      Product::template multiply_tile<decltype(count)::value>(panel, columns, x, column > 0, lookahead,
-                                                              band.result + token * kBandRows + row);
-    });
+  for (int first = 0; first < band.tokens; first += kStoredTokens) {
+    const int stored = lesser(kStoredTokens, band.tokens - first);
+    const auto* x = activations + first * row_blocks + column / kBlockColumns * stored;
+    float* result = band.result + first * kBandRows + row;
+    if constexpr (Product::kUsesAmx) {
+      if (stored == kStoredTokens && band.tokens >= Product::Amx::kLeastTokens) {
+        Product::Amx::multiply_run(panel, columns, x, column > 0, lookahead, result);
+        continue;
+      }
+    }
+    for (int token = 0; token < stored; token += kTileTokens) {
+      with_constant<kTileTokens>(stored - token, [&](auto count) {
+        Product::template multiply_tile<decltype(count)::value>(panel, columns, x + token, stored, column > 0,
+                                                                lookahead, result + token * kBandRows);
+      });
+    }
   }
 }
 

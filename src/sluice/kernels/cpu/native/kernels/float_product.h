@@ -11,15 +11,15 @@ namespace sluice::SLUICE_ISA {
 
 // The part of a product that all float formats share.
 struct FloatPanels {
-  static constexpr bool kQuantized = false;
+  static constexpr bool kQuantized = false, kUsesAmx = false;
   static constexpr int kPanelColumns = 128;
   using Block = FloatBlock;
   using Panel = Floats[kPanelColumns][kPanelStrips];
 
   template <int Tokens>
-  static SLUICE_NOINLINE void multiply_tile(const Panel& panel, int columns, const FloatBlock* x, bool resume,
-                                            Lookahead& lookahead, float* result) {
-    for (int first = 0; first < columns; first += kBlockColumns, x += Tokens) {
+  static SLUICE_NOINLINE void multiply_tile(const Panel& panel, int columns, const FloatBlock* x, int stride,
+                                            bool resume, Lookahead& lookahead, float* result) {
+    for (int first = 0; first < columns; first += kBlockColumns, x += stride) {
       Sums<kPanelStrips, Tokens> sums(nullptr, false);
       lookahead.step();
       for (int column = 0; column < lesser(kBlockColumns, columns - first); ++column) {

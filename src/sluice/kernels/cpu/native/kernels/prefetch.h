@@ -21,8 +21,8 @@ class Lookahead {
         bytes_(static_cast<int>(bytes)),
         step_bytes_(ceil_divide(bytes_, steps)) {}
 
-  SLUICE_INLINE void step() {
-    for (due_ = lesser(due_ + step_bytes_, bytes_); done_ < due_; done_ += kCacheLine) {
+  SLUICE_INLINE void step(int count = 1) {
+    for (due_ = lesser(due_ + count * step_bytes_, bytes_); done_ < due_; done_ += kCacheLine) {
       SLUICE_PREFETCH_L2(first_ + done_);
       SLUICE_PREFETCH_L2(second_ + done_);
     }

@@ -18,6 +18,26 @@ constexpr int words_per_partial() {
   return kDotIsNarrow ? lesser(Group::kWords, INT16_MAX / (2 * largest_code * kLargestByte)) : Group::kWords;
 }
 
+// The end of `add_group`, given the integer dot products.
+template <class Group, int Strips, int Tokens, class Dots>
+SLUICE_INLINE void add_dots(const Group* groups, const ByteBlock* x, int half, Sums<Strips, Tokens>& sums,
+                            const Dots& dots) {
+  SLUICE_UNROLL
+  for (int token = 0; token < Tokens; ++token) {
+    const Floats scale = splat(x[token].scale);
+    const Floats total = splat(Group::kSize == kBlockColumns ? x[token].sum : x[token].half_sums[half]);
+    SLUICE_UNROLL
+    for (int strip = 0; strip < Strips; ++strip) {
+      Floats dot = to_floats(dots(token, strip));
+      dot = Group::kZero ? multiply_add(dot, scale, multiply(total, splat(-Group::kZero)))
+                         : multiply(dot, scale);
+      Floats& sum = sums.at[token][strip];
+      sum = multiply_add(dot, groups[strip].scale, sum);
+      if constexpr (Group::kHasOffset) sum = multiply_add(total, groups[strip].offset, sum);
+    }
+  }
+}
+
 // Adds `groups[strip]` times each token's block to the sums. A group of 16 is half number `half` of the
 // block.
 template <class Group, int Strips, int Tokens>
@@ -41,34 +61,22 @@ SLUICE_INLINE void add_group(const Group* groups, const ByteBlock* x, int half, 
       }
     }
   }
-  SLUICE_UNROLL
-  for (int token = 0; token < Tokens; ++token) {
-    const Floats scale = splat(x[token].scale);
-    const Floats total = splat(Group::kSize == kBlockColumns ? x[token].sum : x[token].half_sums[half]);
-    SLUICE_UNROLL
-    for (int strip = 0; strip < Strips; ++strip) {
-      Floats dot = to_floats(dots[token][strip]);
-      dot = Group::kZero ? multiply_add(dot, scale, multiply(total, splat(-Group::kZero)))
-                         : multiply(dot, scale);
-      Floats& sum = sums.at[token][strip];
-      sum = multiply_add(dot, groups[strip].scale, sum);
-      if constexpr (Group::kHasOffset) sum = multiply_add(total, groups[strip].offset, sum);
-    }
-  }
+  add_dots(groups, x, half, sums,
+           [&](int token, int strip) SLUICE_INLINE_LAMBDA { return dots[token][strip]; });
 }
 
 // The part of a product that formats with the same kind of group share.
 template <class Group>
 struct GroupPanels {
-  static constexpr bool kQuantized = true;
+  static constexpr bool kQuantized = true, kUsesAmx = false;
   static constexpr int kPanelColumns = 512;
   static constexpr int kGroupsPerBlock = kBlockColumns / Group::kSize;
   using Block = ByteBlock;
   using Panel = Group[kPanelColumns / Group::kSize][kPanelStrips];
 
   template <int Tokens>
-  static SLUICE_NOINLINE void multiply_tile(const Panel& panel, int columns, const ByteBlock* x, bool resume,
-                                            Lookahead& lookahead, float* result) {
+  static SLUICE_NOINLINE void multiply_tile(const Panel& panel, int columns, const ByteBlock* x, int stride,
+                                            bool resume, Lookahead& lookahead, float* result) {
     constexpr int kAtOnce = kRegisters > 2 * kPanelStrips * kTileTokens ? kPanelStrips : 1;
     for (int strip = 0; strip < kPanelStrips; strip += kAtOnce) {
       Sums<kAtOnce, Tokens> sums(result + strip * kLanes, resume);
@@ -76,7 +84,7 @@ struct GroupPanels {
         if (strip == 0) lookahead.step();
         SLUICE_KEEP_LOOP
         for (int half = 0; half < kGroupsPerBlock; ++half) {
-          add_group(panel[block * kGroupsPerBlock + half] + strip, x + block * Tokens, half, sums);
+          add_group(panel[block * kGroupsPerBlock + half] + strip, x + block * stride, half, sums);
         }
       }
       sums.save(result + strip * kLanes);

@@ -11,64 +11,76 @@
 #include "kernels/quantized_product.h"
 #include "kernels/sparse.h"
 
+#if defined(SLUICE_AMX_HEADER)
+#include "kernels/amx_product.h"
+#endif
+
 namespace sluice::SLUICE_ISA {
 
-template <class Product>
+// `Panels` differs from `Product` at most in how it multiplies many tokens.
+template <class Product, class Panels = Product>
 constexpr FormatKernels format(const char* name, CodeBook* book = nullptr) {
   return {name,
           Product::kQuantized,
           book,
           interleave_strip<typename Product::Format>,
-          multiply_band<Product>,
-          multiply_file_rows<Product>,
+          multiply_band<Panels>,
+          multiply_file_rows<Panels>,
           multiply_scattered<Product>,
           decode_row<Product>};
 }
 
-template <class Format>
+template <class Format, template <class> class Panels>
+constexpr FormatKernels quantized(const char* name, CodeBook* book = nullptr) {
+  return format<QuantizedProduct<Format>, Panels<Format>>(name, book);
+}
+
+template <class Format, template <class> class Panels>
 constexpr FormatKernels indexed(const char* name) {
-  return format<QuantizedProduct<Format>>(name, &code_books[Format::kBook]);
+  return quantized<Format, Panels>(name, &code_books[Format::kBook]);
 }
 
 // clang-format off
+template <template <class> class Panels>
 constexpr FormatKernels kFormats[] = {
     format<FloatProduct<F32>>("F32"),
     format<FloatProduct<F16>>("F16"),
     format<FloatProduct<BF16>>("BF16"),
     format<WideFloatProduct<FP8>>("FP8"),
-    format<QuantizedProduct<MXFP4>>("MXFP4"),
-    format<QuantizedProduct<NVFP4>>("NVFP4"),
-    format<QuantizedProduct<NVFP4_64>>("NVFP4_64"),
-    format<QuantizedProduct<NVFP4_256>>("NVFP4_256"),
-    format<QuantizedProduct<Q4_0>>("Q4_0"),
-    format<QuantizedProduct<Q4_1>>("Q4_1"),
-    format<QuantizedProduct<Q5_0>>("Q5_0"),
-    format<QuantizedProduct<Q5_1>>("Q5_1"),
-    format<QuantizedProduct<Q8_0>>("Q8_0"),
-    format<QuantizedProduct<INT4>>("INT4"),
-    format<QuantizedProduct<TQ1_0>>("TQ1_0"),
-    format<QuantizedProduct<TQ2_0>>("TQ2_0"),
-    format<QuantizedProduct<Q2_K>>("Q2_K"),
-    format<QuantizedProduct<Q3_K>>("Q3_K"),
-    format<QuantizedProduct<Q4_K>>("Q4_K"),
-    format<QuantizedProduct<Q5_K>>("Q5_K"),
-    format<QuantizedProduct<Q6_K>>("Q6_K"),
-    indexed<IQ1_S>("IQ1_S"),
-    indexed<IQ1_M>("IQ1_M"),
-    indexed<IQ2_XXS>("IQ2_XXS"),
-    indexed<IQ2_XS>("IQ2_XS"),
-    indexed<IQ2_S>("IQ2_S"),
-    indexed<IQ3_XXS>("IQ3_XXS"),
-    indexed<IQ3_S>("IQ3_S"),
-    indexed<IQ4_NL>("IQ4_NL"),
-    indexed<IQ4_XS>("IQ4_XS"),
+    quantized<MXFP4, Panels>("MXFP4"),
+    quantized<NVFP4, Panels>("NVFP4"),
+    quantized<NVFP4_64, Panels>("NVFP4_64"),
+    quantized<NVFP4_256, Panels>("NVFP4_256"),
+    quantized<Q4_0, Panels>("Q4_0"),
+    quantized<Q4_1, Panels>("Q4_1"),
+    quantized<Q5_0, Panels>("Q5_0"),
+    quantized<Q5_1, Panels>("Q5_1"),
+    quantized<Q8_0, Panels>("Q8_0"),
+    quantized<INT4, Panels>("INT4"),
+    quantized<TQ1_0, Panels>("TQ1_0"),
+    quantized<TQ2_0, Panels>("TQ2_0"),
+    quantized<Q2_K, Panels>("Q2_K"),
+    quantized<Q3_K, Panels>("Q3_K"),
+    quantized<Q4_K, Panels>("Q4_K"),
+    quantized<Q5_K, Panels>("Q5_K"),
+    quantized<Q6_K, Panels>("Q6_K"),
+    indexed<IQ1_S, Panels>("IQ1_S"),
+    indexed<IQ1_M, Panels>("IQ1_M"),
+    indexed<IQ2_XXS, Panels>("IQ2_XXS"),
+    indexed<IQ2_XS, Panels>("IQ2_XS"),
+    indexed<IQ2_S, Panels>("IQ2_S"),
+    indexed<IQ3_XXS, Panels>("IQ3_XXS"),
+    indexed<IQ3_S, Panels>("IQ3_S"),
+    indexed<IQ4_NL, Panels>("IQ4_NL"),
+    indexed<IQ4_XS, Panels>("IQ4_XS"),
 };
 // clang-format on
 
-constexpr Kernels all_kernels() {
+template <int Formats>
+constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
   Kernels kernels{};
-  kernels.formats = kFormats;
-  kernels.format_count = sizeof kFormats / sizeof kFormats[0];
+  kernels.formats = formats;
+  kernels.format_count = Formats;
   kernels.strip_rows = kLanes;
   kernels.tile_queries = kTileQueries;
   kernels.to_bytes = to_byte_blocks;
@@ -98,6 +110,9 @@ constexpr Kernels all_kernels() {
 }
 
 // Initialised when compiled, so that loading the module runs none of this set's instructions.
-extern constexpr Kernels kKernels = all_kernels();
+extern constexpr Kernels kKernels = all_kernels(kFormats<QuantizedProduct>);
+#if defined(SLUICE_AMX_HEADER)
+extern constexpr Kernels kAmxKernels = all_kernels(kFormats<AmxProduct>);
+#endif
 
 }  // namespace sluice::SLUICE_ISA

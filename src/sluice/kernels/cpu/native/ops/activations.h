@@ -7,7 +7,7 @@
 
 namespace sluice {
 
-constexpr int kPassTokens = 44 * kTileTokens;  // their activations for one panel fit the second-level cache
+constexpr int kPassTokens = 22 * kStoredTokens;  // their activations for one panel fit the second-level cache
 
 struct Results {
   float first[kPassTokens * kBandRows];
@@ -24,7 +24,7 @@ struct BlockKinds {
   }
 };
 
-// A view of tokens in the tiles that `Band` describes.
+// A view of tokens in the runs that `Band` describes.
 class Activations {
  public:
   static size_t bytes(size_t tokens, int columns) {
@@ -41,7 +41,7 @@ class Activations {
   // Writes `columns` of a token's values. They start at `first_column`, a multiple of kBlockColumns.
   void write(const Kernels& kernels, int token, const float* x, int columns, Norm norm = {},
              int first_column = 0) const {
-    const int stride = tile_tokens(token);
+    const int stride = run_tokens(token);
     const size_t block = first_block(token) + first_column / kBlockColumns * stride;
     if (kinds_.bytes) kernels.to_bytes(x, columns, norm, bytes_ + block, stride);
     if (kinds_.floats) kernels.to_floats(x, columns, norm, floats_ + block, stride);
@@ -49,7 +49,7 @@ class Activations {
 
   // Takes a token's blocks from a view of that token alone.
   void copy(int token, const Activations& single) const {
-    const size_t first = first_block(token), stride = tile_tokens(token);
+    const size_t first = first_block(token), stride = run_tokens(token);
     const auto spread = [&](const auto* from, auto* to) {
       for (size_t block = 0; block < row_blocks_; ++block) to[first + block * stride] = from[block];
     };
@@ -57,7 +57,7 @@ class Activations {
     if (kinds_.floats) spread(single.floats_, floats_);
   }
 
-  // The tiles from the one that `token` starts.
+  // The runs from the one that `token` starts.
   const void* from(int token, const FormatKernels& format) const {
     if (format.quantized) return bytes_ + token * row_blocks_;
     return floats_ + token * row_blocks_;
@@ -77,11 +77,11 @@ class Activations {
   }
 
  private:
-  int tile_tokens(int token) const {
-    return std::min(kTileTokens, tokens_ - token / kTileTokens * kTileTokens);
+  int run_tokens(int token) const {
+    return std::min(kStoredTokens, tokens_ - token / kStoredTokens * kStoredTokens);
   }
   size_t first_block(int token) const {
-    return token / kTileTokens * kTileTokens * row_blocks_ + token % kTileTokens;
+    return token / kStoredTokens * kStoredTokens * row_blocks_ + token % kStoredTokens;
   }
 
   int tokens_;

@@ -1,6 +1,6 @@
 // Matrix products, in two runs of the pool.
 //
-// The first norms the input and lays it out in blocks, a tile of tokens to a task. In the second a task is
+// The first norms the input and lays it out in blocks, a run of tokens to a task. In the second a task is
 // one band of a matrix's rows for one pass of tokens; it finishes in the thread's scratch memory, and the
 // bias, residual or gate is applied on the way out.
 #include <algorithm>
@@ -17,8 +17,8 @@ Activations lay_out(const Product& op, Machine& machine) {
   BlockKinds kinds;
   for (const Matrix& matrix : op.matrices) kinds.include(matrix);
   const Activations activations(machine.shared_scratch<void>(), op.tokens, columns, kinds);
-  machine.pool.run(ceil_divide(op.tokens, kTileTokens), [&](int tile, int) {
-    for (int token = tile * kTileTokens; token < std::min(op.tokens, (tile + 1) * kTileTokens); ++token) {
+  machine.pool.run(ceil_divide(op.tokens, kStoredTokens), [&](int run, int) {
+    for (int token = run * kStoredTokens; token < std::min(op.tokens, (run + 1) * kStoredTokens); ++token) {
       activations.write(machine.kernels, token, op.x + static_cast<size_t>(token) * columns, columns,
                         op.norm);
     }
