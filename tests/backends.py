@@ -3,7 +3,11 @@
 import pytest
 import torch
 
-CPU = ["cpu-avx512", "cpu-avx2", "cpu-portable"]
+from sluice.kernels.cpu.backend import CpuBackend, supported_isas
+
+# AMX is AVX-512 with one more kernel, and test_amx.py compares the two.
+ISAS = ["amx" if "amx" in supported_isas() else "avx512", "avx2", "portable"]
+CPU = [f"cpu-{isa}" for isa in ISAS]
 GPU = ["cuda", "cuda-turing"]
 EMULATED = ["emulated", "emulated-turing"]
 ALL = CPU + GPU + EMULATED
@@ -13,7 +17,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an N
 
 def create(name):
     backend = _create(name)
-    backend.small_step_work = 0  # tests' matrices are small, and long steps must still reach cuBLAS
+    backend.small_step_work = 0  # tests' matrices are small, and long steps must still leave product.cu
     return backend
 
 
@@ -22,9 +26,7 @@ def _create(name):
         from sluice.kernels.reference.backend import ReferenceBackend
 
         return ReferenceBackend()
-    if name in CPU:
-        from sluice.kernels.cpu.backend import CpuBackend, supported_isas
-
+    if name.startswith("cpu-"):
         isa = name.removeprefix("cpu-")
         if isa not in supported_isas():
             pytest.skip(f"this processor lacks {isa}")

@@ -112,6 +112,12 @@ inline void __threadfence_system() { __sync_synchronize(); }
 inline void allow_next_kernel() {}
 inline void await_earlier_kernels() {}
 inline void prefetch_line(const void*) {}
+inline void prefetch_run(const void* first, int bytes) {
+  if (bytes <= 0 || (reinterpret_cast<u64>(first) | bytes) % 16) __builtin_trap();
+}
+inline u8* aligned_shared(u32 alignment) {
+  return static_cast<u8*>(dynamic_shared()) + -reinterpret_cast<u64>(dynamic_shared()) % alignment;
+}
 template <int PENDING>
 void await_copies() {
   finish_copies(PENDING);
@@ -122,6 +128,13 @@ inline void copy_run(u8* shared, const u8* global, int bytes, u64*) {
   for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copy_async(shared + at, global + at);
   commit_copies();
 }
+inline void copy_two_runs(u8* shared, const u8* first, int first_bytes, const u8* second, int second_bytes,
+                          bool wanted, u64*) {
+  for (int at = threadIdx.x % 32 * 16; wanted && at < first_bytes + second_bytes; at += 32 * 16)
+    copy_async(shared + at, at < first_bytes ? first + at : second + at - first_bytes);
+  commit_copies();
+}
+inline int uniform(int value) { return value; }
 template <int PENDING>
 void await_round(u64*, int) {
   finish_copies(PENDING);
@@ -174,7 +187,9 @@ inline u32 warp_largest(u32 value) {
 inline u32 transpose_fragment(u32 pair) {
   const Offer* pairs = exchange(&pair, sizeof(pair));
   const int column = own_lane() / 4, row = own_lane() % 4 * 2;
-  const auto element = [&](int row) { return pairs[row * 4 + column / 2].words[0] >> column % 2 * 16 & 0xffff; };
+  const auto element = [&](int row) {
+    return pairs[row * 4 + column / 2].words[0] >> column % 2 * 16 & 0xffff;
+  };
   return element(row) | element(row + 1) << 16;
 }
 
@@ -195,6 +210,20 @@ inline u32 pair_fma(u32 a, u32 b, u32 c) {
 }
 
 void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1);
+void group_mma(float (*sums)[4], int tokens, uint4 a, const void* b, bool across);
+#ifdef SLAB_TOKENS
+template <bool ACROSS>
+void slab_mma(float (*sums)[4], uint4 a, const void* b) {
+  group_mma(sums, SLAB_TOKENS, a, b, ACROSS);
+}
+inline void open_batch() {}
+inline void close_batch() {}
+template <int PENDING>
+void await_batches() {}
+template <class Registers>
+void settle(Registers&) {}
+inline void publish_slabs() {}
+#endif
 u32 to_e4m3(float first, float second);
 void fp4_mma(bool powers, float (&sums)[4], uint4 a, uint2 b, u32 a_scales, u32 b_scales);
 template <bool POWERS>

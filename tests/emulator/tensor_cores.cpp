@@ -1,4 +1,4 @@
-// mma.m16n8k16 and ldmatrix, by the fragment layouts in the PTX manual.
+// mma.m16n8k16, ldmatrix and wgmma, by the fragment layouts in the PTX manual.
 #include "ptx.cuh"
 
 void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
@@ -35,3 +35,18 @@ static uint4 load_matrices(const void* row, bool transposed) {
 
 uint4 load_fragments(const void* row) { return load_matrices(row, false); }
 uint4 load_fragments_transposed(const void* row) { return load_matrices(row, true); }
+
+// A warp's share of wgmma.m64nNk16 with the 128-byte swizzle, in which bits 7 to 9 of an address flip bits 4
+// to 6.
+void group_mma(float (*sums)[4], int tokens, uint4 a, const void* b, bool across) {
+  const Offer* lanes = exchange(&a, sizeof(a));
+  for (int k = 0; k < 16; k++)
+    for (int i = 0; i < 4; i++) {
+      const float left = member(lanes[own_lane() / 4 * 4 + k % 8 / 2].words[i / 2 + k / 8 * 2], k % 2);
+      for (int n = own_lane() % 4 * 2 + i % 2; n < tokens; n += 8) {
+        const u64 address = reinterpret_cast<u64>(b) + (across ? k * 128 + n * 2 : n * 128 + k * 2);
+        sums[n / 8][i] +=
+            left * half_to_float(*reinterpret_cast<const u16*>(address ^ (address >> 7 & 7) << 4));
+      }
+    }
+}

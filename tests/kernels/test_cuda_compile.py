@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
 
+import cubins
 import pytest
 import torch
 
@@ -153,7 +154,7 @@ def test_kernels_compile_and_fit(capability):
     for launch in launches:
         assert launch.shared_bytes <= CARDS[capability] << 10
         if launch.module in images:
-            assert f".text.{launch.kernel}\0".encode() in images[launch.module]
+            assert cubins.shared_bytes(launch, images[launch.module]) <= CARDS[capability] << 10
 
 
 @pytest.mark.parametrize("capability", CARDS)

@@ -1,6 +1,7 @@
 """The launch shapes that only operands of a real model's size reach. These need a GPU."""
 
 import dataclasses
+import math
 from contextlib import closing, nullcontext
 from unittest import mock
 
@@ -56,7 +57,7 @@ def test_products(ops, name):
     norm = Norm(torch.full((HIDDEN,), 1 / 64, device=ops.device), 1e-5)
     for rows in (4096, 6144, 14336):
         matrix, values = random_matrix(ops, name, rows)
-        for tokens in (1, 16, 32, 64, 512):
+        for tokens in (1, 16, 24, 32, 64, 128, 512):
             x = torch.randn(tokens, HIDDEN, device=ops.device)
             out = torch.full((tokens, rows), torch.nan, device=ops.device)
             ops.record(lambda x=x, matrix=matrix, out=out: ops.linear(x, [matrix], out, norm=norm))()
@@ -193,20 +194,19 @@ def wide_model(request, tmp_path_factory):
 
 
 def test_overlapping_kernels_change_no_token(wide_model, monkeypatch):
-    """Code for sm_80 has the same arithmetic, and starts each kernel only after the one before."""
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this card has no dependent launch")
 
     def answers():
         with sluice.Engine(wide_model, device="cuda") as engine:
-            for count in (1, 16):
-                prompts = [[5 + n] * 3 for n in range(count)]
+            for count, length in ((1, 3), (16, 3), (24, 3), (1, 500)):
+                prompts = [[5 + n] * length for n in range(count)]
                 for stream in engine.stream_batch(prompts, max_tokens=300, seed=1, ignore_eos=True):
                     stream.wait()
                     yield stream.token_ids
 
     overlapped = list(answers())
-    monkeypatch.setenv("SLUICE_CUDA_ARCH", "compute_80")
+    monkeypatch.setattr("sluice.kernels.cuda.driver.DEPENDENT_LAUNCH_CAPABILITY", math.inf)
     assert list(answers()) == overlapped
     assert len(set(overlapped[0])) > 100
 

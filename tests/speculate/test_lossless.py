@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 from functools import partial
 
+import backends
 import engines
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_every_drafter_in_a_batch_with_changing_sizes(tiny_pair, mode, variant, 
         engines.assert_nothing_leaked(engine)
 
 
-@pytest.mark.parametrize("isa", supported_isas())
+@pytest.mark.parametrize("isa", [isa for isa in backends.ISAS if isa in supported_isas()])
 @pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3_5_moe", "deepseek_v3"])
 def test_on_the_cpu_every_logit_is_the_same_to_the_bit(load, monkeypatch, isa, variant):
     """Even where activations are rounded to 8 bits, which would magnify any difference."""

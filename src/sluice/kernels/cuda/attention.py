@@ -1,13 +1,14 @@
 """Launches of `source/attention.cu`, and the scratch memory through which its blocks meet."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sluice.errors import ModelError
 from sluice.kernels.cache import Cache
-from sluice.kernels.cuda import overflow
+from sluice.kernels.cuda import overflow, slabs
 from sluice.kernels.cuda.attention_shapes import (
     CHUNK,
     MMA_SIZE,
@@ -102,7 +103,8 @@ class Attention:
             float(spec.scale),
         )
         grid = head_blocks, most_tiles, splits
-        attend = Launch(module, "attend", grid, shape.threads, (heads, *tables, *numbers), shape.shared_bytes)
+        shared_bytes = shape.shared_bytes + shape.slabs * slabs.ALIGNMENT
+        attend = Launch(module, "attend", grid, shape.threads, (heads, *tables, *numbers), shared_bytes)
         return [*overflow.launches(cache, step, spec.window), attend]
 
     def _splits(self, shape: Shape, rows: int, likely_blocks: int) -> int:
@@ -112,7 +114,7 @@ class Attention:
 
 
 def _module(shape: Shape, spec: AttentionSpec, cache: Cache) -> Module:
-    return Module.of(
+    return (partial(slabs.module, tokens=shape.key_tile) if shape.slabs else Module.of)(
         "attention.cu",
         HEAD_SIZE=shape.cells.size,
         CELL_BITS=shape.cells.format.bits,

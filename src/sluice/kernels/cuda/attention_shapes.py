@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sluice.kernels.cache import GROUP, SCALE_BYTES, CacheShape
+from sluice.kernels.cuda import slabs
 from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.strips import WARP
 
@@ -32,6 +33,7 @@ class Shape:
     value_warps: int = 1
     fused: bool = False
     resident: int = 2  # blocks to a multiprocessor
+    slabs: bool = False
 
     @property
     def value_size(self) -> int:
@@ -50,7 +52,7 @@ class Shape:
         kinds, _, size, format = self.cells
         half_row = (size + CHUNK) * 2
         if not format.quantized:
-            key_bytes = self.stages * half_row
+            key_bytes = self.stages * (size * 2 if self.slabs else half_row)
         elif self.fused:
             runs = format.code_bytes(size) // RUN_BYTES + 1 | 1
             key_bytes = self.stages * (runs * RUN_BYTES + size // GROUP * SCALE_BYTES)
@@ -70,6 +72,9 @@ def choose_shape(card: Card, cells: CacheShape, few_rows: bool, few_blocks: bool
     """A `crowded` block has several new keys to norm and rotate, so it gets all the warps it can use."""
     wide, quantized = cells.size > WIDE_HEAD, cells.format.quantized
     key_tile, stages = 32 if wide else 64, _stages(card, cells)
+    on_slabs = card.capability == slabs.CAPABILITY and cells.size % slabs.COLUMNS == 0
+    if on_slabs and not (few_rows or quantized):
+        return Shape(cells, 8 if wide else 4, 1, 1, slabs.COLUMNS, 2, resident=1 if wide else 2, slabs=True)
     if not few_rows:
         shape = Shape(cells, 4, 1, 1 if wide else 2, key_tile, stages)
         return shape.fitted(card, {"warp_tiles": 1}, {"row_warps": 2})

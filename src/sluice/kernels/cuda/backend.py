@@ -1,4 +1,4 @@
-"""The ops as launches. A small step becomes one graph; a large one also calls cuBLAS, and stays a list."""
+"""The ops as launches. A small step becomes one graph; one that also calls cuBLAS stays a list."""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,21 @@ from torch import Tensor
 from sluice.errors import DeviceError
 from sluice.kernels.backend import Backend, Recording
 from sluice.kernels.cache import Cache
-from sluice.kernels.cuda import delta_net, drafting, experts, latent_attention, link, product, sparse, strips
+from sluice.kernels.cuda import (
+    delta_net,
+    drafting,
+    experts,
+    fused,
+    latent_attention,
+    link,
+    product,
+    sparse,
+    strips,
+)
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
+from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.cuda.narrow.choice import NarrowProducts
 from sluice.kernels.cuda.narrow.path import ADD, GATE, STORE, Target
 from sluice.kernels.cuda.scratch import Layout, Scratch, aligned
@@ -116,7 +127,7 @@ class CudaBackend(Backend):
     streaming_rows = 8192
     neuron_formats = (Q4_K, Q5_K, Q4_0, Q8_0)
     outlook_rows = MAX_GRAPH_ROWS
-    warm_rows = (1, 16, 24, 32, 256, preferred_rows)
+    warm_rows = (1, 16, 24, 32, 128, 256, preferred_rows)
 
     small_step_work = 2 << 30
 
@@ -258,6 +269,9 @@ class CudaBackend(Backend):
         bias: Tensor | None = None,
         accumulate: bool = False,
     ) -> None:
+        products = Product.side_by_side(matrices, out, bias, accumulate)
+        if self._fuse(x, norm, products):
+            return
         if norm is not None:
             x = self._normalized(x, norm)
         if len(x) > self._graph_rows:
@@ -267,9 +281,12 @@ class CudaBackend(Backend):
         elif stored := _stored(matrices):
             self._attached.multiply(x, stored, out, bias, accumulate=accumulate, gated=False)
         else:
-            self._calls += product.linear(self._card, x, matrices, out, bias, accumulate)
+            self._few_tokens(x, products)
 
     def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
+        products = [Product((gate, up), out, gated=True)]
+        if self._fuse(x, norm, products):
+            return
         if norm is not None:
             x = self._normalized(x, norm)
         targets, room = (
@@ -285,7 +302,7 @@ class CudaBackend(Backend):
         elif stored := _stored((gate, up)):
             self._attached.multiply(x, stored, out, None, accumulate=False, gated=True)
         else:
-            self._calls.append(product.gated_linear(self._card, x, gate, up, out))
+            self._few_tokens(x, products)
 
     def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
         if len(x) <= MAX_GRAPH_ROWS:
@@ -311,7 +328,7 @@ class CudaBackend(Backend):
         out: Tensor,
     ) -> None:
         self._calls += latent_attention.launches(
-            self._scratch, self._attention, queries, latents, spec, cache, step, out
+            self._card, self._scratch, self._attention, queries, latents, spec, cache, step, out
         )
 
     def delta_net(self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
@@ -319,13 +336,17 @@ class CudaBackend(Backend):
 
     def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
         (logits,) = self._scratch.borrow(experts.logits_loan(router.shape, len(x)))
-        self._normalized(x, router.norm, routes.inputs)
-        # A router has so few rows that cuBLAS is the slower at any number of tokens.
-        self._calls += product.linear(self._card, routes.inputs, router.matrices, logits, None, False)
+        products = Product.side_by_side(router.matrices, logits)
+        if len(x) == 1 and (launches := fused.one_token(self._card, products, x, router.norm, routes.inputs)):
+            self._calls += launches
+        else:
+            self._normalized(x, router.norm, routes.inputs)
+            # A router has so few rows that cuBLAS is the slower at any number of tokens.
+            self._few_tokens(routes.inputs, products)
         self._calls.append(experts.choose(logits, router, step, routes))
 
     def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
-        self._calls += experts.Mixture(self._scratch, routes, routed, shared, out).whole()
+        self._calls += experts.Mixture(self._card, self._scratch, routes, routed, shared, out).whole()
 
     def stored_experts(
         self,
@@ -335,7 +356,9 @@ class CudaBackend(Backend):
         out: Tensor,
         outlook: Tensor | None,
     ) -> None:
-        mixture = experts.Mixture(self._scratch, routes, self._attached.placed(routed), shared, out)
+        mixture = experts.Mixture(
+            self._card, self._scratch, routes, self._attached.placed(routed), shared, out
+        )
         if len(out) > MAX_GRAPH_ROWS:
             self._attached.stream_experts(mixture, routes, routed)
         else:
@@ -384,6 +407,25 @@ class CudaBackend(Backend):
             out = self._scratch.normalized(*x.shape)
         self._each_row("rms_norm", out, x, norm.weight, out, x.shape[1], float(norm.epsilon))
         return out
+
+    def _fuse(self, x: Tensor, norm: Norm | None, products: Sequence[Product]) -> bool:
+        """Record the products and their norm if `fused` takes them, and say whether it did."""
+        matrices = [matrix for each in products for matrix in each.matrices]
+        long_step = len(x) > self._graph_rows
+        if _stored(matrices) or (
+            long_step and any(self._narrow.wants(matrix, len(x)) for matrix in matrices)
+        ):
+            return False
+        if len(x) == 1:
+            launches = fused.one_token(self._card, products, x, norm)
+        else:
+            room = self._scratch.weights.view(torch.uint8)
+            launches = fused.many_tokens(self._card, products, x, norm, room, long_step=long_step)
+        self._calls += launches
+        return bool(launches)
+
+    def _few_tokens(self, x: Tensor, products: Sequence[Product]) -> None:
+        self._calls += (product.launch(self._card, each, x) for each in products)
 
     def _large_product(self, x: Tensor, matrices: Sequence[Matrix], out: Tensor, accumulate: bool) -> None:
         """Each run of matrices by a narrow path if there is one, and otherwise as float16."""

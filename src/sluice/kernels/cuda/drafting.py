@@ -17,7 +17,7 @@ from sluice.kernels.cuda.draft_arguments import (
     tables_argument,
 )
 from sluice.kernels.cuda.launch import Launch, Module, ceil_div
-from sluice.kernels.cuda.product import output_kind
+from sluice.kernels.cuda.matrices import output_kind
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import WARP
 from sluice.kernels.drafting import (

@@ -25,7 +25,6 @@ from sluice.kernels.cuda.launch import Address, Launch, Module, may_start_early
 OLDEST_CAPABILITY = 75
 DEPENDENT_LAUNCH_CAPABILITY = 90
 SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10}  # what code for an older card may assume
-DEFAULT_SHARED_BYTES = 48 << 10
 SIDE_PRIORITY = -1  # above the default, so that a copy never waits for a long kernel to end
 
 _loaded: dict[tuple[int, str, Module], Any] = {}  # modules are small, and stay for the life of the process
@@ -220,14 +219,15 @@ class Driver:
     def _function(self, launch: Launch) -> Any:
         api, key = self._api, (launch.module, launch.kernel)
         if key not in self._functions:
-            function = _checked(
+            self._functions[key] = _checked(
                 api.cuModuleGetFunction(_loaded[self._key(launch.module)], launch.kernel.encode())
             )
-            if launch.shared_bytes > DEFAULT_SHARED_BYTES:
-                limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                _checked(api.cuFuncSetAttribute(function, limit, launch.shared_bytes))
-            self._functions[key] = function
-        return self._functions[key]
+        # Launches of one kernel may differ in this, and static shared memory counts against the default.
+        function = self._functions[key]
+        limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if launch.shared_bytes and launch.shared_bytes > _checked(api.cuFuncGetAttribute(limit, function)):
+            _checked(api.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+        return function
 
     def _bind(self, launch: Launch, stream: Any, *, dependent: bool) -> Callable[[], None]:
         api, function = self._api, self._function(launch)

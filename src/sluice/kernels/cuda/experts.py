@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.cuda import grouped
+from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Launch, Module, ceil_div
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
@@ -57,9 +58,16 @@ class Mixture:
     """The launches for one layer. `places` is a table for `place_of` in `source/step.cuh`."""
 
     def __init__(
-        self, scratch: Scratch, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor
+        self,
+        card: Card,
+        scratch: Scratch,
+        routes: Routes,
+        routed: Experts,
+        shared: Experts | None,
+        out: Tensor,
     ) -> None:
         self._routes, self._routed, self._shared, self._out = routes, routed, shared, out
+        self._card = card
         self._rows, used = routes.choices.shape
         self._shape = ExpertShape(
             routed.gate.count, used, routed.gate.rows, shared.gate.rows if shared else 0
@@ -78,7 +86,7 @@ class Mixture:
         routes, routed, shared, opened = self._routes, self._routed, self._shared, self._opened
         rows, used, count = self._rows, self._shape.used, self._shape.count
         slots, choices, with_shared = opened.shape[1], rows * used, with_shared and shared is not None
-        blocks = grouped.choose_shape(choices / count)
+        blocks = grouped.choose_shape(self._card, choices / count)
         size, tables = blocks.tile_items, (self._tiles, self._items, routes.weights)
         most_tiles = min(choices, choices // size + count) + with_shared * ceil_div(rows, size)
         ups = (routed.gate, routed.up), (shared.gate, shared.up) if shared else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
 from sluice.kernels.cuda.product import GROUP_TOKENS
 from sluice.kernels.cuda.scratch import HALF_BYTES
@@ -15,6 +16,7 @@ from sluice.kernels.store.layout import PLACE_BYTES
 OPEN, CLOSE, BY_HEAD = "OPEN", "CLOSE", "BY_HEAD"
 PADDED_COLUMNS = STRIP_COLUMNS + 32
 ITEM_BYTES = 12
+ROOMY_BYTES = 160 << 10  # of shared memory, in which a second stage of inputs costs no resident block
 
 Pair = tuple[Stack, Stack]  # gate and up, or one stack twice
 
@@ -30,6 +32,7 @@ class Shape:
     token_groups: int
     warps: int
     resident_blocks: int
+    input_stages: int
 
     @property
     def tile_items(self) -> int:
@@ -37,16 +40,17 @@ class Shape:
 
     @property
     def shared_bytes(self) -> int:
-        return self.tile_items * (PADDED_COLUMNS * HALF_BYTES + ITEM_BYTES)
+        return self.tile_items * (self.input_stages * PADDED_COLUMNS * HALF_BYTES + ITEM_BYTES)
 
 
-def choose_shape(items: float) -> Shape:
+def choose_shape(card: Card, items: float) -> Shape:
     """`items` is how many a matrix has on average. Small blocks hide each other's waits for memory."""
     if items <= 4:
-        return Shape(token_groups=1, warps=2, resident_blocks=8)
+        return Shape(token_groups=1, warps=2, resident_blocks=8, input_stages=2)
     if items <= 24:
-        return Shape(token_groups=4, warps=4, resident_blocks=4)
-    return Shape(token_groups=8, warps=4, resident_blocks=3)
+        roomy = card.shared_bytes >= ROOMY_BYTES
+        return Shape(token_groups=4, warps=4, resident_blocks=4, input_stages=2 if roomy else 1)
+    return Shape(token_groups=8, warps=4, resident_blocks=3, input_stages=1)
 
 
 def stack_argument(stack: Stack) -> Argument:
@@ -81,6 +85,7 @@ def launch(
         TOKEN_GROUPS=shape.token_groups,
         WARPS=shape.warps,
         RESIDENT_BLOCKS=shape.resident_blocks,
+        INPUT_STAGES=shape.input_stages,
         SHARED_BYTES=shape.shared_bytes,
     )
     rows, slots, out_stride = out.shape
@@ -90,9 +95,9 @@ def launch(
     return Launch(module, "multiply_grouped", grid, shape.warps * WARP, arguments, shape.shared_bytes)
 
 
-def by_head(stack: Stack, x: Tensor, out: Tensor) -> Launch:
+def by_head(card: Card, stack: Stack, x: Tensor, out: Tensor) -> Launch:
     """Between the first columns of `x` and of `out`, both `[rows, heads, any]`."""
-    shape = choose_shape(len(x))
+    shape = choose_shape(card, len(x))
     return launch(
         shape, BY_HEAD, (stack, stack), None, ceil_div(len(x), shape.tile_items), (None,) * 3, x, out
     )

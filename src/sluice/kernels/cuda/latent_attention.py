@@ -9,6 +9,7 @@ from torch import Tensor
 from sluice.kernels.cache import Cache
 from sluice.kernels.cuda import grouped
 from sluice.kernels.cuda.attention import Attention
+from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Launch, Module
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.operands import LatentSpec
@@ -23,6 +24,7 @@ def loan(shape: LatentShape, rows: int) -> Layout:
 
 
 def launches(
+    card: Card,
     scratch: Scratch,
     attention: Attention,
     queries: Tensor,
@@ -39,7 +41,7 @@ def launches(
     module = Module.of("latents.cu", HEAD_SIZE=shape.cached_size, CELL_BITS=cache.shape.format.bits)
     return [
         Launch(module, "prepare_latents", (rows, 1, 1), THREADS, arguments),
-        grouped.by_head(spec.keys, queries.view(rows, shape.heads, -1), absorbed),
+        grouped.by_head(card, spec.keys, queries.view(rows, shape.heads, -1), absorbed),
         *attention.over_latents(absorbed, spec, cache, step, attended),
-        grouped.by_head(spec.values, attended, out.view(rows, shape.heads, -1)),
+        grouped.by_head(card, spec.values, attended, out.view(rows, shape.heads, -1)),
     ]

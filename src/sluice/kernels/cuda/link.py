@@ -9,7 +9,7 @@ from torch import Tensor
 from sluice.kernels.backend import MAX_EXPERTS, PINNED_BYTES_PER_MAPPING_BYTE
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
-from sluice.kernels.cuda.product import output_kind
+from sluice.kernels.cuda.matrices import output_kind
 from sluice.kernels.store.layout import BAYS, MAX_LOAD_EXPERTS
 
 THREADS, THREAD_VALUES, MOST_BLOCKS = 256, 8, 32

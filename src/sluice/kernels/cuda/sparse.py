@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.cuda import grouped, strips
-from sluice.kernels.cuda.driver import DEFAULT_SHARED_BYTES, Card, Driver
+from sluice.kernels.cuda.driver import Card, Driver
 from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
@@ -42,8 +42,7 @@ def in_passes(
     matrices = {"SUMMARY": predictor.summary, "GUESS_GATE": predictor.gate, "GUESS_UP": predictor.up}
     stacks = {"GATE": neurons.gate, "UP": neurons.up, "DOWN": neurons.down}
     stages, staged_bytes = _ring(card, stacks.values())
-    # Only a launch that asks for more than the default may pass it together with its static memory.
-    ring_bytes = stages and max(stages * TILE_ROWS * staged_bytes, DEFAULT_SHARED_BYTES + BANK_BYTES)
+    ring_bytes = stages * TILE_ROWS * staged_bytes
     module = Module.of(
         "sparse.cu",
         **{name: weights.format.name for name, weights in (*matrices.items(), *stacks.items())},

@@ -13,6 +13,7 @@ from sluice.errors import DeviceError
 from sluice.kernels.cuda import product
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.launch import Call, Launch
+from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.cuda.narrow import fp4, fp8
 from sluice.kernels.cuda.narrow.path import ROW_MULTIPLE, STORE, Path, Target
 from sluice.kernels.operands import Matrix
@@ -50,14 +51,16 @@ class NarrowProducts:
             if matrix.format not in self._checked:
                 self._check(path, matrix)
 
+    def wants(self, matrix: Matrix, tokens: int) -> bool:
+        path = self._checked.get(matrix.format)
+        work = tokens * matrix.rows * matrix.columns
+        return path is not None and matrix in self._admitted and work >= path.min_multiplications
+
     def takes(self, target: Target, room: Tensor) -> bool:
         matrix, out = target.matrix, target.out
-        path = self._checked.get(matrix.format)
         return (
-            path is not None
-            and matrix in self._admitted
-            and len(out) * matrix.rows * matrix.columns >= path.min_multiplications
-            and path.least_room(len(out), matrix) <= len(room)
+            self.wants(matrix, len(out))
+            and self._checked[matrix.format].least_room(len(out), matrix) <= len(room)
             and (target.kind != STORE or out.dtype == torch.float16)  # logits and latents stay precise
             and out.stride(0) % OUT_MULTIPLE == out.storage_offset() % OUT_MULTIPLE == 0
         )
@@ -99,7 +102,7 @@ class NarrowProducts:
         room = x.new_empty(path.least_room(CHECK_TOKENS, matrix), dtype=torch.uint8)
         calls = [
             *path.calls(x, [Target(matrix, got, STORE)], room),
-            *product.linear(driver.card, x, [matrix], wanted, None, False),
+            product.launch(driver.card, Product([matrix], wanted), x),
         ]
         driver.prepare({call.module for call in calls if isinstance(call, Launch)})
         for call in calls:

@@ -13,6 +13,8 @@
 // A quantized cache is decoded in registers if FUSED (packed_tile.cuh), and otherwise a tile at a time
 // (unpacking.cuh). With STAGED, overflow.cu has brought the pages that lie in RAM.
 //
+// On Hopper, a prompt over a float16 cache takes the warp-group instructions (slab_tile.cuh).
+//
 // A wide value is divided between VALUE_WARPS warps, which each compute the same scores.
 //
 // Without CAUSAL, a token also sees those after it in its span.
@@ -32,6 +34,10 @@ using Tile = HalfTile;
 #include "packed_tile.cuh"
 using Stage = PackedTile;
 using Tile = PackedTile;
+#elif defined(SLAB_TOKENS)
+#include "slab_tile.cuh"
+using Stage = SlabTile;
+using Tile = SlabTile;
 #else
 #include "half_tile.cuh"
 using Stage = HalfTile;
@@ -40,10 +46,10 @@ using Tile = HalfTile;
 
 union Shared {
   struct {
-    Queries queries;
 #if STAGES
     Stage stages[STAGES];
 #endif
+    Queries queries;
 #if UNPACKS
     Tile unpacked;
 #endif
@@ -88,6 +94,9 @@ DEVICE void meet_over(const Work& work, int tile) {
 
 DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Shared& shared, int tile) {
   await_copies<DEPTH - 1>();
+#ifdef SLAB_TOKENS
+  publish_slabs();
+#endif
   meet_over(work, tile);
 #if UNPACKS
 #pragma unroll
@@ -117,7 +126,11 @@ DEVICE void release_tile(const Arguments& args, const Work& work, Shared& shared
 }
 
 KERNEL(attend, THREADS, 1, Arguments) {
+#ifdef SLAB_TOKENS
+  Shared& shared = at<Shared>(aligned_shared(SLAB_ALIGNMENT));
+#else
   Shared& shared = at<Shared>(dynamic_shared());
+#endif
   allow_next_kernel();
   Work work;
   if (!find_work(args, work)) return leave_kernel();
@@ -136,16 +149,19 @@ KERNEL(attend, THREADS, 1, Arguments) {
     const int tile = work.first_tile + stage;
     fetch_cached(args, work, shared, tile, page_entry(args, work, tile));
   }
-  if (FUSED) {
-    if (int(threadIdx.x) * CHUNK < 2 * args.heads.rotary_pairs)
-      prefetch_line(args.heads.angles(work.row(0)) + threadIdx.x * CHUNK);
-    await_earlier_kernels();
-    each_head_chunk(queries, warp_index(), WARPS, [&](int query, int column, bool exists) {
-      const Chunk values = args.heads.read(exists, work.row(query), QUERY, work.head(query), column);
-      if (exists) Tile::store_query(shared.queries[query], column, values);
-    });
-    for (int stage = 0; stage < DEPTH; stage++) fetch_fresh(args, work, shared, work.first_tile + stage);
-  }
+#if FUSED
+  if (int(threadIdx.x) * CHUNK < 2 * args.heads.rotary_pairs)
+    prefetch_line(args.heads.angles(work.row(0)) + threadIdx.x * CHUNK);
+  const float* norms[] = {args.heads.query_norm, args.heads.key_norm};
+  for (const float* norm : norms)
+    if (norm && threadIdx.x < HEAD_CHUNKS) prefetch_line(norm + threadIdx.x * CHUNK);
+  await_earlier_kernels();
+  each_head_chunk(queries, warp_index(), WARPS, [&](int query, int column, bool exists) {
+    const Chunk values = args.heads.read(exists, work.row(query), QUERY, work.head(query), column);
+    if (exists) Tile::store_query(shared.queries[query], column, values);
+  });
+  for (int stage = 0; stage < DEPTH; stage++) fetch_fresh(args, work, shared, work.first_tile + stage);
+#endif
 
   Softmax<Tile> softmax;
   for (int tile = work.first_tile; tile < work.end_tile; tile++) {

@@ -45,6 +45,12 @@ DEVICE u32 to_saturated_pair(float a, float b) { return to_pair(saturate_half(a)
 DEVICE float to_float(half value) { return from_pair(value).x; }
 DEVICE half to_half(float value) { return to_saturated_pair(value, 0); }
 
+// Two neighbouring tiles of sums as the first operand of `mma`.
+DEVICE uint4 to_operand(const float (&left)[4], const float (&right)[4]) {
+  return {to_pair(left[0], left[1]), to_pair(left[2], left[3]), to_pair(right[0], right[1]),
+          to_pair(right[2], right[3])};
+}
+
 DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float swiglu(float gate, float up) { return silu(gate) * up; }

@@ -87,9 +87,3 @@ DEVICE float4 corrected(float4 old, float decay, float correction, float4 key) {
 // On tensor cores
 
 DEVICE int token_of(int tile, int index) { return tile * 8 + lane_index() % 4 * 2 + index % 2; }
-
-// Two neighbouring tiles of sums as the first operand of `mma`.
-DEVICE uint4 to_operand(const float (&left)[4], const float (&right)[4]) {
-  return {to_pair(left[0], left[1]), to_pair(left[2], left[3]), to_pair(right[0], right[1]),
-          to_pair(right[2], right[3])};
-}

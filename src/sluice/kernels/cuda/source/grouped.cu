@@ -4,6 +4,7 @@
 // through shared memory a strip's width at a time. Each warp decodes its own rows in registers,
 // four neighbouring ones to a lane, so that a lane's outputs lie side by side.
 //
+//   INPUT_STAGES                  1, or 2 to fetch the next inputs meanwhile
 //   JOB                           see `Job`
 //   UPPER, LOWER                  the formats of gate and up when opening, and otherwise both the stack's
 //   SHARED_UPPER, SHARED_LOWER    the same for the tiles of the shared expert
@@ -39,7 +40,7 @@ struct Arguments {
 };
 
 struct Shared {
-  half inputs[TILE_ITEMS][PADDED_COLUMNS];
+  half inputs[INPUT_STAGES][TILE_ITEMS][PADDED_COLUMNS];
   int items[TILE_ITEMS], input_rows[TILE_ITEMS];
   float weights[TILE_ITEMS];
 };
@@ -53,7 +54,7 @@ DEVICE int first_output() { return blockIdx.x * BLOCK_OUTPUTS + threadIdx.x / RO
 DEVICE void fetch_inputs(const Arguments& args, const Tile& tile, Shared& shared, int strip, int columns) {
   const int within = threadIdx.x % STRIP_CHUNKS * CHUNK, column = strip * STRIP_COLUMNS + within;
   for (int i = threadIdx.x / STRIP_CHUNKS; i < tile.count; i += THREADS / STRIP_CHUNKS) {
-    half* target = &shared.inputs[i][within];
+    half* target = &shared.inputs[strip % INPUT_STAGES][i][within];
     if (RAGGED && column >= columns) at<uint4>(target) = {};
     else copy_async(target, args.x + u64(shared.input_rows[i]) * args.x_stride + column);
   }
@@ -70,12 +71,15 @@ DEVICE void multiply(const Arguments& args, const Pair& stacks, const Tile& tile
   const StackRow<Lower> lowers[] = {{stacks.lower, tile.matrix, row + BELOW},
                                     {stacks.lower, tile.matrix, row + STEP + BELOW}};
   __syncthreads();
-  for (int strip = 0; strip < stacks.upper.row_strips(); strip++) {
-    fetch_inputs(args, tile, shared, strip, columns);
+  const int strips = stacks.upper.row_strips();
+  if (INPUT_STAGES == 2) fetch_inputs(args, tile, shared, 0, columns);
+  for (int strip = 0; strip < strips; strip++) {
+    if (INPUT_STAGES == 1) fetch_inputs(args, tile, shared, strip, columns);
     const Upper upper[] = {uppers[0].gather(strip), uppers[1].gather(strip)};
     const Lower lower[] = {lowers[0].gather(strip), lowers[1].gather(strip)};
     await_copies<0>();
     __syncthreads();
+    if (INPUT_STAGES == 2 && strip + 1 < strips) fetch_inputs(args, tile, shared, strip + 1, columns);
 #pragma unroll
     for (int group = 0; group < STRIP_GROUPS; group++) {
       const uint4 u[] = {upper[0].decode(group), upper[1].decode(group)};
@@ -83,13 +87,13 @@ DEVICE void multiply(const Arguments& args, const Pair& stacks, const Tile& tile
 #pragma unroll
       for (int t = 0; t < TOKEN_GROUPS; t++) {
         if (t % SKIPPED_GROUPS == 0 && t > 0 && t * GROUP_TOKENS >= tile.count) break;
-        const uint4 b = at<uint4>(&shared.inputs[t * GROUP_TOKENS + lane / ROW_LANES]
+        const uint4 b = at<uint4>(&shared.inputs[strip % INPUT_STAGES][t * GROUP_TOKENS + lane / ROW_LANES]
                                                 [group * GROUP_COLUMNS + lane % ROW_LANES * CHUNK]);
         multiply_group(sums[0][t], u[0], l[0], b);
         multiply_group(sums[1][t], u[1], l[1], b);
       }
     }
-    __syncthreads();
+    if (INPUT_STAGES == 1) __syncthreads();
   }
 }
 

@@ -153,6 +153,46 @@ DEVICE u32 transpose_fragment(u32 pair) {
 
 DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+#ifdef SLAB_TOKENS  // Warp-group instructions, on sm_90a. Four warps call each together.
+
+// Starts sums[64 x SLAB_TOKENS] += a[64 x 16] * b. A warp has 16 rows, in the fragment layouts of `mma`. `b` is
+// 16 columns of a slab (slabs.cuh), transposed, or with ACROSS 16 rows of one, which must then be square.
+template <bool ACROSS>
+DEVICE void slab_mma(float (*sums)[4], uint4 a, const void* b) {
+  constexpr u64 SWIZZLED = 1ull << 62, EIGHT_ROWS_APART = (1024ull >> 4) << 32, UNUSED_STRIDE = 1 << 16;
+  const u64 descriptor = SWIZZLED | EIGHT_ROWS_APART | UNUSED_STRIDE | (shared_address(b) >> 4 & 0x3fff);
+  asm volatile("wgmma.mma_async.sync.aligned." SLAB_SHAPE ".f32.f16.f16 " SLAB_OPERANDS ";"
+               : SLAB_SUMS
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor), "n"(int(ACROSS)));
+}
+
+// Calls of `slab_mma` come in batches. Their registers are settled before one opens and after it is awaited,
+// which keeps the compiler from moving other uses in between.
+DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void await_batches() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+template <int COUNT>
+DEVICE void settle(float (&sums)[COUNT][4]) {
+#pragma unroll
+  for (auto& own : sums) asm volatile("" : "+f"(own[0]), "+f"(own[1]), "+f"(own[2]), "+f"(own[3])::"memory");
+}
+
+template <int COUNT>
+DEVICE void settle(const uint4 (&operands)[COUNT]) {
+#pragma unroll
+  for (const uint4& a : operands) asm volatile("" ::"r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w) : "memory");
+}
+
+// Shows the tensor cores what this thread wrote to shared memory. A barrier must follow.
+DEVICE void publish_slabs() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+#endif
+
 // Four 8 x 8 matrices from shared memory. Lane l names row l % 8 of matrix l / 8.
 DEVICE uint4 load_fragments(const void* row) {
   uint4 v;
@@ -177,6 +217,10 @@ DEVICE uint4 load_fragments_transposed(const void* row) {
 DEVICE void* dynamic_shared() {
   extern __shared__ uint4 dynamic_shared_vectors[];
   return dynamic_shared_vectors;
+}
+
+DEVICE u8* aligned_shared(u32 alignment) {
+  return static_cast<u8*>(dynamic_shared()) + -shared_address(dynamic_shared()) % alignment;
 }
 
 // Loads of constant data that is read once, and must not push activations out of L1.
@@ -229,6 +273,13 @@ DEVICE Word load_fresh(const Word* address) {
 
 DEVICE void prefetch_line(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Asks for a run of bytes in L2, from sm_90 on. The address and `bytes` are multiples of 16.
+DEVICE void prefetch_run(const void* first, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes));
+#endif
+}
+
 // Copy 16 bytes to shared memory. They have arrived after `commit_copies` and `await_copies`.
 DEVICE void copy_async(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
@@ -278,6 +329,26 @@ DEVICE void copy_run(u8* shared, const u8* global, int bytes, u64* counter) {
   commit_copies();
 #endif
 }
+
+// A whole round of two runs, which land side by side, from sm_90 on. A round not `wanted` is never awaited.
+DEVICE void copy_two_runs(u8* shared, const u8* first, int first_bytes, const u8* second, int second_bytes,
+                          bool wanted, u64* counter) {
+#if __CUDA_ARCH__ >= 900
+  if (!wanted) return;
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, -1;"
+      "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+      "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %4, [%0];"
+      "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6], %7, [%0];}" ::"r"(
+          shared_address(counter)),
+      "r"(first_bytes + second_bytes), "r"(shared_address(shared)), "l"(first), "r"(first_bytes),
+      "r"(shared_address(shared) + first_bytes), "l"(second), "r"(second_bytes)
+      : "memory");
+#endif
+}
+
+// A value that the whole warp has, in a way that lets the compiler know it.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 // Waits for the round before the newest PENDING, which is the counter's `use`th. A barrier must follow.
 template <int PENDING>

@@ -24,6 +24,9 @@ struct Softmax {
   }
 
   static DEVICE void score(const Queries& queries, const Tile& cells, Scores& scores) {
+#ifdef SLAB_TOKENS
+    cells.score(queries, scores[0]);
+#else
     const typename Tile::Keys keys{cells};
     const int lane = lane_index();
 #pragma unroll
@@ -43,6 +46,7 @@ struct Softmax {
         }
       }
     }
+#endif
   }
 
   static DEVICE void mask(const Arguments& args, const Work& work, int key_tile, Scores& scores) {
@@ -90,15 +94,19 @@ struct Softmax {
   }
 
   DEVICE void add_values(const Tile& cells, const Scores& weights) {
+#ifdef SLAB_TOKENS
+    uint4 w[WARP_KEYS / MMA_SIZE];
+#pragma unroll
+    for (int n = 0; n < WARP_KEYS / 8; n += 2) w[n / 2] = to_operand(weights[0][n], weights[0][n + 1]);
+    cells.add_values(w, values[0]);
+#else
     const typename Tile::Values source{cells};
 #pragma unroll
     for (int n = 0; n < WARP_KEYS / 8; n += 2) {
       uint4 w[WARP_TILES];
 #pragma unroll
-      for (int tile = 0; tile < WARP_TILES; tile++) {
-        const float *a = weights[tile][n], *b = weights[tile][n + 1];
-        w[tile] = {to_pair(a[0], a[1]), to_pair(a[2], a[3]), to_pair(b[0], b[1]), to_pair(b[2], b[3])};
-      }
+      for (int tile = 0; tile < WARP_TILES; tile++)
+        w[tile] = to_operand(weights[tile][n], weights[tile][n + 1]);
 #pragma unroll
       for (int c = 0; c < WARP_VALUES / 8; c += 2) {
         const uint4 v = source.operands(n * 8, c * 8);
@@ -109,6 +117,7 @@ struct Softmax {
         }
       }
     }
+#endif
   }
 
   // Of a run of columns, a lane has 2 * WAYS neighbours, which take turns among WAYS sums.

@@ -28,6 +28,13 @@ DEVICE void multiply_group(float (&sums)[4], uint4 upper, uint4 lower, uint4 tok
   mma(sums, upper.z, lower.z, upper.w, lower.w, tokens.z, tokens.w);
 }
 
+// From global memory, or else from shared.
+template <bool GLOBAL, class Word>
+DEVICE Word load_from(const Word* address) {
+  if constexpr (GLOBAL) return load_once(address);
+  else return *address;
+}
+
 // A lane's copy of WORDS words that SHARERS neighbouring lanes have in common.
 template <int WORDS, int SHARERS>
 struct Field {
@@ -38,16 +45,18 @@ struct Field {
   DEVICE u32& operator[](int index) { return words[index]; }
   DEVICE u32 operator[](int index) const { return words[index]; }
 
+  template <bool GLOBAL = true>
   DEVICE void load(const u8* field, int lane) {
     if constexpr (WORDS == 1) {
-      words[0] = load_once(reinterpret_cast<const u32*>(field) + lane / SHARERS);
+      words[0] = load_from<GLOBAL>(reinterpret_cast<const u32*>(field) + lane / SHARERS);
     } else if constexpr (WORDS == 2) {
-      const uint2 v = load_once(reinterpret_cast<const uint2*>(field) + lane / SHARERS);
+      const uint2 v = load_from<GLOBAL>(reinterpret_cast<const uint2*>(field) + lane / SHARERS);
       words[0] = v.x, words[1] = v.y;
     } else {
 #pragma unroll
       for (int i = 0; i < WORDS; i += 4) {
-        const uint4 v = load_once(reinterpret_cast<const uint4*>(field) + i / 4 * OWNERS + lane / SHARERS);
+        const uint4 v =
+            load_from<GLOBAL>(reinterpret_cast<const uint4*>(field) + i / 4 * OWNERS + lane / SHARERS);
         words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
       }
     }
@@ -83,8 +92,9 @@ struct RowHalf {
   static constexpr int BYTES = STRIP_ROWS * 2;
   u32 bits;
 
+  template <bool GLOBAL = true>
   DEVICE void load(const u8* field, int lane) {
-    bits = load_once(reinterpret_cast<const u16*>(field) + lane / ROW_LANES);
+    bits = load_from<GLOBAL>(reinterpret_cast<const u16*>(field) + lane / ROW_LANES);
   }
 
   DEVICE void store(u8* field, int lane) const {
@@ -92,9 +102,9 @@ struct RowHalf {
   }
 };
 
-template <class Format>
+template <bool GLOBAL = true, class Format>
 DEVICE void load_strip(Format& share, const u8* strip, int lane) {
-  share.each_field([&](auto& field) { field.load(strip, lane), strip += field.BYTES; });
+  share.each_field([&](auto& field) { field.template load<GLOBAL>(strip, lane), strip += field.BYTES; });
 }
 
 template <class Format>

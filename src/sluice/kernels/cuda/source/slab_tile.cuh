@@ -1,0 +1,54 @@
+// What half_tile.cuh is to `mma`, for Hopper's warp-group instructions: 64 keys and their values as slabs of
+// 64 columns, which the tensor cores read from shared memory themselves.
+#pragma once
+#include "attention_work.cuh"
+#include "slabs.cuh"
+
+static_assert(KEY_TILE == SLAB_TOKENS && WARP_KEYS == KEY_TILE && WARP_VALUES == HEAD_SIZE &&
+              WARP_TILES == 1);
+
+struct SlabTile {
+  static constexpr int INTERLEAVED = 1, SLABS = HEAD_SIZE / SLAB_COLUMNS;
+  static constexpr int SLAB_STEPS = SLAB_COLUMNS / MMA_SIZE;
+
+  uint4 cells[CACHED_KINDS][SLABS][KEY_TILE][SLAB_CHUNKS];
+
+  // Starts to copy the cells, and zeroes those past the last key.
+  DEVICE void fetch(const Arguments& args, const Work& work, const Page& page, int first_key) {
+    const int stored = work.end_key - first_key;
+#pragma unroll
+    for (int kind = KEY; kind < CACHED_KINDS; kind++) {
+      const Codes* source = page.cell(args, work, kind, first_key).codes;
+      deal<KEY_TILE * HEAD_CHUNKS, THREADS>(threadIdx.x, [&](u32 chunk) {
+        const u32 key = chunk / HEAD_CHUNKS;
+        uint4& target = cells[kind][chunk % HEAD_CHUNKS / SLAB_CHUNKS][key][swizzled(chunk, key)];
+        if (int(key) < stored) copy_async(&target, source + chunk);
+        else target = {};
+      });
+    }
+  }
+
+  DEVICE void score(const Queries& queries, float (&scores)[KEY_TILE / 8][4]) const {
+    const half* own = &queries[first_warp_query() + lane_index() % 16][lane_index() / 16 * 8];
+    uint4 operands[HEAD_SIZE / MMA_SIZE];
+#pragma unroll
+    for (int step = 0; step < HEAD_SIZE / MMA_SIZE; step++)
+      operands[step] = load_fragments(own + step * MMA_SIZE);
+    settle(scores), open_batch();
+#pragma unroll
+    for (int step = 0; step < HEAD_SIZE / MMA_SIZE; step++)
+      slab_mma<false>(scores, operands[step], &cells[KEY][step / SLAB_STEPS][0][step % SLAB_STEPS * 2]);
+    close_batch(), await_batches<0>(), settle(scores);
+  }
+
+  DEVICE void add_values(const uint4 (&weights)[KEY_TILE / MMA_SIZE],
+                         float (&values)[HEAD_SIZE / 8][4]) const {
+    settle(weights), settle(values), open_batch();
+#pragma unroll
+    for (int step = 0; step < KEY_TILE / MMA_SIZE; step++)
+#pragma unroll
+      for (int slab = 0; slab < SLABS; slab++)
+        slab_mma<true>(values + slab * SLAB_CHUNKS, weights[step], cells[VALUE][slab][step * MMA_SIZE]);
+    close_batch(), await_batches<0>(), settle(values);
+  }
+};

@@ -1,0 +1,172 @@
+// Quantized weights times many tokens, on Hopper's warp-group tensor instructions.
+//
+// A block owns SLAB_TOKENS tokens, and each of its warps an upper and a lower strip's rows, which it decodes
+// in registers. The tokens' inputs, as arrange.cu left them, pass through shared memory STAGE_COLUMNS at a
+// time, STAGES deep. While the tensor cores take one slab of columns, the warps decode the next.
+//
+// The grid is (token tiles, row blocks, splits). With SPLITS the columns may be divided between blocks. Each
+// leaves its sums, and the last to finish adds them in order.
+#include "matrices.cuh"
+#include "slabs.cuh"
+
+constexpr int FETCH_DISTANCE = 2;  // in strips, at which weights are asked into L2
+constexpr int WARPS = 4 * WARPGROUPS;
+constexpr int THREADS = WARPS * WARP;
+constexpr int BLOCK_OUTPUTS = WARPS * STRIP_ROWS * (GATED ? 1 : 2);
+constexpr int TOKEN_GROUPS = SLAB_TOKENS / GROUP_TOKENS;
+constexpr int SLAB_BYTES = SLAB_TOKENS * SLAB_ROW_BYTES;
+constexpr int STRIP_SLABS = STRIP_COLUMNS / SLAB_COLUMNS;
+constexpr int STAGE_SLABS = STAGE_COLUMNS / SLAB_COLUMNS;
+constexpr int STAGE_BYTES = STAGE_SLABS * SLAB_BYTES;
+constexpr int STAGES_AHEAD = STAGES - 2;  // the tensor cores may still read the stage before the current one
+
+struct Arguments {
+  Product product;
+  float4* partials;
+  int* finished;  // zero for each block of a split
+};
+
+using Sums = float[TOKEN_GROUPS][4];
+
+// The ring of stages in shared memory.
+struct Inputs {
+  const u8* source;  // of the next stage to fetch
+  u8* buffers;
+  u64* counters;
+  int unfetched, fetching = 0, current = -1, lap = 0;
+
+  DEVICE Inputs(const Product& product, int first_strip, int end_strip) {
+    __shared__ u64 rounds[STAGES];
+    const int row_strips = ceil_div(product.columns, STRIP_COLUMNS);
+    const u64 first_slab = (u64(blockIdx.x) * row_strips + first_strip) * STRIP_SLABS;
+    source = reinterpret_cast<const u8*>(product.x) + first_slab * SLAB_BYTES;
+    buffers = aligned_shared(SLAB_ALIGNMENT), counters = rounds;
+    unfetched = (end_strip - first_strip) * (STRIP_SLABS / STAGE_SLABS);
+    if (threadIdx.x < STAGES) prepare_rounds(counters + threadIdx.x, 1);
+    __syncthreads();
+  }
+
+  DEVICE void fetch() {
+    if (warp_index() == 0)
+      copy_run(buffers + fetching * STAGE_BYTES, source, unfetched > 0 ? STAGE_BYTES : 0,
+               counters + fetching);
+    source += STAGE_BYTES, unfetched--, fetching = fetching + 1 < STAGES ? fetching + 1 : 0;
+  }
+
+  // Slabs come in order, and `index` counts them within a strip.
+  DEVICE const half* slab(int index) {
+    if (index % STAGE_SLABS == 0) {
+      if (++current == STAGES) current = 0, lap++;
+      await_round<STAGES_AHEAD - 1>(counters + current, lap);
+      __syncthreads();
+    }
+    return &at<half>(buffers + current * STAGE_BYTES + index % STAGE_SLABS * SLAB_BYTES);
+  }
+};
+
+template <class Formats>
+DEVICE void multiply(const Product& product, const Matrix& matrix, int first_row, Sums& sums) {
+  constexpr int SLAB_GROUPS = SLAB_COLUMNS / GROUP_COLUMNS;
+  const int row_strips = ceil_div(product.columns, STRIP_COLUMNS), strip_row = first_row / STRIP_ROWS;
+  const int first = blockIdx.z * row_strips / gridDim.z, end = (blockIdx.z + 1) * row_strips / gridDim.z;
+  Halves<typename Formats::Upper, 1, 1, false> upper(matrix, strip_row, row_strips);
+  Halves<typename Formats::Lower, 1, 1, false> lower(GATED ? product.matrices[1] : matrix, strip_row + !GATED,
+                                                     row_strips);
+  upper.start(first, end);
+  lower.start(first, end);
+  const auto fetch_strips = [&](int strip, int count) {
+    if (lane_index() || count <= 0) return;
+    prefetch_run(upper.rows[0] + strip * Formats::Upper::STRIP_BYTES, count * Formats::Upper::STRIP_BYTES);
+    prefetch_run(lower.rows[0] + strip * Formats::Lower::STRIP_BYTES, count * Formats::Lower::STRIP_BYTES);
+  };
+  fetch_strips(first + 1, min(FETCH_DISTANCE, end - first - 1));
+  Formats::stage(THREADS);
+  Inputs inputs(product, first, end);
+  begin_kernel();
+  for (int stage = 0; stage < STAGES_AHEAD; stage++) inputs.fetch();
+
+#pragma unroll 1
+  for (int strip = first; strip < end; strip++) {
+    const int later = strip + 1 + FETCH_DISTANCE;
+    fetch_strips(later, later < end);
+#pragma unroll
+    for (int index = 0; index < STRIP_SLABS; index++) {
+      uint4 weights[2 * SLAB_GROUPS];
+#pragma unroll
+      for (int group = 0; group < SLAB_GROUPS; group++) {
+        const uint4 u = upper.current[0].decode(index * SLAB_GROUPS + group);
+        const uint4 l = lower.current[0].decode(index * SLAB_GROUPS + group);
+        weights[2 * group] = {u.x, l.x, u.y, l.y}, weights[2 * group + 1] = {u.z, l.z, u.w, l.w};
+      }
+      if (index + 1 == STRIP_SLABS) upper.advance(strip, end), lower.advance(strip, end);
+      const half* slab = inputs.slab(index);
+      settle(weights), open_batch();
+#pragma unroll
+      for (int step = 0; step < 2 * SLAB_GROUPS; step++)
+        slab_mma<false>(sums, weights[step], slab + step * MMA_SIZE);
+      close_batch();
+      if (index % STAGE_SLABS == 0) inputs.fetch();
+      await_batches<1>();
+    }
+  }
+  await_batches<0>(), settle(sums);
+}
+
+// Whether this block was the last, and now has the sums of all.
+DEVICE bool merge_splits(const Arguments& args, Sums& sums) {
+  const int tile = blockIdx.y * gridDim.x + blockIdx.x;
+  float4* partials = args.partials + u64(tile) * gridDim.z * TOKEN_GROUPS * THREADS + threadIdx.x;
+#pragma unroll
+  for (int t = 0; t < TOKEN_GROUPS; t++)
+    partials[(blockIdx.z * TOKEN_GROUPS + t) * THREADS] = {sums[t][0], sums[t][1], sums[t][2], sums[t][3]};
+  __threadfence();
+  __syncthreads();
+  if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(args.finished + tile, 1) == int(gridDim.z) - 1))
+    return false;
+  __threadfence();
+#pragma unroll
+  for (auto& own : sums) own[0] = own[1] = own[2] = own[3] = 0;
+  constexpr int IN_FLIGHT = TOKEN_GROUPS <= 4 ? 4 : 1;
+#pragma unroll IN_FLIGHT
+  for (int split = 0; split < int(gridDim.z); split++)
+#pragma unroll
+    for (int t = 0; t < TOKEN_GROUPS; t++) {
+      const float4 part = __ldcg(partials + (split * TOKEN_GROUPS + t) * THREADS);
+      sums[t][0] += part.x, sums[t][1] += part.y, sums[t][2] += part.z, sums[t][3] += part.w;
+    }
+  return true;
+}
+
+template <int OUTPUT>
+DEVICE void write_outputs(const Product& product, const Matrix& matrix, int first_row, const Sums& sums) {
+  const int first_token = blockIdx.x * SLAB_TOKENS + lane_index() % ROW_LANES * 2;
+#pragma unroll
+  for (int lower = 0; lower < (GATED ? 1 : 2); lower++) {
+    const int row = first_row + lower * STRIP_ROWS + lane_index() / ROW_LANES;
+    if (row >= matrix.rows) return;
+    const int column = matrix.first_output + row;
+    const float bias = product.bias ? product.bias[column] : 0;
+#pragma unroll
+    for (int i = 0; i < 2 * TOKEN_GROUPS; i++) {
+      const int token = first_token + i / 2 * GROUP_TOKENS + i % 2;
+      const float* own = sums[i / 2] + i % 2;
+      const float value = GATED ? swiglu(own[0], own[2]) : own[2 * lower] + bias;
+      if (token < product.tokens)
+        write_output(OUTPUT, product.out, u64(token) * product.out_columns + column, value);
+    }
+  }
+}
+
+KERNEL(multiply_slabs, THREADS, RESIDENT_BLOCKS, Arguments) {
+  const Product& product = args.product;
+  const Matrix& matrix = product.matrix_of(blockIdx.y);
+  const int first_row =
+      (blockIdx.y - matrix.first_block) * BLOCK_OUTPUTS + warp_index() * (BLOCK_OUTPUTS / WARPS);
+  Sums sums = {};
+  with_formats<FORMATS>(matrix.format,
+                        [&](auto formats) { multiply<decltype(formats)>(product, matrix, first_row, sums); });
+  if (SPLITS && gridDim.z > 1 && !merge_splits(args, sums)) return;
+  if (GATED || product.output == STORE_HALF) write_outputs<STORE_HALF>(product, matrix, first_row, sums);
+  else if (product.output == STORE_FLOAT) write_outputs<STORE_FLOAT>(product, matrix, first_row, sums);
+  else write_outputs<ADD_FLOAT>(product, matrix, first_row, sums);
+}

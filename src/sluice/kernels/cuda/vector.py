@@ -1,0 +1,84 @@
+"""Launches of `source/vector.cu`: quantized weights times one token, with its norm."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from torch import Tensor
+
+from sluice.kernels.cuda.driver import Card
+from sluice.kernels.cuda.launch import Launch, Module
+from sluice.kernels.cuda.matrices import MAX_MATRICES, TILE_ROWS, Product
+from sluice.kernels.cuda.scratch import FLOAT_BYTES, HALF_BYTES
+from sluice.kernels.cuda.strips import STRIP_COLUMNS, WARP
+from sluice.kernels.operands import Norm
+from sluice.quant.formats import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
+
+# It beats product.cu where a block can fetch much while the kernel before still runs, and rows are long.
+OLDEST_CAPABILITY, MIN_SHARED_BYTES, MIN_COLUMNS = 90, 200 << 10, 2048
+MAX_BLOCK_ITEMS = 256
+
+# The formats in which it is also the quicker for large matrices. Narrower ones take too long to decode.
+LARGE_FORMATS, SMALL_BLOCK_ITEMS = {Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K}, 64
+
+LONG_ROW_STRIPS = 16
+MAX_WARPS = 32
+COUNTER_BYTES = 8
+STATIC_BYTES = 5 << 10  # with two code books
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The macros that the kernel's header describes, and a block's tiles."""
+
+    warps: int
+    slots: int
+    tiles: int
+
+    def fixed_bytes(self, product: Product) -> int:
+        slots = self.warps * self.slots * (2 * product.strip_bytes + COUNTER_BYTES)
+        return slots + product.row_strips * STRIP_COLUMNS * HALF_BYTES
+
+    def shared_bytes(self, product: Product) -> int:
+        return self.fixed_bytes(product) + self.tiles * product.row_strips * TILE_ROWS * FLOAT_BYTES
+
+
+def choose_shape(card: Card, product: Product) -> Shape | None:
+    """None if product.cu is the quicker, as it also is for a matrix as large as a vocabulary's."""
+    roomy = card.capability >= OLDEST_CAPABILITY and card.shared_bytes >= MIN_SHARED_BYTES
+    if not roomy or product.columns < MIN_COLUMNS:
+        return None
+    blocks = max(card.multiprocessors, MAX_MATRICES)
+    tiles = next(tiles for tiles in count(1) if product.blocks(tiles * TILE_ROWS) <= blocks)
+    items = tiles * product.row_strips
+    quick = all(matrix.format in LARGE_FORMATS for matrix in product.matrices)
+    if items > (MAX_BLOCK_ITEMS if quick else SMALL_BLOCK_ITEMS):
+        return None
+    if items <= MAX_WARPS // 2:
+        choices = [(16, 1)]
+    elif product.row_strips > LONG_ROW_STRIPS and not product.gated:
+        choices = [(16, 3), (16, 2), (16, 1)]
+    else:
+        choices = [(32, 1 + product.gated), (32, 1), (16, 1)]
+    shapes = (Shape(warps, slots, tiles) for warps, slots in choices)
+    return next(
+        (shape for shape in shapes if shape.shared_bytes(product) + STATIC_BYTES <= card.shared_bytes), None
+    )
+
+
+def launch(product: Product, shape: Shape, x: Tensor, norm: Norm | None, normalized: Tensor | None) -> Launch:
+    module = Module.of(
+        "vector.cu",
+        **product.macros,
+        NORMED=norm is not None,
+        ROW_STRIPS=product.row_strips,
+        WARPS=shape.warps,
+        SLOTS=shape.slots,
+        SLOT_BYTES=2 * product.strip_bytes,
+        FIXED_BYTES=shape.fixed_bytes(product),
+        RESIDENT_BLOCKS=MAX_WARPS // shape.warps,  # which leaves registers for the next kernel
+    )
+    weight, epsilon = (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
+    block_rows = shape.tiles * TILE_ROWS
+    arguments = *product.arguments(x, block_rows), weight, normalized, shape.tiles, epsilon
+    grid = product.blocks(block_rows), 1, 1
+    return Launch(module, "multiply_vector", grid, shape.warps * WARP, arguments, shape.shared_bytes(product))

@@ -1,0 +1,155 @@
+"""Hopper's products, vector.cu and warpgroups.cu, in each of their shapes, against the reference."""
+
+from dataclasses import replace
+
+import cubins
+import pytest
+import torch
+from kernel_operands import (
+    PLAIN,
+    activations,
+    assert_rows_close,
+    on_both,
+    product_tolerance,
+    random_norm,
+    random_weight,
+    reserved,
+    run,
+    whole_blocks,
+)
+
+from sluice.engine.cards import CARDS
+from sluice.kernels.cuda import fused, vector, warpgroups
+from sluice.kernels.cuda.compiler import Compiler
+from sluice.kernels.cuda.matrices import Product
+from sluice.kernels.operands import Matrix, Norm
+from sluice.quant.formats import FORMATS
+
+EMULATED_FORMATS = (
+    "Q6_K",
+    "Q5_0",
+    "F16",
+    "IQ3_S",
+    "IQ1_S",
+    "TQ1_0",
+)  # which have every kind of field between them
+
+
+@pytest.fixture(params=["cuda", "emulated"])
+def backend(request, monkeypatch):
+    """`backend.kernels` are those of its last recording."""
+    monkeypatch.setattr(vector, "MIN_COLUMNS", 0)
+    monkeypatch.setattr(warpgroups, "MIN_SIDE", 0)
+    with reserved(request.param, matrix_elements=1 << 21) as created:
+        if created._card.capability != 90:
+            pytest.skip("needs Hopper")
+        replay = created._replay
+
+        def noting(calls):
+            created.kernels = [call.kernel for call in calls]
+            return replay(calls)
+
+        created._replay = noting
+        yield created
+
+
+def check(backend, kind, shapes, columns, tokens):
+    """A product that is "gated", "normed" with a bias, or "added" to its output."""
+
+    def scenario(ops):
+        matrices = [ops.load_matrix(random_weight(name, rows, columns)) for name, rows in shapes]
+        rows = matrices[0].rows if kind == "gated" else sum(matrix.rows for matrix in matrices)
+        norm, bias = random_norm(ops, columns), torch.randn(rows).to(ops.device)
+        residual = torch.randn(tokens, columns).mul(1e5).to(ops.device)
+        x, out = activations(ops, tokens, columns), torch.randn(tokens + 1, rows).to(ops.device)
+        if kind == "added":
+            run(ops, lambda: ops.linear(x, matrices, out[:-1], accumulate=True))
+            return out
+        out = out.to(ops.activation_dtype)
+        if kind == "gated":
+            run(ops, lambda: ops.gated_linear(residual, *matrices, out[:-1], norm=norm))
+        else:
+            run(ops, lambda: ops.linear(residual, matrices, out[:-1], norm=norm, bias=bias))
+        return out
+
+    tolerance = product_tolerance(backend, *(name for name, _ in shapes)) * (2 if kind == "gated" else 1)
+    assert_rows_close(*on_both(backend, scenario), tolerance)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_one_token_in_each_format(backend, name):
+    if backend.device.type == "cpu" and name not in EMULATED_FORMATS:
+        pytest.skip("left to a GPU")
+    check(backend, "normed", [(name, 83)], whole_blocks(name, 520 if name in PLAIN else 608), 1)
+    assert backend.kernels == ["multiply_vector"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "columns"),
+    [
+        ("normed", [("Q4_K", 700), ("Q6_K", 45), ("Q8_0", 1)], 2048),
+        ("gated", [("Q4_K", 1480), ("Q5_K", 1480)], 2048),
+        ("added", [("Q4_K", 1000)], 17 * 256),
+    ],
+)
+def test_one_token_through_reused_slots(backend, kind, shapes, columns):
+    check(backend, kind, shapes, columns, 1)
+    assert backend.kernels == ["multiply_vector"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "columns", "splits"),
+    [
+        ("gated", [("Q4_K", 72), ("Q6_K", 72)], 768, 2),
+        ("added", [("Q8_0", 131), ("Q5_0", 8)], 7 * 256 + 32, 1),
+    ],
+)
+@pytest.mark.parametrize("shape", warpgroups.SHAPES, ids=lambda shape: str(shape.tokens))
+def test_many_tokens_in_each_shape(backend, monkeypatch, shape, kind, shapes, columns, splits):
+    chosen = replace(shape, splits=splits if shape.tokens <= warpgroups.MAX_SPLIT_TOKENS else 1)
+    monkeypatch.setattr(warpgroups, "choose_shape", lambda *_: chosen)
+    check(backend, kind, shapes, columns, max(35, shape.tokens + 3))
+    assert backend.kernels == ["arrange", "multiply_slabs"]
+
+
+def launches_for(card, tokens, rows=28672, columns=4096, room=1 << 28, names=("Q4_K",)):
+    x, out = torch.empty(tokens, 1), torch.empty(tokens, 1)
+    products = [Product([Matrix(FORMATS[name], rows, columns, x) for name in names], out)]
+    card, norm, room = CARDS[card].card, Norm(x, 1e-5), torch.empty(room, dtype=torch.uint8, device="meta")
+    if tokens == 1:
+        launches = fused.one_token(card, products, x, norm)
+    else:
+        launches = fused.many_tokens(card, products, x, norm, room, long_step=tokens > 64)
+    assert all(launch.shared_bytes <= card.shared_bytes for launch in launches)
+    return launches
+
+
+def kernels_for(*arguments, **sizes):
+    return [launch.kernel for launch in launches_for(*arguments, **sizes)[-1:]]
+
+
+@pytest.mark.parametrize(("target", "tokens"), [("sm_90", 1), ("sm_100", 1), ("sm_90", 64), ("sm_90", 1024)])
+def test_the_kernels_compile_and_fit_beside_code_books(target, tokens):
+    launches = launches_for("h100", tokens, rows=14336 if tokens > 1 else 2048, names=("IQ3_S", "IQ3_XXS"))
+    assert launches
+    for launch in launches:
+        image = Compiler(target).compile(launch.module)
+        assert cubins.shared_bytes(launch, image) <= CARDS["h100"].card.shared_bytes
+
+
+def test_which_products_are_fused():
+    assert kernels_for("h100", 1) == ["multiply_vector"]
+    assert kernels_for("h100", 48) == kernels_for("h100", 1024) == ["multiply_slabs"]
+    assert kernels_for("h100", 32) == kernels_for("h100", 2048) == kernels_for("h100", 1, rows=128256) == []
+    assert kernels_for("h100", 512, room=1 << 20) == kernels_for("h100", 1, names=["IQ2_S"]) == []
+    assert not any(kernels_for(card, tokens) for card in CARDS.keys() - {"h100"} for tokens in (1, 48, 512))
+
+
+def test_a_product_may_replace_its_own_input(backend):
+    def scenario(ops):
+        matrix = ops.load_matrix(random_weight("Q4_K", 512, 512))
+        x, norm = torch.randn(1, 512).to(ops.device), random_norm(ops, 512)
+        run(ops, lambda: ops.linear(x, [matrix], x, norm=norm))
+        return x
+
+    assert_rows_close(*on_both(backend, scenario), product_tolerance(backend, "Q4_K"))
