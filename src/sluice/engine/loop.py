@@ -5,13 +5,14 @@ the device, so the device never waits for Python; the price is one unused step w
 With a draft, a step may give a sequence several tokens. Without, every path is one token long.
 """
 
+import contextlib
 import copy
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import numpy as np
@@ -30,6 +31,8 @@ from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.step import Step, StepBuffers, parents_of
 
 Result = TypeVar("Result")
+
+QUIET_SECONDS = 0.1  # before idle work starts, as a request that follows at once would have to wait for it
 
 
 @dataclass(frozen=True)
@@ -127,9 +130,7 @@ class Loop:
         try:
             while self._stopped is None:
                 if self._scheduler.idle and self._flight is None:
-                    while self._inbox.empty() and self._scheduler.use_idle_moment():
-                        pass
-                    self._inbox.get()()
+                    self._await_message()()
                 self._read_inbox()
                 self._advance()
             if self._flight is not None:
@@ -147,6 +148,13 @@ class Loop:
         self._runner.close()
         del self._scheduler, self._runner, self._speculator, self._flight
         self._on_exit()
+
+    def _await_message(self) -> Callable[[], None]:
+        with contextlib.suppress(Empty):
+            return self._inbox.get(timeout=QUIET_SECONDS)
+        while self._inbox.empty() and self._scheduler.use_idle_moment():
+            pass
+        return self._inbox.get()
 
     def _read_inbox(self) -> None:
         while not self._inbox.empty():
