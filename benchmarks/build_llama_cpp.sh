@@ -4,6 +4,8 @@
 #   build_llama_cpp.sh DIR          build for this CPU, into DIR/build/bin
 #   build_llama_cpp.sh DIR cuda     build for this machine's NVIDIA card (needs nvcc)
 #   build_llama_cpp.sh DIR source   only make DIR/source.tgz, from which an offline machine can build
+#
+# On a processor with AMX use GCC 13.4 or later: 12.2 drops most of its tile configuration, and it crashes.
 set -euo pipefail
 
 release=0.3.36

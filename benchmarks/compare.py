@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measure Sluice beside llama.cpp, and print a Markdown table with the floor that each row must reach.
+"""Measure Sluice beside llama.cpp, and print a Markdown table with each row's floor and a GPU's limit.
 
     benchmarks/build_llama_cpp.sh build/llama.cpp cuda
     python benchmarks/compare.py cuda --llama-cpp build/llama.cpp
@@ -8,7 +8,8 @@
 
 GPU floors are tokens a second on one H100 80 GB. CPU floors are ratios to llama.cpp on two threads, and
 the engines take turns there so that both meet the same noise. Missing model files are written with
-random weights, so nothing is downloaded. The floors are for models that fit, so --vram and --ram drop them.
+random weights, so nothing is downloaded. Limits and floors are for models that fit, so --vram and --ram
+drop them.
 """
 
 import argparse
@@ -20,11 +21,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import limits
 from llama_cpp_baseline import PROGRAMS, LlamaCpp
 from model_shapes import SHAPES
 from random_model import borrowed_words, write_model
 
 import sluice
+from sluice.checkpoint import open_checkpoint
 from sluice.errors import InputError, SluiceError
 from sluice.tools.bench import REPEATS, Benchmark, Workload, engine_sizes
 
@@ -45,25 +48,25 @@ class Row:
 
 
 ROWS = (
-    Row("cuda", "llama-3.1-8b", "decode 128", Workload(new_tokens=128), 380),
-    Row("cuda", "llama-3.1-8b", "decode at depth 16,384", Workload(new_tokens=128, depth=16384), 280),
-    Row("cuda", "llama-3.1-8b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 3800),
-    Row("cuda", "llama-3.1-8b", "prefill 512", Workload(prompt_tokens=512), 15000),
-    Row("cuda", "llama-3.1-8b", "prefill 4,096", Workload(prompt_tokens=4096), 25000),
-    Row("cuda", "qwen3.5-9b", "decode 128", Workload(new_tokens=128), 320),
-    Row("cuda", "qwen3.5-9b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 2500),
-    Row("cuda", "qwen3.5-9b", "prefill 4,096", Workload(prompt_tokens=4096), 18000),
-    Row("cuda", "qwen3.6-35b-a3b", "decode 128", Workload(new_tokens=128), 400),
-    Row("cuda", "qwen3.6-35b-a3b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 1700),
-    Row("cuda", "qwen3.6-35b-a3b", "prefill 4,096", Workload(prompt_tokens=4096), 15000),
-    Row("cpu", "smollm2-135m", "decode 64", Workload(new_tokens=64), 1.0),
-    Row("cpu", "smollm2-135m", "prefill 256", Workload(prompt_tokens=256), 1.2),
-    Row("cpu", "granite-3.1-1b-a400m", "decode 64", Workload(new_tokens=64), 1.0),
-    Row("cpu", "granite-3.1-1b-a400m", "prefill 256", Workload(prompt_tokens=256), 1.3),
-    Row("cpu", "llama-3.1-8b", "decode 16", Workload(new_tokens=16), 0.95),
-    Row("cpu", "llama-3.1-8b", "prefill 128", Workload(prompt_tokens=128), 1.2),
+    Row("cuda", "llama-3.1-8b", "decode 128", Workload(new_tokens=128), 460),
+    Row("cuda", "llama-3.1-8b", "decode at depth 16,384", Workload(new_tokens=128, depth=16384), 330),
+    Row("cuda", "llama-3.1-8b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 5000),
+    Row("cuda", "llama-3.1-8b", "prefill 512", Workload(prompt_tokens=512), 22000),
+    Row("cuda", "llama-3.1-8b", "prefill 4,096", Workload(prompt_tokens=4096), 32000),
+    Row("cuda", "qwen3.5-9b", "decode 128", Workload(new_tokens=128), 390),
+    Row("cuda", "qwen3.5-9b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 3500),
+    Row("cuda", "qwen3.5-9b", "prefill 4,096", Workload(prompt_tokens=4096), 25000),
+    Row("cuda", "qwen3.6-35b-a3b", "decode 128", Workload(new_tokens=128), 520),
+    Row("cuda", "qwen3.6-35b-a3b", "decode, 16 streams", Workload(new_tokens=128, batch=16), 2300),
+    Row("cuda", "qwen3.6-35b-a3b", "prefill 4,096", Workload(prompt_tokens=4096), 24000),
+    Row("cpu", "smollm2-135m", "decode 64", Workload(new_tokens=64), 1.2),
+    Row("cpu", "smollm2-135m", "prefill 256", Workload(prompt_tokens=256), 1.8),
+    Row("cpu", "granite-3.1-1b-a400m", "decode 64", Workload(new_tokens=64), 1.25),
+    Row("cpu", "granite-3.1-1b-a400m", "prefill 256", Workload(prompt_tokens=256), 2.0),
+    Row("cpu", "llama-3.1-8b", "decode 16", Workload(new_tokens=16), 1.0),
+    Row("cpu", "llama-3.1-8b", "prefill 128", Workload(prompt_tokens=128), 1.6),
 )
-HEADER = "| Model | Work | Sluice, tok/s | llama.cpp, tok/s | Ratio | Floor | Holds |\n" + "|---" * 7 + "|"
+HEADER = "| Model | Work | Sluice, tok/s | llama.cpp, tok/s | Ratio | Limit | Share | Floor | Holds |"
 
 
 def measure(
@@ -108,14 +111,15 @@ def log(label: str, readings: Sequence[float]) -> None:
     print(f"{label}: {' '.join(f'{reading:.1f}' for reading in readings)}", file=sys.stderr, flush=True)
 
 
-def table_line(row: Row, model: str, ours: float, theirs: float | None) -> str:
+def table_line(row: Row, model: str, ours: float, theirs: float | None, limit: float | None = None) -> str:
     ratio = ours / theirs if theirs else None
     floor = holds = ""
     if row.floor is not None:
         reached, floor = (ratio, f"{row.floor:.2f}x") if row.device == "cpu" else (ours, f"{row.floor:,.0f}")
         holds = "" if reached is None else "yes" if reached >= row.floor else "**no**"
     baseline = (f"{theirs:,.1f}", f"{ratio:.2f}x") if theirs else ("", "")
-    return f"| {' | '.join((model, row.work, f'{ours:,.1f}', *baseline, floor, holds))} |"
+    hardware = (f"{limit:,.0f}", f"{ours / limit:.0%}") if limit else ("", "")
+    return f"| {' | '.join((model, row.work, f'{ours:,.1f}', *baseline, *hardware, floor, holds))} |"
 
 
 def select(device: str, phrases: Sequence[str]) -> list[Row]:
@@ -181,15 +185,23 @@ def main() -> None:
         model = Path(given) if given else random_file(shape, arguments.models)
         label = model.name if given else f"{shape} {QUANTS[shape]}, random weights"
         speeds = measure(rows, model, programs, arguments.repeats, budgets, arguments.llama_flags)
-        lines += [table_line(row, label, *pair) for row, pair in zip(rows, speeds, strict=True)]
+        checkpoint = open_checkpoint(model)
+        for row, pair in zip(rows, speeds, strict=True):
+            limit = limits.limit(checkpoint, row.workload) if row.device == "cuda" and not budgets else None
+            lines.append(table_line(row, label, *pair, limit))
 
     machine = sluice.hardware()
     on_gpu = arguments.device == "cuda" and machine.gpus
     processor = machine.gpus[0].name if on_gpu else f"{machine.cpu.model}, {CPU_THREADS} threads"
     conditions = [processor, *(f"Sluice with --{name} {size}" for name, size in budgets.items())]
+    if on_gpu and not budgets:
+        conditions.append(
+            f"{limits.card_bandwidth() / 1e9:,.0f} GB/s and {limits.card_flops() / 1e12:.0f} TFLOPS"
+        )
     if programs and arguments.llama_flags:
         conditions.append(f"llama.cpp with {shlex.join(arguments.llama_flags)}")
-    print(f"{'; '.join(conditions)}; median of {arguments.repeats}.\n", HEADER, *lines, sep="\n")
+    print(f"{'; '.join(conditions)}; median of {arguments.repeats}.\n")
+    print(HEADER, "|---" * (HEADER.count("|") - 1) + "|", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from limits import weight_bytes
 from model_shapes import SHAPES
 from random_blocks import random_blocks
 from random_model import MIX, aligned, byte_words, lay_out, write_header
@@ -25,7 +26,6 @@ from torch import Tensor
 
 import sluice
 from sluice.checkpoint import Checkpoint, open_checkpoint
-from sluice.checkpoint.record import EMBEDDING
 from sluice.quant.formats import F32, FORMATS, Format
 from sluice.quant.weight import Weight
 from sluice.tools.bench import Workload, bench, engine_sizes
@@ -68,17 +68,6 @@ def in_format(skeleton: Checkpoint, format: Format) -> Checkpoint:
     return replace(skeleton, weights=weights)
 
 
-def token_bytes(checkpoint: Checkpoint) -> float:
-    """Of the weights that decoding one token reads."""
-    experts = checkpoint.config.experts
-    share = experts.used / experts.count if experts else 1
-    return sum(
-        weight.nbytes * (share if "_exps." in name else 1)
-        for name, weight in checkpoint.weights.items()
-        if name != EMBEDDING
-    )
-
-
 def time_format(
     name: str,
     path: Path,
@@ -102,7 +91,7 @@ def time_format(
             result = bench(engine, workload)
         loaded.wait()
     speeds = {"decode_tok_s": result.decode_tok_s, "prefill_tok_s": result.prefill_tok_s}
-    results.put({"format": name, "token_bytes": token_bytes(checkpoint), **speeds})
+    results.put({"format": name, "token_bytes": weight_bytes(checkpoint), **speeds})
 
 
 def time_together(names: list[str], path: Path, options: argparse.Namespace) -> list[dict[str, Any]]:

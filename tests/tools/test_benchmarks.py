@@ -9,9 +9,12 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import chart
 import compare
+import format_speed
 import formats
 import gguf
+import limits
 import numpy as np
 import pytest
 import random_model
@@ -25,6 +28,8 @@ from random_weights import TYPES
 import sluice
 from sluice.checkpoint import open_checkpoint
 from sluice.quant.formats import FORMATS
+from sluice.tools.bench import Workload
+from sluice.tools.regression import Baseline
 
 # Stands in for both of llama.cpp's programs: 100 tokens a second, and each command line logged.
 FAKE_LLAMA_CPP = """
@@ -197,8 +202,8 @@ def test_the_cpu_table_alternates_the_engines(programs, monkeypatch, capsys):
     compare.main()
     out, err = capsys.readouterr()
     decode, prefill = (line.split(" | ") for line in out.splitlines()[-2:])
-    assert (decode[1], decode[3], decode[5]) == ("decode 64", "100.0", "1.00x")
-    assert (prefill[1], prefill[3], prefill[5]) == ("prefill 256", "100.0", "1.20x")
+    assert (decode[1], decode[3], decode[7]) == ("decode 64", "100.0", "1.20x")
+    assert (prefill[1], prefill[3], prefill[7]) == ("prefill 256", "100.0", "1.80x")
     turns = [line.partition(",")[0] for line in err.splitlines() if "decode" in line]
     assert turns == ["Sluice", "llama.cpp"] * 3
 
@@ -215,7 +220,29 @@ def test_the_gpu_rows_load_llama_cpp_three_times(programs):
 
 def test_a_floor_is_a_speed_on_the_gpu_and_a_ratio_on_the_cpu():
     (gpu,), (cpu,) = compare.select("cuda", ["8b decode 128"]), compare.select("cpu", ["135m prefill"])
-    assert compare.table_line(gpu, "m", 379, 100).endswith("| 3.79x | 380 | **no** |")
-    assert compare.table_line(gpu, "m", 381, None).endswith("| 380 | yes |")
-    assert compare.table_line(cpu, "m", 130, 100).endswith("| 1.30x | 1.20x | yes |")
-    assert compare.table_line(cpu, "m", 130, None).endswith("| 1.20x |  |")
+    assert compare.table_line(gpu, "m", 459, 100, 918).endswith("| 4.59x | 918 | 50% | 460 | **no** |")
+    assert compare.table_line(gpu, "m", 461, None).endswith("| 460 | yes |")
+    assert compare.table_line(cpu, "m", 190, 100).endswith("| 1.90x |  |  | 1.80x | yes |")
+    assert compare.table_line(cpu, "m", 130, None).endswith("| 1.80x |  |")
+
+
+def test_the_limits_count_what_the_8b_file_holds(tmp_path):
+    """Its blocks are 4.617 GB without the embedding, and its layers have 6.98 billion weights."""
+    format_speed.write_skeleton("llama-3.1-8b", tmp_path / "model.gguf")
+    model = open_checkpoint(tmp_path / "model.gguf")
+    assert limits.weight_bytes(model) == pytest.approx(4.617e9, rel=1e-3)
+    deep = Workload(new_tokens=2, depth=16383, batch=2)
+    assert limits.step_bytes(model, deep) - limits.weight_bytes(model) == 4 << 30
+    assert limits.token_flops(model, Workload(4096)) == pytest.approx(2 * 6.98e9 + 2**30, rel=1e-3)
+
+
+def test_the_chart_is_that_of_the_documented_table():
+    page = (chart.DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    assert [row["Work"] for row in chart.read_rows(page)] == [row.work for row in compare.select("cuda", [])]
+    assert chart.draw(page) == (chart.DOCS / "speed.svg").read_text()
+
+
+def test_the_h100_baseline_names_the_model_that_compare_writes():
+    file = Path(compare.__file__).parent / "baselines/h100-llama-3.1-8b.json"
+    (run,) = Baseline(file.name, file.read_text()).runs
+    assert run["model"] == f"build/models/llama-3.1-8b-{compare.QUANTS['llama-3.1-8b'].lower()}.gguf"

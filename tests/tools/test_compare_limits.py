@@ -38,7 +38,7 @@ def test_extra_flags_replace_those_of_the_same_name(run, threads):
     out, (call,) = run("--ram", "64G", f"--llama-flags=-ncmoe 32 {threads} 15")
     assert call.endswith(f"-ncmoe 32 {threads} 15") and "-t 2" not in call and "-ngl 0" in call
     assert f"Sluice with --ram 64G; llama.cpp with -ncmoe 32 {threads} 15" in out
-    assert out.endswith("x |  |  |\n")  # no floor
+    assert out.endswith("x |  |  |  |  |\n")  # no limit and no floor
 
 
 def test_a_limit_reaches_the_engine(run):
