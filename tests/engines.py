@@ -23,6 +23,14 @@ MARGIN = 0.15
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
 
+def _dirty(*shape, _empty=torch.empty, **keywords):
+    """Fresh memory is mostly zeros, which hides a read of what was never written."""
+    tensor = _empty(*shape, **keywords)
+    if tensor.is_cpu and tensor.dtype != torch.bool:
+        tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max)
+    return tensor
+
+
 def load(model, mode, **settings):
     """`mode` is a device, or one of these.
 
@@ -39,6 +47,7 @@ def load(model, mode, **settings):
         return backend
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty", _dirty)
         if mode == "cpu-overlapped":
             patch.setattr(loaded, "create_backend", create_asynchronous)
         if mode == "cpu-emulated":

@@ -58,7 +58,8 @@ class Runner:
         self._step = self._layout.allocate(backend.device)
         self._picked = empty(limits.outputs, model.config.hidden_size)
         self._logits = empty(limits.outputs, limits.vocabulary)
-        self._tokens = empty(limits.outputs, dtype=torch.int32)
+        # Sampling skips a padding row, whose token a drafter still embeds.
+        self._tokens = torch.zeros(limits.outputs, dtype=torch.int32, device=backend.device)
         self._masks = backend.allocate_shared(limits.outputs, mask_words(limits.vocabulary))
         self._host_buffers = [
             (
