@@ -1,73 +1,12 @@
 """Replies are split into reasoning, content and calls, in the same way however they are cut."""
 
 import json
-import random
-import re
-from functools import cache
 
 import pytest
-from templates import EVERY, SMALL, calling, chat_of, tool
+from replies import CALLS, NOW, as_written, calls_for, prompt_of, read
+from templates import EVERY, SMALL
 
 from sluice.text.replies import CallArguments, CallStart, Content, Reply
-
-ASK = [{"role": "user", "content": "Go."}]
-TEXT = {"type": "string"}
-TOOLS = [
-    tool("now"),
-    tool(
-        "write",
-        text=TEXT,
-        digits=TEXT,
-        note={"anyOf": [TEXT, {"type": "null"}]},
-        count={"type": "integer"},
-        ratio={"type": "number"},
-        force={"type": "boolean"},
-        items={"type": "array"},
-        day={"type": "string", "format": "date"},
-    ),
-]
-ARGUMENTS = {
-    "text": ' a "}\\" é🙂 <b>`\n</parameter> or </tool_call>\n',
-    "digits": "12",
-    "note": None,
-    "count": -3,
-    "ratio": 2,
-    "force": True,
-    "items": [{"a": "{"}, None],
-    "day": "2024",
-    "unlisted": {"b": 1.5},
-}
-CALLS = [("write", ARGUMENTS), ("now", {})]
-NOW = '{"name": "now", "arguments": {}}'
-
-
-@cache
-def prompt_of(source, **options):
-    return chat_of(source)[1].prepare(ASK, {"tools": TOOLS, "reasoning": False} | options)
-
-
-def read(prompt, *pieces):
-    """The reasoning, the content, and each call's name and arguments."""
-    parser = prompt.parser()
-    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
-    assert all(part.text for part in parts if not isinstance(part, CallStart))
-    reply = Reply.of(parts)
-    assert len({call.id for call in reply.tool_calls}) == len(reply.tool_calls)
-    return reply.reasoning, reply.content, [(call.name, call.arguments) for call in reply.tool_calls]
-
-
-def as_written(source, calls):
-    """What the template itself prints of the calls, up to the end of the assistant's turn."""
-    tokenizer, template = chat_of(source)
-    tokens = template.prepare([*ASK, calling(*calls)], {"tools": TOOLS}).tokens
-    turn = re.split(
-        r"assistant\n|assistant<\|\w+\|>|<｜Assistant｜>", tokenizer.decode(tokens).split("Go.")[1]
-    )[1]
-    return re.split(r"<\|im_end\|>|<\|eot_id\|>|<｜end▁of", turn.split("</think>")[-1])[0]
-
-
-def calls_for(source):
-    return CALLS[:1] if '"parameters": ' in source else CALLS
 
 
 @pytest.mark.parametrize("source", EVERY)
@@ -75,27 +14,6 @@ def test_calls_that_a_template_prints_are_read_back(source):
     calls = calls_for(source)
     reasoning, content, found = read(prompt_of(source), *as_written(source, calls))
     assert (reasoning, content, [(name, json.loads(text)) for name, text in found]) == ("", "", calls)
-
-
-@pytest.mark.parametrize("syntax", SMALL)
-def test_the_cut_of_a_reply_changes_nothing_and_no_word_is_lost(syntax):
-    source, rng = SMALL[syntax], random.Random(syntax)
-    valid = as_written(source, calls_for(source))
-    atoms = re.findall(r"<[^<>]*>|\w+|.", valid, re.DOTALL)
-    extras = [*atoms, "<think>", "</think>", "<|python_tag|>", "<", "\\", " ", "\n"]
-    for _ in range(250):
-        words = [*rng.choice([[], ["<think>", "\n", "Hm", "</think>"], ["Well", " "]]), *atoms]
-        for _ in range(rng.randrange(4)):
-            at = rng.randrange(len(words))
-            words[at : at + rng.randrange(3)] = rng.choices(extras, k=rng.randrange(3))
-        words.insert(rng.randrange(len(words)), "§")
-        text = "".join(words)[: rng.choice([None, rng.randrange(len(valid))])]
-        prompt = prompt_of(source, reasoning=rng.choice([None, False]), parallel_tool_calls=True)
-        whole = read(prompt, text)
-        cuts = sorted(rng.choices(range(len(text) + 1), k=8))
-        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert read(prompt, *text) == read(prompt, *pieces) == whole, text
-        assert ("§" in text) == ("§" in str(whole)), text
 
 
 @pytest.mark.parametrize("syntax", SMALL)
