@@ -83,11 +83,13 @@ class Server:
         return connection
 
     def metric(self, name, **labels):
-        """The sum of the samples of that name with those labels."""
+        return sum(self.samples(name, **labels))
+
+    def samples(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         assert samples or labels, f"there is no metric {name}"
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return [sample.value for sample in samples if labels.items() <= sample.labels.items()]
 
     def wait_until_idle(self):
         """Until no answer is due, and every page and slot is back."""
@@ -96,10 +98,10 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu"):
+def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu", variables=None):
     """`sluice serve`. The server also has its `process`, and `log()` for what that has written."""
     command = [sys.executable, *program, "serve", "-m", model, "--port", 0, "--threads", 1]
-    environment = ENVIRONMENT | ({"SLUICE_API_KEY": key} if key else {})
+    environment = ENVIRONMENT | ({"SLUICE_API_KEY": key} if key else {}) | (variables or {})
     with ExitStack() as cleanup:
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
         output = cleanup.enter_context(path.open("wb"))

@@ -8,6 +8,7 @@ import sys
 import openai
 import pytest
 import servers
+from puppets import serve_puppet
 from servers import refusal, wait_until
 
 from sluice.cli import main
@@ -16,42 +17,11 @@ pytestmark = servers.ALLOW_TEXT_COMPLETIONS
 
 TEXT = "/v1/completions"
 ENDLESS = {"model": "m", "prompt": "a", "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
-# The command, with each step of the engine noted in the file `steps`. While `hold` exists, steps beyond the
-# number in `after` wait; once `fail` exists, the step raises.
-PUPPET = """
-import pathlib, sys, time
-from sluice.cli import main
-from sluice.engine.runner import Runner
-
-folder, launch = pathlib.Path(sys.argv[1]), Runner.launch
-
-def controlled(*arguments, **keywords):
-    with (folder / "steps").open("a") as steps:
-        steps.write(".")
-        count = steps.tell()
-    while (folder / "hold").exists() and count > int((folder / "after").read_text()):
-        time.sleep(0.01)
-    if (folder / "fail").exists():
-        raise RuntimeError("the card fell out")
-    return launch(*arguments, **keywords)
-
-Runner.launch = controlled
-sys.exit(main(sys.argv[2:]))
-"""
 
 
 @pytest.fixture
 def puppet(tiny_model, tmp_path):
-    """A server with `hold(steps)`, which stops the engine after that many more, `release()` and `steps()`."""
-    (tmp_path / "steps").touch()
-    with servers.serve(tiny_model("llama3"), program=("-c", PUPPET, tmp_path)) as server:
-
-        def hold(steps):
-            (tmp_path / "after").write_text(str(server.steps() + steps))
-            (tmp_path / "hold").touch()
-
-        server.steps = lambda: (tmp_path / "steps").stat().st_size
-        server.hold, server.release = hold, (tmp_path / "hold").unlink
+    with serve_puppet(tiny_model("llama3"), tmp_path) as server:
         yield server
 
 

@@ -15,7 +15,7 @@ from sluice.checkpoint.rope import MAX_CONTEXT
 from sluice.errors import ModelError
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
 
-UPGRADE = "upgrade Sluice with `pip install -U sluice-llm`"
+UPGRADE = "upgrade Sluice"
 
 Keys = Mapping[str, tuple[str, Callable[[Fields, str], Any]]]  # each one's attribute, and how it is read
 

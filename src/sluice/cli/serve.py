@@ -1,72 +1,159 @@
 """`sluice serve`: the HTTP server."""
 
 import os
+import signal
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-import typer
+from pathlib import Path
+from socket import socket
+from threading import Event
+from typing import TYPE_CHECKING, Annotated, Any
 
 from sluice.arguments import real_number, whole_number
 from sluice.cli import report, terminal
-from sluice.cli.options import DraftedModelOptions, Verbose
+from sluice.cli.options import DraftedModelOptions, Verbose, panel, refuse_given
+from sluice.errors import SluiceError
+
+if TYPE_CHECKING:
+    from sluice import Engine
+    from sluice.server.access import Access
 
 KEY_VARIABLE = "SLUICE_API_KEY"
-
-
-def _server(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help, rich_help_panel="Server", show_default=False)
+_server = panel("Server")
 
 
 @dataclass(frozen=True)
 class ServerOptions:
-    host: Annotated[str, _server("--host", "ADDRESS", "Where to listen (127.0.0.1).")] = "127.0.0.1"
-    port: Annotated[int, _server("--port", "N", "The port; 0 is any free one (8080).")] = 8080
+    host: Annotated[str, _server("--host", metavar="ADDRESS", help="Where to listen (127.0.0.1).")] = (
+        "127.0.0.1"
+    )
+    port: Annotated[int, _server("--port", metavar="N", help="The port; 0 is any free one (8080).")] = 8080
     api_key: Annotated[
-        str | None, _server("--api-key", "KEY", f"Require this key of clients (${KEY_VARIABLE}, or none).")
+        str | None,
+        _server("--api-key", metavar="KEY", help=f"Require this key of clients (${KEY_VARIABLE}, or none)."),
     ] = None
     cors_origin: Annotated[
         list[str] | None,
-        _server("--cors-origin", "URL", "Let web pages from here call, or * for any. May be repeated."),
+        _server(
+            "--cors-origin",
+            metavar="URL",
+            help="Let web pages from here call, or * for any. May be repeated.",
+        ),
     ] = None
-    max_batch: Annotated[int | None, _server("--max-batch", "N", "Answers generated at once (32).")] = None
-    max_queue: Annotated[int, _server("--max-queue", "N", "Answers that may wait besides those (256).")] = 256
+    max_batch: Annotated[
+        int | None, _server("--max-batch", metavar="N", help="Answers generated at once (32).")
+    ] = None
+    max_queue: Annotated[
+        int, _server("--max-queue", metavar="N", help="Answers that may wait besides those (256).")
+    ] = 256
     drain: Annotated[
-        float, _server("--drain", "SECONDS", "How long answers may go on after SIGTERM (30).")
+        float, _server("--drain", metavar="SECONDS", help="How long answers may go on after SIGTERM (30).")
     ] = 30
+    ray: Annotated[
+        bool,
+        _server(
+            "--ray", metavar=None, help="Run replicas behind this port, on the Ray cluster of this machine."
+        ),
+    ] = False
+    replicas: Annotated[
+        int | None, _server("--replicas", metavar="N", help="Replicas for --ray (one a GPU).")
+    ] = None
 
 
 def serve(model: DraftedModelOptions, options: ServerOptions, verbose: Verbose = False) -> None:
     """Serve a model over HTTP, with the OpenAI and Anthropic APIs."""
     from sluice.server.access import Access
-    from sluice.server.listener import is_loopback, listen, url_of
+    from sluice.server.listener import is_loopback, listen
 
     model.keywords()
     whole_number("--max-queue", options.max_queue, 0)
     real_number("--drain", options.drain, 0)
+    if not options.ray:
+        refuse_given({"--replicas": options.replicas}, "without --ray")
+    elif options.replicas is not None:
+        whole_number("--replicas", options.replicas, 1)
     key = os.environ.get(KEY_VARIABLE) if options.api_key is None else options.api_key
 
     with listen(options.host, options.port) as listener:
         access = Access(key, options.cors_origin or (), loopback=is_loopback(listener))
         if key is None and not is_loopback(listener):
             terminal.note("There is no --api-key, so anyone who can reach this port can use the model.")
-        with model.load(cache_tokens="auto", max_batch=options.max_batch) as engine:
-            from sluice.server.hosting import HttpServer, favour_the_engine
-            from sluice.server.service import Service
+        (_serve_on_ray if options.ray else _serve_here)(model, options, listener, access)
 
-            service = Service(engine, options.max_queue)
 
-            def on_ready() -> None:
-                favour_the_engine()
-                terminal.note(
-                    f"Serving {service.model} at {url_of(listener)} "
-                    f"on {engine.description}, with a context of {engine.context:,} tokens."
-                )
-                report.note_draft(engine)
-                if engine.compress:
-                    terminal.note(f"Long prompts are compressed with {engine.compress}, which loses text.")
+def _serve_here(
+    model: DraftedModelOptions, options: ServerOptions, listener: socket, access: "Access"
+) -> None:
+    with _load(model, options.max_batch) as engine:
+        from sluice.server.hosting import HttpServer, favour_the_engine
+        from sluice.server.listener import url_of
+        from sluice.server.service import Service
 
-            engine.prepare_grammars()
-            server = HttpServer(service, access, options.drain, on_ready)
-            server.run([listener])
+        service = Service(engine, options.max_queue)
+
+        def on_ready() -> None:
+            favour_the_engine()
+            terminal.note(f"Serving {service.model} at {url_of(listener)} on {service.description}.")
+            _note_features(engine)
+
+        server = HttpServer(service, access, options.drain, on_ready)
+        server.run([listener])
     if server.interrupted:
         raise KeyboardInterrupt
+
+
+def _serve_on_ray(
+    model: DraftedModelOptions, options: ServerOptions, listener: socket, access: "Access"
+) -> None:
+    from sluice.server.cluster.placement import place
+    from sluice.server.listener import url_of
+
+    try:
+        from sluice.server.cluster.deployment import deploy, joined
+        from sluice.server.cluster.replica import Recipe
+    except ModuleNotFoundError as error:
+        raise SluiceError(
+            f"--ray needs {error.name}; run `pip install '.[ray]'` in Sluice's folder"
+        ) from None
+
+    def load(**defaults: Any) -> "Engine":
+        """In a replica, whose output Ray forwards."""
+        _note_features(engine := _load(model, options.max_batch, **defaults))
+        return engine
+
+    url, (host, port, *_) = url_of(listener), listener.getsockname()
+    with suppress(_Terminated), joined() as cards:
+        signal.signal(signal.SIGTERM, _terminate)
+        placement = place(cards, model.device, options.replicas)
+        listener.close()  # Ray Serve's proxy takes the port over
+        replicas = deploy(Recipe(load, str(Path.cwd()), access, options.max_queue), placement, host, port)
+        try:
+            with suppress(_Terminated):
+                described = replicas.describe()
+                kinds = "; ".join(f"{count} on {kind}" for (_, kind), count in Counter(described).items())
+                terminal.note(f"Serving {described[0][0]} at {url} from replicas: {kinds}.")
+                Event().wait()
+            replicas.drain(options.drain)
+        finally:
+            replicas.drain(0)
+
+
+class _Terminated(BaseException):
+    pass
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def _load(model: DraftedModelOptions, max_batch: int | None, **defaults: Any) -> "Engine":
+    engine = model.load(cache_tokens="auto", max_batch=max_batch, **defaults)
+    engine.prepare_grammars()
+    return engine
+
+
+def _note_features(engine: "Engine") -> None:
+    report.note_draft(engine)
+    if engine.compress:
+        terminal.note(f"Long prompts are compressed with {engine.compress}, which loses text.")

@@ -22,6 +22,8 @@ class Gate:
         self._app, self._access, self._shape = app, access, shape
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":  # Ray Serve announces the start and the end
+            return await self._app(scope, receive, send)
         request, begun = HTTPConnection(scope), False
 
         def marked_send(message: Message) -> Awaitable[None]:

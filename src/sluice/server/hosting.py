@@ -16,7 +16,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from sluice.server.access import Access
 from sluice.server.app import create_app
 from sluice.server.listener import BACKLOG
-from sluice.server.service import Service
+from sluice.server.service import POLL_SECONDS, Service
 
 STALL_SECONDS = 60.0
 KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, or they would reuse a closing one
@@ -87,7 +87,7 @@ class HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(super().shutdown(sockets))
         while not draining.done() and time.monotonic() < self._deadline:
-            await asyncio.wait([draining], timeout=0.05)
+            await asyncio.wait([draining], timeout=POLL_SECONDS)
         self._service.close()
         await asyncio.wait([draining], timeout=FAREWELL_SECONDS)
         for connection in list(self.server_state.connections):

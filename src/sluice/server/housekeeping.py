@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from sluice.server.gate import OPEN_PATH
+from sluice.server.metrics import as_text
 from sluice.server.service import Service
 from sluice.server.wire import json_response
 
@@ -34,7 +35,7 @@ async def model(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(generate_latest(Service.of(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(as_text(await Service.of(request).figures()), media_type=CONTENT_TYPE_LATEST)
 
 
 def _model(service: Service) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """Prometheus figures. They are counted when a request ends or read when scraped, never for a token."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -74,6 +74,18 @@ class _EngineCollector(Collector):
             yield CounterMetricFamily(f"sluice_{name}", meaning, getattr(tiers.traffic, field))
         if tiers.reader:
             yield InfoMetricFamily("sluice_disk_reader", "How the disk is read", {"method": tiers.reader})
+
+
+@dataclass(frozen=True)
+class _Collected(Collector):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def as_text(families: list[Metric]) -> bytes:
+    return generate_latest(_Collected(families))
 
 
 class Metrics:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from prometheus_client.core import Metric
 from starlette.requests import HTTPConnection
 from starlette.types import Receive
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 STARTERS = 8  # threads that render, tokenize and compile; bodies have others, so that a refusal never waits
 SCORERS = 2  # threads that compress: one can tokenize while the other scores
+POLL_SECONDS = 0.05
+_SHUTTING_DOWN = "the server is shutting down; try again later", "shutting_down"
 
 
 class Service:
@@ -44,6 +47,13 @@ class Service:
     @staticmethod
     def of(request: HTTPConnection) -> "Service":
         return request.app.state.service
+
+    @property
+    def description(self) -> str:
+        return f"{self.engine.description}, with a context of {self.engine.context:,} tokens"
+
+    async def figures(self) -> list[Metric]:
+        return list(self.metrics.registry.collect())
 
     def check_health(self) -> None:
         if self._outage is None and (failure := self.engine.failure) is not None:
@@ -72,9 +82,16 @@ class Service:
             self._taken -= job.choices
             self.metrics.count_run(run)
 
+    async def drain(self, seconds: float) -> None:
+        """Let no more jobs in, and give those under way this long."""
+        self._outage, deadline = _SHUTTING_DOWN, time.monotonic() + seconds
+        while self._runs and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
+        self.close()
+
     def close(self) -> None:
         """End every job with an error, and let no more in."""
-        self._outage = "the server is shutting down; try again later", "shutting_down"
+        self._outage = _SHUTTING_DOWN
         for run in self._runs:
             run.abort(ApiError(503, *self._outage))
 

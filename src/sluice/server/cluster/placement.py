@@ -1,0 +1,29 @@
+"""How many replicas a cluster gets, and what each may use."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sluice.errors import CapacityError, DeviceError
+
+
+@dataclass(frozen=True)
+class Placement:
+    replicas: int
+    device: str
+    per_machine: int  # the most replicas on one machine, which share its cores
+
+
+def place(cards: Sequence[int], device: str | None, replicas: int | None) -> Placement:
+    """`cards` has the number of GPUs of each machine. By default a GPU gets a replica, or else a machine."""
+    total = sum(cards)
+    device = device.strip().lower() if device else "cuda" if total else "cpu"
+    if device != "cuda":  # the engine refuses an unknown one
+        count = replicas or len(cards)
+        return Placement(count, device, math.ceil(count / len(cards)))
+    if not total:
+        raise DeviceError("the Ray cluster has no GPU; join a machine that has one, or use --device cpu")
+    count = replicas or total
+    if count > total:
+        raise CapacityError(f"--replicas is {count}, and each needs a GPU; the Ray cluster has {total}")
+    return Placement(count, "cuda", min(count, max(cards)))

@@ -1,0 +1,80 @@
+"""One engine and its routes, in a process that Ray Serve runs."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from prometheus_client.core import Metric
+from ray import serve
+from starlette.types import ASGIApp
+
+from sluice.errors import DeviceError
+from sluice.server.access import Access
+from sluice.server.app import create_app
+from sluice.server.cluster.placement import Placement
+from sluice.server.hosting import favour_the_engine
+from sluice.server.service import Service
+
+if TYPE_CHECKING:
+    from sluice import Engine
+
+PATIENCE_SECONDS = 5  # a replica that takes longer is left out of a scrape, or stopped by force
+
+
+@dataclass(frozen=True)
+class Recipe:
+    load: Callable[..., "Engine"]  # takes defaults for the engine's keywords
+    folder: str  # where relative paths start
+    access: Access
+    max_queue: int
+
+
+class _ReplicaService(Service):
+    async def figures(self) -> list[Metric]:
+        """Those of all replicas, since a scrape cannot choose which one it reaches."""
+        context = serve.get_replica_context()
+        peers = serve.get_deployment_handle(context.deployment, context.app_name)
+        answers = await peers.broadcast("figures").results_async(
+            timeout_s=PATIENCE_SECONDS, return_exceptions=True
+        )
+        merged: dict[str, Metric] = {}
+        for family in (each for answer in answers if isinstance(answer, list) for each in answer):
+            if merged.setdefault(family.name, family) is not family:
+                merged[family.name].samples += family.samples
+        return list(merged.values())
+
+
+@serve.ingress()
+class Replica:
+    def __init__(self, recipe: Recipe, placement: Placement) -> None:
+        from sluice.engine.hardware import default_threads
+
+        with suppress(OSError):  # another machine may lack it, and need no relative path
+            os.chdir(recipe.folder)
+        threads = max(1, default_threads() // placement.per_machine)
+        engine = recipe.load(device=placement.device, threads=threads)
+        self._service, self._access = _ReplicaService(engine, recipe.max_queue), recipe.access
+        favour_the_engine()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return create_app(self._service, self._access)
+
+    async def check_health(self) -> None:
+        """Ray Serve replaces a replica for which this raises."""
+        if (failure := self._service.engine.failure) is not None:
+            raise DeviceError(str(failure))
+
+    async def drain(self, seconds: float) -> None:
+        await self._service.drain(seconds)
+
+    async def describe(self) -> tuple[str, str]:
+        return self._service.model, self._service.description
+
+    async def figures(self) -> list[Metric]:
+        label = {"replica": serve.get_replica_context().replica_id.unique_id}
+        families = await Service.figures(self._service)
+        for family in families:
+            family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
+        return families

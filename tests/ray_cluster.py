@@ -1,0 +1,41 @@
+"""A Ray cluster of one machine, on the loopback address."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from servers import ENVIRONMENT
+
+HEAD = """
+import sys, ray
+cluster = ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False, object_store_memory=100 << 20)
+print(cluster.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+"""
+
+
+@contextmanager
+def ray_cluster():
+    """Gives the variables with which a process joins it. It claims two GPUs."""
+    with tempfile.TemporaryDirectory() as home:  # pytest's paths are too long for a socket's name
+        # Without this file Ray asks the clouds' metadata services where it runs, even with statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        variables = {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it means loopback only
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        command = [sys.executable, "-c", HEAD]
+        with subprocess.Popen(command, env=ENVIRONMENT | variables, start_new_session=True, **pipes) as head:
+            try:
+                yield variables | {"RAY_ADDRESS": head.stdout.readline().strip()}
+                head.communicate(timeout=60)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(head.pid, signal.SIGKILL)
