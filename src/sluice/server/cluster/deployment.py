@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 
 import ray
 from ray import serve
+from ray.exceptions import AuthenticationError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
@@ -45,8 +46,10 @@ def joined() -> Iterator[list[int]]:
     """Has Ray Serve to itself until the block ends. Gives the number of GPUs of each machine."""
     try:
         ray.init("auto", logging_level=logging.ERROR)
-    except ConnectionError:
-        raise SluiceError("no Ray cluster is running here; start one with `ray start --head`") from None
+    except (ConnectionError, AuthenticationError):
+        raise SluiceError(
+            "cannot join a Ray cluster; start one with `ray start --head`, or check its address and token"
+        ) from None
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     status = serve.status()
     if status.proxies or status.applications:
