@@ -1,7 +1,8 @@
-# make run    set up .venv and chat; ARGS="-m MODEL ..." passes flags
-# make test   set up .venv and run the tests, in JOBS processes (0 for this one); ARGS goes to pytest
-# make lint   set up .venv and run ruff, mypy and import-linter
-# make clean  remove .venv and the compiled kernels
+# make run       set up .venv and chat; ARGS="-m MODEL ..." passes flags
+# make test      set up .venv and run the tests, in JOBS processes (0 for this one); ARGS goes to pytest
+# make lint      set up .venv and run ruff, mypy and import-linter
+# make sanitize  build with GCC's address sanitizer, apart from .venv, and run the kernels' tests or ARGS
+# make clean     remove .venv and the compiled kernels
 #
 # PYTHON=python3.12 picks the interpreter for a new .venv.
 
@@ -12,28 +13,37 @@ PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 JOBS ?= 2
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 TORCH := $(shell grep -o 'torch>=[0-9.]*' pyproject.toml)
+KERNEL_TESTS := tests/kernels tests/quant tests/fuzz tests/engine/test_together.py
 NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 
 # The build tools live in .venv, so that a rebuild compiles only what changed.
 BUILD_TOOLS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --quiet --no-build-isolation --editable
 
-.PHONY: run test lint clean
+.PHONY: run test lint sanitize clean
 .NOTPARALLEL:
 
 run: $(VENV)/.sluice
 	@$(BIN)/python -m sluice chat $(ARGS)
 
 test: $(VENV)/.extra-test $(VENV)/.oracle
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(PRELOAD) $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/mypy src benchmarks
 	$(BIN)/lint-imports
 
+# Python is not built with the sanitizer, so that is loaded first, with the C++ library whose throws it watches.
+sanitize:
+	SKBUILD_BUILD_DIR=build/sanitized/objects SKBUILD_CMAKE_BUILD_TYPE=None \
+	CXXFLAGS='-O1 -g1 -fsanitize=address -fno-omit-frame-pointer' \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:abort_on_error=1 \
+	$(MAKE) test VENV=build/sanitized/venv ARGS='--capture=sys $(or $(ARGS),$(KERNEL_TESTS))' \
+	  PRELOAD="LD_PRELOAD=$$($(CXX) -print-file-name=libasan.so):$$($(CXX) -print-file-name=libstdc++.so)"
+
 clean:
-	rm -rf $(VENV) build/cp3*
+	rm -rf $(VENV) build/cp3* build/sanitized
 
 $(VENV)/.python:
 	@for python in $(PYTHON); do \

@@ -3,8 +3,11 @@ import signal
 from contextlib import ExitStack
 
 import pytest
+import sanitizer
 
 pytest.register_assert_rewrite("engines", "parity")
+if sanitizer.SANITIZED:
+    sanitizer.keep_weights_apart()
 
 
 @pytest.fixture

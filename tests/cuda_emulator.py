@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from sanitizer import SANITIZED
 
 from sluice.kernels.cuda.compiler import SOURCE, module_source
 from sluice.kernels.cuda.driver import Card
@@ -51,6 +52,8 @@ def _library(module):
         "-fvisibility=hidden",
         "-fno-gnu-unique",
     ]
+    if SANITIZED:  # it cannot follow the fibers from stack to stack
+        checks += ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
     command = [*COMPILE, *checks, f"-I{_workshop()}", _workshop() / "threads.so", "-xc++", "-", "-o", path]
     subprocess.run(
         [command[0], "-Wl,--no-as-needed", *command[1:]], input=module_source(module).encode(), check=True

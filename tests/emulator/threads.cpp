@@ -136,7 +136,7 @@ unsigned half_from_double(double value) { return __builtin_bit_cast(unsigned sho
 const char* run_grid(void (*kernel)(const void*), const void* arguments, const unsigned* grid, int threads,
                      int shared_bytes) {
   current_kernel = kernel, current_arguments = arguments, gridDim = {grid[0], grid[1], grid[2]};
-  shared_memory.resize(shared_bytes);
+  shared_memory = std::vector<char>(shared_bytes);  // no spare room, which would hide an overrun
   for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
       for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)

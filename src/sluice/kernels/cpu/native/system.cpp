@@ -1,5 +1,6 @@
 #include "system.h"
 
+#include <cstring>
 #include <new>
 
 #if defined(_WIN32)
@@ -27,6 +28,19 @@ Pages::Pages(size_t bytes) : mapped_bytes_(bytes) {
 }
 
 Pages::~Pages() { VirtualFree(mapping_, 0, MEM_RELEASE); }
+
+#elif defined(__SANITIZE_ADDRESS__)
+
+// The sanitizer guards the ends of what the heap gives out, and not of a mapping.
+constexpr std::align_val_t kPageAlignment{4096};
+
+Pages::Pages(size_t bytes) : mapped_bytes_(bytes) {
+  mapping_ = operator new(bytes, kPageAlignment, std::nothrow);
+  if (!mapping_) throw std::bad_alloc();
+  data_ = static_cast<uint8_t*>(std::memset(mapping_, 0, bytes));
+}
+
+Pages::~Pages() { operator delete(mapping_, kPageAlignment); }
 
 #else
 
