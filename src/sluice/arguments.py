@@ -7,6 +7,8 @@ from numbers import Integral, Real
 
 from sluice.errors import InputError
 
+MAX_SEED = 2**32 - 1  # of the tools
+
 
 def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
     if unknown := [name for name in given if name not in known]:

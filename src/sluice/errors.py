@@ -1,5 +1,7 @@
 """The errors Sluice raises on purpose. Each message is one line: what is wrong, and the remedy."""
 
+from pathlib import Path
+
 
 class SluiceError(Exception):
     """Base of every error that a user can act on."""
@@ -23,6 +25,10 @@ class CapacityError(SluiceError):
 
 class DeviceError(SluiceError):
     """A processor is unavailable or failed."""
+
+
+def unreadable(path: Path, error: OSError) -> ModelError:
+    return ModelError(f"cannot read {path}: {error.strerror}; check its permissions and its drive")
 
 
 def one_line(message: object) -> str:

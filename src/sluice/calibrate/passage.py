@@ -19,6 +19,7 @@ from sluice.models import build_blocks, build_model
 from sluice.models.decoder import Block
 from sluice.progress import progress
 from sluice.quant.weight import Weight
+from sluice.torch_threads import torch_threads
 
 STEP_ROWS = 2048
 BLOCKS_A_LAYER = 2
@@ -35,10 +36,8 @@ def observe(
 ) -> None:
     """Run int64 `[windows, length]` through the model, by default on the GPU if there is one."""
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    usual_threads = torch.get_num_threads()
     try:
-        torch.set_num_threads(threads or usual_threads)
-        with torch.no_grad():
+        with torch_threads(threads), torch.no_grad():
             _run(checkpoint, windows, observer, EagerBackend(place, windows.shape[1], observer), label)
     except (MemoryError, torch.OutOfMemoryError) as error:
         remedy = "use --device cpu" if place.type == "cuda" else "close other programs"
@@ -46,7 +45,6 @@ def observe(
             f"memory ran out while calibrating {checkpoint.name}; {remedy}, or give a shorter text"
         ) from error
     finally:
-        torch.set_num_threads(usual_threads)
         if place.type == "cuda":
             torch.cuda.empty_cache()
 

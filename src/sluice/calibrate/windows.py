@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sluice.checkpoint import Checkpoint
 from sluice.errors import InputError
+from sluice.rounding import ceil_div
 from sluice.text import load_text
 from sluice.text_files import file_text
 
@@ -35,7 +36,7 @@ def cut_windows(checkpoint: Checkpoint, text: str, name: str, max_tokens: int = 
         )
     longest = min(WINDOW_TOKENS, checkpoint.config.max_context, max_tokens)
     room = longest - len(opening)
-    count = min(-(-len(tokens) // room), max_tokens // longest)
+    count = min(ceil_div(len(tokens), room), max_tokens // longest)
     stride = len(tokens) // count
     starts = range(0, count * stride, stride)
     return torch.tensor([opening + tokens[start : start + min(room, stride)] for start in starts])

@@ -12,9 +12,10 @@ from pathlib import Path
 from torch import Tensor
 
 from sluice.checkpoint.fields import REDOWNLOAD, Fields
-from sluice.errors import ModelError
+from sluice.errors import ModelError, unreadable
 from sluice.quant.formats import Format
 from sluice.quant.weight import Location, SourceFile, Weight
+from sluice.rounding import ceil_div
 
 MAX_HEADER_BYTES = 256 << 20
 READ_THREADS = 8
@@ -147,12 +148,8 @@ class WeightFiles:
 
     def _read(self, file: ModelFile, offset: int, out: memoryview) -> None:
         """One core copies from the page cache at a fraction of the memory's speed, so use several."""
-        share = max(MIN_THREAD_BYTES, -(-len(out) // self._threads))
+        share = max(MIN_THREAD_BYTES, ceil_div(len(out), self._threads))
         self.share(lambda at: file.read_into(offset + at, out[at : at + share]), range(0, len(out), share))
-
-
-def unreadable(path: Path, error: OSError) -> ModelError:
-    return ModelError(f"cannot read {path}: {error.strerror}; check its permissions and its drive")
 
 
 def read_bytes(path: Path) -> bytes:

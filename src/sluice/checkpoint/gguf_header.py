@@ -7,6 +7,7 @@ from typing import Any
 from sluice.checkpoint.fields import MAX_COUNT, Fields
 from sluice.checkpoint.files import MAX_HEADER_BYTES, ModelFile
 from sluice.errors import ModelError
+from sluice.rounding import round_up
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -48,7 +49,7 @@ def read_header(file: ModelFile) -> GgufHeader:
     metadata = Fields(str(file.path), {cursor.string(): cursor.value() for _ in range(key_count)})
     tensors = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.integer("general.alignment", 32)
-    return GgufHeader(file, metadata, tensors, -(-cursor.at // alignment) * alignment)
+    return GgufHeader(file, metadata, tensors, round_up(cursor.at, alignment))
 
 
 class _Cursor:

@@ -79,7 +79,7 @@ def gguf_weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Wei
     for header in headers:
         for entry in header.tensors:
             if entry.name in weights:
-                raise header.file.damaged(f"tensor {entry.name!r} appears twice")
+                raise header.file.damaged(f"tensor {entry.name!r:.120} appears twice")
             offset = header.data_offset + entry.offset
             weights[entry.name] = files.weight(header.file, offset, _format(header, entry), entry.shape)
     apply_scales(weights, str(headers[0].file.path))
@@ -94,11 +94,13 @@ def _format(header: GgufHeader, entry: TensorEntry) -> Format:
         names = {kind.value: kind.name for kind in GGMLQuantizationType}
         name = names.get(entry.ggml_type, entry.ggml_type)
         raise ModelError(
-            f"{header.file.path}: tensor {entry.name!r} has type {name}, which Sluice does not run; "
+            f"{header.file.path}: tensor {entry.name!r:.120} has type {name}, which Sluice does not run; "
             "choose another of the model's files, such as Q4_K_M"
         )
     if entry.shape[-1] % format.block_size:
-        raise header.file.damaged(f"the rows of tensor {entry.name!r} are not whole {format.name} blocks")
+        raise header.file.damaged(
+            f"the rows of tensor {entry.name!r:.120} are not whole {format.name} blocks"
+        )
     return format
 
 

@@ -11,7 +11,7 @@ from sluice.checkpoint import hub, roles
 from sluice.checkpoint.dflash_model import dflash_gguf, dflash_outline, dflash_safetensors
 from sluice.checkpoint.dflash_settings import cannot_run_alone, dflash_config, gguf_settings, json_settings
 from sluice.checkpoint.fields import Fields
-from sluice.checkpoint.files import PICKLE_REMEDY, ModelFile, WeightFiles, read_json, unreadable
+from sluice.checkpoint.files import PICKLE_REMEDY, ModelFile, WeightFiles, read_json
 from sluice.checkpoint.gguf_model import gguf_headers, open_gguf
 from sluice.checkpoint.hyperparameters import describe_json
 from sluice.checkpoint.outline import outline_config
@@ -28,7 +28,7 @@ from sluice.checkpoint.shards import (
 )
 from sluice.checkpoint.small_draft import fitted
 from sluice.checkpoint.stream_model import lacks_files, open_stream, outline_stream, stream_folder
-from sluice.errors import InputError, ModelError
+from sluice.errors import InputError, ModelError, unreadable
 
 NAMING = "name a .gguf file, a model's folder, or a hub model as OWNER/REPO or OWNER/REPO:QUANT"
 FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)

@@ -76,10 +76,10 @@ class Stored:
         return self.read(lines.start * width, len(lines) * width).reshape(-1, width)
 
     def damaged(self, problem: str) -> ModelError:
-        return self.file.damaged(f"tensor {self.name!r} {problem}")
+        return self.file.damaged(f"tensor {self.name!r:.120} {problem}")
 
     def unsupported(self, reason: str) -> ModelError:
-        stated = f"{self.file.path}: tensor {self.name!r} has type {self.dtype!r}"
+        stated = f"{self.file.path}: tensor {self.name!r:.120} has type {self.dtype!r:.80}"
         return ModelError(f"{stated} and does not run, as {reason}; {OTHER_RELEASE}")
 
 
@@ -93,7 +93,9 @@ class Entry:
     stored: Callable[[], Stored]
 
     def repeated(self) -> ModelError:
-        return ModelError(f"{self.path} repeats tensor {self.name!r}; keep one model's files in a folder")
+        return ModelError(
+            f"{self.path} repeats tensor {self.name!r:.120}; keep one model's files in a folder"
+        )
 
 
 def read_entries(paths: list[Path], files: WeightFiles) -> list[Entry]:
@@ -140,4 +142,4 @@ def _stored(file: ModelFile, data_offset: int, name: str, entry: Any) -> Stored:
             if data_offset + end > file.size:
                 raise file.truncated(data_offset + end)
             return stored
-    raise file.damaged(f"the header's entry for tensor {name!r} is malformed")
+    raise file.damaged(f"the header's entry for tensor {name!r:.120} is malformed")

@@ -47,7 +47,7 @@ _HEAD_COPY = re.compile(r"(nextn\.)?(embed_tokens|shared_head[._]head|lm_head)\.
 _QWEN_HEAD = re.compile(r"(?:model\.)?mtp\.(?:layers\.0\.|(?!layers\.))(?P<tensor>.*)", re.S)
 _HUGGING_FACE = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(?P<layer>\d+)\.)?(?P<tensor>.*)", re.S)
 _MODULE = re.compile(r"(?P<module>.+)\.(?P<kind>weight|bias)")
-_EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
+EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
 _SPLIT_STACK = re.compile(r"^block_sparse_moe(?=\.experts\.\d+\.\w+_proj\.)")  # as quantizers save Granite's
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|vision_tower|mm_projector|multi_modal_projector|mtp)\.|.*\.inv_freq$"
@@ -74,10 +74,10 @@ def gguf_name(name: str, own_names: Mapping[str, str]) -> str:
     prefix, tensor = f"blk.{match['layer']}." if match["layer"] else "", match["tensor"]
     if whole := own_names.get(tensor) or LAYER_TENSORS.get(tensor):
         return prefix + whole
-    if parts := _MODULE.fullmatch(_EXPERT_NUMBER.sub("", _SPLIT_STACK.sub("mlp", tensor))):
+    if parts := _MODULE.fullmatch(EXPERT_NUMBER.sub("", _SPLIT_STACK.sub("mlp", tensor))):
         common = LAYER_MODULES if prefix else GLOBAL_MODULES
         if module := own_names.get(parts["module"]) or common.get(parts["module"]):
-            return f"{prefix}{module}{''.join(_EXPERT_NUMBER.findall(tensor))}.{parts['kind']}"
+            return f"{prefix}{module}{''.join(EXPERT_NUMBER.findall(tensor))}.{parts['kind']}"
     return prefix + tensor if prefix else name
 
 

@@ -103,13 +103,14 @@ def _fields(result: "Forecast") -> dict[str, Any]:
 
 def _overview(result: "Forecast") -> str:
     memory = result.plan
+    sharing = f"shared by up to {memory.max_batch} sequences" if memory.max_batch > 1 else "for one sequence"
     rows = {"Model": memory.model}
     if result.assumed_format:
         rows["Format"] = f"{result.assumed_format} assumed, as there is only a config (-q chooses another)"
     rows |= {
         "Device": f"{memory.device}, {result.processor}{', on a described machine' * result.described}",
         "Context": f"{memory.context:,} tokens",
-        "KV pool": f"{memory.cache_tokens:,} tokens, shared by up to {memory.max_batch} sequences",
+        "KV pool": f"{memory.cache_tokens:,} tokens, {sharing}",
         "Prompt chunk": f"{memory.chunk_tokens:,} tokens",
     }
     if memory.cache.staged:

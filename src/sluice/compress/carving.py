@@ -5,11 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from sluice.rounding import round_up
+
 ALIGNMENT = 256
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def carved_bytes(*shape: int, dtype: torch.dtype = torch.float32) -> int:

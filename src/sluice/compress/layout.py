@@ -10,6 +10,7 @@ import numpy as np
 
 from sluice.compress.relevance import MAX_QUERIES
 from sluice.compress.scorer import Run, Scorer
+from sluice.rounding import ceil_div
 
 BREAK = "\n\n"
 STOCK_QUESTION = "What is it, where is it, and how many of them are there?"
@@ -51,6 +52,6 @@ class Windows:
 def _windows(length: int, room: int, overlap: int) -> list[tuple[int, int]]:
     """The fewest of at most `room` that cover `length`, all of one size."""
     count = max(1, -((overlap - length) // (room - overlap)))
-    size = -(-(length + (count - 1) * overlap) // count)
+    size = ceil_div(length + (count - 1) * overlap, count)
     starts = [index * (length - size) // max(1, count - 1) for index in range(count)]
     return [(start, start + size) for start in starts]

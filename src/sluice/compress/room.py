@@ -5,11 +5,12 @@ from torch import Tensor
 
 from sluice.compress import relevance
 from sluice.compress.blocks import BLOCK_TOKENS, choosing_bytes
-from sluice.compress.carving import Carver, carved_bytes, round_up
+from sluice.compress.carving import Carver, carved_bytes
 from sluice.compress.chunks import KINDS, table_words
 from sluice.compress.comparison import comparing_bytes
 from sluice.compress.trunk import Trunk
 from sluice.kernels.step import OUTPUT_FIELDS, PAGE_TOKENS
+from sluice.rounding import ceil_div, round_up
 
 
 class Room:
@@ -29,7 +30,7 @@ class Room:
             "cache": (torch.uint8, (1, pages, *needs.cache_shape.page)),
             "states": (torch.float32, (1, 1, needs.state_floats)),
             "work": (torch.uint8, (max(chunk_bytes, comparing_bytes(heads, self.positions)),)),
-            "tables": (torch.int32, (len(KINDS), -(-window // rows), table_words(rows))),
+            "tables": (torch.int32, (len(KINDS), ceil_div(window, rows), table_words(rows))),
             "table": (torch.int32, (table_words(rows),)),
             "outputs": (torch.int32, (1, OUTPUT_FIELDS)),
             "all pages": (torch.int32, (pages,)),

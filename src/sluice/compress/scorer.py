@@ -2,11 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sluice.checkpoint import Checkpoint
@@ -21,6 +19,7 @@ from sluice.errors import InputError, ModelError
 from sluice.kernels.backend import Backend
 from sluice.kernels.step import PAGE_TOKENS
 from sluice.text import load_text
+from sluice.torch_threads import torch_threads
 
 T = TypeVar("T")
 Run = Callable[[Callable[[], T]], T]  # runs a slice of work on the thread that has the device
@@ -87,7 +86,8 @@ class Scorer:
 
     def _advance(self) -> None:
         _ = self._open_sweep
-        with _one_torch_thread(not self._backend.asynchronous):
+        # After an op, PyTorch's other threads would spin on the cores that the kernels' threads need.
+        with torch_threads(None if self._backend.asynchronous else 1):
             next(self._slices, None)
 
     def _warm_up(self) -> None:
@@ -118,16 +118,3 @@ def _load(
     parked = parking.in_bay(memory["bay"]) if parking.layers else None
     trunk = Trunk(checkpoint, backend, room.positions, on_load, parked)
     return Sweep(backend, trunk, embedding, parking.layers, memory, room.buffer_bytes)
-
-
-@contextmanager
-def _one_torch_thread(wanted: bool) -> Iterator[None]:
-    """After an op, PyTorch's other threads would spin on the cores that the kernels' threads need."""
-    before = torch.get_num_threads()
-    if wanted:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if wanted:
-            torch.set_num_threads(before)

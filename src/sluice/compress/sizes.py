@@ -6,13 +6,13 @@ from functools import cache
 from sluice.checkpoint import Checkpoint
 from sluice.compress import relevance
 from sluice.compress.blocks import BLOCK_TOKENS
-from sluice.compress.carving import round_up
 from sluice.compress.room import Room
 from sluice.compress.trunk import Trunk
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Limits
 from sluice.layers.parameters import FLOAT_BYTES, Parameters
 from sluice.models import build_model
+from sluice.rounding import round_up
 
 MAX_WINDOW = 32768
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sluice.compress.blocks import BLOCK_PAGES, BLOCK_TOKENS, choose_pages
-from sluice.compress.carving import Carver, round_up
+from sluice.compress.carving import Carver
 from sluice.compress.chunks import BY_BLOCK, WHOLE, Window
 from sluice.compress.comparison import attention_logits
 from sluice.compress.heads import Heads, cached_keys
@@ -23,6 +23,7 @@ from sluice.kernels.operands import Matrix
 from sluice.kernels.step import PAGE_TOKENS, ROW_FIELDS, SPAN_FIELDS, UNUSED_OUTPUT, StepBuffers
 from sluice.layers.batch import Batch, Workspace
 from sluice.models.decoder import Block, run_layers
+from sluice.rounding import round_up
 
 TAIL_ROWS = 1024  # a window's last chunk is padded to a multiple of it, or to a whole chunk
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from sluice.engine.hardware import available_ram, resident_ram
 from sluice.engine.settings import MIB
 from sluice.errors import CapacityError
+from sluice.rounding import ceil_div
 
 DRIFT_BYTES = 16 * MIB  # how much the process's own size may differ on the next run
 
@@ -27,7 +28,7 @@ def this_host() -> Host:
 
 
 def mebibytes(size: int) -> int:
-    return -(-size // MIB)
+    return ceil_div(size, MIB)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from sluice.engine.tree_runner import TreeRunner
 from sluice.kernels.drafting import MAX_TREES
 from sluice.kernels.step import PADDING
 from sluice.speculate.controller import PLAIN, Controller
-from sluice.speculate.desk import MAX_STOPS
+from sluice.speculate.desk import MAX_STOP_TOKENS
 
 STEP_ROWS = (2, 4, 8, 16, 24, 32, 48, 64)  # that the controller chooses from
 
@@ -43,7 +43,7 @@ class Speculator:
             (sequences.history[slot, : request.length], request.tokens),
             (sequences.lengths[slot], request.length - 1),
             (sequences.ends[slot], len(request.prompt) + request.max_tokens - 1),
-            (sequences.stops[slot], stops + [PADDING] * (MAX_STOPS - len(stops))),
+            (sequences.stops[slot], stops + [PADDING] * (MAX_STOP_TOKENS - len(stops))),
         ):
             row.copy_(torch.from_numpy(np.array(values, np.int32)), non_blocking=True)
 

@@ -19,6 +19,7 @@ from sluice.errors import DeviceError, InputError, ModelError
 from sluice.quant.codebooks import nonlinear_levels
 from sluice.quant.formats import BF16, F16, F32, FORMATS, IQ4_NL, NVFP4_64, NVFP4_256, Format
 from sluice.quant.weight import Weight
+from sluice.rounding import ceil_div
 
 ENCODERS = tuple(
     FORMATS[name]
@@ -137,7 +138,7 @@ class _Conversion:
         if self._scales is None:
             return
         each = self._matrix_rows
-        for matrix in range(first_row // each, -(-(first_row + rows) // each)):
+        for matrix in range(first_row // each, ceil_div(first_row + rows, each)):
             if math.isnan(self._scales[matrix]):
                 peak = max(self._peak(values) for _, values in self._pieces(matrix * each, each))
                 self._scales[matrix] = peak / NVFP4_RANGE if peak > NEGLIGIBLE else 1

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from sluice.errors import InputError
+from sluice.rounding import ceil_div
 
 TokenFilter = Callable[[list[int]], Iterable[int] | None]
 """From the ids generated so far to the ids that may come next, or None for any."""
@@ -14,7 +15,7 @@ WORD_BITS = 32
 
 
 def mask_words(vocabulary: int) -> int:
-    return -(-vocabulary // WORD_BITS)
+    return ceil_div(vocabulary, WORD_BITS)
 
 
 def allows(mask: np.ndarray, token: int) -> bool:

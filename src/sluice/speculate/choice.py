@@ -11,7 +11,7 @@ from sluice.errors import InputError, ModelError
 from sluice.layers.parameters import Parameters
 from sluice.models.decoder import Decoder
 from sluice.speculate.chains import FewerLayers, MtpHead, SmallerModel
-from sluice.speculate.desk import MAX_STOPS
+from sluice.speculate.desk import MAX_STOP_TOKENS
 from sluice.speculate.dflash import DFlash
 from sluice.speculate.drafter import Drafter
 from sluice.text import Tokenizer, load_text
@@ -75,9 +75,9 @@ class Draft:
         )
 
     def check_vocabulary(self, target: Checkpoint, tokenizer: Tokenizer) -> None:
-        if len(tokenizer.stop_ids) > MAX_STOPS:
+        if len(tokenizer.stop_ids) > MAX_STOP_TOKENS:
             raise ModelError(
-                f"{target.name} has over {MAX_STOPS} stop tokens, too many for a draft; leave it out"
+                f"{target.name} has over {MAX_STOP_TOKENS} stop tokens, too many for a draft; leave it out"
             )
         if self.checkpoint is None or not self.is_model:
             return

@@ -13,7 +13,7 @@ from sluice.kernels.step import OUTPUT_FIELDS, PADDING, ROW_FIELDS, SPAN_FIELDS,
 from sluice.layers.batch import Workspace
 
 WORD_BYTES = 4
-MAX_STOPS = 64
+MAX_STOP_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class DeskSizes:
             "history": (self.slots, self.context + 1),
             "lengths": (self.slots,),
             "ends": (self.slots,),
-            "stops": (self.slots, MAX_STOPS),
+            "stops": (self.slots, MAX_STOP_TOKENS),
             "carried": (self.slots, self.carried),
             "tables": (self.table_words,),
             "paths": (self.path_words,),

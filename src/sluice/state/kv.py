@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sluice.kernels.step import PAGE_TOKENS
+from sluice.rounding import ceil_div
 from sluice.state.pool import Pool, Shortfall
 from sluice.state.storage import Storage
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return ceil_div(tokens, PAGE_TOKENS)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from sluice.checkpoint.rope import rope_parameters, yarn_score_gain
 from sluice.checkpoint.tensor_names import Weights, in_layers
 from sluice.checkpoint.tensor_shapes import Tensors, feed_forward, latent_attention
 from sluice.kernels.shapes import ExpertShape, LatentShape
+from sluice.rounding import ceil_div
 
 GGUF_SOFTMAX, GGUF_SIGMOID = 1, 2
 V3_EXPERTS, KIMI_EXPERTS = 256, 384
@@ -61,7 +62,7 @@ def _experts(stated: Fields) -> ExpertShape:
         normalize=stated.flag("norm_topk_prob", False),
         scale=stated.number("routed_scaling_factor", 1),
         groups=groups,
-        used_groups=stated.integer("topk_group", groups, low=-(-shape.used // size), high=groups),
+        used_groups=stated.integer("topk_group", groups, low=ceil_div(shape.used, size), high=groups),
     )
 
 

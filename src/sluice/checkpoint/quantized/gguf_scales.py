@@ -35,7 +35,7 @@ def apply_scales(weights: Weights, source: str) -> None:
                 f"{source}: {name} must hold one number for each matrix of {matrix}; {REDOWNLOAD}"
             )
         held = _holding(weight)
-        weights[matrix] = _scaled(weight, scale, held, f"{source}: tensor {matrix!r}")
+        weights[matrix] = _scaled(weight, scale, held, f"{source}: tensor {matrix!r:.120}")
         widening.note(held, weights[matrix], weight.nbytes)
     widening.warn(source)
 

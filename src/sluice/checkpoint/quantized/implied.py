@@ -35,7 +35,7 @@ class _Modules:
                 self._expressions.append(re.compile(expression))
             except re.error as error:
                 raise ModelError(
-                    f"{source}: {pattern!r} is not a valid pattern ({error}); correct it"
+                    f"{source}: {pattern!r:.120} is not a valid pattern ({error}); correct it"
                 ) from None
 
     def __contains__(self, module: str) -> bool:

@@ -10,6 +10,7 @@ from numpy import ndarray
 from sluice.checkpoint.quantized.blocks import E4M3_VALUES, E8M0_VALUES, HALF_MAX, BadValuesError, Rows
 from sluice.checkpoint.quantized.schemes import Scheme
 from sluice.checkpoint.safetensors_header import Stored
+from sluice.rounding import ceil_div
 
 Parts = Mapping[str, Stored]  # of one matrix, by what follows the module's name
 Reader = Callable[[range], Rows]
@@ -65,10 +66,10 @@ def finite(scales: ndarray) -> ndarray:
 
 def extent(size: int, count: int, stated: Collection[int]) -> int | None:
     """How many of `size` rows or columns each of `count` scales covers. The last may cover fewer."""
-    least = -(-size // count)
+    least = ceil_div(size, count)
     usual = 1 << (least - 1).bit_length()
     candidates = (size, *stated, usual, size // count)
-    return next((each for each in candidates if each and -(-size // each) == count), None)
+    return next((each for each in candidates if each and ceil_div(size, each) == count), None)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from sluice.checkpoint.quantized.schemes import Holding, holding
 from sluice.checkpoint.quantized.settings import Quantization
 from sluice.checkpoint.quantized.widening import Widening
 from sluice.checkpoint.safetensors_header import Entry, Stored
+from sluice.checkpoint.tensor_names import EXPERT_NUMBER
 from sluice.quant.weight import Weight
 
 PIECE_BYTES = 1 << 20  # of a thread's work, which should stay in its core's cache
@@ -38,7 +39,6 @@ _UNUSED = re.compile(
 _STACK = re.compile(
     r"(?P<module>.*\.experts\.(?:gate_up|down)_proj)(?:[._]weight)?(?:[._](?P<rest>\w+))?", re.S
 )
-_EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
 
 
 def _module_and_leaf(name: str) -> tuple[str, str]:
@@ -68,7 +68,7 @@ class Repacker:
                 continue
             parts = {role: entry.stored() for role, entry in own.items()}
             signature = frozenset((role, each.dtype, each.shape) for role, each in parts.items())
-            alike[_EXPERT_NUMBER.sub("", module), signature].append((module, own, parts))
+            alike[EXPERT_NUMBER.sub("", module), signature].append((module, own, parts))
 
         widening = Widening()
         for group in alike.values():

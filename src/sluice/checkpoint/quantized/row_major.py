@@ -24,6 +24,7 @@ from sluice.checkpoint.quantized.schemes import MXFP4_SCHEME, NVFP4_SCHEME, Kind
 from sluice.checkpoint.quantized.settings import Quantization
 from sluice.checkpoint.quantized.words import spread
 from sluice.checkpoint.safetensors_header import Stored
+from sluice.rounding import ceil_div
 
 CODES, SCALES, ZEROS, INDEX, SHAPE = (
     "weight",
@@ -72,7 +73,7 @@ def _fp4(parts: Parts, stated: Quantization) -> Layout:
     scales = require(parts, SCALES, "F8_E4M3", *EXPONENTS)
     second = next((role for role in (MULTIPLIER, DIVISOR) if role in parts), None)
     scheme = NVFP4_SCHEME if second or scales.dtype == "F8_E4M3" else MXFP4_SCHEME
-    groups = -(-columns // scheme.group)
+    groups = ceil_div(columns, scheme.group)
     # ModelOpt's NVFP4 for FP8 inputs has a scale for every two groups.
     doubled = scheme is NVFP4_SCHEME and scales.shape == (rows, groups / 2)
     if scales.shape != (rows, groups) and not doubled:
@@ -136,7 +137,7 @@ def _packing(parts: Parts) -> tuple[int, int]:
     codes, shape = parts[CODES], require(parts, SHAPE, "I64", "I32")
     columns = int(shape.read(shape.count - 1, 1)[0])
     for bits in (4, 8, 2, 3, 5, 6, 7):
-        if -(-columns * bits // WORD_BITS) == codes.shape[1]:
+        if ceil_div(columns * bits, WORD_BITS) == codes.shape[1]:
             return columns, bits
     raise codes.unsupported(f"its {codes.shape[1]} words a row are not {columns} codes of 2 to 8 bits")
 
@@ -150,12 +151,14 @@ def _zero_points(
     stored = require(parts, ZEROS, "I32", "I8")
     if stored.dtype == "I8" and stored.count == parts[SCALES].count:
         return lambda parts, rows: grid.read(parts[ZEROS], rows).view(np.uint8) + (1 << bits - 1)
-    if stored.dtype == "I32" and stored.shape == (-(-rows * bits // WORD_BITS), grid.groups):
+    if stored.dtype == "I32" and stored.shape == (ceil_div(rows * bits, WORD_BITS), grid.groups):
         return lambda parts, rows: _packed_down(parts[ZEROS], rows, bits)
     raise misfit(stored, rows, columns)
 
 
 def _packed_down(stored: Stored, rows: range, bits: int) -> ndarray:
     first = rows.start // WORD_BITS * WORD_BITS  # a row whose code begins a word
-    words = stored.lines(range(first * bits // WORD_BITS, -(-rows.stop * bits // WORD_BITS)), stored.shape[1])
+    words = stored.lines(
+        range(first * bits // WORD_BITS, ceil_div(rows.stop * bits, WORD_BITS)), stored.shape[1]
+    )
     return spread(words.T.copy().view(np.uint8), bits, rows.stop - first)[:, rows.start - first :].T

@@ -28,6 +28,7 @@ from sluice.checkpoint.quantized.settings import GPTQ_BITS, Quantization
 from sluice.checkpoint.quantized.words import AWQ_OUTPUTS, awq_rows, spread
 from sluice.checkpoint.safetensors_header import Stored
 from sluice.quant.weight import Weight
+from sluice.rounding import ceil_div
 
 ROLES = CODES, SCALES, ZEROS, INDEX = "qweight", "scales", "qzeros", "g_idx"
 WORD_BITS = 32
@@ -99,7 +100,7 @@ def _geometry(codes: Stored, scales: Stored, zeros: Stored) -> tuple[bool, int, 
 
 
 def _words(outputs: range, bits: int) -> range:
-    return range(outputs.start * bits // WORD_BITS, -(-outputs.stop * bits // WORD_BITS))
+    return range(outputs.start * bits // WORD_BITS, ceil_div(outputs.stop * bits, WORD_BITS))
 
 
 def _cut(lines: ndarray, columns: range) -> ndarray:

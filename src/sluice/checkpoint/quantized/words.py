@@ -3,6 +3,8 @@
 import numpy as np
 from numpy import ndarray
 
+from sluice.rounding import ceil_div
+
 AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # of a word's eight, in its nibbles from the lowest
 
 
@@ -36,7 +38,7 @@ def spread(codes: ndarray, bits: int, count: int, width: int = 8) -> ndarray:
     """The first `count` codes of each row, widened from `bits` to `width`, which is 4 or 8."""
     if bits == width:
         return codes[:, : count * width // 8]
-    eights = -(-count // 8)
+    eights = ceil_div(count, 8)
     if missing := max(0, eights * bits - codes.shape[1]):
         codes = np.pad(codes, ((0, 0), (0, missing)))
     words = np.zeros((len(codes), eights), f"u{width}")

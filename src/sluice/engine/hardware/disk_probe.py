@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sluice.engine.hardware.processors import default_threads
 from sluice.engine.hardware.system import ROOT, read
-from sluice.errors import ModelError
+from sluice.errors import ModelError, unreadable
 
 EXTENT_BYTES = 2 << 20
 IN_FLIGHT = 24
@@ -51,7 +51,7 @@ def measure(path: Path) -> tuple[float, bool]:
             places = _places_with_data(file, status.st_size, extent)
             speed = _read_speed(file, status, places or [0], extent)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     except RuntimeError as error:
         raise ModelError(str(error)) from None
     settled = abs(time.time() - status.st_mtime) > SETTLING_SECONDS
@@ -123,13 +123,9 @@ def _status(path: Path) -> os.stat_result:
     try:
         status = path.stat()
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     if not stat.S_ISREG(status.st_mode):
         raise ModelError(
             f"{path} is not a regular file, so its drive cannot be measured; name a model's file"
         )
     return status
-
-
-def _unreadable(path: Path, error: OSError) -> ModelError:
-    return ModelError(f"cannot read {path}: {error.strerror}; check its permissions and its drive")

@@ -51,6 +51,7 @@ from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.sparse import GROUP_NEURONS, Neurons
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
+from sluice.rounding import ceil_div, round_up
 
 ISA_VARIABLE = "SLUICE_CPU_ISA"
 ISA_TITLES = {"amx": "AMX and AVX-512 VNNI", "avx512": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable"}
@@ -95,10 +96,10 @@ class CpuBackend(Backend):
         return padded_rows(weight.rows) * weight.row_bytes
 
     def stack_bytes(self, weight: Weight) -> int:
-        return -(-weight.nbytes // CACHE_LINE) * CACHE_LINE  # so that what is loaded next stays aligned
+        return round_up(weight.nbytes, CACHE_LINE)  # so that what is loaded next stays aligned
 
     def neuron_bytes(self, weight: Weight) -> int:
-        return -(-weight.rows * sparse.row_bytes(weight.format, weight.columns) // CACHE_LINE) * CACHE_LINE
+        return round_up(weight.rows * sparse.row_bytes(weight.format, weight.columns), CACHE_LINE)
 
     def state_floats(self, shape: DeltaShape) -> int:
         return int(delta_shape(shape).state_floats())
@@ -336,7 +337,7 @@ class CpuBackend(Backend):
             of.address(state.bias, slots, vocabulary),
             of.words(state.counts, slots, vocabulary),
             of.words(state.last, slots),
-            of.words(None if masks is None else masks[:outputs], outputs, -(-vocabulary // MASK_BITS)),
+            of.words(None if masks is None else masks[:outputs], outputs, ceil_div(vocabulary, MASK_BITS)),
             of.words(out[:outputs], outputs),
         )
 

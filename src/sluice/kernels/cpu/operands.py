@@ -10,6 +10,7 @@ from sluice.kernels.cpu.codebooks import supply_code_book
 from sluice.kernels.cpu.shapes import check_cells, delta_shape
 from sluice.kernels.operands import DeltaSpec, Experts, Limits, Matrix, Norm, Routes, Stack, StoredMatrix
 from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
+from sluice.rounding import round_up
 
 NULL = 0
 
@@ -19,7 +20,7 @@ StackArgument = tuple[MatrixArgument, int]
 
 def padded_rows(rows: int) -> int:
     """The kernels read whole panels, so a matrix is followed by rows of zeros."""
-    return -(-rows // native.PANEL_ROWS) * native.PANEL_ROWS
+    return round_up(rows, native.PANEL_ROWS)
 
 
 def outline(matrix: Matrix | Stack, data: int = NULL) -> MatrixArgument:

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 from sluice.kernels.operands import Stack
 from sluice.quant.formats import Q4_0, Q8_0, Format
 from sluice.quant.weight import Weight
+from sluice.rounding import ceil_div, round_up
 
 CODE_BITS = {Q4_0: 4, Q8_0: 8}
 CHUNK_WORDS, WORD_BYTES = 16, 4
@@ -14,7 +15,7 @@ SCALE_BYTES = 2
 
 
 def code_bytes(format: Format, columns: int) -> int:
-    return -(-columns * CODE_BITS[format] // 8 // CHUNK_BYTES) * CHUNK_BYTES
+    return round_up(ceil_div(columns * CODE_BITS[format], 8), CHUNK_BYTES)
 
 
 def row_bytes(format: Format, columns: int) -> int:

@@ -18,9 +18,10 @@ from sluice.kernels.cuda.attention_shapes import (
     choose_shape,
 )
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Launch, Module
 from sluice.kernels.operands import AttentionSpec, LatentSpec, Limits, Norm
 from sluice.kernels.step import StepBuffers
+from sluice.rounding import ceil_div
 
 MAX_FUSED_ROWS = 64
 SPLIT_ROWS = 512  # rows times splits that the scratch memory holds

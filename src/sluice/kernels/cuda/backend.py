@@ -25,7 +25,7 @@ from sluice.kernels.cuda import (
 )
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
-from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Call, Launch, Module
 from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.cuda.narrow.choice import NarrowProducts
 from sluice.kernels.cuda.narrow.path import ADD, GATE, STORE, Target
@@ -52,6 +52,7 @@ from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
 from sluice.quant.formats import Q4_0, Q4_K, Q5_K, Q8_0
 from sluice.quant.weight import Weight
+from sluice.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:
     from sluice.kernels.cuda.offload import Offload
@@ -219,7 +220,7 @@ class CudaBackend(Backend):
 
     def bucket(self, rows: int) -> int:
         if rows > MAX_GRAPH_ROWS:
-            return ceil_div(rows, LARGE_BUCKET) * LARGE_BUCKET
+            return round_up(rows, LARGE_BUCKET)
         return next(bucket for bucket in GRAPH_BUCKETS if bucket >= rows)
 
     def record(self, ops: Callable[[], None]) -> Recording:

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from sluice.kernels.cuda.draft_arguments import paths_argument
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Launch, Module
 from sluice.kernels.cuda.scratch import FLOAT_BYTES, HALF_BYTES, Layout, Scratch
 from sluice.kernels.cuda.strips import WARP
 from sluice.kernels.drafting import Paths
 from sluice.kernels.operands import DeltaSpec
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
+from sluice.rounding import ceil_div
 
 MAX_STEPPED_ROWS = 64
 ROW_LANES = 4

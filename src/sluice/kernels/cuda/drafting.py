@@ -16,7 +16,7 @@ from sluice.kernels.cuda.draft_arguments import (
     sequences_argument,
     tables_argument,
 )
-from sluice.kernels.cuda.launch import Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Launch, Module
 from sluice.kernels.cuda.matrices import output_kind
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import WARP
@@ -33,6 +33,7 @@ from sluice.kernels.drafting import (
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Norm, SamplerState
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
+from sluice.rounding import ceil_div
 
 ONE_BLOCK = (1, 1, 1)
 FEED_THREADS, SURVEY_THREADS, SELECT_THREADS, CHAIN_THREADS, KEEP_THREADS = 512, 256, 512, 64, 128

@@ -5,12 +5,13 @@ from torch import Tensor
 
 from sluice.kernels.cuda import grouped
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Launch, Module
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.operands import Experts, Router, Routes
 from sluice.kernels.shapes import ExpertShape
 from sluice.kernels.step import StepBuffers
+from sluice.rounding import ceil_div
 
 ROUTE_THREADS = 128
 DISPATCH = Module.of("dispatch.cu")

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Launch, Module
 from sluice.kernels.cuda.product import GROUP_TOKENS
 from sluice.kernels.cuda.scratch import HALF_BYTES
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.operands import Stack
 from sluice.kernels.store.layout import PLACE_BYTES
+from sluice.rounding import ceil_div
 
 OPEN, CLOSE, BY_HEAD = "OPEN", "CLOSE", "BY_HEAD"
 PADDED_COLUMNS = STRIP_COLUMNS + 32

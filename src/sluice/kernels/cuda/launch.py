@@ -69,10 +69,6 @@ def may_start_early(launches: Sequence[Launch]) -> list[bool]:
     return [index == 0 or not launches[index - 1].writes_tables for index in range(len(launches))]
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _flatten(argument: Argument, layout: list[str], values: list[float]) -> None:
     if isinstance(argument, tuple):
         layout.append("0P")

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from sluice.kernels.backend import MAX_EXPERTS, PINNED_BYTES_PER_MAPPING_BYTE
 from sluice.kernels.cuda.driver import Driver
-from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Launch, Module
 from sluice.kernels.cuda.matrices import output_kind
 from sluice.kernels.store.layout import BAYS, MAX_LOAD_EXPERTS
+from sluice.rounding import ceil_div
 
 THREADS, THREAD_VALUES, MOST_BLOCKS = 256, 8, 32
 MOVE_THREADS, MOVE_BLOCKS = 512, 8

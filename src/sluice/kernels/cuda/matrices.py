@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sluice.kernels.cuda.launch import Argument, ceil_div
+from sluice.kernels.cuda.launch import Argument
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, strip_bytes
 from sluice.kernels.operands import Matrix
+from sluice.rounding import ceil_div
 
 MAX_MATRICES = 4
 TILE_ROWS = 2 * STRIP_ROWS

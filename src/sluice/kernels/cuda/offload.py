@@ -19,12 +19,13 @@ from sluice.kernels.cpu.operands import NULL, outline, outline_experts
 from sluice.kernels.cuda.driver import Driver
 from sluice.kernels.cuda.experts import Mixture
 from sluice.kernels.cuda.grouped import PlacedStack
-from sluice.kernels.cuda.launch import Call, ceil_div
+from sluice.kernels.cuda.launch import Call
 from sluice.kernels.cuda.link import Link
 from sluice.kernels.operands import Experts, Limits, Routes, StoredExperts, StoredMatrix
 from sluice.kernels.store.host import HostStore
 from sluice.kernels.store.layout import BAYS
 from sluice.quant.formats import Format
+from sluice.rounding import ceil_div
 
 BLIND_CHOICES = 32  # for an average expert, from which on hardly any goes unchosen
 WORD_BYTES = 4

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Launch, Module
 from sluice.kernels.cuda.matrices import TILE_ROWS, Product
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, WARP
+from sluice.rounding import ceil_div
 
 GROUP_TOKENS = 8
 MAX_GROUPS = 4

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sluice.kernels.cuda.launch import ceil_div
 from sluice.kernels.cuda.strips import STRIP_ROWS
 from sluice.kernels.operands import Limits
+from sluice.rounding import round_up
 
 HALF_BYTES, FLOAT_BYTES = 2, 4
 ALIGNMENT = 256
@@ -18,7 +18,7 @@ Layout = Sequence[tuple[torch.dtype, tuple[int, ...]]]  # the tensors that one o
 
 
 def aligned(size: int) -> int:
-    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+    return round_up(size, ALIGNMENT)
 
 
 class Scratch:

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from sluice.kernels.cuda import grouped, strips
 from sluice.kernels.cuda.driver import Card, Driver
-from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Call, Launch, Module
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.operands import Matrix, Stack
 from sluice.kernels.sparse import GROUP_NEURONS, Neurons
+from sluice.rounding import ceil_div, round_up
 
 GATING = Module.of("sparse_gate.cu")
 THREADS = 512
@@ -105,6 +106,6 @@ def _scores(neurons: Neurons, guesses: Tensor) -> Argument:
 def _ring(card: Card, stacks: Iterable[Stack]) -> tuple[int, int]:
     """The stages, if two fit, and the bytes from one row to the next, which put neighbours in other banks."""
     size = max(stack.format.row_bytes(min(stack.columns, SEGMENT_COLUMNS)) for stack in stacks)
-    stride = ceil_div(size, BANK_BYTES) * BANK_BYTES + BANK_BYTES // 4
+    stride = round_up(size, BANK_BYTES) + BANK_BYTES // 4
     stages = min(MAX_STAGES, (card.shared_bytes - OTHER_SHARED_BYTES) // (TILE_ROWS * stride))
     return stages if stages > 1 and card.capability >= 80 else 0, stride

@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from sluice.kernels.cuda.launch import Argument, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Argument, Launch, Module
 from sluice.kernels.operands import Matrix
 from sluice.kernels.step import StepBuffers
 from sluice.quant.formats import F16, Format
+from sluice.rounding import ceil_div
 
 STRIP_ROWS = 8
 STRIP_COLUMNS = 256

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from sluice.kernels.cuda import slabs
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Launch, Module
 from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.cuda.scratch import HALF_BYTES, Layout, carve, layout_bytes
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, WARP
 from sluice.kernels.operands import Norm
+from sluice.rounding import ceil_div
 
 GROUP_ROWS, GROUP_THREADS = 64, 4 * WARP
 ARRANGE_THREADS = 512

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sluice.kernels.cache import Cache, CacheShape
 from sluice.kernels.step import PAGE_TOKENS
+from sluice.rounding import ceil_div
 
 
 def spread(heads: Tensor, shape: CacheShape) -> Tensor:
@@ -46,7 +47,7 @@ def store(cache: Cache, cells: Tensor, values: Tensor) -> None:
 
 def load(cache: Cache, pages: Tensor, count: int) -> Tensor:
     """float32 `[count, kinds, heads, size]` from the start of one layer's `pages`."""
-    pages = pages[: -(-count // PAGE_TOKENS)]
+    pages = pages[: ceil_div(count, PAGE_TOKENS)]
     planes, in_ram = cache.data[pages.clamp(min=0)], pages < 0
     if in_ram.any():
         if cache.overflow is None or in_ram[len(cache.overflow.staging) :].any():

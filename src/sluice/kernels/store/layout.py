@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from sluice.kernels.store.usage import ByTier
 from sluice.quant.weight import Weight
+from sluice.rounding import ceil_div, round_up
 
 SECTOR_BYTES = 4096  # as in native/disk/reader.h
 PLACE_BYTES = 256  # as in native/store/link.h, and so are the next two
@@ -66,7 +67,7 @@ class Cache:
 
     @property
     def vram_offsets(self) -> list[int]:
-        return [0, *accumulate(_rounded(size, PLACE_BYTES) for size in self.sizes)][:-1]
+        return [0, *accumulate(round_up(size, PLACE_BYTES) for size in self.sizes)][:-1]
 
 
 @dataclass(frozen=True)
@@ -130,9 +131,9 @@ class Overflow:
     @property
     def bay_bytes(self) -> int:
         sizes = [_vram_slot(sizes) for sizes in self._kinds]
-        layers = [size * min(MAX_LOAD_EXPERTS, -(-self.layers[0][0].shape[0] // BAYS)) for size in sizes]
+        layers = [size * min(MAX_LOAD_EXPERTS, ceil_div(self.layers[0][0].shape[0], BAYS)) for size in sizes]
         wanted = min(self.transfer_bytes, max(layers, default=0))
-        return _rounded(max([wanted, *sizes, *(piece.size for piece in self.pieces)]), PLACE_BYTES)
+        return round_up(max([wanted, *sizes, *(piece.size for piece in self.pieces)]), PLACE_BYTES)
 
     @property
     def least_ram(self) -> int:
@@ -249,17 +250,13 @@ def _cut(weight: Weight, size: int) -> Iterator[Piece]:
     """Pieces of about equal size, which part no paired rows."""
     multiple = math.lcm(PIECE_ROW_MULTIPLE, (weight.locate and weight.locate(0).paired_rows) or 1)
     most_rows = max(1, size // (multiple * weight.row_bytes)) * multiple
-    rows = _rounded(math.ceil(weight.rows / math.ceil(weight.rows / most_rows)), multiple)
+    rows = round_up(math.ceil(weight.rows / math.ceil(weight.rows / most_rows)), multiple)
     for first_row in range(0, weight.rows, rows):
         yield Piece(weight, first_row, min(rows, weight.rows - first_row))
 
 
-def _rounded(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _held(size: int) -> int:
-    return _rounded(size, SECTOR_BYTES)
+    return round_up(size, SECTOR_BYTES)
 
 
 def _room(size: int) -> int:
@@ -272,4 +269,4 @@ def _ram_slot(sizes: Sizes) -> int:
 
 
 def _vram_slot(sizes: Sizes) -> int:
-    return sum(_rounded(size, PLACE_BYTES) for size in sizes)
+    return sum(round_up(size, PLACE_BYTES) for size in sizes)

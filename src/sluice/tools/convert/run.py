@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from sluice import calibrate
@@ -27,6 +26,7 @@ from sluice.tools.convert.fp4_layouts import MXFP4_LAYOUT, NVFP4_LAYOUT
 from sluice.tools.convert.gguf_file import GgufWriter
 from sluice.tools.convert.sink import Writer
 from sluice.tools.convert.stream import StreamWriter
+from sluice.torch_threads import torch_threads
 
 STREAM, GGUF, SAFETENSORS = "stream", "gguf", "safetensors"
 FP4_LAYOUTS = {"nvfp4": NVFP4_LAYOUT, "mxfp4": MXFP4_LAYOUT}  # each is also the name of a recipe
@@ -68,7 +68,7 @@ def convert(
         )
 
     destination([])  # before a download
-    with closing(open_checkpoint(model)) as opened, _threads(settings.threads):
+    with closing(open_checkpoint(model)) as opened, torch_threads(settings.threads):
         place, source = destination(opened.paths), _checked(opened)
         windows = None if text is None else calibrate.cut_windows(source, text, str(calib_data))
         with _writers(format, source, recipe) as lay_out:
@@ -137,13 +137,3 @@ def _checked(source: Checkpoint) -> Checkpoint:
         warnings.warn(f"the MTP head cannot be converted: {error}", RuntimeWarning, stacklevel=1)
         head = {}
     return replace(source, mtp_weights=lambda: head)
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)

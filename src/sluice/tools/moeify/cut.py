@@ -9,6 +9,7 @@ from sluice.errors import InputError, ModelError
 from sluice.kernels.backend import COLUMN_MULTIPLE, MAX_EXPERTS, MAX_USED_EXPERTS
 from sluice.kernels.shapes import ExpertShape
 from sluice.quant.formats import Q8_0
+from sluice.rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -51,4 +52,4 @@ def plan_cut(source: Checkpoint, count: int, used: int, recipe: Recipe | None) -
     formats = [weight.format for name, weight in source.weights.items() if name.endswith(".ffn_down.weight")]
     quantized = any(format.block_size > 1 for format in (*formats, *(recipe.body if recipe else ())))
     multiple = Q8_0.block_size if quantized else COLUMN_MULTIPLE
-    return Cut(count, used, -(-config.ffn_size // (count * multiple)) * multiple)
+    return Cut(count, used, ceil_div(config.ffn_size, count * multiple) * multiple)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+from sluice.rounding import ceil_div
 from sluice.tools.moeify.cut import Cut
 from sluice.tools.moeify.routing import Regression
 
@@ -34,7 +35,7 @@ def by_activity(evidence: Evidence) -> Tensor:
     Then, in turn, fit a router and move each neuron to the expert that is chosen when the neuron matters.
     """
     energies = evidence.energies
-    lengths = energies[:: -(-len(energies) // SAMPLED_TOKENS)].sqrt()
+    lengths = energies[:: ceil_div(len(energies), SAMPLED_TOKENS)].sqrt()
     groups = _k_means(evidence, (lengths - lengths.mean(0)).T)
     for _ in range(ROUNDS if evidence.cut.used < evidence.cut.count else 0):
         chosen = evidence.regression.router(energies, groups).chosen

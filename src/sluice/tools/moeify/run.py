@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sluice import calibrate
-from sluice.arguments import whole_number
+from sluice.arguments import MAX_SEED, whole_number
 from sluice.calibrate.windows import MAX_TOKENS, MIN_TOKENS, WINDOW_TOKENS
 from sluice.checkpoint import Checkpoint, open_checkpoint
 from sluice.checkpoint.recipes import find_recipe
@@ -30,8 +30,6 @@ from sluice.tools.moeify.layout import Layout
 from sluice.tools.moeify.texts import Text
 from sluice.tools.perplexity import perplexity
 from sluice.tools.rehearsal import rehearse
-
-MAX_SEED = 2**32 - 1
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from itertools import cycle, islice
 
 from sluice.engine.engine import Engine
 from sluice.progress import progress
+from sluice.rounding import ceil_div
 
 HELD_OUT = 8  # one character in so many, from the end
 MAX_HELD_OUT = 16_000
@@ -52,7 +53,7 @@ def split(text: Text) -> tuple[Text, Text]:
 def written_by(engine: Engine, tokens: int, seed: int) -> Text:
     """Passages on many subjects, enough to leave about `tokens` after `split`."""
     length = engine.context // 2
-    openings = list(islice(cycle(OPENINGS), -(-tokens * HELD_OUT // (HELD_OUT - 1) // length) + 1))
+    openings = list(islice(cycle(OPENINGS), ceil_div(tokens * HELD_OUT, (HELD_OUT - 1) * length) + 1))
     passages = [
         engine.stream(opening, max_tokens=length, temperature=1, top_k=0, ignore_eos=True, seed=seed + number)
         for number, opening in enumerate(openings)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sluice.rounding import round_up
 from sluice.tools.training.answers import Answers
 from sluice.tools.training.capacity import Capacity
 from sluice.tools.training.features import FeatureStore
@@ -69,7 +70,7 @@ class Batcher:
             table = table.pin_memory().to(device, non_blocking=True)
         rows, offsets, first, last = table[..., None]
 
-        padded = -(-int(lengths.max()) // LENGTH_MULTIPLE) * LENGTH_MULTIPLE
+        padded = round_up(int(lengths.max()), LENGTH_MULTIPLE)
         positions = torch.arange(padded, device=device).minimum(last)
         count = min(MOST_ANCHORS, self._capacity.rows // (len(indices) * self._block))
         count -= count % USUAL_ANCHORS

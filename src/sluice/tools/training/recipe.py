@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from sluice.arguments import real_number, whole_number
+from sluice.arguments import MAX_SEED, real_number, whole_number
 
 SHORTEST_MINUTES = 0.001
 MAX_LAYERS = 16
 MAX_BLOCK = 64
-MAX_SEED = 2**32 - 1
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ from sluice.tools.training.recipe import Recipe
 from sluice.tools.training.shape import Shape, choose_shape
 from sluice.tools.training.target import fingerprint, read_tables
 from sluice.tools.training.trainer import Trainer
+from sluice.torch_threads import torch_threads
 
 DEFAULT_CONTEXT = 1024
 LOG_SECONDS = 15.0
@@ -74,7 +75,7 @@ def train(
         began = time.monotonic()  # a download is not the budget's business
         shape = _shape(checkpoint, recipe, checked.context)
         folder = Folder(Path(output).expanduser(), checkpoint.name, fingerprint(checkpoint), shape)
-        with folder.claimed(), _threads(checked.threads):
+        with folder.claimed(), torch_threads(checked.threads):
             run = _Run(folder, recipe, shape, began, note)
             if run.answers and run.record.finished_minutes >= recipe.minutes and folder.is_published():
                 note(f"This draft has had its {recipe.minutes:g} minutes; a larger --minutes trains it on.")
@@ -108,16 +109,6 @@ def _explaining_exhaustion() -> Iterator[None]:
         if not exhausted and "can't allocate memory" not in str(error):  # the CPU allocator's has no type
             raise
         raise CapacityError(f"memory ran out, and the last save is kept; {REMEDY}") from error
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 class _Run:

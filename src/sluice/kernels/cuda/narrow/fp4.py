@@ -6,13 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sluice.kernels.cuda.launch import Call, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Call, Launch, Module
 from sluice.kernels.cuda.narrow.path import ROW_THREADS, Path, Target
 from sluice.kernels.cuda.product import GROUP_TOKENS
 from sluice.kernels.cuda.scratch import Layout, carve, layout_bytes
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, WARP
 from sluice.kernels.operands import Matrix
 from sluice.quant.formats import MXFP4, NVFP4, NVFP4_64, NVFP4_256, Format
+from sluice.rounding import ceil_div, round_up
 
 CAPABILITIES = (120, 121)
 FORMATS = (MXFP4, NVFP4, NVFP4_64, NVFP4_256)
@@ -27,7 +28,7 @@ def module(format: Format) -> Module:
 
 
 def _layout(tokens: int, columns: int) -> Layout:
-    strips = ceil_div(tokens, BLOCK_TOKENS) * BLOCK_TOKENS // GROUP_TOKENS * ceil_div(columns, STRIP_COLUMNS)
+    strips = round_up(tokens, BLOCK_TOKENS) // GROUP_TOKENS * ceil_div(columns, STRIP_COLUMNS)
     return [(torch.uint8, (strips, INPUT_STRIP_BYTES)), (torch.float32, (tokens,))]
 
 

@@ -7,12 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sluice.kernels.cuda.launch import Call, Launch, Module, ceil_div
+from sluice.kernels.cuda.launch import Call, Launch, Module
 from sluice.kernels.cuda.narrow.path import ROW_MULTIPLE, ROW_THREADS, Path, Target
 from sluice.kernels.cuda.scratch import Layout, carve, layout_bytes
 from sluice.kernels.cuda.strips import STRIP_ROWS, WARP, from_row
 from sluice.kernels.operands import Matrix
 from sluice.quant.weight import Weight
+from sluice.rounding import ceil_div
 
 CAPABILITY = 89
 MODULE = Module.of("fp8.cu")

@@ -1,0 +1,20 @@
+"""The number of PyTorch's threads, for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    """None leaves it as it is."""
+    if count is None:
+        yield
+        return
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)
