@@ -21,7 +21,7 @@ from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Address
 
 EMULATOR = Path(__file__).parent / "emulator"
-COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing"]
+COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-subobject-linkage"]
 SHARED_BYTES = {75: 64 << 10, 90: 227 << 10, 120: 99 << 10}
 MULTIPROCESSORS = 20
 

@@ -17,6 +17,7 @@ import pytest
 import torch
 from kernel_operands import PLAIN, cache_of, held_by, random_weight, step_tables
 from random_blocks import HALVES
+from sanitizer import SANITIZED
 
 from sluice.errors import DeviceError
 from sluice.kernels.cache import CELL_FORMATS
@@ -312,6 +313,7 @@ def is_mapped(address):
 
 
 @needs_proc
+@pytest.mark.skipif(SANITIZED, reason="the sanitizer holds freed memory back")
 def test_weights_take_their_own_size_and_are_returned_to_the_system(start):
     ops, weight = start(), random_weight("Q4_K", 4096, 2048)
     matrix = ops.load_matrix(weight)

@@ -21,6 +21,7 @@ from kernel_operands import (
     run,
     upload,
 )
+from sanitizer import SANITIZED
 
 from sluice.kernels.cpu import backend as cpu
 from sluice.kernels.operands import Experts, Router, Routes
@@ -60,6 +61,7 @@ def against_a_wall(stack, gap):
     return dataclasses.replace(stack, data=data.copy_(stack.data))
 
 
+@pytest.mark.skipif(SANITIZED, reason="each weight then has an allocation of its own")
 def test_a_stack_keeps_its_files_bytes_and_leaves_the_next_weight_aligned(monkeypatch):
     monkeypatch.setattr("sluice.quant.weight.FILL_BYTES", 100)  # two rows a piece
     weight = dataclasses.replace(random_weight("Q8_0", 9, 32), shape=(3, 3, 32))

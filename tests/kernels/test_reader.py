@@ -320,7 +320,7 @@ data = open(path, "rb").read()
 
 def fault(**values):
     for name, value in values.items():
-        ctypes.c_long.in_dll(ctypes.CDLL(os.environ["LD_PRELOAD"]), name).value = value
+        ctypes.c_long.in_dll(ctypes.CDLL(None), name).value = value
 
 def begin(method, patience=60):
     global reader
@@ -356,7 +356,7 @@ def with_faults(fault_library, path):
 
     def run(script):
         command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script), path]
-        environment = os.environ | {"LD_PRELOAD": str(fault_library)}
+        environment = os.environ | {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {fault_library}"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
         assert result.returncode == 0, result.stderr
         return result.stdout.splitlines()
