@@ -1,6 +1,7 @@
-"""A Ray cluster of one machine, on the loopback address."""
+"""A Ray cluster of two nodes, both on the loopback address."""
 
 import os
+import secrets
 import signal
 import subprocess
 import sys
@@ -11,21 +12,27 @@ from pathlib import Path
 from servers import ENVIRONMENT
 
 HEAD = """
-import sys, ray
-cluster = ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False, object_store_memory=100 << 20)
-print(cluster.address_info["gcs_address"], flush=True)
+import sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=0, include_dashboard=False, object_store_memory=100 << 20)
+print(cluster.address, flush=True)
 sys.stdin.read()
+cluster.shutdown()
 """
 
 
 @contextmanager
 def ray_cluster():
-    """Gives the variables with which a process joins it. It claims two GPUs."""
+    """Gives the variables with which a process joins it."""
     with tempfile.TemporaryDirectory() as home:  # pytest's paths are too long for a socket's name
         # Without this file Ray asks the clouds' metadata services where it runs, even with statistics off.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         variables = {
             "HOME": home,
+            "RAY_AUTH_TOKEN": secrets.token_hex(),
             "RAY_TMPDIR": home,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it means loopback only

@@ -120,7 +120,8 @@ def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu", varia
         server = Server(wait_until(address)[1], key, cleanup)
         server.process, server.log = process, log
         yield server
-        assert "Traceback" not in log(), log()
+        own = re.sub(r".*\(ServeController .*", "", log())  # Ray's, which may log a dead replica that way
+        assert "Traceback" not in own, log()
 
 
 class ScriptedGeneration:

@@ -1,4 +1,4 @@
-"""`sluice serve --ray`, on a Ray cluster of this machine alone."""
+"""`sluice serve --ray`, on a Ray cluster of two nodes on this machine."""
 
 import os
 import signal
@@ -20,6 +20,7 @@ from sluice.server.cluster.placement import Placement, place
 pytestmark = servers.ALLOW_TEXT_COMPLETIONS
 
 ASK = {"model": "m", "prompt": "a", "max_tokens": 200, "temperature": 0, "extra_body": {"ignore_eos": True}}
+CLIENTS = 32
 DUE = "sluice_answers_due"
 
 
@@ -66,7 +67,7 @@ def cluster():
 
 def test_a_replicas_error_reaches_the_command_as_its_last_line(cluster, tmp_path):
     (tmp_path / "empty.gguf").touch()
-    flags = ["-m", "empty.gguf", "--port", "0", "--device", "cpu", "--ray"]
+    flags = ["-m", "empty.gguf", "--port", "0", "--device", "cpu", "--ray", "--replicas", "1"]
     result = subprocess.run(
         [sys.executable, "-m", "sluice", "serve", *flags],
         cwd=tmp_path,
@@ -80,10 +81,9 @@ def test_a_replicas_error_reaches_the_command_as_its_last_line(cluster, tmp_path
 
 def test_two_replicas_stream_cancel_outlive_a_death_and_drain(cluster, tiny_model, tmp_path, load):
     expected = load("cpu").generate("a", max_tokens=200, temperature=0, ignore_eos=True)
-    flags = "--ray", "--replicas", 2
     with (
-        serve_puppet(tiny_model("llama3"), tmp_path, *flags, key="k", variables=cluster) as server,
-        ThreadPoolExecutor(64) as clients,
+        ThreadPoolExecutor(CLIENTS) as clients,
+        serve_puppet(tiny_model("llama3"), tmp_path, "--ray", key="k", variables=cluster) as server,
     ):
 
         def streamed():
@@ -95,6 +95,7 @@ def test_two_replicas_stream_cancel_outlive_a_death_and_drain(cluster, tiny_mode
             server.hold(20)
             answers = []
             while not all(server.samples(DUE)):
+                assert len(answers) < CLIENTS, "a replica gets no requests"
                 answers.append(clients.submit(streamed))
                 wait_until(lambda: server.metric(DUE) == len(answers))
             return answers

@@ -22,6 +22,8 @@ from sluice.server.service import POLL_SECONDS
 APPLICATION = "sluice"
 HEALTH_SECONDS = 2
 ANY_NUMBER = 1 << 20  # of requests at a replica, which keeps its own queue and refuses what does not fit
+# The proxy would otherwise keep to the nearest replicas until they are full, which by that number is never.
+_ROUTE_EVENLY = {f"RAY_SERVE_PROXY_PREFER_LOCAL_{place}_ROUTING": "0" for place in ("NODE", "AZ")}
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _OWN_ERROR = re.compile(rf"^{errors.__name__}\.(\w+): (.+)$", re.MULTILINE)
 
@@ -45,7 +47,7 @@ class Replicas:
 def joined() -> Iterator[list[int]]:
     """Has Ray Serve to itself until the block ends. Gives the number of GPUs of each machine."""
     try:
-        ray.init("auto", logging_level=logging.ERROR)
+        ray.init("auto", logging_level=logging.ERROR, runtime_env={"env_vars": _ROUTE_EVENLY})
     except (ConnectionError, AuthenticationError):
         raise SluiceError(
             "cannot join a Ray cluster; start one with `ray start --head`, or check its address and token"
