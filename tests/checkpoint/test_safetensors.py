@@ -229,3 +229,15 @@ def test_an_empty_folder_and_an_empty_name_are_refused(tmp_path):
     assert refusal(tmp_path).startswith(f"{tmp_path} holds no")
     with pytest.raises(InputError, match="not a model's name"):
         open_checkpoint("")
+
+
+def test_an_endless_type_is_quoted_in_part(folder):
+    path = folder / "model.safetensors"
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    header["model.norm.weight"]["dtype"] = "X" * 5000
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+    message = refusal(folder)
+    assert "has type 'XXX" in message and "X" * 100 not in message

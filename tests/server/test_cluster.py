@@ -79,7 +79,7 @@ def test_a_replicas_error_reaches_the_command_as_its_last_line(cluster, tmp_path
     assert result.stderr.splitlines()[-1].startswith("error: empty.gguf is "), result.stderr
 
 
-def test_two_replicas_stream_cancel_outlive_a_death_and_drain(cluster, tiny_model, tmp_path, load):
+def test_two_replicas_stream_cancel_are_replaced_and_drain(cluster, tiny_model, tmp_path, load):
     expected = load("cpu").generate("a", max_tokens=200, temperature=0, ignore_eos=True)
     with (
         ThreadPoolExecutor(CLIENTS) as clients,
@@ -120,10 +120,14 @@ def test_two_replicas_stream_cancel_outlive_a_death_and_drain(cluster, tiny_mode
         assert {answer.result() for answer in answers if answer not in failed} == {expected}
         assert [streamed() for _ in range(4)] == [expected] * 4
 
+        (tmp_path / "fail").touch()
+        with pytest.raises(openai.InternalServerError, match="the card fell out"):
+            streamed()
+        wait_until(lambda: len(server.pids()) == 4 and server.http.get("/health").status_code == 200)
         wait_until(lambda: server.metric("sluice_engine_up") == 2)
         answers = load_both()
         server.process.send_signal(signal.SIGTERM)
         wait_until(lambda: server.http.get("/health").status_code == 503)
         server.release()
         assert {answer.result() for answer in answers} == {expected}
-        assert server.process.wait(servers.PATIENCE_SECONDS) == 0 and len(server.pids()) == 3
+        assert server.process.wait(servers.PATIENCE_SECONDS) == 0 and len(server.pids()) == 4
