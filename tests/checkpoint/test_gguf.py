@@ -1,6 +1,7 @@
 """Files that the gguf package wrote, whole and then damaged."""
 
 import dataclasses
+import random
 import struct
 from contextlib import closing
 
@@ -12,6 +13,8 @@ from refusals import refusal
 
 from sluice.checkpoint import gguf_header, open_checkpoint
 from sluice.checkpoint.files import ModelFile
+from sluice.errors import ModelError
+from sluice.text import load_text
 
 gguf = pytest.importorskip("gguf")
 
@@ -276,3 +279,22 @@ def test_a_damaged_file_is_named(write, damage, problem):
     path.write_bytes(damage(path.read_bytes()))
     message = refusal(path)
     assert str(path) in message and problem in message
+
+
+def test_a_changed_byte_in_the_header_gives_a_model_or_one_line(write):
+    path, generator, messages = write(), random.Random(0), []
+    data = path.read_bytes()
+    before, after = data.index(b"tokenizer.ggml.tokens") + 60, data.index(b"tokenizer.ggml.eos_token_id")
+    with path.open("r+b", buffering=0) as file:
+        for at in generator.sample([*range(before), *range(after, after + 1500)], 400):
+            file.seek(at)
+            file.write(bytes([data[at] ^ generator.randrange(1, 256)]))
+            try:
+                with closing(open_checkpoint(path)) as checkpoint:
+                    load_text(checkpoint)
+            except ModelError as error:
+                messages.append(str(error))
+            file.seek(at)
+            file.write(data[at : at + 1])
+    assert len(messages) > 100
+    assert all(str(path) in message and "\n" not in message for message in messages)
