@@ -9,7 +9,6 @@ from dataclasses import asdict, replace
 import pytest
 import torch
 from model_shapes import SHAPES
-from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from random_model import write_model
 
@@ -17,7 +16,7 @@ import sluice
 from sluice.cli import main, tiers
 from sluice.engine.hardware import bandwidth
 from sluice.kernels.store.usage import ByTier, Traffic
-from sluice.server.metrics import Metrics
+from sluice.server.metrics import Metrics, as_text
 
 MIB, GIB = 1 << 20, 1 << 30
 LAYERS, USED, CONTEXT = 4, 8, 64
@@ -108,7 +107,7 @@ def test_the_commands_show_a_tiered_model(run, tight):
 def test_the_metrics_are_the_engines_figures(tight, model):
     with sluice.Engine(model, context=CONTEXT, device="cpu", ram=tight()[-1], prefetch=False) as engine:
         engine.generate("Hi", max_tokens=3)
-        text, usage = generate_latest(Metrics(engine, lambda: 0).registry).decode(), engine.tiers()
+        text, usage = as_text(Metrics(engine, lambda: 0).collect()).decode(), engine.tiers()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     found = {
         (sample.name.removeprefix("sluice_"), *sample.labels.values()): sample.value for sample in samples

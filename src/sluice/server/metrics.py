@@ -90,7 +90,7 @@ def as_text(families: list[Metric]) -> bytes:
 
 class Metrics:
     def __init__(self, engine: "Engine", admitted: Callable[[], int]) -> None:
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         registry.register(_EngineCollector(engine))
         Gauge("sluice_answers_due", "Answers admitted and not ended", registry=registry).set_function(
@@ -116,6 +116,9 @@ class Metrics:
         self._decode_steps = counter("decode_steps", "Steps that gave those, counted for each answer")
         self._first_token = seconds("time_to_first_token", "From submission to an answer's first token")
         self._per_token = seconds("time_per_token", "An answer's mean time between tokens")
+
+    def collect(self) -> list[Metric]:
+        return list(self._registry.collect())
 
     def count_response(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()

@@ -53,7 +53,7 @@ class Service:
         return f"{self.engine.description}, with a context of {self.engine.context:,} tokens"
 
     async def figures(self) -> list[Metric]:
-        return list(self.metrics.registry.collect())
+        return self.metrics.collect()
 
     def check_health(self) -> None:
         if self._outage is None and (failure := self.engine.failure) is not None:

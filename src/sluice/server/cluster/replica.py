@@ -20,7 +20,7 @@ from sluice.server.service import Service
 if TYPE_CHECKING:
     from sluice import Engine
 
-PATIENCE_SECONDS = 5  # a replica that takes longer is left out of a scrape, or stopped by force
+PATIENCE_SECONDS = 5  # a replica that takes longer fails a scrape, or is stopped by force
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Replica:
 
     async def figures(self) -> list[Metric]:
         label = {"replica": serve.get_replica_context().replica_id.unique_id}
-        families = await Service.figures(self._service)
+        families = self._service.metrics.collect()
         for family in families:
             family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
         return families
