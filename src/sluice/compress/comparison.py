@@ -8,7 +8,7 @@ from sluice.compress import relevance
 from sluice.compress.carving import Carver, carved_bytes
 from sluice.compress.heads import Heads
 from sluice.kernels.step import PAGE_TOKENS
-from sluice.rounding import ceil_div
+from sluice.state.kv import pages_for
 
 
 def comparing_bytes(heads: Heads, positions: int) -> int:
@@ -25,7 +25,7 @@ def attention_logits(
     `rows` are those of `heads.projected`, and `keys` come from `cached_keys`. The two are compared without
     RoPE, so the keys are turned back, and have then been multiplied by the rotary table's `magnitude` twice.
     """
-    spec, queries, pages = heads.block.spec, heads.queries(rows, work), ceil_div(length, PAGE_TOKENS)
+    spec, queries, pages = heads.block.spec, heads.queries(rows, work), pages_for(length)
     if magnitude != 1:
         for part in heads.parts(queries)[:2]:
             part.div_(magnitude**2)

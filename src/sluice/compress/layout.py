@@ -51,7 +51,7 @@ class Windows:
 
 def _windows(length: int, room: int, overlap: int) -> list[tuple[int, int]]:
     """The fewest of at most `room` that cover `length`, all of one size."""
-    count = max(1, -((overlap - length) // (room - overlap)))
+    count = max(1, ceil_div(length - overlap, room - overlap))
     size = ceil_div(length + (count - 1) * overlap, count)
     starts = [index * (length - size) // max(1, count - 1) for index in range(count)]
     return [(start, start + size) for start in starts]

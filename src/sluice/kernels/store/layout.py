@@ -250,7 +250,7 @@ def _cut(weight: Weight, size: int) -> Iterator[Piece]:
     """Pieces of about equal size, which part no paired rows."""
     multiple = math.lcm(PIECE_ROW_MULTIPLE, (weight.locate and weight.locate(0).paired_rows) or 1)
     most_rows = max(1, size // (multiple * weight.row_bytes)) * multiple
-    rows = round_up(math.ceil(weight.rows / math.ceil(weight.rows / most_rows)), multiple)
+    rows = round_up(ceil_div(weight.rows, ceil_div(weight.rows, most_rows)), multiple)
     for first_row in range(0, weight.rows, rows):
         yield Piece(weight, first_row, min(rows, weight.rows - first_row))
 

@@ -1,10 +1,10 @@
 """How many replicas a cluster gets, and what each may use."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sluice.errors import CapacityError, DeviceError
+from sluice.rounding import ceil_div
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ def place(cards: Sequence[int], device: str | None, replicas: int | None) -> Pla
     device = device.strip().lower() if device else "cuda" if total else "cpu"
     if device != "cuda":  # the engine refuses an unknown one
         count = replicas or len(cards)
-        return Placement(count, device, math.ceil(count / len(cards)))
+        return Placement(count, device, ceil_div(count, len(cards)))
     if not total:
         raise DeviceError("the Ray cluster has no GPU; join a machine that has one, or use --device cpu")
     count = replicas or total

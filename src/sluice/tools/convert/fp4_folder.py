@@ -27,11 +27,12 @@ from sluice.errors import InputError
 from sluice.quant.encode import reencoded
 from sluice.quant.formats import BF16
 from sluice.quant.weight import FILL_BYTES, Weight
+from sluice.rounding import round_up
 from sluice.tools.convert.destination import GENERATION_CONFIG, PROCESSOR_FILES, QUANTIZATION
 from sluice.tools.convert.fp4_layouts import Fp4Layout, module_tensors, settings
 from sluice.tools.convert.reordering import decoded, joined, some_rows, with_columns
 from sluice.tools.convert.safetensors_files import Described, Group, Shards, json_bytes
-from sluice.tools.convert.sink import Sink, rounded_up, row_pieces
+from sluice.tools.convert.sink import Sink, row_pieces
 from sluice.tools.convert.stream import tokenizer_files
 
 # Engines multiply by each of these sets as one matrix, so its members share NVFP4's second scale.
@@ -144,7 +145,7 @@ class Fp4Writer:
         """Encoded as one matrix. Columns of zeros fill the encoder's last block, and are not written."""
         first, format = modules[0], self._layout.format
         whole = joined([module.weight for module in modules])
-        padding = rounded_up(whole.columns, format.block_size) - whole.columns
+        padding = round_up(whole.columns, format.block_size) - whole.columns
         importance = pad(first.inputs.mean_squares, (0, padding)) if first.inputs else None
         blocks = reencoded(with_columns(whole, padding), format, importance, name=first.name)
         largest, at = first.inputs.largest if first.inputs else None, 0

@@ -22,11 +22,12 @@ from sluice.checkpoint.tensor_names import Weights
 from sluice.errors import ModelError
 from sluice.quant.formats import F32
 from sluice.quant.weight import Weight
+from sluice.rounding import round_up
 from sluice.tools.convert.gguf_layout import HYBRID, INTERLEAVED, arranged, with_tiled_heads
 from sluice.tools.convert.gguf_settings import USE_STREAM, Metadata, gguf_architecture, hyperparameters
 from sluice.tools.convert.gguf_tokenizer import tokenizer_metadata
 from sluice.tools.convert.gguf_types import check_recipe, in_ggml_types
-from sluice.tools.convert.sink import Sink, bytes_by_type, rounded_up
+from sluice.tools.convert.sink import Sink, bytes_by_type
 from sluice.tools.convert.stream import layer_order
 
 ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
@@ -61,15 +62,15 @@ class GgufWriter:
         self._metadata |= _file_type(self._weights)
         self.type_bytes = bytes_by_type(weights.values())
         self.size = sum(ENTRY_BYTES + _value_bytes(value) for value in self._metadata.values())
-        self.size += sum(ENTRY_BYTES + rounded_up(weight.nbytes, ALIGNMENT) for weight in weights.values())
+        self.size += sum(ENTRY_BYTES + round_up(weight.nbytes, ALIGNMENT) for weight in weights.values())
 
     def write(self, draft: Path, advance: Callable[[int], None]) -> None:
         self._write_header(draft)
         with closing(Sink(draft, advance)) as sink:
             for weight in self._weights.values():
-                sink.pad_to(rounded_up(sink.size, ALIGNMENT))
+                sink.pad_to(round_up(sink.size, ALIGNMENT))
                 sink.write_rows(weight)
-            sink.pad_to(rounded_up(sink.size, ALIGNMENT))
+            sink.pad_to(round_up(sink.size, ALIGNMENT))
 
     def _write_header(self, draft: Path) -> None:
         metadata = dict(self._metadata)

@@ -43,10 +43,6 @@ def row_pieces(weight: Weight, rows: range | None = None) -> Iterator[Tensor]:
         yield piece
 
 
-def rounded_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
-
-
 class Sink:
     def __init__(self, path: Path, advance: Callable[[int], None], *, hashed: bool = False) -> None:
         """Goes on from the end of a file that exists."""

@@ -26,7 +26,8 @@ from sluice.checkpoint.stream_manifest import (
 )
 from sluice.errors import ModelError
 from sluice.quant.weight import Weight
-from sluice.tools.convert.sink import FILE_BYTES, Sink, bytes_by_type, rounded_up
+from sluice.rounding import round_up
+from sluice.tools.convert.sink import FILE_BYTES, Sink, bytes_by_type
 
 EXPERT_ALIGNMENT, TENSOR_ALIGNMENT = 4096, 64
 EXPERT_PARTS = tuple(f"ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
@@ -85,7 +86,7 @@ class StreamWriter:
             group, are_experts = [weights[name] for name in names], len(names) > 1
             count, alignment = (group[0].shape[0], EXPERT_ALIGNMENT) if are_experts else (1, TENSOR_ALIGNMENT)
             *starts, size = accumulate((weight.nbytes // count for weight in group), initial=0)
-            stride = rounded_up(size, alignment)
+            stride = round_up(size, alignment)
             file, offset = self._reserve(count * stride, alignment)
             self._runs[file].append(_Run(offset, group, count, stride))
             for name, weight, start in zip(names, group, starts, strict=True):
@@ -96,7 +97,7 @@ class StreamWriter:
 
     def _reserve(self, size: int, alignment: int) -> tuple[str, int]:
         file = next(reversed(self._sizes), "")
-        offset = rounded_up(self._sizes.get(file, 0), alignment)
+        offset = round_up(self._sizes.get(file, 0), alignment)
         if not file or offset + size > FILE_BYTES:
             file, offset = f"weights-{len(self._sizes) + 1:05}{WEIGHTS_SUFFIX}", 0
         self._sizes[file] = offset + size

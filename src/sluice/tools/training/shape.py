@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from sluice.checkpoint.config import ModelConfig
+from sluice.rounding import ceil_div, round_up
 
 TAPS = 6
 WIDE_TARGET = 2048  # from this hidden size on, heads are wide
@@ -56,13 +57,13 @@ class Shape:
 def choose_shape(target: ModelConfig, layers: int, block: int, window: int) -> Shape:
     hidden = target.hidden_size
     head_size = WIDE_HEAD if hidden >= WIDE_TARGET else NARROW_HEAD
-    fewest_heads = math.ceil(hidden / head_size)
-    kv_heads = max(min(FEWEST_KV_HEADS, fewest_heads), math.ceil(fewest_heads / GROUP))
+    fewest_heads = ceil_div(hidden, head_size)
+    kv_heads = max(min(FEWEST_KV_HEADS, fewest_heads), ceil_div(fewest_heads, GROUP))
     return Shape(
         hidden=hidden,
         ffn=math.ceil(FFN_RATIO * hidden / FFN_MULTIPLE) * FFN_MULTIPLE,
         layers=layers,
-        heads=math.ceil(fewest_heads / kv_heads) * kv_heads,
+        heads=round_up(fewest_heads, kv_heads),
         kv_heads=kv_heads,
         head_size=head_size,
         taps=_spread_taps(target.layers),
