@@ -3,6 +3,7 @@
 import dataclasses
 
 import backends
+import cubins
 import pytest
 import torch
 from kernel_operands import (
@@ -120,18 +121,21 @@ def test_a_token_gets_the_same_bits_in_any_step(name, shape):
             assert torch.equal(apply(backend, neurons, x[rows])[0], together[rows])
 
 
-@pytest.mark.parametrize(("capability", "shared_kib", "tokens"), [(75, 64, 8), (86, 99, 1), (120, 99, 1)])
-def test_the_gpus_kernels_compile(capability, shared_kib, tokens):
+@pytest.mark.parametrize(
+    ("capability", "shared_kib", "tokens", "name"),
+    [(75, 64, 8, "Q4_K"), (86, 99, 8, "Q4_K"), (120, 99, 1, "Q4_K"), (90, 227, 1, "Q8_0")],
+)
+def test_the_gpus_kernels_compile_and_fit(capability, shared_kib, tokens, name):
     """For a card of each way to read rows: directly, by asynchronous copies, and by the copy engine."""
     hidden, x = 4096, torch.empty(tokens, 4096, device="meta")
     limits = Limits(tokens, 1, 1, hidden, 1, 1, 1, 1, hidden, 0)
     scratch = Scratch(limits, [launches.loan(WIDTH, tokens, hidden)], x.device)
-    matrix, stack = Matrix(FORMATS["Q4_0"], RANK, hidden, x), Stack(FORMATS["Q4_K"], 1, WIDTH, hidden, x)
+    matrix, stack = Matrix(FORMATS["Q4_0"], RANK, hidden, x), Stack(FORMATS[name], 1, WIDTH, hidden, x)
     neurons = Neurons(Norm(x, 1e-5), Predictor(matrix, matrix, matrix, x), stack, stack, stack, 64)
     card = Card("imagined", capability, 80, shared_kib << 10)
     calls = list(launches.in_passes(card, scratch, x, neurons, x, x, x))
     assert (max(call.shared_bytes for call in calls) > 0) == (capability > 75)
     compile = Compiler(f"sm_{capability}").compile
     image = compile(calls[0].module)
-    assert all(f".text.{call.kernel}\0".encode() in image for call in calls)
+    assert max(cubins.shared_bytes(call, image) for call in calls) <= card.shared_bytes
     assert b".text.gate_chosen" in compile(launches.GATING)

@@ -21,8 +21,8 @@ TILE_ROWS = 2 * STRIP_ROWS
 SEGMENT_COLUMNS = THREADS // WARP * STRIP_COLUMNS
 MAX_STAGES = 3  # more only delay the first turn
 BANK_BYTES = 128
-OTHER_SHARED_BYTES = 24 << 10
-ADDED_OUTPUTS = 64
+FIXED_SHARED_BYTES, TOKEN_SHARED_BYTES = 18 << 10, 768  # beside the ring
+ADD_THREADS, ADDED_OUTPUTS = 256, 64
 PASS_TOKENS = 8
 WANTED_BLOCKS, MAX_PARTS = 132, 8  # a narrow block's groups are shared out until there are so many
 
@@ -42,7 +42,8 @@ def in_passes(
     matrices: dict[str, Matrix | Stack]
     matrices = {"SUMMARY": predictor.summary, "GUESS_GATE": predictor.gate, "GUESS_UP": predictor.up}
     stacks = {"GATE": neurons.gate, "UP": neurons.up, "DOWN": neurons.down}
-    stages, staged_bytes = _ring(card, stacks.values())
+    pass_tokens = 1 if len(x) == 1 else PASS_TOKENS
+    stages, staged_bytes = _ring(card, stacks.values(), pass_tokens)
     ring_bytes = stages * TILE_ROWS * staged_bytes
     module = Module.of(
         "sparse.cu",
@@ -50,7 +51,7 @@ def in_passes(
         COLUMNS=x.shape[1],
         RAGGED=x.shape[1] % STRIP_COLUMNS > 0,
         RANK=predictor.summary.rows,
-        TOKENS=1 if len(x) == 1 else PASS_TOKENS,
+        TOKENS=pass_tokens,
         GROUP_BLOCKS=parts,
         STAGES=stages,
         STAGED_BYTES=staged_bytes,
@@ -75,7 +76,7 @@ def in_passes(
         tokens = min(PASS_TOKENS, len(x) - first)
         own, adding = arguments(first, tokens), ceil_div(tokens * x.shape[1], ADDED_OUTPUTS)
         yield Launch(module, "use_neurons", (groups, parts, 1), THREADS, own, ring_bytes)
-        yield Launch(module, "add_partials", (adding, 1, 1), THREADS, own)
+        yield Launch(module, "add_partials", (adding, 1, 1), ADD_THREADS, own)
 
 
 def by_panels(
@@ -103,9 +104,10 @@ def _scores(neurons: Neurons, guesses: Tensor) -> Argument:
     return guesses, neurons.predictor.floors, neurons.gate.rows, neurons.kept
 
 
-def _ring(card: Card, stacks: Iterable[Stack]) -> tuple[int, int]:
+def _ring(card: Card, stacks: Iterable[Stack], tokens: int) -> tuple[int, int]:
     """The stages, if two fit, and the bytes from one row to the next, which put neighbours in other banks."""
     size = max(stack.format.row_bytes(min(stack.columns, SEGMENT_COLUMNS)) for stack in stacks)
     stride = round_up(size, BANK_BYTES) + BANK_BYTES // 4
-    stages = min(MAX_STAGES, (card.shared_bytes - OTHER_SHARED_BYTES) // (TILE_ROWS * stride))
+    room = card.shared_bytes - FIXED_SHARED_BYTES - tokens * TOKEN_SHARED_BYTES
+    stages = min(MAX_STAGES, room // (TILE_ROWS * stride))
     return stages if stages > 1 and card.capability >= 80 else 0, stride

@@ -23,7 +23,7 @@ constexpr int SEGMENTS = (ROW_STRIPS + WARPS - 1) / WARPS;
 constexpr int ROUND_TILES = GROUP / STRIP_ROWS / TOKENS;  // whose sums the warps hand over at once
 constexpr int COPY_BYTES = sizeof(uint4);
 static_assert(WARPS == TILE_ROWS, "a warp copies one row of a turn");
-constexpr int ADD_VECTORS = 16;
+constexpr int ADD_THREADS = 256, ADD_VECTORS = 16;  // few, so that all its blocks start beside `use_neurons`
 
 struct Arguments {
   Scores scores;
@@ -122,10 +122,19 @@ DEVICE int given_token(const Arguments& args) {
 }
 DEVICE int summed_token() { return lane_index() % ROW_LANES * 2; }
 
-// Begins the kernel, once the first of the predictor's weights are under way.
+template <class Format>
+DEVICE void prefetch_later_strips(const u8* strips, int row) {
+  if (RANK_STRIPS == 1 || lane_index() > 0) return;
+  prefetch_run(strips + (u64(row / STRIP_ROWS) * RANK_STRIPS + 1) * Format::STRIP_BYTES,
+               (RANK_STRIPS - 1) * Format::STRIP_BYTES);
+}
+
+// Begins the kernel, once the predictor's weights are under way.
 DEVICE void guess(const Arguments& args, const Candidate& candidate, Keys (&keys)[TOKENS]) {
   float sums[4] = {};
   const int width = args.scores.width, row = blockIdx.x * GROUP + warp_index() * STRIP_ROWS;
+  prefetch_later_strips<GUESS_GATE>(args.guess_gate_strips, min(row, width - 1));
+  prefetch_later_strips<GUESS_UP>(args.guess_up_strips, min(row, width - 1));
 #pragma unroll
   for (int strip = 0; strip < RANK_STRIPS; strip++) {
     const auto gate = strip_of<GUESS_GATE>(args.guess_gate_strips, width, RANK_STRIPS, row, strip);
@@ -363,8 +372,8 @@ KERNEL(use_neurons, THREADS, 1, Arguments) {
 }
 
 // A block takes ADD_VECTORS times 4 outputs, and each so many threads every few of the partials.
-KERNEL(add_partials, THREADS, 2, Arguments) {
-  constexpr int SLICES = THREADS / ADD_VECTORS, OUTPUTS = 4 * ADD_VECTORS;
+KERNEL(add_partials, ADD_THREADS, 2, Arguments) {
+  constexpr int SLICES = ADD_THREADS / ADD_VECTORS, OUTPUTS = 4 * ADD_VECTORS;
   __shared__ float4 of_slice[SLICES][ADD_VECTORS];
   const int size = args.tokens * COLUMNS, first = blockIdx.x * OUTPUTS;
   const int slice = threadIdx.x / ADD_VECTORS, vector = threadIdx.x % ADD_VECTORS;
