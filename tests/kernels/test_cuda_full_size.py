@@ -40,10 +40,10 @@ def ops(request):
         yield created
 
 
-def random_matrix(ops, name, rows):
+def random_matrix(ops, name, rows, columns=HIDDEN):
     """A loaded matrix and its values. With two top bits clear, every float16 among the bytes is small."""
     format = FORMATS[name]
-    blocks = torch.randint(0, 256, (rows, format.row_bytes(HIDDEN)), dtype=torch.uint8, device=ops.device)
+    blocks = torch.randint(0, 256, (rows, format.row_bytes(columns)), dtype=torch.uint8, device=ops.device)
     blocks[:, 1::2] &= 0x9F if format.block_size > 1 else 0xAF
     return ops.load_matrix(Weight.from_blocks(format, blocks.cpu())), format.decode(blocks)
 
@@ -55,13 +55,21 @@ def worst_row_error(got, want):
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "F16", "IQ3_S"])
 def test_products(ops, name):
     norm = Norm(torch.full((HIDDEN,), 1 / 64, device=ops.device), 1e-5)
-    for rows in (4096, 6144, 14336):
+    for rows in (4096, 6144, 14336, *(24576, 28672, 70000) * (name == "Q4_K")):
         matrix, values = random_matrix(ops, name, rows)
-        for tokens in (1, 16, 24, 32, 64, 128, 512):
+        for tokens in (1, 8, 16, 24, 32, 64, 128, 512):
             x = torch.randn(tokens, HIDDEN, device=ops.device)
             out = torch.full((tokens, rows), torch.nan, device=ops.device)
             ops.record(lambda x=x, matrix=matrix, out=out: ops.linear(x, [matrix], out, norm=norm))()
             assert worst_row_error(out, reference.normalize(x, norm) @ values.T) < 0.002, (rows, tokens)
+
+
+@pytest.mark.parametrize("tokens", [16, 24, 32])
+def test_products_of_long_rows(ops, tokens):
+    matrix, values = random_matrix(ops, "Q6_K", HIDDEN, 12288)
+    x, out = activations(ops, tokens, 12288) / 64, torch.zeros(tokens, HIDDEN, device=ops.device)
+    run(ops, lambda: ops.linear(x, [matrix], out, accumulate=True))
+    assert worst_row_error(out, x.float() @ values.T) < 0.002
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Hopper's products, vector.cu and warpgroups.cu, in each of their shapes, against the reference."""
+"""Hopper's products, vector.cu, warpgroups.cu and the staged product.cu, against the reference."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ from kernel_operands import (
 )
 
 from sluice.engine.cards import CARDS
-from sluice.kernels.cuda import fused, vector, warpgroups
+from sluice.kernels.cuda import fused, product, vector, warpgroups
 from sluice.kernels.cuda.compiler import Compiler
 from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.operands import Matrix, Norm
@@ -110,6 +110,36 @@ def test_many_tokens_in_each_shape(backend, monkeypatch, shape, kind, shapes, co
     monkeypatch.setattr(warpgroups, "choose_shape", lambda *_: chosen)
     check(backend, kind, shapes, columns, max(35, shape.tokens + 3))
     assert backend.kernels == ["arrange", "multiply_slabs"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shapes", "strips", "tokens", "shape"),
+    [
+        ("gated", [("Q4_K", 107), ("Q5_K", 107)], 5, 23, product.Shape(3, 2, 2, 2, bands=3, staged=True)),
+        ("normed", [("Q4_K", 130), ("Q6_K", 9)], 3, 5, product.Shape(1, 1, 1, 2, bands=7, staged=True)),
+        ("added", [("Q5_0", 40)], 9, 32, product.Shape(4, 1, 4, 1, bands=2, staged=True)),
+    ],
+)
+def test_staged_inputs_in_partial_turns(backend, monkeypatch, kind, shapes, strips, tokens, shape):
+    monkeypatch.setattr(product, "choose_shape", lambda *_: shape)
+    check(backend, kind, shapes, strips * 256, tokens)
+    assert backend.kernels[-1] == "product"
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_every_shape_for_a_few_tokens_fits_its_card(card):
+    card, staged = CARDS[card].card, set()
+    for tokens in range(8, 65, 8):
+        x = torch.empty(tokens, 1)
+        for rows in (*range(1024, 65537, 1024), 248320):
+            for columns in (4096, 4128, 14336):
+                launched = Product([Matrix(FORMATS["Q5_0"], rows, columns, x)], x)
+                shape = product.choose_shape(card, launched)
+                assert shape.shared_bytes <= card.shared_bytes and shape.bands * shape.warps <= 32
+                if shape.staged:
+                    assert shape.shared_bytes * shape.resident_blocks <= card.shared_bytes
+                    staged.add(columns)
+    assert staged == ({4096, 14336} if card.capability == 90 else set())
 
 
 def launches_for(card, tokens, rows=28672, columns=4096, room=1 << 28, names=("Q4_K",)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -73,6 +74,11 @@ class Product:
         if self.gated:
             return ceil_div(self.rows, block_rows)
         return sum(ceil_div(matrix.rows, block_rows) for matrix in self.matrices)
+
+    def share(self, multiprocessors: int) -> int:
+        """The fewest tiles to a block for which each block has a multiprocessor."""
+        blocks = max(multiprocessors, MAX_MATRICES)
+        return next(tiles for tiles in count(1) if self.blocks(tiles * TILE_ROWS) <= blocks)
 
     def arguments(self, x: Tensor, block_rows: int) -> tuple[Argument, ...]:
         entries: list[Argument] = []

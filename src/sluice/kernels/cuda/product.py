@@ -1,24 +1,33 @@
 """Launches of `source/product.cu`: quantized weights times a few tokens."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
 from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Launch, Module
 from sluice.kernels.cuda.matrices import TILE_ROWS, Product
+from sluice.kernels.cuda.scratch import FLOAT_BYTES, HALF_BYTES
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, WARP
+from sluice.quant.formats import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K
 from sluice.rounding import ceil_div
 
 GROUP_TOKENS = 8
 MAX_GROUPS = 4
 MAX_SPREAD_TOKENS, SMALL_ELEMENTS = 32, 2 << 20
 MIN_WARPS = 4
+BANK_PADDING, CHUNK = 4, 8
 
 # By the bytes in a strip, which a lane holds in registers.
 SMALL_STRIP_BYTES = 1152  # four bits a weight
 NARROW_STRIP_BYTES = 1680  # six
 BYTE_STRIP_BYTES = 2176  # eight
+
+# Staging pays where inputs would crowd the first-level cache, and a format leaves registers for many warps.
+STAGED_FORMATS = {Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K}
+STAGED_TOKENS, MIN_STAGED_COLUMNS, MIN_STAGED_BYTES = range(5, 33), 4096, 200 << 10
+LONG_ROW_STRIPS = 16
 
 
 @dataclass(frozen=True)
@@ -30,9 +39,56 @@ class Shape:
     warps: int
     resident_blocks: int
     ahead: bool = False
+    bands: int = 1
+    staged: bool = False
+
+    @property
+    def block_rows(self) -> int:
+        return self.bands * self.tiles * TILE_ROWS
+
+    @property
+    def shared_bytes(self) -> int:
+        sums = self.bands * self.warps * (self.tiles * TILE_ROWS + BANK_PADDING) * FLOAT_BYTES
+        stage = (self.warps * STRIP_COLUMNS + BANK_PADDING * CHUNK) * HALF_BYTES
+        return self.token_groups * GROUP_TOKENS * max(sums, 2 * stage * self.staged)
 
 
 def choose_shape(card: Card, product: Product) -> Shape:
+    return _staged_shape(card, product) or _direct_shape(card, product)
+
+
+def _staged_shape(card: Card, product: Product) -> Shape | None:
+    """A multiprocessor's share of the tiles goes to one or two blocks, so that it reads the inputs seldom."""
+    if (
+        card.shared_bytes < MIN_STAGED_BYTES
+        or product.tokens not in STAGED_TOKENS
+        or product.columns < MIN_STAGED_COLUMNS
+        or product.columns % STRIP_COLUMNS
+        or any(matrix.format not in STAGED_FORMATS for matrix in product.matrices)
+    ):
+        return None
+    groups, share = ceil_div(product.tokens, GROUP_TOKENS), product.share(card.multiprocessors)
+    staged, most = partial(Shape, groups, tiles=1, staged=True), groups == MAX_GROUPS
+    if 7 <= share <= 14:
+        bands = ceil_div(share, 2)
+        if (groups, bands) == (3, 6):
+            return staged(tiles=2, bands=3, warps=2, resident_blocks=2)
+        return staged(bands=bands, warps=2 if groups * bands <= 16 else 1, resident_blocks=2)
+    if groups == 1:
+        return None
+    if share == 2 and product.row_strips > LONG_ROW_STRIPS:
+        return staged(bands=share, warps=4 if most else 8, resident_blocks=1)
+    if share == 2 and not most:  # two turns are too few to stage
+        light = groups == 2 or product.strip_bytes <= SMALL_STRIP_BYTES
+        return Shape(groups, tiles=2, warps=16 if light else 8, resident_blocks=1)
+    if 3 <= share <= 6:
+        return staged(bands=share, warps=2 if most and share > 4 else 4, resident_blocks=1)
+    if share > 32:  # a vocabulary
+        return staged(bands=8 if most else 4, warps=1 if most else 2, resident_blocks=3)
+    return None
+
+
+def _direct_shape(card: Card, product: Product) -> Shape:
     """Small matrices get blocks so large that just their share fits each multiprocessor.
 
     A kernel starts while the one before still runs, so its blocks go wherever there is room first. Were
@@ -74,9 +130,12 @@ def launch(card: Card, product: Product, x: Tensor) -> Launch:
         TOKEN_GROUPS=shape.token_groups,
         TILES=shape.tiles,
         WARPS=shape.warps,
+        BANDS=shape.bands,
         AHEAD=shape.ahead,
+        STAGED=shape.staged,
+        SHARED_BYTES=shape.shared_bytes,
         RESIDENT_BLOCKS=shape.resident_blocks,
     )
-    block_rows = shape.tiles * TILE_ROWS
-    grid = product.blocks(block_rows), ceil_div(len(x), shape.token_groups * GROUP_TOKENS), 1
-    return Launch(module, "product", grid, shape.warps * WARP, product.arguments(x, block_rows))
+    grid = product.blocks(shape.block_rows), ceil_div(len(x), shape.token_groups * GROUP_TOKENS), 1
+    threads, arguments = shape.bands * shape.warps * WARP, product.arguments(x, shape.block_rows)
+    return Launch(module, "product", grid, threads, arguments, shape.shared_bytes)

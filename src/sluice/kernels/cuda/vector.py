@@ -1,13 +1,12 @@
 """Launches of `source/vector.cu`: quantized weights times one token, with its norm."""
 
 from dataclasses import dataclass
-from itertools import count
 
 from torch import Tensor
 
 from sluice.kernels.cuda.driver import Card
 from sluice.kernels.cuda.launch import Launch, Module
-from sluice.kernels.cuda.matrices import MAX_MATRICES, TILE_ROWS, Product
+from sluice.kernels.cuda.matrices import TILE_ROWS, Product
 from sluice.kernels.cuda.scratch import FLOAT_BYTES, HALF_BYTES
 from sluice.kernels.cuda.strips import STRIP_COLUMNS, WARP
 from sluice.kernels.operands import Norm
@@ -47,8 +46,7 @@ def choose_shape(card: Card, product: Product) -> Shape | None:
     roomy = card.capability >= OLDEST_CAPABILITY and card.shared_bytes >= MIN_SHARED_BYTES
     if not roomy or product.columns < MIN_COLUMNS:
         return None
-    blocks = max(card.multiprocessors, MAX_MATRICES)
-    tiles = next(tiles for tiles in count(1) if product.blocks(tiles * TILE_ROWS) <= blocks)
+    tiles = product.share(card.multiprocessors)
     items = tiles * product.row_strips
     quick = all(matrix.format in LARGE_FORMATS for matrix in product.matrices)
     if items > (MAX_BLOCK_ITEMS if quick else SMALL_BLOCK_ITEMS):

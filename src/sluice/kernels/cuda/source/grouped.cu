@@ -21,7 +21,6 @@ constexpr int THREADS = WARPS * WARP;
 constexpr int TILE_ITEMS = TOKEN_GROUPS * GROUP_TOKENS;
 constexpr int LANE_OUTPUTS = JOB == OPEN ? 2 : 4;
 constexpr int BLOCK_OUTPUTS = WARPS * STRIP_ROWS * LANE_OUTPUTS;
-constexpr int STRIP_CHUNKS = STRIP_COLUMNS / CHUNK;
 constexpr int PADDED_COLUMNS = STRIP_COLUMNS + GROUP_COLUMNS;  // neighbouring items then use other banks
 constexpr int SKIPPED_GROUPS = 2;  // an unfilled tile saves work in steps of these
 

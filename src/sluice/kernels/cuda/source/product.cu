@@ -1,21 +1,61 @@
 // Quantized weights times a few tokens, on tensor cores.
 //
 // Weights are decoded in registers and are the A operand of `mma`; a tile of 16 rows is an upper and a lower
-// strip. Tokens are the B operand, 8 to a group. A block owns TILES tiles and TOKEN_GROUPS groups. Its WARPS
-// warps take the strips along the rows in turn, and add their sums through shared memory at the end.
+// strip. Tokens are the B operand, 8 to a group. A block owns TOKEN_GROUPS groups, and BANDS bands of TILES
+// tiles. A band's WARPS warps each take a strip along the rows in a turn, and add their sums through shared
+// memory at the end.
 //
 //   RAGGED    the columns are no multiple of STRIP_COLUMNS
 //   AHEAD     a warp holds the strips of its next turn as well as those it is working on
+//   STAGED    a turn's inputs are copied to shared memory during the turn before, once for all the bands
 //   RESIDENT_BLOCKS   how many blocks must fit a multiprocessor, which caps the registers
 #include "matrices.cuh"
 
-constexpr int THREADS = WARPS * WARP;
+constexpr int BAND_THREADS = WARPS * WARP, THREADS = BANDS * BAND_THREADS;
 constexpr int BLOCK_TOKENS = TOKEN_GROUPS * GROUP_TOKENS;
-constexpr int BLOCK_STRIP_ROWS = 2 * TILES * STRIP_ROWS;
-constexpr int BLOCK_OUTPUTS = GATED ? BLOCK_STRIP_ROWS / 2 : BLOCK_STRIP_ROWS;
+constexpr int BAND_ROWS = 2 * TILES * STRIP_ROWS;
+constexpr int BAND_OUTPUTS = GATED ? BAND_ROWS / 2 : BAND_ROWS;
 constexpr int BANK_PADDING = 4;
 
 using Sums = float[TILES][TOKEN_GROUPS][4];
+using Stage = uint4[BLOCK_TOKENS][WARPS * STRIP_CHUNKS + BANK_PADDING];
+
+union Shared {
+  Stage stages[2];
+  float sums[BANDS][WARPS][BLOCK_TOKENS][BAND_ROWS + BANK_PADDING];  // upper strips' rows, then lower strips'
+};
+static_assert(SHARED_BYTES == (STAGED ? sizeof(Shared) : sizeof(Shared::sums)), "product.py must agree");
+static_assert(!(STAGED && RAGGED), "a stage holds whole strips");
+
+DEVICE Shared& shared() { return at<Shared>(dynamic_shared()); }
+DEVICE int band_index() { return BANDS == 1 ? 0 : threadIdx.x / BAND_THREADS; }
+DEVICE int band_thread() { return BANDS == 1 ? threadIdx.x : threadIdx.x % BAND_THREADS; }
+DEVICE int band_warp() { return band_thread() / WARP; }
+
+// A token past the last repeats that.
+DEVICE const half* inputs_of(const Product& args, int block_token) {
+  return args.x + min(int(blockIdx.y) * BLOCK_TOKENS + block_token, args.tokens - 1) * args.columns;
+}
+
+// A band copies every BANDSth token, and each of its threads a chunk.
+DEVICE void request_turn(const Product& args, int turn) {
+  const int column = turn * WARPS * STRIP_COLUMNS + band_thread() * CHUNK;
+  if (column < args.columns)
+#pragma unroll
+    for (int first = 0; first < BLOCK_TOKENS; first += BANDS)
+      if (const int token = first + band_index(); BLOCK_TOKENS % BANDS == 0 || token < BLOCK_TOKENS)
+        copy_async(&shared().stages[turn % 2][token][band_thread()], inputs_of(args, token) + column);
+  commit_copies();
+}
+
+// The lane's chunk of one group of columns, for its token of one group of tokens.
+DEVICE uint4 input_chunk(const Product& args, int turn, int group, int token_group) {
+  const int token = token_group * GROUP_TOKENS + lane_index() / ROW_LANES;
+  const int chunk = band_warp() * STRIP_CHUNKS + group * ROW_LANES + own_chunk();
+  if constexpr (STAGED) return shared().stages[turn % 2][token][chunk];
+  const int column = turn * WARPS * STRIP_COLUMNS + chunk * CHUNK;
+  return RAGGED && column >= args.columns ? uint4{} : at<uint4>(inputs_of(args, token) + column);
+}
 
 template <class Formats>
 DEVICE void multiply(const Product& args, const Matrix& matrix, int first_row, Sums& sums) {
@@ -23,26 +63,26 @@ DEVICE void multiply(const Product& args, const Matrix& matrix, int first_row, S
   Halves<typename Formats::Upper, TILES, WARPS, AHEAD> upper(matrix, first_strip_row, row_strips);
   Halves<typename Formats::Lower, TILES, WARPS, AHEAD> lower(
       GATED ? args.matrices[1] : matrix, first_strip_row + (GATED ? 0 : TILES), row_strips);
-  upper.start(warp_index(), row_strips);
-  lower.start(warp_index(), row_strips);
+  upper.start(band_warp(), row_strips);
+  lower.start(band_warp(), row_strips);
   Formats::stage(THREADS);
-
-  const half* x[TOKEN_GROUPS];
-#pragma unroll
-  for (int t = 0; t < TOKEN_GROUPS; t++) {
-    const int token = blockIdx.y * BLOCK_TOKENS + t * GROUP_TOKENS + lane_index() / ROW_LANES;
-    x[t] = args.x + min(token, args.tokens - 1) * args.columns;
-  }
   begin_kernel();
+  if constexpr (STAGED) request_turn(args, 0);
 
-  for (int strip = warp_index(); strip < row_strips; strip += WARPS) {
+#pragma unroll 1
+  for (int turn = 0; turn * WARPS < row_strips; turn++) {
+    if constexpr (STAGED) {
+      await_copies<0>();
+      __syncthreads();
+      request_turn(args, turn + 1);
+    }
+    const int strip = turn * WARPS + band_warp();
+    if (strip >= row_strips) break;
 #pragma unroll
     for (int group = 0; group < STRIP_GROUPS; group++) {
-      const int column = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + lane_index() % ROW_LANES * CHUNK;
       uint4 b[TOKEN_GROUPS];
 #pragma unroll
-      for (int t = 0; t < TOKEN_GROUPS; t++)
-        b[t] = RAGGED && column >= args.columns ? uint4{} : at<uint4>(x[t] + column);
+      for (int t = 0; t < TOKEN_GROUPS; t++) b[t] = input_chunk(args, turn, group, t);
 #pragma unroll
       for (int tile = 0; tile < TILES; tile++) {
         const uint4 u = upper.current[tile].decode(group), l = lower.current[tile].decode(group);
@@ -56,8 +96,8 @@ DEVICE void multiply(const Product& args, const Matrix& matrix, int first_row, S
 }
 
 DEVICE void write_outputs(const Product& args, const Matrix& matrix, int first_row, const Sums& sums) {
-  // Upper strips' rows, then lower strips'.
-  __shared__ float of_warp[WARPS][BLOCK_TOKENS][BLOCK_STRIP_ROWS + BANK_PADDING];
+  auto& of_warp = shared().sums[band_index()];
+  if constexpr (STAGED) __syncthreads();  // the sums take the stages' place
 #pragma unroll
   for (int tile = 0; tile < TILES; tile++)
 #pragma unroll
@@ -65,14 +105,14 @@ DEVICE void write_outputs(const Product& args, const Matrix& matrix, int first_r
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const int token = t * GROUP_TOKENS + lane_index() % ROW_LANES * 2 + i % 2;
-        of_warp[warp_index()][token][(i / 2 * TILES + tile) * STRIP_ROWS + lane_index() / ROW_LANES] =
+        of_warp[band_warp()][token][(i / 2 * TILES + tile) * STRIP_ROWS + lane_index() / ROW_LANES] =
             sums[tile][t][i];
       }
   __syncthreads();
 
   const int first_token = blockIdx.y * BLOCK_TOKENS, tokens = min(BLOCK_TOKENS, args.tokens - first_token);
-  for (int i = threadIdx.x; i < tokens * BLOCK_OUTPUTS; i += THREADS) {
-    const int token = i / BLOCK_OUTPUTS, row = i % BLOCK_OUTPUTS;
+  for (int i = band_thread(); i < tokens * BAND_OUTPUTS; i += BAND_THREADS) {
+    const int token = i / BAND_OUTPUTS, row = i % BAND_OUTPUTS;
     if (first_row + row >= matrix.rows) continue;
     const auto total = [&](int of_row) {
       float sum = 0;
@@ -82,7 +122,7 @@ DEVICE void write_outputs(const Product& args, const Matrix& matrix, int first_r
     };
     const int column = matrix.first_output + first_row + row;
     const u64 index = u64(first_token + token) * args.out_columns + column;
-    float value = GATED ? swiglu(total(row), total(BLOCK_STRIP_ROWS / 2 + row)) : total(row);
+    float value = GATED ? swiglu(total(row), total(BAND_ROWS / 2 + row)) : total(row);
     if (args.bias) value += args.bias[column];
     write_output(args.output, args.out, index, value);
   }
@@ -90,7 +130,7 @@ DEVICE void write_outputs(const Product& args, const Matrix& matrix, int first_r
 
 KERNEL(product, THREADS, RESIDENT_BLOCKS, Product) {
   const Matrix& matrix = args.matrix_of(blockIdx.x);
-  const int first_row = (blockIdx.x - matrix.first_block) * BLOCK_OUTPUTS;
+  const int first_row = ((blockIdx.x - matrix.first_block) * BANDS + band_index()) * BAND_OUTPUTS;
   Sums sums = {};
   with_formats<FORMATS>(matrix.format,
                         [&](auto formats) { multiply<decltype(formats)>(args, matrix, first_row, sums); });

@@ -12,6 +12,7 @@
 
 constexpr int STRIP_ROWS = 8;
 constexpr int STRIP_COLUMNS = 256;
+constexpr int STRIP_CHUNKS = STRIP_COLUMNS / CHUNK;
 constexpr int ROW_LANES = WARP / STRIP_ROWS;
 constexpr int GROUP_COLUMNS = ROW_LANES * CHUNK;
 constexpr int STRIP_GROUPS = STRIP_COLUMNS / GROUP_COLUMNS;

@@ -11,7 +11,6 @@
 constexpr int THREADS = WARPS * WARP;
 constexpr int TILE_ROWS = 2 * STRIP_ROWS;
 constexpr int TILE_OUTPUTS = GATED ? STRIP_ROWS : TILE_ROWS;
-constexpr int STRIP_CHUNKS = STRIP_COLUMNS / CHUNK;
 constexpr int ROW_CHUNKS = ROW_STRIPS * STRIP_CHUNKS;
 constexpr int THREAD_CHUNKS = (ROW_CHUNKS + THREADS - 1) / THREADS;
 
