@@ -40,6 +40,14 @@ struct Norm {
   float epsilon;
 };
 
+// A rectangle of a product's output.
+struct Destination {
+  float* out;
+  size_t stride;
+  int tokens;
+  int rows;
+};
+
 // Rows of a matrix times some tokens. The activations are runs of kStoredTokens tokens (the last may have
 // fewer), each laid out as [block][token].
 struct Band {
@@ -51,6 +59,7 @@ struct Band {
   int tokens;
   float* result;             // [tokens][kBandRows]
   const uint8_t* following;  // the weights that the thread expects to take next, which are only prefetched
+  const Destination* to = nullptr;  // where the result goes next, which is only prefetched too
 };
 
 constexpr int kLevels = 16;
@@ -84,14 +93,6 @@ struct FormatKernels {
   void (*multiply_file_rows)(const Band& band);
   void (*multiply_scattered)(const Scattered& rows, const void* activations, float* result);  // by one token
   void (*decode_row)(const uint8_t* matrix, size_t row_bytes, int row, int columns, float* out);
-};
-
-// A rectangle of a product's output.
-struct Destination {
-  float* out;
-  size_t stride;
-  int tokens;
-  int rows;
 };
 
 // Attention

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "kernels/common.h"
+#include "kernels/prefetch.h"
 
 namespace sluice::SLUICE_ISA {
 
@@ -53,6 +53,7 @@ inline void to_byte_blocks(const float* x, int columns, Norm norm, ByteBlock* ou
   constexpr float kLeastPeak = 1e-30f;  // keeps the reciprocal finite
   const NormedRow row(x, columns, norm);
   for (int column = 0; column < columns; column += kBlockColumns, out += stride) {
+    prefetch_run(x + column + kStreamDistance / sizeof(float), kBlockColumns * sizeof(float));
     Floats values[kBlockVectors];
     Ints peaks = as_ints(splat(kLeastPeak));  // compared as integers, a NaN wins and reaches the scale
     SLUICE_UNROLL

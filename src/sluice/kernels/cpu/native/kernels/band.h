@@ -21,6 +21,14 @@ constexpr size_t strip_bytes(int column) {
   return size_t{kLanes * Format::kBytes} * (column / Format::kSize);
 }
 
+// A panel's outputs lie in short runs, which the processor does not foresee and another core may hold.
+SLUICE_INLINE void prefetch_outputs(const Destination& to, int first_token, int tokens, int row) {
+  for (int token = first_token; token < first_token + tokens; ++token) {
+    for (int at = row; at < row + kPanelHeight; at += kCacheLine / sizeof(float))
+      SLUICE_PREFETCH_L2(to.out + token * to.stride + at);
+  }
+}
+
 // Multiplies every token by the panel at `row` and `column`, and prefetches two runs of `next_bytes`.
 template <class Product>
 void multiply_panel(const Band& band, const typename Product::Panel& panel, int row, int column,
@@ -30,10 +38,14 @@ void multiply_panel(const Band& band, const typename Product::Panel& panel, int 
   const int columns = lesser(Product::kPanelColumns, band.columns - column);
   Lookahead lookahead(next_first, next_second, next_bytes,
                       ceil_divide(band.tokens, kTileTokens) * ceil_divide(columns, kBlockColumns));
+  if constexpr (Product::kUsesAmx) {
+    if (band.tokens >= Product::Amx::kLeastTokens) Product::Amx::prepare();
+  }
   for (int first = 0; first < band.tokens; first += kStoredTokens) {
     const int stored = lesser(kStoredTokens, band.tokens - first);
     const auto* x = activations + first * row_blocks + column / kBlockColumns * stored;
     float* result = band.result + first * kBandRows + row;
+    if (band.to && column == 0) prefetch_outputs(*band.to, first, stored, row);
     if constexpr (Product::kUsesAmx) {
       if (stored == kStoredTokens && band.tokens >= Product::Amx::kLeastTokens) {
         Product::Amx::multiply_run(panel, columns, x, column > 0, lookahead, result);

@@ -25,7 +25,8 @@ SLUICE_INLINE void add_dots(const Group* groups, const ByteBlock* x, int half, S
   SLUICE_UNROLL
   for (int token = 0; token < Tokens; ++token) {
     const Floats scale = splat(x[token].scale);
-    const Floats total = splat(Group::kSize == kBlockColumns ? x[token].sum : x[token].half_sums[half]);
+    Floats total = splat(Group::kSize == kBlockColumns ? x[token].sum : x[token].half_sums[half]);
+    if constexpr (Group::kZero && Strips > 1) SLUICE_COMPUTE_NOW(total);  // or a register is broadcast
     SLUICE_UNROLL
     for (int strip = 0; strip < Strips; ++strip) {
       Floats dot = to_floats(dots(token, strip));

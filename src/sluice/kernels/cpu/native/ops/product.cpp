@@ -62,7 +62,7 @@ void Product::into(Machine& machine, float* output) const {
                          std::min(kPassTokens, tokens - token), std::min(band_rows, matrix->rows - row)};
     const auto multiply = [&](const Matrix& by, float* result) {
       by.format->multiply({by.data + row * by.row_bytes, by.row_bytes, to.rows, by.columns,
-                           activations.from(token, *by.format), to.tokens, result, nullptr});
+                           activations.from(token, *by.format), to.tokens, result, nullptr, &to});
     };
 
     Results& results = *machine.thread_scratch<Results>(thread);
