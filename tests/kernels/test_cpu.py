@@ -94,7 +94,7 @@ def embed(ops, table, tokens):
 def test_the_best_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv(cpu.ISA_VARIABLE, raising=False)
     names = supported_isas()
-    assert names == ["avx512", *["amx"] * ("amx" in names), "avx2", "portable"][-len(names) :]
+    assert names == ["amx", "avx512", "avx2", "portable"][-len(names) :]
     assert CpuBackend(1).isa == names[0]
 
 

@@ -7,10 +7,10 @@ namespace sluice {
 std::vector<InstructionSet> supported_sets() {
   std::vector<InstructionSet> sets;
 #if defined(SLUICE_X86)
-  if (can_run_avx512()) sets.push_back({"avx512", &avx512::kKernels});
-#if defined(SLUICE_AMX)  // second, since a whole prompt is not reliably quicker on it
+#if defined(SLUICE_AMX)
   if (can_run_amx()) sets.push_back({"amx", &avx512::kAmxKernels});
 #endif
+  if (can_run_avx512()) sets.push_back({"avx512", &avx512::kKernels});
   if (can_run_avx2()) sets.push_back({"avx2", &avx2::kKernels});
 #endif
   sets.push_back({"portable", &portable::kKernels});

@@ -1,8 +1,7 @@
 // Quantized weights times a whole run of tokens, with the integer dot products on AMX.
 //
 // A panel's groups are already laid out as AMX wants them. Each has its own scales, so its dot products pass
-// through memory to the vector unit. A group's tiles are stored while the next one's are computed, and scaled
-// kLag groups later.
+// through memory to the vector unit. The two units barely overlap, so they take turns of kTurnGroups groups.
 // The integers are exact and the scaling is `add_group`'s, so the results have the same bits as without AMX.
 #pragma once
 
@@ -22,25 +21,29 @@ class AmxPanels {
                                            const ByteBlock* x, bool resume, Lookahead& lookahead,
                                            float* result) {
     Sums<kPanelStrips, kStoredTokens> sums(result, resume);
-    Dots dots[kLag];
-    const int groups = columns / kBlockColumns;
-    SLUICE_KEEP_LOOP
-    for (int i = 0; i < groups + kLag; ++i) {
-      if (const int scaled = i - kLag; scaled >= 0) {
-        lookahead.step(kStoredTokens / kTileTokens);
-        add_dots(panel[scaled], x + scaled * kStoredTokens, 0, sums,
-                 [&](int token, int strip) SLUICE_INLINE_LAMBDA { return dots[i % kLag][strip][token]; });
+    Dots dots[kTurnGroups];
+    for (int first = 0; first < columns / kBlockColumns; first += kTurnGroups) {
+      const int count = lesser(kTurnGroups, columns / kBlockColumns - first);
+      const ByteBlock* blocks = x + first * kStoredTokens;
+      for (int i = 0; i <= count; i += 2) {  // a group's tiles are stored while the next one's are computed
+        if (i < count) start<0>(panel[first + i], blocks[i * kStoredTokens]);
+        if (i > 0) finish<1>(dots[i - 1]);
+        if (i + 1 < count) start<1>(panel[first + i + 1], blocks[(i + 1) * kStoredTokens]);
+        if (i < count) finish<0>(dots[i]);
       }
-      const ByteBlock* blocks = x + i * kStoredTokens;
-      if (i < groups) i % 2 ? start<1>(panel[i], *blocks) : start<0>(panel[i], *blocks);
-      if (i > 0 && i <= groups) i % 2 ? finish<0>(dots[(i - 1) % kLag]) : finish<1>(dots[(i - 1) % kLag]);
+      SLUICE_KEEP_LOOP
+      for (int i = 0; i < count; ++i) {
+        lookahead.step(kStoredTokens / kTileTokens);
+        add_dots(panel[first + i], blocks + i * kStoredTokens, 0, sums,
+                 [&](int token, int strip) SLUICE_INLINE_LAMBDA { return dots[i][strip][token]; });
+      }
     }
     sums.save(result);
   }
 
  private:
   using Dots = Ints[kPanelStrips][kStoredTokens];
-  static constexpr int kLag = 4;
+  static constexpr int kTurnGroups = 8;
 
   // The tile registers: the tokens of an even and an odd group, their dots with each strip, and the strips.
   static constexpr int kTokensAt = 0, kDotsAt = 2, kCodesAt = 6, kTiles = 8;
