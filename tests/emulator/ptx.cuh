@@ -43,6 +43,7 @@ struct alignas(16) float4 {
 #define log1pf __builtin_log1pf
 #define tanhf __builtin_tanhf
 #define fast_exp2 __builtin_exp2f
+inline uint4 computed_now(uint4 v) { return v; }
 #define __ffs __builtin_ffs
 #define __popc __builtin_popcount
 #define __popcll __builtin_popcountll

@@ -86,6 +86,12 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+// Keeps the compiler from putting off the arithmetic that makes a value.
+DEVICE uint4 computed_now(uint4 v) {
+  asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory");
+  return v;
+}
+
 DEVICE float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

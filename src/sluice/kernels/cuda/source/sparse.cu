@@ -54,10 +54,26 @@ struct Inputs {
 
   template <class Upper, class Lower>
   DEVICE void multiply(const Upper& upper, const Lower& lower, float (&sums)[4]) const {
+    float odd[4] = {};  // a second chain, which overlaps
 #pragma unroll
     for (int group = 0; group < STRIP_GROUPS; group++)
-      multiply_group(sums, upper.decode(group), lower.decode(group), chunks[group]);
+      multiply_group(group % 2 ? odd : sums, upper.decode(group), lower.decode(group), chunks[group]);
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] += odd[i];
   }
+};
+
+// A strip that is decoded at once, rather than when it is multiplied.
+struct Decoded {
+  uint4 groups[STRIP_GROUPS];
+
+  template <class Format>
+  DEVICE Decoded(const Format& share) {
+#pragma unroll
+    for (int group = 0; group < STRIP_GROUPS; group++) groups[group] = computed_now(share.decode(group));
+  }
+
+  DEVICE uint4 decode(int group) const { return groups[group]; }
 };
 
 // A strip of a loaded matrix. Rows past the last repeat the last strip's.
@@ -139,10 +155,14 @@ DEVICE void guess(const Arguments& args, const Candidate& candidate, Keys (&keys
   for (int strip = 0; strip < RANK_STRIPS; strip++) {
     const auto gate = strip_of<GUESS_GATE>(args.guess_gate_strips, width, RANK_STRIPS, row, strip);
     const auto up = strip_of<GUESS_UP>(args.guess_up_strips, width, RANK_STRIPS, row, strip);
-    if (strip == 0) begin_kernel();
-    Inputs summary;
-    summary.load(args.summary + given_token(args) * RANK, strip, RANK);
-    summary.multiply(gate, up, sums);
+    const auto multiply = [&](const auto& upper, const auto& lower) {
+      if (strip == 0) begin_kernel();
+      Inputs summary;
+      summary.load(args.summary + given_token(args) * RANK, strip, RANK);
+      summary.multiply(upper, lower, sums);
+    };
+    if (strip == 0) multiply(Decoded(gate), Decoded(up));
+    else multiply(gate, up);
   }
 #pragma unroll
   for (int i = 0; i < min(2, TOKENS); i++) {
