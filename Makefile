@@ -2,6 +2,7 @@
 # make test      set up .venv and run the tests, in JOBS processes (0 for this one); ARGS goes to pytest
 # make lint      set up .venv and run ruff, mypy and import-linter
 # make sanitize  build with GCC's address sanitizer, apart from .venv, and run the kernels' tests or ARGS
+# make sanitize-cuda  run the GPU kernels' tests or ARGS under NVIDIA's compute-sanitizer; TOOL picks its check
 # make clean     remove .venv and the compiled kernels
 #
 # PYTHON=python3.12 picks the interpreter for a new .venv.
@@ -11,6 +12,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
 JOBS ?= 2
+TOOL ?= memcheck
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 TORCH := $(shell grep -o 'torch>=[0-9.]*' pyproject.toml)
 # NVRTC does not find its own libraries under the sanitizer.
@@ -21,7 +23,7 @@ NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name 
 BUILD_TOOLS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --quiet --no-build-isolation --editable
 
-.PHONY: run test lint sanitize clean
+.PHONY: run test lint sanitize sanitize-cuda clean
 .NOTPARALLEL:
 
 run: $(VENV)/.sluice
@@ -42,6 +44,11 @@ sanitize:
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:abort_on_error=1 \
 	$(MAKE) test VENV=build/sanitized/venv ARGS='--capture=sys $(or $(ARGS),$(KERNEL_TESTS))' \
 	  PRELOAD="LD_PRELOAD=$$($(CXX) -print-file-name=libasan.so):$$($(CXX) -print-file-name=libstdc++.so)"
+
+# Without PyTorch's cache, each tensor is an allocation of its own.
+sanitize-cuda:
+	$(MAKE) test ARGS='$(or $(ARGS),tests/kernels -k "cuda and not compile")' \
+	  PRELOAD='PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1'
 
 clean:
 	rm -rf $(VENV) build/cp3* build/sanitized

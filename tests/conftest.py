@@ -8,6 +8,8 @@ import sanitizer
 pytest.register_assert_rewrite("engines", "parity")
 if sanitizer.SANITIZED:
     sanitizer.keep_weights_apart()
+if sanitizer.SANITIZED_CARD:
+    sanitizer.keep_weights_apart_on_the_card()
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ import sys
 from ray.cluster_utils import Cluster
 
 cluster = Cluster()
-for _ in range(2):
-    cluster.add_node(num_cpus=0, include_dashboard=False, object_store_memory=100 << 20)
+for cards in (int(sys.argv[1]), 0):
+    cluster.add_node(num_cpus=0, num_gpus=cards, include_dashboard=False, object_store_memory=100 << 20)
 print(cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
@@ -25,7 +25,7 @@ cluster.shutdown()
 
 
 @contextmanager
-def ray_cluster():
+def ray_cluster(cards=0):
     """Gives the variables with which a process joins it."""
     with tempfile.TemporaryDirectory() as home:  # pytest's paths are too long for a socket's name
         # Without this file Ray asks the clouds' metadata services where it runs, even with statistics off.
@@ -38,7 +38,7 @@ def ray_cluster():
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, it means loopback only
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        command = [sys.executable, "-c", HEAD]
+        command = [sys.executable, "-c", HEAD, str(cards)]
         with subprocess.Popen(command, env=ENVIRONMENT | variables, start_new_session=True, **pipes) as head:
             try:
                 yield variables | {"RAY_ADDRESS": head.stdout.readline().strip()}

@@ -1,8 +1,9 @@
-"""What the tests do differently under `make sanitize`."""
+"""What the tests do differently under `make sanitize` and `make sanitize-cuda`."""
 
 import os
 
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+SANITIZED_CARD = "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ
 
 
 def keep_weights_apart():
@@ -11,3 +12,11 @@ def keep_weights_apart():
 
     start = Arena.__init__
     Arena.__init__ = lambda arena, expected_bytes: start(arena, 0)
+
+
+def keep_weights_apart_on_the_card():
+    import torch
+
+    from sluice.kernels.cuda.upload import Uploader
+
+    Uploader._take = lambda uploader, size: torch.empty(size, dtype=torch.uint8, device=uploader._free.device)

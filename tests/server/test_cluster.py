@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import servers
+from backends import needs_gpu
 from puppets import serve_puppet
 from ray_cluster import ray_cluster
 from servers import refusal, wait_until
@@ -131,3 +132,17 @@ def test_two_replicas_stream_cancel_are_replaced_and_drain(cluster, tiny_model, 
         server.release()
         assert {answer.result() for answer in answers} == {expected}
         assert server.process.wait(servers.PATIENCE_SECONDS) == 0 and len(server.pids()) == 4
+
+
+@needs_gpu
+def test_a_replica_on_a_card_gives_the_engines_answer(tiny_model, load):
+    pytest.importorskip("ray")
+    expected = load("cuda").generate("a", max_tokens=200, temperature=0, ignore_eos=True)
+    with (
+        ray_cluster(cards=1) as cluster,
+        servers.serve(tiny_model("llama3"), "--ray", device="cuda", variables=cluster) as server,
+    ):
+        assert "1 on NVIDIA" in server.log()
+        chunks = server.openai.completions.create(**ASK, stream=True)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == expected
+        server.wait_until_idle()
