@@ -45,10 +45,10 @@ sanitize:
 	$(MAKE) test VENV=build/sanitized/venv ARGS='--capture=sys $(or $(ARGS),$(KERNEL_TESTS))' \
 	  PRELOAD="LD_PRELOAD=$$($(CXX) -print-file-name=libasan.so):$$($(CXX) -print-file-name=libstdc++.so)"
 
-# Without PyTorch's cache, each tensor is an allocation of its own.
+# Without PyTorch's cache, each tensor is an allocation of its own. As it loads, cuda-bindings makes calls that may fail.
 sanitize-cuda:
 	$(MAKE) test ARGS='$(or $(ARGS),tests/kernels -k "cuda and not compile")' \
-	  PRELOAD='PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --error-exitcode 1'
+	  PRELOAD='PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --report-api-errors no --error-exitcode 1'
 
 clean:
 	rm -rf $(VENV) build/cp3* build/sanitized
