@@ -77,10 +77,11 @@ class EmulatedDriver:
         function = getattr(_library(launch.module), f"launch_{launch.kernel}")
         function.restype = ctypes.c_char_p
         arguments, grid = launch.packed_arguments(), (ctypes.c_uint * 3)(*launch.grid)
+        kernel, *block = launch.kernel, launch.threads, launch.shared_bytes  # like a card, it keeps no tensor
 
         def start():
-            error = function(arguments, len(arguments), grid, launch.threads, launch.shared_bytes)
-            assert error is None, f"{launch.kernel}: {error.decode()}"
+            error = function(arguments, len(arguments), grid, *block)
+            assert error is None, f"{kernel}: {error.decode()}"
 
         return start
 

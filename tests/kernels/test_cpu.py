@@ -1,13 +1,11 @@
 """What only the CPU back end promises. test_ops.py holds its ops to the reference."""
 
 import dataclasses
-import gc
 import itertools
 import subprocess
 import sys
 import threading
 import time
-import weakref
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -323,17 +321,6 @@ def test_weights_take_their_own_size_and_are_returned_to_the_system(start):
     assert is_mapped(address)
     del matrix
     assert not is_mapped(address)
-
-
-def test_a_recording_keeps_its_tensors_alive(start):
-    ops, held = start(), [torch.zeros(len(Flag), dtype=torch.int32)]
-    recording = ops.record(lambda: ops.signal(held[0]))
-    flags = weakref.ref(held.pop())
-    gc.collect()
-    recording()
-    assert flags().tolist() == [1, 0, 0]
-    del recording
-    assert flags() is None
 
 
 def test_a_program_can_exit_in_the_middle_of_a_replay():

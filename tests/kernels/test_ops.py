@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 import time
+import weakref
 
 import backends
 import pytest
@@ -278,3 +279,20 @@ def test_hand_off_times_out(backend):
 
     run(backend, calls)
     assert flags.tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_a_recording_keeps_its_tensors_alive(backend, tokens):
+    matrix = backend.load_matrix(random_weight("Q8_0", 64, 256))
+    x = torch.randn(tokens, 256).to(backend.device)
+    got, want = poisoned(backend, tokens, 64), poisoned(backend, tokens, 64)
+    norms = [random_norm(backend, 256)]
+    run(backend, lambda: backend.linear(x, [matrix], want, norm=norms[0]))
+    recording = backend.record(lambda: backend.linear(x, [matrix], got, norm=norms[0]))
+    memory = weakref.ref(norms.pop().weight.untyped_storage())
+    assert memory() is not None
+    recording()
+    backend.fence()()
+    assert torch.equal(got, want)
+    del recording
+    assert memory() is None

@@ -1,7 +1,7 @@
 """The op interface. `reference/` states what each op computes; `cuda/` and `cpu/` do it fast.
 
-Ops allocate nothing and return nothing. They are called only while `record` runs, on contiguous tensors
-that outlive the recording, and read all that changes between steps from those tensors.
+Ops allocate nothing and return nothing. They are called only while `record` runs, on contiguous tensors,
+which the recording keeps alive, and read all that changes between steps from those tensors.
 """
 
 import math

@@ -25,7 +25,7 @@ from sluice.kernels.cuda import (
 )
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
-from sluice.kernels.cuda.launch import Argument, Call, Launch, Module
+from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, Replay
 from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.cuda.narrow.choice import NarrowProducts
 from sluice.kernels.cuda.narrow.path import ADD, GATE, STORE, Target
@@ -243,14 +243,9 @@ class CudaBackend(Backend):
         launches = [call for call in calls if isinstance(call, Launch)]
         self._driver.prepare({launch.module for launch in launches})
         if len(launches) == len(calls):
-            return self._driver.graph(launches)
+            return Replay([self._driver.graph(launches)], launches)
         starts = [self._driver.bind(call) if isinstance(call, Launch) else call for call in calls]
-
-        def replay() -> None:
-            for start in starts:
-                start()
-
-        return replay
+        return Replay(starts, launches)
 
     def fence(self) -> Callable[[], None]:
         return self._driver.fence()

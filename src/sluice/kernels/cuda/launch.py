@@ -1,11 +1,11 @@
 """Kernel launches as plain records, so that all that a recording needs can be compiled at once."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 Argument: TypeAlias = "Tensor | Address | int | float | tuple[Argument, ...] | None"
 
@@ -64,9 +64,29 @@ class Launch:
 Call: TypeAlias = Launch | Callable[[], object]  # the latter is a library call, which no graph holds
 
 
+class Replay:
+    """Calls `starts` in order. Kernels have only addresses, so it keeps the launches' memory alive."""
+
+    def __init__(self, starts: Sequence[Callable[[], object]], launches: Sequence[Launch]) -> None:
+        self._starts = starts
+        self._memory = {storage for launch in launches for storage in _storages(launch.arguments)}
+
+    def __call__(self) -> None:
+        for start in self._starts:
+            start()
+
+
 def may_start_early(launches: Sequence[Launch]) -> list[bool]:
     """For each launch of a graph, whether it may start while the one before it still runs."""
     return [index == 0 or not launches[index - 1].writes_tables for index in range(len(launches))]
+
+
+def _storages(argument: Argument) -> Iterator[UntypedStorage]:
+    if isinstance(argument, tuple):
+        for member in argument:
+            yield from _storages(member)
+    elif isinstance(argument, Tensor):
+        yield argument.untyped_storage()
 
 
 def _flatten(argument: Argument, layout: list[str], values: list[float]) -> None:
