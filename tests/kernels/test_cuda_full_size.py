@@ -12,6 +12,7 @@ from engines import limit_chunks, load, random_tokens
 from kernel_operands import activations, cache_of, on_both, poisoned, random_norm, run, step_tables
 from model_shapes import SHAPES
 from random_model import write_model
+from sanitizer import SANITIZED_CARD
 
 import sluice
 from sluice.engine import loaded
@@ -29,6 +30,7 @@ pytestmark = backends.needs_gpu
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, CONTEXT = 4096, 32, 8, 128, 17408
 VOCABULARY, DELTA = 248_320, DeltaShape(16, 32, 128, 128, 4)
+MOST_STEPS = 12 if SANITIZED_CARD else 500  # of a whole model, which the sanitizer makes slow
 LIMITS = Limits(512, 64, CONTEXT, 28672, 1 << 25, HEADS, HEAD_SIZE, VOCABULARY, HIDDEN, 512 << 20, DELTA)
 
 
@@ -204,19 +206,20 @@ def wide_model(request, tmp_path_factory):
 def test_overlapping_kernels_change_no_token(wide_model, monkeypatch):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("this card has no dependent launch")
+    steps = min(300, MOST_STEPS)
 
     def answers():
         with sluice.Engine(wide_model, device="cuda") as engine:
             for count, length in ((1, 3), (16, 3), (24, 3), (1, 500)):
                 prompts = [[5 + n] * length for n in range(count)]
-                for stream in engine.stream_batch(prompts, max_tokens=300, seed=1, ignore_eos=True):
+                for stream in engine.stream_batch(prompts, max_tokens=steps, seed=1, ignore_eos=True):
                     stream.wait()
                     yield stream.token_ids
 
     overlapped = list(answers())
     monkeypatch.setattr("sluice.kernels.cuda.driver.DEPENDENT_LAUNCH_CAPABILITY", math.inf)
     assert list(answers()) == overlapped
-    assert len(set(overlapped[0])) > 100
+    assert len(set(overlapped[0])) > steps / 3
 
 
 @pytest.mark.parametrize("mode", backends.GPU)
@@ -231,6 +234,7 @@ def test_steps_of_every_size_agree_with_the_reference(wide_model, mode, monkeypa
     with load(wide_model, mode) as engine:
         for chunk in (1, 4, 16, 64, 100, 500):
             limit_chunks(engine, chunk)
-            errors = (engine.logits(tokens) - want).norm(dim=-1) / want.norm(dim=-1)
+            read = slice(chunk * MOST_STEPS)
+            errors = (engine.logits(tokens[read]) - want[read]).norm(dim=-1) / want[read].norm(dim=-1)
             assert errors.quantile(0.25) < 0.015 and errors.median() < 0.04, chunk
             assert errors.max() < (0.5 if routes else 0.015), chunk
