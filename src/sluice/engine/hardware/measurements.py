@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sluice.cache_folder import cache_folder, write_whole
 
-VERSION = 1  # raised when a probe changes what it measures
+VERSION = 2  # raised when a probe changes what it measures
 
 
 def recall(subject: tuple[object, ...]) -> float | None:

@@ -7,6 +7,7 @@
 
 #include "compiler.h"
 #include "pool.h"
+#include "stream_order.h"
 #include "system.h"
 
 #if defined(SLUICE_X86) && defined(_MSC_VER)
@@ -22,8 +23,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kTaskBytes = size_t{256} << 10;
-constexpr size_t kStreams = 4;  // as a kernel reads several rows at once
-constexpr size_t kLookahead = 1024;
 
 // A server's last cache can hold the whole buffer, so its lines are sent back to memory before each pass.
 #if defined(SLUICE_X86)
@@ -65,15 +64,11 @@ void evict(uint8_t*) {}
 
 #endif
 
-// One load fetches a whole line, so the width of the processor's vectors does not matter.
+// Prefetches as the kernels do. One load fetches a whole line, so the width of vectors does not matter.
 void touch(const uint8_t* data) {
-  constexpr size_t kStreamBytes = kTaskBytes / kStreams;
-  for (size_t at = 0; at < kStreamBytes; at += kCacheLine) {
-    for (size_t stream = 0; stream < kStreams; ++stream) {
-      const volatile uint8_t* line = data + stream * kStreamBytes + at;
-      SLUICE_PREFETCH_L2(data + stream * kStreamBytes + std::min(at + kLookahead, kStreamBytes - 1));
-      [[maybe_unused]] const uint8_t loaded = *line;
-    }
+  for (size_t line = 0; line < kTaskBytes / kCacheLine; ++line, data += kCacheLine) {
+    SLUICE_PREFETCH_L1(data + kStreamDistance + stream_order.shifts[line % kPageLines]);
+    [[maybe_unused]] const uint8_t loaded = *static_cast<const volatile uint8_t*>(data);
   }
 }
 

@@ -61,6 +61,7 @@ Pages::~Pages() { munmap(mapping_, mapped_bytes_); }
 
 #if !defined(SLUICE_X86)
 
+bool is_intel() { return false; }
 bool can_run_avx2() { return false; }
 bool can_run_avx512() { return false; }
 
@@ -84,6 +85,12 @@ bool preserves(unsigned state) { return (_xgetbv(0) & state) == state; }
 
 }  // namespace
 
+bool is_intel() {
+  int registers[4];
+  __cpuid(registers, 0);
+  return std::memcmp(&registers[kEbx], "Genu", 4) == 0;  // the start of "GenuineIntel"
+}
+
 bool can_run_avx2() {
   return reports(1, kEcx, kFma | kOsXsave | kF16c) && preserves(kYmmState) && reports(7, kEbx, kAvx2);
 }
@@ -94,6 +101,11 @@ bool can_run_avx512() {
 }
 
 #else
+
+bool is_intel() {
+  __builtin_cpu_init();  // since static initialisers ask
+  return __builtin_cpu_is("intel");
+}
 
 // Every processor with both of these has F16C, which older Clang cannot ask about.
 bool can_run_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }

@@ -27,6 +27,8 @@ bool can_run_avx2();
 bool can_run_avx512();
 bool can_run_amx();  // which also asks Linux to let this process use it
 
+bool is_intel();
+
 // Labels the calling thread for debuggers and process listings.
 void name_thread(const char* name);
 

@@ -2,7 +2,7 @@
 //
 // The same block of kLanes rows is transposed as it is read, after which decoders and arithmetic are those
 // of a loaded matrix. The rows may start at any address, and no byte after the last is read. A strip is one
-// run of memory that is read out of order, so it is prefetched, in order, during an earlier strip. For that
+// run of memory that is read out of order, so it is prefetched, as a stream, during earlier strips. For that
 // reason panels go across the band before down it.
 #pragma once
 
@@ -73,7 +73,7 @@ struct FileStrip {
   const uint8_t* later;  // the strip to prefetch
 
   SLUICE_INLINE FileBlocks<Format> blocks() const { return {first, row_bytes}; }
-  SLUICE_INLINE void prefetch(int offset, int bytes) const { prefetch_run(later + offset, bytes); }
+  SLUICE_INLINE void prefetch(int offset, int bytes) const { prefetch_stream(later + offset, bytes); }
   SLUICE_INLINE void advance() {
     first += Format::kBytes;
     later += kLanes * Format::kBytes;

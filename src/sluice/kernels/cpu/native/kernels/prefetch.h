@@ -2,14 +2,21 @@
 #pragma once
 
 #include "kernels/common.h"
+#include "stream_order.h"
 
 namespace sluice::SLUICE_ISA {
-
-constexpr int kStreamDistance = 8192;  // how far ahead a kernel that reads from front to back prefetches
 
 SLUICE_INLINE void prefetch_run(const void* first, size_t bytes) {
   for (size_t at = 0; at < bytes; at += kCacheLine)
     SLUICE_PREFETCH_L1(static_cast<const uint8_t*>(first) + at);
+}
+
+// `prefetch_run` in the order that suits the processor, for at most a page of a long stream.
+SLUICE_INLINE void prefetch_stream(const uint8_t* first, int bytes) {
+  const int32_t* shifts = stream_order.shifts + reinterpret_cast<uintptr_t>(first) / kCacheLine % kPageLines;
+  SLUICE_UNROLL
+  for (int line = 0; line < ceil_divide(bytes, kCacheLine); ++line)
+    SLUICE_PREFETCH_L1(first + line * kCacheLine + shifts[line]);
 }
 
 // Prefetches two runs of `bytes` each, evenly over a number of steps.

@@ -41,7 +41,7 @@ struct Strip {
   SLUICE_INLINE StripBlocks blocks() const { return {first}; }
   // Called for each part of the current blocks' bytes as it is used.
   SLUICE_INLINE void prefetch(int offset, int bytes) const {
-    prefetch_run(first + kStreamDistance + offset, bytes);
+    prefetch_stream(first + kStreamDistance + offset, bytes);
   }
   SLUICE_INLINE void advance() { first += kLanes * Format::kBytes; }
 };

@@ -1,0 +1,25 @@
+#include "stream_order.h"
+
+#include "system.h"
+
+namespace sluice {
+namespace {
+
+constexpr int kPages = 8, kPartLines = kPageLines / kPages;
+
+// The farthest page gets its first part and the nearest its last, so each page is fetched from front to back.
+StreamOrder across_pages() {
+  StreamOrder order{};
+  for (int index = 0; index < 2 * kPageLines; ++index) {
+    const int line = index % kPageLines, page = 1 + line % kPages;
+    const int wanted = page * kPageLines + (kPages - page) * kPartLines + line / kPages;
+    order.shifts[index] = (wanted - line) * kCacheLine - kStreamDistance;
+  }
+  return order;
+}
+
+}  // namespace
+
+const StreamOrder stream_order = is_intel() ? across_pages() : StreamOrder{};
+
+}  // namespace sluice
