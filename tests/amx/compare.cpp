@@ -25,16 +25,16 @@ void compare(const char* name, int columns, int tokens) {
   }
   std::vector<float> plain(tokens * kBandRows), tiled(plain);
   multiply_band<QuantizedProduct<Format>>(
-      {weights.data(), row_bytes, kRows, columns, x.data(), tokens, plain.data()});
+      {weights.data(), row_bytes, kRows, columns, x.data(), tokens, kAmxRunTokens, plain.data()});
   shaped = {};
   multiply_band<AmxProduct<Format>>(
-      {weights.data(), row_bytes, kRows, columns, x.data(), tokens, tiled.data()});
+      {weights.data(), row_bytes, kRows, columns, x.data(), tokens, kAmxRunTokens, tiled.data()});
   std::printf("%s %d: %s, %s\n", name, tokens, shaped.rows[0] ? "AMX" : "no AMX",
               plain == tiled ? "equal" : "unequal");
 }
 
 int main() {
   compare<Q4_K>("Q4_K", 768, 48);
-  compare<Q8_0>("Q8_0", 512 + 11 * 32, 43);
+  for (int groups = 9; groups < 12; ++groups) compare<Q8_0>("Q8_0", 512 + groups * 32, 43);
   compare<Q8_0>("Q8_0", 64, 35);
 }

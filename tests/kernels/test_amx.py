@@ -38,11 +38,10 @@ def test_the_kernel_on_emulated_tiles(tmp_path):
         '-DSLUICE_SIMD_HEADER="simd/avx512.h"',
         '-DSLUICE_AMX_HEADER="amx/tiles.h"',
     ]
-    subprocess.run(
-        ["g++", *flags, *macros, TESTS / "amx/compare.cpp", "-o", tmp_path / "compare"], check=True
-    )
+    sources = [TESTS / "amx/compare.cpp", NATIVE / "stream_order.cpp", NATIVE / "system.cpp"]
+    subprocess.run(["g++", *flags, *macros, *sources, "-o", tmp_path / "compare"], check=True)
     assert subprocess.check_output(tmp_path / "compare", text=True).splitlines() == [
         "Q4_K 48: AMX, equal",
-        "Q8_0 43: AMX, equal",
+        *["Q8_0 43: AMX, equal"] * 3,
         "Q8_0 35: no AMX, equal",
     ]

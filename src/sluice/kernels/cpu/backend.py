@@ -79,7 +79,7 @@ def _choose_isa(isa: str | None) -> str:
 class CpuBackend(Backend):
     device = torch.device("cpu")
     cut_multiple = 6  # DeltaNet takes so many tokens at once, or half as many
-    preferred_rows = 264
+    preferred_rows = 288
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         """Without `isa`, SLUICE_CPU_ISA names the instruction set, and without that the best is used."""

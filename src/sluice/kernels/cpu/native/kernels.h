@@ -13,7 +13,8 @@ constexpr int kCacheLine = 64;
 
 constexpr int kBlockColumns = 32;  // of a block of activations
 constexpr int kTileTokens = 6;     // multiplied together in vector registers
-constexpr int kStoredTokens = 12;  // stored together, and multiplied together by AMX
+constexpr int kRunTokens = 12;     // stored together
+constexpr int kAmxRunTokens = 16;  // the same where AMX multiplies them together
 constexpr int kPanelRows = 32;     // a matrix is readable up to a multiple of this many rows
 constexpr int kBandRows = 128;     // the most in one call, and the stride of its result
 constexpr int kStreamTokens = 4;   // up to this many, weights go from memory to registers with no panel
@@ -48,7 +49,7 @@ struct Destination {
   int rows;
 };
 
-// Rows of a matrix times some tokens. The activations are runs of kStoredTokens tokens (the last may have
+// Rows of a matrix times some tokens. The activations are runs of `run_tokens` (the last may have
 // fewer), each laid out as [block][token].
 struct Band {
   const uint8_t* weights;
@@ -56,7 +57,7 @@ struct Band {
   int rows;
   int columns;
   const void* activations;
-  int tokens;
+  int tokens, run_tokens;
   float* result;             // [tokens][kBandRows]
   const uint8_t* following;  // the weights that the thread expects to take next, which are only prefetched
   const Destination* to = nullptr;  // where the result goes next, which is only prefetched too
@@ -87,6 +88,7 @@ struct Scattered {
 struct FormatKernels {
   const char* name;
   bool quantized;  // whether it takes ByteBlock or FloatBlock
+  int run_tokens;  // the same for all of a set's formats
   CodeBook* book;  // null if it needs none
   void (*interleave)(const uint8_t* rows, size_t row_bytes, uint8_t* strip);
   void (*multiply)(const Band& band);  // by interleaved rows

@@ -13,68 +13,99 @@ namespace sluice::SLUICE_ISA {
 template <class Group>
 class AmxPanels {
  public:
-  static constexpr int kLeastTokens = 3 * kStoredTokens;  // in a band, below which AMX gains nothing
+  static constexpr int kLeastTokens = 36;  // in a band, below which AMX gains nothing
 
   static void prepare() { shape_tiles(kShapes); }
 
+  // `next_run` is only prefetched.
   static SLUICE_NOINLINE void multiply_run(const typename GroupPanels<Group>::Panel& panel, int columns,
-                                           const ByteBlock* x, bool resume, Lookahead& lookahead,
-                                           float* result) {
-    Sums<kPanelStrips, kStoredTokens> sums(result, resume);
+                                           const ByteBlock* x, const ByteBlock* next_run, bool resume,
+                                           Lookahead& lookahead, float* result) {
+    const int groups = columns / kBlockColumns;
     Dots dots[kTurnGroups];
-    for (int first = 0; first < columns / kBlockColumns; first += kTurnGroups) {
-      const int count = lesser(kTurnGroups, columns / kBlockColumns - first);
-      const ByteBlock* blocks = x + first * kStoredTokens;
-      for (int i = 0; i <= count; i += 2) {  // a group's tiles are stored while the next one's are computed
-        if (i < count) start<0>(panel[first + i], blocks[i * kStoredTokens]);
-        if (i > 0) finish<1>(dots[i - 1]);
-        if (i + 1 < count) start<1>(panel[first + i + 1], blocks[(i + 1) * kStoredTokens]);
-        if (i < count) finish<0>(dots[i]);
-      }
-      SLUICE_KEEP_LOOP
-      for (int i = 0; i < count; ++i) {
-        lookahead.step(kStoredTokens / kTileTokens);
-        add_dots(panel[first + i], blocks + i * kStoredTokens, 0, sums,
-                 [&](int token, int strip) SLUICE_INLINE_LAMBDA { return dots[i][strip][token]; });
-      }
+    for (int first = 0; first < groups; first += kTurnGroups) {
+      const Turn turn{panel + first, x + first * kAmxRunTokens, lesser(kTurnGroups, groups - first), dots};
+      const ByteBlock* next = first + turn.count < groups ? turn.blocks(turn.count) : next_run;
+      multiply(turn);
+      scale(turn, next, resume || first > 0, lookahead, result);
     }
-    sums.save(result);
   }
 
  private:
-  using Dots = Ints[kPanelStrips][kStoredTokens];
-  static constexpr int kTurnGroups = 8;
+  static constexpr int kTurnGroups = 4;    // with more, a turn outgrows the first-level cache
+  static constexpr int kScaledTokens = 8;  // whose sums are in vector registers at once
+  using Dots = Ints[kPanelStrips][kAmxRunTokens];
+
+  struct Turn {
+    const Group (*groups)[kPanelStrips];
+    const ByteBlock* x;
+    int count;
+    Dots* dots;
+
+    SLUICE_INLINE const ByteBlock* blocks(int group) const { return x + group * kAmxRunTokens; }
+  };
 
   // The tile registers: the tokens of an even and an odd group, their dots with each strip, and the strips.
   static constexpr int kTokensAt = 0, kDotsAt = 2, kCodesAt = 6, kTiles = 8;
   static constexpr TileShapes kShapes = [] {
     TileShapes shapes;
     for (int tile = 0; tile < kTiles; ++tile) {
-      shapes.rows[tile] = tile < kCodesAt ? kStoredTokens : Group::kWords;
+      shapes.rows[tile] = tile < kCodesAt ? kAmxRunTokens : Group::kWords;
       shapes.row_bytes[tile] = tile < kDotsAt ? kBlockColumns : sizeof(Ints);
     }
     return shapes;
   }();
 
+  // While a group is multiplied, the next one's tiles are loaded and the last one's are stored.
+  static SLUICE_INLINE void multiply(const Turn& turn) {
+    load_tile<kTokensAt>(turn.x->codes, sizeof(ByteBlock));
+    load_codes<0>(turn, 0);
+    load_codes<1>(turn, 0);
+    for (int group = 0; group <= turn.count; group += 2) {
+      multiply_group<0>(turn, group);
+      if (group < turn.count) multiply_group<1>(turn, group + 1);
+    }
+  }
+
   template <int Odd>
-  static SLUICE_INLINE void start(const Group* strips, const ByteBlock& first) {
-    load_tile<kTokensAt + Odd>(first.codes, sizeof first);
-    start_strip<Odd, 0>(strips[0]);
-    start_strip<Odd, 1>(strips[1]);
+  static SLUICE_INLINE void multiply_group(const Turn& turn, int group) {
+    if (group + 1 < turn.count) load_tile<kTokensAt + !Odd>(turn.blocks(group + 1)->codes, sizeof(ByteBlock));
+    multiply_strip<Odd, 0>(turn, group);
+    multiply_strip<Odd, 1>(turn, group);
   }
 
   template <int Odd, int Strip>
-  static SLUICE_INLINE void start_strip(const Group& group) {
+  static SLUICE_INLINE void multiply_strip(const Turn& turn, int group) {
     constexpr int kDots = kDotsAt + kPanelStrips * Odd + Strip;
-    load_tile<kCodesAt + Strip>(group.codes, sizeof(Ints));
-    clear_tile<kDots>();
-    dot_add_tiles<kDots, kTokensAt + Odd, kCodesAt + Strip>();
+    constexpr int kLastDots = kDotsAt + kPanelStrips * !Odd + Strip;
+    if (group < turn.count) {
+      clear_tile<kDots>();
+      dot_add_tiles<kDots, kTokensAt + Odd, kCodesAt + Strip>();
+    }
+    if (group + 1 < turn.count) load_codes<Strip>(turn, group + 1);
+    if (group > 0) store_tile<kLastDots>(turn.dots[group - 1][Strip], sizeof(Ints));
   }
 
-  template <int Odd>
-  static SLUICE_INLINE void finish(Dots& dots) {
-    store_tile<kDotsAt + kPanelStrips * Odd>(dots[0], sizeof(Ints));
-    store_tile<kDotsAt + kPanelStrips * Odd + 1>(dots[1], sizeof(Ints));
+  template <int Strip>
+  static SLUICE_INLINE void load_codes(const Turn& turn, int group) {
+    load_tile<kCodesAt + Strip>(turn.groups[group][Strip].codes, sizeof(Ints));
+  }
+
+  // Also prefetches the blocks of the next turn, for which its tiles would wait.
+  static SLUICE_NOINLINE void scale(const Turn& turn, const ByteBlock* next, bool resume,
+                                    Lookahead& lookahead, float* result) {
+    for (int first = 0; first < kAmxRunTokens; first += kScaledTokens) {
+      Sums<kPanelStrips, kScaledTokens> sums(result + first * kBandRows, resume);
+      SLUICE_KEEP_LOOP
+      for (int group = 0; group < turn.count; ++group) {
+        if (first == 0) lookahead.step(ceil_divide(kAmxRunTokens, kTileTokens));
+        prefetch_run(next + group * kAmxRunTokens + first, kScaledTokens * sizeof(ByteBlock));
+        const Dots& dots = turn.dots[group];
+        add_dots(turn.groups[group], turn.blocks(group) + first, 0, sums,
+                 [&](int token, int strip) SLUICE_INLINE_LAMBDA { return dots[strip][first + token]; });
+      }
+      sums.save(result + first * kBandRows);
+    }
   }
 };
 

@@ -41,14 +41,14 @@ void multiply_panel(const Band& band, const typename Product::Panel& panel, int 
   if constexpr (Product::kUsesAmx) {
     if (band.tokens >= Product::Amx::kLeastTokens) Product::Amx::prepare();
   }
-  for (int first = 0; first < band.tokens; first += kStoredTokens) {
-    const int stored = lesser(kStoredTokens, band.tokens - first);
+  for (int first = 0; first < band.tokens; first += band.run_tokens) {
+    const int stored = lesser(band.run_tokens, band.tokens - first);
     const auto* x = activations + first * row_blocks + column / kBlockColumns * stored;
     float* result = band.result + first * kBandRows + row;
     if (band.to && column == 0) prefetch_outputs(*band.to, first, stored, row);
     if constexpr (Product::kUsesAmx) {
-      if (stored == kStoredTokens && band.tokens >= Product::Amx::kLeastTokens) {
-        Product::Amx::multiply_run(panel, columns, x, column > 0, lookahead, result);
+      if (stored == kAmxRunTokens && band.tokens >= Product::Amx::kLeastTokens) {
+        Product::Amx::multiply_run(panel, columns, x, x + stored * row_blocks, column > 0, lookahead, result);
         continue;
       }
     }

@@ -17,11 +17,20 @@
 
 namespace sluice::SLUICE_ISA {
 
+// How a set multiplies quantized weights by many tokens, and how many of those it stores together.
+template <template <class> class Product, int RunTokens>
+struct Tiling {
+  template <class Format>
+  using Panels = Product<Format>;
+  static constexpr int kRun = RunTokens;
+};
+
 // `Panels` differs from `Product` at most in how it multiplies many tokens.
-template <class Product, class Panels = Product>
+template <class Set, class Product, class Panels = Product>
 constexpr FormatKernels format(const char* name, CodeBook* book = nullptr) {
   return {name,
           Product::kQuantized,
+          Set::kRun,
           book,
           interleave_strip<typename Product::Format>,
           multiply_band<Panels>,
@@ -30,49 +39,49 @@ constexpr FormatKernels format(const char* name, CodeBook* book = nullptr) {
           decode_row<Product>};
 }
 
-template <class Format, template <class> class Panels>
+template <class Set, class Format>
 constexpr FormatKernels quantized(const char* name, CodeBook* book = nullptr) {
-  return format<QuantizedProduct<Format>, Panels<Format>>(name, book);
+  return format<Set, QuantizedProduct<Format>, typename Set::template Panels<Format>>(name, book);
 }
 
-template <class Format, template <class> class Panels>
+template <class Set, class Format>
 constexpr FormatKernels indexed(const char* name) {
-  return quantized<Format, Panels>(name, &code_books[Format::kBook]);
+  return quantized<Set, Format>(name, &code_books[Format::kBook]);
 }
 
 // clang-format off
-template <template <class> class Panels>
+template <class Set>
 constexpr FormatKernels kFormats[] = {
-    format<FloatProduct<F32>>("F32"),
-    format<FloatProduct<F16>>("F16"),
-    format<FloatProduct<BF16>>("BF16"),
-    format<WideFloatProduct<FP8>>("FP8"),
-    quantized<MXFP4, Panels>("MXFP4"),
-    quantized<NVFP4, Panels>("NVFP4"),
-    quantized<NVFP4_64, Panels>("NVFP4_64"),
-    quantized<NVFP4_256, Panels>("NVFP4_256"),
-    quantized<Q4_0, Panels>("Q4_0"),
-    quantized<Q4_1, Panels>("Q4_1"),
-    quantized<Q5_0, Panels>("Q5_0"),
-    quantized<Q5_1, Panels>("Q5_1"),
-    quantized<Q8_0, Panels>("Q8_0"),
-    quantized<INT4, Panels>("INT4"),
-    quantized<TQ1_0, Panels>("TQ1_0"),
-    quantized<TQ2_0, Panels>("TQ2_0"),
-    quantized<Q2_K, Panels>("Q2_K"),
-    quantized<Q3_K, Panels>("Q3_K"),
-    quantized<Q4_K, Panels>("Q4_K"),
-    quantized<Q5_K, Panels>("Q5_K"),
-    quantized<Q6_K, Panels>("Q6_K"),
-    indexed<IQ1_S, Panels>("IQ1_S"),
-    indexed<IQ1_M, Panels>("IQ1_M"),
-    indexed<IQ2_XXS, Panels>("IQ2_XXS"),
-    indexed<IQ2_XS, Panels>("IQ2_XS"),
-    indexed<IQ2_S, Panels>("IQ2_S"),
-    indexed<IQ3_XXS, Panels>("IQ3_XXS"),
-    indexed<IQ3_S, Panels>("IQ3_S"),
-    indexed<IQ4_NL, Panels>("IQ4_NL"),
-    indexed<IQ4_XS, Panels>("IQ4_XS"),
+    format<Set, FloatProduct<F32>>("F32"),
+    format<Set, FloatProduct<F16>>("F16"),
+    format<Set, FloatProduct<BF16>>("BF16"),
+    format<Set, WideFloatProduct<FP8>>("FP8"),
+    quantized<Set, MXFP4>("MXFP4"),
+    quantized<Set, NVFP4>("NVFP4"),
+    quantized<Set, NVFP4_64>("NVFP4_64"),
+    quantized<Set, NVFP4_256>("NVFP4_256"),
+    quantized<Set, Q4_0>("Q4_0"),
+    quantized<Set, Q4_1>("Q4_1"),
+    quantized<Set, Q5_0>("Q5_0"),
+    quantized<Set, Q5_1>("Q5_1"),
+    quantized<Set, Q8_0>("Q8_0"),
+    quantized<Set, INT4>("INT4"),
+    quantized<Set, TQ1_0>("TQ1_0"),
+    quantized<Set, TQ2_0>("TQ2_0"),
+    quantized<Set, Q2_K>("Q2_K"),
+    quantized<Set, Q3_K>("Q3_K"),
+    quantized<Set, Q4_K>("Q4_K"),
+    quantized<Set, Q5_K>("Q5_K"),
+    quantized<Set, Q6_K>("Q6_K"),
+    indexed<Set, IQ1_S>("IQ1_S"),
+    indexed<Set, IQ1_M>("IQ1_M"),
+    indexed<Set, IQ2_XXS>("IQ2_XXS"),
+    indexed<Set, IQ2_XS>("IQ2_XS"),
+    indexed<Set, IQ2_S>("IQ2_S"),
+    indexed<Set, IQ3_XXS>("IQ3_XXS"),
+    indexed<Set, IQ3_S>("IQ3_S"),
+    indexed<Set, IQ4_NL>("IQ4_NL"),
+    indexed<Set, IQ4_XS>("IQ4_XS"),
 };
 // clang-format on
 
@@ -110,9 +119,9 @@ constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
 }
 
 // Initialised when compiled, so that loading the module runs none of this set's instructions.
-extern constexpr Kernels kKernels = all_kernels(kFormats<QuantizedProduct>);
+extern constexpr Kernels kKernels = all_kernels(kFormats<Tiling<QuantizedProduct, kRunTokens>>);
 #if defined(SLUICE_AMX_HEADER)
-extern constexpr Kernels kAmxKernels = all_kernels(kFormats<AmxProduct>);
+extern constexpr Kernels kAmxKernels = all_kernels(kFormats<Tiling<AmxProduct, kAmxRunTokens>>);
 #endif
 
 }  // namespace sluice::SLUICE_ISA

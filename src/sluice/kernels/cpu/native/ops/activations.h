@@ -7,7 +7,8 @@
 
 namespace sluice {
 
-constexpr int kPassTokens = 22 * kStoredTokens;  // their activations for one panel fit the second-level cache
+constexpr int kPassTokens = 288;  // their activations for one panel fit the second-level cache
+static_assert(kPassTokens % kRunTokens == 0 && kPassTokens % kAmxRunTokens == 0);
 
 struct Results {
   float first[kPassTokens * kBandRows];
@@ -17,9 +18,11 @@ struct Results {
 // The kinds of block that some matrices take.
 struct BlockKinds {
   bool bytes = false, floats = false;
+  int run_tokens = kRunTokens;
 
   BlockKinds& include(const Matrix& matrix) {
     (matrix.format->quantized ? bytes : floats) = true;
+    run_tokens = matrix.format->run_tokens;
     return *this;
   }
 };
@@ -67,7 +70,8 @@ class Activations {
   void multiply(const Matrix& shape, const uint8_t* first_row, int rows, const uint8_t* following, int token,
                 int tokens, float* result) const {
     shape.format->multiply_file_rows({first_row, shape.row_bytes, rows, shape.columns,
-                                      from(token, *shape.format), tokens, result, following});
+                                      from(token, *shape.format), tokens, kinds_.run_tokens, result,
+                                      following});
   }
 
   // Multiplies all the tokens by `rows` rows of a stack's matrix, from `row` on.
@@ -77,12 +81,9 @@ class Activations {
   }
 
  private:
-  int run_tokens(int token) const {
-    return std::min(kStoredTokens, tokens_ - token / kStoredTokens * kStoredTokens);
-  }
-  size_t first_block(int token) const {
-    return token / kStoredTokens * kStoredTokens * row_blocks_ + token % kStoredTokens;
-  }
+  int run_start(int token) const { return token - token % kinds_.run_tokens; }
+  int run_tokens(int token) const { return std::min(kinds_.run_tokens, tokens_ - run_start(token)); }
+  size_t first_block(int token) const { return run_start(token) * row_blocks_ + token % kinds_.run_tokens; }
 
   int tokens_;
   size_t row_blocks_;

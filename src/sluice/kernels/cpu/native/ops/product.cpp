@@ -17,8 +17,9 @@ Activations lay_out(const Product& op, Machine& machine) {
   BlockKinds kinds;
   for (const Matrix& matrix : op.matrices) kinds.include(matrix);
   const Activations activations(machine.shared_scratch<void>(), op.tokens, columns, kinds);
-  machine.pool.run(ceil_divide(op.tokens, kStoredTokens), [&](int run, int) {
-    for (int token = run * kStoredTokens; token < std::min(op.tokens, (run + 1) * kStoredTokens); ++token) {
+  const int length = kinds.run_tokens;
+  machine.pool.run(ceil_divide(op.tokens, length), [&](int run, int) {
+    for (int token = run * length; token < std::min(op.tokens, (run + 1) * length); ++token) {
       activations.write(machine.kernels, token, op.x + static_cast<size_t>(token) * columns, columns,
                         op.norm);
     }
@@ -62,7 +63,8 @@ void Product::into(Machine& machine, float* output) const {
                          std::min(kPassTokens, tokens - token), std::min(band_rows, matrix->rows - row)};
     const auto multiply = [&](const Matrix& by, float* result) {
       by.format->multiply({by.data + row * by.row_bytes, by.row_bytes, to.rows, by.columns,
-                           activations.from(token, *by.format), to.tokens, result, nullptr, &to});
+                           activations.from(token, *by.format), to.tokens, by.format->run_tokens, result,
+                           nullptr, &to});
     };
 
     Results& results = *machine.thread_scratch<Results>(thread);
