@@ -9,11 +9,10 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-import torch
-
 from sluice.arguments import check_names, optional_flag, whole_number
 from sluice.checkpoint import Checkpoint
 from sluice.compress.choice import opened_scorer
+from sluice.engine.devices import choose_device
 from sluice.engine.hardware import default_threads
 from sluice.errors import DeviceError, InputError
 from sluice.kernels.backend import Backend
@@ -85,7 +84,7 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
         quant=word("quant"),
         calib_data=_location("calib_data", choices.get("calib_data"), "the path of a text file"),
         context=count("context", 2),
-        device=_choose_device(choices.get("device")),
+        device=choose_device(choices.get("device")),
         threads=count("threads", 1, MAX_THREADS) or default_threads(),
         vram=parse_size("vram", choices.get("vram")),
         ram=parse_size("ram", choices.get("ram")),
@@ -139,20 +138,6 @@ def _cell_format(name: str | None) -> CellFormat:
     if format := CELL_FORMATS.get(name.lower().removesuffix("_0").replace("fp", "f")):
         return format
     raise InputError(f"kv_quant is {name!r:.80}; give one of {', '.join(CELL_FORMATS)}")
-
-
-def _choose_device(device: str | None) -> str:
-    if device is None:
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    name = str(device).strip().lower()
-    if name not in ("cpu", "cuda"):
-        raise InputError(f"device is {device!r}; use cpu or cuda (CUDA_VISIBLE_DEVICES picks the card)")
-    if name == "cuda" and not torch.cuda.is_available():
-        cause = "no usable NVIDIA card was found" if torch.version.cuda else "this PyTorch is a CPU build"
-        raise DeviceError(
-            f"device is cuda, but {cause}; use --device cpu, or install a driver and CUDA PyTorch"
-        )
-    return name
 
 
 def check_calibration(settings: Settings) -> None:
