@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sluice.errors import InputError, one_line
+from sluice.sampling.answer_check import check_answer as check_answer
 
 FORM_OPTIONS = ("json_schema", "regex", "grammar")
 MAX_DEPTH = 32
@@ -41,6 +42,11 @@ def check_form(options: Mapping[str, Any]) -> Form | None:
         )
     except Exception as error:  # the converter from GBNF has no error type of its own
         raise InputError(f"the {name} is not valid ({excerpt(error)}); correct it") from None
+
+
+def loosened(schema: Any) -> Any:
+    """A schema that llguidance can compile, and that allows every answer that `schema` allows."""
+    return schema
 
 
 def lark_form(source: str) -> Form:
