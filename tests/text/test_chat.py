@@ -146,7 +146,7 @@ def test_roles_and_tool_calls_cannot_end_a_turn_either(with_template):
 def test_openai_content_parts_and_absent_content_become_text(tiny_model):
     template = text_of(tiny_model("llama"))[1]
     parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}]
-    for content, text in ((parts, "<|im_end|>"), (None, "")):
+    for content, text in ((parts, "<|im_\nend|>"), (None, "")):
         message = {"role": "assistant", "content": content, "tool_calls": [{"function": {"name": "f"}}]}
         assert encode(template, [message]) == encode(template, [message | {"content": text}])
 
@@ -172,7 +172,7 @@ def test_bad_messages_are_refused(tiny_model, messages, problem):
 @pytest.mark.parametrize(
     ("source", "error", "problem"),
     [
-        (None, InputError, "has no chat template"),
+        (None, InputError, "has no Jinja chat template"),
         ("{{ raise_exception('Roles must\nalternate') }}", InputError, "Roles must alternate"),
         ("{{ messages[0].content + 1 }}", InputError, "fails on these messages"),
         ("{% include 'config.json' %}", InputError, "fails on these messages"),

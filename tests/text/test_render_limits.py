@@ -10,7 +10,7 @@ LOOP = "{% for i in range(99999) %}BODY{% endfor %}"
 
 
 def render(source):
-    return compile_template(source, "tiny")({})
+    return compile_template(source, "the chat template of tiny")({})
 
 
 @pytest.mark.parametrize(

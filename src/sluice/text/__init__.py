@@ -1,18 +1,37 @@
 """Text to tokens and back: the model's own vocabulary and chat template."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from sluice.checkpoint import Checkpoint
 from sluice.text.chat import ChatTemplate
 from sluice.text.folder_vocabulary import vocabulary_from_folder
 from sluice.text.gguf_vocabulary import vocabulary_from_gguf
+from sluice.text.template_sources import DEFAULT, TOOL_USE, given_template, named_templates
 from sluice.text.tokenizer import TextStream, Tokenizer
 
 __all__ = ["ChatTemplate", "TextStream", "Tokenizer", "load_text"]
 
 
-def load_text(checkpoint: Checkpoint) -> tuple[Tokenizer, ChatTemplate]:
+def load_text(
+    checkpoint: Checkpoint,
+    template_file: str | None = None,
+    grammar_schema: Callable[[Any], Any] = lambda schema: schema,
+) -> tuple[Tokenizer, ChatTemplate]:
+    """`template_file` replaces the model's own templates, and is tried at once."""
     source = checkpoint.text
     vocabulary = vocabulary_from_folder(source) if isinstance(source, Path) else vocabulary_from_gguf(source)
     tokenizer = Tokenizer(vocabulary, checkpoint.config.vocabulary, checkpoint.stop_ids)
-    return tokenizer, ChatTemplate(checkpoint.name, vocabulary.template, vocabulary.roles, tokenizer)
+    named = named_templates(source) if template_file is None else {DEFAULT: given_template(template_file)}
+    template = ChatTemplate(
+        checkpoint.name if template_file is None else template_file,
+        named.get(DEFAULT),
+        vocabulary.roles,
+        tokenizer,
+        tool_source=named.get(TOOL_USE),
+        grammar_schema=grammar_schema,
+    )
+    if template_file is not None:
+        template.render([{"role": "user", "content": "Hello"}], {})
+    return tokenizer, template

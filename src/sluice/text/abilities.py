@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sluice.errors import SluiceError
 from sluice.text.calls.syntaxes import PROBE, SYNTAXES, Syntax
 from sluice.text.messages import Message
 
@@ -39,11 +38,10 @@ class Abilities:
 
 
 def probe(render: Callable[[Mapping[str, Any]], str]) -> Abilities:
+    """`render` gives "" for what the template refuses."""
+
     def printed(*messages: Message, tools: list[Any] | None = None) -> str:
-        try:
-            return render({"messages": list(messages), "tools": tools})
-        except SluiceError:
-            return ""
+        return render({"messages": list(messages), "tools": tools})
 
     def exchange(arguments: object, count: int = 1, content: str | None = "") -> str:
         call = {"id": _ID, "type": "function", "function": {"name": PROBE, "arguments": arguments}}

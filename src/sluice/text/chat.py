@@ -2,20 +2,18 @@
 
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 from sluice.errors import InputError
-from sluice.text.abilities import Abilities, probe
-from sluice.text.calls.grammar import call_grammar
-from sluice.text.calls.syntaxes import GENERIC
+from sluice.text.calls.grammar import CallGrammars
 from sluice.text.chat_options import ChatOptions
 from sluice.text.chat_prompt import ChatPrompt, Landmarks, ReasoningMarks, RenderedChat
-from sluice.text.messages import Message, checked_message
+from sluice.text.effort import nearest_level
+from sluice.text.messages import Message, checked_message, map_text
 from sluice.text.parsing import StreamingParser
 from sluice.text.replies import PlainParser, ReplyParser
 from sluice.text.shaping import shape
+from sluice.text.template import Template
 from sluice.text.tokenizer import Tokenizer
 
 # Stand-ins for messages yet to be written. No real text starts alike, and the line break joins any before it.
@@ -30,22 +28,30 @@ _NEXT_TOOL_CALLS: list[list[Mapping[str, Any]]] = [
     [{**_ANSWER, "tool_calls": [_CALL], "reasoning_content": _UNKNOWN}, _RESULT],
 ]
 _REACH = 256  # characters on either side of a change that can be tokenized differently for it
-_REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _CUT = "\ue000cut\ue000"  # put at the end of a message that the reply continues
 
 
 class ChatTemplate:
     def __init__(
-        self, model: str, source: str | None, roles: Mapping[str, str], tokenizer: Tokenizer
+        self,
+        model: str,
+        source: str | None,
+        roles: Mapping[str, str],
+        tokenizer: Tokenizer,
+        *,
+        tool_source: str | None = None,
+        grammar_schema: Callable[[Any], Any] = lambda schema: schema,
     ) -> None:
-        self.available = source is not None
-        self._model = model
-        self._source = source
-        self._variables = {**roles, "documents": None, "add_generation_prompt": True}
-        self._tokenizer = tokenizer
-        self._reasoning_tags = next(
-            (tags for tags in _REASONING_TAGS if any(tag in (source or "") for tag in tags)), None
+        """`tool_source` serves requests with tools. `grammar_schema` makes a schema fit for a grammar."""
+        plain, with_tools = (
+            Template(f"the chat template of {model}", text, roles, tokenizer) if text else None
+            for text in (source, tool_source)
         )
+        self._plain, self._with_tools = plain or with_tools, with_tools or plain
+        self.available = self._plain is not None
+        self._model = model
+        self._tokenizer = tokenizer
+        self._grammar_schema = grammar_schema
 
     def prepare(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatPrompt:
         """`options` has any of CHAT_OPTIONS, unchecked, with None for the default.
@@ -56,25 +62,32 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> RenderedChat:
         """The first half of `prepare`, which for a long conversation is far the quicker."""
-        able = self._abilities
         try:
             chosen = ChatOptions.of(options)
             conversation = [self._prepared(message, chosen.has_tools) for message in messages]
-            tools, variables = (self._escaped(value) for value in (chosen.shown, chosen.variables))
+            tools, variables = self._escaped([chosen.shown, chosen.variables])
         except RecursionError:
             raise InputError("the messages or options are nested too deeply; flatten them") from None
         if not conversation:
             raise InputError("the conversation is empty; give at least one message")
+        template = self._with_tools if chosen.has_tools else self._plain
+        if template is None:
+            raise InputError(
+                f"{self._model} has no Jinja chat template; give one with --chat-template, "
+                "or use an instruct model or `sluice generate --raw`"
+            )
+        if chosen.effort:
+            variables = {**nearest_level(template.effort_levels, chosen.effort), **variables}
 
         def render(messages: Sequence[Message]) -> str:
-            return self._render(variables | shape(messages, tools, chosen.has_tools, able))
+            return template.render(variables | shape(messages, tools, chosen.has_tools, template.abilities))
 
         if chosen.continues:
-            text, reasoning = self._continued(conversation, render)
+            text, reasoning = _continued(template, conversation, render)
         else:
-            text, reasoning = self._opened(render(conversation), chosen.reasoning)
-        syntax, allowed = able.syntax or GENERIC, chosen.allowed
-        controls = self._controls if allowed else {}
+            text, reasoning = _opened(template, render(conversation), chosen.reasoning)
+        syntax, allowed = template.syntax, chosen.allowed
+        controls = template.controls if allowed else {}
 
         def parser() -> ReplyParser:
             if reasoning or allowed:
@@ -89,42 +102,15 @@ class ChatTemplate:
                 parser,
                 frozenset(controls.values()),
                 reasoning,
-                call_grammar(syntax, allowed.values(), chosen.parallel, controls) if allowed else None,
+                CallGrammars(syntax, allowed, chosen.parallel, controls, self._grammar_schema)
+                if allowed
+                else None,
                 chosen.must_call,
                 chosen.continues,
+                {name: tool.schema for name, tool in allowed.items() if tool.strict or chosen.must_call},
             )
 
         return RenderedChat(text, chosen.continues, tokenize)
-
-    def _opened(self, text: str, wanted: bool | None) -> tuple[str, ReasoningMarks | None]:
-        """Reasoning that is not wanted, and that the template opens regardless, is closed at once."""
-        if self._reasoning_tags is None:
-            return text, None
-        opener, closer = self._reasoning_tags
-        ending = text[-_REACH:].rstrip()
-        if ending.endswith(opener) and wanted is False:
-            return f"{text}\n{closer}\n\n", None
-        if ending.endswith(closer):
-            return text, None
-        return text, ReasoningMarks(opener, closer, ending.endswith(opener))
-
-    def _continued(
-        self, conversation: list[Message], render: Callable[[Sequence[Message]], str]
-    ) -> tuple[str, ReasoningMarks | None]:
-        """The text up to the end of the last message's content."""
-        *earlier, last = conversation
-        if last["role"] != "assistant" or "tool_calls" in last:
-            raise InputError(
-                "continue_final_message is set, but the last message is not the assistant's text; add that"
-            )
-        text, cut, _ = render([*earlier, {**last, "content": last["content"] + _CUT}]).rpartition(_CUT)
-        if not cut:
-            raise InputError(f"the chat template of {self._model} drops the last message; do not continue it")
-        if self._reasoning_tags:
-            opener, closer = self._reasoning_tags
-            if last["content"].lstrip().startswith(opener) and closer not in last["content"]:
-                return text, ReasoningMarks(opener, closer, open=True)
-        return text, None
 
     def _landmarks(
         self, conversation: list[Message], text: str, length: int, render: Callable[[Sequence[Message]], str]
@@ -164,39 +150,40 @@ class ChatTemplate:
         ours, theirs = self._tokens(text[start:]), self._tokens(other[start : same + _REACH])
         return len(ours) - _shared_length(ours, theirs)
 
-    @cached_property
-    def _controls(self) -> dict[str, int]:
-        """The ids of those of the syntax's tags that are control tokens."""
-        controls = {}
-        for tag in (self._abilities.syntax or GENERIC).tags:
-            with suppress(InputError):  # the model has no embedding for it
-                if (token := self._tokens(tag)[-1]) in self._tokenizer.control_ids:
-                    controls[tag] = token
-        return controls
-
-    @cached_property
-    def _abilities(self) -> Abilities:
-        return probe(self._render)
-
-    @cached_property
-    def _render(self) -> Callable[[Mapping[str, Any]], str]:
-        if self._source is None:
-            raise InputError(
-                f"{self._model} has no chat template; use an instruct model, or `sluice generate --raw`"
-            )
-        from sluice.text.sandbox import compile_template  # Jinja is slow to import
-
-        render = compile_template(self._source, self._model)
-        return lambda variables: render({**self._variables, **variables})
-
     def _escaped(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._tokenizer.escape(value)
-        if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escaped(item) for item in value]
-        return value
+        return map_text(self._tokenizer.escape, value)
+
+
+def _opened(template: Template, text: str, wanted: bool | None) -> tuple[str, ReasoningMarks | None]:
+    """Reasoning that is not wanted, and that the template opens regardless, is closed at once."""
+    if template.reasoning_tags is None:
+        return text, None
+    opener, closer = template.reasoning_tags
+    ending = text[-_REACH:].rstrip()
+    if ending.endswith(opener) and wanted is False:
+        return f"{text}\n{closer}\n\n", None
+    if ending.endswith(closer):
+        return text, None
+    return text, ReasoningMarks(opener, closer, ending.endswith(opener))
+
+
+def _continued(
+    template: Template, conversation: list[Message], render: Callable[[Sequence[Message]], str]
+) -> tuple[str, ReasoningMarks | None]:
+    """The text up to the end of the last message's content."""
+    *earlier, last = conversation
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise InputError(
+            "continue_final_message is set, but the last message is not the assistant's text; add that"
+        )
+    text, cut, _ = render([*earlier, {**last, "content": last["content"] + _CUT}]).rpartition(_CUT)
+    if not cut:
+        raise InputError(f"{template.title} drops the last message; do not continue it")
+    if template.reasoning_tags:
+        opener, closer = template.reasoning_tags
+        if last["content"].lstrip().startswith(opener) and closer not in last["content"]:
+            return text, ReasoningMarks(opener, closer, open=True)
+    return text, None
 
 
 def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -7,9 +7,10 @@ from typing import Any
 from sluice.arguments import optional_flag
 from sluice.errors import InputError
 from sluice.text.calls.tools import Tool, checked_tools
+from sluice.text.effort import EFFORTS, SWITCHES
 from sluice.text.folder_vocabulary import ROLES
+from sluice.text.messages import well_formed
 
-_SWITCHES = ("enable_thinking", "thinking")  # templates' names for `reasoning`
 _RESERVED = ("messages", "tools", "custom_tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
 
@@ -21,17 +22,23 @@ class ChatOptions:
     must_call: bool
     parallel: bool
     reasoning: bool | None
+    effort: str | None
     variables: Mapping[str, Any]
     continues: bool  # the reply goes on from the last message
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> "ChatOptions":
-        definitions, choice = options.get("tools"), options.get("tool_choice")
+        definitions, choice = well_formed(options.get("tools")), options.get("tool_choice")
         tools = {} if definitions is None else checked_tools(definitions)
         allowed = _allowed(tools, choice)
-        variables = _variables(options.get("template_options"))
-        if (reasoning := optional_flag(options, "reasoning")) is not None:
-            variables |= dict.fromkeys(_SWITCHES, reasoning)
+        variables = _variables(well_formed(options.get("template_options")))
+        reasoning, effort = optional_flag(options, "reasoning"), _effort(options.get("reasoning_effort"))
+        if effort == "none" or (effort and reasoning is False):
+            reasoning, effort = False, "none"
+        elif effort and not any(switch in variables for switch in SWITCHES):
+            reasoning = True
+        if reasoning is not None:
+            variables |= dict.fromkeys(SWITCHES, reasoning)
         return ChatOptions(
             has_tools=bool(tools),
             shown=definitions if definitions and allowed else (),
@@ -39,9 +46,16 @@ class ChatOptions:
             must_call=choice not in (None, "auto", "none"),
             parallel=optional_flag(options, "parallel_tool_calls") is not False,
             reasoning=reasoning,
+            effort=effort,
             variables=variables,
             continues=bool(optional_flag(variables, "continue_final_message")),
         )
+
+
+def _effort(given: Any) -> str | None:
+    if given is not None and (not isinstance(given, str) or given.lower() not in EFFORTS):
+        raise InputError(f"reasoning_effort is {given!r:.80}; give one of {', '.join(EFFORTS)}")
+    return given and given.lower()
 
 
 def _allowed(tools: dict[str, Tool], choice: Any) -> dict[str, Tool]:

@@ -1,11 +1,20 @@
 """A conversation made ready for the model, with all that is needed to constrain and read its reply."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
+from sluice.text.calls.grammar import CallGrammars
 from sluice.text.replies import ReplyParser
 
-CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning", "template_options")
+CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning",
+    "reasoning_effort",
+    "template_options",
+)
 
 
 @dataclass(frozen=True)
@@ -30,9 +39,23 @@ class ChatPrompt:
     parser: Callable[[], ReplyParser]  # it is also given `markers`, which are control tokens, spelled out
     markers: frozenset[int] = frozenset()
     reasoning: ReasoningMarks | None = None  # None if this reply will have none
-    call_grammar: str | None = None  # Lark, of all that follows the reasoning in a reply of calls, if one may
+    grammars: CallGrammars | None = None  # None if no tool may be called
     must_call: bool = False
     continues: bool = False  # the prompt holds the start of the reply
+    # The schemas that calls must obey, by tool: those of strict tools, or all if a call is forced.
+    bound_schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    @property
+    def call_grammar(self) -> str | None:
+        """Lark, of all that follows the reasoning in a reply of calls. It is written when first read."""
+        return self.grammars.calls if self.grammars else None
+
+    @property
+    def strict_grammar(self) -> str | None:
+        """Lark, of the text and calls after the reasoning, if a tool is strict and no call is forced."""
+        if self.grammars and self.bound_schemas and not self.must_call:
+            return self.grammars.text_and_calls
+        return None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from sluice.errors import ModelError
 from sluice.text import bpe
 from sluice.text.bpe import SPACE, SPLITTINGS, Kind
 from sluice.text.sentencepiece_file import Pieces, read_pieces
+from sluice.text.template_sources import DEFAULT, named_templates
 from sluice.text.tiktoken_file import read_ranked_tokens
 from sluice.text.vocabulary import Vocabulary
 
@@ -48,7 +49,7 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
         opening = []
     elif not opening and (bos := backend.token_to_id(roles.get("bos_token", ""))) is not None:
         opening = [bos]
-    return Vocabulary(backend, tuple(opening), roles, _template(folder, settings), space_prefix)
+    return Vocabulary(backend, tuple(opening), roles, named_templates(folder).get(DEFAULT), space_prefix)
 
 
 def _roles(settings: Fields) -> dict[str, str]:
@@ -74,15 +75,6 @@ def _added_tokens(settings: Fields) -> Table:
             Kind.CONTROL if token.flag("special", False) else Kind.USER_DEFINED,
         )
     return added
-
-
-def _template(folder: Path, settings: Fields) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    if type(settings.get("chat_template")) is list:
-        named = (Fields(settings.source, entry) for entry in settings.array("chat_template", dict))
-        return next((entry.text("template") for entry in named if entry.get("name") == "default"), None)
-    return settings.text("chat_template", "") or None
 
 
 def _from_json(path: Path, added: Table) -> tokenizers.Tokenizer:

@@ -1,15 +1,34 @@
 """OpenAI's chat messages, checked and brought to one form."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sluice.errors import InputError
 
 Message = dict[str, Any]
 
+PART_SEPARATOR = "\n"  # between the text parts of one message, as in llama.cpp and vLLM
 PARSED = "parsed_arguments"  # beside a call's `arguments` until the conversation is shaped
 _OPTIONAL = ("tool_calls", "reasoning_content")  # templates ask only whether these are present
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def map_text(change: Callable[[str], str], value: Any) -> Any:
+    """Returns a copy of JSON-like data in which every string, keys included, has been changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {map_text(change, key): map_text(change, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_text(change, item) for item in value]
+    return value
+
+
+def well_formed(value: Any) -> Any:
+    """JavaScript can cut a string inside an emoji. The half that is left becomes U+FFFD."""
+    return map_text(lambda text: text if text.isascii() else _SURROGATE.sub("\ufffd", text), value)
 
 
 def checked_message(message: Mapping[str, Any]) -> Message:
@@ -18,7 +37,7 @@ def checked_message(message: Mapping[str, Any]) -> Message:
         case {"role": str(), "content": str(content)}:
             pass
         case {"role": str(), "content": [*parts]}:
-            content = "".join(map(_text_of, parts))
+            content = PART_SEPARATOR.join(map(_text_of, parts))
         case {"role": "assistant"} if message.get("content") is None:
             content = ""
         case _:
@@ -33,7 +52,7 @@ def checked_message(message: Mapping[str, Any]) -> Message:
         if not isinstance(calls, list | tuple):
             raise InputError(f"tool_calls is {calls!r:.80}; give a list of calls")
         checked["tool_calls"] = list(map(_checked_call, calls))
-    return checked
+    return {**well_formed(checked)}
 
 
 def _text_of(part: Any) -> str:

@@ -26,7 +26,7 @@ class StreamingParser:
         next(self._steps, None)
         return self._out.take()
 
-    def finish(self) -> list[Part]:
+    def finish(self, cut: bool = False) -> list[Part]:
         self._scanner.ended = True
         return self.push("")
 

@@ -40,7 +40,9 @@ class ReplyParser(Protocol):
 
     def push(self, text: str) -> list[Part]: ...
 
-    def finish(self) -> list[Part]: ...
+    def finish(self, cut: bool = False) -> list[Part]:
+        """`cut` says that the model had not ended its turn, so a call under way is left unfinished."""
+        ...
 
 
 class PlainParser:
@@ -49,7 +51,7 @@ class PlainParser:
     def push(self, text: str) -> list[Part]:
         return [Content(text)] if text else []
 
-    def finish(self) -> list[Part]:
+    def finish(self, cut: bool = False) -> list[Part]:
         return []
 
 

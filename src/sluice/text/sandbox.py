@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from sluice.errors import InputError, ModelError, one_line
 from sluice.text import render_limits
 
-USE_RAW = "correct it, or use `sluice generate --raw`"
+REPLACE = "correct it, or give another with --chat-template"
 
 
 class _Refusal(Exception):
@@ -39,8 +39,8 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
-def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], str]:
-    """A function from the template's variables to its text."""
+def compile_template(source: str, title: str) -> Callable[[Mapping[str, Any]], str]:
+    """Returns a function from the template's variables to its text. Errors call the template `title`."""
     environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
@@ -55,32 +55,27 @@ def compile_template(source: str, model: str) -> Callable[[Mapping[str, Any]], s
         template = environment.from_string(render_limits.guarded(environment.parse(source)))
     except TemplateSyntaxError as error:
         problem = f"line {error.lineno}: {one_line(error.message)}"
-        raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
+        raise ModelError(f"{title} is not valid ({problem}); {REPLACE}") from None
     except (SyntaxError, RecursionError) as error:  # from Python, compiling what Jinja made of it
         problem = one_line(error)
-        raise ModelError(f"the chat template of {model} is not valid ({problem}); {USE_RAW}") from None
+        raise ModelError(f"{title} is not valid ({problem}); {REPLACE}") from None
 
     def render(variables: Mapping[str, Any]) -> str:
         try:
             return template.render({**variables, render_limits.BUDGET: render_limits.Budget()})
         except render_limits.Exceeded as excess:
             raise InputError(
-                f"the chat template of {model} {excess} on these messages; "
-                f"shorten them, or if the template is at fault, {USE_RAW}"
+                f"{title} {excess} on these messages; shorten them, or if the template is at fault, {REPLACE}"
             ) from None
         except _Refusal as refusal:
             raise InputError(
-                f"the chat template of {model} refuses these messages ({one_line(refusal)}); "
-                "change them to suit it"
+                f"{title} refuses these messages ({one_line(refusal)}); change them to suit it"
             ) from None
         except SecurityError as error:
-            raise ModelError(
-                f"the chat template of {model} is unsafe ({one_line(error)}); {USE_RAW}"
-            ) from None
+            raise ModelError(f"{title} is unsafe ({one_line(error)}); {REPLACE}") from None
         except Exception as error:  # a template can fail in any way that a Python expression can
             raise InputError(
-                f"the chat template of {model} fails on these messages ({one_line(error)}); "
-                "check their roles and contents"
+                f"{title} fails on these messages ({one_line(error)}); check their roles and contents"
             ) from error
 
     return render

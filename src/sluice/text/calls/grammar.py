@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sluice.text.calls.syntaxes import TAG, Body, Syntax, numbered_id
@@ -27,6 +29,25 @@ _INDEX = "\0"
 _END = "\n</parameter>"
 _XML_RULES = r"""text[lazy]: /(?s:.*)<\/parameter>/
 UNCLOSED: ~/(?s:.*)<\/parameter>(?s:.*)/"""
+
+
+@dataclass(frozen=True)
+class CallGrammars:
+    """The grammars of one reply. Most replies need none, so each is written when it is first asked for."""
+
+    syntax: Syntax
+    tools: Mapping[str, Tool]
+    parallel: bool
+    controls: Mapping[str, int]
+    grammar_schema: Callable[[Any], Any]
+
+    @cached_property
+    def calls(self) -> str:
+        return call_grammar(self.syntax, self.tools.values(), self.parallel, self.controls)
+
+    @cached_property
+    def text_and_calls(self) -> str | None:
+        return None
 
 
 def call_grammar(syntax: Syntax, tools: Iterable[Tool], parallel: bool, controls: Mapping[str, int]) -> str:

@@ -43,6 +43,12 @@ class Syntax:
     def tags(self) -> set[str]:
         return set(TAG.findall(self.opening + self.before + self.after + self.closing + self.other_opener))
 
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """The tags that can start a call."""
+        firsts = (*TAG.findall(self.opening)[:1], *TAG.findall(self.before)[:1], self.other_opener)
+        return tuple(filter(None, firsts))
+
     def head(self, name: str) -> str:
         """All of a call that comes before its arguments."""
         if self.body is Body.ENVELOPE:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from sluice.arguments import optional_flag
 from sluice.errors import InputError
 
 NAME_CHARACTERS = r"[A-Za-z0-9_.:/-]"
@@ -47,6 +48,7 @@ class Parameter:
 class Tool:
     name: str
     schema: Schema
+    strict: bool = False  # its calls obey the schema even where no call is forced
 
     @cached_property
     def object_schema(self) -> Schema:
@@ -134,4 +136,4 @@ def _checked_tool(tool: Any) -> Tool:
         )
     if schema is not None and (not isinstance(schema, Mapping) or "object" not in _types(schema)):
         raise InputError(f"the parameters of {name} are {schema!r:.80}; give a JSON Schema of an object")
-    return Tool(name, schema or _NO_PARAMETERS)
+    return Tool(name, schema or _NO_PARAMETERS, bool(optional_flag(function, "strict")))
