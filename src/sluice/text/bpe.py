@@ -1,11 +1,13 @@
 """A `tokenizers` pipeline from a bare table of tokens: byte-level BPE, or SentencePiece's BPE."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+
+from sluice.text.splittings import SPLITTINGS as SPLITTINGS
+from sluice.text.splittings import Splitting
 
 SPACE = "▁"  # SentencePiece's spelling of a space
 
@@ -24,70 +26,6 @@ class Kind(IntEnum):
     USER_DEFINED = 4
     UNUSED = 5
     BYTE = 6
-
-
-@dataclass(frozen=True)
-class Splitting:
-    """How a family cuts text into words before merging. Each pattern splits what the last one left."""
-
-    patterns: tuple[str, ...]
-    nfc: bool = False
-    whole_words: bool = False  # a word that is a token skips merging
-    bos: bool = False  # unless the file says otherwise
-
-
-def _cased_word(upper: str, lower: str) -> str:
-    return f"{_LEAD}{upper}*{lower}+|{_LEAD}{upper}+{lower}*"
-
-
-_CONTRACTION = "'s|'t|'re|'ve|'m|'ll|'d"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
-_SPACES = r"\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_WORD = rf"(?i:{_CONTRACTION})|{_LEAD}\p{{L}}+"
-_CASED_WORD = _cased_word(_UPPER, _LOWER)
-_LINES = rf"\s*[\r\n]+|{_SPACES}"
-_GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
-
-_STARCODER = Splitting((r"\p{N}", _GPT2))
-_LLAMA3 = Splitting((rf"{_WORD}|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}",), whole_words=True, bos=True)
-_QWEN2 = Splitting((rf"{_WORD}|\p{{N}}|{_SYMBOLS}[\r\n]*|{_LINES}",), nfc=True)
-_QWEN35 = Splitting(
-    (rf"(?i:{_CONTRACTION})|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_LINES}",),
-    nfc=True,
-)
-_DEEPSEEK_V3 = Splitting(
-    (
-        r"\p{N}{1,3}",
-        "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Han and kana
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _LINES,
-    ),
-    bos=True,
-)
-_KIMI_WORD = _cased_word(*(rf"[{letters}&&\P{{Han}}]" for letters in (_UPPER, _LOWER)))
-_KIMI = Splitting(
-    (rf"\p{{Han}}+|(?:{_KIMI_WORD})(?i:{_CONTRACTION})?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n]*|{_LINES}",),
-    whole_words=True,
-)
-
-# By GGUF's `tokenizer.ggml.pre`.
-SPLITTINGS = {
-    "gpt-2": Splitting((_GPT2,)),
-    "smollm": _STARCODER,
-    "starcoder": _STARCODER,
-    "refact": _STARCODER,
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "smaug-bpe": Splitting(_LLAMA3.patterns),
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "qwen35": _QWEN35,
-    "deepseek-v3": _DEEPSEEK_V3,
-    "kimi-k2": _KIMI,
-    "tekken": Splitting((rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_LINES}",), whole_words=True, bos=True),
-}
 
 
 def byte_level(

@@ -1,10 +1,13 @@
 """The vocabulary and chat template in a GGUF's metadata."""
 
+import warnings
+from dataclasses import replace
 from typing import TypeVar
 
 from sluice.checkpoint.fields import Fields
 from sluice.text import bpe
-from sluice.text.bpe import SPLITTINGS, Kind
+from sluice.text.bpe import Kind
+from sluice.text.splittings import DEFAULT_SPLITTING, SPLITTINGS, Splitting, recognized_family
 from sluice.text.vocabulary import TURN_MARKER, Vocabulary
 
 T = TypeVar("T")
@@ -16,13 +19,13 @@ ROLE_KEYS = {
     "pad_token": "padding_token_id",
 }
 SENTENCEPIECE_ROLES = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
-USE_SAFETENSORS = "use the model's safetensors, or a GGUF with one of"
+USE_SAFETENSORS = "use the model's safetensors"
 
 
 def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
     stated = metadata.under("tokenizer.ggml")
     if stated.text("model") not in ("gpt2", "llama"):
-        raise stated.unsupported("model", f"{USE_SAFETENSORS} gpt2, llama")
+        raise stated.unsupported("model", f"{USE_SAFETENSORS}, or a GGUF with gpt2 or llama there")
     tokens = stated.array("tokens", str)
     kinds = [  # older converters left turn markers normal
         Kind.CONTROL if kind == Kind.NORMAL and TURN_MARKER.fullmatch(token) else kind
@@ -35,9 +38,7 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         backend = bpe.sentencepiece(tokens, kinds, scores, space_prefix=space_prefix)
         role_ids, bos = dict(SENTENCEPIECE_ROLES), True
     else:
-        splitting = SPLITTINGS.get(stated.text("pre"))
-        if splitting is None:
-            raise stated.unsupported("pre", f"{USE_SAFETENSORS} {', '.join(SPLITTINGS)}")
+        splitting = _splitting(stated)
         backend, bos = bpe.byte_level(tokens, kinds, stated.array("merges", str), splitting), splitting.bos
 
     role_ids |= {
@@ -52,6 +53,30 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         template=metadata.text("tokenizer.chat_template", "") or None,
         always_prefixed=space_prefix,
     )
+
+
+def splitting_name(stated: Fields) -> str:
+    """The `pre` of a byte-level vocabulary. Old files and Ollama's may leave it out, or say `default`."""
+    if stated.text("pre", "") in ("", "default"):
+        return recognized_family(stated.array("tokens", str)) or stated.text("pre")
+    return stated.text("pre")
+
+
+def _splitting(stated: Fields) -> Splitting:
+    name = splitting_name(stated)
+    if name == "default":
+        message = (
+            f"{stated.source} does not say how its model splits text, so it is split as llama.cpp does by "
+            "default, which may lower the quality of answers; convert the model again to avoid that"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    elif name not in SPLITTINGS:
+        raise stated.unsupported("pre", USE_SAFETENSORS)
+    for change in ("normalizer.lowercase", "normalizer.strip_accents"):
+        if stated.flag(change, False):
+            raise stated.unsupported(change, USE_SAFETENSORS)
+    splitting = SPLITTINGS.get(name, DEFAULT_SPLITTING)
+    return replace(splitting, nfc=stated.flag("normalizer.nfc", splitting.nfc))
 
 
 def _per_token(stated: Fields, key: str, kind: type[T], default: T, count: int) -> list[T]:

@@ -9,10 +9,11 @@ from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.fields import Fields
 from sluice.errors import ModelError
 from sluice.text import bpe
-from sluice.text.bpe import SPACE, SPLITTINGS, Kind
+from sluice.text.bpe import SPACE, Kind
 from sluice.text.folder_vocabulary import vocabulary_from_folder
-from sluice.text.gguf_vocabulary import ROLE_KEYS, vocabulary_from_gguf
+from sluice.text.gguf_vocabulary import ROLE_KEYS, splitting_name, vocabulary_from_gguf
 from sluice.text.sentencepiece_file import read_pieces
+from sluice.text.splittings import SPLITTINGS
 from sluice.text.tokenizer import BYTE_TOKEN
 from sluice.text.vocabulary import END_OF_TURN, Vocabulary, is_control
 from sluice.tools.convert.gguf_settings import USE_STREAM, Metadata
@@ -22,6 +23,7 @@ STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 PROBE = (
     "Hello, World! It's 1234567 o'clock; WE'LL see camelCase and HTTPServer.\r\n\n  x = a/b;\n/c "
     "(12 + 3.5)  \n\tGrüße, привет, हिन्दी, 你好world こんにちは 🙂 ...and   more "
+    "x       2024 O'Reilly a=`b` เก한글ㄅ， a\u200cb cafe\u0301 \n \nend\n"
 )
 
 
@@ -29,7 +31,10 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> Metadata:
     source = checkpoint.text
     if isinstance(source, Fields):
         vocabulary_from_gguf(source)  # to refuse one that is damaged
-        return {key: value for key, value in source.values.items() if key.startswith("tokenizer.")}
+        copied = {key: value for key, value in source.values.items() if key.startswith("tokenizer.")}
+        if copied["tokenizer.ggml.model"] == "gpt2":
+            copied["tokenizer.ggml.pre"] = splitting_name(source.under("tokenizer.ggml"))
+        return copied
     vocabulary, size = vocabulary_from_folder(source), checkpoint.config.vocabulary
     backend, model = vocabulary.backend, json.loads(vocabulary.backend.to_str())["model"]
     if model["type"] != "BPE":
@@ -42,6 +47,7 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> Metadata:
     if byte_level:
         known = set(tokens)
         stated["pre"] = _splitting(checkpoint, vocabulary, whole_words=model.get("ignore_merges", False))
+        stated["normalizer.nfc"] = _composes(vocabulary)
         stated["merges"] = [" ".join(pair) for pair in merges if "".join(pair) in known]
     else:
         prefixed = "".join(backend.encode("a", add_special_tokens=False).tokens).startswith(SPACE)
@@ -59,6 +65,11 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> Metadata:
 
 def _behaviour(vocabulary: Vocabulary) -> tuple[object, ...]:
     return vocabulary.opening, vocabulary.backend.encode(PROBE, add_special_tokens=False).ids
+
+
+def _composes(vocabulary: Vocabulary) -> bool:
+    normalizer = vocabulary.backend.normalizer
+    return normalizer is not None and normalizer.normalize_str("e\u0301") == "\u00e9"
 
 
 def _unknown_tokenizer(checkpoint: Checkpoint) -> ModelError:
@@ -92,7 +103,8 @@ def _splitting(checkpoint: Checkpoint, vocabulary: Vocabulary, *, whole_words: b
         return backend.pre_tokenizer and backend.pre_tokenizer.pre_tokenize_str(PROBE)
 
     expected = words(vocabulary.backend)
-    alike = [name for name, each in SPLITTINGS.items() if words(bpe.byte_level([], [], [], each)) == expected]
+    cuts = {each: words(bpe.byte_level([], [], [], each)) for each in set(SPLITTINGS.values())}
+    alike = [name for name, each in SPLITTINGS.items() if cuts[each] == expected]
     if not alike:
         raise _unknown_tokenizer(checkpoint)
     return min(alike, key=lambda name: SPLITTINGS[name].whole_words != whole_words)
