@@ -1,6 +1,7 @@
 """Hyperparameters from config.json, against what transformers makes of the same keys."""
 
 import copy
+import json
 
 import pytest
 import tiny_models
@@ -39,6 +40,7 @@ ROPES = {
     "llama3 in parameters": {"head_dim": 128, "rope_parameters": {**LLAMA3, "rope_theta": 5e5}},
     "yarn": {"rope_theta": 1e6, "rope_scaling": YARN},
     "yarn from the stated context": {"rope_scaling": {"type": "yarn", "factor": 2.0}},
+    "yarn from a context beside it": {"original_max_position_embeddings": 2048, "rope_scaling": YARN},
     "yarn betas": {"rope_scaling": {**YARN, "beta_fast": 16.0, "beta_slow": 2.0}},
     "yarn untruncated": {"rope_scaling": {**YARN, "truncate": False}},
     "yarn magnitude": {"rope_scaling": {**YARN, "attention_factor": 1.3}},
@@ -88,6 +90,16 @@ def test_qwen_windows_are_those_of_transformers(architecture, stated):
     stated = {"model_type": architecture, "sliding_window": 512, **stated}
     kinds = theirs(**stated).layer_types
     assert ours(**stated).windows == tuple(512 * (kind == "sliding_attention") for kind in kinds)
+
+
+@pytest.mark.parametrize("architecture", ["mistral", "ministral"])
+def test_ministrals_windows_are_those_of_transformers(architecture, tmp_path):
+    stated = {"model_type": architecture, "layer_types": ["full_attention", *["sliding_attention"] * 3]}
+    (tmp_path / "config.json").write_text(json.dumps(BASE | stated | {"head_dim": 64}))
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tmp_path))
+    expected = tuple(layer.self_attn.sliding_window or 0 for layer in model.layers)
+    assert ours(**stated).windows == expected == (0, 4096, 4096, 4096)
 
 
 def test_a_null_window_is_none():

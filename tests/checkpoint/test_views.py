@@ -15,6 +15,7 @@ CASES = {
     "stacked": (lambda w: views.stacked([w, w]), lambda t: torch.stack([t, t])),
     "first share": (lambda w: views.dealt(w, 8, 12)[0], lambda t: t.view(3, 20, 64)[:, :8]),
     "second share": (lambda w: views.dealt(w, 8, 12)[1], lambda t: t.view(3, 20, 64)[:, 8:]),
+    "middle part": (lambda w: views.split(w, [7, 41, 12])[1], lambda t: t[7:48]),
     "transposed": (
         lambda w: views.transposed(replace(w, shape=(3, 20, 64))),
         lambda t: t.view(3, 20, 64).transpose(1, 2).half().float(),

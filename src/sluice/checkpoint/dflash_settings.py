@@ -19,6 +19,7 @@ from sluice.checkpoint.hyperparameters import GGUF_KEYS, rope_from_gguf
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.roles import MisplacedDraftError
 from sluice.checkpoint.small_draft import differ_by_padding
+from sluice.checkpoint.unimplemented import GGUF_NEUTRAL, refuse_unimplemented
 from sluice.errors import ModelError
 
 ARCHITECTURE = "dflash"
@@ -59,6 +60,7 @@ def gguf_settings(metadata: Fields) -> Fields:
     """Under config.json's keys."""
     architecture = metadata.text("general.architecture")
     stated, from_llama_cpp = metadata.under(architecture), architecture == ARCHITECTURE
+    refuse_unimplemented(stated, GGUF_NEUTRAL, {*SHARED_KEYS.values(), "attention.sliding_window_pattern"})
     own = stated if from_llama_cpp else stated.under("dflash")
     keys = {name: stated.prefix + key for name, key in (GGUF_KEYS | SHARED_KEYS).items()}
     keys |= {name: own.prefix + key for name, key in OWN_KEYS.items()}

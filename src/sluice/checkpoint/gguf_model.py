@@ -1,6 +1,8 @@
 """A GGUF file, single or split, as a checkpoint."""
 
+import math
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -10,32 +12,37 @@ from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.gguf_header import GgufHeader, TensorEntry, read_header
 from sluice.checkpoint.hyperparameters import describe_gguf, gguf_architecture, sampling_from_gguf
+from sluice.checkpoint.merged import split_merged
+from sluice.checkpoint.ollama import embedded_head, without_embedded
 from sluice.checkpoint.quantized.gguf_scales import apply_scales
 from sluice.checkpoint.record import EMBEDDING, Checkpoint
 from sluice.checkpoint.roles import FIRST_NORM
 from sluice.checkpoint.shards import all_shards, require_shards
 from sluice.checkpoint.tensor_names import Weights, head_in_layer, stack_experts, without_layers
+from sluice.checkpoint.unimplemented import refuse_folded_gguf
 from sluice.errors import ModelError
-from sluice.quant.formats import FORMATS, Format
+from sluice.quant.formats import GGML_TYPES, Format
 from sluice.quant.weight import Weight
 
-GGML_TYPES = {entry.ggml_type: entry for entry in FORMATS.values() if entry.ggml_type is not None}
+STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")  # The last is Ollama's.
 
 
 def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFiles) -> Checkpoint:
     metadata = headers[0].metadata
     gguf_architecture(metadata)  # first, since other faults may only be its consequences
-    weights = gguf_weights(headers, files)
+    stored = gguf_weights(headers, files)
+    weights = without_embedded(stored)
     for needed in (EMBEDDING, FIRST_NORM):
         if needed not in weights:
             raise ModelError(
                 f"{path} has no {needed}, so it is not a whole model; name the model's main file"
             )
     described = describe_gguf(metadata, weights[EMBEDDING].rows)
+    split_merged(weights, described.config, described.architecture.layer_tensors, described.mtp_layers.stop)
     last_block = head_in_layer(weights, described.config.layers) if described.mtp_layers else {}
 
     def mtp_weights() -> Weights:
-        head = dict(last_block)
+        head = dict(last_block) or embedded_head(stored, described.architecture.tensor_names)
         stack_experts(head, f"the MTP head of {path}")
         described.architecture.arrange_gguf(head, described.config)
         return head
@@ -45,7 +52,7 @@ def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFil
         config = replace(config, rope=_divided(config.rope, divisors, path))
     stack_experts(weights, str(path))
     described.architecture.arrange_gguf(weights, config)
-    stops = (metadata.token_ids(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
+    stops = (metadata.token_ids(f"tokenizer.ggml.{key}") for key in STOP_KEYS)
     sampling, stop_ids = sampling_from_gguf(metadata), frozenset().union(*stops)
     checkpoint = Checkpoint(
         name, config, weights, sampling, stop_ids, metadata, files.close, files.forget_pages
@@ -75,8 +82,10 @@ def gguf_headers(path: Path, files: WeightFiles) -> list[GgufHeader]:
 
 
 def gguf_weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Weight]:
+    refuse_folded_gguf(headers[0].metadata)  # This comes first, since no other type of such a file would run.
     weights = {}
     for header in headers:
+        _refuse_overlaps(header)
         for entry in header.tensors:
             if entry.name in weights:
                 raise header.file.damaged(f"tensor {entry.name!r:.120} appears twice")
@@ -84,6 +93,18 @@ def gguf_weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Wei
             weights[entry.name] = files.weight(header.file, offset, _format(header, entry), entry.shape)
     apply_scales(weights, str(headers[0].file.path))
     return weights
+
+
+def _refuse_overlaps(header: GgufHeader) -> None:
+    """Forks of llama.cpp give ggml's type numbers to other layouts, and only a tensor's size shows that."""
+    following = dict(pairwise(sorted({entry.offset for entry in header.tensors})))
+    for entry in header.tensors:
+        format = _format(header, entry)
+        if entry.offset + format.row_bytes(math.prod(entry.shape)) > following.get(entry.offset, math.inf):
+            raise ModelError(
+                f"{header.file.path}: tensor {entry.name!r:.120} is too short for ggml's {format.name}, so "
+                "the file is damaged or was made for a fork of llama.cpp; choose a file that llama.cpp opens"
+            )
 
 
 def _format(header: GgufHeader, entry: TensorEntry) -> Format:

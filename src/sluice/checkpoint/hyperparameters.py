@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from sluice.checkpoint.architectures import ARCHITECTURES
-from sluice.checkpoint.architectures.common import MAX_LAYERS, head_size
+from sluice.checkpoint.architectures.common import gguf_layer_count, head_size
 from sluice.checkpoint.architectures.entry import Architecture
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.quantized.settings import read_quantization
+from sluice.checkpoint.unimplemented import GGUF_NEUTRAL, JSON_NEUTRAL, refuse_unimplemented
 
 JSON_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
@@ -37,6 +38,15 @@ ROPE_KEYS = {
     "beta_fast": "scaling.yarn_beta_fast",
     "beta_slow": "scaling.yarn_beta_slow",
 }
+OLLAMA_ROPE_KEYS = {"beta_fast": "scaling.beta_fast", "beta_slow": "scaling.beta_slow"}
+# A GGUF may state these once, or as a list with a value for each layer.
+PER_LAYER_KEYS = (
+    "attention.head_count",
+    "attention.head_count_kv",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_used_count",
+)
 SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -72,6 +82,7 @@ def describe_json(stated: Fields) -> Description:
     read_quantization(stated)  # to refuse a method that does not run
     values = {**JSON_DEFAULTS, **architecture.defaults, **text.values, "model_type": architecture.name}
     text = Fields(text.source, values)
+    refuse_unimplemented(text, JSON_NEUTRAL)
     config = architecture.configure(text)
     mtp_layers = text.integer("num_nextn_predict_layers", 0, low=0)
     return Description(architecture, config, range(config.layers, config.layers + mtp_layers))
@@ -81,28 +92,39 @@ def gguf_architecture(metadata: Fields) -> Architecture:
     name = metadata.text("general.architecture")
     for entry in ARCHITECTURES:
         marked = entry.gguf_mark is None or metadata.under(name).get(entry.gguf_mark)
-        if name == (entry.gguf_name or entry.name) and marked:
+        if (name == (entry.gguf_name or entry.name) and marked) or name in entry.gguf_aliases:
             return entry
-    names = [entry.gguf_name or entry.name for entry in ARCHITECTURES]
+    names = [each for entry in ARCHITECTURES for each in (entry.gguf_name or entry.name, *entry.gguf_aliases)]
     raise metadata.unsupported("general.architecture", _choose_from(names))
 
 
 def describe_gguf(metadata: Fields, vocabulary: int) -> Description:
     architecture = gguf_architecture(metadata)
     stated = metadata.under(metadata.text("general.architecture"))
-    stated.only("attention.causal", True)
-    blocks = stated.integer("block_count", high=MAX_LAYERS)
-    layers = blocks - stated.integer("nextn_predict_layers", 0, low=0, high=blocks - 1)
+    implemented = {*architecture.gguf_keys.values(), *architecture.gguf_implies_from}
+    refuse_unimplemented(stated, GGUF_NEUTRAL, implemented)
+    layers, blocks = gguf_layer_count(stated), stated.integer("block_count")
     implied = architecture.gguf_implies(stated)
     rope = rope_from_gguf(stated.under("rope"), implied.pop("rope_parameters", {}))
     implied |= {"model_type": architecture.name, "num_hidden_layers": layers, "vocab_size": vocabulary}
-    translated = stated.translated({**GGUF_KEYS, **architecture.gguf_keys})
+    translated = _same_in_every_layer(stated).translated({**GGUF_KEYS, **architecture.gguf_keys})
     config = architecture.configure(translated.updated(implied | {"rope_parameters": rope}))
     if config.latent is None:
         stated.only("attention.value_length", head_size(translated))
     magnitude = config.rope.magnitude * stated.number("rope.scaling.attn_factor", 1)
     config = replace(config, rope=replace(config.rope, magnitude=magnitude))
     return Description(architecture, config, range(layers, blocks))
+
+
+def _same_in_every_layer(stated: Fields) -> Fields:
+    """Replace each list of the layers' sizes by its one size. A layer that lacks the block has a 0 there."""
+    for key in PER_LAYER_KEYS:
+        if type(stated.get(key)) is list:
+            sizes = set(stated.array(key, int)) - {0}
+            if len(sizes) > 1:
+                raise stated.unsupported(key, "choose a model whose layers are all of one size")
+            stated = stated.updated({key: max(sizes, default=0)})
+    return stated
 
 
 def sampling_from_json(generation: Fields) -> dict[str, float]:
@@ -125,13 +147,13 @@ def _choose_from(names: list[str]) -> str:
 
 
 def rope_from_gguf(stated: Fields, implied: dict[str, Any]) -> dict[str, Any]:
-    stated.only("scaling.yarn_ext_factor", 1, -1)
     if "mscale" not in implied:
         stated.only("scaling.yarn_log_multiplier", 0)
-    values = {"factor": stated.get("scale_linear")}
-    values |= {name: stated.get(key) for name, key in ROPE_KEYS.items() if stated.get(key)}
+    values = {"factor": stated.get("scale_linear"), "truncate": stated.flag("scaling.yarn_truncate", True)}
+    for keys in (OLLAMA_ROPE_KEYS, ROPE_KEYS):
+        values |= {name: stated.get(key) for name, key in keys.items() if stated.get(key)}
     if stated.number("scaling.yarn_attn_factor", 1, above=-math.inf) < 1:
         # The converter also files `attn_factor` here, a damping that transformers and llama.cpp ignore.
         values.pop("attention_factor", None)
-    kind = stated.text("scaling.type", "linear" if values["factor"] else "none")
+    kind = stated.text("scaling.type", "") or ("linear" if values["factor"] else "none")
     return values | implied | {"rope_type": "default" if kind == "none" else kind}

@@ -7,6 +7,7 @@ import numpy as np
 
 from sluice.checkpoint.config import RopeConfig, RopeRule
 from sluice.checkpoint.fields import Fields
+from sluice.checkpoint.unimplemented import ROPE_NEUTRAL, refuse_unimplemented
 
 MAX_CONTEXT = 1 << 31
 DEFAULT_THETA = 10_000.0
@@ -22,10 +23,14 @@ def rope_parameters(stated: Fields) -> Fields:
     context = stated.integer("max_position_embeddings", high=MAX_CONTEXT)
     defaults = {key: stated.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     defaults |= {"rope_type": nested.get("type"), "original_max_position_embeddings": context}
-    return Fields(stated.source, defaults | {key: nested.get(key) for key in nested.values if key in nested})
+    values = defaults | {key: nested.get(key) for key in nested.values if key in nested}
+    if "original_max_position_embeddings" in stated:  # transformers prefers this one to the nested one.
+        values["original_max_position_embeddings"] = stated.get("original_max_position_embeddings")
+    return Fields(stated.source, values)
 
 
 def rope_config(parameters: Fields, rotary_size: int) -> RopeConfig:
+    refuse_unimplemented(parameters, ROPE_NEUTRAL)
     kind = parameters.text("rope_type", "default")
     if kind not in SCALINGS:
         raise parameters.unsupported("rope_type", f"choose a model whose RoPE is {', '.join(SCALINGS)}")

@@ -25,6 +25,7 @@ from sluice.checkpoint.tensor_names import (
     stack_experts,
     without_layers,
 )
+from sluice.checkpoint.unimplemented import refuse_folded_folder
 from sluice.errors import ModelError
 from sluice.quant.weight import Weight
 
@@ -33,6 +34,7 @@ COMPARE_BYTES = 4 << 20
 
 def open_safetensors(name: str, stated: Fields, paths: list[Path], files: WeightFiles) -> Checkpoint:
     folder = paths[0].parent
+    refuse_folded_folder(folder)
     described, text = describe_json(stated), text_settings(stated)
     architecture, config = described.architecture, described.config
     entries = read_entries(paths, files)

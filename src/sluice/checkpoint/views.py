@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -48,6 +49,20 @@ def stacked(matrices: Sequence[Weight]) -> Weight:
     return Weight(matrices[0].format, (len(matrices), *matrices[0].shape), fill, locate)
 
 
+def split(weight: Weight, sizes: Sequence[int]) -> list[Weight]:
+    """Cut a matrix into consecutive parts with `sizes` rows, or a bias into parts with as many values."""
+
+    def part(start: int, size: int) -> Weight:
+        if len(weight.shape) == 1:
+            return mapped(weight, lambda bias: bias[start : start + size], (size,))
+        locate = _relocated([weight], lambda row: (weight, start + row))
+        return Weight(
+            weight.format, (size, weight.columns), lambda row, out: weight.fill(start + row, out), locate
+        )
+
+    return list(map(part, accumulate(sizes, initial=0), sizes))
+
+
 def dealt(weight: Weight, first: int, second: int) -> tuple[Weight, Weight]:
     """Rows that go `first` to one stack, then `second` to another, and so on, as those two stacks."""
     period = first + second
@@ -84,14 +99,14 @@ def transposed(stack: Weight) -> Weight:
     return Weight(stack.format, (count, columns, rows), fill)
 
 
-def mapped(weight: Weight, function: Callable[[Tensor], Tensor]) -> Weight:
-    """A small tensor as F32, with `function` applied to all of it."""
+def mapped(weight: Weight, function: Callable[[Tensor], Tensor], shape: tuple[int, ...] = ()) -> Weight:
+    """A small tensor as F32, with `function` applied to all of it. `shape` is the result's, if it differs."""
 
     def fill(first_row: int, out: Tensor) -> None:
-        values = function(weight.decode()).reshape(weight.rows, weight.columns)
+        values = function(weight.decode()).reshape(-1, (shape or weight.shape)[-1])
         out.view(torch.float32).copy_(values[first_row : first_row + len(out)])
 
-    return Weight(F32, weight.shape, fill)
+    return Weight(F32, shape or weight.shape, fill)
 
 
 def halves_first(weight: Weight, head_size: int) -> Weight:

@@ -42,6 +42,12 @@ def layer_count(stated: Fields) -> int:
     return stated.integer("num_hidden_layers", high=MAX_LAYERS)
 
 
+def gguf_layer_count(stated: Fields) -> int:
+    """A GGUF counts its MTP heads among its blocks."""
+    blocks = stated.integer("block_count", high=MAX_LAYERS)
+    return blocks - stated.integer("nextn_predict_layers", 0, low=0, high=blocks - 1)
+
+
 def head_size(stated: Fields) -> int:
     return even_size(
         stated, "head_dim", stated.integer("hidden_size") // stated.integer("num_attention_heads")

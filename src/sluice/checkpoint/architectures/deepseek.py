@@ -71,7 +71,6 @@ def _gguf_implies(stated: Fields) -> dict[str, Any]:
     stated.updated({"expert_gating_func": stated.get("expert_gating_func") or GGUF_SOFTMAX}).only(
         "expert_gating_func", GGUF_SIGMOID
     )
-    stated.only("attention.temperature_scale", 0)
     suffix = "_mla" if "attention.key_length_mla" in stated else ""
     rotary_size = stated.integer("rope.dimension_count")
     implied: dict[str, Any] = {
@@ -149,6 +148,7 @@ DEEPSEEK_V3 = Architecture(
         "routed_scaling_factor": "expert_weights_scale",
     },
     gguf_implies=_gguf_implies,
+    gguf_implies_from=("expert_gating_func",),
     arrange_gguf=_split_keys_from_values,
     layer_tensors=_layer_tensors,
 )

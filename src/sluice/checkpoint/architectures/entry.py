@@ -39,10 +39,12 @@ class Architecture:
 
     gguf_name: str | None = None  # its `general.architecture`, if that is not `name`
     gguf_mark: str | None = None  # the key that tells it from later entries with that name
+    gguf_aliases: tuple[str, ...] = ()  # other values of `general.architecture`, which need no mark
     gguf_keys: Mapping[str, str] = field(default_factory=dict)  # config.json's, then GGUF's
     gguf_implies: Callable[[Fields], dict[str, Any]] = (
         lambda stated: {}
     )  # values that have no key of their own
+    gguf_implies_from: tuple[str, ...] = ()  # the keys that it implements and other architectures refuse
     arrange_gguf: Arrangement = as_stored
 
     # For an outline, which has only config.json to go by.

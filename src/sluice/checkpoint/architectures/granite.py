@@ -1,6 +1,7 @@
 """Granite-MoE: Mixtral's blocks, with four constant factors."""
 
 from dataclasses import replace
+from typing import Any
 
 from sluice.checkpoint.architectures.common import dense_config, expert_shape, with_experts
 from sluice.checkpoint.architectures.entry import Architecture
@@ -17,6 +18,11 @@ def _configure(stated: Fields) -> ModelConfig:
         residual_scale=stated.number("residual_multiplier", 1),
         logit_divisor=stated.number("logits_scaling", 1),
     )
+
+
+def _gguf_implies(stated: Fields) -> dict[str, Any]:
+    stated.only("rope.scaling.finetuned", True)  # Granite's files use this key to switch RoPE off.
+    return {}
 
 
 GRANITE_MOE = Architecture(
@@ -38,5 +44,6 @@ GRANITE_MOE = Architecture(
         "residual_multiplier": "residual_scale",
         "logits_scaling": "logit_scale",
     },
+    gguf_implies=_gguf_implies,
     arrange_gguf=undo_interleaving,
 )

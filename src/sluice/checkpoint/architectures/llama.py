@@ -1,7 +1,15 @@
-"""Llama, Mistral and Mixtral, all of which GGUF calls llama."""
+"""Llama, Mistral and Mixtral. GGUF calls them all llama, except for Mistral Small 3, which is mistral3."""
+
+from typing import Any
 
 from sluice.checkpoint import views
-from sluice.checkpoint.architectures.common import dense_config, expert_shape, with_experts, with_window
+from sluice.checkpoint.architectures.common import (
+    dense_config,
+    expert_shape,
+    layers_of_type,
+    with_experts,
+    with_window,
+)
 from sluice.checkpoint.architectures.entry import Architecture
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
@@ -17,11 +25,21 @@ def undo_interleaving(weights: Weights, config: ModelConfig) -> None:
 
 
 def _mistral(stated: Fields) -> ModelConfig:
-    return with_window(dense_config(stated), stated)
+    """Every layer has the window, unless `layer_types` picks some, as in Ministral 8B."""
+    config = dense_config(stated)
+    return with_window(config, stated, layers_of_type(stated, "sliding_attention", [True] * config.layers))
+
+
+def _mistral_gguf_implies(stated: Fields) -> dict[str, Any]:
+    """YaRN's magnitude is a ratio of two gains. llama.cpp states the second and takes the first as 1."""
+    scaling = stated.under("rope.scaling")
+    second = scaling.get("yarn_log_multiplier") or scaling.get("mscale_all_dim")
+    return {"rope_parameters": {"mscale": scaling.get("mscale") or 1, "mscale_all_dim": second}}
 
 
 def _mixtral(stated: Fields) -> ModelConfig:
-    return with_experts(_mistral(stated), expert_shape(stated, "num_local_experts", "intermediate_size"))
+    config = with_window(dense_config(stated), stated)
+    return with_experts(config, expert_shape(stated, "num_local_experts", "intermediate_size"))
 
 
 LLAMA = Architecture("llama", dense_config, arrange_gguf=undo_interleaving)
@@ -29,9 +47,12 @@ LLAMA = Architecture("llama", dense_config, arrange_gguf=undo_interleaving)
 MISTRAL = Architecture(
     "mistral",
     _mistral,
+    aliases=("ministral",),
     defaults={"sliding_window": 4096},
     gguf_name="llama",
     gguf_mark="attention.sliding_window",
+    gguf_aliases=("mistral3",),
+    gguf_implies=_mistral_gguf_implies,
     arrange_gguf=undo_interleaving,
 )
 

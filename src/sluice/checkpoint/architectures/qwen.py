@@ -51,6 +51,7 @@ QWEN3_MOE = Architecture(
     _moe,
     defaults={"sliding_window": 4096},
     gguf_name="qwen3moe",
-    gguf_implies=lambda stated: {"norm_topk_prob": True},
+    gguf_implies=lambda stated: {"norm_topk_prob": stated.flag("norm_top_k_prob", True)},
+    gguf_implies_from=("norm_top_k_prob",),
     layer_tensors=_qwen3_layer,
 )

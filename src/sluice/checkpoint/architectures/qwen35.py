@@ -10,6 +10,7 @@ from sluice.checkpoint.architectures.common import (
     divisor,
     even_size,
     expert_shape,
+    gguf_layer_count,
     head_size,
     layers_of_type,
     with_experts,
@@ -23,11 +24,14 @@ from sluice.checkpoint.tensor_shapes import Tensors, attention, delta_net, feed_
 from sluice.kernels.shapes import DeltaShape
 
 DELTA_NET = "linear_attention"
+# A GGUF's names, then those that layers ask for. Only Ollama leaves out the `.bias`.
+GGUF_SPELLINGS = {"post_attention_norm.weight": "ffn_norm.weight", "ssm_dt": "ssm_dt.bias"}
 
 
 def _dense(stated: Fields, has_mlp: bool = True) -> ModelConfig:
     stated.only("attn_output_gate", True)
     stated.only("attention_bias", False)
+    stated.only("output_gate_type", "swish", "silu")
     size, share = head_size(stated), rope_parameters(stated).number("partial_rotary_factor", 1)
     config = dense_config(stated, even_size(stated, "rotary_dim", int(size * share), size), has_mlp)
     value_heads = stated.integer("linear_num_value_heads")
@@ -45,6 +49,7 @@ def _dense(stated: Fields, has_mlp: bool = True) -> ModelConfig:
 
 
 def _moe(stated: Fields) -> ModelConfig:
+    stated.only("norm_topk_prob", True)
     shape = expert_shape(stated, "num_experts", "moe_intermediate_size")
     shape = replace(shape, shared_width=stated.integer("shared_expert_intermediate_size"))
     return with_experts(_dense(stated, has_mlp=False), shape)
@@ -54,11 +59,14 @@ def _gguf_implies(stated: Fields) -> dict[str, Any]:
     """The converter reorders value heads, also among a matrix's columns, where blocks forbid undoing it."""
     value_size = stated.integer("ssm.inner_size") // stated.integer("ssm.time_step_rank")
     recurrent = stated.array("attention.recurrent_layers", bool, [])
+    kv_heads = stated.get("attention.head_count_kv")
+    if not recurrent and type(kv_heads) is list and 0 in kv_heads:
+        recurrent = [count == 0 for count in kv_heads]  # Ollama gives its DeltaNet layers no KV heads.
     kinds = [DELTA_NET if flag else FULL_ATTENTION for flag in recurrent]
     return {
-        "linear_heads_tiled": True,
+        "linear_heads_tiled": stated.flag("ssm.v_head_reordered", True),
         "linear_value_head_dim": value_size,
-        "layer_types": kinds[: len(kinds) - stated.integer("nextn_predict_layers", 0, low=0)] or None,
+        "layer_types": kinds[: gguf_layer_count(stated)] or None,
     }
 
 
@@ -83,8 +91,9 @@ def _arrange_safetensors(weights: Weights, config: ModelConfig) -> None:
 
 
 def _arrange_gguf(weights: Weights, config: ModelConfig) -> None:
-    for layer, _ in in_layers(weights, "post_attention_norm.weight"):
-        weights[f"{layer}ffn_norm.weight"] = weights.pop(f"{layer}post_attention_norm.weight")
+    for stored, usual in GGUF_SPELLINGS.items():
+        for layer, _ in in_layers(weights, stored):
+            weights[layer + usual] = weights.pop(layer + stored)
     _arrange(weights, config)
 
 
