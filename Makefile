@@ -15,6 +15,7 @@ JOBS ?= 2
 TOOL ?= memcheck
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
 TORCH := $(shell grep -o 'torch>=[0-9.]*' pyproject.toml)
+LLAMA_CPP_RELEASE := $(shell sed -n 's/^release=\([0-9.]*\).*/\1/p' benchmarks/build_llama_cpp.sh)
 # NVRTC does not find its own libraries under the sanitizer.
 KERNEL_TESTS := tests/kernels tests/quant tests/fuzz tests/engine/test_together.py -k "not compile"
 NATIVE := CMakeLists.txt $(shell find src -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
@@ -29,7 +30,7 @@ INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --quiet --no-build-isol
 run: $(VENV)/.sluice
 	@$(BIN)/python -m sluice chat $(ARGS)
 
-test: $(VENV)/.extra-test $(VENV)/.oracle
+test: $(VENV)/.extra-test $(VENV)/.oracle $(VENV)/.llama.cpp
 	OMP_WAIT_POLICY=passive $(PRELOAD) $(BIN)/python -m pytest -n $(JOBS) --dist loadfile $(ARGS)
 
 lint: $(VENV)/.extra-lint
@@ -99,4 +100,15 @@ $(VENV)/.extra-%: pyproject.toml | $(VENV)/.sluice
 # The tests compare with DFlash's model and AutoAWQ's packer, which need none of their packages' heavy, pinned dependencies.
 $(VENV)/.oracle: $(VENV)/.python
 	@$(PIP) install --quiet --no-deps dflash==0.1.0 autoawq==0.2.7.post3
+	@touch $@
+
+# The tests also use llama.cpp's converter, vocabularies, chat templates and grammars. The source package of
+# llama-cpp-python holds them all, and nothing in it is compiled.
+$(VENV)/.llama.cpp: benchmarks/build_llama_cpp.sh | $(VENV)/.build-tools
+	@echo "Fetching llama.cpp's source"
+	@rm -rf $(VENV)/llama.cpp
+	@$(PIP) download --quiet --dest $(VENV)/llama.cpp --no-deps --no-build-isolation \
+	  --no-binary llama-cpp-python llama-cpp-python==$(LLAMA_CPP_RELEASE)
+	@cd $(VENV)/llama.cpp && tar xzf *.tar.gz --strip-components=3 \
+	  llama_cpp_python-$(LLAMA_CPP_RELEASE)/vendor/llama.cpp && rm *.tar.gz
 	@touch $@

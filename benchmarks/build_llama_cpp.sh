@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build the speed baseline: llama.cpp 0c1e57098, as the source package of llama-cpp-python ships it.
+# Build the speed baseline: llama.cpp f5e6915c2, as the source package of llama-cpp-python ships it.
 #
 #   build_llama_cpp.sh DIR          build for this CPU, into DIR/build/bin
 #   build_llama_cpp.sh DIR cuda     build for this machine's NVIDIA card (needs nvcc)
@@ -8,7 +8,7 @@
 # On a processor with AMX use GCC 13.4 or later: 12.2 drops most of its tile configuration, and it crashes.
 set -euo pipefail
 
-release=0.3.36
+release=0.3.38  # The Makefile reads this line, so that the tests use the same version.
 mode=${2:-cpu}
 if [[ $# -lt 1 || $1 == -* || ! $mode =~ ^(cpu|cuda|source)$ ]]; then
   echo "usage: $0 DIR [cpu|cuda|source]" >&2

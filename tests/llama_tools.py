@@ -1,9 +1,14 @@
-"""llama.cpp as an oracle. A test that uses it is skipped unless these variables say where it is.
+"""llama.cpp as an oracle.
+
+`make test` unpacks its source into the virtual environment, which is all that the converter needs. Tests of
+its compiled programs are skipped unless a variable says where those are.
 
 LLAMA_CPP_BIN     the folder with llama-debug, llama-perplexity, llama-quantize and llama-tokenize
-LLAMA_CPP_SOURCE  the folder with convert_hf_to_gguf.py
+LLAMA_CPP_SOURCE  another folder with convert_hf_to_gguf.py, to test against another version
 """
 
+import atexit
+import functools
 import json
 import os
 import subprocess
@@ -15,22 +20,13 @@ import numpy as np
 import pytest
 import torch
 
-# The converter knows published tokenizers by a hash, and so not the tiny models', which splits as Qwen2's.
-CONVERT = """
-import convert_hf_to_gguf
-from conversion.base import TextModel
-from conversion.llama import LlamaModel
-if {tiny}:
-    TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
-    LlamaModel.set_vocab = TextModel._set_vocab_gpt2
-convert_hf_to_gguf.main()
-"""
 
-
-def _folder(variable):
-    if not os.environ.get(variable):
-        pytest.skip(f"needs llama.cpp; set {variable}")
-    return Path(os.environ[variable])
+def source():
+    """The root of llama.cpp's source tree."""
+    folder = Path(os.environ.get("LLAMA_CPP_SOURCE") or Path(sys.prefix, "llama.cpp"))
+    if not folder.is_dir():
+        pytest.skip("needs llama.cpp's source, which `make test` fetches")
+    return folder.absolute()
 
 
 def _run(*command, **options):
@@ -39,13 +35,30 @@ def _run(*command, **options):
     return done.stdout
 
 
+def has_programs():
+    return bool(os.environ.get("LLAMA_CPP_BIN"))
+
+
 def program(name):
-    return _folder("LLAMA_CPP_BIN") / name
+    if not has_programs():
+        pytest.skip("needs llama.cpp's programs; set LLAMA_CPP_BIN")
+    return Path(os.environ["LLAMA_CPP_BIN"], name)
+
+
+@functools.cache
+def _converter():
+    command = sys.executable, Path(__file__).with_name("llama_converter.py"), source()
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(process.communicate)
+    return process
 
 
 def convert(folder, path, *options, tiny=True):
-    script = CONVERT.format(tiny=tiny)
-    _run(sys.executable, "-c", script, folder, "--outfile", path, *options, cwd=_folder("LLAMA_CPP_SOURCE"))
+    """Run convert_hf_to_gguf.py. `tiny` says that the folder has the tokenizer of `tiny_models`."""
+    converter, arguments = _converter(), [folder, "--outfile", path, *options]
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        print(json.dumps([list(map(str, arguments)), tiny, log.name]), file=converter.stdin, flush=True)
+        assert converter.stdout.readline() == "0\n", log.read()[-3000:]
     return path
 
 
@@ -56,9 +69,9 @@ def quantize(path, kind):
 
 
 def tokenize(path, text):
-    source = path.with_suffix(".txt")
-    source.write_bytes(text.encode())
-    return json.loads(_run(program("llama-tokenize"), "-m", path, "-f", source, "--ids", "--no-escape"))
+    file = path.with_suffix(".txt")
+    file.write_bytes(text.encode())
+    return json.loads(_run(program("llama-tokenize"), "-m", path, "-f", file, "--ids", "--no-escape"))
 
 
 def last_logits(path, text):
@@ -76,10 +89,10 @@ def scored_window(path, text, size):
     """The first `size` tokens of `text`, which must have twice as many, and llama-perplexity's probabilities
     after each of the window's second half but the last. It saves those below e^-16 of the best as 0."""
     with tempfile.TemporaryDirectory() as folder:
-        (source := Path(folder) / "text.txt").write_bytes(text.encode())
+        (file := Path(folder) / "text.txt").write_bytes(text.encode())
         settings = "-t", "2", "-c", str(size), "-b", str(size), "--chunks", "1", "-fa", "off", "--no-warmup"
         saved = Path(folder) / "saved"
-        _run(program("llama-perplexity"), "-m", path, "-f", source, *settings, "--save-all-logits", saved)
+        _run(program("llama-perplexity"), "-m", path, "-f", file, *settings, "--save-all-logits", saved)
         words = np.fromfile(saved, np.int32, offset=len("_logits_"))
     vocabulary, tokens, rows = words[1], words[3 : 3 + size], words[3 + size :].reshape(size // 2 - 1, -1)
     scale, least = np.hsplit(rows[:, :2].view(np.float32), 2)

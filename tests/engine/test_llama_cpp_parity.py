@@ -1,4 +1,7 @@
-"""Files that llama.cpp's tools wrote, and its logits for them. llama_tools.py says how to switch these on."""
+"""Files that llama.cpp's tools wrote, and its logits for them.
+
+The converter always runs. llama_tools.py says how to switch on the tests that need compiled programs.
+"""
 
 import json
 import shutil
@@ -12,13 +15,15 @@ import conversions
 import engines
 import llama_tools
 import pytest
+import tiny_drafts
 import tiny_models
 import torch
 from engines import on_each_device
 from parity import PROMPT, assert_agrees, logits_of
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from sluice.checkpoint import open_checkpoint
+from sluice.checkpoint.files import ModelFile
+from sluice.checkpoint.gguf_header import read_header
 
 ROOT = Path(__file__).parents[2]
 MAKERS = [path for folder in (ROOT, ROOT.parent) for path in folder.glob("shared/tools/make_gguf.py")]
@@ -42,48 +47,78 @@ def assert_near_llama_cpp(path, device, limit):
     assert max(found) < limit
 
 
-def with_prediction_head(folder, model, copy):
-    """A Qwen3.5 folder with an MTP head, which the converter counts among the blocks."""
+FUSED = ("--fuse-qkv",)
+MISTRAL_SMALL = "mistral3"
+# A tiny variant, the converter's options, and the tensors that it then merges.
+CONVERSIONS = [
+    ("qwen3_5", (), {"attn_qkv_gate", "ssm_beta_alpha"}),
+    ("qwen3_5", FUSED, {"attn_qkv_gate", "ssm_beta_alpha", "attn_qkv"}),
+    ("qwen3_5_moe", (), {"attn_qkv"}),
+    ("qwen3_5_moe", (*FUSED, "--fuse-gate-up-exps"), {"attn_qkv", "ffn_gate_up_exps"}),
+    ("llama", FUSED, {"attn_qkv"}),
+    ("llama3", (), set()),
+    ("yarn", (), set()),
+    (MISTRAL_SMALL, (), set()),
+    ("qwen2", FUSED, {"attn_qkv"}),
+    ("qwen3", FUSED, {"attn_qkv"}),
+    ("qwen3_moe", FUSED, {"attn_qkv"}),
+    ("granitemoe", FUSED, {"attn_qkv"}),
+    ("mixtral", FUSED, {"attn_qkv"}),
+    ("deepseek_v3", (), set()),
+]
+MERGED = set().union(*(merged for _, _, merged in CONVERSIONS))
+
+
+def as_mistral_small(folder, model, copy):
+    """The model inside Mistral Small's multimodal wrapper, for which the converter writes `mistral3`."""
     shutil.copytree(folder, copy)
-    tensors, hidden = load_file(copy / "model.safetensors"), model.config.hidden_size
-    layer = f"model.layers.{model.config.layer_types.index('full_attention')}."
-    head = {name.replace(layer, "mtp.layers.0."): tensors[name].clone() for name in tensors if layer in name}
-    norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
-    head |= {f"mtp.{norm}.weight": torch.zeros(hidden) for norm in norms}
-    save_file(tensors | head | {"mtp.fc.weight": torch.eye(hidden, 2 * hidden)}, copy / "model.safetensors")
-    config = json.loads((copy / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
-    (copy / "config.json").write_text(json.dumps(config))
+    tensors = {f"language_model.{name}": tensor for name, tensor in model.state_dict().items()}
+    save_file(tensors | {"vision_tower.ln_pre.weight": torch.ones(8)}, copy / "model.safetensors")
+    text = json.loads((copy / "config.json").read_text()) | {"model_type": "mistral", "sliding_window": None}
+    del text["architectures"]
+    wrapper = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3"}
+    (copy / "config.json").write_text(json.dumps(wrapper | {"text_config": text}))
     return copy
 
 
-@on_each_device
-@pytest.mark.parametrize(
-    ("variant", "options"),
-    [
-        ("qwen3_5", []),
-        ("qwen3_5_moe", []),
-        ("qwen3_5_moe", ["--fuse-gate-up-exps"]),
-        ("qwen3_moe", []),
-        ("granitemoe", []),
-        ("mixtral", []),
-        ("deepseek_v3", []),
-    ],
-    ids=str,
-)
-def test_tiny_models_from_the_converter(tiny_pair, tmp_path, variant, options, device):
-    folder, model = tiny_pair(variant)
+@pytest.fixture(scope="module", params=CONVERSIONS, ids=lambda case: case[0] + "-fused" * bool(case[1]))
+def conversion(request, tiny_pair, tmp_path_factory):
+    """The converter's file, a twin of it that has no merged tensor, and the model in transformers."""
+    (variant, options, merged), work = request.param, tmp_path_factory.mktemp("converter")
+    folder, model = tiny_pair("yarn" if variant == MISTRAL_SMALL else variant)
     if variant.startswith("qwen3_5"):
-        folder = with_prediction_head(folder, model, tmp_path / "model")
-    path = llama_tools.convert(folder, tmp_path / f"{variant}.gguf", "--outtype", "f32", *options)
+        head = tiny_drafts.add_mtp(folder, model, folder := work / "model")
+        twin = tiny_drafts.write_mtp_gguf(head, work / "twin.gguf")
+    else:
+        twin = tiny_models.write_gguf(model, work / "twin.gguf", "F32")
+    if variant == MISTRAL_SMALL:
+        folder = as_mistral_small(folder, model, work / "model")
+    path = llama_tools.convert(folder, work / f"{variant}.gguf", "--outtype", "f32", *options)
+    with closing(ModelFile(path)) as file:
+        header = read_header(file)
+    assert {tensor.name.split(".")[-2] for tensor in header.tensors} & MERGED == merged
+    assert (header.metadata.get("general.architecture") == MISTRAL_SMALL) == (variant == MISTRAL_SMALL)
+    return path, twin, model
+
+
+@on_each_device
+def test_the_converters_file_gives_the_logits_of_transformers(conversion, device):
+    path, _, model = conversion
     with engines.load(path, device) as engine:
         assert_agrees(engine, logits_of(model, PROMPT), "whole")
-    assert_near_llama_cpp(path, device, 0.003)
-    assert_near_llama_cpp(llama_tools.quantize(path, "Q8_0"), device, 0.03)
 
-    twin = tiny_models.write_gguf(model, tmp_path / "twin.gguf", "F32")
-    with closing(open_checkpoint(path)) as converted, closing(open_checkpoint(twin)) as written:
-        weights = [{name: w.decode() for name, w in each.weights.items()} for each in (converted, written)]
-    torch.testing.assert_close(*weights)
+
+def test_the_converters_file_holds_the_weights_of_its_twin(conversion):
+    """This includes an MTP head. It also shows that other tests' twins are what the converter writes."""
+    path, twin, _ = conversion
+    torch.testing.assert_close(conversions.values(path), conversions.values(twin))
+
+
+@on_each_device
+def test_the_converters_file_gives_the_logits_of_llama_cpp(conversion, device):
+    llama_tools.program("llama-debug")  # skips before the model is loaded
+    assert_near_llama_cpp(conversion[0], device, 0.003)
+    assert_near_llama_cpp(llama_tools.quantize(conversion[0], "Q8_0"), device, 0.03)
 
 
 @on_each_device

@@ -1,0 +1,39 @@
+"""Runs llama.cpp's converter once for each line of JSON on standard input, and prints each exit status.
+
+Importing the converter takes seconds and converting a tiny model does not, so one process serves every test.
+Each conversion runs in a fork, because the converter keeps some of its options in its classes.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+
+sys.path.insert(0, sys.argv[1])
+
+import convert_hf_to_gguf  # isort: skip (it puts its own copy of the gguf package on the path)
+import torch._dynamo  # noqa: F401 (each fork would otherwise import it, which takes a second)
+from conversion import load_all_models
+from conversion.base import TextModel
+from conversion.llama import LlamaModel
+from transformers import AutoConfig, AutoTokenizer, Qwen2Tokenizer  # noqa: F401 (these load lazily)
+
+
+def convert(arguments, tiny, log):
+    output = os.open(log, os.O_WRONLY)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output, stream.fileno())
+    if tiny:
+        # The converter knows published tokenizers by a hash. That of the tiny models splits as Qwen2's does.
+        TextModel.get_vocab_base_pre = lambda self, tokenizer: "qwen2"
+        LlamaModel.set_vocab = TextModel._set_vocab_gpt2
+    sys.argv[1:] = arguments
+    convert_hf_to_gguf.main()
+
+
+load_all_models()
+for line in sys.stdin:
+    conversion = multiprocessing.get_context("fork").Process(target=convert, args=json.loads(line))
+    conversion.start()
+    conversion.join()
+    print(conversion.exitcode, flush=True)
