@@ -22,6 +22,7 @@ HALVES = {
     "Q2_K": ((80, 5e-3), (82, 5e-3)),
     "Q3_K": ((108, 2e-3),),
     "Q6_K": ((208, 2e-4),),
+    **dict.fromkeys(("Q1_0", "Q2_0"), ((0, 0.1),)),
     "TQ1_0": ((52, 0.1),),
     "TQ2_0": ((64, 0.1),),
     "IQ1_S": ((0, 1e-2),),
@@ -107,8 +108,8 @@ def _centre_q8_0(blocks: np.ndarray) -> None:
     np.maximum(codes, -127, out=codes)  # no quantizer writes -128
 
 
-def _centre_tq2_0(blocks: np.ndarray) -> None:
-    blocks[:, :64] &= ~((blocks[:, :64] & 0x55) << 1)  # nor a code of 3
+def _centre_ternary(codes: slice, blocks: np.ndarray) -> None:
+    blocks[:, codes] &= ~((blocks[:, codes] & 0x55) << 1)  # nor a code of 3
 
 
 def _centre_int4(blocks: np.ndarray) -> None:
@@ -119,7 +120,8 @@ _CENTRING: dict[str, Callable[[np.ndarray], None]] = {
     "Q4_1": partial(_tie_minimum, -7.5),
     "Q5_1": partial(_tie_minimum, -15.5),
     "Q8_0": _centre_q8_0,
-    "TQ2_0": _centre_tq2_0,
+    "Q2_0": partial(_centre_ternary, slice(2, 18)),
+    "TQ2_0": partial(_centre_ternary, slice(0, 64)),
     "Q2_K": _centre_q2_k,
     "Q4_K": partial(_centre_six_bit_groups, 7.5),
     "Q5_K": partial(_centre_six_bit_groups, 15.5),

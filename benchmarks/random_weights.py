@@ -1,4 +1,4 @@
-"""The tensors of a model with random weights, in any of ggml's formats."""
+"""The tensors of a model with random weights, in one of ggml's formats."""
 
 import math
 
@@ -9,7 +9,8 @@ from random_blocks import random_blocks
 
 from sluice.quant.formats import FORMATS
 
-TYPES = tuple(Type[name] for name, format in FORMATS.items() if format.ggml_type is not None)
+# The gguf package writes the files, so only the types that it has a name for are offered.
+TYPES = tuple(Type[name] for name in FORMATS if name in Type.__members__)
 
 
 def random_tensor(

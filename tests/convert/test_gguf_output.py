@@ -151,9 +151,9 @@ def test_quantized_safetensors_keep_their_very_values(tiny_model, tmp_path, vari
 @pytest.mark.parametrize(
     ("variant", "layout", "obstacle"),
     [
-        ("llama3", "fp8-block", "is FP8"),
+        ("llama3", "fp8-block", "is FP8 with several scales"),
         ("llama3", "awq", "zero points"),
-        ("granitemoe", "modelopt-nvfp4", "scale"),
+        ("granitemoe", "modelopt-nvfp4", "the scale of this NVFP4 matrix"),
     ],
 )
 def test_other_formats_are_rounded_only_when_asked(tiny_model, tmp_path, variant, layout, obstacle):

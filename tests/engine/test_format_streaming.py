@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import engines
 import gguf
+import newest_gguf
 import numpy as np
 import pytest
 import random_model
@@ -15,29 +16,31 @@ from model_tensors import tensors
 from random_blocks import random_blocks
 from squeezing import squeezed
 
-from sluice.quant.formats import FORMATS
+from sluice.quant.formats import GGML_TYPES
 
-SCALED = "NVFP4 with a .scale"
-KINDS = [name for name, format in FORMATS.items() if format.ggml_type is not None] + [SCALED]
+TYPES = {format.name: format for format in GGML_TYPES.values()}
+SCALED = {"NVFP4 with a .scale": "NVFP4_256", "F8_E4M3 with a .scale": "FP8"}
+HELD_AS = {"F8_E4M3": "FP8", **SCALED}
+KINDS = [*TYPES, *SCALED]
+FLOATS = {**PLAIN, "F8_E4M3": torch.float8_e4m3fn}
 TOKENS = list(range(5, 245, 10))
 
 
 def add_matrices(writer, name, dimensions, kind, rng):
-    format, deviation = FORMATS[kind.split()[0]], dimensions[-1] ** -0.5
-    if kind in PLAIN:
-        blocks = torch.from_numpy(rng.normal(0, deviation, dimensions)).to(PLAIN[kind]).view(torch.uint8)
+    format, deviation = TYPES[kind.split()[0]], dimensions[-1] ** -0.5
+    if dtype := FLOATS.get(format.name):
+        blocks = torch.from_numpy(rng.normal(0, deviation, dimensions)).to(dtype).view(torch.uint8)
     else:
         blocks = random_blocks(format.name, np.prod(dimensions) // format.block_size, deviation, rng)
-    stored = gguf.GGMLQuantizationType(format.ggml_type)
-    writer.add_tensor(name, blocks.view(*dimensions[:-1], -1).numpy(), raw_dtype=stored)
-    if kind == SCALED:
+    newest_gguf.add_blocks(writer, name, dimensions, format.ggml_type, blocks.numpy())
+    if kind in SCALED:
         scales = rng.uniform(0.3, 0.7, dimensions[:-2] or 1).astype(np.float32)
         writer.add_tensor(name.replace(".weight", ".scale"), scales)
 
 
 @pytest.fixture(scope="module")
 def every_type(tmp_path_factory):
-    """Granite's blocks, whose queries and keys are stored in pairs of rows. The first has the `.scale`."""
+    """Granite's blocks, whose queries and keys are stored in pairs of rows. The first has the scales."""
     shape, layers = SHAPES["granite-3.1-1b-a400m"], -(-len(KINDS) // 3)
     experts = replace(shape.experts, count=4, used=2, width=256)
     shape = replace(shape, layers=layers, hidden=256, heads=4, kv_heads=2, vocabulary=320, experts=experts)
@@ -68,7 +71,7 @@ def whole_and_by_token(engine):
 
 @engines.on_each_device
 def test_the_least_memory_gives_the_logits_of_the_resident_model(every_type, device):
-    formats = {kind.replace(SCALED, "NVFP4_256") for kind in KINDS}
+    formats = {HELD_AS.get(kind, kind) for kind in KINDS}
     with engines.load(every_type, device, context=64) as engine:
         expected = whole_and_by_token(engine)
     with squeezed(every_type, device, context=64) as engine:

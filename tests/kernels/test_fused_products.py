@@ -32,6 +32,7 @@ EMULATED_FORMATS = (
     "IQ3_S",
     "IQ1_S",
     "TQ1_0",
+    "Q1_0",
 )  # which have every kind of field between them
 
 

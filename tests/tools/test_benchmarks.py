@@ -79,8 +79,8 @@ def test_a_model_is_written_in_every_type_of_ggmls(tmp_path, kind):
     whole, narrow = stored["blk.0.ffn_up.weight"], stored["blk.0.ffn_down.weight"]
     assert kind.name in QUANTS and whole.tensor_type == kind
     for tensor in (whole, narrow):
-        weights = gguf.dequantize(tensor.data, tensor.tensor_type)
-        assert weights.std() == pytest.approx(weights.shape[1] ** -0.5, rel=0.2)
+        weights = FORMATS[tensor.tensor_type.name].decode(torch.tensor(tensor.data).view(torch.uint8))
+        assert weights.std().item() == pytest.approx(weights.shape[1] ** -0.5, rel=0.2)
 
 
 @pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.block_size > 1])

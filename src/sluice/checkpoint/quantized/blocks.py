@@ -55,8 +55,16 @@ def encoded(format: Format, values: ndarray) -> ndarray:
 
 
 def with_factors(blocks: ndarray, factors: ndarray, format: Format, out: ndarray) -> None:
-    """Rows of ggml's NVFP4 blocks and a factor for each, as NVFP4_256 or NVFP4_64."""
+    """Join rows of ggml's NVFP4 or F8_E4M3 and a factor for each row into NVFP4_256, NVFP4_64 or FP8."""
     _join(out, format, factors, codes=blocks)
+
+
+def with_scaled_halves(blocks: ndarray, factors: ndarray, format: Format, out: ndarray) -> None:
+    """Copy rows of blocks, and multiply the float16 scales of each row by its factor."""
+    out[:] = blocks
+    halves = out.view(np.float16).reshape(len(out), -1, format.block_bytes // 2)
+    for offset in format.half_scales:
+        halves[..., offset // 2] = _half(halves[..., offset // 2] * factors)
 
 
 def _join(out: ndarray, format: Format, *scales: ndarray, codes: ndarray) -> None:

@@ -1,6 +1,5 @@
 """A GGUF's `.scale` tensors, each of which multiplies the matrices of the `.weight` beside it."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -8,47 +7,53 @@ import torch
 from torch import Tensor
 
 from sluice.checkpoint.fields import REDOWNLOAD
-from sluice.checkpoint.quantized.blocks import BadValuesError, encoded, with_factors
-from sluice.checkpoint.quantized.schemes import NVFP4_SCHEME, Holding, holding
+from sluice.checkpoint.quantized.blocks import BadValuesError, encoded, with_factors, with_scaled_halves
+from sluice.checkpoint.quantized.schemes import FP8_SCHEME, NVFP4_SCHEME, Holding, holding
 from sluice.checkpoint.quantized.widening import Widening
 from sluice.checkpoint.tensor_names import Weights
 from sluice.errors import ModelError
-from sluice.quant.formats import F16, NVFP4, Q8_0
+from sluice.quant.formats import F8_E4M3, F16, NVFP4, Q8_0
 from sluice.quant.weight import Factor, Location, Weight
 
-SCALE, INPUT_SCALE = ".scale", ".input_scale"
+# These serve engines that round activations or the KV cache to FP8 with a fixed scale, which Sluice does not.
+UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 PIECE_VALUES = 1 << 21
 
 
 def apply_scales(weights: Weights, source: str) -> None:
-    """Fold them into their weights, and drop the scales of inputs."""
+    """Fold the scales into their weights. F8_E4M3 becomes FP8 even without one, as no back end reads it."""
+    for name in [name for name in weights if name.endswith(UNUSED_SCALES)]:
+        del weights[name]
     widening = Widening()
-    for name in [name for name in weights if name.endswith((SCALE, INPUT_SCALE))]:
-        matrix = f"{name.rpartition('.')[0]}.weight"
-        if matrix not in weights:
+    for name, weight in list(weights.items()):
+        scale_name = name.removesuffix("weight") + "scale"
+        if name.endswith(".weight") and (scale := weights.pop(scale_name, None)):
+            if len(weight.shape) < 2 or scale.shape not in ((1,), weight.shape[:-2]):
+                raise ModelError(
+                    f"{source}: {scale_name} must hold one number for each matrix of {name}; {REDOWNLOAD}"
+                )
+            factors = scale.decode().numpy().ravel()
+        elif weight.format is F8_E4M3 and name in weights:
+            factors = np.ones(1, np.float32)
+        else:
             continue
-        scale, weight = weights.pop(name), weights[matrix]
-        if name.endswith(INPUT_SCALE):
-            continue
-        if len(weight.shape) < 2 or scale.shape not in ((1,), weight.shape[:-2]):
-            raise ModelError(
-                f"{source}: {name} must hold one number for each matrix of {matrix}; {REDOWNLOAD}"
-            )
         held = _holding(weight)
-        weights[matrix] = _scaled(weight, scale, held, f"{source}: tensor {matrix!r:.120}")
-        widening.note(held, weights[matrix], weight.nbytes)
+        weights[name] = _scaled(weight, factors, held, f"{source}: tensor {name!r:.120}")
+        widening.note(held, weights[name], weight.nbytes)
     widening.warn(source)
 
 
 def _holding(weight: Weight) -> Holding:
-    if weight.format is NVFP4:
-        return holding(NVFP4_SCHEME, weight.columns)
+    if weight.format in (NVFP4, F8_E4M3):
+        return holding(NVFP4_SCHEME if weight.format is NVFP4 else FP8_SCHEME, weight.columns)
+    if weight.format.half_scales:
+        return Holding(weight.format)
     format = Q8_0 if weight.format.block_size > 1 else F16
-    return Holding(format, True, "only NVFP4 has room for a second scale")
+    return Holding(format, True, "their type has no room for a second scale")
 
 
-def _scaled(weight: Weight, scale: Weight, held: Holding, tensor: str) -> Weight:
-    factors, rows = scale.decode().numpy(), weight.rows // math.prod(scale.shape)
+def _scaled(weight: Weight, factors: np.ndarray, held: Holding, tensor: str) -> Weight:
+    rows = weight.rows // len(factors)
     if not np.isfinite(factors).all():
         raise ModelError(f"{tensor} has a scale that is not a finite number; {REDOWNLOAD}")
 
@@ -58,6 +63,8 @@ def _scaled(weight: Weight, scale: Weight, held: Holding, tensor: str) -> Weight
         by_row = factors[np.arange(first_row, first_row + len(out)) // rows, None]
         if held.rounded:
             out.numpy()[:] = encoded(held.format, weight.format.decode(blocks).numpy() * by_row)
+        elif held.format is weight.format:
+            with_scaled_halves(blocks.numpy(), by_row, held.format, out.numpy())
         else:
             with_factors(blocks.numpy(), by_row, held.format, out.numpy())
 
@@ -71,7 +78,8 @@ def _scaled(weight: Weight, scale: Weight, held: Holding, tensor: str) -> Weight
 
     def locate(first_row: int) -> Location:
         assert weight.locate is not None
-        factor = Factor(float(factors[first_row // rows]), NVFP4.row_bytes(held.format.block_size))
+        factor = Factor(float(factors[first_row // rows]), weight.format.row_bytes(held.format.block_size))
         return replace(weight.locate(first_row), factor=factor)
 
-    return Weight(held.format, weight.shape, fill, None if held.rounded else locate)
+    streams = not held.rounded and held.format is not weight.format
+    return Weight(held.format, weight.shape, fill, locate if streams else None)

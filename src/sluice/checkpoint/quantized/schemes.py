@@ -23,6 +23,7 @@ class Scheme:
     extreme: bool = False  # whether the scales lie outside float16's range
 
 
+FP8_SCHEME = Scheme(Kind.FP8, 8)
 NVFP4_SCHEME, MXFP4_SCHEME = Scheme(Kind.NVFP4, 4, 16), Scheme(Kind.MXFP4, 4, 32)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.files import read_json
-from sluice.checkpoint.quantized.schemes import MXFP4_SCHEME, NVFP4_SCHEME, Kind, Scheme
+from sluice.checkpoint.quantized.schemes import FP8_SCHEME, MXFP4_SCHEME, NVFP4_SCHEME, Kind, Scheme
 from sluice.checkpoint.safetensors_header import OTHER_RELEASE
 
 KEYS = ("quantization_config", "compression_config")
@@ -20,7 +20,6 @@ SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq"
 
 GPTQ_BITS = (4, 8, 2, 3)
 EVERYTHING, HEAD = "*", "lm_head"
-FP8_SCHEME = Scheme(Kind.FP8, 8)
 MODELOPT_ALGORITHMS = {
     **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PC_PT"), FP8_SCHEME),
     **dict.fromkeys(("FP8_PB", "FP8_PB_WO", "FP8_PB_REAL"), replace(FP8_SCHEME, group=128)),

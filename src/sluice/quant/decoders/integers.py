@@ -10,6 +10,14 @@ def q8_0(blocks: Tensor) -> Tensor:
     return half(blocks, 0) * blocks[:, 2:].view(torch.int8)
 
 
+def q1_0(blocks: Tensor) -> Tensor:
+    return half(blocks, 0) * (2 * in_order(blocks[:, 2:], 1).float() - 1)
+
+
+def q2_0(blocks: Tensor) -> Tensor:
+    return half(blocks, 0) * (in_order(blocks[:, 2:], 2).float() - 1)
+
+
 def q4_0(blocks: Tensor) -> Tensor:
     return half(blocks, 0) * (runs(blocks[:, 2:], 16, 4).float() - 8)
 

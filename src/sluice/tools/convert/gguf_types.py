@@ -1,6 +1,7 @@
 """Weights in ggml's types. One of Sluice's own formats becomes the ggml type of the very same values, if any.
 
-NVFP4_64 and NVFP4_256 are NVFP4 and a `.scale` tensor. INT4 is Q4_0 where every zero point is 8.
+NVFP4_64 and NVFP4_256 are NVFP4 and a `.scale` tensor, and FP8 is F8_E4M3 and such a tensor, where a whole
+matrix has one scale. INT4 is Q4_0 where every zero point is 8.
 """
 
 import math
@@ -17,27 +18,32 @@ from sluice.checkpoint.tensor_names import Weights
 from sluice.errors import InputError, ModelError
 from sluice.quant.decoders.bits import half, runs, single
 from sluice.quant.encode import reencoded
-from sluice.quant.formats import F32, FP8, INT4, NVFP4, NVFP4_64, NVFP4_256, Q4_0, Format
+from sluice.quant.formats import F8_E4M3, F32, FP8, INT4, NVFP4, NVFP4_64, NVFP4_256, Q4_0, Format
 from sluice.quant.weight import Weight
 from sluice.tools.convert.reordering import decoded
 from sluice.tools.convert.sink import row_pieces
 
-SCALED = (NVFP4_64, NVFP4_256)
-FACTOR_BYTES = 4  # the float32 that opens each of their blocks
+# Each of these formats opens its blocks with a float32 factor, and the rest is the ggml type given here.
+SCALED = {NVFP4_64: NVFP4, NVFP4_256: NVFP4, FP8: F8_E4M3}
+FACTOR_BYTES = 4
 Q4_0_ZERO = 8
 # llama.cpp computes with these in float32 alone, as it does with every vector.
 FLOAT_MATRICES = (".ffn_gate_inp.weight", ".ffn_gate_inp_shexp.weight", ".ssm_conv1d.weight")
 # The architectures whose graphs in llama.cpp apply `.scale` tensors, and the matrices that may have one.
 SCALING_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 SCALABLE = re.compile(
-    r"blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_out|ffn_(gate|up|down)(_exps|_shexp)?)\.weight"
+    r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_(out|alpha|beta)|ffn_(gate|up|down)(_exps|_shexp)?))"
+    r"\.weight"
 )
 REMEDY = "give -q q8_0 or -q q4_k to round it to a type that GGUF has, or write the streaming format"
 
 
 def check_recipe(recipe: Recipe | None, architecture: str) -> None:
     if recipe and recipe.body[0] is FP8:
-        raise InputError("GGUF has no type for FP8; use -q q8_0, which is as small, or the streaming format")
+        raise InputError(
+            "GGUF has no type for FP8 with a scale for each row; use -q q8_0, which is as small, or the "
+            "streaming format"
+        )
     if recipe and recipe.body[0] in SCALED and architecture not in SCALING_ARCHITECTURES:
         raise InputError(
             f"llama.cpp leaves out NVFP4's second scale in {architecture} models; use -q mxfp4 or -q q4_k, "
@@ -48,10 +54,10 @@ def check_recipe(recipe: Recipe | None, architecture: str) -> None:
 def in_ggml_types(
     weights: Mapping[str, Weight], architecture: str, recipe: Recipe | None, importance: Mapping[str, Tensor]
 ) -> Weights:
-    """Quantized by `recipe`, which also takes on each matrix that GGUF cannot hold as it is."""
+    """Quantized by `recipe`, which also takes on all FP8 and each matrix that GGUF cannot hold as it is."""
     sources = dict(weights)
     for name, weight in weights.items():
-        if len(weight.shape) == 1 or name.endswith(FLOAT_MATRICES):
+        if len(weight.shape) == 1 or name.endswith(FLOAT_MATRICES) or (recipe and weight.format is FP8):
             sources[name] = decoded(weight)
         elif obstacle := _obstacle(name, weight, architecture):
             if recipe is None:
@@ -61,10 +67,11 @@ def in_ggml_types(
     stored: Weights = {}
     for name, weight in (recipe.apply(sources, importance) if recipe else sources).items():
         source = sources[name]
-        if weight is not source and weight.format.ggml_type is None and not _scalable(name, weight):
+        scalable = _scalable(name, weight, architecture)
+        if weight is not source and weight.format.ggml_type is None and not scalable:
             weight = reencoded(source, Q4_0, importance.get(name), name=name)
         if weight.format in SCALED:
-            stored |= _nvfp4(name, weight)
+            stored |= _without_factors(name, weight, scalable)
         else:
             stored[name] = _q4_0(name, weight) if weight.format is INT4 else weight
     return stored
@@ -81,28 +88,34 @@ def in_small_blocks(weight: Weight) -> Weight:
     return _repacked(weight, NVFP4_64, convert)
 
 
-def _scalable(name: str, weight: Weight) -> bool:
-    return weight.format in SCALED and SCALABLE.fullmatch(name) is not None
+def _scalable(name: str, weight: Weight, architecture: str) -> bool:
+    applied = architecture in SCALING_ARCHITECTURES and SCALABLE.fullmatch(name) is not None
+    return applied and weight.format in SCALED
 
 
 def _obstacle(name: str, weight: Weight, architecture: str) -> str | None:
     """Judged by the first and last row. Writing checks them all."""
     if weight.format.ggml_type is not None:
         return None
-    if weight.format is not INT4 and weight.format not in SCALED:
-        return f"it is {weight.format.name}"
-    if weight.format in SCALED and not (_scalable(name, weight) and architecture in SCALING_ARCHITECTURES):
-        return "llama.cpp would leave out its second NVFP4 scale"
     blocks = torch.cat([_row_blocks(weight, row) for row in (0, weight.shape[-2] - 1)])
-    return _zero_points(blocks) if weight.format is INT4 else _several_scales(blocks, single(blocks, 0)[0])
+    if weight.format is INT4:
+        return _zero_points(blocks)
+    factor = single(blocks, 0)[0]
+    if obstacle := _several_scales(weight.format, blocks, factor):
+        return obstacle
+    if factor != 1 and not _scalable(name, weight, architecture):
+        return f"llama.cpp would leave out the scale of this {SCALED[weight.format].name} matrix"
+    return None
 
 
 def _zero_points(blocks: Tensor) -> str | None:
     return "it is INT4 with zero points" if (half(blocks, 2) != Q4_0_ZERO).any() else None
 
 
-def _several_scales(blocks: Tensor, expected: Tensor) -> str | None:
-    return "its rows differ in their second NVFP4 scale" if (single(blocks, 0) != expected).any() else None
+def _several_scales(format: Format, blocks: Tensor, expected: Tensor) -> str | None:
+    if (single(blocks, 0) == expected).all():
+        return None
+    return "it is FP8 with several scales" if format is FP8 else "its rows differ in their second NVFP4 scale"
 
 
 def _refusal(name: str, obstacle: str) -> ModelError:
@@ -135,9 +148,10 @@ def _q4_0(name: str, weight: Weight) -> Weight:
     return _repacked(weight, Q4_0, convert)
 
 
-def _nvfp4(name: str, weight: Weight) -> Weights:
+def _without_factors(name: str, weight: Weight, scalable: bool) -> Weights:
+    """The factors move to a `.scale` tensor if the weight is `scalable`, and must otherwise all be 1."""
     rows, count = weight.shape[-2], math.prod(weight.shape[:-2])
-    found = np.full(count, np.nan, np.float32)
+    found = np.full(count, np.nan if scalable else 1, np.float32)
 
     def scales() -> Tensor:
         for matrix in np.flatnonzero(np.isnan(found)).tolist():
@@ -148,10 +162,11 @@ def _nvfp4(name: str, weight: Weight) -> Weights:
         out.view(torch.float32).copy_(scales())
 
     def convert(first_row: int, blocks: Tensor, out: Tensor) -> None:
-        expected = scales()[torch.arange(first_row, first_row + len(out)) // rows]
-        if obstacle := _several_scales(blocks, expected.repeat_interleave(len(blocks) // len(out))[:, None]):
+        by_row = scales()[torch.arange(first_row, first_row + len(out)) // rows]
+        expected = by_row.repeat_interleave(len(blocks) // len(out))[:, None]
+        if obstacle := _several_scales(weight.format, blocks, expected):
             raise _refusal(name, obstacle)
         out.view(len(blocks), -1).copy_(blocks[:, FACTOR_BYTES:])
 
-    scale = Weight(F32, (count,), fill_scales)
-    return {name: _repacked(weight, NVFP4, convert), name.removesuffix("weight") + "scale": scale}
+    codes, scale = _repacked(weight, SCALED[weight.format], convert), Weight(F32, (count,), fill_scales)
+    return {name: codes, name.removesuffix("weight") + "scale": scale} if scalable else {name: codes}

@@ -53,6 +53,13 @@ struct Codes {
   }
 };
 
+// Two codes less OFFSET, exactly, from a pair of 1024s that has them at bit `place` of its mantissas.
+template <int OFFSET>
+DEVICE u32 codes_at(u32 codes, int place) {
+  const u32 down = PAIR_ONE - place * PAIR_DOUBLING;
+  return pair_fma(codes, down, PAIR_MINUS_1024 - place * PAIR_DOUBLING + (OFFSET << place) * BOTH);
+}
+
 // A lane's 64 codes of 2 or 3 bits. In the file, a column's byte has its low bits for four groups, and
 // another its third bit for all eight. A word here has two such bytes for each member of a pair.
 template <int BITS>
@@ -81,15 +88,13 @@ struct NarrowCodes {
   template <int OFFSET>
   DEVICE uint4 chunk(int group) const {
     const int place = group % 4 * 2;
-    const u32 down = PAIR_ONE - place * PAIR_DOUBLING;
-    const u32 bias = PAIR_MINUS_1024 - place * PAIR_DOUBLING + (OFFSET << place) * BOTH;
     u32 pairs[4];
 #pragma unroll
     for (int p = 0; p < 4; p++) {
       u32 codes = and_or(low[group / 4 * 2 + p % 2] >> p / 2 * 8, (3 << place) * BOTH, PAIR_1024);
       if constexpr (BITS == 3)
         codes = and_or(moved(high[p % 2], p / 2 * 8 + group, place + 2), (4 << place) * BOTH, codes);
-      pairs[p] = pair_fma(codes, down, bias);
+      pairs[p] = codes_at<OFFSET>(codes, place);
     }
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
   }
@@ -144,14 +149,20 @@ DEVICE u32 byte_scale(u32 steps, int group, u32 unit) {
   return pair_repeat(pair_multiply(bytes_to_pair<OFFSET>(steps, group / 2 % 2), unit), group % 2);
 }
 
-// One float16 for each group of a row, for formats whose blocks are 32 columns.
-struct GroupHalves : RowField<STRIP_GROUPS / 2> {
+// One float16 for each of the BLOCKS blocks in a strip's row.
+template <int BLOCKS>
+struct BlockHalves : RowField<BLOCKS / 2> {
   DEVICE void gather(const FileRow& row, int offset, int block_bytes) {
 #pragma unroll
-    for (int i = 0; i < STRIP_GROUPS / 2; i++)
-      words[i] = row.read<u16>(2 * i * block_bytes + offset) |
-                 u32(row.read<u16>((2 * i + 1) * block_bytes + offset)) << 16;
+    for (int i = 0; i < BLOCKS / 2; i++)
+      this->words[i] = row.read<u16>(2 * i * block_bytes + offset) |
+                       u32(row.read<u16>((2 * i + 1) * block_bytes + offset)) << 16;
   }
 
-  DEVICE u32 of(int group) const { return pair_repeat(words[group / 2], group % 2); }
+  DEVICE u32 of(int group) const {
+    const int block = group / (STRIP_GROUPS / BLOCKS);
+    return pair_repeat(this->words[block / 2], block % 2);
+  }
 };
+
+using GroupHalves = BlockHalves<STRIP_GROUPS>;  // for formats whose blocks are 32 columns

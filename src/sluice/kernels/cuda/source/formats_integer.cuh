@@ -75,6 +75,64 @@ using Q4_1 = SmallBlocks<4, true, 20>;
 using Q5_0 = SmallBlocks<5, false, 22>;
 using Q5_1 = SmallBlocks<5, true, 24>;
 
+// The bits that `mask` picks change places with those `distance` above them.
+DEVICE u32 swap_bits(u32 word, u32 mask, int distance) {
+  const u32 differing = (word ^ word >> distance) & mask;
+  return word ^ differing ^ differing << distance;
+}
+
+// Blocks of 18 bytes: a scale, then codes of one or two bits in the order of their columns. A word here has a
+// lane's codes of one block, with those of even columns in its lower half and their neighbours' in the upper.
+template <int BITS>
+struct NarrowBlocks : Sized<2 * BITS * 18> {
+  static constexpr int BLOCK_BYTES = 18, CODES_AT = 2, BLOCKS = 2 * BITS;
+  static constexpr int BLOCK_GROUPS = STRIP_GROUPS / BLOCKS;
+  LaneField<BLOCKS> codes;
+  BlockHalves<BLOCKS> scales;
+
+  template <class Visit>
+  DEVICE void each_field(Visit visit) {
+    visit(codes), visit(scales);
+  }
+
+  DEVICE void gather(const FileRow& row) {
+    scales.gather(row, 0, BLOCK_BYTES);
+#pragma unroll
+    for (int block = 0; block < BLOCKS; block++) {
+      u32 chunks = 0;
+#pragma unroll
+      for (int group = 0; group < BLOCK_GROUPS; group++) {
+        const int chunk = group * ROW_LANES + row.first_column / CHUNK;
+        const int offset = block * BLOCK_BYTES + CODES_AT + chunk * BITS;
+        chunks |= u32(BITS == 1 ? row.read<u8>(offset) : row.read<u16>(offset)) << group * CHUNK * BITS;
+      }
+      codes[block] = swap_bits(chunks, BITS == 1 ? 0xaaaa : 0xcccc, 16 - BITS);
+    }
+  }
+};
+
+// A weight is its block's scale if its bit is set, and otherwise the scale's negative.
+struct Q1_0 : NarrowBlocks<1> {
+  DEVICE uint4 decode(int group) const {
+    constexpr int SIGN_AT = 15;
+    const u32 word = codes[group / BLOCK_GROUPS], negative = scales.of(group) ^ PAIR_SIGNS;
+    const int first = group % 2 * 8 + group / 2 % 2;
+    const auto pair = [&](int p) { return negative ^ (moved(word, first + 2 * p, SIGN_AT) & PAIR_SIGNS); };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
+
+struct Q2_0 : NarrowBlocks<2> {
+  DEVICE uint4 decode(int group) const {
+    const u32 word = codes[group / BLOCK_GROUPS];
+    const auto pair = [&](int p) {
+      const int place = p % 2 * 4 + group % 2 * 2;
+      return codes_at<1>(and_or(word >> p / 2 * 8, (3 << place) * BOTH, PAIR_1024), place);
+    };
+    return scale_chunk({pair(0), pair(1), pair(2), pair(3)}, scales.of(group));
+  }
+};
+
 // Blocks of 128: a scale, a zero, and nibbles for two groups at a time.
 struct INT4 : Sized<2 * 68> {
   static constexpr int BLOCK_BYTES = 68, BLOCK_GROUPS = 4, CODES_AT = 4;

@@ -60,6 +60,8 @@ constexpr FormatKernels kFormats[] = {
     quantized<Set, NVFP4>("NVFP4"),
     quantized<Set, NVFP4_64>("NVFP4_64"),
     quantized<Set, NVFP4_256>("NVFP4_256"),
+    quantized<Set, Q1_0>("Q1_0"),
+    quantized<Set, Q2_0>("Q2_0"),
     quantized<Set, Q4_0>("Q4_0"),
     quantized<Set, Q4_1>("Q4_1"),
     quantized<Set, Q5_0>("Q5_0"),

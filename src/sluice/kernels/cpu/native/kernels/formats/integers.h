@@ -15,6 +15,52 @@ SLUICE_INLINE void add_fifth_bits(Ints bits, Ints (&codes)[8]) {
   }
 }
 
+// The bits that `mask` picks change places with those `distance` above them.
+SLUICE_INLINE Ints swap_bits(Ints words, uint32_t mask, int distance) {
+  const Ints differing = bit_and(bit_xor(words, shift_right(words, distance)), splat_int(mask));
+  return bit_xor(bit_xor(words, differing), shift_left(differing, distance));
+}
+
+// A half, then 16 bytes of codes of one or two bits, in the order of their weights. A code of one bit stands
+// for -1 or 1, and one of two bits for -1 to 2.
+template <int Bits>
+struct NarrowBlocks {
+  static constexpr int kSize = 128 / Bits, kBytes = 18;
+  static constexpr ShortFields kShort{0, 2};
+  using Group = OffsetGroup<32, 4>;
+
+  template <class Blocks, class Emit>
+  static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
+    constexpr int kQuads = 8 / Bits;  // runs of four codes in a word of the file
+    const Floats scale = blocks.half(0);
+    Group group;
+    group.scale = Bits == 1 ? add(scale, scale) : scale;
+    group.offset = negated(scale);
+    SLUICE_KEEP_LOOP
+    for (int index = 0; index < kSize / Group::kSize; ++index) {
+      SLUICE_UNROLL
+      for (int word = 0; word < Bits; ++word) {
+        const Ints bytes = transposed(blocks.word(2 + 4 * (Bits * index + word)));
+        SLUICE_UNROLL
+        for (int quad = 0; quad < kQuads; ++quad)
+          group.codes[kQuads * word + quad] = field(bytes, place(quad), Bits);
+      }
+      emit(index, group);
+    }
+  }
+
+ private:
+  // Moves code i of every run of four to byte i, where it starts at the bit that `place` gives for its run.
+  static SLUICE_INLINE Ints transposed(Ints codes) {
+    if constexpr (Bits == 1) return swap_bits(swap_bits(codes, 0x00aa00aa, 7), 0x0000cccc, 14);
+    return swap_bits(swap_bits(codes, 0x00cc00cc, 6), 0x0000f0f0, 12);
+  }
+
+  static constexpr int place(int quad) { return Bits == 1 ? quad % 2 * 4 + quad / 2 : 2 * quad; }
+};
+using Q1_0 = NarrowBlocks<1>;
+using Q2_0 = NarrowBlocks<2>;
+
 struct Q8_0 {
   static constexpr int kSize = 32, kBytes = 34;
   static constexpr ShortFields kShort{0, 2};
