@@ -2,44 +2,70 @@
 
 import hashlib
 import json
+import re
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+import tiny_conversion
 import tiny_drafts
 import tiny_models
+import torch
 from conversions import converted
+from draft_files import decoded, edited
 from huggingface_hub import constants
 from refusals import refusal
 
-from sluice.checkpoint import open_checkpoint, open_draft, outline_checkpoint
+from sluice.checkpoint import mtp_head, open_checkpoint, open_draft, outline_checkpoint
+from sluice.checkpoint.hub_names import HubName, parse_hub_name
+from sluice.engine.forecast import forecast
+from sluice.quant.weight import Weight
 from sluice.text import load_text
 
 REPO = "owner/tiny"
-COMMIT = "a" * 40
+COMMIT, PROPOSED = "a" * 40, "b" * 40
+COMMITS = {"main": COMMIT, COMMIT: COMMIT, "refs/pr/7": PROPOSED, PROPOSED: PROPOSED}
+ROUTE = re.compile(rf"(?:/api/models)?/{REPO}(?:/(?:revision|resolve)/(?P<revision>[^/]+)(?:/(?P<name>.+))?)?")
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
-        name = path.removeprefix(f"/{REPO}/resolve/").partition("/")[2]
+        route = ROUTE.fullmatch(urlsplit(self.path).path)
         if hub.failure and path.startswith(hub.failing):
-            self.answer(*hub.failure)
-        elif path == f"/api/models/{REPO}":
-            listing = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
-            self.answer(200, {}, json.dumps(listing).encode())
-        elif name in hub.files:
-            hub.fetched.add(name)
-            etag = hashlib.sha256(hub.files[name]).hexdigest()
-            self.answer(200, {"ETag": f'"{etag}"', "X-Repo-Commit": COMMIT}, hub.files[name])
-        else:
-            self.answer(404, {"X-Error-Code": "RepoNotFound"})
+            return self.answer(*hub.failure)
+        if route is None:
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        revision, name = unquote(route["revision"] or "main"), unquote(route["name"] or "")
+        if revision not in COMMITS:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        commit = COMMITS[revision]
+        files = hub.files if commit == COMMIT else hub.proposed_files
+        if not name:
+            listing = {"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self.answer(200, {}, json.dumps(listing).encode())
+        if name not in files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        if "Range" in self.headers and hub.sends_ranges:
+            return self.answer_range(files[name])
+        hub.fetched.add(name)
+        etag = hashlib.sha256(files[name]).hexdigest()
+        return self.answer(200, {"ETag": f'"{etag}"', "X-Repo-Commit": commit}, files[name])
 
     do_HEAD = do_GET
+
+    def answer_range(self, data):
+        """As the hub does, it first redirects to a signed address."""
+        if not urlsplit(self.path).query:
+            return self.answer(302, {"Location": f"{self.path}?signed"})
+        first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
+        part = data[first : last + 1]
+        self.server.parts.append((len(part), self.headers["Authorization"]))
+        return self.answer(206, {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}"}, part)
 
     def answer(self, status, headers, body=b""):
         self.send_response(status)
@@ -47,7 +73,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A client may leave without reading.
+                self.wfile.write(body)
 
     def log_message(self, *arguments):
         """Keeps standard error for what Sluice prints."""
@@ -57,7 +84,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.fetched, server.failure = {}, [], set(), None
-        server.failing = "/"
+        server.failing, server.proposed_files, server.parts, server.sends_ranges = "/", {}, [], True
         endpoint, resolve = f"http://127.0.0.1:{server.server_port}", socket.getaddrinfo
 
         def resolve_only_the_server(host, port, *arguments, **options):
@@ -165,10 +192,176 @@ def test_an_unknown_quantization_is_refused_before_its_weights_come(safetensors_
     assert safetensors_hub.fetched == {"config.json", "hf_quant_config.json"}
 
 
-def test_a_hub_gguf_is_opened_in_place_of_an_outline(gguf_hub):
+@pytest.mark.parametrize("quant", ["F16", "Q8_0"], ids=["whole", "split"])
+def test_a_gguf_is_planned_from_its_header_as_from_its_file(gguf_hub, tmp_path, quant):
+    def planned():
+        result = forecast(f"hf.co/{REPO}:{quant}", gpu="rtx-3060", ram="16G")
+        return result.plan, result.speed, result.assumed_format
+
+    from_header = planned()
+    assert not gguf_hub.fetched and not (tmp_path / "cache").exists()
+    sizes = [len(data) for name, data in gguf_hub.files.items() if f"tiny-{quant}" in name]
+    assert len(gguf_hub.parts) == len(sizes) and sum(size for size, _ in gguf_hub.parts) < sum(sizes) / 3
+    format_of(f"{REPO}:{quant}")
+    gguf_hub.requests.clear()
+    assert planned() == from_header and not gguf_hub.requests
+
+
+def test_a_long_header_takes_few_requests_and_carries_the_token(hub, tiny_pair, tmp_path, monkeypatch):
+    def edit(writer):
+        writer.add_array("general.tags", [f"{number:020}" for number in range(100_000)])
+
+    path = tiny_models.write_gguf(tiny_pair("llama3")[1], tmp_path / "tiny.gguf", edit=edit)
+    hub.files = {"tiny.gguf": path.read_bytes() + bytes(20 << 20)}
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_invented")
+    with closing(outline_checkpoint(REPO, quant="q8_0")) as outline:
+        assert outline.outlined and outline.weights["blk.0.ffn_up.weight"].format.name == "Q8_0"
+        assert "only the header" in refusal(outline.weights["output_norm.weight"], Weight.read)
+    sizes, tokens = zip(*hub.parts, strict=True)
+    assert len(sizes) <= 4 and sum(sizes) < 7 << 20 and set(tokens) == {"Bearer hf_invented"}
+
+
+def test_a_header_that_cannot_be_read_is_explained(gguf_hub):
+    hub, whole = gguf_hub, gguf_hub.files["tiny-F16.gguf"]
     assert "has several GGUF files" in refusal(REPO, outline_checkpoint)
-    with closing(outline_checkpoint(f"{REPO}:Q4_0")) as checkpoint:
-        assert not checkpoint.outlined and gguf_hub.fetched == {"tiny-Q4_0.gguf"}
+    for data, problem in [(whole[:2000], "truncated"), (whole[:-99], "truncated"), (b"PK\3\4", "not a GGUF")]:
+        hub.files["tiny-F16.gguf"] = data
+        assert problem in refusal(f"{REPO}:F16", outline_checkpoint)
+    del hub.files[max(name for name in hub.files if name.startswith("Q8_0/"))]
+    assert "lacks the shard" in refusal(f"{REPO}:Q8_0", outline_checkpoint)
+    hub.sends_ranges = False
+    assert "does not send parts" in refusal(f"{REPO}:Q4_0", outline_checkpoint)
+    hub.failing, hub.failure = f"/{REPO}/resolve", (403, {"X-Error-Code": "GatedRepo"})
+    assert "accept its terms" in refusal(f"{REPO}:Q4_0", outline_checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("hf.co/o/r", HubName("o/r")),
+        ("hf.co/o/r:Q4_K_M", HubName("o/r", "Q4_K_M")),
+        ("hf.co/o/r:latest", HubName("o/r")),
+        ("HuggingFace.co/o/r:q8_0/", HubName("o/r", "q8_0")),
+        ("https://www.huggingface.co/o/r/?library=gguf#top", HubName("o/r")),
+        ("https://huggingface.co/o/r?show_file_info=Q8%2Fa.gguf", HubName("o/r", "a.gguf", "main", "Q8/")),
+        ("https://huggingface.co/o/r/tree/v1.5/", HubName("o/r", None, "v1.5")),
+        ("https://huggingface.co/o/r/tree/main/Q3.5-Q8_0", HubName("o/r", None, "main", "Q3.5-Q8_0/")),
+        ("https://huggingface.co/o/r/tree/refs%2Fpr%2F3:F16", HubName("o/r", "F16", "refs/pr/3")),
+        ("http://hf.co/o/r/blob/main/config.json", HubName("o/r")),
+        ("https://hf.co/o/r/resolve/main/a%20b.GGUF?download=true", HubName("o/r", "a b.GGUF")),
+        ("hf://o/r@dev/a.gguf", HubName("o/r", "a.gguf", "dev")),
+        ("o/r:a.gguf", HubName("o/r", "a.gguf")),
+        ("models/a.gguf", None),
+        ("a/b/c", None),
+    ],
+)
+def test_addresses_are_hub_names(name, expected):
+    assert parse_hub_name(name) == expected
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://example.invalid/owner/tiny",
+        "https://huggingface.co.example.invalid/owner/tiny",
+        "https://huggingface.co/datasets/owner/tiny",
+        "hf.co/owner",
+        "https://[",
+        "https://huggingface.co/owner/tiny/tree/main/../..",
+        "https://huggingface.co/owner/tiny/tree/..%2F..",
+    ],
+)
+def test_other_addresses_are_refused_without_a_request(hub, address):
+    assert "is not the address of a model" in refusal(address) and not hub.requests
+
+
+def test_an_address_picks_its_file_and_revision_and_then_needs_no_hub(gguf_hub, capsys):
+    hub, page = gguf_hub, f"https://huggingface.co/{REPO}"
+    hub.proposed_files = {"tiny-Q4_0.gguf": hub.files["tiny-BF16.gguf"]}
+    formats = {
+        f"{page}/resolve/main/tiny-Q4_0.gguf?download=true": "Q4_0",
+        f"{page}/blob/refs%2Fpr%2F7/tiny-Q4_0.gguf": "BF16",
+        f"{page}/tree/{PROPOSED}": "BF16",
+        f"{page}/blob/main/Q8_0/tiny-Q8_0-00002-of-00003.gguf": "Q8_0",
+        f"{page}/tree/main/Q8_0/": "Q8_0",
+    }
+    for _ in range(2):
+        hub.requests.clear()
+        assert {address: format_of(address) for address in formats} == formats
+    assert not hub.requests
+    assert "has no branch, tag or commit 'old'" in refusal(f"{page}/tree/old")
+    assert "has no folder 'Q9/'" in refusal(f"{page}/tree/main/Q9")
+    assert "has no tiny.gguf model" in refusal(f"{page}/blob/main/tiny.gguf")
+
+
+def test_safetensors_in_a_subfolder_come_with_every_template(safetensors_hub):
+    templates = dict.fromkeys(["chat_template.json", "additional_chat_templates/tool_use.jinja"], b"{}")
+    hub = safetensors_hub
+    hub.files = {f"final/{name}": data for name, data in (hub.files | templates).items()}
+    assert format_of(f"hf.co/{REPO}/tree/main/final") == "F32" and hub.fetched == set(hub.files)
+
+
+def test_a_folded_model_is_refused_before_its_weights_come(safetensors_hub):
+    safetensors_hub.files["hadamard_packing.json"] = b"{}"
+    for opener in (outline_checkpoint, open_checkpoint):
+        assert "Hadamard" in refusal(REPO, opener)
+    assert safetensors_hub.fetched == {"config.json", "hadamard_packing.json"}
+
+
+@pytest.fixture
+def with_side_files(tiny_pair, tmp_path):
+    """The contents of a model that has an MTP head, of that head alone, and of a DFlash draft."""
+    folder, model = tiny_pair("qwen3_5")
+    head = tiny_drafts.add_mtp(folder, model, tmp_path / "model")
+    body = [name for name in tiny_conversion.converted_tensors(model) if "blk" in name]
+    dflash = tiny_drafts.build_dflash(model, tmp_path / "draft")
+    paths = (
+        tiny_drafts.write_mtp_gguf(head, tmp_path / "whole"),
+        tiny_drafts.write_mtp_gguf(head, tmp_path / "head", edit=edited(tensors=dict.fromkeys(body))),
+        tiny_drafts.write_dflash_gguf(dflash, tmp_path / "dflash"),
+    )
+    return [path.read_bytes() for path in paths]
+
+
+def side_files(head, dflash):
+    return {
+        **dict.fromkeys(["mtp-x-Q8_0.gguf", "MTP-x-Q4_0.GGUF", "x-mtp-Q8_0.gguf", "x-Q5_0-MTP.gguf"], head),
+        **dict.fromkeys(["dflash-x-Q8_0.gguf", "x-DFlash-Q6_K.gguf"], dflash),
+        **dict.fromkeys(["Eagle3-x-Q8_0.gguf", "dspark-x-Q8_0.gguf", "x.MMPROJ-Q8_0.gguf"], b"unread"),
+        **dict.fromkeys(["imatrix.gguf", "x-imatrix.gguf", "Imatrix_unsloth.gguf"], b"unread"),
+    }
+
+
+@pytest.mark.parametrize("name", ["a-long-name-Q8_0.gguf", "long-MTP-Q8_0.gguf", "long-Q8_0-imatrix.gguf"])
+def test_side_files_are_never_taken_for_the_model(hub, with_side_files, tmp_path, name):
+    whole, head, dflash = with_side_files
+    hub.files = side_files(head, dflash)
+    assert "has drafts but no whole model" in refusal(f"{REPO}:Q8_0")
+    hub.files[name] = whole
+    assert refusal(f"{REPO}:Q4_0").endswith("with one of Q8_0") and not hub.fetched
+    for side in ("mtp-x-Q8_0.gguf", "x-mtp-Q8_0.gguf"):  # These are now in the cache.
+        assert "an MTP head without its model" in refusal(f"{REPO}:{side}")
+    (folder := tmp_path / "folder").mkdir()
+    for file, data in hub.files.items():
+        (folder / file).write_bytes(data)
+    for model in (f"{REPO}:Q8_0", REPO, folder):
+        with closing(open_checkpoint(model)) as checkpoint:
+            assert name in [path.name for path in checkpoint.paths]
+
+
+def test_side_files_can_be_named_as_drafts(hub, with_side_files, tmp_path):
+    whole, head, dflash = with_side_files
+    hub.files = side_files(head, dflash) | {"x-Q8_0.gguf": whole}
+    with closing(open_checkpoint(tmp_path / "whole")) as target:  # Like Ollama's blobs, it has no suffix.
+        with closing(open_draft(f"{REPO}:dflash-x-Q8_0.gguf", target, outline=True)) as draft:
+            assert draft.outlined and draft.config.dflash and not hub.fetched
+        for quant in ("dflash", "Q6_K"):
+            with closing(open_draft(f"{REPO}:{quant}", target)) as draft:
+                assert draft.config.dflash
+        with closing(open_draft(f"{REPO}:mtp-x-Q8_0.gguf", target)) as draft:
+            assert draft.config == mtp_head(target).config
+            torch.testing.assert_close(decoded(draft), decoded(mtp_head(target)), rtol=0, atol=0)
 
 
 def test_a_draft_is_checked_before_its_weights_come_and_needs_no_tokenizer(hub, tiny_pair, tmp_path):

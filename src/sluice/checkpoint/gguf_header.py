@@ -14,7 +14,7 @@ VERSIONS = (2, 3)
 MAX_ENTRIES = 1 << 20
 MAX_ITEMS = 1 << 22  # in one array; the longest real ones, of merges, have half a million
 MAX_DIMENSIONS = 4
-READ_AHEAD = 1 << 20
+READ_AHEAD = 1 << 16
 
 STRING, ARRAY = 8, 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}

@@ -7,22 +7,25 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sluice.checkpoint import hub, roles
+from sluice.checkpoint import hub, roles, side_files
 from sluice.checkpoint.dflash_model import dflash_gguf, dflash_outline, dflash_safetensors
 from sluice.checkpoint.dflash_settings import cannot_run_alone, dflash_config, gguf_settings, json_settings
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.files import PICKLE_REMEDY, ModelFile, WeightFiles, read_json
+from sluice.checkpoint.gguf_header import GgufHeader
 from sluice.checkpoint.gguf_model import gguf_headers, open_gguf
+from sluice.checkpoint.hub_names import parse_hub_name
 from sluice.checkpoint.hyperparameters import describe_json
+from sluice.checkpoint.mtp_file import is_mtp_head, mtp_gguf
 from sluice.checkpoint.outline import outline_config
 from sluice.checkpoint.recipes import Recipe, find_recipe
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.safetensors_model import open_safetensors
 from sluice.checkpoint.shards import (
     CONFIG,
+    FILE_SUFFIXES,
     PICKLE_SUFFIXES,
     all_shards,
-    gguf_models,
     safetensors_shards,
     with_suffix,
 )
@@ -31,7 +34,6 @@ from sluice.checkpoint.stream_model import lacks_files, open_stream, outline_str
 from sluice.errors import InputError, ModelError, unreadable
 
 NAMING = "name a .gguf file, a model's folder, or a hub model as OWNER/REPO or OWNER/REPO:QUANT"
-FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
 
 
 @dataclass(frozen=True)
@@ -63,20 +65,21 @@ def open_checkpoint(model: str | os.PathLike[str], *, quant: str | None = None) 
 def outline_checkpoint(model: str | os.PathLike[str], *, quant: str | None = None) -> Checkpoint:
     """`open_checkpoint` for planning: where there is only a config, the weights that it implies.
 
-    Of a hub repository of safetensors, only config.json is downloaded, and in the streaming format only
-    the manifest.
+    Of a hub model that is not cached, only the config.json, the manifest or the GGUF's header is fetched.
     """
     return _open_named(model, quant, outline=True)
 
 
-def open_draft(name: str | os.PathLike[str], target: Checkpoint, *, quant: str | None = None) -> Checkpoint:
-    """A DFlash draft made for `target`, or a model no larger than it, with the size of its vocabulary.
+def open_draft(
+    name: str | os.PathLike[str], target: Checkpoint, *, quant: str | None = None, outline: bool = False
+) -> Checkpoint:
+    """A DFlash draft or an MTP head made for `target`, or a smaller model with the size of its vocabulary.
 
-    A DFlash draft's `text` is the target's. The draft of an outline may be an outline too.
+    The first two have the target's `text`. With `outline`, or for an outline, a draft may be an outline too.
     """
-    draft = _open_named(name, quant, outline=target.outlined, target=target)
+    draft = _open_named(name, quant, outline=outline or target.outlined, target=target)
     try:
-        return draft if draft.config.dflash else fitted(draft, target)
+        return draft if draft.config.dflash or is_mtp_head(draft) else fitted(draft, target)
     except BaseException:
         draft.close()
         raise
@@ -86,7 +89,9 @@ def _open_named(
     model: str | os.PathLike[str], quant: str | None, *, outline: bool, target: Checkpoint | None = None
 ) -> Checkpoint:
     request = _Request(os.fspath(model), None if quant is None else find_recipe(quant), target)
-    path = _find(request, config_only=outline)
+    path = _find(request, planning=outline)
+    if not isinstance(path, Path):
+        return _outline_gguf(request, path)
     with _reading(path):
         stream = stream_folder(path)
         if outline and stream and lacks_files(stream, [file.name for file in stream.iterdir()]):
@@ -108,19 +113,27 @@ def _reading(path: Path) -> Iterator[None]:
         raise unreadable(path, error) from error
 
 
-def _find(request: _Request, *, config_only: bool) -> Path:
+def _find(request: _Request, *, planning: bool) -> Path | list[GgufHeader]:
     name = request.name
     if not name.strip() or "\0" in name:
         raise InputError(f"{name!r} is not a model's name; {NAMING}")
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown ~user)
     with _reading(path):
-        if path.exists():
+        if "://" not in name and path.exists():
             return path
-    match = hub.HUB_NAME.fullmatch(name.rstrip("/"))
-    if not match or (not match["quant"] and with_suffix([name], *FILE_SUFFIXES)):
+    if (model := parse_hub_name(name)) is None:
         raise ModelError(f"{name} does not exist; {NAMING}")
     with _reading(path):
-        return hub.fetch(match["repo"], match["quant"], config_only=config_only, check=request.check)
+        return hub.find(model, hub.Purpose(planning, request.target is not None, request.check))
+
+
+def _outline_gguf(request: _Request, headers: list[GgufHeader]) -> Checkpoint:
+    """The exact names, shapes and formats of the weights of a GGUF that stays on the hub."""
+    with closing(WeightFiles()) as files:
+        checkpoint = _from_headers(request, headers[0].file.path, headers, files)
+    for header in headers:
+        header.file.close()
+    return _quantized(replace(checkpoint, outlined=True, paths=()), request.recipe)
 
 
 def _lone_config(path: Path) -> Path | None:
@@ -148,7 +161,8 @@ def _lacks_weights(folder: Path) -> bool:
     names = {path.name for path in folder.iterdir() if path.exists()}
     if shards := safetensors_shards(folder, names):
         return not names.issuperset(shards)
-    if models := gguf_models(names):
+    if files := side_files.gguf_files(names):
+        models = side_files.folder_models(folder, names) or side_files.drafts_among(files)
         return not any(names.issuperset(all_shards(model)) for model in models)
     return not with_suffix(names, *PICKLE_SUFFIXES)
 
@@ -195,11 +209,16 @@ def _open_folder(request: _Request, folder: Path, files: WeightFiles) -> Checkpo
     names = [path.name for path in folder.iterdir()]
     if shards := safetensors_shards(folder, names):
         return _open_safetensors(request, [folder / shard for shard in shards], files)
-    models = gguf_models(names)
-    if len(models) == 1:
-        return _open_gguf(request, folder / models[0], files)
-    if models:
-        raise ModelError(f"{folder} holds {len(models)} GGUF models; name one, such as {folder / models[0]}")
+    models, others = side_files.folder_models(folder, names), side_files.gguf_files(names)
+    # Without a model, the folder may stand for its draft. Any other file is refused as what it is.
+    choices = models or side_files.drafts_among(others) or others[:1]
+    if len(choices) == 1:
+        return _open_gguf(request, folder / choices[0], files)
+    if choices:
+        kind = "models" if models else "drafts and no model"
+        raise ModelError(
+            f"{folder} holds {len(choices)} GGUF {kind}; name one, such as {folder / choices[0]}"
+        )
     if with_suffix(names, *PICKLE_SUFFIXES):
         if CONFIG in names:
             request.dflash_target(read_json(folder / CONFIG))  # EAGLE and Medusa mostly come as pickles
@@ -218,10 +237,17 @@ def _open_safetensors(request: _Request, paths: list[Path], files: WeightFiles) 
 
 
 def _open_gguf(request: _Request, path: Path, files: WeightFiles) -> Checkpoint:
-    headers = gguf_headers(path, files)
+    return _from_headers(request, path, gguf_headers(path, files), files)
+
+
+def _from_headers(request: _Request, path: Path, headers: list[GgufHeader], files: WeightFiles) -> Checkpoint:
     metadata, tensors = headers[0].metadata, {entry.name for header in headers for entry in header.tensors}
-    if not roles.holds_dflash(str(path), metadata, tensors):
-        return open_gguf(request.name, path, headers, files)
-    if request.target is None:
-        raise cannot_run_alone(request.name, gguf_settings(metadata))
-    return dflash_gguf(request.name, headers, files, request.target)
+    if roles.holds_dflash(str(path), metadata, tensors):
+        if request.target is None:
+            raise cannot_run_alone(request.name, gguf_settings(metadata))
+        return dflash_gguf(request.name, headers, files, request.target)
+    if roles.holds_only_mtp(tensors):
+        if request.target is None:
+            raise roles.does_not_run(str(path), roles.MTP)
+        return mtp_gguf(request.name, headers, files, request.target)
+    return open_gguf(request.name, path, headers, files)

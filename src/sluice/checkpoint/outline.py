@@ -14,6 +14,7 @@ from sluice.checkpoint.recipes import Recipe
 from sluice.checkpoint.record import EMBEDDING, Checkpoint
 from sluice.checkpoint.tensor_names import Weights, in_layers
 from sluice.checkpoint.tensor_shapes import model_tensors
+from sluice.checkpoint.unimplemented import refuse_folded_folder
 from sluice.errors import ModelError
 from sluice.quant.formats import BF16, F16, F32, Format
 from sluice.quant.weight import Location, SourceFile, Weight
@@ -25,6 +26,7 @@ PASS_QUANT = "pass -q, such as -q q8_0 or -q q4_k, to plan for a GGUF of that ty
 
 def outline_config(name: str, stated: Fields, path: Path, recipe: Recipe | None) -> Checkpoint:
     """The weights of a file that is already quantized as the recipe says, or else as the config does."""
+    refuse_folded_folder(path.parent)
     quantization = Quantization() if recipe else read_quantization(stated, path.parent)
     stated = _unquantized(stated)
     described, text = describe_json(stated), text_settings(stated)

@@ -12,6 +12,12 @@ FIRST_NORM = "blk.0.attn_norm.weight"  # which a file of MTP heads lacks
 EAGLE, MEDUSA, DSPARK = "an EAGLE draft", "a set of Medusa heads", "a DSpark draft"
 MTP, SPECULATOR = "an MTP head without its model", "a draft in the layout of a speculator"
 REDUCED = "a DFlash draft with a reduced vocabulary"
+# These files lie beside a model. The keys are values of `general.type` or `general.architecture`.
+ACCESSORIES = {
+    **dict.fromkeys(("mmproj", "clip"), "a projector for images or sound"),
+    "imatrix": "an importance matrix",
+    "adapter": "a LoRA adapter",
+}
 
 # What gives away each kind that does not run. The first match counts.
 NAMES = {
@@ -60,6 +66,8 @@ def states_dflash(name: str, stated: Fields) -> bool:
 
 def holds_dflash(name: str, metadata: Fields, tensors: Collection[str]) -> bool:
     """The same for a GGUF file."""
+    if kind := _accessory(metadata):
+        raise ModelError(f"{name} is {kind}, not a language model; name the model's own file")
     architecture = metadata.text("general.architecture")
     _refuse_matches(name, NAMES, [architecture])
     if architecture in DFLASH_DIALECTS:
@@ -67,9 +75,24 @@ def holds_dflash(name: str, metadata: Fields, tensors: Collection[str]) -> bool:
         return True
     if "dflash" in architecture:
         raise does_not_run(name, f"a DFlash draft in the GGUF dialect {architecture[:80]!r}")
-    if FIRST_NORM not in tensors and any(".nextn." in tensor for tensor in tensors):
-        raise does_not_run(name, MTP)
     return False
+
+
+def holds_only_mtp(tensors: Collection[str]) -> bool:
+    return FIRST_NORM not in tensors and any(".nextn." in tensor for tensor in tensors)
+
+
+def is_whole_model(metadata: Fields, tensors: Collection[str]) -> bool:
+    """Whether a GGUF file, or the first shard of one, is a language model and not something made for one."""
+    architecture = metadata.text("general.architecture", "")
+    if _accessory(metadata) or re.search("|".join(["dflash", *NAMES.values()]), architecture, re.IGNORECASE):
+        return False
+    return FIRST_NORM in tensors or metadata.integer("split.count", 0, low=0) > 1
+
+
+def _accessory(metadata: Fields) -> str | None:
+    stated = (metadata.text(key, "") for key in ("general.type", "general.architecture"))
+    return next((ACCESSORIES[word] for word in stated if word in ACCESSORIES), None)
 
 
 def check_tensors(name: str, tensors: Iterable[str], *, dflash: bool) -> None:
@@ -82,7 +105,7 @@ def does_not_run(name: str, kind: str) -> ModelError:
         "pass a whole model with -m, and with --draft a DFlash draft made for it, a smaller model or lookup"
     )
     if kind == MTP:
-        remedy = "name the model's main file with -m, and pass --draft mtp if that includes the head"
+        remedy = "name the model's main file with -m, and pass --draft mtp or the GGUF file of the head"
     return MisplacedDraftError(f"{name} is {kind}, which Sluice does not run; {remedy}", kind)
 
 

@@ -12,9 +12,13 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
 # Best first.
 VOCABULARIES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("tokenizer.model",), ("tiktoken.model",))
-TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+TOKENIZER_SETTINGS = (
+    *("tokenizer_config.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
 TOKENIZER_FILES = (*(name for names in VOCABULARIES for name in names), *TOKENIZER_SETTINGS)
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}(?P<tail>-of-(?P<count>\d{5})\.\w+)", re.IGNORECASE)
@@ -38,10 +42,9 @@ def unsharded_stem(name: str) -> str:
     return match["stem"] if match else name.rpartition(".")[0]
 
 
-def gguf_models(names: Iterable[str]) -> list[str]:
-    """The first shard of each language model. Vision projectors and importance matrices are not models."""
-    firsts = {all_shards(name)[0] for name in with_suffix(names, ".gguf")}
-    return sorted(name for name in firsts if not re.search(r"mmproj|(^|/)imatrix[^/]*$", name.lower()))
+def named_template_files(names: Iterable[str]) -> list[str]:
+    """The files of a model's further chat templates, such as the one for tools."""
+    return sorted(name for name in names if re.fullmatch(r"additional_chat_templates/[^/]+\.jinja", name))
 
 
 def safetensors_shards(folder: Path, names: Iterable[str]) -> list[str]:

@@ -51,7 +51,7 @@ class MachineOptions:
 def plan(
     model: DraftedModelOptions, machine: MachineOptions, as_json: Json = False, verbose: Verbose = False
 ) -> None:
-    """Show where a model would go and estimate its speed, without loading it. A config.json is enough."""
+    """Show where a model would go and estimate its speed, without loading or downloading its weights."""
     keywords = model.keywords() | machine.keywords()
 
     from sluice.engine.forecast import forecast
