@@ -28,7 +28,7 @@ from sluice.text import load_text
 REPO = "owner/tiny"
 COMMIT, PROPOSED = "a" * 40, "b" * 40
 COMMITS = {"main": COMMIT, COMMIT: COMMIT, "refs/pr/7": PROPOSED, PROPOSED: PROPOSED}
-ROUTE = re.compile(rf"(?:/api/models)?/{REPO}(?:/(?:revision|resolve)/(?P<revision>[^/]+)(?:/(?P<name>.+))?)?")
+ROUTE = re.compile(rf"(/api/models)?/{REPO}(/(revision|resolve)/(?P<revision>[^/]+)(/(?P<name>.+))?)?")
 
 
 class Handler(BaseHTTPRequestHandler):
