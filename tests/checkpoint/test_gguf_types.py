@@ -116,7 +116,8 @@ def mix(request, tmp_path_factory):
     """The converter's file of a ModelOpt mix, the safetensors that it came from, and their logits."""
     folder, sizes = tmp_path_factory.mktemp("mix"), {"hidden_size": 256, "intermediate_size": 256}
     if hybrid := request.param == "qwen3_5":
-        sizes["linear_value_head_dim"] = 64  # heads are reordered, so each must be whole blocks
+        # DeltaNet's heads are reordered, so each must be whole blocks, as in the published models.
+        sizes |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
     tiny_models.build(request.param, folder / "source", **sizes)
     quantized, twin = modelopt_mix(folder / "source", folder)
     expected = logits_of(AutoModelForCausalLM.from_pretrained(twin), TOKENS)
@@ -158,6 +159,28 @@ def test_a_recipe_rounds_fp8_to_a_type_that_older_programs_open(mix, tmp_path):
     found, expected = (values(each)["blk.1.attn_q.weight"] for each in (path, mix[0]))
     assert formats(path)["blk.1.attn_q.weight"] == "Q8_0"
     assert (found - expected).norm() < 0.01 * expected.norm()
+
+
+def assert_near_llama_cpp(path, limit):
+    tokens, expected = llama_tools.last_logits(path, tiny_models.CORPUS[:90])
+    with engines.load(path, "cpu-reference", context=128) as engine:
+        assert (engine.logits(tokens)[-1] - expected).norm() < limit * expected.norm()
+
+
+def test_llama_cpp_gives_the_same_logits_for_each_type(twins):
+    assert_near_llama_cpp(twins[1], 0.05)
+
+
+def test_llama_cpp_gives_the_same_logits_for_the_mix_that_convert_writes(mix, tmp_path):
+    llama_tools.program("llama-debug")
+    assert_near_llama_cpp(converted(mix[1], tmp_path / "model.gguf"), 0.05)
+
+
+def test_llama_quantize_leaves_scales_beside_the_types_that_it_makes(mix):
+    path = llama_tools.quantize(mix[0], "Q4_K_M")
+    assert "blk.1.attn_q.scale" in {tensor.name for tensor in newest_gguf.reader(path).tensors}
+    assert formats(path)["blk.1.attn_q.weight"] == "Q4_K"
+    assert_near_llama_cpp(path, 0.05)
 
 
 def test_a_forks_q2_0_with_blocks_of_128_is_refused(tiny_pair, tmp_path):
