@@ -104,7 +104,7 @@ def test_neutral_and_unknown_gguf_keys_change_nothing(write):
         "attention.causal": True,
         "attention.head_count": [6, 6],
         "attention.rope_pattern": [True, True],
-        "attention.scale": 0.0,
+        "attention.scale": 0.125,
         "expert_gating_func": 1,
         "expert_group_count": 0,
         "expert_shared_feed_forward_length": 0,

@@ -19,7 +19,7 @@ from sluice.checkpoint.hyperparameters import GGUF_KEYS, rope_from_gguf
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.roles import MisplacedDraftError
 from sluice.checkpoint.small_draft import differ_by_padding
-from sluice.checkpoint.unimplemented import GGUF_NEUTRAL, refuse_unimplemented
+from sluice.checkpoint.unimplemented import GGUF_NEUTRAL, refuse_other_attention_scale, refuse_unimplemented
 from sluice.errors import ModelError
 
 ARCHITECTURE = "dflash"
@@ -71,6 +71,7 @@ def gguf_settings(metadata: Fields) -> Fields:
     )
     stated.only("attention.value_length", head_size(settings))
     stated.only("rope.scaling.attn_factor", 1)
+    refuse_other_attention_scale(stated, head_size(settings) ** -0.5)
     if from_llama_cpp:
         taps = [following - 1 for following in _taps(stated, "target_layers", low=1)]
         tokens = len(metadata.array("tokenizer.ggml.tokens", str, []))

@@ -10,7 +10,12 @@ from sluice.checkpoint.architectures.entry import Architecture
 from sluice.checkpoint.config import ModelConfig
 from sluice.checkpoint.fields import Fields
 from sluice.checkpoint.quantized.settings import read_quantization
-from sluice.checkpoint.unimplemented import GGUF_NEUTRAL, JSON_NEUTRAL, refuse_unimplemented
+from sluice.checkpoint.unimplemented import (
+    GGUF_NEUTRAL,
+    JSON_NEUTRAL,
+    refuse_other_attention_scale,
+    refuse_unimplemented,
+)
 
 JSON_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
 
@@ -109,6 +114,7 @@ def describe_gguf(metadata: Fields, vocabulary: int) -> Description:
     implied |= {"model_type": architecture.name, "num_hidden_layers": layers, "vocab_size": vocabulary}
     translated = _same_in_every_layer(stated).translated({**GGUF_KEYS, **architecture.gguf_keys})
     config = architecture.configure(translated.updated(implied | {"rope_parameters": rope}))
+    refuse_other_attention_scale(stated, config.attention_scale or config.head_size**-0.5)
     if config.latent is None:
         stated.only("attention.value_length", head_size(translated))
     magnitude = config.rope.magnitude * stated.number("rope.scaling.attn_factor", 1)

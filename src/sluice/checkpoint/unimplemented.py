@@ -5,6 +5,7 @@ an unknown key is no reason to refuse. These tables list the keys that llama.cpp
 Each has the values at which it has no effect.
 """
 
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,6 @@ GGUF_NEUTRAL: Neutral = {
     "attention.max_alibi_bias": OFF,
     "attention.output_scale": UNSCALED,
     "attention.rope_pattern": (True,),
-    "attention.scale": OFF,
     "attention.shared_kv_layers": OFF,
     "attention.sliding_window_pattern": OFF,
     "attention.temperature_scale": OFF,
@@ -70,6 +70,13 @@ def refuse_unimplemented(stated: Fields, neutral: Neutral, implemented: Collecti
             values = stated.get(key) if type(stated.get(key)) is list else [stated.get(key)]
             if any(value not in harmless for value in values):
                 raise stated.unsupported(key, OTHER_MODEL)
+
+
+def refuse_other_attention_scale(stated: Fields, used: float) -> None:
+    """A GGUF may spell out the scale of attention scores even where its architecture fixes that."""
+    key = "attention.scale"
+    if stated.get(key) and not math.isclose(stated.number(key), used, rel_tol=1e-5):
+        raise stated.unsupported(key, OTHER_MODEL)
 
 
 def refuse_folded_gguf(metadata: Fields) -> None:
