@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import numpy as np
@@ -81,9 +81,9 @@ class GgufWriter:
                 elif value:
                     writer.add_key_value(key, value, GGUFValueType.ARRAY, _type_of(value[0], signed=True))
             for name, weight in self._weights.items():
-                kind = gguf.GGMLQuantizationType[weight.format.name]
-                shape = (*weight.shape[:-1], weight.row_bytes)
-                writer.add_tensor_info(name, shape, np.dtype(np.uint8), weight.nbytes, kind)
+                # The gguf package may not know the type. With this dtype it only writes the type's number.
+                kind = cast(gguf.GGMLQuantizationType, weight.format.ggml_type)
+                writer.add_tensor_info(name, weight.shape, np.dtype(np.void), weight.nbytes, kind)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
@@ -92,7 +92,7 @@ class GgufWriter:
 def _mtp_head(checkpoint: Checkpoint, architecture: str) -> Weights:
     head = dict(checkpoint.mtp_weights())
     if head and architecture not in HYBRID:
-        message = f"the MTP head is left out, as llama.cpp does not load a {architecture} model that has one"
+        message = f"the MTP head is left out, as older llama.cpp refuses a {architecture} model that has one"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return {}
     return head
