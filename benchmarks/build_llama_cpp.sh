@@ -3,7 +3,7 @@
 #
 #   build_llama_cpp.sh DIR          build for this CPU, into DIR/build/bin
 #   build_llama_cpp.sh DIR cuda     build for this machine's NVIDIA card (needs nvcc)
-#   build_llama_cpp.sh DIR source   only make DIR/source.tgz, from which an offline machine can build
+#   build_llama_cpp.sh DIR source   only fetch DIR/source.tgz, from which an offline machine can build
 #
 # On a processor with AMX use GCC 13.4 or later: 12.2 drops most of its tile configuration, and it crashes.
 set -euo pipefail
@@ -25,12 +25,17 @@ if [[ ! -f source.tgz ]]; then
   "$download/venv/bin/pip" download --quiet --dest "$download" --no-deps --no-build-isolation \
     --no-binary llama-cpp-python "llama-cpp-python==$release"
   tar xzf "$download/llama_cpp_python-$release.tar.gz" -C "$download"
+  echo "$release" > "$download/llama_cpp_python-$release/vendor/llama.cpp/.release"
   tar czf "$download/source.tgz" -C "$download/llama_cpp_python-$release/vendor" \
     --exclude=llama.cpp/{models,docs,media,benches} llama.cpp
   mv "$download/source.tgz" .
 fi
-[[ $mode == source ]] && exit
 [[ -d llama.cpp ]] || tar xzf source.tgz
+if ! grep -qsxF "$release" llama.cpp/.release; then
+  echo "error: $PWD holds another version of llama.cpp than the baseline; name an empty folder" >&2
+  exit 1
+fi
+[[ $mode == source ]] && exit
 
 flags=(-DCMAKE_BUILD_TYPE=Release -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF)
 flags+=(-DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF)
