@@ -1,14 +1,16 @@
-"""Lines of text from bytes: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, any line ending."""
+"""Text from bytes: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, any line ending."""
 
 import codecs
 import io
 import math
 import os
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sluice.errors import InputError
+
+PIECE_CHARACTERS = 1 << 16  # read at a time, so that a file without line breaks is never read whole
 
 # UTF-32's marks come first, because the little-endian one begins with UTF-16's.
 _MARKS = {
@@ -17,33 +19,54 @@ _MARKS = {
 }
 
 
-def file_text(path: str | os.PathLike[str], enough: float = math.inf) -> str:
-    """All of a file, or its lines until they hold `enough` characters."""
-    name, lines = os.fspath(path), []
+def file_text(path: str | os.PathLike[str], most: float = math.inf) -> str:
+    """Returns a file's text, or only its first `most` characters."""
+    name = os.fspath(path)
     try:
-        with Path(name).expanduser().open("rb") as file, closing(text_lines(file, name)) as found:
-            for line in found:
-                lines.append(line)
-                if (enough := enough - len(line)) <= 0:
-                    break
+        with Path(name).expanduser().open("rb") as file:
+            return stream_text(file, name, most)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}; give the path of a text file") from error
-    return "".join(lines)
 
 
-def text_lines(stream: io.BufferedReader, name: str) -> Generator[str, None, None]:
+def stream_text(stream: io.BufferedReader, name: str, most: float = math.inf) -> str:
+    """Reads a stream to its end, or until it has given `most` characters."""
+    pieces = []
+    with _decoding(stream, name) as reader:
+        while reader and most > 0:
+            pieces.append(piece := _checked(reader.read(wanted := int(min(most, PIECE_CHARACTERS))), name))
+            most -= wanted
+            if len(piece) < wanted:  # another read would make a terminal wait for a second Ctrl-D
+                break
+    return "".join(pieces)
+
+
+def text_lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
+    """Yields each line as soon as it has arrived."""
+    with _decoding(stream, name) as reader:
+        for line in reader or ():
+            yield _checked(line, name)
+
+
+@contextmanager
+def _decoding(stream: io.BufferedReader, name: str) -> Iterator[io.TextIOWrapper | None]:
+    """Gives None for an empty stream, and leaves the stream open."""
     if not (head := stream.peek(4)):
+        yield None
         return
     reader = io.TextIOWrapper(stream, encoding=_encoding(head))
     try:
-        for line in reader:
-            if "\0" in line:
-                raise InputError(f"{name} holds NUL bytes, so it is not text; give plain UTF-8 text")
-            yield line
+        yield reader
     except UnicodeError as error:
         raise InputError(f"{name} is not UTF-8 or UTF-16 text; save or convert it as UTF-8") from error
     finally:
         reader.detach()
+
+
+def _checked(text: str, name: str) -> str:
+    if "\0" in text:
+        raise InputError(f"{name} holds NUL bytes, so it is not text; give plain UTF-8 text")
+    return text
 
 
 def _encoding(head: bytes) -> str:

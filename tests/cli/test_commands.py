@@ -3,15 +3,19 @@
 import codecs
 import io
 import json
+import os
 import shutil
 import sys
+import threading
+from itertools import pairwise
 from typing import NamedTuple
 
 import pytest
 from shortening import QUESTION, document
 
 import sluice
-from sluice.cli import main
+from sluice.cli import main, text_input
+from sluice.text_files import PIECE_CHARACTERS
 from sluice.tools import bench as bench_tool
 
 GREEDY = ("--temp", 0, "--max-tokens", 8)
@@ -77,7 +81,16 @@ def assert_refused(result, code, *words):
 
 def test_generate_applies_the_chat_template(run, model, engine):
     expected = greedy_chat(engine, ("system", "Be brief."), ("user", "Hello"))
-    assert run("generate", "Hello", "-m", model, "--system", "Be brief.", *GREEDY) == (0, expected + "\n", "")
+    result = run("generate", "Hello", "-m", model, "--system", "Be brief.", *GREEDY)
+    assert result == (0, expected + "\n", "The answer was cut short: it reached --max-tokens (8).\n")
+
+
+def test_an_answer_says_so_only_if_it_was_cut_short(run, model, engine):
+    endless = "generate", "Hi", "-m", model, "--raw", "--logit-bias", "40=100"
+    assert "cut short: the context of 16 tokens is full" in run(*endless, "-c", 16).err
+    assert "cut short: it reached --max-tokens (2)" in run(*endless, "--json", "--max-tokens", 2).err
+    assert "cut short" in run("chat", "-m", model, *GREEDY, stdin="Hi\n").err
+    assert run(*endless, "--stop", engine.decode([40])).err == ""
 
 
 def test_generate_raw_as_json(run, model, engine):
@@ -110,6 +123,99 @@ def test_the_prompt_can_come_from_standard_input(run, model):
     assert run("generate", "-", *flags, stdin="Grüße\r\n".encode("utf-16")) == run(
         "generate", "Grüße", *flags
     )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "prompt"),
+    [
+        (["Sum up"], "One\r\nTwo\r\n".encode("utf-8-sig"), "One\nTwo\n\nSum up"),
+        (["Sum up", "-"], "One", "One\n\nSum up"),
+        (["-", "Sum up"], "One\n".encode("utf-16"), "One\n\nSum up"),
+        (["Sum up", "-"], "", "Sum up"),
+        (["Sum up"], " \n\n", "Sum up"),
+        ([], "One\n", "One"),
+    ],
+)
+def test_piped_input_goes_before_the_prompt(run, model, engine, arguments, piped, prompt):
+    answer = run("generate", *arguments, "-m", model, "--json", *GREEDY, stdin=piped).json
+    assert answer["prompt_tokens"] == len(engine.encode_chat([("user", prompt)]))
+    assert answer["text"] == greedy_chat(engine, ("user", prompt))
+
+
+def test_a_schema_from_standard_input_is_not_part_of_the_prompt(run, model, engine):
+    answer = run("generate", "Hi", "-m", model, "--json-schema", "-", "--json", stdin='{"const": 7}').json
+    assert (answer["text"], answer["prompt_tokens"]) == ("7", len(engine.encode_chat([("user", "Hi")])))
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_only_a_dash_waits_for_a_silent_pipe(model, engine, monkeypatch, capsys, waits):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "w") as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+
+        def load_and_then_write(*arguments, load=sluice.Engine, **settings):
+            loaded = load(*arguments, **settings)
+            if waits:
+                threading.Timer(0.2, lambda: (pipe.write("Late"), pipe.close())).start()
+            return loaded
+
+        monkeypatch.setattr(sluice, "Engine", load_and_then_write)
+        code = main(["generate", "Hi", *["-"] * waits, "-m", str(model), *map(str, GREEDY)])
+    out, err = capsys.readouterr()
+    assert (code, out) == (0, greedy_chat(engine, ("user", "Late\n\nHi" if waits else "Hi")) + "\n")
+    assert ('add "-" to wait' in err) != waits
+
+
+def test_the_unreadable_input_that_nohup_leaves_is_no_input(model, monkeypatch):
+    with os.fdopen(os.open(os.devnull, os.O_WRONLY)) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(["generate", "Hi", "-m", str(model), "--max-tokens", "1"]) == 0
+
+
+@pytest.mark.parametrize("arguments", [["-"], ["Sum up"]])
+def test_generate_reads_no_more_than_could_fit(run, model, engine, arguments):
+    result = run("generate", *arguments, "-m", model, stdin="word " * 1_500_000)
+    assert_refused(result, 2, "standard input has over", f"context of {engine.context}")
+    assert sys.stdin.buffer.tell() < engine.max_prompt_characters + 2 * PIECE_CHARACTERS < 1_000_000
+
+
+def test_a_text_beyond_the_limit_is_refused_unread(run, monkeypatch):
+    monkeypatch.setattr(text_input, "MAX_CHARACTERS", 1000)
+    assert_refused(
+        run("perplexity", "-", "-m", "./absent", stdin="a" * 1_000_000), 2, "over 1,000 characters"
+    )
+    assert sys.stdin.buffer.tell() < 100_000
+    assert_refused(run("perplexity", "/dev/zero", "-m", "./absent"), 2, "NUL")
+
+
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]])
+def test_the_reasoning_flags_reach_the_template(run, model, engine, tmp_path, command):
+    (template := tmp_path / "levels.jinja").write_text(
+        "{% for message in messages %}{{ message.content }}{% endfor %}"
+        " {{ reasoning_effort }}{{ ' with care' if enable_thinking }}"
+    )
+
+    def prompt_tokens(*flags):
+        line = "Hi\n" if command == ["chat"] else ""
+        fields = run(
+            *command, "-m", model, "--chat-template", template, "--json", *GREEDY, *flags, stdin=line
+        ).json
+        return fields.get("answers", [fields])[0]["prompt_tokens"]
+
+    assert prompt_tokens("--reasoning-effort", "HIGH") == len(engine.encode("Hi high with care"))
+    assert prompt_tokens("--no-reasoning") < prompt_tokens("--reasoning")
+
+
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]])
+def test_a_reasoning_budget_ends_the_reasoning(run, model, tmp_path, command):
+    (template := tmp_path / "thinks.jinja").write_text(
+        "{% for message in messages %}{{ message.content }}{% endfor %}"
+        "{{ '<think>' if add_generation_prompt }}"
+    )
+    flags = "--chat-template", template, "--logit-bias", "40=100", "--max-tokens", 24, "--reasoning-budget", 3
+    fields = run(*command, "-m", model, "--json", *flags, stdin="Hi\n").json
+    answer = fields.get("answers", [fields])[0]
+    assert len(answer["reasoning"]) == 3 and answer["content"]
 
 
 def test_flags_may_precede_the_command_and_verbose_times_the_layers(run, model):
@@ -162,11 +268,57 @@ def test_a_turn_beyond_the_context_loses_nothing(run, model):
     flags = ("chat", "-m", model, "-c", 128, "--json", *GREEDY)
     result = run(*flags, stdin=f"One\n{'zq ' * 200}\nTwo\n")
     (complaint,) = [line for line in result.err.split("\n") if line.startswith("error: ")]
-    assert result.code == 2 and "128" in complaint and "/clear" in complaint
+    assert result.code == 2 and "128" in complaint and "is kept" in complaint and "dropped" not in result.err
     assert json.loads(result.out)["messages"] == run(*flags, stdin="One\nTwo\n").json["messages"]
 
 
+@pytest.mark.parametrize("variant", ["llama3", "qwen3_5"])
+def test_a_full_chat_drops_its_oldest_turns_in_blocks(run, tiny_model, variant):
+    lines = [f"Turn {turn} asks about the river." for turn in range(40)]
+    flags = "chat", "-m", tiny_model(variant), "-c", 512, "--system", "Sing.", "--json", *GREEDY
+    result = run(*flags, "--logit-bias", "40=100", stdin="\n".join(lines))
+    record, answers = result.json, result.json["answers"]
+    assert [message["content"] for message in record["messages"][1::2]] == lines
+    assert all(len(answer["token_ids"]) == 8 for answer in answers)
+
+    drops = 0
+    for before, answer in pairwise(answers):
+        if answer["prompt_tokens"] < before["prompt_tokens"]:
+            drops += 1
+            assert 512 / 3 < answer["prompt_tokens"] < 512 * 2 / 3
+        else:
+            assert answer["cached_tokens"] > before["prompt_tokens"] - 64
+    assert 1 < drops == result.err.count("dropped its oldest") < len(lines) / 4
+
+    kept = [record["messages"][0], *record["messages"][1 + 2 * record["dropped_turns"] : -1]]
+    with sluice.Engine(tiny_model(variant)) as engine:
+        assert len(engine.encode_chat(kept)) == answers[-1]["prompt_tokens"]
+
+
+def test_a_long_message_displaces_as_many_turns_as_it_needs(run, model):
+    lines = ["One", "Two", "Three", "z" * 90]
+    record = run("chat", "-m", model, "-c", 128, "--json", *GREEDY, stdin="\n".join(lines)).json
+    assert record["dropped_turns"] == 3 and len(record["answers"][-1]["token_ids"]) == 8
+
+
 # bench, perplexity, plan and hardware
+
+
+@pytest.mark.parametrize(
+    ("flags", "window"), [((), 8192), (("-c", 0), 65536), (("--cache-tokens", 512), 512)]
+)
+def test_the_default_window_of_perplexity_is_not_the_engines(
+    run, model, tmp_path, monkeypatch, flags, window
+):
+    monkeypatch.setenv("SLUICE_CACHE", str(tmp_path))
+    folder = shutil.copytree(model, tmp_path / "long")
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 65536}
+    (folder / "config.json").write_text(json.dumps(config))
+    for base in (), ("--base", folder):
+        assert (
+            run("perplexity", "-", "-m", folder, "--json", *flags, *base, stdin=TEXT).json["context"]
+            == window
+        )
 
 
 def test_perplexity_against_a_base(run, model, tmp_path, monkeypatch):
@@ -379,6 +531,8 @@ def test_closed_outputs_are_no_failure(model, monkeypatch):
         ("generate Hi -m MODEL -c 4", 2, ["context of 4"]),
         ("generate Hi -m MODEL --device tpu", 2, ["tpu", "cuda"]),
         ("generate Hi -m ./[red]absent.gguf", 1, ["[red]absent.gguf"]),
+        ("chat -m ./absent --reasoning-effort hard", 2, ["hard", "medium"]),
+        ("generate Hi -m ./absent --reasoning-budget=-1", 2, ["--reasoning-budget", "-1"]),
         ("chat -m MODEL --max-tokens 0", 2, ["max_tokens", "0"]),
         ("bench -m MODEL -p 0 -n 0", 2, ["nothing to measure"]),
         ("bench -m MODEL --batch 0", 2, ["--batch"]),

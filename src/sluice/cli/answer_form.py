@@ -37,18 +37,13 @@ class AnswerForm:
     tool_choice: Annotated[
         str | None, _flag("--tool-choice", "CHOICE", "auto, none, required, or the name of the tool to call.")
     ] = None
-    reasoning: Annotated[
-        bool | None, _flag("--reasoning/--no-reasoning", None, "Switch reasoning (the template's default).")
-    ] = None
 
     def keywords(self, raw: bool) -> dict[str, Any]:
         """Checked now, as far as they can be without the model."""
         if self.json_object and self.json_schema is not None:
             raise InputError("--json-object and --json-schema were given together; give one of them")
-        if raw and (self.tools, self.tool_choice, self.reasoning) != (None, None, None):
-            raise InputError(
-                "tools and reasoning need the chat template, which --raw turns off; leave it out"
-            )
+        if raw and (self.tools, self.tool_choice) != (None, None):
+            raise InputError("tools need the chat template, which --raw turns off; leave one of them out")
         options = {
             "stop": self.stop and list(map(typed_text, self.stop)),
             "json_schema": {"type": "object"}
@@ -58,7 +53,6 @@ class AnswerForm:
             "grammar": None if self.grammar is None else read_text(self.grammar),
             "tools": _json("--tools", self.tools),
             "tool_choice": _tool_choice(self.tool_choice),
-            "reasoning": self.reasoning,
         }
         check_form(options)
         return {name: value for name, value in options.items() if value is not None}

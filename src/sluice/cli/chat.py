@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 import typer
 
 from sluice.cli import report, terminal, tiers
+from sluice.cli.history import History
 from sluice.cli.options import DEFAULT_MODEL, DraftedModelOptions, Json, SamplingOptions, System, Verbose
+from sluice.cli.reasoning import ReasoningOptions
 from sluice.cli.text_input import standard_input_lines, typed_text
 from sluice.errors import InputError
 
@@ -31,18 +33,20 @@ HELP = {
 def chat(
     model: DraftedModelOptions,
     sampling: SamplingOptions,
+    reasoning: ReasoningOptions,
     system: System = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Chat with a model: SmolLM2-360M-Instruct, unless -m names another."""
     model = replace(model, model=DEFAULT_MODEL) if model.model is None else model
-    options = sampling.keywords()
+    options = sampling.keywords() | reasoning.keywords()
     interactive = sys.stdin is not None and sys.stdin.isatty()
     with model.load() as engine:
         if not engine.has_chat_template:
             raise InputError(
-                f"{model.model} has no chat template; use an instruct model, or `sluice generate --raw`"
+                f"{model.model} has no chat template; use an instruct model, give one with --chat-template, "
+                "or use `sluice generate --raw`"
             )
         conversation = Conversation(engine, options, system, sys.stderr if as_json else sys.stdout)
         if interactive:
@@ -68,14 +72,13 @@ def chat(
 
 
 class Conversation:
-    """The messages so far. The engine's prefix cache keeps earlier turns from being computed again."""
+    """Acts on each line that the user gives: a command, or a message to answer."""
 
     def __init__(self, engine: "Engine", options: dict[str, Any], system: str | None, output: TextIO) -> None:
         self._engine = engine
         self._options = options
         self._output = output
-        self._opening = [] if system is None else [{"role": "system", "content": typed_text(system)}]
-        self._messages = self._opening
+        self._history = History(None if system is None else typed_text(system))
         self._answers: list[Generation] = []
 
     def handle(self, line: str, *, verbose: bool) -> None:
@@ -87,7 +90,8 @@ class Conversation:
             case "/stats":
                 self._show(self._stats())
             case "/clear":
-                self._messages, self._answers = self._opening, []
+                self._history.clear()
+                self._answers = []
                 terminal.note("The conversation is cleared.")
             case word if re.fullmatch("/[a-z]+", word):
                 raise InputError(f"{line} is not a command; /help lists them")
@@ -97,17 +101,25 @@ class Conversation:
                     terminal.note(report.answer_summary(self._answers[-1]))
 
     def fields(self) -> dict[str, Any]:
-        return {"messages": self._messages, "answers": list(map(report.answer_fields, self._answers))}
+        return {
+            "messages": self._history.transcript,
+            "answers": list(map(report.answer_fields, self._answers)),
+            "dropped_turns": self._history.dropped,
+        }
 
     def _answer(self, text: str) -> None:
-        messages = [*self._messages, {"role": "user", "content": text}]
+        dropped_before = self._history.dropped
         try:
-            answer = self._engine.stream_chat(messages, **self._options)
+            answer = self._history.ask(self._engine, text, self._options)
         except InputError as error:
             if not self._answers:
                 raise
-            raise InputError(f"{error} (the conversation so far is kept; /clear starts anew)") from error
+            raise InputError(f"{error} (the conversation so far is kept)") from error
 
+        if count := self._history.dropped - dropped_before:
+            turns = "turn" if count == 1 else f"{count:,} turns"
+            full = f"The context of {self._engine.context:,} tokens is full"
+            terminal.note(f"{full}, so the chat dropped its oldest {turns}.")
         report.note_if_compressed(answer)
         shown = []
         try:
@@ -118,9 +130,9 @@ class Conversation:
             answer.cancel()
             answer.wait()
         self._show("")
-        self._messages = [*messages, {"role": "assistant", "content": "".join(shown)}]
+        self._history.add(text, "".join(shown))
         self._answers.append(answer)
-        report.note_if_cut_short(self._engine, answer, remedy="/clear starts anew")
+        report.note_if_cut_short(self._engine, answer)
 
     def _stats(self) -> str:
         last = self._answers[-1] if self._answers else None

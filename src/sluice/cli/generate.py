@@ -10,7 +10,9 @@ import typer
 from sluice.cli import report, terminal, tiers
 from sluice.cli.answer_form import AnswerForm
 from sluice.cli.options import DraftedModelOptions, Json, SamplingOptions, System, Verbose
-from sluice.cli.text_input import STANDARD_INPUT, read_text, typed_text
+from sluice.cli.prompt import Prompt
+from sluice.cli.reasoning import ReasoningOptions
+from sluice.cli.text_input import typed_text
 from sluice.errors import InputError
 from sluice.sampling.schemas import FORM_OPTIONS
 
@@ -19,9 +21,18 @@ if TYPE_CHECKING:
 
 
 def generate(
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help='The text, or "-" to read standard input.')],
+    *,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[PROMPT] [-]",
+            help='The text. Piped input goes before it, and an added "-" waits for that input.',
+            show_default=False,
+        ),
+    ] = None,
     model: DraftedModelOptions,
     sampling: SamplingOptions,
+    reasoning: ReasoningOptions,
     form: AnswerForm,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: System = None,
@@ -29,17 +40,17 @@ def generate(
     verbose: Verbose = False,
 ) -> None:
     """Answer one prompt."""
-    text = read_text(prompt).removesuffix("\n") if prompt == STANDARD_INPUT else typed_text(prompt)
-    if not text:
-        raise InputError('the prompt is empty; give some text, or pipe it in with "-"')
+    prompt = Prompt(arguments or ())
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off; leave one of them out")
-    options = sampling.keywords() | form.keywords(raw)
+    options = sampling.keywords() | reasoning.keywords(raw) | form.keywords(raw)
     options["reuse_prefix"] = False  # no prompt follows, so keep no snapshot
     formed = bool(options.keys() & {*FORM_OPTIONS, "tools"})
+    needs_template = system is not None or "tools" in options or reasoning != ReasoningOptions()
 
     with model.load() as engine:
-        if not (raw or engine.has_chat_template or system is not None or "tools" in options):
+        text = prompt.read(engine)
+        if not (raw or engine.has_chat_template or needs_template):
             terminal.note("This model has no chat template, so the prompt is continued as with --raw.")
             raw = True
         before = engine.tiers().traffic
@@ -59,8 +70,7 @@ def generate(
             for piece in answer:
                 print(piece, end="", flush=True)
             print(flush=True)
-        if formed or verbose or sys.stderr.isatty():
-            report.note_if_cut_short(engine, answer, remedy="raise -c")
+        report.note_if_cut_short(engine, answer)
         if verbose or sys.stderr.isatty():
             terminal.note(report.answer_summary(answer))
         if verbose:

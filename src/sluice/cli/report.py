@@ -32,8 +32,12 @@ def answer_summary(answer: "Generation") -> str:
     return ", ".join(parts)
 
 
+def tokens_read(answer: "Generation") -> int:
+    return answer.kept_tokens or answer.prompt_tokens
+
+
 def context_used(answer: "Generation") -> int:
-    return (answer.kept_tokens or answer.prompt_tokens) + len(answer.token_ids)
+    return tokens_read(answer) + len(answer.token_ids)
 
 
 def note_if_compressed(answer: "Generation") -> None:
@@ -60,12 +64,16 @@ def note_draft(engine: "Engine") -> None:
         terminal.note(f"Draft: {engine.draft}.")
 
 
-def note_if_cut_short(engine: "Engine", answer: "Generation", *, remedy: str) -> None:
-    """Say why an answer did not end by itself. `remedy` is for a full context."""
-    if answer.finish_reason == "length":
-        full = context_used(answer) >= engine.context
-        reason = f"the context of {engine.context:,} tokens is full; {remedy}"
-        terminal.note(f"Stopped: {reason if full else 'the answer reached --max-tokens'}.")
+def note_if_cut_short(engine: "Engine", answer: "Generation") -> None:
+    """Says why an answer did not end by itself."""
+    if answer.finish_reason != "length":
+        return
+    if context_used(answer) >= engine.context:
+        terminal.note(
+            f"The answer was cut short: the context of {engine.context:,} tokens is full; raise -c."
+        )
+    else:
+        terminal.note(f"The answer was cut short: it reached --max-tokens ({len(answer.token_ids):,}).")
 
 
 def peak_memory_fields(engine: "Engine") -> dict[str, float | None]:

@@ -1,26 +1,60 @@
 """Reading the user's text from files, standard input and arguments."""
 
 import io
+import select
 import sys
 from collections.abc import Iterator
 from typing import cast
 
 from sluice.errors import InputError
-from sluice.text_files import file_text, text_lines
+from sluice.text_files import file_text, stream_text, text_lines
 
 STANDARD_INPUT = "-"
+MAX_CHARACTERS = 32_000_000  # of any text that a command holds whole
+
+
+def source_name(source: str) -> str:
+    return "standard input" if source == STANDARD_INPUT else source
 
 
 def read_text(source: str) -> str:
-    """All of a file, or of standard input for "-"."""
-    return "".join(standard_input_lines()) if source == STANDARD_INPUT else file_text(source)
+    """Returns all of a file, or of standard input for "-"."""
+    if len(text := read_start(source, MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
+        raise InputError(f"{source_name(source)} has over {MAX_CHARACTERS:,} characters; give a shorter text")
+    return text
+
+
+def read_start(source: str, most: int) -> str:
+    """Returns up to `most` characters of what `read_text` would, and reads little beyond them."""
+    if source == STANDARD_INPUT:
+        return stream_text(_standard_input(), source_name(source), most)
+    return file_text(source, most)
 
 
 def standard_input_lines() -> Iterator[str]:
-    """Each line as soon as it arrives."""
+    """Yields each line as soon as it arrives."""
+    return text_lines(_standard_input(), source_name(STANDARD_INPUT))
+
+
+def input_is_redirected() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def has_input(*, wait: bool) -> bool | None:
+    """Tells whether standard input holds anything. Without `wait`, it is None while a pipe is silent."""
+    stream = _standard_input()
+    try:
+        if wait or stream.seekable() or select.select([stream], [], [], 0)[0]:
+            return bool(stream.peek(1))
+    except OSError:  # nohup leaves a standard input that cannot be read
+        return False
+    return None
+
+
+def _standard_input() -> io.BufferedReader:
     if sys.stdin is None:
         raise InputError("standard input is closed; pipe the text in")
-    return text_lines(cast(io.BufferedReader, sys.stdin.buffer), "standard input")
+    return cast(io.BufferedReader, sys.stdin.buffer)
 
 
 def typed_text(text: str) -> str:

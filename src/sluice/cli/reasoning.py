@@ -1,0 +1,47 @@
+"""The flags of `chat` and `generate` that say whether a model reasons, and how much."""
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any
+
+from sluice.arguments import whole_number
+from sluice.cli.options import panel
+from sluice.errors import InputError
+
+_reasoning = panel("Reasoning")
+
+
+@dataclass(frozen=True)
+class ReasoningOptions:
+    """The fields are named as the options of `Engine.chat` are."""
+
+    reasoning: Annotated[
+        bool | None,
+        _reasoning(
+            "--reasoning/--no-reasoning", metavar=None, help="Switch reasoning (the template's default)."
+        ),
+    ] = None
+    reasoning_effort: Annotated[
+        str | None,
+        _reasoning(
+            "--reasoning-effort",
+            metavar="LEVEL",
+            help="none, minimal, low, medium, high, xhigh or max; the template gets the nearest it knows.",
+        ),
+    ] = None
+    reasoning_budget: Annotated[
+        int | None,
+        _reasoning("--reasoning-budget", metavar="N", help="End the reasoning after N tokens (no limit)."),
+    ] = None
+
+    def keywords(self, raw: bool = False) -> dict[str, Any]:
+        """The values are checked now, so that a mistake does not wait for a download and a load."""
+        from sluice.text.chat_options import ChatOptions
+
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        if raw and given:
+            raise InputError(
+                "reasoning needs the chat template, which --raw turns off; leave one of them out"
+            )
+        ChatOptions.of(given)
+        whole_number("--reasoning-budget", given.get("reasoning_budget", 0), 0)
+        return given
