@@ -7,7 +7,8 @@ import torch
 from tiny_models import CORPUS
 
 import sluice
-from sluice.tools.perplexity import perplexity
+from sluice.tools import long_text
+from sluice.tools.perplexity import WindowedText, perplexity
 
 
 def oracle(model, windows, first):
@@ -30,6 +31,24 @@ def test_perplexity_agrees_with_transformers(tiny_pair, context, second_half):
     windows = [tokens[start : start + context] for start in range(0, len(tokens), context)]
     expected = oracle(model, windows[:-1], 51) if second_half else oracle(model, windows, 1)
     assert (result.perplexity, result.scored_tokens) == expected
+
+
+@pytest.mark.parametrize("second_half", [False, True])
+def test_tokenizing_in_pieces_changes_no_figure(tiny_model, monkeypatch, second_half):
+    with sluice.Engine(tiny_model("llama3"), context=100) as engine:
+        whole = perplexity(engine, CORPUS * 4, second_half=second_half)
+        monkeypatch.setattr(long_text, "PIECE", 300)
+        monkeypatch.setattr(long_text, "OVERLAP", 150)
+        assert len(CORPUS) > 300 and perplexity(engine, CORPUS * 4, second_half=second_half) == whole
+
+
+def test_scoring_starts_before_a_huge_text_is_tokenized():
+    lengths = []
+    windowed = WindowedText(
+        lambda text: lengths.append(len(text)) or list(text.encode()), "word " * 1_500_000, 512, False
+    )
+    assert next(windowed.windows).tolist() == list(b"word " * 200)[:512]
+    assert sum(lengths) < 100_000 and windowed.expected_tokens == pytest.approx(7_500_000, rel=0.01)
 
 
 def test_every_window_opens_with_the_begin_token(tiny_pair, tmp_path):

@@ -7,7 +7,7 @@ import typer
 
 from sluice.cli import report, terminal
 from sluice.cli.options import Json, ModelOptions, Verbose, load_engine
-from sluice.cli.text_input import STANDARD_INPUT, read_text
+from sluice.cli.text_input import read_text, source_name
 from sluice.errors import InputError
 
 if TYPE_CHECKING:
@@ -29,17 +29,19 @@ def perplexity(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Measure perplexity on a text, in windows of the context's length."""
-    if not (text := read_text(file)).strip():
-        name = "standard input" if file == STANDARD_INPUT else file
-        raise InputError(f"{name} holds no text; give some to score")
+    """Measure perplexity on a text, in windows of -c tokens (8192, or the model's limit)."""
+    if not (text := read_text(file)) or text.isspace():
+        raise InputError(f"{source_name(file)} holds no text; give some to score")
     if base is not None:
         _against_base(text, model, base, second_half, as_json, verbose)
         return
 
+    settings = model.keywords()
+    name = settings.pop("model")
+
     from sluice.tools import perplexity as tool
 
-    with model.load() as engine:
+    with load_engine(name, **tool.with_window(name, settings)) as engine:
         result = tool.perplexity(engine, text, second_half=second_half)
         if as_json:
             terminal.print_json(asdict(result))

@@ -3,9 +3,10 @@
 The base goes first and its logits wait on disk. A text whose logits would fill that is taken in rounds.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import chain, islice, tee
 from typing import Any
 
 from torch import Tensor
@@ -15,7 +16,8 @@ from sluice.engine.engine import Engine
 from sluice.errors import ModelError
 from sluice.text import Tokenizer, load_text
 from sluice.tools.logit_spool import LogitSpool
-from sluice.tools.perplexity import Mean, Perplexity, WindowedText
+from sluice.tools.long_text import Encode
+from sluice.tools.perplexity import Mean, Perplexity, WindowedText, with_window
 from sluice.tools.rehearsal import rehearse
 
 # The settings that say only where a model runs. The base takes no others, so none that loses anything.
@@ -64,28 +66,34 @@ def divergences(
     """One for each variant, as soon as it is known. The base runs where the first variant does."""
     exact = {name: value for name, value in variants[0].settings.items() if name in EXACT_SETTINGS}
     reference = Variant(base, exact)
-    tokenizer, context, vocabulary = _check(reference, variants, text)
-    windowed = WindowedText(tokenizer.encode, text, context, second_half)
+    encode, context, vocabulary = _check(reference, variants)
+    windowed = WindowedText(encode, text, context, second_half)
 
-    def predictions(variant: Variant, windows: Sequence[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+    def predictions(
+        variant: Variant, windows: Iterable[Tensor], tokens: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         with load(variant.model, **{**variant.settings, "context": context}) as engine:
-            yield from windowed.predictions(engine, windows)
+            yield from windowed.predictions(engine, windows, tokens)
 
     base_losses, tallies = Mean(), [_Tally() for _ in variants]
-    window_rows = len(windowed.windows[0]) - windowed.first
+    window_rows = windowed.longest - windowed.first
     with closing(LogitSpool(vocabulary, window_rows)) as spool:
-        stride = spool.rows // window_rows
-        for start in range(0, len(windowed.windows), stride):
-            windows = windowed.windows[start : start + stride]
+        stride, done = spool.rows // window_rows, 0
+        upcoming: Tensor | None = next(windowed.windows)
+        while upcoming is not None:
+            fresh, seen = tee(chain([upcoming], islice(windowed.windows, stride - 1)))
+            expected = min(stride * context, windowed.expected_tokens - done)
             spool.rewind()
-            for logits, targets in predictions(reference, windows):
+            for logits, targets in predictions(reference, fresh, expected):
                 base_losses.add(cross_entropy(logits, targets, reduction="none"))
                 spool.write(logits[:, :vocabulary])
+            windows, upcoming = list(seen), next(windowed.windows, None)
+            done += (tokens := sum(map(len, windows)))
             for variant, tally in zip(variants, tallies, strict=True):
                 spool.rewind()
-                for logits, targets in predictions(variant, windows):
+                for logits, targets in predictions(variant, windows, tokens):
                     tally.add(logits, targets, spool.read(len(logits)))
-                if start + stride >= len(windowed.windows):
+                if upcoming is None:
                     yield Divergence(
                         tally.divergences.value,
                         tally.divergences.standard_error,
@@ -95,12 +103,14 @@ def divergences(
                     )
 
 
-def _check(base: Variant, variants: Sequence[Variant], text: str) -> tuple[Tokenizer, int, int]:
-    """The base's tokenizer, and the context and the rows of logits that all have. No weight is read."""
+def _check(base: Variant, variants: Sequence[Variant]) -> tuple[Encode, int, int]:
+    """Returns an encoder that all must agree with, and the context and the rows of logits that all have."""
     tokenizer, context, vocabulary = _survey(base)
-    tokens = tokenizer.encode(text)
+    others: dict[str, Tokenizer] = {}
     for variant in variants:
         own, own_context, own_vocabulary = _survey(variant)
+        if variant.model != base.model:
+            others[variant.model] = own
         context, vocabulary = min(context, own_context), min(vocabulary, own_vocabulary)
         for token in set(range(vocabulary)) - own.control_ids - tokenizer.control_ids:
             ours, theirs = own.token_bytes(token), tokenizer.token_bytes(token)
@@ -109,13 +119,17 @@ def _check(base: Variant, variants: Sequence[Variant], text: str) -> tuple[Token
                     f"token {token} is {ours.decode(errors='replace')!r} in {variant.model} and "
                     f"{theirs.decode(errors='replace')!r} in {base.model}; {SAME_TOKENS}"
                 )
-        if own.encode(text) != tokens:
-            raise ModelError(
-                f"{variant.model} and {base.model} make different tokens of the text; {SAME_TOKENS}"
-            )
-    return tokenizer, context, vocabulary
+
+    def encode(text: str) -> list[int]:
+        tokens = tokenizer.encode(text)
+        for model, other in others.items():
+            if other.encode(text) != tokens:
+                raise ModelError(f"{model} and {base.model} make different tokens of the text; {SAME_TOKENS}")
+        return tokens
+
+    return encode, context, vocabulary
 
 
 def _survey(variant: Variant) -> tuple[Tokenizer, int, int]:
-    checkpoint, plan = rehearse(variant.model, variant.settings)
+    checkpoint, plan = rehearse(variant.model, with_window(variant.model, variant.settings))
     return load_text(checkpoint)[0], plan.context, checkpoint.config.vocabulary
