@@ -1,5 +1,6 @@
 """A Ray cluster of two nodes, both on the loopback address."""
 
+import importlib
 import os
 import secrets
 import signal
@@ -46,3 +47,14 @@ def ray_cluster(cards=0):
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(head.pid, signal.SIGKILL)
+
+
+def listening_process(port):
+    """The id of the process that listens on a test's port, which is Ray Serve's proxy."""
+    import ray  # noqa: F401 (it provides psutil)
+
+    psutil = importlib.import_module("psutil")
+    (pid,) = {
+        each.pid for each in psutil.net_connections() if each.status == "LISTEN" and each.laddr.port == port
+    }
+    return pid

@@ -11,7 +11,7 @@ TRANSFER_BYTES = 96 << 10  # so that a tiny matrix has several pieces
 
 
 @contextmanager
-def squeezed(model, mode, *, vram=0.0, ram=0.0, audit=True, **settings):
+def squeezing(vram=0.0, ram=0.0):
     """Each memory has the least room that is accepted, and then its share of the movable weights.
 
     Without a card, `vram` is ignored. As a pair, it is the shares of the dense products and of the experts.
@@ -29,6 +29,12 @@ def squeezed(model, mode, *, vram=0.0, ram=0.0, audit=True, **settings):
         patch.setattr(plan._Planner, "resident", lambda planner: None)
         patch.setattr(placement.Placer, "place", place_in_less)
         patch.setattr(placement, "MIN_TRANSFER_BYTES", TRANSFER_BYTES)
+        yield
+
+
+@contextmanager
+def squeezed(model, mode, *, vram=0.0, ram=0.0, audit=True, **settings):
+    with squeezing(vram, ram):
         engine = engines.load(model, mode, **settings)
     with engine:
         yield engine

@@ -16,7 +16,8 @@ import sluice
 from sluice.cli import main, tiers
 from sluice.engine.hardware import bandwidth
 from sluice.kernels.store.usage import ByTier, Traffic
-from sluice.server.metrics import Metrics, as_text
+from sluice.server.metrics import as_text
+from sluice.server.service import Service
 
 MIB, GIB = 1 << 20, 1 << 30
 LAYERS, USED, CONTEXT = 4, 8, 64
@@ -107,7 +108,7 @@ def test_the_commands_show_a_tiered_model(run, tight):
 def test_the_metrics_are_the_engines_figures(tight, model):
     with sluice.Engine(model, context=CONTEXT, device="cpu", ram=tight()[-1], prefetch=False) as engine:
         engine.generate("Hi", max_tokens=3)
-        text, usage = as_text(Metrics(engine, lambda: 0).collect()).decode(), engine.tiers()
+        text, usage = as_text(Service(engine, 0).metrics.collect()).decode(), engine.tiers()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     found = {
         (sample.name.removeprefix("sluice_"), *sample.labels.values()): sample.value for sample in samples

@@ -1,6 +1,7 @@
 """`sluice serve --ray`, on a Ray cluster of two nodes on this machine."""
 
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -10,8 +11,9 @@ import openai
 import pytest
 import servers
 from backends import needs_gpu
+from crowds import crowd, is_closed
 from puppets import serve_puppet
-from ray_cluster import ray_cluster
+from ray_cluster import listening_process, ray_cluster
 from servers import refusal, wait_until
 
 from sluice import CapacityError, DeviceError
@@ -103,7 +105,10 @@ def test_two_replicas_stream_cancel_are_replaced_and_drain(cluster, tiny_model, 
 
         assert "2 on CPU" in server.log()
         assert refusal(server.http.get("/v1/models", headers={"authorization": "Bearer x"}), 401)
-        assert streamed() == expected
+        resource.prlimit(listening_process(server.port), resource.RLIMIT_NOFILE, (1024, 1024))
+        with crowd(server.port) as waiting:
+            assert streamed() == expected
+            assert is_closed(waiting[0])
 
         server.hold(20)
         with server.openai.completions.create(**ASK, stream=True) as chunks:

@@ -9,7 +9,7 @@ import openai
 import pytest
 import servers
 from puppets import serve_puppet
-from servers import refusal, wait_until
+from servers import wait_until
 
 from sluice.cli import main
 
@@ -49,7 +49,7 @@ def test_a_disconnect_during_prefill_and_then_a_drain(puppet):
     assert puppet.process.wait(servers.PATIENCE_SECONDS) == 0
 
 
-def test_an_engine_that_dies_and_then_ctrl_c(puppet, tmp_path):
+def test_an_engine_that_dies_is_loaded_again_and_then_ctrl_c(puppet, tmp_path):
     puppet.hold(20)
     chunks = puppet.openai.completions.create(**ENDLESS, stream=True)
     with puppet.post_unread(TEXT, {"prompt": "b", "max_tokens": 1000, "ignore_eos": True}) as waiting:
@@ -59,9 +59,9 @@ def test_an_engine_that_dies_and_then_ctrl_c(puppet, tmp_path):
         with pytest.raises(openai.APIError, match="the card fell out"):
             list(chunks)
         assert waiting.recv(100).startswith(b"HTTP/1.1 503")
-    for response in puppet.http.get("/health"), puppet.http.post(TEXT, json={"prompt": "c"}):
-        assert refusal(response, 503).code == "engine_failed"
-    assert puppet.metric("sluice_engine_up") == 0 and puppet.log().count("the card fell out") == 1
+    assert puppet.http.post(TEXT, json={"prompt": "c"}).status_code == 200
+    assert puppet.metric("sluice_engine_up") == puppet.metric("sluice_engine_failures_total") == 1
+    assert puppet.log().count("the card fell out") == puppet.log().count("is loaded again") == 1
 
     puppet.process.send_signal(signal.SIGINT)
     assert puppet.process.wait(servers.PATIENCE_SECONDS) == 130

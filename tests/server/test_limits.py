@@ -13,7 +13,7 @@ from servers import refusal, wait_until
 
 from sluice.engine.status import Status
 from sluice.events import Content, End
-from sluice.server import bodies, hosting
+from sluice.server import bodies, connections
 from sluice.server.wakeups import Waker
 
 pytestmark = servers.ALLOW_TEXT_COMPLETIONS
@@ -55,10 +55,12 @@ def test_the_size_of_a_body(server):
 
 
 def test_a_body_that_stops_arriving(server, monkeypatch):
+    assert bodies.BODY_SECONDS < connections.REST_SECONDS
     monkeypatch.setattr(bodies, "BODY_SECONDS", 0.05)
     server.http.headers["content-length"] = "1000"
     with server.post_unread(TEXT, {}) as connection:
-        assert connection.recv(100).startswith(b"HTTP/1.1 408")
+        answer = connection.makefile("rb").read()
+    assert answer.startswith(b"HTTP/1.1 408") and b"connection: close" in answer
 
 
 def test_unknown_routes_and_methods(server):
@@ -113,7 +115,7 @@ def flood(server):
 
 
 def test_a_client_that_stops_reading_is_not_buffered_for_and_then_dropped(server, monkeypatch):
-    monkeypatch.setattr(hosting, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.5)
     polls = flood(server)
     with server.post_unread(TEXT, {"prompt": "a", "stream": True}):
         stalled = started(server)

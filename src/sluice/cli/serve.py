@@ -86,10 +86,12 @@ def _serve_here(
     model: DraftedModelOptions, options: ServerOptions, listener: socket, access: "Access"
 ) -> None:
     with _load(model, options.max_batch) as engine:
+        from sluice.server.connections import raise_file_limit
         from sluice.server.hosting import HttpServer, favour_the_engine
         from sluice.server.listener import url_of
         from sluice.server.service import Service
 
+        raise_file_limit()
         service = Service(engine, options.max_queue)
 
         def on_ready() -> None:

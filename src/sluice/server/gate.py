@@ -12,7 +12,12 @@ from sluice.server.service import Service
 from sluice.server.wire import json_response
 
 OPEN_PATH = "/health"
-_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+_ERROR_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    408: {"connection": "close"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "2"},
+}
 
 
 class Gate:

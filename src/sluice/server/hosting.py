@@ -1,4 +1,4 @@
-"""Uvicorn as Sluice runs it: its connections, and how it stops."""
+"""Uvicorn as Sluice runs it: how it starts and stops."""
 
 import asyncio
 import gc
@@ -8,46 +8,18 @@ import sys
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from sluice.server.access import Access
 from sluice.server.app import create_app
+from sluice.server.connections import KEEP_ALIVE_SECONDS, Connection
 from sluice.server.listener import BACKLOG
 from sluice.server.service import POLL_SECONDS, Service
 
-STALL_SECONDS = 60.0
-KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, or they would reuse a closing one
+ACCEPTED_AT_ONCE = 16  # few enough that old connections are closed before new ones use up the open files
 FAREWELL_SECONDS = 1.0  # for the last errors to reach their clients
 SWITCH_SECONDS = 0.00025  # the engine's thread waits this long for the GIL; Python's 5 ms is over a step
-
-
-class _Connection(H11Protocol):
-    """Sends each write at once, and drops a client that has stopped reading."""
-
-    _stall: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: Any) -> None:
-        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        super().connection_made(transport)
-
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._stall = self.loop.call_later(STALL_SECONDS, self.transport.abort)
-
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self._end_stall()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        self._end_stall()
-
-    def _end_stall(self) -> None:
-        if self._stall is not None:
-            self._stall.cancel()
 
 
 class HttpServer(uvicorn.Server):
@@ -58,7 +30,7 @@ class HttpServer(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             create_app(service, access),
-            http=_Connection,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -66,7 +38,7 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            backlog=BACKLOG,
+            backlog=ACCEPTED_AT_ONCE,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
@@ -82,6 +54,8 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        for listener in sockets or ():
+            listener.listen(BACKLOG)  # asyncio has one setting for both this and how many it accepts at once
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from sluice.server.recovery import Recovery
 from sluice.server.runs import Run
 
 if TYPE_CHECKING:
@@ -42,13 +43,13 @@ _TRAFFIC_COUNTERS = {
 
 
 class _EngineCollector(Collector):
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, engine: "Engine", recovery: Recovery) -> None:
+        self._engine, self._recovery = engine, recovery
 
     def collect(self) -> list[Metric]:
         status = self._engine.status()
         return [
-            GaugeMetricFamily("sluice_engine_up", "0 once the engine has failed", status.failure is None),
+            *self._health(),
             *(
                 family(f"sluice_{name}", meaning, getattr(status, field))
                 for family, fields in (
@@ -59,6 +60,15 @@ class _EngineCollector(Collector):
             ),
             *self._tiers(),
         ]
+
+    def _health(self) -> Iterator[Metric]:
+        recovery = self._recovery
+        yield GaugeMetricFamily("sluice_engine_up", "0 while the engine is down", recovery.check() is None)
+        yield CounterMetricFamily("sluice_engine_failures", "Failures of the engine", recovery.failures)
+        loads = CounterMetricFamily("sluice_engine_reloads", "Loads after a failure", labels=["outcome"])
+        loads.add_metric(["loaded"], recovery.loads)
+        loads.add_metric(["failed"], recovery.failed_loads)
+        yield loads
 
     def _tiers(self) -> Iterator[Metric]:
         tiers = self._engine.tiers()
@@ -89,10 +99,10 @@ def as_text(families: list[Metric]) -> bytes:
 
 
 class Metrics:
-    def __init__(self, engine: "Engine", admitted: Callable[[], int]) -> None:
+    def __init__(self, engine: "Engine", recovery: Recovery, admitted: Callable[[], int]) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_EngineCollector(engine))
+        registry.register(_EngineCollector(engine, recovery))
         Gauge("sluice_answers_due", "Answers admitted and not ended", registry=registry).set_function(
             admitted
         )

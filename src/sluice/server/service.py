@@ -13,9 +13,10 @@ from prometheus_client.core import Metric
 from starlette.requests import HTTPConnection
 from starlette.types import Receive
 
-from sluice.server.errors import ApiError, Disconnected, log
+from sluice.server.errors import ApiError, Disconnected
 from sluice.server.jobs import MAX_CHOICES, Job
 from sluice.server.metrics import Metrics
+from sluice.server.recovery import Recovery
 from sluice.server.runs import Run
 from sluice.server.wakeups import Waker
 
@@ -25,13 +26,14 @@ if TYPE_CHECKING:
 STARTERS = 8  # threads that render, tokenize and compile; bodies have others, so that a refusal never waits
 SCORERS = 2  # threads that compress: one can tokenize while the other scores
 POLL_SECONDS = 0.05
+RELOAD_WAIT_SECONDS = 60.0  # for which a request waits while the model is being loaded again
 _SHUTTING_DOWN = "the server is shutting down; try again later", "shutting_down"
 
 
 class Service:
     """Used from the event loop only."""
 
-    def __init__(self, engine: "Engine", max_queue: int) -> None:
+    def __init__(self, engine: "Engine", max_queue: int, *, reloads: bool = True) -> None:
         self.engine = engine
         self.model = _short_name(engine.name)
         self.compresses = engine.compress is not None
@@ -41,8 +43,9 @@ class Service:
         self._runs: set[Run] = set()
         self._starters = ThreadPoolExecutor(STARTERS, "sluice-start")
         self._scorers = ThreadPoolExecutor(SCORERS, "sluice-compress")
-        self._outage: tuple[str, str] | None = None  # a message and a code
-        self.metrics = Metrics(engine, admitted=lambda: self._taken)
+        self._closing = False
+        self.recovery = Recovery(engine, reloads=reloads)
+        self.metrics = Metrics(engine, self.recovery, admitted=lambda: self._taken)
 
     @staticmethod
     def of(request: HTTPConnection) -> "Service":
@@ -56,11 +59,10 @@ class Service:
         return self.metrics.collect()
 
     def check_health(self) -> None:
-        if self._outage is None and (failure := self.engine.failure) is not None:
-            self._outage = f"the server must be restarted: {failure}", "engine_failed"
-            log.error(self._outage[0])
-        if self._outage is not None:
-            raise ApiError(503, *self._outage)
+        if self._closing:
+            raise ApiError(503, *_SHUTTING_DOWN)
+        if error := self.recovery.check():
+            raise error
 
     @asynccontextmanager
     async def run(self, job: Job, receive: Receive) -> AsyncIterator[Run]:
@@ -70,6 +72,7 @@ class Service:
         self._runs.add(run)
         watcher = asyncio.create_task(_abort_on_disconnect(run, receive))
         try:
+            await self._await_reload(watcher)
             await run.start(self.engine, self._waker, self._starters, self._scorers)
             yield run
         except Exception:
@@ -84,23 +87,34 @@ class Service:
 
     async def drain(self, seconds: float) -> None:
         """Let no more jobs in, and give those under way this long."""
-        self._outage, deadline = _SHUTTING_DOWN, time.monotonic() + seconds
+        self._closing, deadline = True, time.monotonic() + seconds
         while self._runs and time.monotonic() < deadline:
             await asyncio.sleep(POLL_SECONDS)
         self.close()
 
     def close(self) -> None:
         """End every job with an error, and let no more in."""
-        self._outage = _SHUTTING_DOWN
+        self._closing = True
         for run in self._runs:
-            run.abort(ApiError(503, *self._outage))
+            run.abort(ApiError(503, *_SHUTTING_DOWN))
+
+    async def _await_reload(self, watcher: "asyncio.Task[None]") -> None:
+        deadline = time.monotonic() + RELOAD_WAIT_SECONDS
+        while self.recovery.loading and not self._closing and time.monotonic() < deadline:
+            if watcher.done():
+                raise Disconnected
+            await asyncio.sleep(POLL_SECONDS)
+        if error := self.recovery.check():
+            raise error
 
     @cached_property
     def _waker(self) -> Waker:
         return Waker()
 
     def _admit(self, job: Job) -> None:
-        self.check_health()
+        if self._closing:
+            raise ApiError(503, *_SHUTTING_DOWN)
+        self.recovery.check()  # which may start the load that this job then waits for
         if job.choices > (most := min(MAX_CHOICES, self._places)):
             message = f"the request asks for {job.choices} answers; ask for {most} at most"
             raise ApiError(400, message, "invalid_value", "n")

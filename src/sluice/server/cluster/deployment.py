@@ -14,9 +14,10 @@ from ray.serve.handle import DeploymentHandle
 
 from sluice import errors
 from sluice.errors import SluiceError, one_line
+from sluice.server.cluster import proxy
 from sluice.server.cluster.placement import Placement
 from sluice.server.cluster.replica import PATIENCE_SECONDS, Recipe, Replica
-from sluice.server.hosting import KEEP_ALIVE_SECONDS
+from sluice.server.connections import KEEP_ALIVE_SECONDS
 from sluice.server.service import POLL_SECONDS
 
 APPLICATION = "sluice"
@@ -24,6 +25,7 @@ HEALTH_SECONDS = 2
 ANY_NUMBER = 1 << 20  # of requests at a replica, which keeps its own queue and refuses what does not fit
 # The proxy would otherwise keep to the nearest replicas until they are full, which by that number is never.
 _ROUTE_EVENLY = {f"RAY_SERVE_PROXY_PREFER_LOCAL_{place}_ROUTING": "0" for place in ("NODE", "AZ")}
+_PREPARE_PROXY = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{proxy.__name__}.{proxy.prepare.__name__}"}
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _OWN_ERROR = re.compile(rf"^{errors.__name__}\.(\w+): (.+)$", re.MULTILINE)
 
@@ -47,7 +49,9 @@ class Replicas:
 def joined() -> Iterator[list[int]]:
     """Has Ray Serve to itself until the block ends. Gives the number of GPUs of each machine."""
     try:
-        ray.init("auto", logging_level=logging.ERROR, runtime_env={"env_vars": _ROUTE_EVENLY})
+        ray.init(
+            "auto", logging_level=logging.ERROR, runtime_env={"env_vars": _ROUTE_EVENLY | _PREPARE_PROXY}
+        )
     except (ConnectionError, AuthenticationError):
         raise SluiceError(
             "cannot join a Ray cluster; start one with `ray start --head`, or check its address and token"

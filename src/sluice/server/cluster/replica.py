@@ -55,7 +55,8 @@ class Replica:
             os.chdir(recipe.folder)
         threads = max(1, default_threads() // placement.per_machine)
         engine = recipe.load(device=placement.device, threads=threads)
-        self._service, self._access = _ReplicaService(engine, recipe.max_queue), recipe.access
+        self._service = _ReplicaService(engine, recipe.max_queue, reloads=False)  # Ray replaces it instead
+        self._access = recipe.access
         favour_the_engine()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -63,8 +64,8 @@ class Replica:
 
     async def check_health(self) -> None:
         """Ray Serve replaces a replica for which this raises."""
-        if (failure := self._service.engine.failure) is not None:
-            raise DeviceError(str(failure))
+        if failure := self._service.recovery.check():
+            raise DeviceError(failure.message)
 
     async def drain(self, seconds: float) -> None:
         await self._service.drain(seconds)
