@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from sluice.engine.hardware.card_support import find_obstacle
 from sluice.engine.hardware.memory import available_ram, total_ram
 from sluice.engine.hardware.processors import Cpu, Gpu, detect_cpu, detect_gpus
 from sluice.engine.hardware.storage import Drive, Raid, detect_drives, detect_raids
@@ -19,10 +20,12 @@ class Hardware:
     available_ram: int
     drives: tuple[Drive, ...]
     raids: tuple[Raid, ...]
+    gpu_problem: str | None = None  # why a card that is there cannot be used, and what to install
 
     def __str__(self) -> str:
         sections: dict[str, tuple[object, ...]] = {
             "GPU": self.gpus or ("no NVIDIA card found",),
+            "Problem": (self.gpu_problem,) if self.gpu_problem else (),
             "CPU": (self.cpu,),
             "Features": (" ".join(self.cpu.features) or "none found",),
             "Threads": (f"{self.cpu.threads} by default",),
@@ -35,11 +38,13 @@ class Hardware:
 
 def detect(root: Path = ROOT) -> Hardware:
     """Describe this machine: GPUs, CPU, RAM, drives and RAID."""
+    gpus = detect_gpus()
     return Hardware(
-        gpus=detect_gpus(),
+        gpus=gpus,
         cpu=detect_cpu(root),
         ram=total_ram(root),
         available_ram=available_ram(root),
         drives=detect_drives(root),
         raids=detect_raids(root),
+        gpu_problem=find_obstacle(gpus, root),
     )
