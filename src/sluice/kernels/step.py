@@ -93,7 +93,11 @@ class StepBuffers:
 
 @dataclass(frozen=True)
 class StepLayout:
-    """Where the tables lie in one flat int32 buffer, so that a single copy uploads a step."""
+    """Where the tables lie in one flat int32 buffer, so that a single copy uploads a step.
+
+    The page lists come last, so that the room for a long context is not uploaded with a short one. Their
+    place depends on the number of rows, which must be the same for `write` and `views`.
+    """
 
     max_rows: int
     max_spans: int
@@ -104,34 +108,36 @@ class StepLayout:
         return self.max_spans * SPAN_FIELDS
 
     @property
-    def _pages_at(self) -> int:
+    def _first_tap_at(self) -> int:
         return self._outputs_at + self.max_spans * OUTPUT_FIELDS
 
     @property
     def _rows_at(self) -> int:
-        end = self._pages_at + self.max_spans * self.max_span_pages + 1  # the last word is `first_tap`
-        return end + end % 2  # kernels read the ancestor mask as one aligned 64-bit word
+        return self._first_tap_at + 2  # kernels read the ancestor mask as one aligned 64-bit word
+
+    def _pages_at(self, rows: int) -> int:
+        return self._rows_at + rows * ROW_FIELDS
 
     def size(self, rows: int) -> int:
-        """How many words, from the start, hold a step of this many rows."""
-        return self._rows_at + rows * ROW_FIELDS
+        """How many words, from the start, can hold any step of this many rows."""
+        return self._pages_at(rows) + min(rows, self.max_spans) * self.max_span_pages
 
     def allocate(self, device: torch.device) -> Tensor:
         return torch.zeros(self.size(self.max_rows), dtype=torch.int32, device=device)
 
     def views(self, flat: Tensor, rows: int, outputs: int) -> StepBuffers:
         return StepBuffers(
-            rows=flat[self._rows_at : self.size(rows)].view(rows, ROW_FIELDS),
+            rows=flat[self._rows_at : self._pages_at(rows)].view(rows, ROW_FIELDS),
             spans=flat[: self._outputs_at].view(-1, SPAN_FIELDS)[:rows],
-            outputs=flat[self._outputs_at : self._pages_at].view(-1, OUTPUT_FIELDS)[:outputs],
-            pages=flat[self._pages_at : self._rows_at - 1],
+            outputs=flat[self._outputs_at : self._first_tap_at].view(-1, OUTPUT_FIELDS)[:outputs],
+            pages=flat[self._pages_at(rows) :],
         )
 
     def first_tap(self, flat: Tensor) -> Tensor:
-        return flat[self._rows_at - 1 : self._rows_at]
+        return flat[self._first_tap_at : self._first_tap_at + 1]
 
-    def write(self, step: Step, flat: np.ndarray, rows: int) -> None:
-        """Encode `step` into a host buffer, padded to `rows` rows."""
+    def write(self, step: Step, flat: np.ndarray, rows: int) -> int:
+        """Encode `step` into a host buffer, padded to `rows` rows, and return how many words it takes."""
         table: list[int] = []
         spans: list[int] = []
         outputs: list[int] = []
@@ -152,8 +158,9 @@ class StepLayout:
         table += PADDING_ROW * (rows - len(table) // ROW_FIELDS)
         spans += UNUSED_SPAN * (self.max_spans - len(step.spans))
         outputs += UNUSED_OUTPUT * (self.max_spans - len(outputs) // OUTPUT_FIELDS)
-        flat[: self._pages_at + len(pages)] = spans + outputs + pages
-        flat[self._rows_at - 1 : self.size(rows)] = [step.first_tap, *table]
+        words = [*spans, *outputs, step.first_tap, 0, *table, *pages]
+        flat[: len(words)] = words
+        return len(words)
 
 
 def lineage(span: Span) -> list[tuple[int, int, int]]:
