@@ -18,7 +18,7 @@ from sanitizer import SANITIZED
 
 from sluice.kernels.cuda.compiler import SOURCE, module_source
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Address
+from sluice.kernels.cuda.launch import HostCall
 
 EMULATOR = Path(__file__).parent / "emulator"
 COMPILE = ["g++", "-std=c++17", "-shared", "-fPIC", "-fno-strict-aliasing", "-Wno-subobject-linkage"]
@@ -72,7 +72,13 @@ class EmulatedDriver:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(_library, modules))
 
+    def drives_display(self):
+        return False
+
     def bind(self, launch):
+        if isinstance(launch, HostCall):
+            function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(launch.function)
+            return functools.partial(function, launch.argument.data_ptr())
         assert launch.shared_bytes <= self.card.shared_bytes
         function = getattr(_library(launch.module), f"launch_{launch.kernel}")
         function.restype = ctypes.c_char_p
@@ -105,7 +111,7 @@ class EmulatedDriver:
         return torch.empty(size, dtype=torch.uint8)
 
     def pin(self, memory):
-        return Address(memory.data_ptr())
+        return memory.data_ptr()
 
     def unpin(self, memory):
         pass

@@ -2,6 +2,7 @@
 
 import random
 
+import drivers
 import engines
 import pytest
 from backends import needs_gpu
@@ -10,6 +11,7 @@ from engines import GREEDY, finished, paused, random_tokens
 
 import sluice
 from sluice.kernels.backend import Backend
+from sluice.state import storage
 
 FAMILIES = ["llama3", "qwen3_5", "deepseek_v3"]
 CUDA = pytest.param("cuda", marks=needs_gpu)
@@ -114,6 +116,25 @@ def test_a_context_larger_than_the_card_runs_on(on_card, mode, variant, kv_quant
         got, want = (answer(engine, prompt, 12, logprobs=0) for engine in (small, whole))
         assert (got.cached_tokens, scored(got)) == (want.cached_tokens, scored(want))
     assert got.cached_tokens == 440 and small.status().ram_pages >= 3
+
+
+@live_modes
+@pytest.mark.parametrize("draft", [None, "lookup"])
+@pytest.mark.parametrize("pinned_pages", [0, 2])
+def test_ram_for_a_long_context_is_taken_as_needed_and_may_be_unpinned(
+    on_card, monkeypatch, mode, pinned_pages, draft
+):
+    monkeypatch.setattr(storage, "SEGMENT_BYTES", 1)
+    settings = {"draft": draft, "tree_budget": draft and 3}
+    whole = on_card(mode, context=512, **settings)
+    allocations = drivers.limit_allocations(monkeypatch, mode, pinned_pages)
+    small = on_card(mode, **SMALL, **settings)
+    engines.limit_chunks(whole, small._loaded.plan.chunk_tokens)
+    answer(small, random_tokens(20, 1), reuse_prefix=False)
+    assert not allocations
+    with pytest.warns(RuntimeWarning, match="pins no more RAM"):
+        got, want = (answer(engine, random_tokens(490), 12, logprobs=0) for engine in (small, whole))
+    assert scored(got) == scored(want) and len(allocations) == pinned_pages
 
 
 @pytest.mark.parametrize("mode", ["cpu-reference", CUDA, pytest.param("cuda-turing", marks=needs_gpu)])

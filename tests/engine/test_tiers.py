@@ -1,7 +1,9 @@
 """Where the weights lie does not change the answer."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
+import drivers
 import pytest
 import tiny_models
 import torch
@@ -11,6 +13,8 @@ from model_shapes import SHAPES
 from parity import PROMPT, agrees, assert_agrees, logits_in_one_batch, logits_of
 from random_model import MIX, write_model
 from squeezing import squeezed
+
+import sluice
 
 PROMPTS = [random_tokens(count) for count in (70, 3, 21, 1)]
 CARDS = [pytest.param("cuda", marks=needs_gpu), pytest.param("cuda-turing", marks=needs_gpu)]
@@ -167,3 +171,59 @@ def test_the_emulated_card_agrees_with_transformers(tiny_pair, placement):
         traffic = engine.tiers().traffic
     assert min(traffic.moved_bytes, traffic.computed_bytes, traffic.read_bytes) > 0
     assert traffic.choices.total == 146 * 2 * 3
+
+
+def assert_long_and_short_steps_agree(engine, oracle):
+    expected = logits_of(oracle, PROMPT[:68])
+    limit_chunks(engine, 66)
+    assert_agrees(engine, expected, "in a long step and a short one")
+    limit_chunks(engine, 1)
+    assert_agrees(engine, expected[:3], "a token at a time")
+
+
+@pytest.mark.parametrize(
+    ("mode", "placement", "pieces"),
+    [
+        ("cpu-emulated", "dense on disk", 0),
+        ("cpu-emulated", "all cached", 20),
+        *(
+            pytest.param("cuda", placement, pieces, marks=needs_gpu)
+            for placement in PLACEMENTS
+            for pieces in (0, 3, 20, 1 << 20)
+        ),
+    ],
+)
+def test_weights_that_cannot_be_pinned_are_staged(tiny_pair, monkeypatch, mode, placement, pieces):
+    folder, oracle = tiny_pair("deepseek_v3")
+    pins = drivers.limit_pinning(monkeypatch, mode, pieces)
+    with (
+        pytest.warns(RuntimeWarning, match="stay unpinned") if pieces < 1 << 20 else nullcontext(),
+        squeezed(folder, mode, context=256, **PLACEMENTS[placement]) as engine,
+    ):
+        assert_long_and_short_steps_agree(engine, oracle)
+        assert engine.tiers().traffic.moved_bytes > 0 and bool(pins) == bool(pieces)
+    assert not pins
+
+
+@pytest.mark.parametrize("mode", ["cpu-emulated", *CARDS])
+def test_no_kernel_waits_for_the_disk_beside_a_display(tiny_pair, monkeypatch, mode):
+    """With no time at all to wait, a kernel that found the host unready would fail its step."""
+    folder, oracle = tiny_pair("deepseek_v3")
+    drivers.attach_display(monkeypatch, mode, deadline=0.0)
+    with squeezed(folder, mode, context=256, **PLACEMENTS["dense on disk"]) as engine:
+        assert_long_and_short_steps_agree(engine, oracle)
+        assert engine.tiers().traffic.read_bytes > 0
+
+
+@pytest.mark.parametrize("mode", ["cpu-emulated", *CARDS])
+def test_a_kernel_that_gives_up_costs_one_request_and_no_wrong_token(tiny_pair, monkeypatch, mode):
+    folder, oracle = tiny_pair("deepseek_v3")
+    drivers.attach_display(monkeypatch, mode, deadline=0.0)
+    with squeezed(folder, mode, context=256, **PLACEMENTS["dense in RAM"]) as engine:
+        stream = engine.stream(PROMPT[:5], max_tokens=50, **GREEDY)
+        with pytest.raises(sluice.ModelError, match="too long for the card to wait; ask again"):
+            stream.wait()
+        if stream.token_ids:
+            assert_follows(oracle, PROMPT[:5], stream.token_ids)
+        assert_long_and_short_steps_agree(engine, oracle)
+        assert engine.failure is None

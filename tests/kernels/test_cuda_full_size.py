@@ -16,7 +16,7 @@ from sanitizer import SANITIZED_CARD
 
 import sluice
 from sluice.engine import loaded
-from sluice.kernels.cache import CELL_FORMATS, Cache, CacheShape, Overflow
+from sluice.kernels.cache import CELL_FORMATS, Cache, CacheShape, Overflow, RamPages
 from sluice.kernels.drafting import MAX_CANDIDATES, Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Limits, Norm, SamplerState, Setting
 from sluice.kernels.reference import cells
@@ -54,7 +54,7 @@ def worst_row_error(got, want):
     return ((got.float() - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
 
 
-@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "F16", "IQ3_S"])
+@pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0", "F16", "IQ3_S", "Q1_0", "Q2_0"])
 def test_products(ops, name):
     norm = Norm(torch.full((HIDDEN,), 1 / 64, device=ops.device), 1e-5)
     for rows in (4096, 6144, 14336, *(24576, 28672, 70000) * (name == "Q4_K")):
@@ -109,8 +109,9 @@ def test_layers_take_turns_with_the_staging_memory(ops, counts, format):
     some = cache_of(ops, torch.randn(16, 2, KV_HEADS, PAGE_TOKENS, HEAD_SIZE), shape.format).data
     cache = Cache(shape, some[torch.randint(len(some), (layers, pages))])
     ram = ops.allocate_pinned(in_ram * layers * shape.page_bytes).view(in_ram, layers, *shape.page)
-    overflow = Overflow(ram.transpose(0, 1), torch.empty_like(cache.data[0]))
-    overflow.pages.copy_(cache.data[:, :in_ram])
+    ram.transpose(0, 1).copy_(cache.data[:, :in_ram])
+    overflow = Overflow(RamPages(in_ram, ops.device), torch.empty_like(cache.data[0]))
+    overflow.pages.add(ram, pinned=True)
     spec = AttentionSpec(HEADS, KV_HEADS, HEAD_SIZE, 0.3, torch.rand(CONTEXT, 2, 64, device=ops.device))
     qkv = activations(ops, layers, ops.bucket(sum(counts)), (HEADS + 2 * KV_HEADS) * HEAD_SIZE)
 

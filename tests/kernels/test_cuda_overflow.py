@@ -18,7 +18,7 @@ from kernel_operands import (
     run,
 )
 
-from sluice.kernels.cache import F16, Q4, Q8, Cache, Overflow
+from sluice.kernels.cache import F16, Q4, Q8, Cache, Overflow, RamPages
 from sluice.kernels.operands import AttentionSpec, LatentSpec
 from sluice.kernels.shapes import LatentShape
 
@@ -36,10 +36,14 @@ CASES = {
     "q8 window": (Q8, {"window": 50}, [(260, 2)], [0, 2, 3]),
     "q4 prompt": (Q4, {}, [(70, 70)], [0]),
 }
+PINNING = {"pinned": lambda _: True, "unpinned": lambda _: False, "partly": lambda number: number % 2 == 0}
 
 
-def spilled(ops, cache, step, span, indices):
-    """The cache with some of a span's pages moved to RAM, where they lie as the second of two layers."""
+def spilled(ops, cache, step, span, indices, pinned):
+    """The cache with some of a span's pages moved to RAM, where they lie as the second of two layers.
+
+    Each two pages there are a segment, and `pinned(number)` says whether kernels may read it.
+    """
     shape, count = cache.shape, len(indices) + 1
     ram = ops.allocate_pinned(count * LAYERS * shape.page_bytes).view(count, LAYERS, *shape.page)
     ram.fill_(NAN_BYTE)
@@ -49,7 +53,10 @@ def spilled(ops, cache, step, span, indices):
         ram[place, 1] = data[page]
         data[page], pages[first + index] = NAN_BYTE, -1 - place
     staging = data.new_full((STAGING_PAGES, *shape.page), NAN_BYTE)
-    return Cache(shape, data, Overflow(ram[:, 1], staging)), replace(step, pages=pages)
+    in_ram = RamPages(count, ops.device)
+    for number, segment in enumerate(ram.split(2)):
+        in_ram.add(segment if pinned(number) else segment.clone(), pinned=pinned(number))
+    return Cache(shape, data, Overflow(in_ram, staging, layer=1)), replace(step, pages=pages)
 
 
 def plain(ops, step, rows, changes):
@@ -70,15 +77,16 @@ def latent(ops, step, rows):
     return lambda cache, step, out: ops.latent_attention(queries, latents, spec, cache, step, out), width
 
 
+@pytest.mark.parametrize("pinning", PINNING)
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("name", [*backends.GPU, "emulated"])
-def test_pages_in_ram_change_nothing(name, case):
+def test_pages_in_ram_change_nothing(name, case, pinning):
     format, changes, spans, indices = CASES[case]
     with reserved(name, latent=LATENT) as ops:
         cell = (1, 1, LATENT.cached_size) if changes is None else (2, KV_HEADS, SIZE)
         cache, step, rows = filled_cache(ops, cell, spans, format)
         attend, width = latent(ops, step, rows) if changes is None else plain(ops, step, rows, changes)
-        moved, moved_step = spilled(ops, cache, step, len(spans) - 1, indices)
+        moved, moved_step = spilled(ops, cache, step, len(spans) - 1, indices, PINNING[pinning])
         got, want = poisoned(ops, 2, len(step.rows), width)
         run(ops, lambda: (attend(cache, step, want), attend(moved, moved_step, got)))
         assert torch.equal(got[:rows], want[:rows])

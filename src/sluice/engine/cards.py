@@ -72,6 +72,9 @@ class DescribedDriver:
     def __init__(self, card: Card, memory: int) -> None:
         self.card, self._memory = card, memory
 
+    def drives_display(self) -> bool:
+        return False
+
     def free_bytes(self) -> int:
         return self._memory
 

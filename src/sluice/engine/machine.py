@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sluice.arguments import real_number
 from sluice.checkpoint import Checkpoint
 from sluice.engine.budget import Host, this_host
@@ -20,6 +18,7 @@ from sluice.engine.cards import (
     find_card,
     likely_flops,
 )
+from sluice.engine.devices import why_no_card
 from sluice.engine.hardware import bandwidth, resident_ram
 from sluice.engine.plan import MemoryPlan, make_plan
 from sluice.engine.settings import MIB, check_settings, chosen_draft, chosen_scorer, create_backend
@@ -66,11 +65,11 @@ class Machine:
         }
         self._model = None if gpu is None else find_card(gpu)
         device = _device(choices, gpu, self._model, self._given)
-        if device == "cuda" and gpu is None and not torch.cuda.is_available():
+        if device == "cuda" and gpu is None and (cause := why_no_card()):
             if choices.get("vram") is None:
                 raise DeviceError(
-                    "there is no usable NVIDIA card here; describe one with --gpu NAME or --vram SIZE, "
-                    "or use --device cpu"
+                    f"there is no usable NVIDIA card here ({cause}); describe one with --gpu NAME or "
+                    "--vram SIZE, or use --device cpu"
                 )
             self._model = UNNAMED_CARD
         self._another = gpu is not None or self._model is not None
@@ -146,7 +145,11 @@ class Machine:
         if driver and vram:
             driver = DescribedDriver(driver.card, vram)
         resident = PROCESS_BYTES[settings.device] if self._another else resident_ram()
-        backend = CudaBackend(driver, settings.threads) if driver else create_backend(settings)
+        backend = (
+            CudaBackend(driver, settings.threads, spare_desktop=settings.vram is None)
+            if driver
+            else create_backend(settings)
+        )
         host = Host(resident, ram) if ram else None
         with (
             closing(backend),

@@ -102,6 +102,10 @@ class Backend(ABC):
         """The device memory this process could hold in all, or None if the device is the host."""
         return None
 
+    def drives_display(self) -> bool:
+        """Whether the device is a card that a desktop also uses."""
+        return False
+
     def device_usage(self) -> int | None:
         """The device memory this process holds, as the driver sees it, or None if the device is the host."""
         return None
@@ -115,7 +119,7 @@ class Backend(ABC):
         self.store = store
 
     def take_read_failure(self) -> str | None:
-        """If a read has failed, why. The steps started so far are then over, and not to be trusted."""
+        """Why stored weights failed to arrive, if they did. All steps started so far are then void."""
         return None
 
     @abstractmethod
@@ -141,7 +145,10 @@ class Backend(ABC):
         return torch.zeros(shape, dtype=torch.int32)
 
     def allocate_pinned(self, size: int) -> Tensor:
-        """So many bytes of host memory, which kernels can read and which copies reach without blocking."""
+        """So many bytes of host memory, which kernels can read and which copies reach without blocking.
+
+        Raises CapacityError if the driver pins no more.
+        """
         return torch.empty(size, dtype=torch.uint8)
 
     @abstractmethod
@@ -275,4 +282,7 @@ class Backend(ABC):
 
     @abstractmethod
     def wait(self, flags: Tensor, timeout_s: float) -> None:
-        """Hold later ops until `Flag.ANSWERED` reaches `Flag.REQUESTED`, or else set `Flag.TIMED_OUT`."""
+        """Hold later ops until `Flag.ANSWERED` reaches `Flag.REQUESTED`.
+
+        After `timeout_s` they go on regardless, and `Flag.TIMED_OUT` is set to `Flag.REQUESTED`.
+        """

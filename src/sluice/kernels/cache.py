@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sluice.kernels.step import PAGE_TOKENS
@@ -76,20 +77,57 @@ class CacheShape(NamedTuple):
         return math.prod(self.page)
 
 
+class RamPages:
+    """Room for `count` pages in RAM, which is allocated a segment at a time as pages move there.
+
+    `addresses` is on the device. It has the address of each page that kernels can read, and 0 for the others.
+    """
+
+    def __init__(self, count: int, device: torch.device) -> None:
+        self.addresses = torch.zeros(count, dtype=torch.int64, device=device)
+        self._pages: list[tuple[Tensor, int, bool]] = []  # a segment, a page's index in it, and its pinning
+        self._kinds: set[bool] = set()
+
+    def add(self, segment: Tensor, *, pinned: bool) -> None:
+        """`segment` is uint8 `[pages, layers, *shape.page]`, and each of its pages is contiguous."""
+        if pinned:
+            addresses = segment.data_ptr() + segment.stride(0) * torch.arange(len(segment))
+            self.addresses[len(self._pages) :][: len(segment)].copy_(addresses, non_blocking=True)
+        self._pages += [(segment, index, pinned) for index in range(len(segment))]
+        self._kinds.add(pinned)
+
+    def __getitem__(self, number: int) -> Tensor:
+        segment, index, _ = self._pages[number]
+        return segment[index]
+
+    def is_pinned(self, number: int) -> bool:
+        return self._pages[number][2]
+
+    def has_pinned(self) -> bool:
+        return True in self._kinds
+
+    def has_unpinned(self) -> bool:
+        return False in self._kinds
+
+
 @dataclass(frozen=True, eq=False)
 class Overflow:
-    """Pages in RAM that a card can read. In a page table, -1 - n names `pages[n]`.
+    """Pages in RAM that a card attends to. In a page table, -1 - n names `pages[n]`.
 
     They are whole pages of a span's past, so no op writes them. All the spans of a step that name any are of
     one sequence, and name them among the first `len(staging)` of its pages. No step with a
     `head_stride` has any.
 
-    pages    uint8 [layers, count, *shape.page]  contiguous from the third dimension on
-    staging  uint8 [any, *shape.page]            device memory, for any attention op to overwrite
+    `staging` is uint8 `[any, *shape.page]` on the device, and any attention op may overwrite it.
     """
 
-    pages: Tensor
+    pages: RamPages
     staging: Tensor
+    layer: int = 0
+
+    def page(self, number: int) -> Tensor:
+        """This layer's share of a page."""
+        return self.pages[number][self.layer]
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,5 +145,5 @@ class Cache:
         return len(self.data)
 
     def __getitem__(self, layer: int) -> "Cache":
-        overflow = self.overflow and replace(self.overflow, pages=self.overflow.pages[layer])
+        overflow = self.overflow and replace(self.overflow, layer=layer)
         return Cache(self.shape, self.data[layer], overflow)

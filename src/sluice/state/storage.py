@@ -1,7 +1,7 @@
-"""The bytes of KV pages or recurrent states: places on the device, and more of them in pinned RAM.
+"""The bytes of KV pages or recurrent states: places on the device, and more of them in RAM.
 
 Place n is on the device, and place -1 - n in RAM. Copies are queued behind the steps already launched, and
-the host never waits for one.
+the host waits for one only where the driver has refused to pin the RAM.
 """
 
 import warnings
@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 
 from sluice.errors import CapacityError
+from sluice.kernels.cache import RamPages
 
 BOUNCE_BYTES = 2 << 20  # of the device, where a place's layers are gathered so that one copy moves several
-SEGMENT_BYTES = 64 << 20  # of RAM, pinned when it is first needed or soon may be
+SEGMENT_BYTES = 64 << 20  # of RAM, allocated and pinned when it is first needed or soon may be
 
 
 @dataclass(frozen=True)
 class Ram:
     places: int
     allocate: Callable[[int], Tensor]
-    whole: bool = False  # in one segment, so that kernels can address it
+    whole: bool = False
 
 
 class Storage:
@@ -30,14 +31,16 @@ class Storage:
         self.places, self.ram_places = places, ram.places if ram else 0
         self._tensors, self._ram = tensors, ram
         self._segments: list[list[Tensor]] = []  # of each tensor, `[places, layers, ...]`
+        self._readers: list[RamPages] = []
         if ram and ram.places:
             self._place_bytes = sum(tensor[:, 0].nbytes for tensor in tensors)
-            self._segment_places = ram.places if ram.whole else max(1, SEGMENT_BYTES // self._place_bytes)
+            self._segment_places = max(1, SEGMENT_BYTES // self._place_bytes)
             self._bounce = torch.empty(BOUNCE_BYTES, dtype=torch.uint8, device=tensors[0].device)
 
-    def in_ram(self) -> list[Tensor]:
-        """Each tensor's counterpart in RAM that is `whole`."""
-        return [part.movedim(0, 1) for part in self._segment(0)]
+    def in_ram(self) -> list[RamPages]:
+        """Each tensor's counterpart in RAM, for kernels to read. Ask once, before anything has moved."""
+        self._readers = [RamPages(self.ram_places, tensor.device) for tensor in self._tensors]
+        return self._readers
 
     def pin_towards(self, places: int) -> bool:
         """Pin one more segment if so many places in RAM need it."""
@@ -67,28 +70,28 @@ class Storage:
                 layers = max(1, BOUNCE_BYTES // tensor[0, 0].nbytes)
                 yield from zip(tensor[:, place].split(layers), part[index].split(layers), strict=True)
 
-    def _allocate(self, size: int) -> Tensor:
-        """Some systems pin only so much. That need not end an engine that has been running."""
+    def _allocate(self, size: int) -> tuple[Tensor, bool]:
+        """The memory, and whether it is pinned. WSL2 and Windows pin only so much."""
         assert self._ram is not None
         try:
-            return self._ram.allocate(size)
+            return self._ram.allocate(size), True
         except CapacityError:
-            if self._ram.whole:
-                raise
-        message = "the driver pins no more RAM, so moving KV there is slower; give a lower --cache-ram"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return torch.empty(size, dtype=torch.uint8)
+            message = "the driver pins no more RAM, so the KV cache that moves there from now on is slower"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return torch.empty(size, dtype=torch.uint8), False
 
     def _segment(self, number: int) -> list[Tensor]:
         while len(self._segments) <= number:
             count = min(self._segment_places, self.ram_places - len(self._segments) * self._segment_places)
-            memory = self._allocate(count * self._place_bytes).view(count, self._place_bytes)
+            memory, pinned = self._allocate(count * self._place_bytes)
             models = [tensor[:, 0] for tensor in self._tensors]
-            parts = memory.split([model.nbytes for model in models], 1)
+            parts = memory.view(count, self._place_bytes).split([model.nbytes for model in models], 1)
             self._segments.append(
                 [
                     part.view(model.dtype).view(count, *model.shape)
                     for part, model in zip(parts, models, strict=True)
                 ]
             )
+            for reader, part in zip(self._readers, self._segments[-1], strict=False):
+                reader.add(part, pinned=pinned)
         return self._segments[number]

@@ -1,6 +1,5 @@
 """Times the current CUDA card's link and memory. Torch is imported only when a function is called."""
 
-import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,15 +35,11 @@ def measure_vram() -> float:
 def _copy_speed() -> float:
     import torch
 
-    # Torch keeps the pinned memory that it allocates, so pin a mapping of our own.
-    host = torch.frombuffer(mmap.mmap(-1, PINNED_BYTES), dtype=torch.uint8).fill_(1)
+    from sluice.kernels.cuda.driver import Driver
+
+    host = Driver().pinned_bytes(PINNED_BYTES).fill_(1)
     device = torch.empty_like(host, device="cuda")
-    runtime = torch.cuda.cudart()
-    torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), PINNED_BYTES, 0))
-    try:
-        return PINNED_BYTES / _seconds(lambda: device.copy_(host, non_blocking=True))
-    finally:
-        runtime.cudaHostUnregister(host.data_ptr())
+    return PINNED_BYTES / _seconds(lambda: device.copy_(host, non_blocking=True))
 
 
 def _read_speed() -> float:

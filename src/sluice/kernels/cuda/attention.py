@@ -18,7 +18,7 @@ from sluice.kernels.cuda.attention_shapes import (
     choose_shape,
 )
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Argument, Launch, Module
+from sluice.kernels.cuda.launch import Argument, Call, Launch, Module
 from sluice.kernels.operands import AttentionSpec, LatentSpec, Limits, Norm
 from sluice.kernels.step import StepBuffers
 from sluice.rounding import ceil_div
@@ -49,13 +49,14 @@ class Attention:
 
     def launches(
         self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
-    ) -> list[Launch]:
+    ) -> list[Call]:
         shape = self._shape(spec, cache, step)
         heads = _heads_argument(qkv, spec, cache, step, spec.heads * (1 + spec.gated) + 2 * spec.kv_heads)
         attend = self._attend(shape, heads, spec, cache, step, out)
         if shape.fused:
             return attend
-        return [Launch(attend[-1].module, "prepare_heads", (len(qkv), 1, 1), shape.threads, heads), *attend]
+        module = _module(shape, spec, cache)
+        return [Launch(module, "prepare_heads", (len(qkv), 1, 1), shape.threads, heads), *attend]
 
     def store_keys(
         self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
@@ -68,7 +69,7 @@ class Attention:
 
     def over_latents(
         self, queries: Tensor, latent: LatentSpec, cache: Cache, step: StepBuffers, out: Tensor
-    ) -> list[Launch]:
+    ) -> list[Call]:
         """From queries in the cache's own terms to each head's weighted sum of latent vectors."""
         sizes = latent.shape
         spec = AttentionSpec(sizes.heads, 1, sizes.cached_size, latent.scale, latent.rotary)
@@ -89,7 +90,7 @@ class Attention:
 
     def _attend(
         self, shape: Shape, heads: Argument, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
-    ) -> list[Launch]:
+    ) -> list[Call]:
         rows, block_heads = len(step.rows), _block_heads(spec)
         module = _module(shape, spec, cache)
         head_blocks, full_tiles = spec.heads // block_heads, ceil_div(rows, shape.query_rows // block_heads)
@@ -106,7 +107,7 @@ class Attention:
         grid = head_blocks, most_tiles, splits
         shared_bytes = shape.shared_bytes + shape.slabs * slabs.ALIGNMENT
         attend = Launch(module, "attend", grid, shape.threads, (heads, *tables, *numbers), shared_bytes)
-        return [*overflow.launches(cache, step, spec.window), attend]
+        return [*overflow.calls(cache, step, spec.window), attend]
 
     def _splits(self, shape: Shape, rows: int, likely_blocks: int) -> int:
         to_fill_card = shape.resident * self._card.multiprocessors // likely_blocks

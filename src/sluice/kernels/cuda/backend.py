@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sluice.errors import DeviceError
-from sluice.kernels.backend import Backend, Recording
+from sluice.kernels.backend import PINNED_BYTES_PER_MAPPING_BYTE, Backend, Recording
 from sluice.kernels.cache import Cache
 from sluice.kernels.cuda import (
     delta_net,
@@ -18,17 +18,17 @@ from sluice.kernels.cuda import (
     experts,
     fused,
     latent_attention,
-    link,
     product,
     sparse,
     strips,
 )
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Driver
-from sluice.kernels.cuda.launch import Argument, Call, Launch, Module, Replay
+from sluice.kernels.cuda.launch import Argument, Call, Launch, Module
 from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.cuda.narrow.choice import NarrowProducts
 from sluice.kernels.cuda.narrow.path import ADD, GATE, STORE, Target
+from sluice.kernels.cuda.replay import Replay
 from sluice.kernels.cuda.scratch import Layout, Scratch, aligned
 from sluice.kernels.cuda.strips import STRIP_ROWS, WARP
 from sluice.kernels.cuda.upload import Uploader, arena_bytes
@@ -69,6 +69,10 @@ MAX_SMALL_STEP_ROWS = 512
 # The context, cuBLAS, graphs, and the allocator's rounding.
 RUNTIME_BYTES = 400 << 20
 RUNTIME_BYTES_PER_MULTIPROCESSOR = 3 << 20
+LINK_BYTES = 32 << 20  # the allocations of link.py, as they are rounded, the second stream and longer graphs
+
+# A desktop on the same card is left one part in DESKTOP_SHARE of the free VRAM, within these bounds.
+DESKTOP_SHARE, MIN_DESKTOP_BYTES, MAX_DESKTOP_BYTES = 16, 512 << 20, 1024 << 20
 
 ROWS = Module.of("rows.cu")
 ROW_THREADS = 512
@@ -136,8 +140,12 @@ class CudaBackend(Backend):
     _attention: Attention
     _uploader: Uploader
 
-    def __init__(self, driver: Driver, threads: int = 1) -> None:
-        """`threads` are for weights that the card does not keep. One of them is the engine's own."""
+    def __init__(self, driver: Driver, threads: int = 1, *, spare_desktop: bool = True) -> None:
+        """`threads` are for weights that the card does not keep. One of them is the engine's own.
+
+        With `spare_desktop`, the capacity of a card that drives a display leaves some VRAM to the desktop.
+        """
+        self._spare_desktop = spare_desktop
         self._driver, self._card, self._host_threads = driver, driver.card, max(1, threads - 1)
         self._offload: Offload | None = None
         self._narrow = NarrowProducts(driver)
@@ -168,11 +176,17 @@ class CudaBackend(Backend):
 
     def link_bytes(self, limits: Limits, store_bytes: int) -> tuple[int, int]:
         host_bytes = _offload_type().host_bytes(limits, MAX_GRAPH_ROWS, self._host_threads)
-        return link.device_bytes(store_bytes), host_bytes
+        return LINK_BYTES + store_bytes // PINNED_BYTES_PER_MAPPING_BYTE, host_bytes
 
     def device_capacity(self) -> int:
         self._driver.release_memory()
-        return self._driver.free_bytes() + min(self._driver.used_bytes(), self.runtime_bytes())
+        free = self._driver.free_bytes() + min(self._driver.used_bytes(), self.runtime_bytes())
+        if self._spare_desktop and self.drives_display():
+            free -= min(free, MAX_DESKTOP_BYTES, max(MIN_DESKTOP_BYTES, free // DESKTOP_SHARE))
+        return free
+
+    def drives_display(self) -> bool:
+        return self._driver.drives_display()
 
     def device_usage(self) -> int:
         return self._driver.used_bytes()
@@ -240,12 +254,7 @@ class CudaBackend(Backend):
 
     def _replay(self, calls: list[Call]) -> Recording:
         self._calls = []
-        launches = [call for call in calls if isinstance(call, Launch)]
-        self._driver.prepare({launch.module for launch in launches})
-        if len(launches) == len(calls):
-            return Replay([self._driver.graph(launches)], launches)
-        starts = [self._driver.bind(call) if isinstance(call, Launch) else call for call in calls]
-        return Replay(starts, launches)
+        return Replay(self._driver, calls)
 
     def fence(self) -> Callable[[], None]:
         return self._driver.fence()

@@ -7,12 +7,13 @@ on their way to a long step use a second one.
 import contextlib
 import ctypes
 import os
+import platform
 import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -20,11 +21,12 @@ from torch import Tensor
 
 from sluice.errors import CapacityError, DeviceError
 from sluice.kernels.cuda.compiler import Compiler, known_capabilities
-from sluice.kernels.cuda.launch import Address, Launch, Module, may_start_early
+from sluice.kernels.cuda.launch import HostCall, Launch, Module, may_start_early
 
 OLDEST_CAPABILITY = 75
 DEPENDENT_LAUNCH_CAPABILITY = 90
 SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10}  # what code for an older card may assume
+HOST_FUNCTION_VERSION = 10000  # CUDA 10.0 introduced `cuLaunchHostFunc`
 SIDE_PRIORITY = -1  # above the default, so that a copy never waits for a long kernel to end
 
 _loaded: dict[tuple[int, str, Module], Any] = {}  # modules are small, and stay for the life of the process
@@ -62,8 +64,20 @@ class Driver:
         self._compiler = Compiler(target)
         self._functions: dict[tuple[Module, str], Any] = {}
         self._others_bytes = self._query_nvml(lambda nvml, card: nvml.nvmlDeviceGetMemoryInfo(card).used)
-        self._context = _checked(
-            driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(self.device.index)))
+        self._handle = _checked(driver.cuDeviceGet(self.device.index))
+        self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle))
+
+    def drives_display(self) -> bool:
+        """Whether a desktop shares the card, and so needs VRAM and may have long kernels killed.
+
+        Under Windows and WSL2 the system's watchdog applies to every card, whatever the driver reports.
+        """
+        if platform.system() == "Windows" or "microsoft" in platform.release().lower():
+            return True
+        watchdog = self._api.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT
+        return bool(
+            _checked(self._api.cuDeviceGetAttribute(watchdog, self._handle))
+            or self._query_nvml(lambda nvml, card: nvml.nvmlDeviceGetDisplayActive(card))
         )
 
     # Launching
@@ -75,7 +89,7 @@ class Driver:
         for module, image in self._compiler.build(missing).items():
             _loaded[self._key(module)] = _checked(self._api.cuModuleLoadData(image))
 
-    def bind(self, launch: Launch) -> Callable[[], None]:
+    def bind(self, launch: Launch | HostCall) -> Callable[[], None]:
         """A function that starts a prepared launch."""
         return self._bind(launch, self._api.CUstream(self._stream(launch.aside).cuda_stream), dependent=False)
 
@@ -84,7 +98,7 @@ class Driver:
         event, marked, waiting = torch.cuda.Event(), self._stream(aside), self._stream(not aside)
         return lambda: event.record(marked), lambda: event.wait(waiting)
 
-    def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
+    def graph(self, launches: Sequence[Launch | HostCall]) -> Callable[[], None]:
         """A function that starts prepared launches, in order, as one graph."""
         api, dependent = self._api, self.card.capability >= DEPENDENT_LAUNCH_CAPABILITY
         self._enter()
@@ -144,13 +158,13 @@ class Driver:
         weakref.finalize(memory, self._free_pinned, address).atexit = False
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def pin(self, memory: Tensor) -> Address:
+    def pin(self, memory: Tensor) -> int:
         """Let kernels read host memory, at the address returned, until `unpin`."""
         api = self._api
         self._enter()
         if api.cuMemHostRegister(memory.data_ptr(), memory.nbytes, api.CU_MEMHOSTREGISTER_DEVICEMAP)[0]:
             raise _cannot_pin(memory.nbytes)
-        return Address(int(_checked(api.cuMemHostGetDevicePointer(memory.data_ptr(), 0))))
+        return int(_checked(api.cuMemHostGetDevicePointer(memory.data_ptr(), 0)))
 
     def unpin(self, memory: Tensor) -> None:
         self._enter()
@@ -229,7 +243,20 @@ class Driver:
             _checked(api.cuFuncSetAttribute(function, limit, launch.shared_bytes))
         return function
 
-    def _bind(self, launch: Launch, stream: Any, *, dependent: bool) -> Callable[[], None]:
+    @cached_property
+    def _launch_host_function(self) -> Callable[[int, int, int], int]:
+        """The driver's own entry point. The wrapper in cuda-bindings fails on a graph's second replay."""
+        address = _checked(self._api.cuGetProcAddress(b"cuLaunchHostFunc", HOST_FUNCTION_VERSION, 0)[:2])
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))
+
+    def _start_on_host(self, call: HostCall, stream: Any) -> None:
+        self._enter()
+        status = self._launch_host_function(int(stream), call.function, call.argument.data_ptr())
+        _checked((self._api.CUresult(status),))
+
+    def _bind(self, launch: Launch | HostCall, stream: Any, *, dependent: bool) -> Callable[[], None]:
+        if isinstance(launch, HostCall):
+            return partial(self._start_on_host, launch, stream)
         api, function = self._api, self._function(launch)
         config = api.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
@@ -265,7 +292,7 @@ def _choose_target(name: str, own: int, requested: str | None) -> str:
 
 
 def _cannot_pin(size: int) -> CapacityError:
-    return CapacityError(f"the driver could not pin {size >> 20} MiB of RAM; give a lower --ram")
+    return CapacityError(f"the driver could not pin {size >> 20} MiB of RAM; close other programs")
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

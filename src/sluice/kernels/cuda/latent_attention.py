@@ -10,7 +10,7 @@ from sluice.kernels.cache import Cache
 from sluice.kernels.cuda import grouped
 from sluice.kernels.cuda.attention import Attention
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Launch, Module
+from sluice.kernels.cuda.launch import Call, Launch, Module
 from sluice.kernels.cuda.scratch import Layout, Scratch
 from sluice.kernels.operands import LatentSpec
 from sluice.kernels.shapes import LatentShape
@@ -33,7 +33,7 @@ def launches(
     cache: Cache,
     step: StepBuffers,
     out: Tensor,
-) -> list[Launch]:
+) -> list[Call]:
     shape, rows = spec.shape, len(out)
     absorbed, attended = scratch.borrow(loan(shape, rows))
     sizes = shape.heads, shape.rank, shape.plain_size, shape.rotary_size, float(spec.norm.epsilon)

@@ -1,23 +1,13 @@
 """Kernel launches as plain records, so that all that a recording needs can be compiled at once."""
 
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-Argument: TypeAlias = "Tensor | Address | int | float | tuple[Argument, ...] | None"
-
-
-@dataclass(frozen=True)
-class Address:
-    """Of memory that is no tensor of the card's."""
-
-    value: int
-
-    def data_ptr(self) -> int:
-        return self.value
+Argument: TypeAlias = "Tensor | int | float | tuple[Argument, ...] | None"
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,7 @@ class Module:
 class Launch:
     """A kernel takes one struct, whose members are `arguments`.
 
-    A tensor, an address or None is a pointer, an int an int, a float a float, and a tuple a struct that has a
+    A tensor or None is a pointer, an int an int, a float a float, and a tuple a struct that has a
     pointer. A launch that is `aside` runs beside the others, ordered with them only by events. One that
     `writes_tables` of a step is over before the next one starts, since kernels read those ahead.
     """
@@ -61,32 +51,29 @@ class Launch:
         return struct.pack("".join(layout), *values)
 
 
-Call: TypeAlias = Launch | Callable[[], object]  # the latter is a library call, which no graph holds
+@dataclass(frozen=True, eq=False)
+class HostCall:
+    """A native function, by its address. The driver calls it in its turn, and holds later launches back."""
+
+    function: int
+    argument: Tensor
+    aside: bool = False
 
 
-class Replay:
-    """Calls `starts` in order. Kernels have only addresses, so it keeps the launches' memory alive."""
+@dataclass(frozen=True, eq=False)
+class Conditional:
+    """A call that a replay makes only if `condition()` is true when the replay starts."""
 
-    def __init__(self, starts: Sequence[Callable[[], object]], launches: Sequence[Launch]) -> None:
-        self._starts = starts
-        self._memory = {storage for launch in launches for storage in _storages(launch.arguments)}
-
-    def __call__(self) -> None:
-        for start in self._starts:
-            start()
+    call: Launch | HostCall | Callable[[], object]
+    condition: Callable[[], bool]
 
 
-def may_start_early(launches: Sequence[Launch]) -> list[bool]:
-    """For each launch of a graph, whether it may start while the one before it still runs."""
-    return [index == 0 or not launches[index - 1].writes_tables for index in range(len(launches))]
+Call: TypeAlias = Launch | HostCall | Conditional | Callable[[], object]  # no graph holds a Python function
 
 
-def _storages(argument: Argument) -> Iterator[UntypedStorage]:
-    if isinstance(argument, tuple):
-        for member in argument:
-            yield from _storages(member)
-    elif isinstance(argument, Tensor):
-        yield argument.untyped_storage()
+def may_start_early(nodes: Sequence[Launch | HostCall]) -> list[bool]:
+    """For each node of a graph, whether it may start while the one before it still runs."""
+    return [True, *(isinstance(node, Launch) and not node.writes_tables for node in nodes)][:-1]
 
 
 def _flatten(argument: Argument, layout: list[str], values: list[float]) -> None:

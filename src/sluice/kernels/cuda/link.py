@@ -6,11 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sluice.kernels.backend import MAX_EXPERTS, PINNED_BYTES_PER_MAPPING_BYTE
+import sluice.kernels.cpu._native as native
+from sluice.kernels.backend import MAX_EXPERTS
 from sluice.kernels.cuda.driver import Driver
-from sluice.kernels.cuda.launch import Argument, Launch, Module
+from sluice.kernels.cuda.launch import Argument, Call, Conditional, HostCall, Launch, Module
 from sluice.kernels.cuda.matrices import output_kind
-from sluice.kernels.store.layout import BAYS, MAX_LOAD_EXPERTS
+from sluice.kernels.cuda.pinning import PinnedStore
+from sluice.kernels.store.layout import BAYS, MAX_LOAD_EXPERTS, StoreLayout
 from sluice.rounding import ceil_div
 
 THREADS, THREAD_VALUES, MOST_BLOCKS = 256, 8, 32
@@ -19,30 +21,42 @@ POSTED_TABLES = 3
 MODULE = Module.of("link.cu", MOVE_THREADS=MOVE_THREADS)
 
 # In int32 words.
-COUNT_WORDS = 4
+COUNT_WORDS = 5
 FLAG_WORDS = 64
 PLACES_AT = 4
 ORDER_WORDS = PLACES_AT + MAX_EXPERTS + 3 * MAX_LOAD_EXPERTS * 6
 MAILBOX_WORDS = FLAG_WORDS + 2 * ORDER_WORDS
 
-LINK_BYTES = 32 << 20  # the allocations below, as they are rounded, the second stream and longer graphs
-
-
-def device_bytes(store_bytes: int) -> int:
-    return LINK_BYTES + store_bytes // PINNED_BYTES_PER_MAPPING_BYTE
+# How long a kernel waits for the host. The driver of a display resets a card whose kernel runs for about 2 s.
+DISPLAY_DEADLINE_SECONDS, DEADLINE_SECONDS = 1.0, 600.0
 
 
 class Link:
-    def __init__(self, driver: Driver, ram: Tensor, vram_bytes: int) -> None:
-        self._driver, self._ram = driver, ram
-        self.vram = torch.empty(vram_bytes, dtype=torch.uint8, device=driver.device)
+    """On a card that drives a display, waits that may be long are left to a thread of the driver's.
+
+    No kernel runs during such a wait, so it needs no deadline, but it takes longer to end. It is used for
+    long steps, where weights are read from the disk, and from the first time that a kernel has given up.
+    """
+
+    _has_given_up = False  # This is the whole process's, so that it outlasts loading the model again.
+
+    def __init__(self, driver: Driver, ram: Tensor, layout: StoreLayout) -> None:
+        self.vram = torch.empty(layout.vram_bytes, dtype=torch.uint8, device=driver.device)
         self.mailbox = driver.pinned((MAILBOX_WORDS,), torch.int32)
         self._counts = torch.zeros(COUNT_WORDS, dtype=torch.int32, device=driver.device)
         self._orders = torch.zeros(BAYS, ORDER_WORDS, dtype=torch.int32, device=driver.device)
-        self._mapped_ram = driver.pin(ram)
+        self._display = driver.drives_display()
+        self._avoids_waiting = self._display and layout.reads_disk
+        self.deadline = DISPLAY_DEADLINE_SECONDS if self._display else DEADLINE_SECONDS
+        self.pinned = PinnedStore(driver, ram, layout.bays.size)
 
     def close(self) -> None:
-        self._driver.unpin(self._ram)
+        self.pinned.close()
+
+    def reset(self) -> None:
+        """Start counting afresh, after a kernel has given up. The host's end must do the same."""
+        self._counts.zero_()
+        Link._has_given_up = True
 
     def places(self, bay: int) -> Tensor:
         return self._orders[bay, PLACES_AT:]
@@ -55,21 +69,39 @@ class Link:
         entries += [(None, None, 0)] * (POSTED_TABLES - len(tables))
         values = inputs[0].numel() if inputs else 0
         most = max([values, *(source.numel() for source, _ in tables)])
-        arguments = (self.mailbox, self._counts, *entries, *(inputs or (None, None)), values)
+        arguments = (self._end, *entries, *(inputs or (None, None)), values)
         return Launch(MODULE, "post", _grid(most), THREADS, arguments)
 
-    def take_order(self, bay: int, experts: int, *, aside: bool) -> list[Launch]:
-        receiving = self.mailbox, self._counts, self.mailbox[FLAG_WORDS:], self._orders[bay], experts
-        moving = self.mailbox, self._counts, self._orders[bay], self._mapped_ram, self.vram
+    def take_load(self, bay: int, experts: int, *, long_step: bool) -> list[Call]:
+        """A long step's loads are taken on the side stream, and may come as several orders."""
+        order, pinned = self._orders[bay], self.pinned
+        receiving = self._end, self.mailbox[FLAG_WORDS:], order, experts
+        moving = self._end, order, pinned.addresses, self.vram, pinned.piece_bits
+        calls = [
+            self._wait(native.AWAIT_ORDER, long_step=long_step),
+            Launch(MODULE, "receive_order", (1, 1, 1), THREADS, receiving, aside=long_step),
+            Launch(MODULE, "move_bytes", (MOVE_BLOCKS, 1, 1), MOVE_THREADS, moving, aside=long_step),
+        ]
+        return calls * (pinned.load_orders if long_step else 1)
+
+    def collect(self, results: Tensor, bias: Tensor | None, out: Tensor, *, accumulate: bool) -> list[Call]:
+        values = math.prod(out.shape)
+        arguments = self._end, results, bias, out, values, out.shape[1], output_kind(out, accumulate)
         return [
-            Launch(MODULE, "receive_order", (1, 1, 1), THREADS, receiving, aside=aside),
-            Launch(MODULE, "move_bytes", (MOVE_BLOCKS, 1, 1), MOVE_THREADS, moving, aside=aside),
+            self._wait(native.AWAIT_ANSWER, long_step=False),
+            Launch(MODULE, "collect", _grid(values), THREADS, arguments),
         ]
 
-    def collect(self, results: Tensor, bias: Tensor | None, out: Tensor, *, accumulate: bool) -> Launch:
-        values = math.prod(out.shape)
-        arguments = self.mailbox, self._counts, results, bias, out, values, out.shape[1]
-        return Launch(MODULE, "collect", _grid(values), THREADS, (*arguments, output_kind(out, accumulate)))
+    @property
+    def _end(self) -> Argument:
+        return self.mailbox, self._counts, self.deadline
+
+    def _wait(self, function: int, *, long_step: bool) -> Call:
+        wait = HostCall(function, self.mailbox, aside=long_step)
+        return wait if long_step and self._display else Conditional(wait, self._waits_on_the_host)
+
+    def _waits_on_the_host(self) -> bool:
+        return self._avoids_waiting or Link._has_given_up
 
 
 def _grid(values: int) -> tuple[int, int, int]:

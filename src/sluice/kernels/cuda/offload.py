@@ -62,11 +62,13 @@ class Offload:
         self._filled = [driver.event(aside=True) for _ in range(BAYS)]
         self._freed = [driver.event(aside=False) for _ in range(BAYS)]
         self._isa, reservation = _host_side(limits, rows, threads)
-        self._link = Link(driver, store.memory, store.layout.vram_bytes)
-        mailbox = self._link.mailbox.data_ptr()
+        self._link = Link(driver, store.memory, store.layout)
+        mailbox, pinned = self._link.mailbox.data_ptr(), self._link.pinned
+        staging = pinned.staging.data_ptr() if pinned.staging_bytes else NULL
+        readable = pinned.store_bytes, staging, pinned.staging_bytes, pinned.load_orders
         try:
             self._server = native.Server(
-                store.native, self._isa, reservation, mailbox, self._bays, store.move_cost
+                store.native, self._isa, reservation, mailbox, readable, self._bays, store.move_cost
             )
         except RuntimeError as error:
             self._link.close()
@@ -80,11 +82,17 @@ class Offload:
     def take_read_failure(self) -> str | None:
         if cause := self._server.failure():
             raise DeviceError(f"the CPU's part of a step failed ({cause}); load the model again")
-        failure = self._store.failure()
-        if failure is not None:
-            self._driver.fence()()
-            self._server.rest()
-            self._store.native.recover()
+        if self._store.failure() is None and not self._server.gpu_gave_up():
+            return None
+        self._driver.fence()()
+        if self._server.gpu_gave_up():
+            self._link.reset()
+        self._server.rest()
+        failure = self._store.failure() or (
+            f"the CPU was held up for over {self._link.deadline:g} s, which is too long for the card to "
+            "wait; ask again, and later steps will wait for it in a slower way that has no such limit"
+        )
+        self._store.native.recover()
         return failure
 
     @contextmanager
@@ -115,9 +123,9 @@ class Offload:
         if outlook is not None:
             tables.append((outlook, twins["outlook"]))
         self._calls.append(link.post((routes.inputs, twins["inputs"]), tables))
-        self._calls += link.take_order(0, routed.gate.count, aside=False)
+        self._calls += link.take_load(0, routed.gate.count, long_step=False)
         self._calls += mixture.whole(link.places(0))
-        self._calls.append(link.collect(twins["results"], None, out, accumulate=True))
+        self._calls += link.collect(twins["results"], None, out, accumulate=True)
         self._script.mix(
             routed.layer,
             tuple(twins[name].data_ptr() for name in ("inputs", "choices", "weights")),
@@ -141,7 +149,7 @@ class Offload:
         inputs, results = self._twins["inputs"], self._twins["results"]
         self._calls += (
             self._link.post((x, inputs)),
-            self._link.collect(results, bias, out, accumulate=accumulate),
+            *self._link.collect(results, bias, out, accumulate=accumulate),
         )
         outlines = list(map(outline, matrices))
         self._script.multiply(
@@ -181,13 +189,13 @@ class Offload:
 
     @contextmanager
     def _load(self, experts: int) -> Iterator[int]:
-        """The next order is moved on the side, once its bay is free, for the launches that are added here."""
+        """The next load is moved on the side, once its bay is free, for the launches that are added here."""
         bay = self._loads % BAYS
         self._loads += 1
         (mark_filled, await_filled), (mark_freed, await_freed) = self._filled[bay], self._freed[bay]
         self._calls += (
             await_freed,
-            *self._link.take_order(bay, experts, aside=True),
+            *self._link.take_load(bay, experts, long_step=True),
             mark_filled,
             await_filled,
         )

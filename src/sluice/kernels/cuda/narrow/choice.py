@@ -12,10 +12,11 @@ from torch import Tensor
 from sluice.errors import DeviceError
 from sluice.kernels.cuda import product
 from sluice.kernels.cuda.driver import Driver
-from sluice.kernels.cuda.launch import Call, Launch
+from sluice.kernels.cuda.launch import Call
 from sluice.kernels.cuda.matrices import Product
 from sluice.kernels.cuda.narrow import fp4, fp8
 from sluice.kernels.cuda.narrow.path import ROW_MULTIPLE, STORE, Path, Target
+from sluice.kernels.cuda.replay import Replay
 from sluice.kernels.operands import Matrix
 from sluice.quant.formats import FP8, Format
 from sluice.quant.weight import Weight
@@ -104,9 +105,8 @@ class NarrowProducts:
             *path.calls(x, [Target(matrix, got, STORE)], room),
             product.launch(driver.card, Product([matrix], wanted), x),
         ]
-        driver.prepare({call.module for call in calls if isinstance(call, Launch)})
-        for call in calls:
-            (driver.bind(call) if isinstance(call, Launch) else call)()
+        replay = Replay(driver, calls)
+        replay()
         got, wanted = got.cpu().float(), wanted.cpu().float()
         return float((got - wanted).norm()), float(wanted.norm())
 

@@ -1,8 +1,8 @@
 // The GPU's end of the link to the host's store. native/store/link.h has the other end, and the protocol.
 //
 // `post` and `collect` give each thread a few values. `receive_order` is one block. `move_bytes` deals tiles
-// of all the order's moves to its warps in turn. A kernel that waits for the host does so until it answers or
-// closes the link: it has its own limit on how long a drive may take.
+// of all the order's moves to its warps in turn. A kernel that waits for the host does so until the host
+// answers or closes the link, or until its deadline.
 #include "step.cuh"
 
 constexpr int THREADS = 256;
@@ -26,24 +26,39 @@ struct alignas(16) Order {
 struct Mailbox {
   uint4 host;  // orders supplied, posts answered, and whether the link is closed
   u8 rest_of_line[LINE_BYTES - sizeof(uint4)];
-  volatile u32 posted, taken;
+  volatile u32 posted, taken, gave_up;
 };
 
 // In VRAM.
 struct Counts {
-  u32 posted, taken, posting_blocks, moving_blocks;
+  u32 posted, taken, posting_blocks, moving_blocks, gave_up;
 };
 
-// The whole block waits until one of the host's counts has reached `wanted`. False if the link is closed.
-DEVICE bool await_host(const Mailbox* mailbox, u32 uint4::* count, u32 wanted) {
-  bool closed = false;
-  while (threadIdx.x == 0 && !closed) {
-    const uint4 host = load_fresh(&mailbox->host);
-    if (int(host.*count - wanted) >= 0) break;
-    closed = host.z;
+struct End {
+  Mailbox* mailbox;
+  Counts* counts;
+  float deadline_seconds;
+
+  // The same answer for the whole block, though a kernel on the other stream may be giving up just now.
+  DEVICE bool has_given_up() const { return __syncthreads_or(load_fresh(&counts->gave_up)); }
+};
+
+// The whole block waits until one of the host's counts has reached `wanted`. False if that is not to be.
+DEVICE bool await_host(const End& end, u32 uint4::* count, u32 wanted) {
+  bool failed = false;
+  if (threadIdx.x == 0) {
+    const u64 deadline = nanoseconds() + u64(end.deadline_seconds * 1e9f);
+    const bool gave_up = load_fresh(&end.counts->gave_up);
+    while (!failed) {
+      const bool late = nanoseconds() > deadline;  // read first, in case this thread is suspended in between
+      const uint4 host = load_fresh(&end.mailbox->host);
+      if (!gave_up && int(host.*count - wanted) >= 0) break;
+      if (late) end.mailbox->gave_up = end.counts->gave_up = 1;
+      failed = gave_up || late || host.z;
+    }
+    __threadfence_system();
   }
-  if (threadIdx.x == 0) __threadfence_system();
-  return !__syncthreads_or(closed);
+  return !__syncthreads_or(failed);
 }
 
 // True for one thread, once every block has come here.
@@ -64,8 +79,7 @@ struct Table {
 };
 
 struct PostArguments {
-  Mailbox* mailbox;
-  Counts* counts;
+  End end;
   Table tables[POSTED_TABLES];
   const half* inputs;
   float* host_inputs;
@@ -76,6 +90,7 @@ KERNEL(post, THREADS, 1, PostArguments) {
   constexpr int VALUES = sizeof(float4) / sizeof(float);
   const int thread = blockIdx.x * THREADS + threadIdx.x, threads = gridDim.x * THREADS;
   begin_kernel();
+  if (args.end.has_given_up()) return;  // the host may still be reading the last post
   for (int i = thread * VALUES; i < args.values; i += threads * VALUES) {
     const uint2 pairs = at<uint2>(args.inputs + i);
     const float2 a = from_pair(pairs.x), b = from_pair(pairs.y);
@@ -85,14 +100,13 @@ KERNEL(post, THREADS, 1, PostArguments) {
   for (const Table& table : args.tables)
     for (int i = thread; i < table.words; i += threads) table.to[i] = table.from[i];
   if (gridDim.x > 1) __threadfence_system();
-  if (!is_last(args.counts->posting_blocks)) return;
+  if (!is_last(args.end.counts->posting_blocks)) return;
   __threadfence_system();
-  args.mailbox->posted = ++args.counts->posted;
+  args.end.mailbox->posted = ++args.end.counts->posted;
 }
 
 struct ReceiveArguments {
-  const Mailbox* mailbox;
-  const Counts* counts;
+  End end;
   const Order* supplied;  // the host's two
   Order* order;
   int experts;
@@ -100,8 +114,8 @@ struct ReceiveArguments {
 
 KERNEL(receive_order, THREADS, 1, ReceiveArguments) {
   begin_kernel();
-  const u32 number = args.counts->taken;
-  if (!await_host(args.mailbox, &uint4::x, number + 1)) {
+  const u32 number = args.end.counts->taken;
+  if (!await_host(args.end, &uint4::x, number + 1)) {
     args.order->move_count = 0;
     for (int i = threadIdx.x; i < args.experts; i += THREADS) args.order->places[i] = PADDING;
     return;
@@ -121,28 +135,38 @@ KERNEL(receive_order, THREADS, 1, ReceiveArguments) {
 }
 
 struct MoveArguments {
-  Mailbox* mailbox;
-  Counts* counts;
+  End end;
   const Order* order;
-  const u8* ram;
+  const u64* pieces;  // the address of each piece of pinned RAM
   u8* vram;
+  int piece_bits;
+
+  template <class Word>
+  DEVICE const Word* in_ram(u64 offset) const {
+    const u64 within = offset & ((1ull << piece_bits) - 1);
+    return reinterpret_cast<const Word*>(look_up(pieces, int(offset >> piece_bits)) + within);
+  }
 };
 
 // Copies this warp's tiles of one move, from `tile` on, and gives the first of its tiles in the next move.
 // Tiles start where lines of the source do.
 template <class Word>
 DEVICE int move_tiles(const MoveArguments& args, const Move& move, int tile) {
-  const Word* from = reinterpret_cast<const Word*>(args.ram + move.ram_at);
   Word* to = reinterpret_cast<Word*>(args.vram + move.vram_at);
   const int words = (move.bytes + sizeof(Word) - 1) / sizeof(Word),
             lead = move.ram_at % LINE_BYTES / sizeof(Word);
   const int tiles = ceil_div(lead + words, TILE_WORDS);
   for (; tile < tiles; tile += gridDim.x * (MOVE_THREADS / WARP)) {
     const int first = tile * TILE_WORDS + lane_index() - lead;
+    const Word* from[LANE_WORDS] = {};
     Word held[LANE_WORDS] = {};
 #pragma unroll
     for (int i = 0; i < LANE_WORDS; i++)
-      if (u32(first + i * WARP) < u32(words)) held[i] = load_fresh(from + first + i * WARP);
+      if (u32(first + i * WARP) < u32(words))
+        from[i] = args.in_ram<Word>(move.ram_at + (first + i * WARP) * sizeof(Word));
+#pragma unroll
+    for (int i = 0; i < LANE_WORDS; i++)
+      if (u32(first + i * WARP) < u32(words)) held[i] = load_fresh(from[i]);
 #pragma unroll
     for (int i = 0; i < LANE_WORDS; i++)
       if (u32(first + i * WARP) < u32(words)) to[first + i * WARP] = held[i];
@@ -159,12 +183,12 @@ KERNEL(move_bytes, MOVE_THREADS, 1, MoveArguments) {
            : move.ram_at % sizeof(u64) == 0 ? move_tiles<u64>(args, move, tile)
                                             : move_tiles<u8>(args, move, tile);
   }
-  if (is_last(args.counts->moving_blocks)) args.mailbox->taken = ++args.counts->taken;
+  Counts& counts = *args.end.counts;
+  if (is_last(counts.moving_blocks) && !load_fresh(&counts.gave_up)) args.end.mailbox->taken = ++counts.taken;
 }
 
 struct CollectArguments {
-  const Mailbox* mailbox;
-  const Counts* counts;
+  End end;
   const float* results;
   const float* bias;
   void* out;
@@ -174,7 +198,7 @@ struct CollectArguments {
 KERNEL(collect, THREADS, 1, CollectArguments) {
   constexpr int VALUES = sizeof(uint4) / sizeof(float);
   begin_kernel();
-  await_host(args.mailbox, &uint4::y, args.counts->posted);
+  await_host(args.end, &uint4::y, args.end.counts->posted);
   for (int first = (blockIdx.x * THREADS + threadIdx.x) * VALUES; first < args.values;
        first += gridDim.x * THREADS * VALUES) {
     const uint4 bits = load_fresh(reinterpret_cast<const uint4*>(args.results + first));

@@ -1,5 +1,5 @@
 // Brings one layer's share of the pages in RAM that a step names into the
-// staging memory, each once.
+// staging memory, each once. It leaves out those that are not pinned.
 //
 // The grid is (slices of a page, stripes of a page list). A block looks through
 // its stripe of every span's list while earlier kernels still run, and then
@@ -12,10 +12,11 @@ constexpr int LANE_WORDS = 4; // that a lane has on their way over PCIe
 struct Arguments {
   const StepSpan *spans;
   const int *pages;
-  const uint4 *ram;
+  const u64 *addresses; // of each page in RAM, or 0 if it is not pinned
   uint4 *staging;
   int span_count, staging_pages, window;
-  int page_words, ram_stride; // in words of 16 bytes
+  int page_words; // in words of 16 bytes
+  int layer;
 };
 
 DEVICE void copy_slice(const uint4 *from, uint4 *to, int words) {
@@ -35,12 +36,12 @@ DEVICE void copy_slice(const uint4 *from, uint4 *to, int words) {
 }
 
 KERNEL(stage_pages, THREADS, 1, Arguments) {
-  __shared__ int entries[THREADS];
+  __shared__ u64 sources[THREADS];
   const int stripes = gridDim.y;
   allow_next_kernel();
   for (int first = blockIdx.y; first < args.staging_pages;
        first += THREADS * stripes) {
-    entries[threadIdx.x] = 0;
+    sources[threadIdx.x] = 0;
     __syncthreads();
     bool found = false;
     for (int number = warp_index(); number < args.span_count;
@@ -55,7 +56,7 @@ KERNEL(stage_pages, THREADS, 1, Arguments) {
         const int index = first + i * stripes,
                   entry = args.pages[span.first_page + index];
         if (entry < 0 && index >= lowest)
-          entries[i] = entry, found = true;
+          sources[i] = args.addresses[-1 - entry], found = true;
       }
     }
     if (!__syncthreads_or(found))
@@ -63,8 +64,9 @@ KERNEL(stage_pages, THREADS, 1, Arguments) {
     await_earlier_kernels(); // the last attention may still be reading the
                              // staging memory
     for (int i = 0; i < THREADS; i++)
-      if (entries[i] < 0)
-        copy_slice(args.ram + u64(-1 - entries[i]) * args.ram_stride,
+      if (sources[i])
+        copy_slice(reinterpret_cast<const uint4 *>(sources[i]) +
+                       u64(args.layer) * args.page_words,
                    args.staging + u64(first + i * stripes) * args.page_words,
                    args.page_words);
     __syncthreads();

@@ -11,6 +11,7 @@ namespace {
 
 using SlotsArgument = std::tuple<size_t, size_t, int>;
 using PartArgument = std::tuple<size_t, size_t, size_t>;
+using PinnedArgument = std::tuple<size_t, Address, size_t, int>;
 using SourceArgument = std::tuple<int, uint64_t, float, size_t>;
 
 // The host's part of a GPU's recording.
@@ -106,15 +107,20 @@ void bind_ops(nb::class_<Recording>& recording) {
 }
 
 void bind_server(nb::module_& module) {
+  module.attr("AWAIT_ORDER") = reinterpret_cast<uintptr_t>(&await_order);
+  module.attr("AWAIT_ANSWER") = reinterpret_cast<uintptr_t>(&await_answer);
+
   nb::class_<Server>(module, "Server")
       .def("__init__",
            [](Server* self, std::shared_ptr<Store> store, const std::string& isa, const Reservation& reserved,
-              Address mailbox, const SlotsArgument& bays, double move_cost) {
+              Address mailbox, const PinnedArgument& pinned, const SlotsArgument& bays, double move_cost) {
+             const auto [store_bytes, staging, staging_bytes, load_orders] = pinned;
              new (self) Server(store, find_kernels(isa), reserved.threads, reserved.scratch, At{mailbox},
-                               to_slots(bays), move_cost);
+                               {store_bytes, At{staging}, staging_bytes, load_orders}, to_slots(bays), move_cost);
            })
       .def("submit", [](Server& self, const Script& script) { self.submit(script.calls); })
       .def("rest", &Server::rest, WithoutGil())
+      .def("gpu_gave_up", [](const Server& self) { return self.supplier.link.gpu_gave_up(); })
       .def("failure", &Server::failure)
       .def("close", &Server::close, WithoutGil());
 
@@ -144,13 +150,13 @@ void bind_server(nb::module_& module) {
            })
       .def("stream_experts",
            [](Script& self, int layer, Address choices, int rows, int loads, int first_bay, int blind_loads) {
-             self.calls->push_back([=, &supplier = self.server.supplier](Machine&) {
-               supplier.stream_experts(layer, At{choices}, {rows, loads, first_bay, blind_loads});
+             self.calls->push_back([=, &supplier = self.server.supplier](Machine& machine) {
+               supplier.stream_experts(layer, At{choices}, {rows, loads, first_bay, blind_loads}, machine.pool);
              });
            })
       .def("stream_pieces", [](Script& self, int first_piece, int count, int first_bay) {
-        self.calls->push_back([=, &supplier = self.server.supplier](Machine&) {
-          supplier.stream_pieces(first_piece, count, first_bay);
+        self.calls->push_back([=, &supplier = self.server.supplier](Machine& machine) {
+          supplier.stream_pieces(first_piece, count, first_bay, machine.pool);
         });
       });
 }

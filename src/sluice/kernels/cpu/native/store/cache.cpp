@@ -58,6 +58,11 @@ ExpertBytes ExpertCache::await(int expert) {
   return bytes;
 }
 
+size_t ExpertCache::ram_end(int expert) const {
+  if (ram_slots() > 0) return ram_.slots.at(ram_.slot_of(expert) + 1);
+  return sources_[expert].back().extent.offset + parts.back().bytes;
+}
+
 std::optional<size_t> ExpertCache::hold_in_vram(int expert) {
   if (!vram_.has(expert)) {
     const int slot = vram_.coldest_below(heat_[expert]);

@@ -46,12 +46,17 @@ class ExpertCache {
   bool has_landed(int expert) const;
   ExpertBytes await(int expert);
 
+  // The offset in `memory` at which the bytes of an expert that is in RAM end.
+  size_t ram_end(int expert) const;
+
+  bool deserves_vram(int expert) const { return vram_.coldest_below(heat_[expert]) != kNone; }
+
   // Holds an expert in VRAM, and gives its slot's offset. If it is not there, it takes the slot of a colder
   // one, which the caller must fill, or fails.
   std::optional<size_t> hold_in_vram(int expert);
   void release_from_vram(int expert) { vram_.release(expert); }
 
-  // Forgets all that was read or moved. Nothing may be held.
+  // Forgets all that was read or moved, and all that is held.
   void clear();
 
   const SlotParts parts;

@@ -8,36 +8,17 @@ namespace {
 constexpr int kPausesPerYield = 256;
 constexpr auto kSpinTime = std::chrono::milliseconds(5);
 constexpr auto kNap = std::chrono::microseconds(50);
+constexpr size_t kCopyTaskBytes = 128 << 10;
 
 bool has_reached(uint32_t count, uint32_t wanted) { return static_cast<int32_t>(count - wanted) >= 0; }
 
-}  // namespace
-
-void Link::await_post() {
-  await(mailbox_.device.posted, ++posts_);
-  release_taken();
-}
-
-Order& Link::open_order(int experts) {
-  await_taken(orders_ + 1 - kOrders);
-  Order& order = mailbox_.orders[orders_ % kOrders];
-  order.move_count = 0;
-  std::fill_n(order.places, experts, kPadding);
-  return order;
-}
-
-void Link::move(const uint8_t* bytes, size_t count, size_t vram_at) {
-  Order& order = mailbox_.orders[orders_ % kOrders];
-  order.moves[order.move_count++] = {static_cast<uint64_t>(bytes - store_.memory()), vram_at, count};
-  store_.traffic.moved_bytes += count;
-}
-
-void Link::await(const std::atomic<uint32_t>& count, uint32_t wanted) {
-  if (has_reached(count, wanted)) return;
+// Waits until `count` has reached `wanted`. False if either end has stopped first.
+bool await_count(const Mailbox& mailbox, const std::atomic<uint32_t>& count, uint32_t wanted) {
+  if (has_reached(count, wanted)) return true;
   const auto spin_end = std::chrono::steady_clock::now() + kSpinTime;
-  while (!mailbox_.host.closed) {
+  while (!mailbox.host.closed && !mailbox.device.gave_up) {
     for (int pause = 0; pause < kPausesPerYield; ++pause) {
-      if (has_reached(count, wanted)) return;
+      if (has_reached(count, wanted)) return true;
       SLUICE_PAUSE();
     }
     if (std::chrono::steady_clock::now() < spin_end) {
@@ -46,7 +27,83 @@ void Link::await(const std::atomic<uint32_t>& count, uint32_t wanted) {
       std::this_thread::sleep_for(kNap);
     }
   }
-  throw std::runtime_error("the link to the GPU is closed");
+  return false;
+}
+
+void copy(uint8_t* target, const uint8_t* source, size_t count, Pool& pool) {
+  pool.run(static_cast<int>(ceil_divide(count, kCopyTaskBytes)), [&](int task, int) {
+    const size_t at = task * kCopyTaskBytes;
+    std::memcpy(target + at, source + at, std::min(kCopyTaskBytes, count - at));
+  });
+}
+
+}  // namespace
+
+void await_order(void* address) {
+  const Mailbox& mailbox = *static_cast<Mailbox*>(address);
+  await_count(mailbox, mailbox.host.supplied, mailbox.device.taken + 1);
+}
+
+void await_answer(void* address) {
+  const Mailbox& mailbox = *static_cast<Mailbox*>(address);
+  await_count(mailbox, mailbox.host.answered, mailbox.device.posted);
+}
+
+void Link::reset() {
+  releases_.clear();
+  mailbox_.host.supplied = mailbox_.device.taken = orders_ = 0;
+  mailbox_.host.answered = mailbox_.device.posted = posts_ = 0;
+  mailbox_.device.gave_up = 0;
+}
+
+void Link::await_post() {
+  await(mailbox_.device.posted, ++posts_);
+  release_taken();
+}
+
+void Link::open_load(int experts, int orders) {
+  places.assign(experts, kPadding);
+  spare_orders_ = orders - 1;
+  open_order();
+}
+
+void Link::move(const uint8_t* bytes, size_t count, size_t vram_at, Pool& pool) {
+  store_.traffic.moved_bytes += count;
+  if (const size_t ram_at = bytes - store_.memory(); ram_at + count <= pinned.store_bytes) {
+    order().moves[order().move_count++] = {ram_at, vram_at, count};
+    return;
+  }
+  for (size_t done = 0; done < count;) {
+    if (staged_bytes_ == pinned.staging_bytes) next_order();
+    const size_t part = std::min(count - done, pinned.staging_bytes - staged_bytes_);
+    const size_t at = orders_ % kOrders * pinned.staging_bytes + staged_bytes_;
+    copy(pinned.staging + at, bytes + done, part, pool);
+    order().moves[order().move_count++] = {pinned.store_bytes + at, vram_at + done, part};
+    staged_bytes_ += ceil_divide(part, kPlaceBytes) * kPlaceBytes;
+    done += part;
+  }
+}
+
+void Link::supply() {
+  while (spare_orders_ > 0) next_order();
+  std::copy(places.begin(), places.end(), order().places);
+  mailbox_.host.supplied = ++orders_;
+}
+
+void Link::open_order() {
+  await_taken(orders_ + 1 - kOrders);
+  order().move_count = 0;
+  staged_bytes_ = 0;
+}
+
+void Link::next_order() {
+  if (spare_orders_-- == 0) throw std::logic_error("a load is larger than its orders can stage");
+  mailbox_.host.supplied = ++orders_;
+  open_order();
+}
+
+void Link::await(const std::atomic<uint32_t>& count, uint32_t wanted) {
+  if (!await_count(mailbox_, count, wanted)) throw std::runtime_error("the link to the GPU is closed");
 }
 
 void Link::await_taken(uint32_t orders) {

@@ -30,7 +30,7 @@ const uint8_t* Pieces::take(int number, const std::function<void()>& make_room) 
   if (!piece.on_disk()) return memory_ + piece.extent.offset;
   if (streamed_[next_] != number) {
     next_ = std::lower_bound(streamed_.begin(), streamed_.end(), number) - streamed_.begin();
-    clear();
+    started_ = taken_;
   }
   if (taken_ == released_ + ring_.count) make_room();
   read_ahead();

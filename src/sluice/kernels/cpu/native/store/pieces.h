@@ -33,8 +33,8 @@ class Pieces {
   const uint8_t* take(int number, const std::function<void()>& make_room);
   void release(int number);
 
-  // Forgets what was read ahead. Nothing may be held.
-  void clear() { started_ = taken_; }
+  // Forgets what was read ahead, and all that is held.
+  void clear() { started_ = released_ = taken_; }
 
  private:
   void read_ahead();

@@ -3,8 +3,8 @@
 namespace sluice {
 
 Server::Server(std::shared_ptr<Store> store, const Kernels& kernels, int threads, Scratch scratch,
-               Mailbox* mailbox, Slots bays, double move_cost)
-    : supplier(*store, mailbox, bays, move_cost),
+               Mailbox* mailbox, Pinned pinned, Slots bays, double move_cost)
+    : supplier(*store, mailbox, pinned, bays, move_cost),
       store_(std::move(store)),
       machine_(std::in_place, kernels, threads, scratch),
       thread_(&Server::serve, this) {}
@@ -48,13 +48,17 @@ void Server::serve() {
     const std::shared_ptr<const Calls> calls = queue_.front();
     lock.unlock();
     try {
-      for (const auto& call : *calls) call(*machine_);
+      for (const auto& call : *calls) {
+        if (!supplier.link.gpu_gave_up()) call(*machine_);
+      }
       lock.lock();
     } catch (const std::exception& error) {
       lock.lock();
-      failure_ = error.what();
-      stopped_ = true;
-      supplier.link.close();
+      if (!supplier.link.gpu_gave_up()) {
+        failure_ = error.what();
+        stopped_ = true;
+        supplier.link.close();
+      }
     }
     queue_.pop_front();
     changed_.notify_all();

@@ -8,7 +8,7 @@ namespace sluice {
 class Server {
  public:
   Server(std::shared_ptr<Store> store, const Kernels& kernels, int threads, Scratch scratch, Mailbox* mailbox,
-         Slots bays, double move_cost);
+         Pinned pinned, Slots bays, double move_cost);
   ~Server() { close(); }
 
   void submit(std::shared_ptr<const Calls> calls);

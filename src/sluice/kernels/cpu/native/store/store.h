@@ -60,7 +60,7 @@ class Store {
 
   const uint8_t* take_piece(int number, const std::function<void()>& make_room);
 
-  // Starts afresh after a failed read. Nothing may be held.
+  // Starts afresh after a failed read or an abandoned step. All that is held is forgotten.
   void recover();
 
   Traffic traffic;

@@ -3,6 +3,9 @@
 // For a few tokens the CPU computes, and the GPU is given a share of the missing experts. For many, all that
 // the GPU lacks is moved to it in loads, through two bays of VRAM in turn: it computes on one while it fills
 // the other.
+//
+// Staging an expert that is not pinned takes the CPU longer than computing with it. So for a few tokens only
+// one such expert a layer is moved, and only if the cache in VRAM will keep it.
 #pragma once
 
 #include "store/link.h"
@@ -19,17 +22,17 @@ struct Stream {
 class Supplier {
  public:
   // `move_cost` is the time to move an expert, in units of the CPU's time to multiply one token by it.
-  Supplier(Store& store, Mailbox* mailbox, Slots bays, double move_cost)
-      : link(store, mailbox), store_(store), bays_(bays), move_cost_(move_cost) {}
+  Supplier(Store& store, Mailbox* mailbox, Pinned pinned, Slots bays, double move_cost)
+      : link(store, mailbox, pinned), store_(store), bays_(bays), move_cost_(move_cost) {}
 
   // `op` is on the mailbox's inputs and results. The GPU is given at most `most_moved` experts.
   void mix(const Mixture& op, Machine& machine, int layer, const int32_t* outlook, int most_moved);
   void multiply(const Product& op, Machine& machine, int first_piece);
 
-  void stream_experts(int layer, const int32_t* choices, const Stream& stream);
-  void stream_pieces(int first_piece, int count, int first_bay);
+  void stream_experts(int layer, const int32_t* choices, const Stream& stream, Pool& pool);
+  void stream_pieces(int first_piece, int count, int first_bay, Pool& pool);
 
-  // Lets go of all that is held, once the GPU is idle.
+  // Lets go of all that is held, once the GPU is idle. If the GPU gave up, the store must recover next.
   void rest();
 
   Link link;
@@ -37,8 +40,8 @@ class Supplier {
  private:
   using Held = std::vector<std::pair<ExpertCache*, int>>;
 
-  bool place(Order& order, const StoredLayer& layer, int expert);
-  void carry(Order& order, const StoredLayer& layer, const FoundExpert& found, size_t& bay_at);
+  bool place(const StoredLayer& layer, int expert);
+  void carry(const StoredLayer& layer, const FoundExpert& found, size_t& bay_at, Pool& pool);
   int count_moved(const std::vector<int>& candidates, const Demand& demand, double other_work);
   static void release(Held& held);
 
