@@ -1,21 +1,26 @@
 """The kernels compile for every supported card, with no GPU, and the compiled files are cached."""
 
+import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import product
 
 import cubins
+import old_nvrtc
 import pytest
 import torch
 
 from sluice.errors import DeviceError
-from sluice.kernels.cache import CELL_FORMATS, F16, Q4, Q8, Cache, CacheShape, Overflow
+from sluice.kernels.cache import CELL_FORMATS, F16, Q4, Q8, Cache, CacheShape, Overflow, RamPages
+from sluice.kernels.cuda import link, sparse
 from sluice.kernels.cuda.attention_shapes import choose_latent_shape, choose_shape
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.compiler import Compiler
 from sluice.kernels.cuda.driver import Card
-from sluice.kernels.cuda.launch import Module, may_start_early
-from sluice.kernels.cuda.link import Link
+from sluice.kernels.cuda.launch import Launch, Module, may_start_early
+from sluice.kernels.cuda.scratch import Scratch
 from sluice.kernels.drafting import Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import (
     AttentionSpec,
@@ -32,6 +37,7 @@ from sluice.kernels.operands import (
     Stack,
 )
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
+from sluice.kernels.sparse import Neurons, Predictor
 from sluice.kernels.step import StepLayout
 from sluice.quant.formats import FORMATS
 
@@ -65,9 +71,6 @@ class Collector:
     def pinned(self, shape, dtype):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def pin(self, memory):
-        return memory
-
 
 def speculate(ops, tensor, step):
     """An op from each module of speculation, and each one that writes a step."""
@@ -100,7 +103,8 @@ def typical_launches(capability):
     small, tree, large = (layout.views(layout.allocate(driver.device), rows, 1) for rows in sizes)
     names = list(FORMATS)[THOROUGH.index(capability) :: len(THOROUGH)] if capability in THOROUGH else []
     matrices = {name: Matrix(FORMATS[name], 64, COLUMNS, tensor) for name in ("Q4_K", "Q6_K", *names)}
-    norm = Norm(tensor, 1e-5)
+    norm, in_ram = Norm(tensor, 1e-5), RamPages(1, driver.device)
+    in_ram.add(torch.empty(1, 1), pinned=True)
 
     def stack(name, rows, columns):
         return Stack(FORMATS[name], 16, rows, columns, tensor)
@@ -117,7 +121,7 @@ def typical_launches(capability):
                 cache = Cache(
                     CacheShape(2, 2, size, format),
                     tensor,
-                    Overflow(tensor, tensor) if format.quantized else None,
+                    Overflow(in_ram, tensor) if format.quantized else None,
                 )
                 ops.attention(tensor[: len(step.rows)], spec, cache, step, tensor)
         latent = LatentSpec(LATENT, 1.0, tensor, norm, stack("Q8_0", 512, 128), stack("Q8_0", 128, 512))
@@ -139,8 +143,7 @@ def typical_launches(capability):
             speculate(ops, tensor, tree)
 
     ops.record(calls)
-    driver.graph(Link(driver, tensor, 1024).take_order(0, 16, aside=False))
-    return driver.launches
+    return [*driver.launches, Launch(link.MODULE, "move_bytes", (1, 1, 1), link.MOVE_THREADS, ())]
 
 
 @pytest.mark.parametrize("capability", CARDS)
@@ -155,6 +158,23 @@ def test_kernels_compile_and_fit(capability):
         assert launch.shared_bytes <= CARDS[capability] << 10
         if launch.module in images:
             assert cubins.shared_bytes(launch, images[launch.module]) <= CARDS[capability] << 10
+
+
+def test_the_kernels_compile_with_the_nvrtc_of_cuda_12_6():
+    """To save time, it takes one module of each file, and only as far as PTX."""
+    try:
+        old_nvrtc.libraries()
+    except (ImportError, KeyError):
+        pytest.skip("needs nvidia-cuda-nvrtc-cu12 12.6")
+    card, x = Collector(90).card, torch.empty(1, COLUMNS, device="meta")
+    matrix, stack = Matrix(FORMATS["Q4_0"], 256, COLUMNS, x), Stack(FORMATS["Q8_0"], 1, 1024, COLUMNS, x)
+    neurons = Neurons(Norm(x, 1e-5), Predictor(matrix, matrix, matrix, x), stack, stack, stack, 64)
+    limits = Limits(1, 1, 1, COLUMNS, 1, 1, 1, 1, COLUMNS, 0)
+    scratch = Scratch(limits, [sparse.loan(1024, 1, COLUMNS)], x.device)
+    launches = [*typical_launches(90), *sparse.in_passes(card, scratch, x, neurons, x, x, x)]
+    modules = {launch.module.file: launch.module for launch in reversed(launches)}
+    jobs = pickle.dumps([("compute_90", module) for module in modules.values()])
+    subprocess.run([sys.executable, old_nvrtc.__file__], input=jobs, check=True)
 
 
 @pytest.mark.parametrize("capability", CARDS)

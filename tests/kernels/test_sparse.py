@@ -138,4 +138,5 @@ def test_the_gpus_kernels_compile_and_fit(capability, shared_kib, tokens, name):
     compile = Compiler(f"sm_{capability}").compile
     image = compile(calls[0].module)
     assert max(cubins.shared_bytes(call, image) for call in calls) <= card.shared_bytes
+    assert b"__cuda_syscall" not in image  # as which a copy to `shared::cluster` compiles for sm_120
     assert b".text.gate_chosen" in compile(launches.GATING)

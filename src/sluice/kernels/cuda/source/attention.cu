@@ -44,21 +44,23 @@ using Stage = HalfTile;
 using Tile = HalfTile;
 #endif
 
-union Shared {
-  struct {
+struct Operands {
 #if STAGES
-    Stage stages[STAGES];
+  Stage stages[STAGES];
 #endif
-    Queries queries;
+  Queries queries;
 #if UNPACKS
-    Tile unpacked;
+  Tile unpacked;
 #endif
-  };
+};
+
+union Shared {
+  Operands operands;
   Partials partials;
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "attention_shapes.py must agree on the size of shared memory");
 
-DEVICE void fetch_cached(const Arguments& args, const Work& work, Shared& shared, int tile, int entry) {
+DEVICE void fetch_cached(const Arguments& args, const Work& work, Operands& shared, int tile, int entry) {
 #if STAGES
   if (tile < work.end_tile)
     shared.stages[stage_of(work, tile)].fetch(args, work, Page::of(args, tile, entry), tile * KEY_TILE);
@@ -67,7 +69,7 @@ DEVICE void fetch_cached(const Arguments& args, const Work& work, Shared& shared
 }
 
 // Adds the part of a tile that this step produces. The last warps go first: the first have the queries.
-DEVICE void fetch_fresh(const Arguments& args, const Work& work, Shared& shared, int tile) {
+DEVICE void fetch_fresh(const Arguments& args, const Work& work, Operands& shared, int tile) {
 #if FUSED
   if (tile >= work.end_tile) return;
   const int first_key = max(tile * KEY_TILE, work.span.past),
@@ -92,7 +94,7 @@ DEVICE void meet_over(const Work& work, int tile) {
   else __syncthreads();
 }
 
-DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Shared& shared, int tile) {
+DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Operands& shared, int tile) {
   await_copies<DEPTH - 1>();
 #ifdef SLAB_TOKENS
   publish_slabs();
@@ -118,7 +120,7 @@ DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Shared& sh
 }
 
 // Gives a tile's stage to a later one, unless unpacking it already did.
-DEVICE void release_tile(const Arguments& args, const Work& work, Shared& shared, int tile, int entry) {
+DEVICE void release_tile(const Arguments& args, const Work& work, Operands& shared, int tile, int entry) {
   if (UNPACKS) return;
   meet_over(work, tile + DEPTH);
   fetch_cached(args, work, shared, tile + DEPTH, FUSED ? entry : page_entry(args, work, tile + DEPTH));
@@ -127,10 +129,11 @@ DEVICE void release_tile(const Arguments& args, const Work& work, Shared& shared
 
 KERNEL(attend, THREADS, 1, Arguments) {
 #ifdef SLAB_TOKENS
-  Shared& shared = at<Shared>(aligned_shared(SLAB_ALIGNMENT));
+  Shared& memory = at<Shared>(aligned_shared(SLAB_ALIGNMENT));
 #else
-  Shared& shared = at<Shared>(dynamic_shared());
+  Shared& memory = at<Shared>(dynamic_shared());
 #endif
+  Operands& shared = memory.operands;
   allow_next_kernel();
   Work work;
   if (!find_work(args, work)) return leave_kernel();
@@ -175,9 +178,9 @@ KERNEL(attend, THREADS, 1, Arguments) {
     release_tile(args, work, shared, tile, entry);
   }
   if (QUANTIZED) __syncthreads();
-  softmax.publish(shared.partials);
+  softmax.publish(memory.partials);
   __syncthreads();
-  write_outputs(args, work, shared.partials);
+  write_outputs(args, work, memory.partials);
 }
 
 // A block takes one token: it stores the keys and values, and rotates the queries where they are.

@@ -313,6 +313,14 @@ DEVICE void await_copies() {
 // Copies of whole runs of bytes, in rounds to which every warp of a block gives one run. From sm_90 on the
 // copy engine does them, and counts each round on a word of shared memory that `prepare_rounds` has set.
 
+// On sm_120, a copy to `shared::cluster` compiles to a slow call into the driver, for which the driver sets
+// gigabytes of VRAM aside. NVRTC has known the other form since 12.8, which is also the first to know that card.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define BULK_COPY "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+#else
+#define BULK_COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#endif
+
 DEVICE void prepare_rounds(u64* counter, int warps) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(counter)), "r"(warps) : "memory");
@@ -326,9 +334,8 @@ DEVICE void copy_run(u8* shared, const u8* global, int bytes, u64* counter) {
   if (threadIdx.x % 32 || bytes == 0) return;
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)), "r"(bytes)
                : "memory");
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                   shared_address(shared)),
-               "l"(global), "r"(bytes), "r"(shared_address(counter))
+  asm volatile(BULK_COPY " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)), "l"(global), "r"(bytes),
+               "r"(shared_address(counter))
                : "memory");
 #else
   for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) copy_async(shared + at, global + at);
@@ -344,8 +351,8 @@ DEVICE void copy_two_runs(u8* shared, const u8* first, int first_bytes, const u8
   asm volatile(
       "{.reg .pred p; elect.sync _|p, -1;"
       "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-      "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%2], [%3], %4, [%0];"
-      "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6], %7, [%0];}" ::"r"(
+      "@p " BULK_COPY " [%2], [%3], %4, [%0];"
+      "@p " BULK_COPY " [%5], [%6], %7, [%0];}" ::"r"(
           shared_address(counter)),
       "r"(first_bytes + second_bytes), "r"(shared_address(shared)), "l"(first), "r"(first_bytes),
       "r"(shared_address(shared) + first_bytes), "l"(second), "r"(second_bytes)

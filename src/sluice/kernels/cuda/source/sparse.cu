@@ -25,14 +25,16 @@ constexpr int COPY_BYTES = sizeof(uint4);
 static_assert(WARPS == TILE_ROWS, "a warp copies one row of a turn");
 constexpr int ADD_THREADS = 256, ADD_VECTORS = 16;  // few, so that all its blocks start beside `use_neurons`
 
+struct Norm {
+  const float* weight;
+  float epsilon;
+};
+
 struct Arguments {
   Scores scores;
   const u8 *summary_strips, *guess_gate_strips, *guess_up_strips;
   Stack gate, up, down;
-  struct {
-    const float* weight;
-    float epsilon;
-  } norm;
+  Norm norm;
   const float* x;
   half *normed, *summary;
   float* partials;  // [blocks, tokens, COLUMNS], in the order of `column_of`
