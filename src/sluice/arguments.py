@@ -1,6 +1,7 @@
 """Checks of what users pass, with errors that name the argument and its range."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral, Real
@@ -40,3 +41,20 @@ def real_number(name: str, value: object, low: float, high: float = math.inf) ->
     if not (math.isfinite(number) and low <= number <= high):
         raise InputError(f"{name} is {value!r:.80}; give a number {_span(low, high)}")
     return number
+
+
+def parse_context(context: object) -> int | None:
+    """Tokens, from a number or from text such as "32k", in which k is 1,024. Zero is the model's limit."""
+    if context is None:
+        return None
+    tokens = context
+    if isinstance(context, str) and (
+        match := re.fullmatch(r"([0-9]{1,12}) *([km]?)", context.strip().lower())
+    ):
+        tokens = int(match[1]) * {"": 1, "k": 1 << 10, "m": 1 << 20}[match[2]]
+    if isinstance(tokens, bool) or not isinstance(tokens, Integral) or int(tokens) < 0 or tokens == 1:
+        raise InputError(
+            f"context is {context!r:.80}; give 2 or more tokens, such as 32768 or 32k, "
+            "or 0 for the model's limit"
+        )
+    return int(tokens)

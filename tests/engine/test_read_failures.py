@@ -64,8 +64,9 @@ def test_a_file_that_changes_in_mid_answer(tiny_model, tmp_path, variant, mode, 
 
         # Nothing that the failed steps left in a cache, of weights or of prefixes, is used again.
         damage.undo()
-        assert engine.failure is None
+        assert isinstance(engine.failure, sluice.ModelError) and engine.status().failure is engine.failure
         assert (answer(engine, LONG[::-1], 4), answer(engine, SHORT, 60)) == (other, expected)
+        assert engine.failure is None
 
 
 def test_the_emulated_card_comes_through_a_failed_read(tiny_model, tmp_path):

@@ -176,6 +176,17 @@ def test_a_long_text_that_two_prompts_share_serves_the_third(connect):
     assert [answer.cached_tokens for answer in answers] == [0, 0, *[len(text)] * 3]
 
 
+@pytest.mark.parametrize("template", REWRITING)
+def test_a_second_question_about_a_long_text_reuses_most_of_it(connect, template):
+    client = connect(template)
+    text = next(text for count in range(200) if len(client.engine.encode(text := "A weir. " * count)) > 800)
+    first, second = (
+        client.ask([{"role": "user", "content": f"{text}\n\n{question}"}])
+        for question in ("What is a weir?", "How often does the text say so?")
+    )
+    assert first.cached_tokens == 0 and second.cached_tokens > 0.75 * second.prompt_tokens
+
+
 def test_a_prompt_is_split_only_for_a_snapshot_worth_keeping(connect):
     client = connect()
     assert client.ask(random_tokens(MIN_TURN_GAIN)).chunks == [MIN_TURN_GAIN]

@@ -71,7 +71,8 @@ def test_a_filter_must_name_tokens(load, mode):
 
 
 def test_a_filter_that_hangs_times_out_and_the_engine_goes_on(load, oracle, monkeypatch, mode):
-    monkeypatch.setattr("sluice.engine.handoff.TIMEOUT_SECONDS", 0.75)
+    monkeypatch.setattr("sluice.engine.handoff.TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr("sluice.engine.masking.MAX_SECONDS", 1)
     engine, released = load(mode), threading.Event()
 
     def hang(generated):
@@ -83,7 +84,7 @@ def test_a_filter_that_hangs_times_out_and_the_engine_goes_on(load, oracle, monk
     try:
         with pytest.raises(sluice.InputError, match="token_filter took over"):
             filtered.wait()
-        assert filtered.token_ids in ([], [5])
+        assert filtered.token_ids == [5]
         assert_follows(oracle, PROMPT, finished(plain).token_ids)
     finally:
         released.set()

@@ -115,7 +115,11 @@ def _measure(
 
     given = model.keywords()
     name, sizes = given.pop("model"), tool.engine_sizes([workload], drafted=bool(model.draft))
-    sizes["cache_tokens"] = max(sizes["cache_tokens"], model.context or 0)
+    context = given.get("context")
+    caches: dict[str, Any] = {
+        "cache_tokens": "auto" if context == 0 else max(sizes["cache_tokens"], context or 0)
+    }
+    sizes |= caches
     if len(quants) > 1:
         for named in filter(None, quants):
             find_recipe(named)

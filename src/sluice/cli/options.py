@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import sluice
-from sluice.arguments import whole_number
+from sluice.arguments import parse_context, whole_number
 from sluice.cli import tiers
 from sluice.errors import InputError
 from sluice.sampling.options import resolve_sampling
@@ -69,8 +69,16 @@ class ModelOptions:
         _model("--sparsity", metavar="FRACTION", help="Skip this share of feed-forward neurons. Lossy (0)."),
     ] = None
     context: Annotated[
-        int | None,
-        _model("-c", "--context", metavar="N", help="Tokens a sequence may hold (8192, or the model's)."),
+        str | None,
+        _model(
+            "-c",
+            "--context",
+            metavar="N",
+            help="Tokens a sequence may hold, such as 32k; 0 is the model's limit (the most that fits).",
+        ),
+    ] = None
+    chat_template: Annotated[
+        str | None, _model("--chat-template", metavar="FILE", help="A Jinja template to use for the model's.")
     ] = None
     device: Annotated[
         str | None, _model("--device", metavar="NAME", help="cpu or cuda (cuda if there is a card).")
@@ -110,7 +118,8 @@ class ModelOptions:
             )
         if str(self.device).strip().lower() == "cpu":
             refuse_given({"--cache-ram": self.cache_ram}, "with --device cpu")
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        given = asdict(self) | {"context": parse_context(self.context)}
+        return {name: value for name, value in given.items() if value is not None}
 
     def load(self, **defaults: Any) -> "Engine":
         return load_engine(**defaults | self.keywords())

@@ -49,7 +49,7 @@ def train_draft(
     ] = Recipe.seed,
     quant: Annotated[str | None, _model("-q", "--quant", metavar="NAME", help=QUANT_HELP)] = None,
     context: Annotated[
-        int | None, _model("-c", "--context", metavar="N", help="Tokens of a prompt and its answer (1024).")
+        str | None, _model("-c", "--context", metavar="N", help="Tokens of a prompt and its answer (1024).")
     ] = None,
     device: Annotated[
         str | None, _model("--device", metavar="NAME", help="cpu or cuda (cuda if there is a card).")

@@ -12,12 +12,14 @@ from sluice.engine.compression_sources import Encoded, Source
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.settings import check_keep
 from sluice.errors import ContextError, InputError
+from sluice.text.counting import count_beyond
 
 DEFAULT_KEEP = 0.2
 DEFAULT_ABOVE = 4096  # tokens
 COMPRESSION_OPTIONS = ("compress", "keep")
 DOUBT = 1.25  # how far a forecast of a length is taken to be wrong, at most
 SAFE_GUESS = 2  # a prompt guessed to be this many times too long is scored while its tokens are counted
+HOPELESS = 16  # A prompt this many times too long once compressed is refused without advice on `keep`.
 ADVISED_FILL = 0.9  # of the room for the parts, so that the `keep` in an error does, and leaves some
 
 
@@ -38,6 +40,7 @@ class PreparedPrompt:
         self._encoded: Encoded | None = None
         self._fixed_tokens: int | None = None
         self._outcome: Outcome | None = None
+        refuse_oversized(loaded, source.text, self._keep)
         guess = source.guess() if self._keep < 1 else None
         if guess and guess > SAFE_GUESS * self._above and not self._plainly_overflows(guess * DOUBT):
             self.compresses = bool(source.division.stretches)
@@ -112,6 +115,18 @@ class PreparedPrompt:
         return ContextError(
             f"the prompt has {len(self._whole.tokens)} tokens and {result} when compressed to keep "
             f"{self._keep:g}, too many for a context of {self._room + 1}; {remedy} or raise --context"
+        )
+
+
+def refuse_oversized(loaded: LoadedModel, text: str, keep: float = 1) -> None:
+    """Refuse a text that is plainly too long, without the time and memory that tokenizing all of it takes."""
+    context = loaded.plan.context
+    limit = context if keep == 1 else math.ceil(context * HOPELESS / keep)
+    if (count := count_beyond(loaded.tokenizer, text, limit)) is not None:
+        compressed = "" if keep == 1 else f" even when compressed to keep {keep:g}"
+        raise ContextError(
+            f"the prompt has about {count} tokens, too many for a context of {context}{compressed}; "
+            "shorten it or raise --context"
         )
 
 

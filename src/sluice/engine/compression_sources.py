@@ -13,10 +13,10 @@ from sluice.engine.compression_parts import Division, Kind, Passage, Stretch, di
 from sluice.engine.compression_roles import raw_passages
 from sluice.text import ChatTemplate, Tokenizer
 from sluice.text.chat_prompt import ChatPrompt
-from sluice.text.messages import checked_message
+from sluice.text.counting import guess_tokens
+from sluice.text.messages import PART_SEPARATOR, checked_message
 
-SAMPLES, SAMPLE_CHARACTERS = 16, 256
-LONG_TEXT = 8 * SAMPLES * SAMPLE_CHARACTERS  # a shorter one is tokenized about as fast as it is sampled
+SAMPLE_CHARACTERS = 256
 _KINDS = {"system": Kind.FIXED, "user": Kind.USER, "assistant": Kind.ASSISTANT}
 _REASONING = "reasoning_content"
 
@@ -28,16 +28,11 @@ class Encoded(NamedTuple):
 
 class Source(ABC):
     def __init__(self, tokenizer: Tokenizer, text: str = "") -> None:
-        self._tokenizer, self._text = tokenizer, text
+        self._tokenizer, self.text = tokenizer, text
 
     def guess(self) -> int | None:
         """About how many tokens it has, if counting them would take long."""
-        if (length := len(self._text)) < LONG_TEXT:
-            return None
-        starts = range(0, length - SAMPLE_CHARACTERS, length // SAMPLES)
-        samples = [self._text[start : start + SAMPLE_CHARACTERS] for start in starts]
-        tokens = sum(len(self._tokenizer.encode(sample, special=False)) for sample in samples)
-        return tokens * length // sum(map(len, samples))
+        return guess_tokens(self._tokenizer, self.text)
 
     @abstractmethod
     def whole(self) -> Encoded: ...
@@ -93,19 +88,19 @@ class ChatSource(Source):
                 end = reasoning_end(text)
                 start = 0 if self._is_printed(text[end // 4 : end // 2]) else end
             parts = [] if isinstance(content := given.get("content"), str) else content or []
-            seams = tuple(accumulate(len(part["text"]) for part in parts))
+            seams = tuple(accumulate(len(part["text"] + PART_SEPARATOR) for part in parts[:-1]))
             passages[at, "content"] = Passage(text, kind, start, seams)
         return passages
 
     def _is_printed(self, text: str) -> bool:
         """Told by the longest stretch of its start that escaping cannot have changed."""
         sample = max(re.findall(r"[\w ,.]+", text[:SAMPLE_CHARACTERS]), key=len, default="").strip()
-        return bool(sample) and sample in self._text
+        return bool(sample) and sample in self.text
 
 
 class TextSource(Source):
     def whole(self) -> Encoded:
-        return Encoded(self._tokenizer.encode(self._text))
+        return Encoded(self._tokenizer.encode(self.text))
 
     @cached_property
     def division(self) -> Division:
@@ -122,7 +117,7 @@ class TextSource(Source):
         """Runs of text, and the control tokens between them."""
         spellings = (self._tokenizer.token_bytes(token).decode() for token in self._tokenizer.control_ids)
         longest_first = sorted(spellings, key=len, reverse=True)
-        return re.split(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})", self._text)
+        return re.split(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})", self.text)
 
 
 class TokenSource(Source):

@@ -31,7 +31,7 @@ from sluice.engine.request import Request
 from sluice.engine.runner import Runner
 from sluice.engine.settings import Settings, check_settings
 from sluice.engine.status import Status
-from sluice.errors import InputError, SluiceError
+from sluice.errors import DeviceError, InputError, SluiceError
 from sluice.kernels.store.usage import Tiers
 from sluice.sampling.options import resolve_sampling
 from sluice.sparsity import SparsityProfile
@@ -65,9 +65,20 @@ class Engine:
             raise InputError(f"model is {model!r:.80}; give a path or a hub name")
         with self._lock:
             self.close()
-            self._current = self._open(model, checked)
-            self._unload = weakref.finalize(self, self._current.loop.close)
+            self._take(model, checked)
         return self
+
+    def reload(self) -> None:
+        """Load the same model again with the same settings, as a remedy for a `failure`.
+
+        If that raises, the engine still tells facts about the model, and `reload` may be tried again.
+        """
+        with self._lock:
+            loaded = self._loaded
+            self._unload()
+            if loaded.settings.device == "cuda":
+                _check_cuda_context()
+            self._take(loaded.model, loaded.settings)
 
     def close(self) -> None:
         """Free the model. Unfinished generations end with an error."""
@@ -126,7 +137,7 @@ class Engine:
     def prepare_grammars(self) -> None:
         """Do now what would otherwise delay the first answer that has a schema or grammar."""
         if (loaded := self._loaded).tokenizer.stop_ids:
-            loaded.grammar_vocabulary()
+            loaded.grammars()
 
     def decode(self, token_ids: Iterable[int]) -> str:
         loaded = self._loaded
@@ -157,6 +168,11 @@ class Engine:
     @property
     def context(self) -> int:
         return self._loaded.plan.context
+
+    @property
+    def max_prompt_characters(self) -> int | None:
+        """No longer text can fit the context. It is None if prompts may be compressed."""
+        return None if self.compress else self.context * self._loaded.tokenizer.longest_token
 
     @property
     def vocabulary_size(self) -> int:
@@ -190,7 +206,7 @@ class Engine:
 
     @property
     def failure(self) -> SluiceError | None:
-        """As in `status`, which also has to count every cached page."""
+        """What stopped the engine, or the failed read of weights that ended its last step."""
         return self._loaded.loop.failure
 
     def status(self) -> Status:
@@ -220,6 +236,10 @@ class Engine:
         if loaded is None:
             raise InputError("no model is loaded; pass one to Engine(...) or call load(...)")
         return loaded
+
+    def _take(self, model: str | os.PathLike[str], settings: Settings) -> None:
+        self._current = self._open(model, settings)
+        self._unload = weakref.finalize(self, self._current.loop.close)
 
     def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
         return LoadedModel(model, settings)
@@ -255,11 +275,19 @@ class Engine:
         self, loaded: LoadedModel, requests: list[Request], chat: ChatPrompt | None = None
     ) -> list[Generation]:
         generations = [
-            Generation(request, loaded.tokenizer, self, chat, drafted=bool(loaded.draft))
+            Generation(request, loaded.tokenizer, loaded.loop, self, chat, drafted=bool(loaded.draft))
             for request in requests
         ]
         loaded.loop.submit(requests)
         return generations
+
+
+def _check_cuda_context() -> None:
+    """After a fault in a kernel, CUDA refuses every later call of the process."""
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise DeviceError("the card has failed, and this process cannot use it again; restart it") from error
 
 
 def _complete(generation: Generation, callback: Callback | None) -> str:

@@ -4,10 +4,13 @@ import threading
 from collections.abc import Callable
 
 from sluice.engine.events import End, Event, Logprob
+from sluice.engine.loop import Loop
 from sluice.engine.request import Request
+from sluice.errors import SluiceError
 from sluice.text import Tokenizer
 from sluice.text.chat_prompt import ChatPrompt
 from sluice.text.replies import Part, PlainParser, Reply, ReplyParser
+from sluice.text.stops import AnswerText
 
 
 class Generation:
@@ -17,6 +20,7 @@ class Generation:
         self,
         request: Request,
         tokenizer: Tokenizer,
+        loop: Loop,
         owner: object,
         chat: ChatPrompt | None,
         *,
@@ -24,7 +28,7 @@ class Generation:
     ) -> None:
         self._request, self._tokenizer, self._drafted = request, tokenizer, drafted
         self._owner = owner  # keeps the engine alive
-        self._stream = request.new_text(tokenizer)
+        self._loop, self._stream = loop, request.reader or AnswerText(tokenizer, None, ())
         self._pieces: list[str] = []  # one for each token decoded so far, then one for the end
         self._yielded = 0
         self._decoding = threading.Lock()
@@ -45,6 +49,7 @@ class Generation:
             if ended:
                 self.wait()
                 raise StopIteration
+            self._loop.check_may_wait()
             # The queue only wakes this thread, so an interruption loses no token.
             self._request.wakeups.get()
 
@@ -57,12 +62,18 @@ class Generation:
 
     def wait(self) -> None:
         """Block until the answer is complete, and raise the error that ended it, if one did."""
-        self._request.ended.wait()
-        if self._request.error is not None:
-            raise self._request.error
+        if self._request.finish_reason is None:
+            self._loop.check_may_wait()
+            self._request.ended.wait()
+        if self._error is not None:
+            raise self._error
 
     def notify(self, callback: Callable[[], object]) -> None:
-        """Call `callback` now, and on the loop's thread whenever `poll` may have more. It must not raise."""
+        """Call `callback` now, and on the loop's thread whenever `poll` may have more.
+
+        If it raises there, this answer ends with that error.
+        """
+        self._loop.check_process()
         self._request.on_progress = callback
         if self._request.finish_reason is not None:
             self._request.on_progress = None
@@ -70,7 +81,8 @@ class Generation:
 
     def poll(self) -> list[Event]:
         """What has happened since the last call, for one reader. It never blocks."""
-        self._decode()
+        if not self._decode():
+            self._loop.check_process()
         request = self._request
         events: list[Event] = []
         for index in range(self._polled, len(self._pieces)):
@@ -79,7 +91,7 @@ class Generation:
                 events.append(self._logprob(index))
             events += self._parse(self._parser, index)
             if index == len(request.generated):
-                events.append(End(str(request.finish_reason), index, self._stream.stop_string, request.error))
+                events.append(End(str(self.finish_reason), index, self._stream.stop_string, self._error))
         return events
 
     @property
@@ -128,7 +140,8 @@ class Generation:
     @property
     def finish_reason(self) -> str | None:
         """One of stop, length and cancelled, or None while the answer is being generated."""
-        return self._request.finish_reason
+        reason = self._request.finish_reason
+        return "cancelled" if reason is not None and self._error is not None else reason
 
     @property
     def submitted_at(self) -> float:
@@ -161,10 +174,22 @@ class Generation:
         tokens = len(request.generated) + (request.stop_token is not None)
         return (tokens - 1) / (request.steps - 1) if self._drafted and request.steps > 1 else None
 
+    @property
+    def _error(self) -> BaseException | None:
+        """What went wrong for an answer that has ended. It is checked here, off the loop's thread."""
+        request = self._request
+        if request.error is None and request.finish_reason == "stop" and (check := request.check_reply):
+            try:
+                check(self.reply)
+            except SluiceError as error:
+                request.error = error.with_traceback(None)
+            request.check_reply = None
+        return request.error
+
     def _parse(self, parser: ReplyParser, index: int) -> list[Part]:
         text, generated = self._pieces[index], self._request.generated
         if index == len(generated):
-            return parser.push(text) + parser.finish()
+            return parser.push(text) + parser.finish(cut=self._request.finish_reason != "stop")
         if generated[index] in self._markers:
             text += self._tokenizer.token_bytes(generated[index]).decode()
         return parser.push(text)
@@ -175,7 +200,7 @@ class Generation:
             self._request.generated[index],
             self._request.scores[index],
         )
-        top = tuple(Logprob(other, spell(other), logprob) for other, logprob in score.top)
+        top = tuple(map(Logprob, score.top_ids, map(spell, score.top_ids), score.top_logprobs))
         return Logprob(token, spell(token), score.logprob, top)
 
     def _decode(self) -> bool:

@@ -12,8 +12,11 @@ from queue import SimpleQueue
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Flag
 
-TIMEOUT_SECONDS = 2.0  # a desktop driver kills a kernel that runs much longer
+TIMEOUT_SECONDS = 1.0  # A desktop driver kills a kernel that runs for about 2 s.
 POLL_SECONDS = 2e-5
+
+Job = Callable[[Callable[[], bool]], None]
+"""It is given a function that says whether the device has stopped waiting for it."""
 
 
 class HandOff:
@@ -21,8 +24,8 @@ class HandOff:
         self._backend = backend
         self._flags = backend.allocate_shared(len(Flag))
         self._words = self._flags.numpy()
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._closed = False
+        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._closed, self._fence = False, threading.Lock()
         self._worker = threading.Thread(target=self._serve, name="sluice-handoff", daemon=True)
         self._worker.start()
 
@@ -32,21 +35,18 @@ class HandOff:
     def wait(self) -> None:
         self._backend.wait(self._flags, TIMEOUT_SECONDS)
 
-    def expect(self, job: Callable[[], None]) -> None:
+    def expect(self, job: Job) -> None:
         """Queue the job for the next signal. It must not raise."""
         self._jobs.put(job)
-
-    def take_timeout(self) -> bool:
-        """Whether a wait has given up since this was last asked."""
-        if not self._words[Flag.TIMED_OUT]:
-            return False
-        self._words[Flag.TIMED_OUT] = 0
-        return True
 
     def close(self) -> None:
         self._closed = True
         self._jobs.put(None)
         self._worker.join(TIMEOUT_SECONDS)
+
+    def _timed_out(self) -> bool:
+        with self._fence:  # Taking a lock makes the job's writes visible before the flag is read.
+            return self._closed or bool(self._words[Flag.TIMED_OUT] > self._words[Flag.ANSWERED])
 
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
@@ -54,5 +54,5 @@ class HandOff:
                 if self._closed:
                     return
                 time.sleep(POLL_SECONDS)
-            job()
+            job(self._timed_out)
             self._words[Flag.ANSWERED] += 1

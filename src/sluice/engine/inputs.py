@@ -1,30 +1,33 @@
 """What a caller passes, checked: prompts, messages and generation options."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from sluice.arguments import check_names, whole_number
-from sluice.engine.compression import COMPRESSION_OPTIONS, PreparedPrompt, check_fits
+from sluice.engine.answer_rules import RULE_OPTIONS, AnswerRules
+from sluice.engine.compression import COMPRESSION_OPTIONS, PreparedPrompt, check_fits, refuse_oversized
 from sluice.engine.compression_sources import ChatSource, TextSource, TokenSource
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.logprobs import MAX_TOP
 from sluice.engine.request import Request
 from sluice.errors import InputError
 from sluice.sampling import schemas
-from sluice.sampling.grammar import Constraint, Preamble
 from sluice.sampling.options import OPTION_NAMES, resolve_sampling
-from sluice.text.chat_prompt import CHAT_OPTIONS, ChatPrompt
-from sluice.text.stops import check_stops
+from sluice.text.chat_prompt import CHAT_OPTIONS
+from sluice.text.stops import AnswerText, check_stops
 
 DEFAULT_MAX_TOKENS = 2048
+MAX_STOP_TOKEN_IDS = 32  # A draft's tables hold 64, with the model's own.
 _OPTIONS = (
     *OPTION_NAMES,
-    *schemas.FORM_OPTIONS,
+    *RULE_OPTIONS,
     *COMPRESSION_OPTIONS,
     "max_tokens",
     "stop",
+    "stop_token_ids",
     "logprobs",
     "ignore_eos",
     "reuse_prefix",
@@ -67,6 +70,8 @@ def checked_ids(loaded: LoadedModel, token_ids: Iterable[int]) -> list[int]:
 
 
 def checked_prompt(loaded: LoadedModel, prompt: Prompt, answer_tokens: int) -> list[int]:
+    if isinstance(prompt, str):
+        refuse_oversized(loaded, prompt)
     tokens = loaded.tokenizer.encode(prompt) if isinstance(prompt, str) else checked_ids(loaded, prompt)
     check_fits(loaded, len(tokens), answer_tokens)
     return tokens
@@ -101,45 +106,36 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
     max_tokens = whole_number("max_tokens", given.get("max_tokens", DEFAULT_MAX_TOKENS), 1)
     logprobs = whole_number("logprobs", given["logprobs"], 0, MAX_TOP) if "logprobs" in given else None
     sampling = resolve_sampling(given, loaded.stated_sampling, loaded.plan.limits.vocabulary)
-    stops, form = check_stops(given.get("stop", ())), schemas.check_form(given)
+    stops, rules = check_stops(given.get("stop", ())), AnswerRules(given)
+    stop_ids = frozenset(checked_ids(loaded, given.get("stop_token_ids", ())))
+    if len(stop_ids) > MAX_STOP_TOKEN_IDS:
+        raise InputError(f"stop_token_ids has {len(stop_ids)} ids; give at most {MAX_STOP_TOKEN_IDS}")
+    if rules.min_tokens > max_tokens:
+        raise InputError(f"min_tokens is {rules.min_tokens} and max_tokens is {max_tokens}; raise max_tokens")
     (tokens, chat), original_tokens = prompt.outcome()
-    constraint = _constraint(loaded, form, chat)
+    has_form = rules.has_form(chat)
+    if has_form or not given.get("ignore_eos") or (chat and chat.bound_schemas):
+        stop_ids |= loaded.tokenizer.stop_ids  # A grammar can end an answer only with one of these.
+    # What a grammar spells takes nothing over from the prompt's end.
+    context, reasoning = None if has_form else tokens, chat.reasoning if chat else None
+    new_text = partial(AnswerText, loaded.tokenizer, context, stops, reasoning, rules.min_tokens)
     request = Request(
         tokens,
         sampling,
         min(max_tokens, loaded.plan.context - len(tokens)),
-        stop_ids=frozenset() if given.get("ignore_eos") and not constraint else loaded.tokenizer.stop_ids,
+        stop_ids=stop_ids,
         reuse_prefix=bool(given.get("reuse_prefix", True)),
         keep_prefix=bool(given.get("keep_prefix", True)),
         token_filter=given.get("token_filter"),
-        constraint=constraint,
-        stop_strings=stops,
+        constraint=rules.constraint(loaded, chat, stop_ids),
+        check_reply=rules.check(chat),
+        stop_finder=new_text() if stops else None,
+        reader=new_text(),
         top_logprobs=logprobs,
         original_tokens=original_tokens,
     )
     if original_tokens:
         request.submitted_at = prompt.prepared_at
-    if stops:
-        request.stop_finder = request.new_text(loaded.tokenizer)
     if chat and loaded.plan.state_slots and request.reuse_prefix:
         request.landmarks = chat.landmarks()
     return request
-
-
-def _constraint(loaded: LoadedModel, form: schemas.Form | None, chat: ChatPrompt | None) -> Constraint | None:
-    """Where the model may call tools or answer, a form binds the answer and leaves the calls open."""
-    calls = schemas.lark_form(chat.call_grammar) if chat and chat.call_grammar else None
-    if chat and chat.must_call and calls:
-        forms = [calls]
-    elif form is not None:
-        forms = schemas.either(calls, form) if calls else [form]
-    else:
-        return None
-    if chat and chat.continues:
-        raise InputError("a schema, grammar or forced call cannot continue a message; leave one of them out")
-    preamble = None
-    if chat and (marks := chat.reasoning):
-        opener = loaded.tokenizer.encode(marks.opener, special=False)
-        if marks.open or len(opener) == 1:
-            preamble = Preamble(marks.closer.encode(), None if marks.open else opener[0])
-    return Constraint(loaded.grammar_vocabulary(), forms, preamble)

@@ -29,12 +29,14 @@ from sluice.errors import CapacityError
 from sluice.kernels.operands import SamplerState
 from sluice.kernels.store.usage import Tiers
 from sluice.layers.parameters import Parameters
+from sluice.layers.rotary import LazyRotaryTables
 from sluice.layers.sparse_shapes import Sparsity
 from sluice.models import build_model
 from sluice.models.decoder import Decoder
 from sluice.progress import progress
 from sluice.quant.encode import encoding_threads
-from sluice.sampling.grammar import GrammarVocabulary
+from sluice.sampling.grammar import GrammarCompiler
+from sluice.sampling.schemas import loosened
 from sluice.sampling.slots import allocate_sampler, configure_slot
 from sluice.speculate.choice import Draft
 from sluice.speculate.drafter import Drafter
@@ -65,17 +67,18 @@ class LoadedModel:
             planned = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
             sparsity, self.sparsity = fitted_sparsity(source, planned, settings)
             plan = self.plan = planned()  # which counts what a fit has left in RAM
-            self.tokenizer, self.template = load_text(checkpoint)
-            self._grammar_vocabulary: GrammarVocabulary | None = None
+            self.tokenizer, self.template = load_text(checkpoint, settings.chat_template, loosened)
+            self._grammars: GrammarCompiler | None = None
             self._grammar_lock = threading.Lock()
             self.stated_sampling = dict(checkpoint.sampling)
-            self.settings, scorer = settings, None
+            self.model, self.settings, scorer = model, settings, None
             self.draft = draft.description if draft else None
-            slots, speculator = plan.state_slots, None
+            slots, speculator, rotary = plan.state_slots, None, LazyRotaryTables(backend.device)
             if draft:
                 draft.check_vocabulary(checkpoint, self.tokenizer)
             try:
-                decoder, drafter = self._load_weights(checkpoint, draft, settings, sparsity)
+                decoder, drafter = self._load_weights(checkpoint, draft, settings, sparsity, rotary)
+                rotary.reach(0)
                 desk = plan.survey.desk(plan.tree_rows, plan.max_batch)
                 spaces, pages, states = plan.survey.allocate(plan.chunk_tokens, plan.cache, desk)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
@@ -116,6 +119,7 @@ class LoadedModel:
                 scheduler,
                 runner,
                 speculator,
+                rotary,
                 config.vocabulary,
                 overlap=backend.asynchronous,
                 on_exit=closers.close,
@@ -128,21 +132,26 @@ class LoadedModel:
         weight_bytes, store = self.plan.dense + self.plan.experts, self.backend.store
         return Tiers(weight_bytes, store.traffic(), store.reader()) if store else Tiers(weight_bytes)
 
-    def grammar_vocabulary(self) -> GrammarVocabulary:
+    def grammars(self) -> GrammarCompiler:
         """Built at first use, which takes about a second for a large vocabulary."""
         tokenizer = self.tokenizer
         with self._grammar_lock:
-            if self._grammar_vocabulary is None:
-                self._grammar_vocabulary = GrammarVocabulary(
+            if self._grammars is None:
+                self._grammars = GrammarCompiler(
                     list(map(tokenizer.token_bytes, range(self.plan.limits.vocabulary))),
                     tokenizer.control_ids,
                     tokenizer.stop_ids,
                     lambda text: tokenizer.encode(tokenizer.escape(text), special=False),
                 )
-            return self._grammar_vocabulary
+            return self._grammars
 
     def _load_weights(
-        self, checkpoint: Checkpoint, draft: Draft | None, settings: Settings, sparsity: Sparsity | None
+        self,
+        checkpoint: Checkpoint,
+        draft: Draft | None,
+        settings: Settings,
+        sparsity: Sparsity | None,
+        rotary: LazyRotaryTables,
     ) -> tuple[Decoder, Drafter | None]:
         backend, limits, placement, stored = self.backend, self.plan.limits, self.plan.placement, None
         move_cost = tiering.move_cost(placement, settings) if placement else 0.0
@@ -153,11 +162,13 @@ class LoadedModel:
                 store = tiering.open_store(placement, advance, move_cost)
                 backend.attach(store, limits)
                 stored = tiering.stored_weights(store, placement, settings)
-            parameters = Parameters(checkpoint, backend, advance, stored, sparsity)
+            parameters = Parameters(checkpoint, backend, advance, stored, sparsity, rotary)
             decoder = build_model(parameters, checkpoint.config, limits.context)
-            own = Parameters(draft.checkpoint, backend, advance) if draft and draft.checkpoint else None
+            own = None
+            if draft and draft.checkpoint:
+                own = Parameters(draft.checkpoint, backend, advance, lazy_rotary=rotary)
             drafter = draft.build(own, decoder, limits.context) if draft else None
-        if placement and placement.layout.reads_disk:
+        if self.plan.reads_disk:
             checkpoint.forget_pages()
         return decoder, drafter
 

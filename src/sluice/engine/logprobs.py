@@ -1,5 +1,6 @@
 """Log-probabilities of sampled tokens, found on the device so that only a few numbers reach the host."""
 
+from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -11,10 +12,13 @@ BLOCK_ROWS = 8  # bounds the temporary memory
 WORDS = 1 + 2 * MAX_TOP  # the sampled token's value, the likeliest tokens' values, and their ids
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Score:
+    """An answer keeps one for each token, so the likeliest tokens are in arrays rather than in objects."""
+
     logprob: float
-    top: list[tuple[int, float]]
+    top_ids: "array[int]"
+    top_logprobs: "array[float]"
 
 
 def start_scoring(logits: Tensor, tokens: Tensor, rows: Collection[int], host: Tensor) -> None:
@@ -30,4 +34,4 @@ def start_scoring(logits: Tensor, tokens: Tensor, rows: Collection[int], host: T
 
 def read_score(words: Tensor, top: int) -> Score:
     values, ids = words[: 1 + MAX_TOP].view(torch.float32).tolist(), words[1 + MAX_TOP :].tolist()
-    return Score(values[0], list(zip(ids[:top], values[1:], strict=False)))
+    return Score(values[0], array("i", ids[:top]), array("f", values[1 : 1 + top]))

@@ -7,61 +7,32 @@ With a draft, a step may give a sequence several tokens. Without, every path is 
 
 import contextlib
 import copy
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
-import numpy as np
-
-from sluice.engine.handoff import TIMEOUT_SECONDS
+from sluice.engine.flight import Flight, unseen_tokens
 from sluice.engine.logprobs import read_score
-from sluice.engine.masking import fill_masks
+from sluice.engine.masking import Masker, StepMasks
 from sluice.engine.request import Assignment, Request
-from sluice.engine.runner import Launch, Runner, Sampled
+from sluice.engine.runner import Runner, Sampled
 from sluice.engine.scheduler import Schedule, Scheduler
 from sluice.engine.speculator import Speculator
 from sluice.engine.status import Status
-from sluice.engine.tree_masks import MaskedTree, fill_tree_masks
 from sluice.errors import DeviceError, InputError, ModelError, SluiceError
 from sluice.kernels.backend import NO_TOKEN
-from sluice.kernels.step import Step, StepBuffers, parents_of
+from sluice.kernels.step import Step
+from sluice.layers.rotary import LazyRotaryTables
 
 Result = TypeVar("Result")
 
 QUIET_SECONDS = 0.1  # before idle work starts, as a request that follows at once would have to wait for it
-
-
-@dataclass(frozen=True)
-class _Flight:
-    launch: Launch
-    sampling: list[Request]  # in the order of `launch.read`
-    failures: dict[Request, BaseException]  # what went wrong in making their masks
-    tree_size: int = 1
-    node_failures: dict[int, BaseException] = field(default_factory=dict)  # the same, by a tree's row
-    only_decodes: bool = True
-
-
-class _Answers:
-    """Those of a step's requests that need masks, by their place among the sampling ones."""
-
-    def __init__(self, sampling: list[Request], previous: _Flight | None) -> None:
-        self._previous = previous
-        self._known = {
-            at: (request, list(request.generated)) for at, request in enumerate(sampling) if request.masked
-        }
-
-    def read(self) -> dict[int, tuple[Request, list[int]]]:
-        """For the hand-off's worker. The step before has sampled, though the loop may not have read that."""
-        before, answers = self._previous, {}
-        paths = dict(zip(before.sampling, before.launch.read(), strict=False)) if before else {}
-        for at, (request, answer) in self._known.items():
-            if request.finish_reason is None and not (before and request in before.failures):
-                answers[at] = request, answer + [token for _, token in paths.get(request, ())]
-        return answers
 
 
 class Loop:
@@ -70,6 +41,7 @@ class Loop:
         scheduler: Scheduler,
         runner: Runner,
         speculator: Speculator | None,
+        rotary: LazyRotaryTables,
         vocabulary: int,
         *,
         overlap: bool,
@@ -77,11 +49,14 @@ class Loop:
     ) -> None:
         """The loop's thread calls `on_exit` last of all, when it has let go of the scheduler and runner."""
         self._scheduler, self._runner, self._on_exit = scheduler, runner, on_exit
-        self._speculator, self._vocabulary, self._overlap = speculator, vocabulary, overlap
+        self._speculator, self._rotary, self._overlap = speculator, rotary, overlap
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()  # nothing enters the inbox once `_stopped` is set
         self._stopped: SluiceError | None = None
-        self._flight: _Flight | None = None
+        self._read_failure: ModelError | None = None  # It stands until a step succeeds.
+        self._flight: Flight | None = None
+        self._masker = Masker(vocabulary, partial(self._inbox.put, lambda: None))
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="sluice-loop", daemon=True)
         self._thread.start()
 
@@ -90,12 +65,13 @@ class Loop:
 
     def call(self, function: Callable[[Runner], Result]) -> Result:
         """Run `function` on the loop's thread, between two steps."""
+        self.check_may_wait()
         future: Future[Result] = Future()
 
         def run() -> None:
             try:
                 future.set_result(function(self._runner))
-            except Exception as error:
+            except BaseException as error:
                 future.set_exception(error)
 
         self._post(run)
@@ -103,19 +79,39 @@ class Loop:
 
     @property
     def failure(self) -> SluiceError | None:
-        return self._stopped
+        return self._stopped or self._read_failure
 
     def status(self) -> Status:
+        self.check_process()
         with self._lock:  # the scheduler is there until `_stopped` is set
-            return Status(self._stopped) if self._stopped else self._scheduler.status()
+            if self._stopped:
+                return Status(self._stopped)
+            return replace(self._scheduler.status(), failure=self._read_failure)
+
+    def check_process(self) -> None:
+        """Raise in a child of `fork`, which has none of the engine's threads."""
+        if os.getpid() != self._process:
+            raise InputError(
+                "an engine does not survive fork; start the process with multiprocessing's spawn method, "
+                "and load the model there"
+            )
+
+    def check_may_wait(self) -> None:
+        """Raise if the caller would wait for the loop forever."""
+        self.check_process()
+        if threading.current_thread() is self._thread:
+            raise InputError("a notify callback cannot wait for the engine; wait on another thread")
 
     def close(self) -> None:
         """End every unfinished request with an error, and wait for the thread."""
+        if os.getpid() != self._process:
+            return
         self._stop(InputError("the engine is closed; load a model first"))
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
     def _post(self, message: Callable[[], None]) -> None:
+        self.check_process()
         with self._lock:
             if self._stopped is not None:
                 raise copy.copy(self._stopped) from self._stopped.__cause__
@@ -135,7 +131,7 @@ class Loop:
                 self._advance()
             if self._flight is not None:
                 self._flight.launch.wait()
-        except Exception as error:
+        except BaseException as error:
             failure = DeviceError(
                 f"the engine failed ({type(error).__name__}: {error}); load the model again"
             )
@@ -146,7 +142,8 @@ class Loop:
             request.error = self._stopped
             request.end("cancelled")
         self._runner.close()
-        del self._scheduler, self._runner, self._speculator, self._flight
+        self._masker.workers.close()
+        del self._scheduler, self._runner, self._speculator, self._rotary, self._flight
         self._on_exit()
 
     def _await_message(self) -> Callable[[], None]:
@@ -164,7 +161,12 @@ class Loop:
         previous = self._flight
         if previous is None and self._speculator:
             self._speculator.start_clock()
+        for request, error in self._masker.start_detached(self._scheduler.running).items():
+            request.error = error
+            self._scheduler.finish(request, "cancelled")
         schedule = self._scheduler.schedule(step_in_flight=previous is not None)
+        ends = (request.kv.length + request.unsettled for request, _ in schedule.assignments)
+        self._rotary.reach(max(ends, default=0))
         if schedule.tree_size > 1:
             self._flight = self._launch_trees(schedule, previous)
         else:
@@ -173,23 +175,26 @@ class Loop:
             previous, self._flight = self._flight, None
         if previous is not None:
             self._land(previous)
+        elif self._flight is None and any(request.mask_job for request in self._scheduler.running):
+            with contextlib.suppress(Empty):  # A finished mask sends a message, but a cancellation does not.
+                self._inbox.get(timeout=QUIET_SECONDS)()
 
     def _survived_reads(self) -> bool:
         """False if a read of weights has failed. No step under way can be trusted then, so all end here."""
         failure = self._runner.take_read_failure()
         if failure is not None:
-            self._scheduler.abandon(ModelError(failure))
+            self._read_failure = ModelError(failure)
+            self._scheduler.abandon(self._read_failure)
         return failure is None
 
-    def _launch(self, assignments: list[Assignment], previous: _Flight | None) -> _Flight:
+    def _launch(self, assignments: list[Assignment], previous: Flight | None) -> Flight:
         sampling = [request for request, span in assignments if span.slot is not None]
-        filtered = any(request.masked for request in sampling)
-        failures: dict[Request, BaseException] = {}
+        masks = self._masks(sampling, previous)
         backlog = self._speculator.backlog if self._speculator else None
         step = Step(tuple(span for _, span in assignments), backlog.make_room(assignments) if backlog else 0)
         launch = self._runner.launch(
             step,
-            self._mask_job(sampling, previous, failures) if filtered else None,
+            masks.fill if masks else None,
             scored=[output for output, request in enumerate(sampling) if request.top_logprobs is not None],
             timed=any(request.timed for request in sampling),
         )
@@ -201,71 +206,63 @@ class Loop:
                 request.hidden.append(self._runner.read_hidden(first_row, len(span.tokens)))
                 if not self._survived_reads():
                     break
+                self._read_failure = None
                 if request.kv.length == request.length:
                     self._scheduler.finish(request, "length")
             first_row += len(span.tokens)
-        return _Flight(launch, sampling, failures, only_decodes=step.rows == len(sampling))
+        return Flight(launch, sampling, masks, only_decodes=step.rows == len(sampling))
 
-    def _launch_trees(self, schedule: Schedule, previous: _Flight | None) -> _Flight:
+    def _launch_trees(self, schedule: Schedule, previous: Flight | None) -> Flight:
         speculator, size = self._speculator, schedule.tree_size
         assert speculator is not None
         requests, spans = map(list, zip(*schedule.assignments, strict=True))
-        answers, failures = _Answers(requests, previous), dict[int, BaseException]()
-
-        def fill(masks: np.ndarray, trees: StepBuffers) -> None:
-            masked = []
-            for root, (request, answer) in answers.read().items():
-                first_row, count = trees.spans[root, :2].tolist()
-                if count:
-                    rows = trees.rows[first_row : first_row + count]
-                    masked.append(
-                        MaskedTree(request, answer, first_row, rows[:, 0].tolist(), parents_of(rows))
-                    )
-            fill_tree_masks(masks, masked, failures)
-
+        masks = self._masks(requests, previous)
         speculator.backlog.flush()
         launch = speculator.runner.launch_trees(
             Step(tuple(spans)),
             size,
             speculator.floor(size),
-            fill if any(request.masked for request in requests) else None,
+            masks.fill if masks else None,
             scored=any(request.top_logprobs is not None for request in requests),
         )
-        return _Flight(launch, requests, {}, size, failures)
+        return Flight(launch, requests, masks, size)
 
-    def _mask_job(
-        self, sampling: list[Request], previous: _Flight | None, failures: dict[Request, BaseException]
-    ) -> Callable[[np.ndarray], None]:
-        answers = _Answers(sampling, previous)
-        return lambda masks: fill_masks(masks, answers.read(), self._vocabulary, failures)
+    def _masks(self, sampling: list[Request], previous: Flight | None) -> StepMasks | None:
+        if not any(request.masked for request in sampling):
+            return None
+        return StepMasks(self._masker, sampling, unseen_tokens(previous))
 
-    def _land(self, flight: _Flight) -> None:
+    def _land(self, flight: Flight) -> None:
         flight.launch.wait()
+        if flight.masks:
+            flight.masks.wait()
         self._survived_reads()
         now = time.perf_counter()
-        if self._runner.handoff.take_timeout():
-            # Either step may be the one that gave up, and so sampled without its masks.
-            for late in filter(None, (flight, self._flight)):
-                for request in late.sampling:
-                    if request.masked:
-                        cause = "token_filter" if request.token_filter else "the grammar"
-                        message = f"{cause} took over {TIMEOUT_SECONDS:g} s; make it quicker"
-                        late.failures[request] = InputError(message)
         paths = flight.launch.read()[: len(flight.sampling)]
         if self._speculator:
             recorded = any(each.launch.recorded for each in (flight, self._flight) if each)
             disturbed, next_size = recorded or not flight.only_decodes, (self._flight or flight).tree_size
             self._speculator.observe(flight.tree_size, paths, next_size, disturbed=disturbed)
         for request, path in zip(flight.sampling, paths, strict=True):
-            if request.finish_reason is None:
+            if request.finish_reason is not None or request in flight.void:
+                continue
+            if flight.masks and (job := flight.masks.jobs.get(request)):
+                alone = len(self._scheduler.running) == 1
+                self._masker.observe(request, job, on_time=flight.on_time(request), alone=alone)
+            if flight.on_time(request):
                 self._follow(request, path, flight, now)
+            else:
+                self._scheduler.restart(request)
+                if self._flight:
+                    self._flight.void.add(request)
 
-    def _follow(self, request: Request, path: Sampled, flight: _Flight, now: float) -> None:
+    def _follow(self, request: Request, path: Sampled, flight: Flight, now: float) -> None:
         in_tree = flight.tree_size > 1
         if in_tree:
             request.unsettled += len(path) - flight.tree_size
         else:
             request.unseen -= 1
+        self._read_failure = None
         request.steps += 1
         request.first_sampled_at = request.first_sampled_at or now
         if request.timed:
@@ -275,7 +272,7 @@ class Loop:
                 self._scheduler.settle(request)
             if request.top_logprobs is not None:
                 request.scores.append(read_score(flight.launch.scores[output], request.top_logprobs))
-            request.error = flight.failures.get(request) or flight.node_failures.get(output)
+            request.error = request.error or flight.failure(output)
             if token == NO_TOKEN and request.error is None:
                 request.error = ModelError(
                     "no token has a finite logit; the weights are damaged (download them again) "

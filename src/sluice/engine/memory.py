@@ -14,6 +14,11 @@ from sluice.state.snapshots import SnapshotIndex
 MIN_TURN_GAIN = 9  # tokens; the step after the mark is a few tokens, and costs about as much as decoding one
 MIN_SHARED_GAIN = 256  # the step after the mark is a second prompt chunk
 
+# The end of a long text is taken for a question about it, which the next prompt may replace.
+MIN_DOCUMENT_TOKENS = 768
+MIN_QUESTION_TOKENS, MAX_QUESTION_TOKENS = 128, 1024
+QUESTION_SHARE = 8  # Within those limits, the question is one part in this many.
+
 
 class _Parked(NamedTuple):
     kv: KvSnapshot
@@ -153,6 +158,9 @@ class HybridMemory(Memory):
             return
         shared = {request.landmarks.opening, self._snapshots.branch_point(request.prompt[:-1])}
         turns, previous = _turn_points(request), request.kv.length
+        if question := _before_question(request, max(previous, *shared)):
+            # A conversation that is under way keeps its slots for its own next turn.
+            (shared if previous <= request.landmarks.opening else turns).add(question)
         for position in sorted({*shared, *turns}):
             is_shared = position in shared and position - previous >= MIN_SHARED_GAIN
             if is_shared or (position in turns and position - previous >= MIN_TURN_GAIN):
@@ -224,6 +232,15 @@ def _turn_points(request: Request) -> set[int]:
     """
     last = len(request.prompt) - 1
     return {last, *(min(position, last) for position in request.landmarks.turns)}
+
+
+def _before_question(request: Request, start: int) -> int | None:
+    """Where the new text from `start` on is long, return a point that lies before a question at its end."""
+    length = len(request.prompt) - start
+    if length < max(MIN_DOCUMENT_TOKENS, start):
+        return None
+    question = min(max(length // QUESTION_SHARE, MIN_QUESTION_TOKENS), MAX_QUESTION_TOKENS)
+    return (len(request.prompt) - question) // PAGE_TOKENS * PAGE_TOKENS
 
 
 def _known_tokens(request: Request) -> list[int]:

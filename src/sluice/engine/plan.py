@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,6 +11,7 @@ from sluice.checkpoint import Checkpoint, open_checkpoint
 from sluice.compress.sizes import ScorerSizes, ScorerSurvey
 from sluice.engine.budget import Budget, Host, mebibytes, this_host
 from sluice.engine.cache_plan import MIN_SNAPSHOTS, CachePlanner, longest_chunk
+from sluice.engine.context import plan_default_context
 from sluice.engine.footprint import Footprint, Sizes, nonzero
 from sluice.engine.placement import Placement, Placer
 from sluice.engine.settings import MIB, Settings, check_settings, chosen_draft, chosen_scorer, create_backend
@@ -23,7 +24,6 @@ from sluice.kernels.store.usage import ByTier
 from sluice.speculate.choice import Draft
 from sluice.state.kv import pages_for
 
-DEFAULT_CONTEXT = 8192
 DEFAULT_MAX_BATCH = 32
 MIN_CHUNK_TOKENS = 64
 MIN_OUTPUTS = 32  # rows of logits, so that `Engine.logits` is quick at any max_batch
@@ -78,6 +78,10 @@ class MemoryPlan:
         return len(self.placement.products) if self.placement and self.host_budget else 0
 
     @property
+    def reads_disk(self) -> bool:
+        return self.placement is not None and self.placement.layout.reads_disk
+
+    @property
     def state_slots(self) -> int:
         """Of recurrent state on the device, running and snapshots; 0 if the model has none."""
         return self.cache.slots
@@ -120,16 +124,32 @@ def make_plan(
 
     If not all fits the device, a long context's KV leaves before weights: it costs nothing until it is used.
     """
-    context = _choose_context(checkpoint, settings, on_card=backend.device_capacity() is not None)
-    survey = Survey(checkpoint, draft, backend, context, settings.kv_quant, settings.kept_neurons)
+    capacity, longest = backend.device_capacity(), checkpoint.config.max_context
+    stated = _stated_context(checkpoint, settings, on_card=capacity is not None)
+    survey = Survey(checkpoint, draft, backend, stated or longest, settings.kv_quant, settings.kept_neurons)
     scoring = ScorerSurvey(scorer, backend) if scorer else None
+    placer = Placer(
+        survey.target, backend, checkpoint.config.experts.used if checkpoint.config.experts else 0
+    )
+    machine = host or this_host()
     least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
-    for tree_rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
-        planner = _Planner(checkpoint, survey, scoring, backend, settings, host, tree_rows)
-        if plan := planner.resident():
-            return plan
-    planner.let_cache_overflow()
-    return planner.resident() or planner.tiered()
+
+    def planners(context: int) -> Iterator[_Planner]:
+        sized = survey.with_context(context)
+        for rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
+            yield _Planner(checkpoint, sized, scoring, placer, backend, settings, machine, capacity, rows)
+
+    def plan(context: int) -> MemoryPlan:
+        for planner in planners(context):
+            if resident := planner.resident():
+                return resident
+        planner.let_cache_overflow()
+        return planner.resident() or planner.tiered()
+
+    def roomy_plan(context: int) -> MemoryPlan | None:
+        return next(filter(None, map(_Planner.roomy, planners(context))), None)
+
+    return plan(stated) if stated else plan_default_context(longest, plan, roomy_plan)
 
 
 class _Planner:
@@ -138,20 +158,20 @@ class _Planner:
         checkpoint: Checkpoint,
         survey: Survey,
         scorer: ScorerSurvey | None,
+        placer: Placer,
         backend: Backend,
         settings: Settings,
-        host: Host | None,
+        host: Host,
+        capacity: int | None,
         tree_rows: int,
     ) -> None:
         config = checkpoint.config
         self._name, self._backend, self._settings, self._survey = checkpoint.name, backend, settings, survey
-        self._placer = Placer(survey.target, backend, config.experts.used if config.experts else 0)
-
-        host = host or this_host()
+        self._placer = placer
         self._ram = self._device = Budget(
             "RAM", host.capacity, settings.ram, config.vocabulary * TOKEN_MARGIN_BYTES
         )
-        if (capacity := backend.device_capacity()) is not None:
+        if capacity is not None:
             self._device = Budget("VRAM", capacity, settings.vram, VRAM_MARGIN_BYTES)
         self._on_card = capacity is not None
         self._caches = CachePlanner(survey, settings)
@@ -197,6 +217,11 @@ class _Planner:
                 sizes, ram, ram // IDLE_SHARE, self._device.total - self._total(sizes)
             )
         return self._plan(sizes, self._device_tier(self._placer.routed_bytes))
+
+    def roomy(self) -> MemoryPlan | None:
+        """The resident plan, if it leaves the margin and the headroom that a cache must."""
+        plan = self.resident()
+        return plan if plan and self._device.spare(plan.total) else None
 
     def tiered(self) -> MemoryPlan:
         """Some weights are in the store, and whatever else takes memory takes it from them."""
@@ -394,10 +419,12 @@ def _seatings(max_batch: int | None, *, recurrent: bool) -> list[tuple[int, int]
     return [(max_batch, max_batch + count) for count in snapshots]
 
 
-def _choose_context(checkpoint: Checkpoint, settings: Settings, *, on_card: bool) -> int:
-    """The longest sequence."""
+def _stated_context(checkpoint: Checkpoint, settings: Settings, *, on_card: bool) -> int | None:
+    """The context that the settings ask for, or None if the plan is to choose it."""
     longest = checkpoint.config.max_context
-    context = settings.context or min(DEFAULT_CONTEXT, longest, settings.cache_tokens or longest)
+    if settings.context is None:
+        return settings.cache_tokens and min(longest, settings.cache_tokens)
+    context = settings.context or longest
     if context > longest:
         raise InputError(f"context is {context}, but {checkpoint.name} allows {longest}; give that or less")
     if not on_card and (settings.cache_tokens or context) < context:

@@ -1,5 +1,6 @@
 """One sequence's passage through the engine, shared by the caller's thread and the loop's."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -10,17 +11,19 @@ from typing import Literal
 from torch import Tensor
 
 from sluice.engine.logprobs import Score
-from sluice.kernels.step import Span
-from sluice.sampling.grammar import Constraint
+from sluice.engine.mask_job import MaskJob
+from sluice.kernels.step import MAX_TREE_TOKENS, Span
+from sluice.sampling.constraint import Constraint
 from sluice.sampling.masks import TokenFilter
 from sluice.sampling.options import Sampling
 from sluice.state.kv import KvSequence
 from sluice.state.recurrent import RecurrentSequence
-from sluice.text import Tokenizer
 from sluice.text.chat_prompt import Landmarks
+from sluice.text.replies import Reply
 from sluice.text.stops import AnswerText
 
 FinishReason = Literal["stop", "length", "cancelled"]
+MAX_UNSEEN_TOKENS = 2 * MAX_TREE_TOKENS  # The step in flight and the next may sample this many.
 
 
 @dataclass(eq=False)
@@ -36,8 +39,9 @@ class Request:
     landmarks: Landmarks = field(default_factory=Landmarks)
     token_filter: TokenFilter | None = None
     constraint: Constraint | None = None
-    stop_strings: tuple[str, ...] = ()
+    check_reply: Callable[[Reply], None] | None = None  # It raises if a finished answer breaks its schema.
     stop_finder: AnswerText | None = None  # the loop's own reading of the text, if there are stop strings
+    reader: AnswerText | None = None  # the caller's, unless no text is generated
     top_logprobs: int | None = None
     timed: bool = False
     original_tokens: int | None = None  # of the prompt before it was compressed
@@ -69,6 +73,9 @@ class Request:
     slot: int | None = None
     unseen: int = 0  # tokens that a launched step will sample, and the host has not read yet
     unsettled: int = 0  # the most cells that launched trees may yet add to `kv`
+    restarted: bool = False
+    detached_tokens: int = 0  # The masks of this many more tokens are computed between its steps.
+    mask_job: MaskJob | None = None  # This is the next of those.
 
     @property
     def tokens(self) -> list[int]:
@@ -89,22 +96,32 @@ class Request:
 
     @property
     def masked(self) -> bool:
-        return self.token_filter is not None or self.constraint is not None
+        if self.token_filter or self.mask_job:
+            return True
+        return self.constraint is not None and self.constraint.binds(len(self.generated), MAX_UNSEEN_TOKENS)
 
-    def new_text(self, tokenizer: Tokenizer) -> AnswerText:
-        """Call it before submitting. What a grammar spells takes nothing over from the prompt's end."""
-        return AnswerText(tokenizer, None if self.constraint else self.prompt, self.stop_strings)
+    @property
+    def awaits_mask(self) -> bool:
+        return not self.mask_job.done if self.mask_job else self.detached_tokens > 0
 
     def wake(self) -> None:
+        """An error in the caller's callback ends this request alone."""
         self.wakeups.put(None)
-        if (callback := self.on_progress) is not None:
-            callback()
+        try:
+            if (callback := self.on_progress) is not None:
+                callback()
+        except BaseException as error:
+            self.on_progress = None
+            if self.finish_reason is None:
+                self.error, self.cancelled = error, True
+            else:
+                logging.getLogger("sluice").exception("A notify callback failed after its answer had ended")
 
     def end(self, reason: FinishReason) -> None:
         self.finish_reason = reason
         self.ended.set()
         self.wake()
-        self.on_progress = self.constraint = None  # the first may refer back to this, and the second is large
+        self.on_progress = self.constraint = self.mask_job = None  # These are large, or refer back to this.
 
 
 Assignment = tuple[Request, Span]

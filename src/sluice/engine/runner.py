@@ -14,7 +14,7 @@ from sluice.engine import logprobs
 from sluice.engine.handoff import HandOff
 from sluice.kernels.backend import Recording
 from sluice.kernels.operands import Limits, SamplerState
-from sluice.kernels.step import Step, StepLayout
+from sluice.kernels.step import Step, StepBuffers, StepLayout
 from sluice.layers.batch import Batch, Workspace
 from sluice.models.decoder import Decoder, run_layers
 from sluice.sampling.masks import mask_words
@@ -24,6 +24,7 @@ STEPS_IN_FLIGHT = 2  # one runs while the next is prepared
 
 Stage = tuple[str, Callable[[], None]]
 Sampled = list[tuple[int, int]]  # a sequence's new tokens, each after the output that gave it
+FillMasks = Callable[[np.ndarray, StepBuffers | None, Callable[[], bool]], None]  # See `StepMasks.fill`.
 
 
 def _layout(limits: Limits) -> StepLayout:
@@ -83,7 +84,7 @@ class Runner:
     def launch(
         self,
         step: Step,
-        fill_masks: Callable[[np.ndarray], None] | None = None,
+        fill_masks: FillMasks | None = None,
         *,
         scored: Collection[int] = (),
         timed: bool = False,
@@ -100,7 +101,7 @@ class Runner:
         recording = self._step_recording(rows, outputs, masked)
         self._upload(step, rows, upload)
         if fill_masks is not None:
-            self.handoff.expect(partial(fill_masks, self._masks.numpy()[: step.outputs]))
+            self.handoff.expect(partial(fill_masks, self._masks.numpy()[: step.outputs], None))
         seconds = []
         if timed:
             seconds = self._time(self._stages(rows, outputs, masked))

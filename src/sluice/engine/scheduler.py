@@ -2,7 +2,7 @@
 
 While every running request decodes, each may get a tree of drafts. Otherwise those that decode get their
 token first. Short prompts come next, and chunks of long ones fill the rest of the step, which is kept small
-while others wait for their tokens.
+while others wait for their tokens. Every third step starts with the oldest prompt, so that none starves.
 When pages run out, cached prefixes go first, and then the youngest request waits. Beside a card both move
 to RAM; otherwise, or once that is full too, they are computed again.
 """
@@ -20,6 +20,7 @@ from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
 
 BUSY_SHARE = 4  # of the largest step, one part in this many is used while a request decodes
 MIN_BUSY_TOKENS = 64
+MAX_OVERTAKEN = 2  # After short prompts have gone first in this many steps, the oldest prompt does.
 MIN_SHARED_TOKENS = 2 * PAGE_TOKENS  # worth waiting for another request to compute
 
 
@@ -46,7 +47,7 @@ class Scheduler:
         self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # not worth trying again until a running request leaves
-        self._slots, self._preemptions = slots, 0
+        self._slots, self._preemptions, self._overtaken = slots, 0, 0
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
 
@@ -76,8 +77,9 @@ class Scheduler:
         for request in [*self.running, *self.waiting]:
             if request.cancelled:
                 self.finish(request, "cancelled")
+        waits = step_in_flight or any(request.awaits_mask for request in self.running)
         ready = [request for request in self.running if self._can_advance(request)]
-        while self.running and not ready and not step_in_flight:
+        while self.running and not ready and not waits:
             self._preempt(self.running[-1])
             ready = [request for request in self.running if self._can_advance(request)]
         if self._free_slots and self.waiting:
@@ -109,6 +111,14 @@ class Scheduler:
         self._memory.retire(request)
         request.end(reason)
 
+    def restart(self, request: Request) -> None:
+        """Forget what the device holds for a running request. It is computed again from its known tokens."""
+        self._vacate(request)
+        self._memory.release(request)
+        request.unseen = request.unsettled = 0
+        request.restarted = True
+        self.waiting.appendleft(request)
+
     def abandon(self, error: BaseException) -> None:
         """End every running request, and forget the cached prefixes, which the same steps have written."""
         for request in list(self.running):
@@ -123,7 +133,7 @@ class Scheduler:
 
     def _can_advance(self, request: Request) -> bool:
         coming = request.unseen + (request.unsettled > 0)
-        if coming and len(request.generated) + coming >= request.max_tokens:
+        if request.awaits_mask or (coming and len(request.generated) + coming >= request.max_tokens):
             return False
         return self._outstanding(request) > 0 and self._memory.reserve(request, self._to_reserve(request))
 
@@ -154,7 +164,7 @@ class Scheduler:
             (self._memory.park if woken else self._memory.release)(request)
             self._too_long = request
             return False
-        if not (request.generated or woken):
+        if not (request.generated or woken or request.restarted):
             request.cached_tokens = request.kv.length
         request.slot = self._free_slots.pop()
         self.running.append(request)
@@ -197,19 +207,25 @@ class Scheduler:
         lengths = (1, room // 2)
         assignments = [(request, self._take_span(request, 1)) for request in decoding[:room]]
         room -= len(assignments)
-        for request in sorted(reading, key=lambda request: bisect_left(lengths, self._outstanding(request))):
-            if count := self._span_length(request, room, alone=not assignments):
+        oldest, overdue = reading[:1], self._overtaken >= MAX_OVERTAKEN
+        reading = sorted(reading, key=lambda request: bisect_left(lengths, self._outstanding(request)))
+        if overdue:
+            reading.sort(key=lambda request: request not in oldest)
+        self._overtaken = 0 if overdue or not reading else self._overtaken + 1
+        for request in reading:
+            urgent = not assignments or (overdue and request in oldest)
+            if count := self._span_length(request, room, urgent=urgent):
                 span = self._take_span(request, count)
                 assignments.append((request, span))
                 room -= len(span.tokens)
         return assignments
 
-    def _span_length(self, request: Request, room: int, *, alone: bool) -> int:
+    def _span_length(self, request: Request, room: int, *, urgent: bool) -> int:
         """Where room is short, the cut falls so that the answer does not depend on how much there was."""
         wanted = request.marks[0][0] - request.kv.length if request.marks else self._outstanding(request)
         if wanted <= room or self._cut_multiple == 1:
             return min(wanted, room)
-        return min(room, wanted - 2) // self._cut_multiple * self._cut_multiple or room * alone
+        return min(room, wanted - 2) // self._cut_multiple * self._cut_multiple or room * urgent
 
     def _take_span(self, request: Request, count: int) -> Span:
         assert request.slot is not None

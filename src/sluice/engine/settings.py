@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-from sluice.arguments import check_names, optional_flag, whole_number
+from sluice.arguments import check_names, optional_flag, parse_context, whole_number
 from sluice.checkpoint import Checkpoint
 from sluice.compress.choice import opened_scorer
 from sluice.engine.devices import choose_device
@@ -43,7 +43,8 @@ class Settings:
 
     quant: str | None
     calib_data: str | None
-    context: int | None
+    context: int | None  # 0 is the model's limit
+    chat_template: str | None
     device: str
     threads: int
     vram: int | None
@@ -83,7 +84,8 @@ def check_settings(choices: Mapping[str, Any]) -> Settings:
     return Settings(
         quant=word("quant"),
         calib_data=_location("calib_data", choices.get("calib_data"), "the path of a text file"),
-        context=count("context", 2),
+        context=parse_context(choices.get("context")),
+        chat_template=_location("chat_template", choices.get("chat_template"), "the path of a Jinja file"),
         device=choose_device(choices.get("device")),
         threads=count("threads", 1, MAX_THREADS) or default_threads(),
         vram=parse_size("vram", choices.get("vram")),

@@ -49,7 +49,8 @@ class Speculator:
 
     def tree_size(self, requests: Sequence[Request]) -> int:
         """Rows for each of these decoding requests. A `token_filter` is never shown a guess."""
-        if len(requests) > MAX_TREES or any(request.token_filter or request.timed for request in requests):
+        plain = any(request.token_filter or request.mask_job or request.timed for request in requests)
+        if plain or len(requests) > MAX_TREES:
             return PLAIN
         load = self._backend.bucket(len(requests))
         size = min(self._budget + 1, self._rows // load) if self._budget else self._choose(load)

@@ -12,7 +12,7 @@ class Status:
     Pages and states are `held` when the prefix cache does not account for them. An idle engine holds none.
     """
 
-    failure: SluiceError | None = None  # what stopped the engine
+    failure: SluiceError | None = None  # what stopped the engine, or ended its last step
     running: int = 0
     waiting: int = 0
     max_batch: int = 0

@@ -1,5 +1,6 @@
 """What a model and its draft ask for, found without reading a weight, and the memory that follows from it."""
 
+import copy
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -73,6 +74,16 @@ class Survey:
             name: max(needs.activation_bytes.get(name, 0) for needs in (self.target, self.draft))
             for name in self.target.activation_bytes | self.draft.activation_bytes
         }
+
+    def with_context(self, context: int) -> "Survey":
+        """The same survey for another context, without building the model again."""
+        other, added = copy.copy(self), context - self.context
+        other.context = context
+        other.target, other.draft = (
+            replace(needs, float_bytes=needs.float_bytes + added * needs.position_bytes)
+            for needs in (self.target, self.draft)
+        )
+        return other
 
     @property
     def skipped_bytes(self) -> int:

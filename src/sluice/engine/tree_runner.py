@@ -1,19 +1,18 @@
 """The runner of an engine with a draft. A speculative step is two recordings: propose, then verify."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from sluice.engine import logprobs
-from sluice.engine.runner import STEPS_IN_FLIGHT, Launch, Runner
+from sluice.engine.runner import STEPS_IN_FLIGHT, FillMasks, Launch, Runner
 from sluice.kernels.backend import Recording
 from sluice.kernels.drafting import Roots
 from sluice.kernels.operands import Limits, SamplerState
-from sluice.kernels.step import Step, StepBuffers
+from sluice.kernels.step import Step
 from sluice.layers.batch import Batch, Workspace
 from sluice.models.decoder import Decoder
 from sluice.speculate.desk import Desk, DeskSizes
@@ -65,7 +64,7 @@ class TreeRunner(Runner):
         step: Step,
         size: int,
         floor: float,
-        fill_masks: Callable[[np.ndarray, StepBuffers], None] | None,
+        fill_masks: FillMasks | None,
         *,
         scored: bool,
     ) -> Launch:

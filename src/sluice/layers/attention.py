@@ -1,22 +1,20 @@
 """Grouped-query attention with rotary positions, added to the residual stream."""
 
-import torch
 from torch import Tensor
 
 from sluice.checkpoint.config import ModelConfig, RopeConfig
 from sluice.kernels.backend import MAX_HEAD_SIZE
 from sluice.kernels.operands import AttentionSpec, Norm
 from sluice.layers.batch import Batch
-from sluice.layers.parameters import Parameters
+from sluice.layers.parameters import FLOAT_BYTES, Parameters
+from sluice.layers.rotary import rotary_rows
 
 
 def rotary_table(parameters: Parameters, rope: RopeConfig, positions: int) -> Tensor:
-    def compute() -> Tensor:
-        frequencies = torch.tensor(rope.frequencies, dtype=torch.float32)
-        angles = torch.outer(torch.arange(positions).float(), frequencies)
-        return torch.stack([angles.cos(), angles.sin()], 1).mul_(rope.magnitude)
-
-    return parameters.computed((positions, 2, len(rope.frequencies)), compute)
+    parameters.needs.position_bytes += 2 * len(rope.frequencies) * FLOAT_BYTES
+    if parameters.lazy_rotary:
+        return parameters.lazy_rotary.add(rope, positions)
+    return parameters.computed((positions, 2, len(rope.frequencies)), lambda: rotary_rows(rope, 0, positions))
 
 
 class Attention:

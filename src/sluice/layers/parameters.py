@@ -20,6 +20,7 @@ from sluice.kernels.cache import CacheShape
 from sluice.kernels.operands import Experts, Matrix, Norm, Stack
 from sluice.kernels.shapes import DeltaShape
 from sluice.layers.batch import Activation
+from sluice.layers.rotary import LazyRotaryTables
 from sluice.layers.sparse_shapes import Sparsity, by_neuron
 from sluice.quant.weight import Weight
 
@@ -33,6 +34,7 @@ class Needs:
 
     matrix_bytes: int = 0  # matrices and stacks, as the back end keeps them
     float_bytes: int = 0
+    position_bytes: int = 0  # what each token of the context adds to `float_bytes`
     widest: int = 0
     largest_product: int = 0
     activation_bytes: dict[str, int] = field(default_factory=dict)  # of each buffer, for one token
@@ -76,12 +78,13 @@ class Parameters:
         on_load: Callable[[int], None] | None = None,
         stored: Stored | None = None,
         sparsity: Sparsity | None = None,
+        lazy_rotary: LazyRotaryTables | None = None,
     ) -> None:
         """Without `on_load`, which is told the bytes each matrix takes once loaded, this is a survey."""
         self._checkpoint, self._backend, self._on_load = checkpoint, backend, on_load
         self._config = checkpoint.config
         self._unused = set(checkpoint.weights)
-        self.needs, self.sparsity = Needs(), sparsity
+        self.needs, self.sparsity, self.lazy_rotary = Needs(), sparsity, lazy_rotary
         self._stored = stored or Stored()
         self.expert_store = ExpertStore(backend, prefetch=self._stored.prefetch)
 

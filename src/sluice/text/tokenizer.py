@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from itertools import islice, pairwise
 from operator import itemgetter
 from typing import NamedTuple
@@ -63,6 +64,7 @@ class Tokenizer:
         self._literals = {index: token.content for index, token in added.items()}
         self._controls = {index: token for index, token in added.items() if is_control(token)}
         self.control_ids = frozenset(self._controls)
+        self.control_spellings = {token.content: index for index, token in self._controls.items()}
         self._escaper = Escaper(backend, self._controls.values())
 
         stops = {index for index, spelling in self._literals.items() if spelling in END_OF_TURN}
@@ -83,6 +85,17 @@ class Tokenizer:
         ids = self._opening + ids if special else ids
         self._check_embedded(max(ids, default=0))
         return ids
+
+    def count(self, texts: Sequence[str]) -> int:
+        """How many tokens the texts have together. They are tokenized in parallel, and nothing is kept."""
+        for text in texts:
+            _check_characters(text)
+        return sum(map(len, self._backend.encode_batch_fast(texts, add_special_tokens=False)))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
 
     def locate(self, texts: Sequence[str]) -> list[Located]:
         """The tokens of plain texts, in which a control token's spelling is text, and where they start.

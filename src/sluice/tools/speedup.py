@@ -102,7 +102,7 @@ def _prepare(task: Task, model: str, settings: Mapping[str, Any]) -> tuple[list[
     """The prompts' tokens, and the settings with a context and a cache just large enough for them."""
     checked = check_settings(settings)
     with closing(open_checkpoint(model, quant=checked.quant)) as checkpoint:
-        template = load_text(checkpoint)[1]
+        template = load_text(checkpoint, checked.chat_template)[1]
         if not template.available:
             raise InputError(f"{model} has no chat template, which --dataset needs; use an instruct model")
         room, prompts = checked.context or checkpoint.config.max_context, []
@@ -117,7 +117,7 @@ def _prepare(task: Task, model: str, settings: Mapping[str, Any]) -> tuple[list[
                     f"is too many for a context of {room:,}; lower -n{' or raise -c' * bool(checked.context)}"
                 )
         longest = Workload(0, task.new_tokens + MAX_TREE_TOKENS, max(map(len, prompts)), task.batch)
-        context = checked.context or min(room, longest.context)
+        context = min(room, longest.context) if checked.context is None else room
         sizes = {
             "context": context,
             "cache_tokens": max(context, longest.cache_tokens),

@@ -131,7 +131,7 @@ class ReferenceBackend(Backend):
             deadline = time.monotonic() + timeout_s
             while flags[Flag.ANSWERED] < flags[Flag.REQUESTED]:
                 if time.monotonic() > deadline:
-                    flags[Flag.TIMED_OUT] = 1
+                    flags[Flag.TIMED_OUT] = flags[Flag.REQUESTED]
                     return
                 time.sleep(POLL_SECONDS)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import lru_cache
 
 Ranges = tuple[tuple[int, int], ...]  # in order, apart from each other, and with both ends included
 
@@ -68,6 +69,7 @@ def token(ranges: Ranges, negation: str = "") -> Expression:
     return Expression(Kind.TOKEN, ranges=ranges, name=negation, regular=False) if ranges else NOTHING
 
 
+@lru_cache(maxsize=1024)  # Equal references are then one object, which is how expressions are compared.
 def rule(name: str) -> Expression:
     return Expression(Kind.RULE, name=name, rules=frozenset([name]), regular=False)
 
@@ -111,6 +113,12 @@ def _compound(
     )
 
 
+def rebuilt(compound: Expression, parts: list[Expression]) -> Expression:
+    if compound.kind is Kind.REPEAT:
+        return repeat(parts[0], compound.least, compound.most)
+    return sequence(parts) if compound.kind is Kind.SEQUENCE else choice(parts)
+
+
 def substituted(expression: Expression, values: Mapping[str, Expression]) -> Expression:
     """The expression with each rule that `values` names replaced."""
     done: dict[Expression, Expression] = {}
@@ -121,11 +129,7 @@ def substituted(expression: Expression, values: Mapping[str, Expression]) -> Exp
         if part.kind is Kind.RULE:
             return values[part.name]
         if part not in done:
-            inner = list(map(visit, part.parts))
-            if part.kind is Kind.REPEAT:
-                done[part] = repeat(inner[0], part.least, part.most)
-            else:
-                done[part] = sequence(inner) if part.kind is Kind.SEQUENCE else choice(inner)
+            done[part] = rebuilt(part, list(map(visit, part.parts)))
         return done[part]
 
     return visit(expression)

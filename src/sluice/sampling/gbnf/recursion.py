@@ -12,13 +12,15 @@ from sluice.sampling.gbnf.expressions import (
     Expression,
     Kind,
     choice,
+    rebuilt,
     repeat,
     sequence,
     substituted,
 )
 
 MAX_DEPTH = 2000  # of rules and parentheses together; llguidance compiles them by recursion
-MAX_SOLVED = 32  # rules that refer to each other at their ends; solving them takes cubic time
+MAX_SOLVED = 256  # rules that refer to each other at their ends
+MAX_OPENED = 64  # alternatives of a repeated rule that are searched for text
 
 
 def nesting_rules(rules: Mapping[str, Expression]) -> dict[str, Expression]:
@@ -42,7 +44,9 @@ def nesting_rules(rules: Mapping[str, Expression]) -> dict[str, Expression]:
         depths |= dict.fromkeys(nesting, depth)
     if inlined.get("root") is NOTHING:
         raise ValueError("no text matches it")
-    return kept if "root" in kept else {"root": inlined["root"]}
+    if "root" in inlined:
+        return {"root": inlined["root"]}
+    return {name: _with_long_runs(body, kept) for name, body in kept.items()}
 
 
 def nullable_rules(rules: Mapping[str, Expression]) -> set[str]:
@@ -110,7 +114,11 @@ def _split(expression: Expression, name: str) -> tuple[Expression, Expression]:
 def _with_loop(name: str, body: Expression) -> Expression:
     """`name ::= A name | B` is `A* B` (Arden's rule)."""
     before, rest = _split(body, name)
-    return body if before is NOTHING else sequence([repeat(before, 0, None), rest])
+    if before is NOTHING:
+        return body
+    if before is rest or (before.kind is rest.kind is Kind.SEQUENCE and before.parts == rest.parts):
+        return repeat(before, 1, None)
+    return sequence([repeat(before, 0, None), rest])
 
 
 def _solved(bodies: Mapping[str, Expression]) -> dict[str, Expression] | None:
@@ -120,16 +128,50 @@ def _solved(bodies: Mapping[str, Expression]) -> dict[str, Expression] | None:
     rows: dict[str, dict[str, Expression]] = {}  # What comes before each rule; "" stands for the end.
     for name, rest in bodies.items():
         rows[name] = {}
-        for other in bodies:
+        for other in sorted(rest.rules & bodies.keys()):
             rows[name][other], rest = _split(rest, other)
         rows[name][""] = rest
         if not all(part.regular for part in rows[name].values()):
             return None
+    steps = 0
     for name in reversed(list(bodies)):
-        loop = repeat(rows[name].pop(name), 0, None)
+        loop = repeat(rows[name].pop(name, NOTHING), 0, None)
         rows[name] = {other: sequence([loop, before]) for other, before in rows[name].items()}
-        for row in rows.values():
-            lead = row.pop(name, NOTHING)
+        for row in (row for row in rows.values() if name in row):
+            lead = row.pop(name)
             for other, before in rows[name].items():
-                row[other] = choice([row[other], sequence([lead, before])])
+                row[other] = choice([row.get(other, NOTHING), sequence([lead, before])])
+            if (steps := steps + len(rows[name])) > MAX_SOLVED**2:
+                return None
     return {name: row[""] for name, row in rows.items()}
+
+
+def _with_long_runs(body: Expression, rules: Mapping[str, Expression]) -> Expression:
+    """Write `(text | nested)*` as `text* (nested text*)*`.
+
+    Text between nested parts then has one reading instead of one for each way to divide it, so one lexeme can
+    match all of it.
+    """
+    if body.regular or not body.parts:
+        return body
+    body = rebuilt(body, [_with_long_runs(part, rules) for part in body.parts])
+    if not (body.kind is Kind.REPEAT and body.least <= 1 and body.most is None):
+        return body
+    texts, nested, waiting, seen = [], [], [body.parts[0]], set()
+    while waiting:
+        if (option := waiting.pop()) in seen:
+            continue
+        seen.add(option)
+        meaning = rules[option.name] if option.kind is Kind.RULE else option
+        if option.regular:
+            texts.append(option)
+        elif meaning.kind is Kind.CHOICE and len(seen) < MAX_OPENED:
+            waiting += meaning.parts
+        else:
+            nested.append(option)
+    if not texts:
+        return body
+    run = repeat(choice(texts), 0, None)
+    turn = sequence([choice(nested), run])
+    opening = choice([repeat(choice(texts), 1, None), turn]) if body.least else run
+    return sequence([opening, repeat(turn, 0, None)])

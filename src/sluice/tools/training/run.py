@@ -96,7 +96,7 @@ def train(
 
 def _shape(checkpoint: Checkpoint, recipe: Recipe, context: int | None) -> Shape:
     target = checkpoint.config
-    window = context or min(DEFAULT_CONTEXT, target.max_context)
+    window = min(DEFAULT_CONTEXT, target.max_context) if context is None else context or target.max_context
     return choose_shape(target, recipe.layers, recipe.block_size, window)
 
 

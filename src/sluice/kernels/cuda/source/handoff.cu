@@ -23,7 +23,7 @@ KERNEL(await_host, 1, 1, Arguments) {
   const int requested = args.flags->requested;
   while (args.flags->answered < requested) {
     if (nanoseconds() > deadline) {
-      args.flags->timed_out = 1;
+      args.flags->timed_out = requested;
       break;
     }
   }

@@ -18,7 +18,7 @@ void Wait::operator()(Machine&) const {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(timeout_seconds);
   while (flags->answered < flags->requested) {
     if (std::chrono::steady_clock::now() > deadline) {
-      flags->timed_out = 1;
+      flags->timed_out = flags->requested.load();
       return;
     }
     std::this_thread::sleep_for(kPollInterval);

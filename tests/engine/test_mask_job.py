@@ -6,15 +6,13 @@ import string
 import numpy as np
 import pytest
 
-from sluice.engine import tree_masks
-from sluice.engine.masking import fill_masks
-from sluice.engine.request import Request
-from sluice.engine.tree_masks import MaskedTree, fill_tree_masks
+from sluice.engine import mask_job
+from sluice.engine.mask_job import MaskJob
 from sluice.errors import InputError
 from sluice.kernels.backend import NO_TOKEN
-from sluice.sampling.grammar import Constraint, GrammarVocabulary, Preamble
-from sluice.sampling.masks import ALLOW_ALL, mask_words
-from sluice.sampling.options import resolve_sampling
+from sluice.sampling.constraint import Constraint, Preamble
+from sluice.sampling.grammar import GrammarCompiler
+from sluice.sampling.masks import ALLOW_ALL
 from sluice.sampling.schemas import check_form
 
 CONTROLS = ["<stop>", "<end>", "<think>", "<call>"]
@@ -34,7 +32,14 @@ FORMS = {
     "named tokens": {"grammar": f'start: (<[{CALL}]> /[ab]+/ | "12")+'},
     "counted tokens": {"grammar": 'start: word "," word\nword[max_tokens=3]: /[abc]+/'},
 }
-PREAMBLES = {"none": None, "begun": Preamble(b"</think>"), "optional": Preamble(b"</think>", OPENER)}
+SPELLINGS = [token.encode() for token in TOKENS]
+THINK = (b"<think>", b"</think>")
+CLOSING = tuple(map(TOKENS.index, ["\n", "</", "think>"]))
+PREAMBLES = {
+    "none": None,
+    "begun": Preamble(*THINK, True, SPELLINGS.__getitem__, may_stop=False),
+    "optional": Preamble(*THINK, False, SPELLINGS.__getitem__, OPENER, budget=3, closing=CLOSING),
+}
 FAVOURED = [*STOPS, OPENER, *map(TOKENS.index, ["\n", "\n\n", "</", "think>", "</think>", '"'])]
 
 
@@ -46,28 +51,31 @@ def encode(text):
     return ids
 
 
-VOCABULARY = GrammarVocabulary([token.encode() for token in TOKENS], range(len(CONTROLS)), STOPS, encode)
+GRAMMARS = GrammarCompiler(SPELLINGS, range(len(CONTROLS)), STOPS, encode)
 
 
-def new_request(form, preamble=None):
-    constraint = Constraint(VOCABULARY, [check_form(form)], preamble)
-    return Request([4], resolve_sampling({}, {}, len(TOKENS)), 99, STOPS, constraint=constraint)
+def new_constraint(form, preamble=None):
+    return Constraint(
+        len(TOKENS), STOPS, form and GRAMMARS.compile([check_form(form)]), preamble, min_tokens=2
+    )
 
 
-def new_masks(rows):
-    return np.full((rows, mask_words(len(TOKENS))), 5, np.int32)
+def fill(constraint, answer, tokens=(), parents=()):
+    """The first of `tokens` and `parents` are the root's."""
+    job = MaskJob(constraint, None, STOPS, len(TOKENS), answer, list(zip(tokens, parents, strict=True))[1:])
+    job.run()
+    return job.masks, job.failures
 
 
-def plain_mask(request, answer):
-    masks, failures = new_masks(1), {}
-    fill_masks(masks, {0: (request, answer)}, len(TOKENS), failures)
+def plain_mask(constraint, answer):
+    masks, failures = fill(constraint, answer)
     assert not failures
     return masks[0]
 
 
 def fresh_mask(form, preamble, answer):
-    request = new_request(form, preamble)
-    return [plain_mask(request, answer[:length]) for length in range(len(answer) + 1)][-1]
+    constraint = new_constraint(form, preamble)
+    return [plain_mask(constraint, answer[:length]) for length in range(len(answer) + 1)][-1]
 
 
 def allowed_by(mask):
@@ -96,54 +104,38 @@ def grow(rng, form, preamble, answer, size):
     return tokens, parents, nodes
 
 
-def fill(trees, rows):
-    masks, failures = new_masks(rows), {}
-    fill_tree_masks(masks, trees, failures)
-    return masks, failures
-
-
 @pytest.mark.parametrize(("preamble", "slow"), [("none", 0), ("begun", 9), ("optional", 0)])
-def test_random_trees_of_several_requests_between_plain_steps(monkeypatch, preamble, slow):
-    monkeypatch.setattr(tree_masks, "SLOW_MASK_SECONDS", slow)
-    rng, preamble, forms = random.Random(preamble), PREAMBLES[preamble], list(FORMS.values())
-    requests, answers, reached = [None] * len(forms), [None] * len(forms), 0
-    for _ in range(12):
-        trees, grown, rows = [], [], 1
-        for at, form in enumerate(forms):
-            while answers[at] is None or answers[at][-1] in STOPS:
-                requests[at] = new_request(form, preamble)
-                answers[at] = [draw(rng, plain_mask(requests[at], []))]
-            tokens, parents, nodes = grow(rng, form, preamble, answers[at], rng.randrange(24))
-            trees.append(MaskedTree(requests[at], answers[at], rows, tokens, parents))
-            grown.append(nodes)
-            rows += len(tokens)
-
-        masks, failures = fill(trees, rows + 1)
-        expected = np.full_like(masks, ALLOW_ALL)
-        for at, (tree, nodes) in enumerate(zip(trees, grown, strict=True)):
-            for index, node in enumerate(nodes):
-                expected[tree.first_row + index] = node[1] if node else ALLOW_ALL
+def test_random_trees_between_plain_steps(monkeypatch, preamble, slow):
+    monkeypatch.setattr(mask_job, "PARALLEL_SECONDS", slow)
+    rng, preamble, reached = random.Random(preamble), PREAMBLES[preamble], 0
+    for form in [*FORMS.values(), None]:
+        answer = None
+        for _ in range(12):
+            while answer is None or answer[-1] in STOPS:
+                constraint = new_constraint(form, preamble)
+                answer = [draw(rng, plain_mask(constraint, []))]
+            tokens, parents, nodes = grow(rng, form, preamble, answer, rng.randrange(24))
+            masks, failures = fill(constraint, answer, tokens, parents)
+            assert not failures
+            for mask, node in zip(masks, nodes, strict=True):
+                assert (mask == (node[1] if node else ALLOW_ALL)).all()
             reached += sum(map(bool, nodes))
             answer, mask = rng.choice([node for node in nodes if node])
             if rng.random() < 0.3:
-                assert (plain_mask(tree.request, answer) == mask).all()
-            answers[at] = [*answer, draw(rng, mask)]
-        assert not failures and (masks == expected).all()
+                assert (plain_mask(constraint, answer) == mask).all()
+            answer = [*answer, draw(rng, mask)]
     assert reached > 200
 
 
-def test_requests_without_a_grammar_or_a_future_get_no_work():
-    ended, stopped, idle, padded = (new_request({"regex": "a+"}) for _ in range(4))
-    ended.end("cancelled")
+def test_nodes_without_a_future_get_no_work():
     (a,) = encode("a")
-    trees = [
-        MaskedTree(ended, [a], 0, [a, a], [-1, 0]),
-        MaskedTree(stopped, [a, 0], 2, [0, a], [-1, 0]),
-        MaskedTree(idle, [a, NO_TOKEN], 4, [NO_TOKEN, a], [-1, 0]),
-        MaskedTree(padded, [a], 6, [a, NO_TOKEN, 1 << 20], [-1, 0, 0]),
-    ]
-    masks, failures = fill(trees, 9)
-    assert not failures and np.flatnonzero((masks != ALLOW_ALL).any(1)).tolist() == [6]
+    for answer, tokens, masked in [
+        ([a, 0], [0, a], []),
+        ([a, NO_TOKEN], [NO_TOKEN, a], []),
+        ([a], [a, NO_TOKEN, 1 << 20], [0]),
+    ]:
+        masks, failures = fill(new_constraint({"regex": "a+"}), answer, tokens, [-1, 0, 0][: len(tokens)])
+        assert not failures and np.flatnonzero((masks != ALLOW_ALL).any(1)).tolist() == masked
 
 
 class Panic(BaseException):
@@ -153,8 +145,8 @@ class Panic(BaseException):
 @pytest.mark.parametrize("fault", ["refusal", "panic in a token", "panic in a mask"])
 def test_a_fault_stays_in_its_row(monkeypatch, fault):
     form = {"regex": "[a-d][0-9][a-d]+"}
-    request, (a, one, two, b) = new_request(form), [TOKENS.index(token) for token in "a12b"]
-    push, compute = Constraint.push, tree_masks.compute_masks
+    constraint, (a, one, two, b) = new_constraint(form), [TOKENS.index(token) for token in "a12b"]
+    push, compute = Constraint.push, mask_job.compute_masks
 
     def faulty_push(constraint, token):
         if token == one and fault == "panic in a token":
@@ -167,21 +159,18 @@ def test_a_fault_stays_in_its_row(monkeypatch, fault):
         compute(constraints, masks)
 
     with monkeypatch.context() as patch:
-        patch.setattr(tree_masks, "SLOW_MASK_SECONDS", 0)
+        patch.setattr(mask_job, "PARALLEL_SECONDS", 0)
         patch.setattr(Constraint, "push", faulty_push)
-        patch.setattr(tree_masks, "compute_masks", faulty_compute)
-        masks, failures = fill([MaskedTree(request, [a], 0, [a, two, one, b, b], [-1, 0, 0, 2, 1])], 5)
+        patch.setattr(mask_job, "compute_masks", faulty_compute)
+        masks, failures = fill(constraint, [a], [a, two, one, b, b], [-1, 0, 0, 2, 1])
     assert list(failures) == [2] and isinstance(failures[2], InputError if fault == "refusal" else Panic)
     assert (masks[[2, 3]] == ALLOW_ALL).all()
     for row, answer in {0: [a], 1: [a, two], 4: [a, two, b]}.items():
         assert (masks[row] == fresh_mask(form, None, answer)).all()
-    assert (plain_mask(request, [a, one]) == fresh_mask(form, None, [a, one])).all()
+    assert (plain_mask(constraint, [a, one]) == fresh_mask(form, None, [a, one])).all()
 
 
 def test_an_answer_that_has_left_its_grammar_fails_at_the_root_alone():
-    broken, sound = (new_request({"regex": "[a-c]+"}) for _ in range(2))
     a, z = encode("az")
-    trees = [MaskedTree(broken, [z], 0, [z, a], [-1, 0]), MaskedTree(sound, [a], 2, [a, a], [-1, 0])]
-    masks, failures = fill(trees, 4)
-    assert list(failures) == [0] and "mid-answer" in str(failures[0])
-    assert (masks[:2] == ALLOW_ALL).all() and a in allowed_by(masks[3]) and z not in allowed_by(masks[3])
+    masks, failures = fill(new_constraint({"regex": "[a-c]+"}), [z], [z, a], [-1, 0])
+    assert list(failures) == [0] and "mid-answer" in str(failures[0]) and (masks == ALLOW_ALL).all()

@@ -1,0 +1,87 @@
+"""Turns the options and tools of a request into a constraint on its tokens and a check of its reply."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from sluice.arguments import whole_number
+from sluice.engine.loaded import LoadedModel
+from sluice.errors import InputError
+from sluice.sampling import schemas
+from sluice.sampling.answer_check import check_answer
+from sluice.sampling.constraint import Constraint, Preamble
+from sluice.text import Tokenizer
+from sluice.text.chat_prompt import ChatPrompt, ReasoningMarks
+from sluice.text.replies import Reply
+
+RULE_OPTIONS = (*schemas.FORM_OPTIONS, "min_tokens", "reasoning_budget")
+
+
+class AnswerRules:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        """Check the options that were `given`, which needs no prompt."""
+        self._form, self._schema = schemas.check_form(given), given.get("json_schema")
+        self.min_tokens = whole_number("min_tokens", given.get("min_tokens", 0), 0)
+        budget = given.get("reasoning_budget")
+        self._budget = None if budget is None else whole_number("reasoning_budget", budget, 0)
+
+    def has_form(self, chat: ChatPrompt | None) -> bool:
+        """Whether a grammar spells the whole answer, rather than just the calls among free text."""
+        return self._form is not None or bool(chat and chat.must_call and chat.call_grammar)
+
+    def constraint(
+        self, loaded: LoadedModel, chat: ChatPrompt | None, stops: frozenset[int]
+    ) -> Constraint | None:
+        forms, marks = self._forms(chat), chat.reasoning if chat else None
+        if not (forms or self.min_tokens or (marks and self._budget is not None)):
+            return None
+        return Constraint(
+            loaded.plan.limits.vocabulary,
+            stops,
+            loaded.grammars().compile(forms) if forms else None,
+            self._preamble(loaded.tokenizer, marks, may_stop=not self.has_form(chat)) if marks else None,
+            self.min_tokens,
+        )
+
+    def check(self, chat: ChatPrompt | None) -> Callable[[Reply], None] | None:
+        """A grammar cannot enforce every keyword of a schema, so a finished reply is checked as well."""
+        tools = chat.bound_schemas if chat else {}
+        schema = None if chat and chat.must_call else self._schema
+        return partial(_check_reply, schema, tools) if schema is not None or tools else None
+
+    def _forms(self, chat: ChatPrompt | None) -> list[schemas.Form]:
+        """Where the model may call tools or answer, a form binds the answer and leaves the calls open."""
+        if not self.has_form(chat):
+            strict = chat.strict_grammar if chat and not chat.continues else None
+            return [schemas.lark_form(strict)] if strict else []
+        if chat and chat.continues:
+            raise InputError(
+                "a schema, grammar or forced call cannot continue a message; leave one of them out"
+            )
+        calls = [schemas.lark_form(chat.call_grammar)] if chat and chat.call_grammar else []
+        if self._form is None or (chat and chat.must_call and calls):
+            return calls
+        return schemas.either(calls[0], self._form) if calls else [self._form]
+
+    def _preamble(self, tokenizer: Tokenizer, marks: ReasoningMarks, *, may_stop: bool) -> Preamble:
+        opener = tokenizer.encode(marks.opener, special=False)
+        return Preamble(
+            marks.opener.encode(),
+            marks.closer.encode(),
+            marks.open,
+            tokenizer.token_bytes,
+            opener[0] if len(opener) == 1 else None,
+            may_stop,
+            self._budget,
+            tuple(tokenizer.encode(f"\n{marks.closer}", special=False)),
+        )
+
+
+def _check_reply(
+    schema: Mapping[str, Any] | None, tools: Mapping[str, Mapping[str, Any]], reply: Reply
+) -> None:
+    for call in reply.tool_calls:
+        if call.name in tools:
+            check_answer(call.arguments, tools[call.name], f"the call of {call.name}")
+    if schema is not None and not reply.tool_calls:
+        check_answer(reply.content, schema, "the answer")

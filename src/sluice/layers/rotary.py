@@ -1,0 +1,36 @@
+"""The tables of cosines and sines that rotary position embeddings (RoPE) read, one row for each position."""
+
+import torch
+from torch import Tensor
+
+from sluice.checkpoint.config import RopeConfig
+
+BLOCK_POSITIONS = 256  # A block of this size is computed on one thread, in about 0.1 ms.
+
+
+def rotary_rows(rope: RopeConfig, first: int, end: int) -> Tensor:
+    frequencies = torch.tensor(rope.frequencies, dtype=torch.float32)
+    angles = torch.outer(torch.arange(first, end).float(), frequencies)
+    return torch.stack([angles.cos(), angles.sin()], 1).mul_(rope.magnitude)
+
+
+class LazyRotaryTables:
+    """Fills its tables as sequences grow, so that positions which none has reached cost no RAM or time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._filled = device, 0
+        self._tables: list[tuple[RopeConfig, Tensor]] = []
+
+    def add(self, rope: RopeConfig, positions: int) -> Tensor:
+        """Return an empty table. Every table must be added before the first call of `reach`."""
+        table = torch.empty(positions, 2, len(rope.frequencies), dtype=torch.float32, device=self._device)
+        self._tables.append((rope, table))
+        return table
+
+    def reach(self, position: int) -> None:
+        """Fill the rows up to `position`, and a block more, which covers what a draft looks ahead."""
+        while self._filled <= position + BLOCK_POSITIONS:
+            first, self._filled = self._filled, self._filled + BLOCK_POSITIONS
+            for rope, table in self._tables:
+                if len(rows := table[first : self._filled]):
+                    rows.copy_(rotary_rows(rope, first, first + len(rows)), non_blocking=True)

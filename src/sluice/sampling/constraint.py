@@ -1,0 +1,148 @@
+"""The rules that decide which tokens an answer may take next: a grammar, a reasoning budget and a minimum."""
+
+import copy
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from sluice.errors import InputError
+from sluice.sampling.grammar import Grammar
+from sluice.sampling.masks import ALLOW_ALL, pack_mask
+from sluice.sampling.schemas import excerpt
+
+MAX_MASK_THREADS = 12
+MAX_BLANK_TOKENS = 2  # between the reasoning and the answer
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """The reasoning that may come before an answer. No grammar binds it."""
+
+    opener: bytes
+    closer: bytes
+    open: bool  # The prompt has already opened it.
+    spell: Callable[[int], bytes]
+    opener_token: int | None = None  # Under a grammar, only this token can open it.
+    may_stop: bool = True  # The turn may end inside it.
+    budget: int | None = None  # After this many tokens of it, the `closing` tokens are forced.
+    closing: tuple[int, ...] = ()
+
+
+class Constraint:
+    """One answer's place in its rules."""
+
+    def __init__(
+        self,
+        vocabulary: int,
+        stops: Collection[int],
+        grammar: Grammar | None = None,
+        preamble: Preamble | None = None,
+        min_tokens: int = 0,
+    ) -> None:
+        self.matcher = grammar.new_matcher() if grammar else None
+        self._vocabulary, self._preamble, self._min_tokens = vocabulary, preamble, min_tokens
+        self._all_but_stops = ~pack_mask(sorted(stops), vocabulary) if stops else ALLOW_ALL
+        self._blanks = grammar.blanks if grammar else []
+        self._seen = self._reasoned = self._blanks_left = 0
+        self.reasoning = preamble is not None and preamble.open
+        self._may_reason = preamble is not None
+        self._text = b""  # This may be the start of the opener or, while reasoning, of the closer.
+        self._detours: list[int] = []  # These tokens may come before the grammar's first.
+        if grammar and preamble and not preamble.open and preamble.opener_token is not None:
+            self._detours = [preamble.opener_token]
+
+    def binds(self, length: int, lookahead: int) -> bool:
+        """Whether an answer of `length` tokens may need a mask for one of the next `lookahead`."""
+        budget = self._preamble.budget if self._preamble and self._may_reason else None
+        near_budget = budget is not None and length + lookahead >= budget
+        return self.matcher is not None or length < self._min_tokens or near_budget
+
+    def advance(self, answer: Sequence[int]) -> None:
+        """Catch up with the answer so far."""
+        for token in answer[self._seen :]:
+            self.push(token)
+
+    def push(self, token: int) -> None:
+        self._seen += 1
+        if self.reasoning:
+            self._reason(token)
+        elif self.matcher is None:
+            self._watch_for_opener(token)
+        elif token not in self._detours:
+            self._detours = []
+            self.matcher.consume_token(token)
+        elif self._blanks_left:
+            self._blanks_left -= 1
+            self._detours = self._detours if self._blanks_left else []
+        else:
+            self.reasoning = True
+
+    def fork(self) -> "Constraint":
+        """The same place, from which an answer can go on without touching this one."""
+        twin = copy.copy(self)
+        twin.matcher = None if self.matcher is None else self.matcher.deep_copy()
+        return twin
+
+    def finish_mask(self, mask: np.ndarray) -> None:
+        """Turn the row that `compute_masks` has left into this step's mask."""
+        if self.matcher is not None and self.matcher.is_error():
+            mask[:] = ALLOW_ALL
+            problem = excerpt(self.matcher.get_error())
+            raise InputError(f"the schema or grammar failed in mid-answer ({problem}); simplify it")
+        if self.reasoning:
+            mask[:] = self._reasoning_mask()
+        elif self._detours:
+            mask |= pack_mask(self._detours, self._vocabulary)
+        # A grammar that is complete allows nothing but a stop token, and then outranks the minimum.
+        if self._seen < self._min_tokens and (going_on := mask & self._all_but_stops).any():
+            mask[:] = going_on
+
+    def _reasoning_mask(self) -> np.ndarray | int:
+        preamble = self._preamble
+        assert preamble is not None
+        if preamble.budget is not None and 0 <= (over := self._reasoned - preamble.budget) < len(
+            preamble.closing
+        ):
+            return pack_mask([preamble.closing[over]], self._vocabulary)
+        return ALLOW_ALL if preamble.may_stop else self._all_but_stops
+
+    def _watch_for_opener(self, token: int) -> None:
+        if self._preamble and self._may_reason:
+            text, opener = (self._text + self._preamble.spell(token)).lstrip(), self._preamble.opener
+            self.reasoning = text.startswith(opener)
+            self._may_reason = self.reasoning or opener.startswith(text)
+            self._text = b"" if self.reasoning else text
+
+    def _reason(self, token: int) -> None:
+        assert self._preamble is not None
+        text = self._text + self._preamble.spell(token)
+        self._text, self._reasoned = text[-len(self._preamble.closer) :], self._reasoned + 1
+        if self._preamble.closer in text:
+            self.reasoning = self._may_reason = False
+            self._detours, self._blanks_left = self._blanks, MAX_BLANK_TOKENS
+
+
+def compute_masks(constraints: dict[int, Constraint], masks: np.ndarray) -> None:
+    """Write each matcher's mask into the row of its key. Several take one release of the GIL between them."""
+    bound = [
+        (constraint.matcher, row)
+        for row, constraint in constraints.items()
+        if not (constraint.matcher is None or constraint.reasoning or constraint.matcher.is_error())
+    ]
+    if len(bound) == 1:
+        matcher, row = bound[0]
+        matcher.unsafe_compute_mask_ptr(masks[row].ctypes.data, masks[row].nbytes)
+    elif bound:
+        _executor(os.getpid()).unsafe_compute_mask_ptr(bound, masks.ctypes.data, masks[0].nbytes, len(masks))
+
+
+@cache
+def _executor(process: int) -> Any:
+    """Each process has its own, because the threads of a pool do not survive `fork`."""
+    import llguidance
+
+    return llguidance.LLExecutor(min(MAX_MASK_THREADS, os.cpu_count() or 1))
