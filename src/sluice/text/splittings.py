@@ -65,6 +65,8 @@ _DEEPSEEK_LLM = (
     _NUMBER,
 )
 _UP_TO_THOUSANDS = rf"\P{{N}}*(?:{_THOUSANDS})?"  # This cuts after each group, but not before it.
+# SuperBPE cuts only before each full group of three digits. This matches whatever is not in such a group.
+_UNGROUPED = r"(?:[^0-9]+|(?<![0-9])[0-9]{1,2}(?=(?:[0-9]{3})*(?![0-9])))"
 _AFMOE_SCRIPTS = (
     r"[\u0e40-\u0eff\u1000-\u109f\u1100-\u11ff\u1780-\u17ff\u2f00-\u2fdf\u3040-\u30ff\u3400-\u4dbf"
     r"\u4e00-\ufaff\uff65-\uff9f]+"
@@ -132,7 +134,7 @@ _FAMILIES = {
     ),
     "tiny_aya cohere2moe": Splitting((_UP_TO_THOUSANDS, _GPT4O)),
     "afmoe": Splitting((_UP_TO_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK_V3[-1])),
-    "superbpe": Splitting((_NUMBER, r"(?=(?:[0-9]{3})+(?![0-9]))")),
+    "superbpe": Splitting((_NUMBER, f"{_UNGROUPED}+|[0-9]{{3}}{_UNGROUPED}*")),
     "zonos3": _one_pass(_DIGITS, r" ?[^\s\p{L}\p{N}]{2,}[\r\n/]*", r" +(?!\S)"),
     "chameleon": Splitting(
         (
