@@ -20,6 +20,7 @@ TOOLS = [
         ratio={"type": "number"},
         force={"type": "boolean"},
         items={"type": "array"},
+        paths={"anyOf": [TEXT, {"type": "array"}]},
         day={"type": "string", "format": "date"},
     ),
 ]
@@ -43,10 +44,10 @@ def prompt_of(source, **options):
     return chat_of(source)[1].prepare(ASK, {"tools": TOOLS, "reasoning": False} | options)
 
 
-def read(prompt, *pieces):
+def read(prompt, *pieces, cut=False):
     """The reasoning, the content, and each call's name and arguments."""
     parser = prompt.parser()
-    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish()
+    parts = [part for piece in pieces for part in parser.push(piece)] + parser.finish(cut)
     assert all(part.text for part in parts if not isinstance(part, CallStart))
     reply = Reply.of(parts)
     assert len({call.id for call in reply.tool_calls}) == len(reply.tool_calls)
@@ -58,9 +59,11 @@ def as_written(source, calls):
     tokenizer, template = chat_of(source)
     tokens = template.prepare([*ASK, calling(*calls)], {"tools": TOOLS}).tokens
     turn = re.split(
-        r"assistant\n|assistant<\|\w+\|>|<｜Assistant｜>", tokenizer.decode(tokens).split("Go.")[1]
+        r"assistant\n|assistant<\|\w+\|>|<｜Assistant｜>|\[/INST\]",
+        tokenizer.decode(tokens).split("Go.")[1],
+        maxsplit=1,
     )[1]
-    return re.split(r"<\|im_end\|>|<\|eot_id\|>|<｜end▁of", turn.split("</think>")[-1])[0]
+    return re.split(r"<\|im_end\|>|<\|eot_id\|>|<｜end▁of|<\|end_of_text", turn)[0].split("</think>")[-1]
 
 
 def calls_for(source):

@@ -1,15 +1,42 @@
 """Chat templates: the published ones, where a shared/templates folder holds them, and small ones of ours."""
 
 import json
+from functools import cache
 from pathlib import Path
 
+import llama_tools
 import pytest
 import tokenizers
 
+from sluice.sampling.schemas import loosened
 from sluice.text import ChatTemplate, Tokenizer
 from sluice.text.vocabulary import Vocabulary
 
 ROOT = Path(__file__).parents[1]
+
+# The folders also hold templates of architectures that Sluice does not run, so these name the others.
+FAMILIES = ("deepseek", "kimi", "llama", "ministral", "mistral", "qwen")
+IN_LLAMA_CPP = {
+    "mistral-small": "Mistral-Small-3.2-24B-Instruct-2506",
+    "mistral-nemo": "mistralai-Mistral-Nemo-Instruct-2407",
+    "ministral": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "devstral": "unsloth-mistral-Devstral-Small-2507",
+    "kimi-k2": "moonshotai-Kimi-K2",
+    "kimi-k2-instruct": "Kimi-K2-Instruct",
+    "kimi-k2-thinking": "Kimi-K2-Thinking",
+    "qwen2.5": "Qwen-Qwen2.5-7B-Instruct",
+    "qwq": "Qwen-QwQ-32B",
+    "qwen3": "Qwen-Qwen3-0.6B",
+    "qwen3-coder": "Qwen3-Coder",
+    "qwen3.5": "Qwen3.5-4B",
+    "llama-3.1": "meta-llama-Llama-3.1-8B-Instruct",
+    "llama-3.2": "meta-llama-Llama-3.2-3B-Instruct",
+    "hermes-3": "NousResearch-Hermes-3-Llama-3.1-8B-tool_use",
+    "deepseek-r1-llama": "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+    "deepseek-r1-qwen": "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B",
+    "deepseek-v3.1": "deepseek-ai-DeepSeek-V3.1",
+    "granite-3.3": "ibm-granite-granite-3.3-2B-Instruct",
+}
 
 
 def published(pattern="*"):
@@ -18,9 +45,13 @@ def published(pattern="*"):
         path for folder in (ROOT, ROOT.parent) for path in folder.glob(f"shared/templates/{pattern}.jinja")
     ]
     absent = pytest.param(None, marks=pytest.mark.skip(reason="there is no shared/templates folder"))
-    return [pytest.param(path.read_text(encoding="utf-8"), id=path.stem) for path in sorted(paths)] or [
-        absent
-    ]
+    run = [path for path in sorted(paths) if path.stem.startswith(FAMILIES)]
+    return [pytest.param(path.read_text(encoding="utf-8"), id=path.stem) for path in run] or [absent]
+
+
+def from_llama_cpp(name):
+    """The text of a published template, from llama.cpp's copies."""
+    return (llama_tools.source() / f"models/templates/{IN_LLAMA_CPP[name]}.jinja").read_text(encoding="utf-8")
 
 
 def _turns(call="", opening="", closing="", *, tools=True, first="", last=""):
@@ -40,15 +71,16 @@ def _turns(call="", opening="", closing="", *, tools=True, first="", last=""):
     )
 
 
-def _deepseek(call):
+def _deepseek(call, between=""):
     return _turns(
-        f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>",
+        f"{{{{ {between!r} if not loop.first }}}}<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>",
         "<｜tool▁calls▁begin｜>",
         "<｜tool▁calls▁end｜>",
         tools=False,
     )
 
 
+_SHORT_ID = "{{ call.id if call.id | length == 9 else raise_exception('nine characters') }}"
 SMALL = {
     "json": _turns(
         '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>',
@@ -66,12 +98,16 @@ SMALL = {
     ),
     "list": _turns(first="Answer with <|tool_call|> and a list."),
     "separated": _deepseek("{{ f.name + '<｜tool▁sep｜>' + f.arguments }}"),
-    "fenced": _deepseek("{{ 'function<｜tool▁sep｜>' + f.name + '\n```json\n' + f.arguments }}\n```"),
+    "fenced": _deepseek("{{ 'function<｜tool▁sep｜>' + f.name + '\n```json\n' + f.arguments }}\n```", "\n"),
     "numbered": _turns(
         "<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}"
         "<|tool_call_end|>",
         "<|tool_calls_section_begin|>",
         "<|tool_calls_section_end|>",
+    ),
+    "named": _turns("[TOOL_CALLS]{{ f.name }}[CALL_ID]" + _SHORT_ID + "[ARGS]{{ f.arguments | tojson }}"),
+    "labelled": _turns(
+        '{{ (f | tojson)[:-1] }}, "id": "' + _SHORT_ID + '"}{{ ", " if not loop.last }}', "[TOOL_CALLS][", "]"
     ),
     "generic": _turns(tools=False),
 }
@@ -81,12 +117,13 @@ CONTROLS = (
     *("<|im_end|>", "<|im_start|>", "<|tool_call|>", "<|python_tag|>", "<｜tool▁sep｜>"),
     *(f"<｜tool▁{kind}▁{edge}｜>" for kind in ("call", "calls") for edge in ("begin", "end")),
     *(f"<|tool_{kind}_{edge}|>" for kind in ("call", "calls_section") for edge in ("begin", "end")),
-    "<|tool_call_argument_begin|>",
+    *("<|tool_call_argument_begin|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
 )
 MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 SIZE = 256 + len(CONTROLS) + len(MARKUP)
 
 
+@cache
 def chat_of(source):
     """A tokenizer of single bytes and every syntax's tags, and the template."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -97,7 +134,7 @@ def chat_of(source):
     backend.add_tokens(list(MARKUP))
     roles = {"bos_token": "", "eos_token": CONTROLS[0]}
     tokenizer = Tokenizer(Vocabulary(backend, (), roles, source), SIZE, frozenset())
-    return tokenizer, ChatTemplate("small", source, roles, tokenizer)
+    return tokenizer, ChatTemplate("small", source, roles, tokenizer, grammar_schema=loosened)
 
 
 def tool(name, required=(), **properties):

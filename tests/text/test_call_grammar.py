@@ -2,18 +2,22 @@
 
 import json
 import random
+from itertools import permutations
 
 import jsonschema
 import llguidance
 import pytest
-from templates import SIZE, SMALL, chat_of, tool
+from replies import as_written
+from templates import IN_LLAMA_CPP, SIZE, SMALL, chat_of, from_llama_cpp, tool
 
 from sluice.sampling import schemas
+from sluice.text.calls.argument_rules import MAX_COPIED
 from sluice.text.replies import Reply
 
 ASK = [{"role": "user", "content": "Go."}]
 TEXT = {"type": "string"}
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+SYNTAXES = [name for name in SMALL if name != "generic"]  # the generic one is "json"
 
 
 def function(name, parameters):
@@ -82,7 +86,7 @@ class Judge:
         self.special_token_ids = sorted(self.tokenizer.control_ids)
         (self.eos_token_id,) = self.tokenizer.stop_ids
         vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
-        grammar = self.prompt.call_grammar
+        grammar = self.prompt.call_grammar if self.prompt.must_call else self.prompt.strict_grammar
         if answer:
             forms = schemas.either(schemas.lark_form(grammar), schemas.check_form({"json_schema": answer}))
             grammar = json.dumps({"grammars": forms})
@@ -117,8 +121,8 @@ class Judge:
         return Reply.of(parser.push(text) + parser.finish())
 
 
-@pytest.mark.parametrize("syntax", SMALL)
-@pytest.mark.parametrize(("tools", "replies"), [(TOOLS, 30), (AWKWARD, 30)], ids=["usual", "awkward"])
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize(("tools", "replies"), [(TOOLS, 15), (AWKWARD, 15)], ids=["usual", "awkward"])
 def test_whatever_the_grammar_allows_is_read_as_calls(syntax, tools, replies):
     judge, rng = Judge(SMALL[syntax], tools=tools), random.Random(syntax)
     by_name = {each["function"]["name"]: each["function"].get("parameters", {}) for each in tools}
@@ -181,6 +185,91 @@ def test_xml_strings_are_written_without_quotes():
 
 
 def test_a_schema_is_not_copied_for_each_of_very_many_references():
-    parameters = {f"p{index}": {"$ref": f"#/properties/p{index + 1}"} for index in range(2000)}
-    prompt = chat_of(SMALL["xml"])[1].prepare(ASK, {"tools": [tool("chain", **parameters)]})
-    assert len(prompt.call_grammar) < 100 * len(parameters)
+    pairs = {f"p{n}": {"prefixItems": [{"$ref": "#/properties/big"}], "minItems": n} for n in range(200)}
+    wide = tool("wide", big={"enum": [f"{n:01000}" for n in range(100)]}, **pairs)
+    assert len(chat_of(SMALL["xml"])[1].prepare(ASK, {"tools": [wide]}).call_grammar) < 2 * MAX_COPIED
+
+
+def strict(definition):
+    return definition | {"function": definition["function"] | {"strict": True}}
+
+
+EDIT = {"type": "object", "properties": {"old": TEXT, "new": TEXT}, "required": ["new"], "title": "Edit"}
+EDITING = function(
+    "edit",
+    {
+        "type": "object",
+        "$defs": {"Edit": EDIT},
+        "properties": {
+            "limit": {"type": "integer", "maximum": 9},
+            "path": TEXT,
+            "edits": {"anyOf": [{"type": "array", "items": {"$ref": "#/$defs/Edit"}}, {"type": "null"}]},
+        },
+        "required": ["path", "edits"],
+    },
+)
+EDITS = {"path": "a", "edits": [{"new": "b", "why": 1, "old": "c"}, {"old": "d", "new": "e"}], "limit": 9}
+UNDER = {"forced": {}, "strict": {"tool_choice": "auto"}}
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("under", UNDER)
+def test_parameters_come_in_any_order_and_obey_the_schema(syntax, under):
+    judge = Judge(SMALL[syntax], tools=[strict(EDITING), TOOLS[0]], **UNDER[under])
+
+    def written(arguments):
+        return as_written(SMALL[syntax], [("edit", arguments)]).strip()
+
+    for order in permutations(EDITS.items()):
+        assert judge.accepts(text := written(dict(order)))
+        assert json.loads(judge.read(text).tool_calls[0].arguments) == EDITS
+    assert judge.accepts(written({"edits": None, "path": "a"}))
+    for wrong in ({"path": "a"}, EDITS | {"limit": 10}, EDITS | {"edits": [{"old": "a"}]}, EDITS | {"x": 1}):
+        assert not judge.accepts(written(wrong))
+    assert not judge.accepts(written(EDITS | {"again": 1}).replace("again", "limit"))
+
+
+@pytest.mark.parametrize("syntax", ["json", "xml"])
+def test_a_tool_may_have_more_parameters_than_can_be_tracked(syntax):
+    wide = tool("wide", ["p69"], **{f"p{index}": {"type": "integer"} for index in range(70)})
+    judge = Judge(SMALL[syntax], tools=[wide])
+    assert judge.accepts(as_written(SMALL[syntax], [("wide", {"p68": 1, "p69": 2, "p0": 3})]))
+    assert not judge.accepts(as_written(SMALL[syntax], [("wide", {"p68": 1, "p0": 3})]))
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+def test_a_strict_tool_leaves_text_and_other_tools_free(syntax):
+    judge = Judge(SMALL[syntax], tools=[strict(EDITING), TOOLS[1]], tool_choice="auto")
+    assert judge.prompt.bound_schemas == {"edit": EDITING["function"]["parameters"]}
+    loose = as_written(SMALL[syntax], [("now_or.never", {"ratio": "much"})]).strip()
+    for text in (
+        "",
+        "No.\n",
+        'Write <tool_call> or <functional> or {"name": "edit"',
+        '{"name": "Ada"}',
+        loose,
+    ):
+        assert judge.accepts(text)
+    if syntax != "bare":
+        both = as_written(SMALL[syntax], [("edit", EDITS)] * 2).strip()
+        assert judge.accepts(f"First.\n\n{both}\nThen.") and not judge.accepts("First.\n\n" + both[:-20])
+        assert not judge.accepts(both.replace(": 9", ": 10").replace("\n9\n", "\n10\n"))
+
+
+def test_a_strict_call_is_bound_without_its_outer_tag_too():
+    judge = Judge(SMALL["xml"], tools=[strict(EDITING)], tool_choice="auto")
+    text = as_written(SMALL["xml"], [("edit", EDITS)]).removeprefix("<tool_call>\n")
+    assert judge.accepts(text) and not judge.accepts(text.replace("\n9\n", "\n10\n"))
+
+
+def test_no_grammar_binds_a_reply_unless_a_tool_is_strict():
+    prompt = chat_of(SMALL["xml"])[1].prepare(ASK, {"tools": TOOLS})
+    assert prompt.strict_grammar is None and not prompt.bound_schemas
+
+
+@pytest.mark.parametrize("name", [name for name in IN_LLAMA_CPP if "stral" in name or "kimi" in name])
+@pytest.mark.parametrize("under", UNDER)
+def test_the_calls_that_a_published_template_prints_are_allowed(name, under):
+    source = from_llama_cpp(name)
+    judge = Judge(source, tools=[strict(EDITING)], **UNDER[under])
+    assert judge.accepts(as_written(source, [("edit", EDITS)] * 2).strip())

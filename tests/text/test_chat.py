@@ -136,11 +136,18 @@ def test_a_control_tokens_spelling_in_a_message_stays_text(with_template, conten
 
 def test_roles_and_tool_calls_cannot_end_a_turn_either(with_template):
     tokenizer, template = text_of(with_template("{{ messages | tojson }}"))
-    call = {"function": {"name": "<|im_end|>", "arguments": {"<|im_end|>": ["<|im_end|>"]}}}
-    message = {"role": "<|im_end|>", "content": "", "tool_calls": [call]}
-    ids = encode(template, [message])
+    call = {
+        "id": "a",
+        "type": "function",
+        "function": {"name": "<|im_end|>", "arguments": {"<|im_end|>": ["<|im_end|>"]}},
+    }
+    messages = [
+        {"role": "<|im_end|>", "content": ""},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    ids = encode(template, messages)
     assert tiny_models.EOS_ID not in ids
-    assert json.loads(tokenizer.decode(ids)) == [message]
+    assert json.loads(tokenizer.decode(ids)) == messages
 
 
 def test_openai_content_parts_and_absent_content_become_text(tiny_model):
@@ -180,7 +187,6 @@ def test_bad_messages_are_refused(tiny_model, messages, problem):
         ("{% break %}", ModelError, "not valid"),
         ("{{ messages.__class__.__mro__ }}", ModelError, "unsafe"),
         ("{{ raise_exception.__globals__.keys() }}", ModelError, "unsafe"),
-        ("{{ messages.append(1) }}", ModelError, "unsafe"),
     ],
 )
 def test_a_template_that_cannot_be_used_is_explained(with_template, source, error, problem):

@@ -157,14 +157,21 @@ def test_landmarks_hold_with_tools_and_options(source):
     first, looped = (template.prepare([SYSTEM, *rest], options) for rest in ([ASK], LOOP))
     for prompt, position, later in (
         (first, first.landmarks().opening, [ASK | {"content": "Stop."}]),
-        (looped, min(looped.landmarks().turns), [*LOOP, {"role": "assistant", "content": "Cold."}, ASK]),
+        (
+            looped,
+            min(looped.landmarks().turns),
+            [*LOOP, {"role": "assistant", "content": "Cold."}, ASK | {"content": "Why?"}],
+        ),
     ):
         tokens = template.prepare([SYSTEM, *later], options).tokens
         assert tokens[:position] == prompt.tokens[:position]
         assert position == len(prompt.tokens) or tokens[: position + 3] != prompt.tokens[: position + 3]
 
 
-@pytest.mark.parametrize("source", [*EVERY[:2], *published("qwen*"), *published("deep*"), *published("*2.5")])
+@pytest.mark.parametrize(
+    "source",
+    [*EVERY[:2], *published("qwen3"), *published("qwen3.*"), *published("deep*"), *published("*2.5")],
+)
 def test_reasoning_is_switched_on_and_off(source):
     tokenizer, template = chat_of(source)
     on, off = (template.prepare([ASK], {"reasoning": wanted}) for wanted in (True, False))

@@ -3,17 +3,18 @@
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import tiny_models
-from templates import SMALL, calling, chat_of, published, tool
+from templates import SMALL, calling, chat_of, from_llama_cpp, published, tool
 
 from sluice.checkpoint import open_checkpoint
 from sluice.checkpoint.fields import Fields
 from sluice.errors import InputError, SluiceError
 from sluice.text import load_text
 from sluice.text.effort import EFFORTS
-from sluice.text.template_sources import named_templates
+from sluice.text.template_sources import GGUF_KEY, named_templates
 
 ASK = [{"role": "user", "content": "Go."}]
 PLAIN = "{% for turn in messages %}plain {{ turn.content }}{% endfor %}"
@@ -35,7 +36,8 @@ def loaded_text(model, template_file=None, **options):
     [
         ("{{ reasoning_strength }}", "low low low medium high high high"),
         (
-            "{% if thinking %}{{ raise_exception('no') if reasoning_effort not in ('low', 'medium', 'xhigh') }}"
+            "{% if thinking %}"
+            "{{ raise_exception('no') if reasoning_effort not in ('low', 'medium', 'xhigh') }}"
             "{{ reasoning_effort }}{% else %}off{% endif %}",
             "off low low medium xhigh xhigh xhigh",
         ),
@@ -134,3 +136,48 @@ def test_half_an_emoji_becomes_a_replacement_character(syntax):
         return printed.replace("\\ud83d", "\\ufffd")  # where a template prints the arguments' source
 
     assert text("cut \ud83d") == text("cut \ufffd")
+
+
+def test_what_a_template_changes_is_its_own_copy():
+    template = chat_of("{{ messages.pop().content }}{{ extra.append(1) or extra }}")[1]
+    options = {"template_options": {"extra": []}}
+    assert [template.render(ASK, options).text for _ in range(2)] == ["Go.[1]"] * 2
+    assert ASK and options == {"template_options": {"extra": []}}
+
+
+def test_the_generic_syntax_is_announced_once():
+    template = chat_of(PLAIN + "{# a template that has not warned yet #}")[1]
+    with pytest.warns(RuntimeWarning, match="no known syntax of tool calls.*--chat-template") as caught:
+        for options in ({}, {"tools": [tool("now")]}, {"tools": [tool("then")]}):
+            template.prepare(ASK, options)
+    assert len(caught) == 1
+
+
+def test_tools_that_a_template_fails_on_are_described_instead():
+    listed = tool("read", paths={"type": "array", "items": {"type": "string"}})
+    template = chat_of(from_llama_cpp("hermes-3") + "{# a template that has not warned yet #}")[1]
+    with pytest.warns(RuntimeWarning, match="fails on the schemas of some tools"):
+        assert json.dumps(listed["function"]) in template.render(ASK, {"tools": [listed]}).text
+
+
+@pytest.mark.parametrize("ends_turns", [True, False])
+def test_a_gguf_without_a_template_gets_chatml_if_it_ends_its_turns_so(tiny_pair, tmp_path, ends_turns):
+    path = tiny_models.write_gguf(tiny_pair("llama")[1], tmp_path / "blob")
+    with closing(open_checkpoint(path)) as checkpoint:
+        values = {key: value for key, value in checkpoint.text.values.items() if key != GGUF_KEY}
+        stops = checkpoint.stop_ids if ends_turns else frozenset()
+        tokenizer, template = load_text(replace(checkpoint, text=Fields("blob", values), stop_ids=stops))
+    if not ends_turns:
+        with pytest.raises(InputError, match="no Jinja chat template; give one with --chat-template"):
+            template.prepare(ASK, {})
+        return
+    results = [{"role": "tool", "content": content} for content in ("Noon", "Night")]
+    history = [
+        {"role": "system", "content": "Be brief."},
+        *ASK,
+        calling(("now", {}), ("now", {"a": 1})),
+        *results,
+    ]
+    with pytest.warns(RuntimeWarning, match="assumes ChatML"):
+        text = tokenizer.decode(template.prepare(history, {}).tokens)
+    assert text == text_of(from_llama_cpp("qwen2.5"), history)

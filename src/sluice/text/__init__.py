@@ -8,7 +8,7 @@ from sluice.checkpoint import Checkpoint
 from sluice.text.chat import ChatTemplate
 from sluice.text.folder_vocabulary import vocabulary_from_folder
 from sluice.text.gguf_vocabulary import vocabulary_from_gguf
-from sluice.text.template_sources import DEFAULT, TOOL_USE, given_template, named_templates
+from sluice.text.template_sources import DEFAULT, TOOL_USE, assumed_template, given_template, named_templates
 from sluice.text.tokenizer import TextStream, Tokenizer
 
 __all__ = ["ChatTemplate", "TextStream", "Tokenizer", "load_text"]
@@ -19,17 +19,24 @@ def load_text(
     template_file: str | None = None,
     grammar_schema: Callable[[Any], Any] = lambda schema: schema,
 ) -> tuple[Tokenizer, ChatTemplate]:
-    """`template_file` replaces the model's own templates, and is tried at once."""
+    """`template_file` replaces the model's own templates, and is tried at once.
+
+    A caller that uses the grammars of calls gives `sampling.schemas.loosened` as `grammar_schema`.
+    """
     source = checkpoint.text
     vocabulary = vocabulary_from_folder(source) if isinstance(source, Path) else vocabulary_from_gguf(source)
     tokenizer = Tokenizer(vocabulary, checkpoint.config.vocabulary, checkpoint.stop_ids)
     named = named_templates(source) if template_file is None else {DEFAULT: given_template(template_file)}
+    # Ollama keeps its templates outside its GGUFs, whereas a folder without one holds a base model.
+    is_bare = not isinstance(source, Path) and not named.keys() & {DEFAULT, TOOL_USE}
+    assumed = assumed_template(vocabulary, checkpoint.stop_ids) if is_bare else None
     template = ChatTemplate(
         checkpoint.name if template_file is None else template_file,
-        named.get(DEFAULT),
+        named.get(DEFAULT, assumed),
         vocabulary.roles,
         tokenizer,
         tool_source=named.get(TOOL_USE),
+        assumed=assumed is not None,
         grammar_schema=grammar_schema,
     )
     if template_file is not None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sluice.errors import InputError
@@ -40,16 +41,17 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         *,
         tool_source: str | None = None,
+        assumed: bool = False,
         grammar_schema: Callable[[Any], Any] = lambda schema: schema,
     ) -> None:
-        """`tool_source` serves requests with tools. `grammar_schema` makes a schema fit for a grammar."""
+        """`tool_source` serves requests with tools. `assumed` says that `source` is not the model's own."""
         plain, with_tools = (
             Template(f"the chat template of {model}", text, roles, tokenizer) if text else None
             for text in (source, tool_source)
         )
         self._plain, self._with_tools = plain or with_tools, with_tools or plain
         self.available = self._plain is not None
-        self._model = model
+        self._model, self._assumed = model, assumed
         self._tokenizer = tokenizer
         self._grammar_schema = grammar_schema
 
@@ -70,17 +72,19 @@ class ChatTemplate:
             raise InputError("the messages or options are nested too deeply; flatten them") from None
         if not conversation:
             raise InputError("the conversation is empty; give at least one message")
-        template = self._with_tools if chosen.has_tools else self._plain
+        template = self._with_tools if chosen.shown else self._plain
         if template is None:
             raise InputError(
                 f"{self._model} has no Jinja chat template; give one with --chat-template, "
                 "or use an instruct model or `sluice generate --raw`"
             )
+        if self._assumed:
+            template.warn(f"{self._model} has no Jinja chat template, so Sluice assumes ChatML")
         if chosen.effort:
             variables = {**nearest_level(template.effort_levels, chosen.effort), **variables}
 
         def render(messages: Sequence[Message]) -> str:
-            return template.render(variables | shape(messages, tools, chosen.has_tools, template.abilities))
+            return _printed(template, messages, tools, chosen.has_tools, variables)
 
         if chosen.continues:
             text, reasoning = _continued(template, conversation, render)
@@ -152,6 +156,27 @@ class ChatTemplate:
 
     def _escaped(self, value: Any) -> Any:
         return map_text(self._tokenizer.escape, value)
+
+
+def _printed(
+    template: Template,
+    messages: Sequence[Message],
+    tools: Sequence[Mapping[str, Any]],
+    has_tools: bool,
+    variables: Mapping[str, Any],
+) -> str:
+    """Some templates fail on valid schemas. An agent cannot change its tools, so Sluice describes them."""
+    able = template.abilities
+    try:
+        text = template.render({**variables, **shape(messages, tools, has_tools, able)})
+    except InputError:
+        if not (tools and able.tools and able.syntax):
+            raise
+        text = template.render({**variables, **shape(messages, tools, has_tools, replace(able, tools=False))})
+        template.warn(f"{template.title} fails on the schemas of some tools, so Sluice describes them itself")
+    if tools and able.syntax is None:
+        template.warn(f"{template.title} has no known syntax of tool calls, so Sluice asks for a generic one")
+    return text
 
 
 def _opened(template: Template, text: str, wanted: bool | None) -> tuple[str, ReasoningMarks | None]:

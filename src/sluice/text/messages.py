@@ -48,6 +48,8 @@ def checked_message(message: Mapping[str, Any]) -> Message:
         checked["role"] = "system"
     if not isinstance(reasoning := checked.get("reasoning_content", ""), str):
         raise InputError(f"reasoning_content is {reasoning!r:.80}; give it as text")
+    if checked["role"] != "assistant":
+        checked.pop("tool_calls", None)
     if calls := checked.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise InputError(f"tool_calls is {calls!r:.80}; give a list of calls")
@@ -67,8 +69,8 @@ def _checked_call(call: Any) -> dict[str, Any]:
         case {"function": {"name": str()} as function} | ({"name": str()} as function):
             arguments = function.get("arguments") or {}
             if isinstance(arguments, str | Mapping) and isinstance(call.get("id") or "", str):
-                function = {**function, "arguments": arguments, PARSED: _parsed(arguments)}
-                return {**call, "function": function}
+                function = {"name": function["name"], "arguments": arguments, PARSED: _parsed(arguments)}
+                return {**call, "type": "function", "function": function}
     raise InputError(
         f"{call!r:.80} is no tool call; give {{'id': ..., 'function': {{'name': ..., 'arguments': ...}}}}"
     )

@@ -18,8 +18,8 @@ class StreamingParser:
         self, reasoning: ReasoningMarks | None, syntax: Syntax, tools: Mapping[str, Tool], parallel: bool
     ) -> None:
         self._scanner, self._out = Scanner(), _Output(parallel)
-        reader = CallReader(syntax, tools, self._scanner, self._out) if tools else None
-        self._steps = _read(self._scanner, reasoning, reader, self._out)
+        self._syntax, self._tools = syntax, tools
+        self._steps = self._read(reasoning)
 
     def push(self, text: str) -> list[Part]:
         self._scanner.feed(text)
@@ -27,8 +27,51 @@ class StreamingParser:
         return self._out.take()
 
     def finish(self, cut: bool = False) -> list[Part]:
-        self._scanner.ended = True
+        self._scanner.end(cut)
         return self.push("")
+
+    def _read(self, marks: ReasoningMarks | None) -> Step[None]:
+        scanner, out = self._scanner, self._out
+        if marks and (marks.open or (yield from scanner.take(marks.opener))):
+            out.trim()
+            yield from self._reasoning(marks.closer)
+            out.trim()
+        calls = CallReader(self._syntax, self._tools, scanner, out)
+        openers = calls.openers if self._tools else ()
+        if self._tools and calls.bare:
+            yield from calls.read()
+        while (yield from scanner.until(openers, out.content)):
+            if not (yield from calls.read()):
+                out.content((yield from scanner.skip(*openers)))
+        out.end()
+
+    def _reasoning(self, closer: str) -> Step[None]:
+        """The closer ends the reasoning wherever it stands, so the text before it has its own scanner."""
+        scanner, inner = self._scanner, Scanner()
+        steps = self._reasoning_or_calls(inner)
+
+        def feed(text: str) -> None:
+            inner.feed(text)
+            next(steps, None)
+
+        closed = yield from scanner.until((closer,), feed if self._tools else self._out.reasoning)
+        inner.end(cut=closed or scanner.cut)
+        feed("")
+        yield from scanner.skip(closer)
+
+    def _reasoning_or_calls(self, scanner: Scanner) -> Step[None]:
+        """Whole calls that end the turn are meant, though the reasoning is not closed. Others are quoted."""
+        trial = CallReader(self._syntax, self._tools, scanner, _Output(parallel=True))
+        while (yield from scanner.until(trial.openers, self._out.reasoning)):
+            start = scanner.place
+            while (yield from trial.read()) and trial.whole:
+                if (yield from scanner.take_end()) and not scanner.cut:
+                    scanner.rewind(start)
+                    calls = CallReader(self._syntax, self._tools, scanner, self._out)
+                    while (yield from calls.read()):
+                        pass
+                    return
+            self._out.reasoning(scanner.since(start) or (yield from scanner.skip(*trial.openers)))
 
 
 class _Output:
@@ -92,22 +135,3 @@ class _Output:
         if blank:
             self._blanks.append(blank)
         return settled
-
-
-def _read(
-    scanner: Scanner, marks: ReasoningMarks | None, calls: CallReader | None, out: _Output
-) -> Step[None]:
-    if marks and (marks.open or (yield from scanner.take(marks.opener))):
-        out.trim()
-        yield from scanner.until((marks.closer,), out.reasoning)
-        yield from scanner.skip(marks.closer)
-        scanner.release()
-        out.trim()
-    if calls and calls.bare:
-        yield from calls.read()
-    out.content(scanner.release())
-    while (yield from scanner.until(calls.openers if calls else (), out.content)):
-        assert calls is not None
-        yield from calls.read()
-        out.content(scanner.release())
-    out.end()

@@ -9,10 +9,11 @@ from jinja2 import TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import SandboxedEnvironment, SecurityError
 
 from sluice.errors import InputError, ModelError, one_line
 from sluice.text import render_limits
+from sluice.text.messages import map_text
 
 REPLACE = "correct it, or give another with --chat-template"
 
@@ -31,7 +32,9 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _Environment(SandboxedEnvironment):
+    """A template may change lists and mappings, as Kimi's do, so it is given copies of its variables."""
+
     intercepted_binops = frozenset({"*", "**", "%"})
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -62,7 +65,7 @@ def compile_template(source: str, title: str) -> Callable[[Mapping[str, Any]], s
 
     def render(variables: Mapping[str, Any]) -> str:
         try:
-            return template.render({**variables, render_limits.BUDGET: render_limits.Budget()})
+            return template.render({**map_text(str, variables), render_limits.BUDGET: render_limits.Budget()})
         except render_limits.Exceeded as excess:
             raise InputError(
                 f"{title} {excess} on these messages; shorten them, or if the template is at fault, {REPLACE}"

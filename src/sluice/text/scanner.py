@@ -1,7 +1,7 @@
 """Reading text that arrives in pieces as if it were all there.
 
 Each step is a generator that yields when it needs more text, so a parser made of them is plain sequential
-code, and cannot tell how its input was cut. No step looks at a character twice, but for the start of a mark.
+code, and cannot tell how its input was cut. A parser that has guessed wrong goes back to an earlier place.
 """
 
 import re
@@ -14,34 +14,68 @@ Step = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _BLANKS = re.compile(r"\s*")
-_STRING_TEXT = re.compile(r'[^"\\]*')
-_BETWEEN_STRINGS = re.compile(r'[^"{}<`]*')
+
+
+def discard(text: str) -> None:
+    """The sink for text that is only passed over."""
 
 
 class Scanner:
     def __init__(self) -> None:
         self.ended = False
+        self.cut = False  # the text ended before its writer had finished it
         self._text, self._at = "", 0
-        self._held: list[str] = []
+        self._read: list[str] = []
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
+
+    def end(self, cut: bool = False) -> None:
+        self.ended, self.cut = True, cut
 
     @property
     def exhausted(self) -> bool:
         return self.ended and self._at == len(self._text)
 
-    def hold(self, text: str) -> None:
-        if text:
-            self._held.append(text)
+    @property
+    def place(self) -> int:
+        """How far the text has been read, for `since` and `rewind`."""
+        return len(self._read)
 
-    def release(self) -> str:
-        """What was read since the last release and given to no sink."""
-        text, self._held = "".join(self._held), []
+    def since(self, place: int) -> str:
+        return "".join(self._read[place:])
+
+    def rewind(self, place: int) -> None:
+        text = self.since(place)
+        del self._read[place:]
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
+
+    def ahead(self, step: Step[T]) -> Step[T]:
+        """Returns what `step` finds, and leaves its text unread."""
+        place = self.place
+        found = yield from step
+        self.rewind(place)
+        return found
+
+    def peek(self, count: int = 1) -> Step[str]:
+        """Returns the next characters, or fewer at the end of the text."""
+        while len(self._text) - self._at < count and not self.ended:
+            yield
+        return self._text[self._at : self._at + count]
+
+    def advance(self, count: int = 1) -> str:
+        """Reads characters that are known to have arrived."""
+        text = self._text[self._at : self._at + count]
+        if text:
+            self._at += len(text)
+            self._read.append(text)
         return text
 
     def sees(self, *marks: str) -> Step[str]:
-        """The first of `marks` that comes next, or ""."""
+        """Returns the first of `marks` that comes next, or ""."""
         for mark in marks:
             while (rest := self._text[self._at : self._at + len(mark)]) != mark:
                 if self.ended or not mark.startswith(rest):
@@ -52,18 +86,19 @@ class Scanner:
         return ""
 
     def skip(self, *marks: str) -> Step[str]:
-        """As `sees`, and moves past it."""
-        mark = yield from self.sees(*marks)
-        self._move(len(mark), self.hold)
-        return mark
+        """As `sees`, and moves past the mark."""
+        return self.advance(len((yield from self.sees(*marks))))
 
-    def blanks(self) -> Step[None]:
-        yield from self.run(_BLANKS, self.hold)
+    def blanks(self) -> Step[str]:
+        return (yield from self.word(_BLANKS))
 
     def take(self, *marks: str) -> Step[str]:
-        """As `skip`, after any white space."""
+        """As `skip`, after any white space, which stays unread if no mark follows it."""
+        place = self.place
         yield from self.blanks()
-        return (yield from self.skip(*marks))
+        if not (mark := (yield from self.skip(*marks))):
+            self.rewind(place)
+        return mark
 
     def take_all(self, marks: tuple[str, ...]) -> Step[bool]:
         for mark in marks:
@@ -71,69 +106,48 @@ class Scanner:
                 return False
         return True
 
-    def ends_within(self, mark: str) -> bool:
-        """Whether all that is left of the whole text is the start of `mark`. If so, it is read."""
-        rest = self._text[self._at : self._at + len(mark)]
-        return self.ended and mark.startswith(rest) and bool(self._move(len(rest), self.hold))
+    def take_end(self, mark: str = "") -> Step[bool]:
+        """Reads the rest of the text, if that is no more than white space and the start of `mark`."""
+        place = self.place
+        yield from self.blanks()
+        rest = self._text[self._at : self._at + len(mark) + 1]
+        if found := self.ended and mark.startswith(rest):
+            self.advance(len(rest))
+        else:
+            self.rewind(place)
+        return found
 
     def run(self, characters: re.Pattern[str], sink: Sink) -> Step[None]:
         """Reads while `characters`, a repeated class, matches."""
         while True:
             found = characters.match(self._text, self._at)
             assert found is not None
-            self._move(found.end() - self._at, sink)
+            self._pass(found.end(), sink)
             if self._at < len(self._text) or self.ended:
                 return
             yield
 
     def word(self, characters: re.Pattern[str]) -> Step[str]:
-        pieces: list[str] = []
-        yield from self.run(characters, pieces.append)
-        self.hold(word := "".join(pieces))
-        return word
+        place = self.place
+        yield from self.run(characters, discard)
+        return self.since(place)
 
-    def until(self, marks: tuple[str, ...], sink: Sink) -> Step[bool]:
+    def until(self, marks: tuple[str, ...], sink: Sink = discard) -> Step[bool]:
         """Reads up to the first of `marks`, and says whether there was one."""
         search = _mark_or_its_start(marks).search
         while True:
             found = search(self._text, self._at)
             if found and found.lastindex:
-                self._move(found.start() - self._at, sink)
+                self._pass(found.start(), sink)
                 return True
-            self._move((found.start() if found and not self.ended else len(self._text)) - self._at, sink)
+            self._pass(found.start() if found and not self.ended else len(self._text), sink)
             if self.ended:
                 return False
             yield
 
-    def json_string(self, sink: Sink) -> Step[None]:
-        """Reads from the opening quote to the closing one."""
-        self._move(1, sink)
-        while True:
-            yield from self.run(_STRING_TEXT, sink)
-            if self.exhausted or self._move(1, sink) == '"':
-                return
-            while self._at == len(self._text) and not self.ended:
-                yield
-            self._move(1, sink)
-
-    def json_object(self, sink: Sink) -> Step[None]:
-        """Reads from an opening brace to its match, or to a tag or a fence, which JSON cannot have there."""
-        depth = 0
-        while not self.exhausted and (character := self._text[self._at]) not in "<`":
-            if character == '"':
-                yield from self.json_string(sink)
-            else:
-                depth += 1 if self._move(1, sink) == "{" else -1
-            if not depth:
-                return
-            yield from self.run(_BETWEEN_STRINGS, sink)
-
-    def _move(self, count: int, sink: Sink) -> str:
-        text = self._text[self._at : self._at + count]
-        if text:
-            self._at += len(text)
+    def _pass(self, end: int, sink: Sink) -> None:
+        if text := self.advance(end - self._at):
             sink(text)
-        return text
 
 
 @cache

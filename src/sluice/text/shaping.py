@@ -1,44 +1,47 @@
 """Rewriting a conversation into one that its template prints whole. All text in it is already escaped."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from hashlib import sha256
+from itertools import count, groupby, islice, takewhile
 from typing import Any
 
 from sluice.text.abilities import Abilities
-from sluice.text.calls.syntaxes import GENERIC, Syntax, numbered_id
+from sluice.text.calls.syntaxes import GENERIC, SHORT_ID, Syntax, numbered_id
+from sluice.text.history import STAND_IN, merged, paired, result_as_text, stand_in
 from sluice.text.messages import PARSED, Message
 
-_STAND_IN = "stand_in"  # marks a user message that was made of another role's
+_ACKNOWLEDGEMENT = {"role": "assistant", "content": "OK."}  # where a user may not speak right after a result
 
 
 def shape(
     messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], has_tools: bool, able: Abilities
 ) -> dict[str, Any]:
-    """The template's `messages` and `tools`."""
-    syntax, shaped = able.syntax or GENERIC, list(messages)
-    has_calls = any("tool_calls" in message for message in shaped)
+    """Returns the template's `messages` and `tools`."""
+    syntax, shaped = able.syntax or GENERIC, list(paired(messages))
     generic = able.syntax is None and has_tools
+    shaped = list(_with_ids(shaped, _id_maker(able)))
     if generic or not able.calls:
         shaped = [_with_calls_as_text(message, syntax) for message in shaped]
     else:
         shaped = [_with_arguments(message, able) for message in shaped]
-        if syntax.numbered:
-            shaped = list(_numbered(shaped, able.call_ids))
         if not able.parallel_calls:
             shaped = list(_one_call_a_turn(shaped))
     if generic or not able.results:
-        shaped = list(map(_with_result_as_text, shaped))
-    elif has_calls:
-        shaped = [{**each, "role": syntax.result_role} if each["role"] == "tool" else each for each in shaped]
+        shaped = list(map(result_as_text, shaped))
 
     native = able.tools and not generic
     if tools or not able.late_system:
         shaped = _with_one_opening(shaped, _description(tools, syntax) if tools and not native else "")
+    opening_is_printed = able.system and (able.system_mid_turn or shaped[-1]["role"] == "user")
     for at, message in enumerate(shaped):
-        if message["role"] == "system" and not (able.late_system if at else able.system):
-            shaped[at] = _stand_in(message["content"])
-    return {"messages": _joined(shaped), "tools": list(tools) if tools and native else None}
+        if message["role"] == "system" and not (able.late_system if at else opening_is_printed):
+            shaped[at] = stand_in(message["content"])
+    shaped = [
+        {**message, "role": syntax.result_role} if message["role"] == "tool" else message
+        for message in _in_turns(shaped, able)
+    ]
+    return {"messages": shaped, "tools": list(tools) if tools and native else None}
 
 
 def _json(value: object) -> str:
@@ -75,48 +78,45 @@ def _with_arguments(message: Message, able: Abilities) -> Message:
     return {**message, "tool_calls": calls}
 
 
-def _numbered(messages: list[Message], across_turns: bool) -> Iterator[Message]:
-    """A template that does not print a call's id makes its own, counting from 0 in each turn."""
-    ids: dict[str, str] = {}
-    count = 0
+def _id_maker(able: Abilities) -> Callable[[Message, int, int], str]:
+    """Returns a function from a call, its place in the conversation and its place in the turn to its id."""
+    if able.syntax and able.syntax.numbered:  # a template that prints no id counts from 0 in each turn
+        return lambda call, place, own: numbered_id(call["function"]["name"], place if able.call_ids else own)
+
+    def kept_or_made(call: Message, place: int, _: int) -> str:
+        given: str = call.get("id") or ""
+        if given and (able.long_ids or (len(given) == SHORT_ID and given.isalnum())):
+            return given
+        return sha256(str(place).encode()).hexdigest()[:SHORT_ID]
+
+    return kept_or_made
+
+
+def _with_ids(messages: list[Message], id_of: Callable[[Message, int, int], str]) -> Iterator[Message]:
+    """An id from another server may not suit the template, and some clients give none."""
+    places, ids = count(), iter(list[str]())
     for message in messages:
         if "tool_calls" in message:
-            count, calls = count if across_turns else 0, []
-            for call in message["tool_calls"]:
-                ids[str(call.get("id"))] = new = numbered_id(call["function"]["name"], count)
-                calls.append({**call, "id": new})
-                count += 1
+            calls = [
+                {**call, "id": id_of(call, next(places), own)}
+                for own, call in enumerate(message["tool_calls"])
+            ]
+            ids = (call["id"] for call in calls)
             yield {**message, "tool_calls": calls}
-        elif message["role"] == "tool" and (old := str(message.get("tool_call_id"))) in ids:
-            yield {**message, "tool_call_id": ids[old]}
         else:
-            yield message
+            yield {**message, "tool_call_id": next(ids)} if message["role"] == "tool" else message
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
     """Each call is followed by its own result."""
-    rest = messages[::-1]
-    while rest:
-        message = rest.pop()
-        if len(message.get("tool_calls", ())) < 2:
+    rest = iter(messages)
+    for message in rest:
+        if "tool_calls" not in message:
             yield message
-            continue
-        results: dict[str, list[Message]] = {}
-        while rest and rest[-1]["role"] == "tool":
-            results.setdefault(str(rest[-1].get("tool_call_id")), []).append(rest.pop())
-        for call in message["tool_calls"]:
+        for call in message.get("tool_calls", ()):
             yield {**message, "tool_calls": [call]}
-            if answers := results.get(str(call.get("id"))):
-                yield answers.pop(0)
+            yield from islice(rest, 1)
             message = {"role": message["role"], "content": ""}
-        for unclaimed in results.values():
-            yield from unclaimed
-
-
-def _with_result_as_text(message: Message) -> Message:
-    if message["role"] != "tool":
-        return message
-    return _stand_in(f"The tool returned this result:\n{message['content']}")
 
 
 def _description(tools: Sequence[Mapping[str, Any]], syntax: Syntax) -> str:
@@ -138,22 +138,23 @@ def _with_one_opening(messages: list[Message], addition: str) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *messages[len(opening) :]]
 
 
-def _stand_in(content: str) -> Message:
-    return {"role": "user", "content": content, _STAND_IN: True}
-
-
-def _joined(messages: list[Message]) -> list[Message]:
-    """A stand-in joins the user messages beside it, since some templates demand that roles alternate."""
-    runs: list[list[Message]] = []
-    for message in messages:
-        last = runs[-1][-1] if runs else {}
-        if last.get("role") == message["role"] == "user" and _STAND_IN in last | message:
-            runs[-1].append(message)
+def _in_turns(messages: list[Message], able: Abilities) -> list[Message]:
+    """Some templates demand that the user speaks first, and that the user and the assistant alternate."""
+    if not able.empty_answers:
+        messages = [m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m]
+    roles = [message["role"] for message in messages]
+    first = next((at for at, role in enumerate(roles) if role != "system"), len(roles))
+    if "user" not in roles[first : first + 1] and not (able.greeting if "user" in roles else able.no_user):
+        messages = [*messages[:first], stand_in(""), *messages[first:]]
+    turns: list[Message] = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        if role == "user" and turns and turns[-1]["role"] == "tool" and not able.user_after_results:
+            turns.append(_ACKNOWLEDGEMENT)
+        if role == "user" and any(STAND_IN in message for message in run):
+            turns.append({"role": role, "content": merged(run)["content"]})
+        elif role in ("user", "assistant") and not able.repeated_roles:
+            turns.append(merged(run))
         else:
-            runs.append([message])
-    return [
-        run[0]
-        if len(run) == 1 and _STAND_IN not in run[0]
-        else {"role": "user", "content": "\n\n".join(message["content"] for message in run)}
-        for run in runs
-    ]
+            turns += run
+    return turns

@@ -1,5 +1,6 @@
 """One Jinja chat template, and what Sluice has found out about it."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -12,6 +13,7 @@ from sluice.text.effort import Variables, known_levels
 from sluice.text.tokenizer import Tokenizer
 
 _REASONING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_ASKED = {"messages": [{"role": "user", "content": "probe_user"}]}
 
 
 class Template:
@@ -23,9 +25,18 @@ class Template:
         self._source = source
         self._variables = {**roles, "documents": None, "add_generation_prompt": True}
         self._tokenizer = tokenizer
+        self._reported: set[str] = set()
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        return self._compiled({**self._variables, **variables})
+        tools = variables.get("tools") or self._no_tools
+        return self._compiled({**self._variables, **variables, "tools": tools})
+
+    def warn(self, problem: str) -> None:
+        """Says that the prompt may not be what the model was trained on. Each problem is reported once."""
+        if problem not in self._reported:
+            self._reported.add(problem)
+            remedy = "if answers are poor, give a better template with --chat-template"
+            warnings.warn(f"{problem}; {remedy}", RuntimeWarning, stacklevel=1)
 
     @cached_property
     def abilities(self) -> Abilities:
@@ -37,8 +48,7 @@ class Template:
 
     @cached_property
     def effort_levels(self) -> dict[str, Variables]:
-        asked = {"messages": [{"role": "user", "content": "probe_user"}], "tools": None}
-        return known_levels(self._source, lambda variables: self._printed({**asked, **variables}))
+        return known_levels(self._source, lambda variables: self._printed({**_ASKED, **variables}))
 
     @cached_property
     def controls(self) -> dict[str, int]:
@@ -51,12 +61,20 @@ class Template:
         return controls
 
     def _printed(self, variables: Mapping[str, Any]) -> str:
-        """Returns "" for what the template refuses. A template that does not compile is still an error."""
-        compiled = self._compiled
+        """Returns "" for what the template refuses."""
         try:
-            return compiled({**self._variables, **variables})
+            return self.render(variables)
         except SluiceError:
             return ""
+
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """Most templates test `tools` against none, but one that is meant only for tools loops over them."""
+        try:
+            self._compiled({**self._variables, **_ASKED, "tools": None})
+        except SluiceError:
+            return []
+        return None
 
     @cached_property
     def _compiled(self) -> Callable[[Mapping[str, Any]], str]:

@@ -1,34 +1,21 @@
-"""A Lark grammar, in llguidance's dialect, of a reply that consists of calls."""
+"""Lark grammars, in llguidance's dialect, of the replies that hold calls."""
 
-import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sluice.text.calls.syntaxes import TAG, Body, Syntax, numbered_id
-from sluice.text.calls.tools import Schema, Tool, choices
+from sluice.text.calls.argument_rules import ArgumentRules, Rules, literal
+from sluice.text.calls.syntaxes import NAME, SHORT_ID, TAG, Body, Syntax, marks, numbered_id
+from sluice.text.calls.tools import Tool
 
-MAX_CALLS = 32  # a weak model repeats its call for as long as it may
-MAX_COUNTED = 256  # characters of an XML string; llguidance spends lexer states on each
-MAX_COPIED = 1 << 20  # characters of a tool's schema, over all the XML parameters that refer to it
+MAX_CALLS = 32  # a weak model repeats a forced call for as long as it may
 
-# White space is one optional blank after a separator, so that a weak model cannot fill its answer with it.
-_JSON_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "coerce_one_of": True,
-    "lenient": True,  # a keyword that llguidance lacks is not enforced, rather than the tool refused
-}
-# A bare call starts as a JSON answer does. llguidance keeps both open only if they skip the same white space.
-_BARE_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,24}", "coerce_one_of": True, "lenient": True}
-_UNSUPPORTED_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back-references, word boundaries
 _INDEX = "\0"
-_END = "\n</parameter>"
-_XML_RULES = r"""text[lazy]: /(?s:.*)<\/parameter>/
-UNCLOSED: ~/(?s:.*)<\/parameter>(?s:.*)/"""
+_ANY = "/(?s:.*)/"
+_BLANKS = r"/[ \t\r\n]*/"
+_ID = f"/[A-Za-z0-9]{{{SHORT_ID}}}/"
 
 
 @dataclass(frozen=True)
@@ -38,141 +25,108 @@ class CallGrammars:
     syntax: Syntax
     tools: Mapping[str, Tool]
     parallel: bool
-    controls: Mapping[str, int]
+    controls: Mapping[str, int]  # the id of each tag that is a control token
     grammar_schema: Callable[[Any], Any]
 
     @cached_property
     def calls(self) -> str:
-        return call_grammar(self.syntax, self.tools.values(), self.parallel, self.controls)
+        """The grammar of a reply that consists of calls, each of which obeys its schema."""
+        syntax = self.syntax
+        if syntax.bare:
+            return self._bare_call()
+        rules = Rules()
+        named = self._named(rules, self.tools.values())
+        openings = " | ".join(self._spelled(opening + self._lead) for opening in self._openings)
+        return _grammar(f"({openings}) {named} {self._rest(named)}", rules)
 
     @cached_property
-    def text_and_calls(self) -> str | None:
-        return None
+    def text_and_calls(self) -> str:
+        """The grammar of free text, in which each call to a strict tool obeys its schema."""
+        syntax, rules = self.syntax, Rules()
+        if syntax.bare:
+            return self._text_or_bare_call(rules)
+        tools = [tool if tool.strict else Tool(tool.name, {}) for tool in self.tools.values()]
+        named = self._named(rules, tools)
+        starts = " | ".join(self._text_before(opening + self._lead, rules) for opening in self._openings)
+        rest = self._rest(named) if syntax.closing else ""
+        return _grammar(f"(({starts}) {named} {rest})* {_ANY}", rules)
 
+    @property
+    def _openings(self) -> list[str]:
+        opening, other = self.syntax.opening, self.syntax.other_opener
+        return [opening, TAG.sub(other, opening, count=1)] if other else [opening]
 
-def call_grammar(syntax: Syntax, tools: Iterable[Tool], parallel: bool, controls: Mapping[str, int]) -> str:
-    """`controls` has the id of each tag that is a control token."""
-    if syntax.bare:
-        return "start: " + " | ".join(_json(_envelope(syntax, tool), _BARE_OPTIONS) for tool in tools)
+    @property
+    def _lead(self) -> str:
+        """What comes before the name in every call."""
+        return self.syntax.head(NAME).partition(NAME)[0]
 
-    def literal(text: str) -> str:
+    def _rest(self, named: str) -> str:
+        """Returns all that follows the first call."""
+        more = f"({self._spelled(self.syntax.between + self._lead)} {named}){{0,{MAX_CALLS - 1}}}"
+        return f"{more if self.parallel else ''} {self._spelled(self.syntax.closing)}"
+
+    def _named(self, rules: Rules, tools: Iterable[Tool]) -> str:
+        """Returns the rule of one call, from its name to its end."""
+        syntax, calls = self.syntax, []
+        after_name = self._spelled(syntax.head(NAME).partition(NAME)[2])
+        if syntax.id_tag:
+            after_name = f"({self._spelled(syntax.id_tag)} {_ID})? {after_name}"
+        for tool in tools:
+            name = numbered_id(tool.name, _INDEX) if syntax.numbered else tool.name
+            written = " /[0-9]{1,4}/ ".join(map(literal, name.split(_INDEX)))
+            calls.append(f"{written} {after_name} {self._arguments(rules, tool)}")
+        key = literal(f', "{syntax.id_key}": "')
+        label = rf'({key} {_ID} "\"")?' if syntax.id_key else ""
+        return rules.define(f"({' | '.join(calls)}) {label} {self._spelled(syntax.tail)}")
+
+    def _arguments(self, rules: Rules, tool: Tool) -> str:
+        writer = ArgumentRules(rules, tool, self.grammar_schema)
+        return writer.as_elements() if self.syntax.body is Body.XML else writer.as_json()
+
+    def _text_before(self, start: str, rules: Rules) -> str:
+        """Returns free text and then `start`. Text that only mentions a tag need not go on as a call."""
+        first, *later = marks(start)
+        if first in self.controls:
+            return f"{_ANY}? {self._spelled(start)}"
+        if self.syntax.body is Body.XML:  # the last mark is enough, since models leave out the tag before it
+            return rules.define(f"{_ANY} {literal(later[-1])}", lazy=True)
+        signs = [first]
+        if later and later[0] not in self.controls:
+            signs.append(later[0] if TAG.fullmatch(later[0]) else later[0][0])
+        found = re.match(r"\s*".join(map(re.escape, signs)), start)
+        assert found is not None
+        trigger = rules.define(f"{_ANY} {f' {_BLANKS} '.join(map(literal, signs))}", lazy=True)
+        return f"{trigger} {self._spelled(start[found.end() :])}"
+
+    def _bare_call(self) -> str:
+        """A JSON answer may start alike. llguidance keeps both open only if their lexemes are alike."""
+        rules, key = Rules(), literal(f'"{self.syntax.arguments_key}"')
+        calls = " | ".join(
+            rf'"\"{name}\"" "," " "? {key} ":" " "? {self._arguments(rules, tool)}'
+            for name, tool in self.tools.items()
+        )
+        return _grammar(rf'"{{" "\"name\"" ":" " "? ({calls}) "}}"', rules)
+
+    def _text_or_bare_call(self, rules: Rules) -> str:
+        """A reply that opens with a strict tool's name in the usual envelope must go on as a call."""
+        strict = [tool for tool in self.tools.values() if tool.strict]
+        words = ("{", '"name"', ":")
+        lead = rules.define(" ".join(f"{_BLANKS} {literal(word)}" for word in words) + f" {_BLANKS}", "LEAD")
+        key, names = literal(f', "{self.syntax.arguments_key}": '), [literal(f'"{t.name}"') for t in strict]
+        calls = " | ".join(
+            f"{rules.define(f'{lead} {name}', 'HEAD')} {key} {self._arguments(rules, tool)}"
+            for name, tool in zip(names, strict, strict=True)
+        )
+        text = rules.define(f"{_ANY} & ~({lead} ({' | '.join(names)}) {_ANY})", "TEXT")
+        return _grammar(f'{self._spelled(self.syntax.other_opener)}? ({calls}) "}}" | {text}', rules)
+
+    def _spelled(self, text: str) -> str:
+        """Returns Lark for `text`, in which a tag that is a control token is named by its id."""
+        controls = self.controls
         pieces = filter(None, TAG.split(text)) if any(tag in text for tag in controls) else [text]
-        return " ".join(f"<[{controls[piece]}]>" if piece in controls else _quoted(piece) for piece in pieces)
-
-    opening = literal(syntax.opening)
-    if syntax.opening and syntax.other_opener:
-        opening = f"({opening} | {literal(TAG.sub(syntax.other_opener, syntax.opening, count=1))})"
-    more = f"({literal(syntax.between)} call){{0,{MAX_CALLS - 1}}}" if parallel else ""
-    rules: list[str] = []
-    calls = []
-    for number, tool in enumerate(tools):
-        head = syntax.head(numbered_id(tool.name, _INDEX) if syntax.numbered else tool.name)
-        calls.append(f"{' /[0-9]{1,4}/ '.join(map(literal, head.split(_INDEX)))} arguments{number}")
-        if syntax.body is Body.XML:
-            rules += _xml_rules(f"arguments{number}", tool)
-        else:
-            rules.append(f"arguments{number}: {_json(_closed(_enforceable(tool.schema, '#')))}")
-    return "\n".join(
-        [
-            f"start: {opening} call {more} {literal(syntax.closing)}",
-            f"call: ({' | '.join(calls)}) {literal(syntax.tail)}",
-            *rules,
-            _XML_RULES if syntax.body is Body.XML else "",
-        ]
-    )
+        return " ".join(f"<[{controls[piece]}]>" if piece in controls else literal(piece) for piece in pieces)
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
-
-
-def _json(schema: Schema, options: Schema = _JSON_OPTIONS) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
-
-
-def _envelope(syntax: Syntax, tool: Tool) -> Schema:
-    arguments = _closed(_enforceable(tool.schema, f"#/properties/{syntax.arguments_key}"))
-    fields = {"name": {"const": tool.name}, syntax.arguments_key: arguments}
-    return _closed({"properties": fields, "required": list(fields)})
-
-
-def _closed(schema: Schema) -> Schema:
-    """Where a tool lists its parameters, the model is not to invent others."""
-    listed = schema.get("properties")
-    extended = any(key in schema for key in ("$ref", "allOf", "anyOf", "oneOf", "patternProperties"))
-    if isinstance(listed, Mapping) and not extended and all(key in listed for key in _required(schema)):
-        return {"additionalProperties": False, **schema, "type": "object"}
-    return {**schema, "type": "object"}
-
-
-def _required(schema: Schema) -> list[str]:
-    required = schema.get("required")
-    return list(map(str, required)) if isinstance(required, list | tuple) else []
-
-
-def _enforceable(schema: Any, root: str) -> Any:
-    """Without the patterns that llguidance would refuse, and with references that start at `root`."""
-    if isinstance(schema, list | tuple):
-        return [_enforceable(item, root) for item in schema]
-    if not isinstance(schema, Mapping):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if not isinstance(value, str):
-            kept[key] = _enforceable(value, root)
-        elif key == "$ref":
-            kept[key] = value.replace("#", root, 1)
-        elif key not in ("$schema", "$id") and not (key == "pattern" and _UNSUPPORTED_PATTERN.search(value)):
-            kept[key] = value
-    return kept
-
-
-def _xml_rules(name: str, tool: Tool) -> Iterator[str]:
-    """An element for each parameter, in the schema's order."""
-    required, elements = dict.fromkeys(_required(tool.object_schema)), []
-    referring = {key for key, schema in tool.properties.items() if _refers(schema)}
-    unchecked = referring if len(referring) * len(json.dumps(tool.schema)) > MAX_COPIED else set()
-    for number, key in enumerate({**tool.properties, **required}):
-        if key in unchecked:
-            value = "text"
-        elif tool.properties.get(key) is False or not (parameter := tool.parameter(key)).types:
-            continue  # no value fits
-        elif not parameter.is_text:
-            value = f"{_json(_property_schema(tool, key))} {_quoted(_END)}"
-        elif "text" in (texts := [text for form in parameter.forms for text in _texts(form)]):
-            value = "text"
-        else:
-            value = f"{name.upper()}_{number}"
-            yield f"{value}: {' | '.join(texts)}"
-        tag = _quoted(f"<parameter={key}>\n")
-        elements.append(rf'({tag} {value} "\n")' + ("" if key in required else "?"))
-    if "properties" not in tool.object_schema and not required:
-        elements.append(r'(/<parameter=[A-Za-z0-9_]{1,64}>\n/ text "\n")*')
-    yield f"{name}: " + (" ".join(elements) or '""')
-
-
-def _refers(schema: Any) -> bool:
-    return '"$ref"' in json.dumps(schema)
-
-
-def _property_schema(tool: Tool, key: str) -> Schema:
-    """It stands alone, so it carries the tool's schema if it refers to a part of that."""
-    root = "#/$defs/tool"
-    schema = _enforceable(tool.properties.get(key), root)
-    if not isinstance(schema, Mapping):
-        return {}
-    if _refers(schema):
-        return {**schema, "$defs": {"tool": _enforceable(tool.schema, root)}}
-    return schema
-
-
-def _texts(form: Schema) -> list[str]:
-    """The ways to write a string without quotes, each with its closing tag."""
-    values = [None] if form.get("type") == "null" else choices(form)
-    if values is not None:
-        return [_quoted(("null" if value is None else value) + _END) for value in values]
-    low, high = (
-        str(length) if type(length) is int and 0 <= length <= MAX_COUNTED else ""
-        for length in (form.get("minLength"), form.get("maxLength"))
-    )
-    return [f"(/(?s:.{{{low or 0},{high}}})/ & UNCLOSED) {_quoted(_END)}" if low or high else "text"]
+def _grammar(start: str, rules: Rules) -> str:
+    return "\n".join([f"start: {start}", *rules.lines])

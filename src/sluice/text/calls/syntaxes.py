@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cache
 
 NAME = "NAME"  # where a syntax has the tool's name
-TAG = re.compile(r"(<[^<>\s]+>)")
+SHORT_ID = 9  # Mistral's ids have this many letters and digits
+TAG = re.compile(r"(<[^<>\s]+>|\[[A-Z_]+\])")
+_MARK = re.compile(rf"{NAME}|<[^<>\s]*?(?:>|(?={NAME}))|\[[A-Z_]+\]|[^<\s]+")
 
 # The name of the call that `sign` looks for, in a conversation that the template has rendered.
 PROBE = "probe_tool"
@@ -32,7 +35,11 @@ class Syntax:
     other_opener: str = ""  # models write this in place of the first tag of `opening`, or before a bare call
     arguments_key: str = "arguments"
     numbered: bool = False  # the name is written as an id, functions.NAME:INDEX
+    id_tag: str = ""  # the name may be followed by this and an id of the model's own making
+    id_key: str = ""  # the envelope may end with such an id
     result_role: str = "tool"
+    tentative: bool = False  # other text can look like this, so a call needs an offered tool and arguments
+    slips: tuple["Syntax", ...] = ()  # what the same models write by mistake, which is read too
 
     @property
     def bare(self) -> bool:
@@ -41,13 +48,18 @@ class Syntax:
 
     @property
     def tags(self) -> set[str]:
-        return set(TAG.findall(self.opening + self.before + self.after + self.closing + self.other_opener))
+        around = self.opening + self.before + self.after + self.closing
+        return set(TAG.findall(around + self.other_opener + self.id_tag))
 
     @property
     def openers(self) -> tuple[str, ...]:
-        """The tags that can start a call."""
-        firsts = (*TAG.findall(self.opening)[:1], *TAG.findall(self.before)[:1], self.other_opener)
-        return tuple(filter(None, firsts))
+        """The marks that can start a call."""
+        return tuple(filter(None, (*marks(self.opening)[:1], *marks(self.before)[:1], self.other_opener)))
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """The marks that show a call's arguments to be over, even if their brackets are not closed."""
+        return (*marks(self.after), *TAG.findall(self.closing), *self.openers)
 
     def head(self, name: str) -> str:
         """All of a call that comes before its arguments."""
@@ -63,6 +75,12 @@ class Syntax:
         """From each call's name and its arguments as JSON, for templates that do not print calls."""
         written = (self.head(name) + arguments + self.tail for name, arguments in calls)
         return self.opening + self.between.join(written) + self.closing
+
+
+@cache
+def marks(text: str) -> tuple[str, ...]:
+    """Cuts a syntax's text where a model may put any white space."""
+    return tuple(_MARK.findall(text))
 
 
 def numbered_id(name: str, index: object) -> str:
@@ -81,26 +99,30 @@ def _deepseek(sign: str, before: str, after: str, between: str) -> Syntax:
     )
 
 
-QWEN3 = Syntax(
+_HERMES = Syntax(
     rf'<tool_call>\s*\{{"name": "{PROBE}"',
     Body.ENVELOPE,
     before="<tool_call>\n",
     after="\n</tool_call>",
     between="\n",
 )
-QWEN35 = Syntax(
+_FUNCTION = Syntax(
     rf"<tool_call>\s*<function={PROBE}>",
     Body.XML,
     before=f"<tool_call>\n<function={NAME}>\n",
     after="</function>\n</tool_call>",
     between="\n",
 )
+_UNTAGGED = replace(_FUNCTION, before=f"<function={NAME}>\n", tentative=True)
+QWEN3 = replace(_HERMES, slips=(_FUNCTION, _UNTAGGED))
+QWEN35 = replace(_FUNCTION, slips=(_UNTAGGED, _HERMES))
 LLAMA3 = Syntax(
     rf'\{{"name": "{PROBE}", "parameters": \{{"probe_key"',
     Body.ENVELOPE,
     between="; ",
     other_opener="<|python_tag|>",
     arguments_key="parameters",
+    tentative=True,
 )
 GRANITE = Syntax(
     r"<\|tool_call\|>",
@@ -122,5 +144,16 @@ KIMI = Syntax(
     closing="<|tool_calls_section_end|>",
     numbered=True,
 )
-SYNTAXES = (QWEN3, QWEN35, LLAMA3, GRANITE, DEEPSEEK_V31, DEEPSEEK_V3, KIMI)
+MISTRAL = Syntax(
+    rf"\[TOOL_CALLS\]{PROBE}\[", Body.JSON, before=f"[TOOL_CALLS]{NAME}[ARGS]", id_tag="[CALL_ID]"
+)
+MISTRAL_NEMO = Syntax(
+    rf'\[TOOL_CALLS\] ?\[\{{"name": "{PROBE}"',
+    Body.ENVELOPE,
+    between=", ",
+    opening="[TOOL_CALLS][",
+    closing="]",
+    id_key="id",
+)
+SYNTAXES = (QWEN3, QWEN35, LLAMA3, GRANITE, DEEPSEEK_V31, DEEPSEEK_V3, KIMI, MISTRAL, MISTRAL_NEMO)
 GENERIC = QWEN3  # taught in the system message, where a template has none of these

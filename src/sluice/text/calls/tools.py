@@ -12,6 +12,7 @@ from sluice.errors import InputError
 
 NAME_CHARACTERS = r"[A-Za-z0-9_.:/-]"
 MAX_NAME = 128
+MAX_FOLLOWED = 64  # references from one parameter; what lies beyond them may have any type
 JSON_TYPES = {
     str: "string",
     bool: "boolean",
@@ -36,6 +37,11 @@ class Parameter:
     @cached_property
     def types(self) -> set[str]:
         return {name for form in self.forms for name in _types(form)}
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether the schema rules out any type."""
+        return not self.types >= set(JSON_TYPES.values())
 
     @property
     def is_text(self) -> bool:
@@ -71,7 +77,7 @@ class Tool:
                 case {"$ref": str(reference)}:
                     if reference not in followed:
                         followed.add(reference)
-                        pending.append(self._target(reference))
+                        pending.append(self.target(reference) if len(followed) <= MAX_FOLLOWED else {})
                 case {"anyOf": [*forms]} | {"oneOf": [*forms]} | {"allOf": [_] as forms} if (
                     "type" not in schema
                 ):
@@ -79,8 +85,9 @@ class Tool:
                 case _:
                     yield schema if isinstance(schema, Mapping) else {}
 
-    def _target(self, reference: str) -> Any:
-        target: Any = self.schema
+    def target(self, reference: str) -> Any:
+        """Returns the part of the schema that a JSON pointer such as `#/$defs/Point` names, or None."""
+        target: Any = self.schema if reference.split("/")[0] == "#" else None
         for step in reference.split("/")[1:]:
             if isinstance(target, list):
                 target = {str(index): item for index, item in enumerate(target)}
