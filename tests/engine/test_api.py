@@ -154,7 +154,7 @@ def test_a_bad_argument_is_named(engine, call, words):
     [
         ({"contxt": 5}, "no setting 'contxt'.* context"),
         ({"context": 1}, "context is 1"),
-        ({"context": "512"}, "context is '512'"),
+        ({"context": "long"}, "context is 'long'"),
         ({"context": CONTEXT + 1}, f"allows {CONTEXT}"),
         ({"context": 256, "cache_tokens": 128}, "at least the context"),
         ({"threads": 0}, "threads is 0"),

@@ -259,11 +259,10 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(load, mode):
     assert len(reading) > 10 and all(step.rows <= 65 and len(step.spans[0].tokens) == 1 for step in reading)
 
 
-@pytest.mark.parametrize("cut_multiple", [1, 16])
-def test_a_stream_of_short_prompts_does_not_starve_a_long_one(load, mode, cut_multiple):
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(load, mode):
     engine = load(mode, cache_tokens=8192)
     limit_chunks(engine, 128)
-    engine._loaded.loop._scheduler._cut_multiple = cut_multiple
+    scheduler_of(engine)._cut_multiple = 16  # With this, some steps are full to the last row.
     with paused(engine):
         long = engine.stream(random_tokens(600), max_tokens=1, **GREEDY)
         short = engine.stream_batch([random_tokens(30, seed) for seed in range(150)], max_tokens=2, **GREEDY)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 # Coding agents need the first. The others are for machines on which it does not fit.
 FLOORS = (32768, 16384, 8192)
 STEP_TOKENS = 4096
-KEPT_BATCH = 4  # A longer context may take the memory of a hybrid model's other sequences.
+KEPT_BATCH = 8  # A longer context may take the memory of a hybrid model's sequences beyond these.
 
 
 def plan_default_context(

@@ -92,7 +92,9 @@ class _Work:
         self._pcie, self._disk = rates.pcie * PCIE_EFFICIENCY, rates.disk * DISK_EFFICIENCY
 
         # A step reads only its tokens' rows of the embedding, and a chunk gives only its last to the head.
-        self._dense = _without(plan.dense, weights[EMBEDDING].nbytes if OUTPUT in weights else 0)
+        # A step reads only a few rows of the embedding and of the rotary table.
+        embedding = weights[EMBEDDING].nbytes if OUTPUT in weights else 0
+        self._dense = _without(plan.dense, embedding + plan.context * plan.survey.target.position_bytes)
         sizes = {name: math.prod(weights[name].shape) for name in weights.keys() - {EMBEDDING, OUTPUT}}
         self._routed_weights = sum(size for name, size in sizes.items() if name.endswith(ROUTED_SUFFIX))
         self._dense_weights = sum(sizes.values()) - self._routed_weights

@@ -225,7 +225,7 @@ class Scheduler:
         wanted = request.marks[0][0] - request.kv.length if request.marks else self._outstanding(request)
         if wanted <= room or self._cut_multiple == 1:
             return min(wanted, room)
-        return min(room, wanted - 2) // self._cut_multiple * self._cut_multiple or room * urgent
+        return max(0, min(room, wanted - 2)) // self._cut_multiple * self._cut_multiple or room * urgent
 
     def _take_span(self, request: Request, count: int) -> Span:
         assert request.slot is not None
