@@ -4,6 +4,7 @@ import functools
 import json
 import random
 import re
+import shutil
 import unicodedata
 from contextlib import closing
 from dataclasses import replace
@@ -12,6 +13,7 @@ import gguf
 import llama_tools
 import pytest
 import tokenizers
+from conversions import converted
 
 from sluice.checkpoint import open_checkpoint
 from sluice.checkpoint.fields import Fields
@@ -188,3 +190,13 @@ def test_convert_writes_the_name_that_it_recognized(tiny_model):
     tokens[3] = "[INST]"
     with closing(open_checkpoint(tiny_model("llama"))) as checkpoint:
         assert tokenizer_metadata(replace(checkpoint, text=stated("default", tokens=tokens)))[PRE] == "tekken"
+
+
+def test_convert_keeps_further_chat_templates(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    fields = gguf.GGUFReader(converted(folder, tmp_path / "model.gguf")).fields
+    found = [fields[f"tokenizer.chat_template{ending}"].contents() for ending in ("", "s", ".tool_use")]
+    assert found == ["{{ messages }}", ["tool_use"], "{{ tools }}"]

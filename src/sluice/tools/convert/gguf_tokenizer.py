@@ -14,6 +14,7 @@ from sluice.text.folder_vocabulary import vocabulary_from_folder
 from sluice.text.gguf_vocabulary import ROLE_KEYS, splitting_name, vocabulary_from_gguf
 from sluice.text.sentencepiece_file import read_pieces
 from sluice.text.splittings import SPLITTINGS
+from sluice.text.template_sources import DEFAULT, GGUF_KEY, named_templates
 from sluice.text.tokenizer import BYTE_TOKEN
 from sluice.text.vocabulary import END_OF_TURN, Vocabulary, is_control
 from sluice.tools.convert.gguf_settings import USE_STREAM, Metadata
@@ -54,13 +55,21 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> Metadata:
         stated |= {"pre": "default", "scores": _scores(source, tokens, merges), "add_space_prefix": prefixed}
     stated |= _special_ids(checkpoint, vocabulary, tokens) | {"add_bos_token": bool(vocabulary.opening)}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
-    if vocabulary.template:
-        metadata["tokenizer.chat_template"] = vocabulary.template
+    metadata |= _templates(source)
 
     written = vocabulary_from_gguf(Fields(checkpoint.name, metadata))
     if _behaviour(written) != _behaviour(vocabulary):
         raise _unknown_tokenizer(checkpoint)
     return metadata
+
+
+def _templates(folder: Path) -> Metadata:
+    """The default chat template has a key of its own. Any others, such as the one for tools, are listed."""
+    further = named_templates(folder)
+    metadata: Metadata = {GGUF_KEY: further.pop(DEFAULT)} if DEFAULT in further else {}
+    if further:
+        metadata["tokenizer.chat_templates"] = list(further)
+    return metadata | {f"{GGUF_KEY}.{name}": template for name, template in further.items()}
 
 
 def _behaviour(vocabulary: Vocabulary) -> tuple[object, ...]:
