@@ -169,8 +169,14 @@ class ScriptedEngine:
         self.started.append(generation := ScriptedGeneration(messages, options, self.script))
         return generation
 
-    def stream_batch(self, prompts, **options):
-        return [self.stream_chat(prompt, **options) for prompt in prompts]
+    def _prepare_chat(self, messages, options):
+        return SimpleNamespace(given=messages, compresses=False, cancelled=threading.Event())
+
+    def _prepare(self, prompts, options):
+        return [self._prepare_chat(prompt, options) for prompt in prompts]
+
+    def _start(self, prepared, options):
+        return [self.stream_chat(prompt.given, **options) for prompt in prepared]
 
     def encode_chat(self, messages, **options):
         return [0] * self.stream_chat(messages, **options).prompt_tokens

@@ -165,7 +165,12 @@ def choosing(kind, **extra):
             {"temperature": 1, "top_k": 5, "stop_sequences": ["a"]},
             {"temperature": 1, "top_k": 5, "stop": ["a"]},
         ),
-        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"reasoning": True}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {"reasoning": True, "reasoning_budget": 9}),
+        (
+            {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}},
+            {"reasoning": True, "reasoning_effort": "low", "reasoning_budget": None},
+        ),
+        ({"output_config": {"effort": "high"}}, {"reasoning": False, "reasoning_effort": None}),
         ({"output_config": {"format": {"type": "json_schema", "schema": PLACE}}}, {"json_schema": PLACE}),
         ({"output_format": {"type": "json_schema", "schema": PLACE}}, {"json_schema": PLACE}),
         (choosing("auto"), {"tool_choice": "auto", "parallel_tool_calls": True}),
@@ -183,6 +188,12 @@ def choosing(kind, **extra):
 def test_settings_become_options(server, fields, expected):
     options = asked(server, **fields).options
     assert {name: options.get(name) for name in expected} == expected
+
+
+def test_max_tokens_0_only_reads_the_prompt(server):
+    message = both_ways(server, max_tokens=0)
+    assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+    assert server.engine.started[-1].options["max_tokens"] == 1
 
 
 def test_a_final_assistant_message_is_continued_unless_it_is_empty(server):
@@ -228,13 +239,12 @@ PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/pn
     ("fields", "pattern"),
     [
         ({"max_tokens": None}, "max_tokens is missing"),
-        ({"max_tokens": 0}, "max_tokens is 0"),
+        ({"max_tokens": -1}, "max_tokens is -1"),
         ({"messages": []}, "messages is .* at least 1"),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, r"messages\[0\] is .*'assistant'"),
         (saying({"type": "text"}), r"content\[0\].text is missing"),
         (saying(PICTURE), r"content\[0\] is .* only text"),
-        (saying({"type": "document", "source": {"type": "text", "data": "Hi"}}), "only text"),
-        (saying({"type": "tool_result", "tool_use_id": "a", "content": [PICTURE]}), "only text"),
+        (saying({"type": "document", "source": {"type": "url", "url": "a.pdf"}}), "is a file; .* only text"),
         (saying(CALL), "'tool_result'"),
         (saying(), r"messages\[0\].content is \[\]; .* at least 1"),
         (prefilled(CALL), "the call's result"),
@@ -247,6 +257,7 @@ PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/pn
         ({"tools": [{"name": "tides"}]}, r"tools\[0\].input_schema is missing"),
         (choosing("required"), "tool_choice.type is .*'any'"),
         ({"mcp_servers": [{"name": "files"}]}, "mcp_servers is not supported"),
+        ({"thread": {"type": "continue", "previous_message_id": "a"}}, "stores nothing"),
     ],
 )
 def test_a_refusal_says_what_is_wrong(server, fields, pattern):

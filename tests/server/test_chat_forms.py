@@ -1,6 +1,9 @@
 """What a chat request becomes for the engine, and replies that no tiny model writes."""
 
+import json
 import math
+import tempfile
+import tracemalloc
 
 import openai
 import pytest
@@ -88,6 +91,30 @@ def test_logprobs_that_json_cannot_hold(server, stream):
     assert (text.tokens, text.text_offset) == (["bytes:\\xc3", "bytes:\\xbc", "<|x|>"], [2, 2, 3])
 
 
+def test_a_whole_answer_holds_its_logprobs_in_little_memory(server):
+    def score(token, *top):
+        return Logprob(token, b"token %d" % token, -token / 4, top)
+
+    scores = [score(at, *map(score, range(at % 7, at % 7 + 20))) for at in range(500)]
+    server.engine.script = [*scores, End("stop", len(scores))]
+    body = {"messages": HELLO, "logprobs": True, "top_logprobs": 20}
+    with tempfile.TemporaryFile() as received:
+        tracemalloc.start()
+        try:
+            with server.http.stream("POST", CHAT, json=body) as response:
+                received.writelines(response.iter_bytes())
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        received.seek(0)
+        entries = json.load(received)["choices"][0]["logprobs"]["content"]
+    assert peak < 2 << 20
+    assert [(entry["token"], entry["logprob"]) for entry in entries] == [
+        (f"token {at}", -at / 4) for at in range(500)
+    ]
+    assert [other["logprob"] for other in entries[-1]["top_logprobs"]] == [-at / 4 for at in range(2, 22)]
+
+
 def test_an_error_has_a_status_until_the_stream_begins_and_is_an_event_afterwards(server):
     failed = End("cancelled", 1, error=ModelError("no finite logit; download it again"))
     server.engine.script = [failed]
@@ -123,7 +150,10 @@ def test_null_means_absent_and_unknown_fields_are_ignored(server):
         ({"top_p": 0.5, "top_k": 3, "temperature": 1, "parallel_tool_calls": False}, None),
         ({"response_format": {"type": "text"}}, {}),
         ({"reasoning_effort": "none"}, {"reasoning": False}),
-        ({"reasoning_effort": "high"}, {"reasoning": True}),
+        ({"reasoning_effort": "High"}, {"reasoning": True, "reasoning_effort": "high"}),
+        ({"reasoning_effort": "default"}, {"reasoning": True}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, {"reasoning": True, "reasoning_budget": 9}),
+        ({"thinking": {"type": "disabled"}, "reasoning_effort": "low"}, {"reasoning": False}),
         (
             {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False, "day": 3}},
             {"reasoning": False, "template_options": {"day": 3}},

@@ -96,7 +96,7 @@ def test_a_bad_keep_is_refused(server, stand_in):
 
 
 def test_a_body_may_be_larger_with_a_scorer(server, stand_in):
-    body = b'{"prompt": "a", "max_tokens": 1}'.ljust(bodies.MAX_BODY_BYTES + 1)
+    body = b'{"prompt": "a", "max_tokens": 1}'.ljust(bodies.MAX_TEXT_BYTES + 1)
     assert server.http.post("/v1/completions", content=body).status_code == 200
 
 

@@ -33,7 +33,7 @@ def started(server, count=1):
 
 
 def test_bodies_that_are_refused(server):
-    values = b"NaN", b"-Infinity", b"1e999", b"9" * 5000, b'"\\ud83d"', b'{"\\udc00": 1}', b'"\xff"'
+    values = b"NaN", b"-Infinity", b"1e999", b"9" * 5000, b'"\xff"'
     nested = [b"[" * depth + b"]" * depth for depth in (bodies.MAX_DEPTH + 1, 100_000)]
     for raw in b"", b"[]", b"{", *(b'{"prompt": "a", "x": %s}' % value for value in (*values, *nested)):
         assert "the body" in refusal(server.http.post(TEXT, content=raw)).message
@@ -47,10 +47,23 @@ def test_a_body_may_have_a_bom_and_any_content_type(server):
     assert started(server).prompt == "🦫"
 
 
+@pytest.mark.parametrize(
+    ("escaped", "read"),
+    [("a\\ud83d", "a\ufffd"), ("\\uDE00\\ud83d\\ude00", "\ufffd😀"), ("\\\\ud83d", "\\ud83d")],
+)
+def test_half_of_a_surrogate_pair_is_replaced(server, escaped, read):
+    raw = f'{{"prompt": "{escaped}", "stop": "{escaped}", "echo": true, "{escaped}": 1}}'
+    assert server.http.post(TEXT, content=raw).json()["choices"][0]["text"] == read
+    assert (started(server).prompt, started(server).options["stop"]) == (read, [read])
+
+
 def test_the_size_of_a_body(server):
-    largest = b'{"prompt": "a"}'.ljust(bodies.MAX_BODY_BYTES)
+    largest = b'{"prompt": "a"}'.ljust(bodies.MAX_TEXT_BYTES)
     assert server.http.post(TEXT, content=largest).status_code == 200
-    for content in largest + b" ", iter([largest, b" "]):  # with a stated length, and without
+    attached = b'{"prompt": "a", "x": "data:image/png;base64,%s"}'
+    fits = attached % (b"A" * (bodies.MAX_BODY_BYTES - len(attached) + 2))
+    assert server.http.post(TEXT, content=fits).status_code == 200
+    for content in largest + b" ", fits + b" ", iter([fits, b" "]):  # the last states no length
         assert refusal(server.http.post(TEXT, content=content), 413).code == "request_too_large"
 
 

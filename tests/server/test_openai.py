@@ -4,6 +4,7 @@ import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import jsonschema
 import openai
 import pytest
@@ -11,6 +12,7 @@ import servers
 import tiny_models
 import torch
 import transformers
+from anthropic.types import ModelInfo
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from servers import refusal
@@ -72,7 +74,8 @@ def test_models(server, tiny_model):
     (model,) = server.openai.models.list()
     assert (model.id, model.max_model_len) == (tiny_model("llama3").name, tiny_models.CONTEXT)
     assert server.openai.models.retrieve("some/other:name") == model
-    assert [entry.display_name for entry in server.anthropic.models.list()] == [model.id]
+    (entry,) = (ModelInfo.model_validate(entry.to_dict()) for entry in server.anthropic.models.list())
+    assert (entry.display_name, entry.max_input_tokens) == (model.id, tiny_models.CONTEXT)
     assert chat(server).model == model.id
 
 
@@ -172,6 +175,74 @@ def test_structured_answers(server):
         "up",
         "down",
     )
+
+
+def test_fields_of_other_servers_take_effect(server, tokenizer, oracle):
+    def text(**fields):
+        return complete(server, max_tokens=None, extra_body=fields).choices[0].text
+
+    chosen, _ = greedy(oracle, tokenizer.encode(PROMPT))
+    assert text(n_predict=3) == tokenizer.decode(chosen[:3])
+    assert text(stop_token_ids=[chosen[2]]) == tokenizer.decode(chosen[: chosen.index(chosen[2])])
+    the = [[token_id(tokenizer, " the"), 12]]
+    assert text(logit_bias=the) != text(logit_bias=the, repeat_penalty=9)
+    assert text(logit_bias=the, repeat_penalty=9) == text(logit_bias=the, repetition_penalty=9)
+    ending = {"logit_bias": {str(tiny_models.EOS_ID): 100}, "extra_body": {"min_tokens": 3}}
+    assert complete(server, **ending).usage.completion_tokens == 3
+    for choice in "a.b (c)", "x-y & #z\n~", "süd<>":
+        assert text(guided_choice=[choice]) == text(structured_outputs={"choice": [choice]}) == choice
+    for fields in {"json_schema": SCHEMA}, {"guided_json": json.dumps(SCHEMA)}:
+        jsonschema.validate(json.loads(text(n_predict=200, **fields)), SCHEMA)
+
+
+def test_text_parts_do_not_run_together(server):
+    def parts(kind):
+        return [{"role": "user", "content": [{"type": kind, "text": text} for text in ("Add 12", "34")]}]
+
+    tokens = server.http.post("/tokenize", json={"messages": parts("text")}).json()["tokens"]
+    assert "Add 12\n34" in server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    apart = server.http.post("/tokenize", json={"messages": [{"role": "user", "content": "Add 12\n\n34"}]})
+    counts = (
+        server.anthropic.messages.count_tokens(model="any", messages=parts("text")),
+        server.openai.responses.input_tokens.count(model="any", input=parts("input_text")),
+    )
+    assert [count.input_tokens for count in counts] == [apart.json()["count"]] * 2
+
+
+def test_every_route_refuses_a_huge_prompt_by_an_estimate(server):
+    text = "A sluice holds the water back. " * 30_000
+    asked = {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    routes = [
+        *((path, asked) for path in (CHAT, "/v1/messages", "/v1/messages/count_tokens", "/tokenize")),
+        *((path, {"input": text}) for path in ("/v1/responses", "/v1/responses/input_tokens")),
+        *((path, {"prompt": text}) for path in (TEXT, "/tokenize")),
+    ]
+    for path, body in routes:
+        response = server.http.post(path, json=body)
+        assert response.status_code == 400 and "has about" in response.json()["error"]["message"], path
+    ids = [1] * 600_000
+    assert refusal(server.http.post(TEXT, json={"prompt": ids})).code == "context_length_exceeded"
+    assert refusal(server.http.post("/detokenize", json={"tokens": ids})).param == "tokens"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_breaks_its_schema_is_an_error_in_every_protocol(server, stream):
+    """No grammar can keep items unique, and the only numbers that this one has are equal."""
+    item = {"type": "number", "minimum": 1, "maximum": 1}
+    schema = {"type": "array", "items": item, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    form = {"type": "json_schema", "name": "pair", "schema": schema}
+    common, limit = {"model": "any", "stream": stream}, 200
+    requests = (
+        lambda: chat(server, stream=stream, max_tokens=limit, response_format=form),
+        lambda: server.openai.responses.create(input=PROMPT, text={"format": form}, **common),
+        lambda: server.anthropic.messages.create(
+            messages=MESSAGES[1:], max_tokens=limit, output_config={"format": form}, **common
+        ),
+    )
+    for request in requests:
+        with pytest.raises((openai.APIError, anthropic.APIError), match=r"breaks its schema.*uniqueItems"):
+            list(request())
+    assert server.http.get("/health").status_code == 200
 
 
 def test_a_forced_call(server):

@@ -1,20 +1,24 @@
 """The two responses that run a job: one JSON object at its end, or server-sent events as it goes."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from starlette.requests import HTTPConnection
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from sluice.engine.events import Event
+from sluice.engine.events import Event, Logprob
 from sluice.server.errors import ApiError, as_api_error
 from sluice.server.jobs import Job
 from sluice.server.runs import Run
+from sluice.server.scores import PackedScores
 from sluice.server.service import Service
-from sluice.server.wire import json_response
+from sluice.server.wire import json_pieces, json_response
 
+SILENCE_SECONDS = 5.0  # after which a stream sends its headers, or a keep-alive
+WRITE_CHARACTERS = 1 << 16
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -22,27 +26,66 @@ _STREAM_HEADERS = (
 )
 
 
-class Whole(Response):
-    """`render` makes the body from each choice's events, on a worker thread."""
+@dataclass
+class Answer:
+    """All that happened in one choice. Its log-probabilities are kept apart from its other events."""
 
-    def __init__(self, job: Job, render: Callable[[Run, list[list[Event]]], object]) -> None:
+    events: list[Event] = field(default_factory=list)
+    scores: PackedScores = field(default_factory=PackedScores)
+
+    def add(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Logprob):
+                self.scores.append(event)
+            else:
+                self.events.append(event)
+
+
+class Whole(Response):
+    """`render` makes the body on a worker thread.
+
+    Log-probabilities take ten times the room as JSON, so `render` gives them as iterators, and such a body is
+    sent as it is written.
+    """
+
+    def __init__(self, job: Job, render: Callable[[Run, list[Answer]], object]) -> None:
         super().__init__()
         self._job, self._render = job, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with Service.of(HTTPConnection(scope)).run(self._job, receive) as run:
-            choices: list[list[Event]] = [[] for _ in range(self._job.choices)]
+            answers = [Answer() for _ in range(self._job.choices)]
             while not run.done:
                 for choice, events in await run.news():
-                    choices[choice] += events
-        response = await asyncio.to_thread(lambda: json_response(self._render(run, choices)))
+                    answers[choice].add(events)
+        response = await asyncio.to_thread(self._response, run, answers)
         await response(scope, receive, send)
+
+    def _response(self, run: Run, answers: list[Answer]) -> Response:
+        body = self._render(run, answers)
+        if self._job.options.get("logprobs") is None:
+            return json_response(body)
+        return StreamingResponse(_in_writes(json_pieces(body)), media_type="application/json")
+
+
+def _in_writes(pieces: Iterator[str]) -> Iterator[str]:
+    text = ""
+    for piece in pieces:
+        text += piece
+        if len(text) >= WRITE_CHARACTERS:
+            yield text
+            text = ""
+    yield text
 
 
 class StreamWriter(Protocol):
     """A protocol's events as text (see `wire.sse`). It runs on the event loop, so `write` must be quick."""
 
-    def opening(self) -> str: ...
+    def opening(self) -> str:
+        """It may be called before the run has any generations."""
+
+    def keep_alive(self) -> str:
+        """Something that the protocol's clients take for a sign of life, and that changes nothing."""
 
     def write(self, choice: int, events: list[Event]) -> str:
         """An `End` among the events never has an error."""
@@ -54,17 +97,18 @@ class StreamWriter(Protocol):
 
 
 class Streamed(Response):
-    """Nothing is sent before the first event, so that an error up to then has its own status."""
+    """The headers wait a little for the first event, so that most errors still have their own status."""
 
     def __init__(self, job: Job, writer: Callable[[Run], StreamWriter]) -> None:
         super().__init__()
         self._job, self._writer = job, writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun = False
+        begun, now = False, asyncio.get_running_loop().time
+        deadline = now() + SILENCE_SECONDS
         try:
             async with Service.of(HTTPConnection(scope)).run(self._job, receive) as run:
-                news = await run.news()
+                news = await _news_by(deadline, run)
                 writer = self._writer(run)
                 text = writer.opening()
                 await send({"type": "http.response.start", "status": 200, "headers": _stream_headers(run)})
@@ -74,16 +118,29 @@ class Streamed(Response):
                         text += writer.write(choice, events)
                     if run.done:
                         break
+                    if not text and (not news or now() >= deadline):
+                        text = writer.keep_alive()
                     if text:
                         await send(_body(text, more=True))  # waits while the client is not reading
-                        text = ""
-                    news = await run.news()
+                        text, deadline = "", now() + SILENCE_SECONDS
+                    news = await _news_by(deadline, run)
                 text += writer.closing()
         except Exception as error:
             if not begun:
                 raise
             text += writer.failure(as_api_error(error))
         await send(_body(text, more=False))
+
+
+async def _news_by(deadline: float, run: Run) -> list[tuple[int, list[Event]]]:
+    """It is empty if there was none in time."""
+    try:
+        async with asyncio.timeout_at(deadline) as limit:
+            return await run.news()
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        return []
 
 
 def _stream_headers(run: Run) -> list[tuple[bytes, bytes]]:

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from sluice.engine.events import End, Event
-from sluice.server.answers import Streamed, Whole
+from sluice.server.answers import Answer, Streamed, Whole
 from sluice.server.errors import ApiError
 from sluice.server.jobs import Job
 from sluice.server.runs import Run
@@ -55,6 +55,9 @@ class BlockWriter(ABC):
     def opening(self) -> str: ...
 
     @abstractmethod
+    def keep_alive(self) -> str: ...
+
+    @abstractmethod
     def block_opening(self, block: Block) -> str: ...
 
     @abstractmethod
@@ -94,9 +97,9 @@ class BlockWriter(ABC):
 def respond(job: Job, new_writer: Callable[[Run], BlockWriter], *, stream: bool) -> Response:
     """A whole reply goes through the writer too, so that it cannot differ from a streamed one."""
 
-    def render(run: Run, choices: list[list[Event]]) -> dict[str, Any]:
+    def render(run: Run, answers: list[Answer]) -> dict[str, Any]:
         writer = new_writer(run)
-        writer.write(0, choices[0])
+        writer.write(0, answers[0].events)
         return writer.whole()
 
     return Streamed(job, new_writer) if stream else Whole(job, render)

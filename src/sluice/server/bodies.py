@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -12,11 +13,14 @@ from starlette.requests import ClientDisconnect, Request
 
 from sluice.server.errors import ApiError, Disconnected, missing
 from sluice.server.service import Service
+from sluice.text.messages import well_formed
 
-MAX_BODY_BYTES = 8 << 20
-MAX_LONG_BODY_BYTES = 32 << 20  # where prompts are compressed, and so may be many contexts long
+MAX_BODY_BYTES = 32 << 20
+MAX_TEXT_BYTES = 8 << 20  # of what is not an attachment, unless prompts are compressed
 MAX_DEPTH = 128
 BODY_SECONDS = 60
+_ATTACHMENT = re.compile(rb'[",][A-Za-z0-9+/]{1024,}')  # base64, as a whole string or in a data URL
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 Result = TypeVar("Result")
 Item = TypeVar("Item")
@@ -31,16 +35,19 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        if isinstance(given, dict):
+        if isinstance(given, dict) and None in given.values():
             return {name: value for name, value in given.items() if value is not None}
         return given
 
 
 async def read_body(request: Request, translate: Callable[[dict[str, Any]], Result]) -> Result:
     """What `translate`, on a worker thread, makes of the body's object. A `ValidationError` is a 400."""
-    raw = await _receive(request)
+    raw, compresses = await _receive(request), Service.of(request).compresses
 
     def work() -> Result:
+        if len(raw) > MAX_TEXT_BYTES and not compresses:
+            attached = sum(found.end() - found.start() for found in _ATTACHMENT.finditer(raw))
+            _check_size(len(raw) - attached, MAX_TEXT_BYTES)
         body = _parse(raw)
         try:
             return translate(body)
@@ -51,8 +58,7 @@ async def read_body(request: Request, translate: Callable[[dict[str, Any]], Resu
 
 
 async def _receive(request: Request) -> bytearray:
-    limit = MAX_LONG_BODY_BYTES if Service.of(request).compresses else MAX_BODY_BYTES
-    _check_size(int(request.headers.get("content-length", 0)), limit)
+    _check_size(int(request.headers.get("content-length", 0)), MAX_BODY_BYTES)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "the body is compressed; send it without Content-Encoding")
     raw = bytearray()
@@ -60,7 +66,7 @@ async def _receive(request: Request) -> bytearray:
         async with asyncio.timeout(BODY_SECONDS):
             async for piece in request.stream():
                 raw += piece
-                _check_size(len(raw), limit)
+                _check_size(len(raw), MAX_BODY_BYTES)
     except TimeoutError:
         raise ApiError(408, f"the body did not arrive within {BODY_SECONDS} s; send it again") from None
     except ClientDisconnect:
@@ -74,47 +80,38 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _parse(raw: bytearray) -> dict[str, Any]:
+    """Half of a surrogate pair, which JavaScript leaves when it cuts an emoji in two, becomes U+FFFD."""
     try:
-        body = json.loads(raw.decode("utf-8-sig"))
+        body = json.loads(raw.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
         raise ApiError(400, f"the body is not JSON in UTF-8 ({error}); send a JSON object") from None
     if not isinstance(body, dict):
         raise ApiError(400, f"the body is {body!r:.40}; send a JSON object")
-    _check_values(body)
-    return body
+    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
+        _check_depth(body)
+    return well_formed(body) if _SURROGATE.search(raw) else body
 
 
 def _too_deep() -> ApiError:
     return ApiError(400, f"the body is nested over {MAX_DEPTH} levels deep; flatten it")
 
 
-def _check_values(body: dict[str, Any]) -> None:
-    """Refuse what Python's parser lets through but nothing after it can handle."""
+def _check_depth(body: dict[str, Any]) -> None:
     level: list[Any] = [body]
-    for _ in range(MAX_DEPTH + 1):
-        inner: list[Any] = []
-        for value in level:
-            if isinstance(value, str):
-                _check_text(value)
-            elif isinstance(value, dict):
-                inner += [*value, *value.values()]
-            elif isinstance(value, list):
-                inner += value
-            elif isinstance(value, float) and not math.isfinite(value):
-                raise ApiError(400, f"the body holds the number {value}; give finite numbers")
-        if not (level := inner):
+    for _ in range(MAX_DEPTH):
+        members = chain.from_iterable(value.values() if type(value) is dict else value for value in level)
+        if not (level := [member for member in members if type(member) in (dict, list)]):
             return
     raise _too_deep()
 
 
-def _check_text(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        found = f"U+{ord(text[error.start]):04X}"
-        raise ApiError(400, f"the body holds {found}, a lone surrogate; send whole characters") from None
+def _finite(number: str) -> float:
+    """Python's parser lets NaN and infinities through, but nothing after it can handle them."""
+    if not math.isfinite(value := float(number)):
+        raise ApiError(400, f"the body holds the number {value}; give finite numbers")
+    return value
 
 
 def _explain(error: ValidationError, body: dict[str, Any]) -> ApiError:

@@ -1,12 +1,13 @@
 """/v1/chat/completions: the reply as OpenAI writes it."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from sluice.engine.events import End, Event, Logprob
-from sluice.server.answers import Streamed, Whole
+from sluice.server.answers import Answer, Streamed, Whole
 from sluice.server.bodies import read_body
 from sluice.server.chat_fields import read_chat
 from sluice.server.envelopes import ChunkWriter, envelope
@@ -25,24 +26,24 @@ async def chat_completions(request: Request) -> Response:
     return Whole(job, _completion)
 
 
-def _completion(run: Run, choices: list[list[Event]]) -> dict[str, Any]:
-    rendered = [_choice(run, index, events) for index, events in enumerate(choices)]
+def _completion(run: Run, answers: list[Answer]) -> dict[str, Any]:
+    rendered = [_choice(run, index, answer) for index, answer in enumerate(answers)]
     return envelope(run, "chatcmpl", "chat.completion", rendered)
 
 
-def _choice(run: Run, index: int, events: list[Event]) -> dict[str, Any]:
-    reply = Reply.of(events)
+def _choice(run: Run, index: int, answer: Answer) -> dict[str, Any]:
+    reply = Reply.of(answer.events)
     message: dict[str, Any] = {"role": "assistant", "content": reply.content, "refusal": None}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
         message["content"] = reply.content or None
         message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
-    scores = [event for event in events if isinstance(event, Logprob)]
+    logprobs = _logprobs(map(_entry, answer.scores))
     return {
         "index": index,
         "message": message,
-        "logprobs": None if run.job.options["logprobs"] is None else _logprobs(scores),
+        "logprobs": None if run.job.options["logprobs"] is None else logprobs,
         "finish_reason": _finish_reason(run.ends[index], called=bool(reply.tool_calls)),
     }
 
@@ -53,7 +54,7 @@ class _Writer(ChunkWriter):
     def __init__(self, run: Run, include_usage: bool) -> None:
         super().__init__(run, "chatcmpl", "chat.completion.chunk", include_usage)
         self._called: set[int] = set()
-        self._scores: list[list[Logprob]] = [[] for _ in run.generations]
+        self._scores: list[list[Logprob]] = [[] for _ in range(run.job.choices)]
 
     def opening(self) -> str:
         role = '"delta":{"role":"assistant","content":""}'
@@ -71,7 +72,8 @@ class _Writer(ChunkWriter):
                 delta, finish = "{}", _finish_reason(event, called=choice in self._called)
             else:
                 delta, finish = _delta(event), None
-            text += self.chunk(choice, f'"delta":{delta}', _logprobs(scores) if scores else None, finish)
+            logprobs = _logprobs(list(map(_entry, scores))) if scores else None
+            text += self.chunk(choice, f'"delta":{delta}', logprobs, finish)
             scores.clear()
         return text
 
@@ -96,9 +98,12 @@ def _finish_reason(end: End, *, called: bool) -> str:
     return "tool_calls" if called and end.finish_reason == "stop" else end.finish_reason
 
 
-def _logprobs(scores: list[Logprob]) -> dict[str, Any]:
-    content = [_score(score) | {"top_logprobs": list(map(_score, score.top))} for score in scores]
-    return {"content": content, "refusal": None}
+def _logprobs(entries: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    return {"content": entries, "refusal": None}
+
+
+def _entry(score: Logprob) -> dict[str, Any]:
+    return _score(score) | {"top_logprobs": list(map(_score, score.top))}
 
 
 def _score(score: Logprob) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """A request to /v1/chat/completions, and the job that it stands for."""
 
+import json
 from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
 from sluice.engine.logprobs import MAX_TOP
+from sluice.server.attachments import Piece, file_piece, note_for, refuse_attached
 from sluice.server.bodies import Fields, Items
 from sluice.server.errors import ApiError, missing, unsupported
 from sluice.server.generation_fields import GenerationFields
 from sluice.server.jobs import Job
+from sluice.server.template_fields import TemplateFields, Thinking
 
 _REFUSED = {
     "audio": "leave it out",
@@ -16,19 +19,34 @@ _REFUSED = {
     "moderation": "leave it out",
     "functions": "use tools",
     "function_call": "use tool_choice",
+    "echo": "add the message's start in the client",
+    "add_special_tokens": "leave it out, since the template writes the begin token",
 }
+_ATTACHMENTS = (
+    "image_url", "image", "image_embeds", "input_audio", "audio_url", "video_url", "input_video",
+)  # fmt: skip
+
+
+class File(Fields):
+    filename: str = ""
+    file_data: str = ""
 
 
 class ContentPart(Fields):
     type: str
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
+    file: File = File()
 
-    def as_dict(self, param: str) -> dict[str, str]:
+    def piece(self, param: str) -> Piece:
+        if self.type == "file":
+            return file_piece(self.file.filename, self.file.file_data)
+        if self.type in _ATTACHMENTS:
+            return note_for(self.type)
         if self.type not in ("text", "refusal"):
             raise unsupported(param, f"content of type {self.type!r:.40}", "send text only")
         if self.text is None:
             raise missing(f"{param}.text")
-        return {"type": "text", "text": self.text}
+        return self.text
 
 
 class Message(Fields):
@@ -47,19 +65,22 @@ class Message(Fields):
     function_call: dict[str, Any] | None = None
     audio: Any = None
 
+    def pieces(self, param: str) -> list[Piece]:
+        parts = self.content if isinstance(self.content, list) else []
+        return [part.piece(f"{param}.content[{at}]") for at, part in enumerate(parts)]
+
     def as_dict(self, index: int) -> dict[str, Any]:
         """The role `function`, and the call in the message before it, become a tool's result and call."""
         param = f"messages[{index}]"
-        if self.audio is not None:
-            raise unsupported(f"{param}.audio", "audio", "send text only")
         if self.content is None and self.role not in ("assistant", "function"):
             raise missing(f"{param}.content")
-        message = self.model_dump(exclude={"content", "function_call"}, exclude_none=True)
+        message = self.model_dump(exclude={"content", "function_call", "audio"}, exclude_none=True)
         if isinstance(self.content, list):
-            parts = enumerate(self.content)
-            message["content"] = [part.as_dict(f"{param}.content[{at}]") for at, part in parts]
+            message["content"] = [{"type": "text", "text": str(piece)} for piece in self.pieces(param)]
         else:
-            message["content"] = self.content or ""
+            message["content"] = self.content or ("" if self.audio is None else str(note_for("audio")))
+        if self.tool_calls:
+            message["tool_calls"] = list(map(_as_function_call, self.tool_calls))
         if self.function_call is not None and not self.tool_calls:
             message["tool_calls"] = [
                 {"id": f"call_{index}", "type": "function", "function": self.function_call}
@@ -67,6 +88,15 @@ class Message(Fields):
         if self.role == "function":
             message |= {"role": "tool", "tool_call_id": f"call_{index - 1}"}
         return message
+
+
+def _as_function_call(call: dict[str, Any]) -> dict[str, Any]:
+    """A conversation that began elsewhere may hold calls of tools that take free text."""
+    match call:
+        case {"type": "custom", "custom": {"name": name, "input": text}}:
+            function = {"name": name, "arguments": json.dumps({"input": text}, ensure_ascii=False)}
+            return {"id": call.get("id"), "type": "function", "function": function}
+    return call
 
 
 class AllowedTools(Fields):
@@ -82,7 +112,7 @@ class ToolChoice(Fields):
     allowed_tools: AllowedTools | None = None
 
 
-class Conversation(Fields):
+class Conversation(TemplateFields):
     """All that shapes the prompt."""
 
     messages: Items[Message] = Field(min_length=1)
@@ -90,23 +120,21 @@ class Conversation(Fields):
     tool_choice: ToolChoice | str | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    thinking: Thinking | None = None
 
     def message_dicts(self) -> list[dict[str, Any]]:
+        if not self.tools and not any(message.role in ("tool", "function") for message in self.messages):
+            param = f"messages[{len(self.messages) - 1}]"
+            refuse_attached(self.messages[-1].pieces(param), f"{param}.content")
         return [message.as_dict(index) for index, message in enumerate(self.messages)]
 
     def chat_options(self) -> dict[str, Any]:
-        variables = dict(self.chat_template_kwargs)
-        reasoning = variables.pop("enable_thinking", None)
-        if reasoning is None and self.reasoning_effort is not None:
-            reasoning = self.reasoning_effort.lower() != "none"
         tools, choice = self._tools_and_choice()
         return {
             "tools": tools or None,
             "tool_choice": choice,
             "parallel_tool_calls": self.parallel_tool_calls,
-            "reasoning": reasoning,
-            "template_options": variables or None,
+            **self.template_options(self.reasoning_effort, self.thinking),
         }
 
     def _tools_and_choice(self) -> tuple[list[dict[str, Any]], object]:
@@ -145,14 +173,14 @@ class ChatFields(Conversation, GenerationFields):
             raise ApiError(
                 400, "top_logprobs needs logprobs; set that to true", "invalid_value", "top_logprobs"
             )
-        options = self.options() | self.chat_options()
+        options = self.options(self.thinking and self.thinking.budget_tokens) | self.chat_options()
         options["logprobs"] = self.top_logprobs if self.logprobs else None
         return Job(options, messages=self.message_dicts(), n=self.n)
 
 
 def read_chat(body: dict[str, Any]) -> tuple[ChatFields, Job]:
     for name, remedy in _REFUSED.items():
-        if body.get(name) not in (None, [], "none"):
+        if body.get(name) not in (None, False, [], "none"):
             raise unsupported(name, name, remedy)
     fields = ChatFields.model_validate(body)
     return fields, fields.job()

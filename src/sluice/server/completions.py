@@ -1,14 +1,16 @@
 """/v1/completions: prompts continued as they are, with no chat template."""
 
 import codecs
+from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, field_validator
 
+from sluice.engine.compression import check_fits
 from sluice.engine.events import End, Event, Logprob
-from sluice.server.answers import Streamed, Whole
+from sluice.server.answers import Answer, Streamed, Whole
 from sluice.server.bodies import read_body
 from sluice.server.envelopes import ChunkWriter, envelope
 from sluice.server.errors import unsupported
@@ -22,12 +24,14 @@ from sluice.text.replies import Content
 if TYPE_CHECKING:
     from sluice import Engine
 
+DEFAULT_MAX_TOKENS = 16  # as at OpenAI
+
 router = APIRouter()
 
 
 class _CompletionFields(GenerationFields):
     prompt: list[Any]
-    max_tokens: int | None = 16  # the protocol's default
+    add_special_tokens: bool = True
     logprobs: int | None = None
     echo: bool = False
     suffix: str = ""
@@ -37,7 +41,7 @@ class _CompletionFields(GenerationFields):
     @classmethod
     def _as_prompts(cls, given: object) -> list[Any]:
         """The engine checks the token ids."""
-        if isinstance(given, str) or (isinstance(given, list) and all(type(item) is int for item in given)):
+        if isinstance(given, str) or (isinstance(given, list) and set(map(type, given)) <= {int}):
             return [given]
         if isinstance(given, list) and all(isinstance(item, str | list) for item in given):
             return given
@@ -50,7 +54,12 @@ class _CompletionFields(GenerationFields):
             raise unsupported("best_of", "best_of above n", "ask for n answers and choose among them")
         if self.echo and self.logprobs is not None:
             raise unsupported("echo", "echo with logprobs", "score a prompt with `sluice perplexity`")
-        return Job(self.options() | {"logprobs": self.logprobs}, prompts=self.prompt, n=self.n)
+        if not self.add_special_tokens and any(isinstance(prompt, str) for prompt in self.prompt):
+            raise unsupported("add_special_tokens", "text without the model's begin token", "send token ids")
+        options = self.options() | {"logprobs": self.logprobs}
+        if not self.states_limit:
+            options["max_tokens"] = DEFAULT_MAX_TOKENS
+        return Job(options, prompts=self.prompt, n=self.n)
 
 
 class _Choice:
@@ -62,24 +71,27 @@ class _Choice:
         self._offset = len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def read(self, events: list[Event]) -> tuple[str, dict[str, Any] | None, str | None]:
-        """The text, the log-probabilities and the finish reason that `events` add."""
+    def read(self, events: list[Event]) -> tuple[str, str | None]:
+        """The text and the finish reason that `events` add."""
         text = self._echo + "".join([event.text for event in events if isinstance(event, Content)])
         self._echo = ""
-        finish = last.finish_reason if isinstance(last := events[-1], End) else None
-        return text, self._logprobs(events) if self._scored else None, finish
+        return text, last.finish_reason if isinstance(last := events[-1], End) else None
 
-    def _logprobs(self, events: list[Event]) -> dict[str, Any]:
-        scores, offsets = [event for event in events if isinstance(event, Logprob)], []
-        for score in scores:
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(score.token))
+    def logprobs(self, scores: Iterable[Logprob]) -> dict[str, Iterable[Any]] | None:
+        """Each member goes through `scores` anew when it is read."""
+        if not self._scored:
+            return None
         return {
-            "tokens": [_spelling(score.token) for score in scores],
-            "token_logprobs": [finite(score.logprob) for score in scores],
-            "top_logprobs": list(map(_top, scores)),
-            "text_offset": offsets,
+            "tokens": (_spelling(score.token) for score in scores),
+            "token_logprobs": (finite(score.logprob) for score in scores),
+            "top_logprobs": map(_top, scores),
+            "text_offset": map(self._advance, scores),
         }
+
+    def _advance(self, score: Logprob) -> int:
+        offset = self._offset
+        self._offset += len(self._decoder.decode(score.token))
+        return offset
 
 
 def _top(score: Logprob) -> dict[str, float]:
@@ -106,13 +118,16 @@ async def completions(request: Request) -> Response:
 
     if fields.stream:
         return Streamed(job, lambda run: _Writer(run, choices(), fields.stream_options.include_usage))
-    return Whole(job, lambda run, events: _completion(run, choices(), events))
+    return Whole(job, lambda run, answers: _completion(run, choices(), answers))
 
 
 def _read(engine: "Engine", body: dict[str, Any]) -> tuple[_CompletionFields, Job, list[str]]:
     """The prompts are also given as text, where the reply depends on that."""
     fields = _CompletionFields.model_validate(body)
     job, needed = fields.job(), fields.echo or fields.logprobs is not None
+    longest = max((len(prompt) for prompt in job.prompts if isinstance(prompt, list)), default=0)
+    if longest > engine.context and not engine.compress:  # before millions of ids are checked one by one
+        check_fits(engine._loaded, longest, answer_tokens=1)
     texts = [
         prompt if isinstance(prompt, str) else engine.decode(prompt) if needed else ""
         for prompt in job.prompts
@@ -120,10 +135,11 @@ def _read(engine: "Engine", body: dict[str, Any]) -> tuple[_CompletionFields, Jo
     return fields, job, texts
 
 
-def _completion(run: Run, choices: list[_Choice], events: list[list[Event]]) -> dict[str, Any]:
+def _completion(run: Run, choices: list[_Choice], answers: list[Answer]) -> dict[str, Any]:
     rendered = []
     for index, choice in enumerate(choices):
-        text, logprobs, finish = choice.read(events[index])
+        text, finish = choice.read(answers[index].events)
+        logprobs = choice.logprobs(answers[index].scores)
         rendered.append({"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish})
     return envelope(run, "cmpl", "text_completion", rendered)
 
@@ -137,5 +153,7 @@ class _Writer(ChunkWriter):
         return ""
 
     def write(self, choice: int, events: list[Event]) -> str:
-        text, logprobs, finish = self._choices[choice].read(events)
+        text, finish = self._choices[choice].read(events)
+        members = self._choices[choice].logprobs([event for event in events if isinstance(event, Logprob)])
+        logprobs = members and {name: list(values) for name, values in members.items()}
         return self.chunk(choice, f'"text":{dumps(text)}', logprobs, finish)

@@ -46,6 +46,9 @@ class ChunkWriter:
             f'"logprobs":{scores},"finish_reason":{reason}}}]}}\n\n'
         )
 
+    def keep_alive(self) -> str:
+        return ": keep-alive\n\n"
+
     def closing(self) -> str:
         usage = sse(self._head | {"choices": [], "usage": _usage(self.run)}) if self._include_usage else ""
         return usage + "data: [DONE]\n\n"

@@ -8,6 +8,8 @@ from sluice.errors import ContextError, InputError, SluiceError
 
 log = logging.getLogger("sluice.server")
 
+CONTEXT_FULL = "context_length_exceeded"
+
 
 class ApiError(Exception):
     """`code` names the cause for programs, and `param` the field at fault."""
@@ -40,7 +42,7 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextError):
-        return ApiError(400, str(error), "context_length_exceeded")
+        return ApiError(400, str(error), CONTEXT_FULL)
     if isinstance(error, SluiceError):
         return ApiError(400 if isinstance(error, InputError) else 500, str(error))
     log.error("a request failed", exc_info=error)

@@ -48,5 +48,7 @@ def _model(service: Service) -> dict[str, Any]:
         "type": "model",
         "display_name": service.model,
         "created_at": datetime.fromtimestamp(service.started_at, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.engine.context,
         "max_model_len": service.engine.context,
     }

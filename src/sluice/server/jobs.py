@@ -17,31 +17,31 @@ class Job:
     """A conversation in OpenAI's chat form, or else prompts to continue, each answered `n` times.
 
     `options` are those of `Engine.stream_chat`. Without `max_tokens`, an answer may fill the context.
+    A job that `only_reads` puts its prompt in the prefix cache, and its answer is empty.
     """
 
     options: Mapping[str, Any]
     messages: Sequence[Mapping[str, Any]] | None = None
     prompts: Sequence[str | list[int]] = ()
     n: int = 1
+    only_reads: bool = False
 
     @property
     def choices(self) -> int:
         return self.n * (len(self.prompts) or 1)
 
     def prepare(self, engine: "Engine") -> list["PreparedPrompt"]:
-        """Where there is a scorer, the prompts, which say if they need it and which all choices share."""
-        if not engine.compress:
-            return []
+        """The prompts, which all choices share, and which say whether they need the scorer."""
         if self.messages is None:
             return engine._prepare(self.prompts, self._options(engine, 0))
         return [engine._prepare_chat(self.messages, self._options(engine, 0))]
 
-    def start(self, engine: "Engine", prepared: Sequence["PreparedPrompt"] = ()) -> list["Generation"]:
+    def start(self, engine: "Engine", prepared: Sequence["PreparedPrompt"]) -> list["Generation"]:
         """One generation a choice, a prompt's choices side by side. Slow: call it on a worker thread."""
         rounds: list[list[Generation]] = []
         try:
             for repeat in range(self.n):
-                rounds.append(self._start_round(engine, prepared, self._options(engine, repeat)))
+                rounds.append(engine._start(prepared, self._options(engine, repeat)))
         except BaseException:
             for started in rounds:
                 for generation in started:
@@ -52,15 +52,8 @@ class Job:
     def _options(self, engine: "Engine", repeat: int) -> dict[str, Any]:
         given = {name: value for name, value in self.options.items() if value is not None}
         options = {"max_tokens": engine.context} | given
+        if self.only_reads:
+            options |= {"max_tokens": 1, "min_tokens": None}  # the run drops this token
         if repeat and "seed" in options:
             options["seed"] = (options["seed"] + repeat) % _SEEDS
         return options
-
-    def _start_round(
-        self, engine: "Engine", prepared: Sequence["PreparedPrompt"], options: dict[str, Any]
-    ) -> list["Generation"]:
-        if prepared:
-            return engine._start(prepared, options)
-        if self.messages is None:
-            return engine.stream_batch(self.prompts, **options)
-        return [engine.stream_chat(self.messages, **options)]

@@ -40,6 +40,8 @@ class Run:
         self.ends: dict[int, End] = {}  # by choice
         self._news = asyncio.Event()
         self._error: BaseException | None = None
+        self._cancelled = False
+        self._starting: asyncio.Task[None] | None = None
         self._turn: asyncio.Future[None] | None = None  # with the scorer
         self._prepared: list[PreparedPrompt] = []
 
@@ -60,18 +62,27 @@ class Run:
         )
 
     async def start(self, engine: "Engine", waker: Waker, starters: Executor, scorers: Executor) -> None:
+        """Return at once, so that a stream can show signs of life meanwhile. `news` raises what fails."""
+        self._starting = asyncio.create_task(self._start(engine, waker, starters, scorers))
+
+    async def _start(self, engine: "Engine", waker: Waker, starters: Executor, scorers: Executor) -> None:
         """Compression has threads of its own, so that other requests never wait for it to free one."""
         loop = asyncio.get_running_loop()
-        rest = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
-        if rest is not None and self._error is None:
-            self._turn = turn = loop.run_in_executor(scorers, rest)
-            await asyncio.wait([turn])  # an abort cancels it, and does not wait for the scorer's slice to end
-            if not turn.cancelled():
-                turn.result()
+        try:
+            rest = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
+            if rest is not None and not self._cancelled:
+                self._turn = turn = loop.run_in_executor(scorers, rest)
+                await asyncio.wait([turn])  # an abort cancels it, and does not wait for the scorer's slice
+                if not turn.cancelled():
+                    turn.result()
+        except Exception as error:
+            self.abort(error)
+        self._starting = None
+        self._news.set()
 
     def _start_unless_slow(self, engine: "Engine", waker: Waker) -> Callable[[], None] | None:
         """The run may have been aborted while it waited for a thread."""
-        if self._error is not None:
+        if self._cancelled:
             return None
         prepared = self._prepared = self.job.prepare(engine)
 
@@ -79,7 +90,7 @@ class Run:
             self.generations = self.job.start(engine, prepared)
             for generation in self.generations:
                 generation.notify(partial(waker.wake, self._news))
-                if self._error is not None:
+                if self._cancelled:
                     generation.cancel()
 
         if any(prompt.compresses for prompt in prepared):
@@ -95,11 +106,15 @@ class Run:
         while True:
             await self._news.wait()
             self._news.clear()
+            if self._starting is not None:
+                continue
             if self._error is not None:
                 raise self._error
             found = []
             for choice, generation in enumerate(self.generations):
                 if choice in self.ends or not (events := generation.poll()):
+                    continue
+                if self.job.only_reads and not (events := _without_answer(events)):
                     continue
                 if isinstance(end := events[-1], End):
                     self.ends[choice] = end
@@ -116,9 +131,14 @@ class Run:
         self._news.set()
 
     def cancel(self) -> None:
+        self._cancelled = True
         if self._turn is not None:
             self._turn.cancel()
         for prompt in self._prepared:
             prompt.cancelled.set()
         for generation in self.generations:
             generation.cancel()
+
+
+def _without_answer(events: list[Event]) -> list[Event]:
+    return [End("length", 0, error=event.error) for event in events if isinstance(event, End)]

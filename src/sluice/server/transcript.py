@@ -1,21 +1,11 @@
 """A conversation in OpenAI's chat form, built from the pieces that other protocols list one by one."""
 
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any
 
-from pydantic import model_validator
-
-from sluice.server.bodies import Fields
+from sluice.server.attachments import Piece
 
 PARAGRAPH = "\n\n"
-
-
-class Media(Fields):
-    """Base of the kinds of content that are known, so that their refusal can say why."""
-
-    @model_validator(mode="after")
-    def _refuse(self) -> NoReturn:
-        raise ValueError("the model reads only text, so send text in its place")
 
 
 class Transcript:
@@ -23,9 +13,10 @@ class Transcript:
 
     def __init__(self) -> None:
         self._turns: list[tuple[dict[str, Any], dict[str, list[str]]]] = []
+        self._unanswered: dict[str, str] = {}  # the name of each call without a result, by its id
 
-    def add_text(self, role: str, text: str) -> None:
-        self._turn(role)[1]["content"].append(text)
+    def add_text(self, role: str, text: Piece) -> None:
+        self._turn(role)[1]["content"].append(str(text))
 
     def add_reasoning(self, text: str) -> None:
         if text:
@@ -34,9 +25,17 @@ class Transcript:
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._turn("assistant")[0].setdefault("tool_calls", []).append(call)
+        self._unanswered[call_id] = name
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._turns.append(({"role": "tool", "tool_call_id": call_id}, {"content": [text]}))
+    def add_result(self, call_id: str | None, text: str, name: str | None = None) -> None:
+        """A result without an id answers the first call still open, if that is of the tool `name`d."""
+        if call_id is None:
+            call_id, called = next(iter(self._unanswered.items()), (None, None))
+            if name not in (None, called):
+                call_id, text = None, f"Output of {name}:\n{text}"
+        self._unanswered.pop(call_id or "", None)
+        answered = {} if call_id is None else {"tool_call_id": call_id}
+        self._turns.append(({"role": "tool", **answered}, {"content": [text]}))
 
     def messages(self) -> list[dict[str, Any]]:
         return [
@@ -47,17 +46,22 @@ class Transcript:
     def _turn(self, role: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
         if not self._turns or self._turns[-1][0]["role"] != role:
             self._turns.append(({"role": role}, {"content": []}))
+            if role == "assistant":
+                self._unanswered.clear()
         return self._turns[-1]
 
 
-def paragraphs(texts: Iterable[str]) -> str:
-    return PARAGRAPH.join(filter(None, texts))
+def paragraphs(pieces: Iterable[Piece]) -> str:
+    return PARAGRAPH.join(map(str, filter(None, pieces)))
 
 
-def function_tool(name: str, description: str, parameters: dict[str, Any] | None) -> dict[str, Any]:
+def function_tool(
+    name: str, description: str, parameters: dict[str, Any] | None, strict: bool | None = None
+) -> dict[str, Any]:
     described = {"description": description} if description else {}
     schema = parameters or {"type": "object", "properties": {}}
-    return {"type": "function", "function": {"name": name, **described, "parameters": schema}}
+    function = {"name": name, **described, "parameters": schema, **({"strict": True} if strict else {})}
+    return {"type": "function", "function": function}
 
 
 def function_choice(name: str) -> dict[str, Any]:

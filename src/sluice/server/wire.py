@@ -1,6 +1,7 @@
 """JSON and server-sent events as they are written."""
 
 import json
+from collections.abc import Iterator
 
 from starlette.responses import Response
 
@@ -12,6 +13,24 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 def json_response(body: object, status: int = 200) -> Response:
     return Response(dumps(body), status, media_type="application/json")
+
+
+def json_pieces(value: object) -> Iterator[str]:
+    """JSON in which an iterator is an array, whose items are made one at a time as it is written."""
+    if isinstance(value, dict):
+        yield "{"
+        for at, (name, member) in enumerate(value.items()):
+            yield f"{',' if at else ''}{dumps(name)}:"
+            yield from json_pieces(member)
+        yield "}"
+    elif isinstance(value, list | Iterator):
+        yield "["
+        for at, item in enumerate(value):
+            yield "," if at else ""
+            yield from json_pieces(item) if isinstance(value, list) else [dumps(item)]
+        yield "]"
+    else:
+        yield dumps(value)
 
 
 def sse(data: object, event: str | None = None) -> str:

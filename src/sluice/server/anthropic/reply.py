@@ -4,7 +4,7 @@ import secrets
 from typing import Any
 
 from sluice.server.blocks import Block, BlockWriter
-from sluice.server.errors import ApiError
+from sluice.server.errors import CONTEXT_FULL, ApiError
 from sluice.server.runs import Run
 from sluice.server.wire import sse
 from sluice.text.replies import CallStart, Content, Reasoning
@@ -29,7 +29,7 @@ _DELTAS = {
 def anthropic_error(error: ApiError) -> dict[str, Any]:
     """This shape has no code, so clients know a full context by the words that Anthropic uses for it."""
     kind = _ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    lead = "prompt is too long: " if error.code == "context_length_exceeded" else ""
+    lead = "prompt is too long: " if error.code == CONTEXT_FULL else ""
     return {"type": "error", "error": {"type": kind, "message": lead + error.message}}
 
 
@@ -43,6 +43,9 @@ class MessageWriter(BlockWriter):
         return _event(
             "message_start", message=self._message([], {"stop_reason": None, "stop_sequence": None})
         )
+
+    def keep_alive(self) -> str:
+        return _event("ping")
 
     def block_opening(self, block: Block) -> str:
         return _event("content_block_start", index=block.index, content_block=_content(block))

@@ -10,6 +10,7 @@ from sluice.server.anthropic.reply import MessageWriter
 from sluice.server.anthropic.request import Prompt, translate
 from sluice.server.blocks import respond
 from sluice.server.bodies import read_body
+from sluice.server.counting import chat_tokens
 from sluice.server.service import Service
 from sluice.server.wire import json_response
 
@@ -33,7 +34,6 @@ async def count_tokens(request: Request) -> Response:
     engine = Service.of(request).engine
 
     def count(body: dict[str, Any]) -> int:
-        conversation, options = Prompt.model_validate(body).chat()
-        return len(engine.encode_chat(conversation, **options))
+        return len(chat_tokens(engine, *Prompt.model_validate(body).chat()))
 
     return json_response({"input_tokens": await read_body(request, count)})

@@ -3,33 +3,64 @@
 import json
 from typing import Annotated, Any, Literal, NoReturn
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from sluice.server.bodies import Fields
-from sluice.server.responses.tools import CUSTOM_ARGUMENT, flat_name
-from sluice.server.transcript import Media, Transcript, paragraphs
+from sluice.server.attachments import Piece, file_piece, note_for, record_text
+from sluice.server.bodies import Fields, Items
+from sluice.server.responses.settings import ReasoningSetting, TextSetting
+from sluice.server.responses.tools import CUSTOM_ARGUMENT, Tool, ToolUpdate, flat_name
+from sluice.server.transcript import Transcript, paragraphs
+
+_ENCRYPTED = "[Text was left out here because another server encrypted it.]"
+_OUTCOMES = ("results", "outputs", "output", "error")  # where the item of a built-in tool has its result
 
 
 class Text(Fields):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
+    def piece(self) -> Piece:
+        return self.text
+
 
 class Refusal(Fields):
     type: Literal["refusal"]
-    text: str = Field(alias="refusal")
+    refusal: str
+
+    def piece(self) -> Piece:
+        return self.refusal
 
 
-class Attachment(Media):
-    type: Literal["input_image", "input_file", "input_audio", "input_video"]
+class Attachment(Fields):
+    type: Literal["input_image", "input_file", "input_audio", "input_video", "input_video_reference"]
+    filename: str = ""
+    file_data: str = ""
+
+    def piece(self) -> Piece:
+        return file_piece(self.filename, self.file_data) if self.file_data else note_for(self.type)
 
 
-Texts = str | list[Annotated[Text | Refusal | Attachment, Field(discriminator="type")]]
+class EncryptedText(Fields):
+    type: Literal["encrypted_content"]
+
+    def piece(self) -> Piece:
+        return _ENCRYPTED
+
+
+Texts = str | Items[Annotated[Text | Refusal | Attachment | EncryptedText, Field(discriminator="type")]]
 
 
 class Message(Fields):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+
+class AgentMessage(Fields):
+    """Codex's item for what one of its agents tells another."""
+
+    type: Literal["agent_message"]
+    author: str = "another agent"
     content: Texts
 
 
@@ -61,16 +92,85 @@ class CustomCall(Call):
 
 class CallOutput(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
     output: Texts
 
 
-class Reference(Fields):
-    type: Literal["item_reference"]
+class Record(Fields):
+    """An item of one of OpenAI's built-in tools, in a conversation that began there."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: str = ""
+    call_id: str = ""
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {name: value for name, value in (self.model_extra or {}).items() if name != "status"}
+
+
+class BuiltInCall(Record):
+    """Its result is an item of its own."""
+
+    type: Literal[
+        "apply_patch_call", "clock_call", "computer_call", "local_shell_call", "program", "shell_call",
+        "tool_search_call", "video_metadata_call", "video_read_call",
+    ]  # fmt: skip
+
+
+class BuiltInOutput(Record):
+    type: Literal[
+        "apply_patch_call_output", "clock_call_output", "computer_call_output", "local_shell_call_output",
+        "program_output", "shell_call_output", "video_metadata_call_output", "video_read_call_output",
+    ]  # fmt: skip
+
+
+class HostedCall(Record):
+    """It holds its own result."""
+
+    type: Literal[
+        "code_interpreter_call", "file_search_call", "image_generation_call", "mcp_call", "web_search_call"
+    ]
+
+
+class AdditionalTools(Fields):
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str | None = None
+    tools: Items[Tool]
+
+
+class ConfigurationUpdate(Fields):
+    type: Literal["configuration_update"]
+    reasoning: ReasoningSetting = ReasoningSetting()
+    text: TextSetting | None = None
+    tools: ToolUpdate = ToolUpdate()
+
+
+class TimeReminder(Fields):
+    type: Literal["current_time_reminder"]
+    current_time: str
+
+
+class Compaction(Fields):
+    type: Literal["compaction"]
+
+
+class Bookkeeping(Fields):
+    """It records what OpenAI's servers did, and says nothing to a model."""
+
+    type: Literal["mcp_approval_request", "mcp_approval_response", "mcp_list_tools", "reasoning_deadline"]
+
+
+class Unanswerable(Fields):
+    type: Literal["item_reference", "compaction_trigger"]
 
     @model_validator(mode="after")
     def _refuse(self) -> NoReturn:
-        raise ValueError("this server stores nothing, so send the item itself")
+        if self.type == "item_reference":
+            raise ValueError("this server stores nothing, so send the item itself")
+        raise ValueError("this server does not compact, so ask the model for a summary in a message")
 
 
 def _typed(item: Any) -> Any:
@@ -80,31 +180,59 @@ def _typed(item: Any) -> Any:
     return item
 
 
+_Said = Message | AgentMessage | Thought | TimeReminder | Compaction
+_Called = FunctionCall | CustomCall | CallOutput | BuiltInCall | BuiltInOutput | HostedCall
 Item = Annotated[
-    Message | Thought | FunctionCall | CustomCall | CallOutput | Reference,
+    _Said | _Called | AdditionalTools | ConfigurationUpdate | Bookkeeping | Unanswerable,
     Field(discriminator="type"),
     BeforeValidator(_typed),
 ]
 
 
-def conversation(instructions: str | None, items: str | list[Item]) -> list[dict[str, Any]]:
+def conversation(instructions: str | None, items: list[Item]) -> list[dict[str, Any]]:
     transcript = Transcript()
     if instructions:
         transcript.add_text("system", instructions)
-    for item in [Message(type="message", role="user", content=items)] if isinstance(items, str) else items:
+    for item in items:
         match item:
             case Message():
                 transcript.add_text("system" if item.role == "developer" else item.role, _text(item.content))
+            case AgentMessage():
+                transcript.add_text("user", f"From {item.author}:\n{_text(item.content)}")
             case Thought():
                 transcript.add_reasoning(_text(item.content) or _text(item.summary))
+            case TimeReminder():
+                transcript.add_text("system", f"The time is {item.current_time}.")
+            case Compaction():
+                transcript.add_text("user", _ENCRYPTED)
             case FunctionCall() | CustomCall():
                 transcript.add_call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
             case CallOutput():
-                transcript.add_result(item.call_id, _text(item.output))
+                name = item.name and flat_name(item.namespace, item.name)
+                transcript.add_result(item.call_id, _text(item.output), name)
+            case AdditionalTools(type="tool_search_output"):
+                transcript.add_result(item.call_id, "The tools that were found are now among your tools.")
+            case BuiltInCall() | BuiltInOutput() | HostedCall():
+                _add_record(transcript, item)
     return transcript.messages()
 
 
+def pieces(content: Texts) -> list[Piece]:
+    return [content] if isinstance(content, str) else [part.piece() for part in content]
+
+
 def _text(content: Texts) -> str:
-    if isinstance(content, str):
-        return content
-    return paragraphs(part.text for part in content if not isinstance(part, Attachment))
+    return paragraphs(pieces(content))
+
+
+def _add_record(transcript: Transcript, item: BuiltInCall | BuiltInOutput | HostedCall) -> None:
+    call_id, details = item.call_id or item.id, item.details
+    if isinstance(item, BuiltInOutput):
+        transcript.add_result(call_id, record_text(details.get("output", item.model_extra)))
+        return
+    outcome: object = {name: details.pop(name) for name in _OUTCOMES if name in details}
+    if details.pop("result", None):  # a generated image, in base64
+        outcome = str(note_for("image"))
+    transcript.add_call(call_id, item.type.removesuffix("_call"), record_text(details))
+    if isinstance(item, HostedCall):
+        transcript.add_result(call_id, record_text(outcome or "The result was not kept."))

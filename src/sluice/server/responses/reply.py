@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from sluice.server.blocks import Block, BlockWriter
-from sluice.server.errors import ApiError
+from sluice.server.errors import CONTEXT_FULL, ApiError
 from sluice.server.responses.request import ResponseRequest
 from sluice.server.responses.tools import CUSTOM_ARGUMENT, Custom
 from sluice.server.runs import Run
@@ -34,6 +34,10 @@ class ResponseWriter(BlockWriter):
         response = self._response("in_progress")
         return self._event("created", response=response) + self._event("in_progress", response=response)
 
+    def keep_alive(self) -> str:
+        """Codex counts only events as signs of life, so a comment would not do."""
+        return self._event("in_progress", response=self._response("in_progress"))
+
     def block_opening(self, block: Block) -> str:
         item = self._item(block, "in_progress", "", parts=[])
         added = self._event("output_item.added", output_index=block.index, item=item)
@@ -61,7 +65,8 @@ class ResponseWriter(BlockWriter):
 
     def failure(self, error: ApiError) -> str:
         """Agents look for a failed response, and the official client raises only for an `error`."""
-        fault = {"code": "server_error", "message": error.message}
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        fault = {"code": error.code if error.code == CONTEXT_FULL else code, "message": error.message}
         return self._event("failed", response=self._response("failed") | {"error": fault}, error=fault)
 
     def whole(self) -> dict[str, Any]:

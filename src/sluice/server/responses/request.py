@@ -1,16 +1,26 @@
 """A request for a response, checked and turned into a job."""
 
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from pydantic import Field
 
-from sluice.server.bodies import Fields
+from sluice.server.attachments import refuse_attached
+from sluice.server.bodies import Items
 from sluice.server.errors import unsupported
-from sluice.server.generation_fields import CompressionFields
+from sluice.server.generation_fields import EngineFields
 from sluice.server.jobs import Job
-from sluice.server.responses.items import Item, conversation
-from sluice.server.responses.tools import BuiltIn, Offer, Tool, ToolChoice, offers, tool_options
+from sluice.server.responses.items import (
+    AdditionalTools,
+    ConfigurationUpdate,
+    Item,
+    Message,
+    conversation,
+    pieces,
+)
+from sluice.server.responses.settings import ReasoningSetting, TextSetting
+from sluice.server.responses.tools import BuiltIn, Offer, Tool, Toolbox, ToolChoice, tool_options
+from sluice.server.template_fields import TemplateFields
 
 _RESEND = "this server stores nothing, so send the whole conversation as input"
 _USE_CHAT = "ask /v1/chat/completions for log-probabilities"
@@ -30,49 +40,59 @@ _ECHOED = {
 }  # fmt: skip
 
 
-class PlainFormat(Fields):
-    type: Literal["text", "json_object"]
+class Prompt(TemplateFields):
+    """What decides the prompt's tokens."""
 
-
-class SchemaFormat(Fields):
-    type: Literal["json_schema"]
-    name: str = "response"
-    json_schema: dict[str, Any] = Field(alias="schema")
-    strict: bool | None = None
-
-
-class TextSetting(Fields):
-    format: Annotated[PlainFormat | SchemaFormat, Field(discriminator="type")] = PlainFormat(type="text")
-
-    @property
-    def json_schema(self) -> dict[str, Any] | None:
-        if isinstance(self.format, SchemaFormat):
-            return self.format.json_schema
-        return {"type": "object"} if self.format.type == "json_object" else None
-
-
-class ReasoningSetting(Fields):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-
-
-class ResponseRequest(CompressionFields):
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str | None = None
-    tools: list[Tool] = Field(default_factory=list)
+    tools: Items[Tool] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: TextSetting = TextSetting()
     reasoning: ReasoningSetting = ReasoningSetting()
-    max_output_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = None
-    top_p: float | None = None
-    stream: bool = False
-    include: list[str] = Field(default_factory=list)
-    metadata: dict[str, str] = Field(default_factory=dict)
+
+    @cached_property
+    def items(self) -> list[Item]:
+        if isinstance(self.input, str):
+            return [Message(type="message", role="user", content=self.input)]
+        return self.input
+
+    @cached_property
+    def updates(self) -> list[ConfigurationUpdate]:
+        """The latest comes first."""
+        return [item for item in reversed(self.items) if isinstance(item, ConfigurationUpdate)]
 
     @cached_property
     def offered(self) -> dict[str, Offer]:
-        return offers(self.tools)
+        """The tools as the input's items leave them. A template lists them all at the prompt's start."""
+        toolbox = Toolbox(self.tools)
+        for item in self.items:
+            if isinstance(item, AdditionalTools):
+                toolbox.add(item.tools)
+            elif isinstance(item, ConfigurationUpdate):
+                toolbox.update(item.tools)
+        return toolbox.offered()
+
+    def chat(self) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+        """The messages and the chat options."""
+        messages = conversation(self.instructions, self.items)
+        has_tools = self.offered or any(message["role"] == "tool" for message in messages)
+        if not has_tools and self.items and isinstance(last := self.items[-1], Message):
+            refuse_attached(pieces(last.content), f"input[{len(self.items) - 1}].content")
+        efforts = [*(update.reasoning.effort for update in self.updates), self.reasoning.effort]
+        return messages, {
+            "parallel_tool_calls": self.parallel_tool_calls,
+            **tool_options(self.offered, self.tool_choice),
+            **self.template_options(next(filter(None, efforts), None)),
+        }
+
+
+class ResponseRequest(Prompt, EngineFields):
+    text: TextSetting = TextSetting()
+    max_output_tokens: int | None = Field(None, ge=1)
+    stop: Items[str] | str | None = None  # vLLM's and llama-server's
+    stream: bool = False
+    include: Items[str] = Field(default_factory=list)
+    metadata: dict[str, str] = Field(default_factory=dict)
 
     def echo(self) -> dict[str, Any]:
         """The settings that a response repeats. Its tools are those that the model was given."""
@@ -80,23 +100,18 @@ class ResponseRequest(CompressionFields):
         return self.model_dump(include=_ECHOED, by_alias=True) | {"tools": tools}
 
 
-def translate(body: dict[str, Any]) -> tuple[ResponseRequest, Job]:
+def refuse_unsupported(body: dict[str, Any]) -> None:
     for name, remedy in _REFUSED.items():
         if body.get(name):
             raise unsupported(name, name, remedy)
+
+
+def translate(body: dict[str, Any]) -> tuple[ResponseRequest, Job]:
+    refuse_unsupported(body)
     asked = ResponseRequest.model_validate(body)
     if _LOGPROBS in asked.include:
         raise unsupported("include", _LOGPROBS, _USE_CHAT)
-    effort = asked.reasoning.effort
-    options = {
-        "max_tokens": asked.max_output_tokens,
-        "temperature": asked.temperature,
-        "top_p": asked.top_p,
-        "compress": asked.compress,
-        "keep": asked.keep,
-        "json_schema": asked.text.json_schema,
-        "reasoning": effort and effort != "none",
-        "parallel_tool_calls": asked.parallel_tool_calls,
-        **tool_options(asked.offered, asked.tool_choice),
-    }
-    return asked, Job(options, conversation(asked.instructions, asked.input))
+    messages, chat_options = asked.chat()
+    text = next((update.text for update in asked.updates if update.text), asked.text)
+    options = asked.engine_options(asked.max_output_tokens, text.json_schema)
+    return asked, Job(options | chat_options | {"stop": asked.stop or None}, messages)

@@ -1,13 +1,17 @@
-"""The route."""
+"""The two routes."""
 
 from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from sluice.server.blocks import respond
 from sluice.server.bodies import read_body
+from sluice.server.counting import chat_tokens
 from sluice.server.responses.reply import ResponseWriter
-from sluice.server.responses.request import translate
+from sluice.server.responses.request import Prompt, refuse_unsupported, translate
+from sluice.server.service import Service
+from sluice.server.wire import json_response
 
 router = APIRouter()
 
@@ -16,3 +20,14 @@ router = APIRouter()
 async def responses(request: Request) -> Response:
     asked, job = await read_body(request, translate)
     return respond(job, partial(ResponseWriter, asked=asked), stream=asked.stream)
+
+
+@router.post("/v1/responses/input_tokens")
+async def input_tokens(request: Request) -> Response:
+    engine = Service.of(request).engine
+
+    def count(body: dict[str, Any]) -> int:
+        refuse_unsupported(body)
+        return len(chat_tokens(engine, *Prompt.model_validate(body).chat()))
+
+    return json_response({"object": "response.input_tokens", "input_tokens": await read_body(request, count)})

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from sluice.server.bodies import Fields
+from sluice.server.bodies import Fields, Items
 from sluice.server.errors import ApiError
 from sluice.server.transcript import function_choice, function_tool, paragraphs
 
@@ -71,6 +71,25 @@ class Allowed(Fields):
 ToolChoice = Literal["auto", "none", "required"] | Annotated[Named | Allowed, Field(discriminator="type")]
 
 
+class Reference(Fields):
+    """It names a function, a custom tool or a namespace. That of a built-in tool changes nothing here."""
+
+    type: str
+    name: str = ""
+    namespace: str | None = None
+
+
+class Entry(Fields):
+    definition: Tool | None = None
+    reference: Reference | None = None
+
+
+class ToolUpdate(Fields):
+    replace: Items[Entry] | None = None
+    add: Items[Entry] = Field(default_factory=list)
+    remove: Items[Reference] = Field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Offer:
     tool: Function | Custom
@@ -81,7 +100,7 @@ def flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
-def offers(tools: list[Tool]) -> dict[str, Offer]:
+def _offers(tools: list[Tool]) -> dict[str, Offer]:
     """By the name that the model knows each by."""
     listed = [Offer(tool) for tool in tools if isinstance(tool, Function | Custom)]
     listed += [
@@ -93,6 +112,39 @@ def offers(tools: list[Tool]) -> dict[str, Offer]:
         if found.setdefault(name, offer) is not offer:
             raise ApiError(400, f"two tools are named {name!r:.80}; rename one", "invalid_value", "tools")
     return found
+
+
+class Toolbox:
+    """The tools in force, as the items of a conversation add and remove them."""
+
+    def __init__(self, tools: list[Tool]) -> None:
+        self._defined = _offers(tools)
+        self._removed: set[str] = set()
+
+    def offered(self) -> dict[str, Offer]:
+        return {name: offer for name, offer in self._defined.items() if name not in self._removed}
+
+    def add(self, tools: list[Tool]) -> None:
+        added = _offers(tools)
+        self._defined |= added
+        self._removed.difference_update(added)
+
+    def update(self, change: ToolUpdate) -> None:
+        if change.replace is not None:
+            self._removed = set(self._defined)
+        for reference in change.remove:
+            self._removed.update(self._names(reference))
+        for entry in (*(change.replace or ()), *change.add):
+            if entry.definition is not None:
+                self.add([entry.definition])
+            elif entry.reference is not None:
+                self._removed.difference_update(self._names(entry.reference))
+
+    def _names(self, reference: Reference) -> list[str]:
+        if reference.type == "namespace":
+            return [name for name, offer in self._defined.items() if offer.namespace == reference.name]
+        own = reference.type in ("function", "custom")
+        return [flat_name(reference.namespace, reference.name)] if own else []
 
 
 def tool_options(offered: dict[str, Offer], choice: ToolChoice) -> dict[str, Any]:
@@ -117,7 +169,7 @@ def _known(offered: dict[str, Offer], chosen: Named) -> str:
 
 def _function(name: str, tool: Function | Custom) -> dict[str, Any]:
     if isinstance(tool, Function):
-        return function_tool(name, tool.description, tool.parameters)
+        return function_tool(name, tool.description, tool.parameters, tool.strict)
     form = tool.format
     grammar = f"The {CUSTOM_ARGUMENT} follows this {form.syntax} grammar:\n{form.definition}"
     parameters = {
