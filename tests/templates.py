@@ -133,7 +133,7 @@ def chat_of(source):
     backend.add_special_tokens(list(CONTROLS))
     backend.add_tokens(list(MARKUP))
     roles = {"bos_token": "", "eos_token": CONTROLS[0]}
-    tokenizer = Tokenizer(Vocabulary(backend, (), roles, source), SIZE, frozenset())
+    tokenizer = Tokenizer(Vocabulary(backend, (), roles), SIZE, frozenset())
     return tokenizer, ChatTemplate("small", source, roles, tokenizer, grammar_schema=loosened)
 
 

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import engines
 import pytest
 import tiny_conversion
 import tiny_drafts
@@ -16,6 +17,7 @@ import tiny_models
 import torch
 from conversions import converted
 from draft_files import decoded, edited
+from drafting import FEW_TOKENS, answer, follow_sizes, watch_drafts
 from huggingface_hub import constants
 from refusals import refusal
 
@@ -348,6 +350,31 @@ def test_side_files_are_never_taken_for_the_model(hub, with_side_files, tmp_path
     for model in (f"{REPO}:Q8_0", REPO, folder):
         with closing(open_checkpoint(model)) as checkpoint:
             assert name in [path.name for path in checkpoint.paths]
+
+
+def test_a_plan_with_a_draft_downloads_nothing(hub, with_side_files, tmp_path):
+    whole, head, dflash = with_side_files
+    hub.files = side_files(head, dflash) | {"x-Q8_0.gguf": whole}
+
+    def parts(model, draft):
+        return forecast(model, gpu="rtx-3060", ram="16G", draft=draft).plan.parts
+
+    local = tmp_path / "whole"
+    assert parts(REPO, "mtp") == parts(local, f"{REPO}:mtp-x-Q8_0.gguf") == parts(local, "mtp")
+    assert parts(local, f"{REPO}:dflash") == parts(local, tmp_path / "dflash") and not hub.fetched
+
+
+def test_an_mtp_file_drafts_as_the_models_own_head_does(with_side_files, tmp_path, tiny_pair):
+    bare = tiny_models.write_gguf(tiny_pair("qwen3_5")[1], tmp_path / "bare.gguf", "F32")
+    guesses = []
+    for model, draft in [(tmp_path / "whole", "mtp"), (bare, tmp_path / "head")]:
+        with engines.load(model, "cpu", draft=draft) as engine:
+            follow_sizes(engine, [4])
+            seen = watch_drafts(engine)
+            answer(engine, "the gate", max_tokens=12, **FEW_TOKENS)
+        guesses.append([logits[0] for _, logits, trees in seen if len(trees[0]) == 4])
+    assert guesses[0]
+    torch.testing.assert_close(*guesses)
 
 
 def test_side_files_can_be_named_as_drafts(hub, with_side_files, tmp_path):

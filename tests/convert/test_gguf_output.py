@@ -27,6 +27,7 @@ from sluice.quant.formats import INT4
 from sluice.quant.weight import Weight
 from sluice.text import bpe, load_text
 from sluice.text.folder_vocabulary import vocabulary_from_folder
+from sluice.text.splittings import SPLITTINGS
 from sluice.tools.convert.gguf_layout import with_tiled_heads
 from sluice.tools.convert.gguf_settings import hyperparameters
 from sluice.tools.convert.gguf_tokenizer import tokenizer_metadata
@@ -190,7 +191,7 @@ def test_columns_are_moved_even_within_blocks(tmp_path, quant):
 )
 def test_each_way_of_splitting_gets_its_name(tiny_model, tmp_path, pre):
     stated = json.loads((tiny_model("llama") / "tokenizer.json").read_text(encoding="utf-8"))
-    family = json.loads(bpe.byte_level([], [], [], bpe.SPLITTINGS[pre]).to_str())
+    family = json.loads(bpe.byte_level([], [], [], SPLITTINGS[pre]).to_str())
     stated |= {key: family[key] for key in ("pre_tokenizer", "normalizer")}
     stated["model"]["ignore_merges"] = family["model"]["ignore_merges"]
     (tmp_path / "tokenizer.json").write_text(json.dumps(stated))

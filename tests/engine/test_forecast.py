@@ -66,7 +66,7 @@ def test_decoding_on_the_cpu_reads_the_chosen_experts_and_not_the_embedding(pred
     result = predict(MIXTRAL, gpu="none", ram="1T", bandwidths={"ram": 100})
     plan, embedding = result.plan, 32000 * 4096 * 144 // 256
     assert (plan.device, plan.budget, plan.experts.disk) == ("cpu", 1024 * GIB, 0)
-    token_bytes = plan.dense.ram - embedding + plan.experts.ram * 2 / 8
+    token_bytes = plan.dense.ram - embedding - plan.context * 128 * 4 + plan.experts.ram * 2 / 8
     assert result.speed.decode_tok_s * token_bytes == pytest.approx(100e9 * estimate.RAM_EFFICIENCY)
 
 

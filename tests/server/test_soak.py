@@ -152,12 +152,15 @@ class Visit:
             self.encoded({}),
             self.encoded(good | {"temperature": -1}),
             self.encoded(good | {"stream": "maybe"}),
-            self.encoded(request_body(self.route, "\ud800", 5)),
+            self.encoded(good | {"mirostat": 2}),
             self.encoded(request_body(self.route, self.prompt(1100), 5)),
             self.encoded(request_body(self.route, "Hello", 5, schema={"$ref": "#/nowhere"})),
         ]
         self.post(self.random.choice(bodies))
         response = self.connection.getresponse()
+        if response.status == 200 and self.streamed:  # it waited so long that its headers were sent
+            assert b'"error":{' in response.read()
+            return
         error = json.load(response)
         assert response.status == 400 and error["error"]["message"], error
         assert ("type" in error) == (self.route == MESSAGES)

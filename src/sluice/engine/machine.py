@@ -153,7 +153,7 @@ class Machine:
         host = Host(resident, ram) if ram else None
         with (
             closing(backend),
-            chosen_draft(checkpoint, settings) as draft,
+            chosen_draft(checkpoint, settings, outline=True) as draft,
             chosen_scorer(settings, outline=True) as scorer,
         ):
             return make_plan(checkpoint, backend, settings, host, draft=draft, scorer=scorer)

@@ -151,13 +151,15 @@ def check_calibration(settings: Settings) -> None:
         raise InputError("sparsity needs text to fit its predictor on; name a file of some with --calib-data")
 
 
-def chosen_draft(checkpoint: Checkpoint, settings: Settings) -> AbstractContextManager[Draft | None]:
+def chosen_draft(
+    checkpoint: Checkpoint, settings: Settings, *, outline: bool = False
+) -> AbstractContextManager[Draft | None]:
     if settings.tree_budget and not settings.draft:
         raise InputError("tree_budget sizes a draft's tree; give --draft too, or leave it out")
     if settings.draft_quant is not None and not (settings.draft and settings.draft.kind == FILE):
         raise InputError("draft_quant quantizes a draft's file; name one with --draft, or leave it out")
     quant = settings.quant if settings.draft_quant is None else settings.draft_quant
-    return opened_draft(settings.draft, checkpoint, quant)
+    return opened_draft(settings.draft, checkpoint, quant, outline=outline)
 
 
 def chosen_scorer(settings: Settings, *, outline: bool = False) -> AbstractContextManager[Checkpoint | None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sluice.checkpoint import Checkpoint, mtp_head, open_draft
+from sluice.checkpoint.mtp_file import is_mtp_head
 from sluice.errors import InputError, ModelError
 from sluice.layers.parameters import Parameters
 from sluice.models.decoder import Decoder
@@ -57,7 +58,8 @@ class Draft:
 
     @property
     def is_model(self) -> bool:
-        return self.choice.kind == FILE and self.checkpoint is not None and not self.checkpoint.config.dflash
+        own = self.checkpoint
+        return own is not None and not own.config.dflash and not is_mtp_head(own)
 
     @property
     def description(self) -> str:
@@ -70,7 +72,7 @@ class Draft:
             return FewerLayers(target) if self.choice.kind == SELF else Drafter()
         if self.is_model:
             return SmallerModel(parameters, self.checkpoint.config, context)
-        return (MtpHead if self.choice.kind == MTP else DFlash)(
+        return (DFlash if self.checkpoint.config.dflash else MtpHead)(
             parameters, self.checkpoint.config, context, target
         )
 
@@ -92,13 +94,16 @@ class Draft:
 
 
 @contextmanager
-def opened_draft(choice: DraftChoice | None, target: Checkpoint, quant: str | None) -> Iterator[Draft | None]:
+def opened_draft(
+    choice: DraftChoice | None, target: Checkpoint, quant: str | None, *, outline: bool = False
+) -> Iterator[Draft | None]:
+    """With `outline`, which is for planning, the draft's weights are not downloaded."""
     if choice is None:
         yield None
     elif choice.kind == FILE:
         if choice.path.isalpha() and not Path(choice.path).exists():
             raise ModelError(f"{choice.path} does not exist; {NAMING}")
-        with closing(open_draft(choice.path, target, quant=quant)) as checkpoint:
+        with closing(open_draft(choice.path, target, quant=quant, outline=outline)) as checkpoint:
             yield Draft(choice, checkpoint)
     else:
         yield Draft(choice, mtp_head(target) if choice.kind == MTP else None)

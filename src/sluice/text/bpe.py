@@ -6,7 +6,6 @@ from enum import IntEnum
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
-from sluice.text.splittings import SPLITTINGS as SPLITTINGS
 from sluice.text.splittings import Splitting
 
 SPACE = "▁"  # SentencePiece's spelling of a space

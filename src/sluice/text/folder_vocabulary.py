@@ -1,4 +1,4 @@
-"""The vocabulary and chat template in a Hugging Face folder."""
+"""The vocabulary in a Hugging Face folder."""
 
 from itertools import takewhile
 from pathlib import Path
@@ -9,9 +9,9 @@ from sluice.checkpoint.fields import REDOWNLOAD, Fields
 from sluice.checkpoint.files import read_json, read_text
 from sluice.errors import ModelError
 from sluice.text import bpe
-from sluice.text.bpe import SPACE, SPLITTINGS, Kind
+from sluice.text.bpe import SPACE, Kind
 from sluice.text.sentencepiece_file import Pieces, read_pieces
-from sluice.text.template_sources import DEFAULT, named_templates
+from sluice.text.splittings import SPLITTINGS
 from sluice.text.tiktoken_file import read_ranked_tokens
 from sluice.text.vocabulary import Vocabulary
 
@@ -49,7 +49,7 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
         opening = []
     elif not opening and (bos := backend.token_to_id(roles.get("bos_token", ""))) is not None:
         opening = [bos]
-    return Vocabulary(backend, tuple(opening), roles, named_templates(folder).get(DEFAULT), space_prefix)
+    return Vocabulary(backend, tuple(opening), roles, space_prefix)
 
 
 def _roles(settings: Fields) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The vocabulary and chat template in a GGUF's metadata."""
+"""The vocabulary in a GGUF's metadata."""
 
 import warnings
 from dataclasses import replace
@@ -50,7 +50,6 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         backend,
         opening=(role_ids["bos_token"],) if wants_bos else (),
         roles={role: tokens[index] for role, index in role_ids.items()},
-        template=metadata.text("tokenizer.chat_template", "") or None,
         always_prefixed=space_prefix,
     )
 

@@ -32,7 +32,6 @@ class Vocabulary:
     backend: tokenizers.Tokenizer
     opening: tuple[int, ...]  # the BOS, if the model wants one before plain text
     roles: Mapping[str, str]  # the spellings that templates know as bos_token, eos_token and so on
-    template: str | None
     always_prefixed: bool = False  # SentencePiece puts its space even before text that begins with one
 
 
