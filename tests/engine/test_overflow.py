@@ -135,6 +135,8 @@ def test_ram_for_a_long_context_is_taken_as_needed_and_may_be_unpinned(
     with pytest.warns(RuntimeWarning, match="pins no more RAM"):
         got, want = (answer(engine, random_tokens(490), 12, logprobs=0) for engine in (small, whole))
     assert scored(got) == scored(want) and len(allocations) == pinned_pages
+    (in_ram,) = engines.scheduler_of(small)._memory.cache.pool._storage._readers
+    assert small.status().ram_pages and not small._loaded.loop.call(lambda _: in_ram.in_use)
 
 
 @pytest.mark.parametrize("mode", ["cpu-reference", CUDA, pytest.param("cuda-turing", marks=needs_gpu)])

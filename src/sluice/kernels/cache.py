@@ -81,12 +81,14 @@ class RamPages:
     """Room for `count` pages in RAM, which is allocated a segment at a time as pages move there.
 
     `addresses` is on the device. It has the address of each page that kernels can read, and 0 for the others.
+    While `in_use` is false, no step may name a page here, and steps are spared the work of looking for one.
     """
 
     def __init__(self, count: int, device: torch.device) -> None:
         self.addresses = torch.zeros(count, dtype=torch.int64, device=device)
         self._pages: list[tuple[Tensor, int, bool]] = []  # a segment, a page's index in it, and its pinning
         self._kinds: set[bool] = set()
+        self.in_use = True
 
     def add(self, segment: Tensor, *, pinned: bool) -> None:
         """`segment` is uint8 `[pages, layers, *shape.page]`, and each of its pages is contiguous."""
@@ -103,11 +105,11 @@ class RamPages:
     def is_pinned(self, number: int) -> bool:
         return self._pages[number][2]
 
-    def has_pinned(self) -> bool:
-        return True in self._kinds
+    def reads_pinned(self) -> bool:
+        return self.in_use and True in self._kinds
 
-    def has_unpinned(self) -> bool:
-        return False in self._kinds
+    def reads_unpinned(self) -> bool:
+        return self.in_use and False in self._kinds
 
 
 @dataclass(frozen=True, eq=False)

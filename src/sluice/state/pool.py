@@ -31,7 +31,9 @@ class Pool:
         self._free_numbers = list(range(numbers))
         self._free, self._free_ram = list(range(storage.places)), list(range(storage.ram_places))
         self._idle: OrderedDict[int, None] = OrderedDict()  # on the device, the next to leave it first
+        self._used_in_ram: set[int] = set()
         self.spilled = self.restored = 0
+        storage.set_ram_in_use(False)
 
     @property
     def on_device(self) -> int:
@@ -70,11 +72,15 @@ class Pool:
         """Turn a hold into a use."""
         self._users[item] += 1
         self._idle.pop(item, None)
+        if self._places[item] < 0:
+            self._track(item)
 
     def leave(self, item: int) -> None:
         """Turn a use into a hold."""
         self._users[item] -= 1
-        if self._users[item] == 0 and self._places[item] >= 0:
+        if self._places[item] < 0:
+            self._track(item)
+        elif self._users[item] == 0:
             self._idle[item] = None
 
     # Room. Each change must be covered by a `shortfall` of none, and they come in the order given here.
@@ -132,6 +138,15 @@ class Pool:
         self._storage.copy(self._places[item], place)
         self._vacate(self._places[item])
         self._places[item] = place
+        self._track(item)
+
+    def _track(self, item: int) -> None:
+        """Keep the storage told whether steps have anything to read in RAM."""
+        if self._users[item] and self._places[item] < 0:
+            self._used_in_ram.add(item)
+        else:
+            self._used_in_ram.discard(item)
+        self._storage.set_ram_in_use(bool(self._used_in_ram))
 
     def _vacate(self, place: int) -> None:
         heapq.heappush(*((self._free, place) if place >= 0 else (self._free_ram, -1 - place)))

@@ -42,6 +42,11 @@ class Storage:
         self._readers = [RamPages(self.ram_places, tensor.device) for tensor in self._tensors]
         return self._readers
 
+    def set_ram_in_use(self, in_use: bool) -> None:
+        """Say whether a running sequence has any place in RAM."""
+        for reader in self._readers:
+            reader.in_use = in_use
+
     def pin_towards(self, places: int) -> bool:
         """Pin one more segment if so many places in RAM need it."""
         if not self.ram_places or len(self._segments) * self._segment_places >= min(places, self.ram_places):

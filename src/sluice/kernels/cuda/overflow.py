@@ -18,23 +18,24 @@ def staging_of(cache: Cache) -> Tensor | None:
 
 
 def calls(cache: Cache, step: StepBuffers, window: int) -> list[Call]:
-    """What has to come before attention over one layer's `cache`. None runs until a page has moved to RAM."""
+    """What has to come before attention over one layer's `cache`. It runs only if RAM is `in_use`."""
     if cache.overflow is None or (staging := staging_of(cache)) is None:
         return []
     if step.head_stride:
         raise ValueError("block-sparse attention cannot read pages in RAM; give it a cache without overflow")
     ram, words = cache.overflow.pages, cache.shape.page_bytes // WORD_BYTES
+    grid = SLICES, STRIPES, 1
     tables = step.spans, step.pages, ram.addresses, staging
     arguments = (*tables, len(step.spans), len(staging), window, words, cache.overflow.layer)
     return [
-        Conditional(partial(_stage_unpinned, cache.overflow, step, window), ram.has_unpinned),
-        Conditional(Launch(MODULE, "stage_pages", (SLICES, STRIPES, 1), THREADS, arguments), ram.has_pinned),
+        Conditional(partial(_stage_unpinned, cache.overflow, step, window), ram.reads_unpinned),
+        Conditional(Launch(MODULE, "stage_pages", grid, THREADS, arguments), ram.reads_pinned),
     ]
 
 
 def _stage_unpinned(overflow: Overflow, step: StepBuffers, window: int) -> None:
     """The step's tables are read back from the card, since a draft's kernels may have written them."""
-    places = {}
+    places: dict[int, int] = {}
     for _, count, past, first_page, *_ in step.spans.tolist():
         lowest = max(0, past - window + 1) // PAGE_TOKENS if window else 0
         if count:

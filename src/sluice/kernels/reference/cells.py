@@ -52,6 +52,8 @@ def load(cache: Cache, pages: Tensor, count: int) -> Tensor:
     if in_ram.any():
         if cache.overflow is None or in_ram[len(cache.overflow.staging) :].any():
             raise ValueError("a span names more pages in RAM than can be staged")
+        if not cache.overflow.pages.in_use:
+            raise ValueError("a span names pages in RAM, which is not in use")
         planes[in_ram] = torch.stack([cache.overflow.page(-1 - entry) for entry in pages[in_ram].tolist()])
     return decode(planes, cache.shape).movedim(3, 1).flatten(0, 1)[:count]
 
