@@ -105,10 +105,10 @@ def test_more_idle_connections_than_open_files_do_not_stop_the_server(tiny_model
     ask = {"prompt": "a", "max_tokens": 4, "ignore_eos": True}
     with (
         servers.serve(tiny_model("llama3"), program=("-c", LIMITED)) as server,
-        crowd(server.port) as waiting,
+        crowd(server.port, 1900) as waiting,
     ):
         assert server.http.post(TEXT, json=ask).json()["usage"]["completion_tokens"] == 4
-        assert is_closed(waiting[0]) and not is_closed(waiting[-1])
+        assert all(map(is_closed, waiting[:1100])) and not any(map(is_closed, waiting[-700:]))
         assert "Too many open files" not in server.log()
 
 

@@ -16,9 +16,7 @@ HEAD_SECONDS = 30.0  # for a request's headers, from its first byte or from the 
 REST_SECONDS = 65.0  # for its body; a route that reads the body has sent its 408 by then
 KEEP_ALIVE_SECONDS = 120  # longer than clients keep an idle connection, or they would reuse a closing one
 STALL_SECONDS = 60.0  # for a client to read any of an answer that is backed up
-FILE_SHARE = (
-    7 / 8
-)  # of the files that the process may open, beyond which each new connection closes an old one
+FILE_SHARE = 0.75  # of the files that the process may open; beyond it, a new connection closes an old one
 
 
 def raise_file_limit() -> None:
@@ -36,12 +34,10 @@ class Connection(H11Protocol):
     _stall: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
-        endpoint = transport.get_extra_info("socket")
-        endpoint.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().connection_made(transport)
         self._time_the_client()
-        # A new file gets the lowest free number, so at least this many are open.
-        if endpoint.fileno() >= FILE_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        if len(self.connections) > FILE_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
             others = (other for other in self.connections if isinstance(other, Connection))
             min(others, key=lambda other: other.waiting_since).hang_up()
 
