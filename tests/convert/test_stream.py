@@ -14,6 +14,7 @@ import pytest
 import tiny_drafts
 import tiny_models
 import torch
+import transformers
 from conversions import assert_same_blocks, assert_same_text, converted
 from quantized_files import write_quantized
 from random_blocks import random_blocks
@@ -27,6 +28,7 @@ from sluice.errors import ModelError
 from sluice.kernels.shapes import DeltaShape, ExpertShape, LatentShape
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
+from sluice.text.template_sources import named_templates
 from sluice.tools.convert import stream
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "stream-v1"
@@ -229,3 +231,15 @@ def test_a_manifest_with_the_right_checksum_is_still_read_strictly(folder, old, 
     (folder / "sluice.json").write_text(signed)
     with pytest.raises(ModelError, match=problem):
         raise ModelError(refusal(folder))
+
+
+@pytest.mark.parametrize("format", ["stream", "mxfp4"])
+def test_further_chat_templates_survive(tiny_model, tmp_path, format):
+    source = shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+    templates = {"default": tiny_models.CHATML, "tool_use": "Grüße {{ tools }}" + tiny_models.CHATML}
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text(templates["tool_use"], encoding="utf-8")
+    (source / "chat_template.jinja").write_text(templates["default"], encoding="utf-8")
+    output = converted(source, tmp_path / "output", format=format)
+    assert named_templates(output) == templates
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(output).chat_template == templates

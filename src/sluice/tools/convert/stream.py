@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.fields import Fields
-from sluice.checkpoint.files import read_bytes
+from sluice.checkpoint.files import read_bytes, read_json
 from sluice.checkpoint.shards import TOKENIZER_FILES
 from sluice.checkpoint.stream_manifest import (
     GGUF_TOKENIZER,
@@ -27,9 +27,11 @@ from sluice.checkpoint.stream_manifest import (
 from sluice.errors import ModelError
 from sluice.quant.weight import Weight
 from sluice.rounding import round_up
+from sluice.text.template_sources import named_templates
 from sluice.tools.convert.sink import FILE_BYTES, Sink, bytes_by_type
 
 EXPERT_ALIGNMENT, TENSOR_ALIGNMENT = 4096, 64
+TEMPLATE_FOLDER = "additional_chat_templates"
 EXPERT_PARTS = tuple(f"ffn_{part}_exps.weight" for part in ("gate", "up", "down"))
 
 
@@ -106,9 +108,19 @@ class StreamWriter:
 
 def tokenizer_files(source: Path | Fields) -> dict[str, bytes]:
     if isinstance(source, Path):
-        return {name: read_bytes(source / name) for name in TOKENIZER_FILES if (source / name).exists()}
+        files = {name: read_bytes(source / name) for name in TOKENIZER_FILES if (source / name).exists()}
+        return _with_listed_templates(files, source) if (source / TEMPLATE_FOLDER).is_dir() else files
     stated = {key: value for key, value in source.values.items() if key.startswith("tokenizer.")}
     return {GGUF_TOKENIZER: json.dumps(stated, ensure_ascii=False, separators=(",", ":")).encode()}
+
+
+def _with_listed_templates(files: dict[str, bytes], source: Path) -> dict[str, bytes]:
+    """A converted folder has no subfolders, so its named templates move into the tokenizer's settings."""
+    listed = [{"name": name, "template": text} for name, text in named_templates(source).items()]
+    settings = {**read_json(source / "tokenizer_config.json", optional=True).values, "chat_template": listed}
+    # A template file would take the place of the whole list.
+    kept = {name: data for name, data in files.items() if name != "chat_template.jinja"}
+    return kept | {"tokenizer_config.json": json.dumps(settings, indent=2).encode()}
 
 
 def layer_order(name: str) -> tuple[int, str]:
