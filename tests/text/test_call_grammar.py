@@ -13,6 +13,7 @@ from templates import IN_LLAMA_CPP, SIZE, SMALL, chat_of, from_llama_cpp, tool
 from sluice.sampling import schemas
 from sluice.text.calls.argument_rules import MAX_COPIED
 from sluice.text.replies import Reply
+from sluice.text.template import Template
 
 ASK = [{"role": "user", "content": "Go."}]
 TEXT = {"type": "string"}
@@ -162,6 +163,12 @@ def test_white_space_is_bounded_and_no_parameter_is_invented():
     assert not judge.accepts(call % '{"on":  true}') and not judge.accepts(call % '{"on": true, "off": 1}')
 
 
+def test_a_string_may_escape_any_character():
+    judge = Judge(SMALL["json"], tools=[tool("say", text=TEXT)])
+    text = '<tool_call>\n{"name": "say", "arguments": {"text": "\\u00e9\\ud83d\\ude42"}}\n</tool_call>'
+    assert judge.accepts(text) and json.loads(judge.read(text).tool_calls[0].arguments) == {"text": "é🙂"}
+
+
 def test_a_bare_call_and_a_json_answer_are_both_possible():
     judge = Judge(SMALL["bare"], {"properties": {"name": {"const": "Ada"}}}, tools=TOOLS)
     for text in ('{"name": "now", "parameters": {}}', '{"name": "Ada"}', '{"age": 36}'):
@@ -254,6 +261,15 @@ def test_a_strict_tool_leaves_text_and_other_tools_free(syntax):
         both = as_written(SMALL[syntax], [("edit", EDITS)] * 2).strip()
         assert judge.accepts(f"First.\n\n{both}\nThen.") and not judge.accepts("First.\n\n" + both[:-20])
         assert not judge.accepts(both.replace(": 9", ": 10").replace("\n9\n", "\n10\n"))
+
+
+@pytest.mark.parametrize("syntax", ["list", "separated", "numbered", "named", "labelled"])
+def test_a_strict_call_is_bound_where_the_vocabulary_lacks_the_tags(syntax, monkeypatch):
+    monkeypatch.setattr(Template, "controls", property(lambda self: {}))
+    judge = Judge(SMALL[syntax], tools=[strict(EDITING)], tool_choice="auto")
+    text = "First. " + as_written(SMALL[syntax], [("edit", EDITS)] * 2)
+    assert judge.accepts(judge.tokenizer.escape(text))
+    assert not judge.accepts(judge.tokenizer.escape(text.replace(": 9", ": 10")))
 
 
 def test_a_strict_call_is_bound_without_its_outer_tag_too():

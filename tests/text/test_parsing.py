@@ -236,6 +236,12 @@ def test_calls_that_end_the_turn_end_the_reasoning_too(name):
     assert read(prompt, f"{opened}\n{calls[:90]}") == (f"{thought}\n{calls[:90]}".rstrip(), "", [])
 
 
+def test_a_call_has_one_id_however_often_it_is_read_and_another_in_the_next_turn():
+    first, second = (prompt_of.__wrapped__(SMALL["json"]) for _ in range(2))
+    ids = [prompt.parser().push(f"<tool_call>{NOW}")[0].id for prompt in (first, first, second)]
+    assert ids[0] == ids[1] != ids[2]
+
+
 def test_reasoning_streams_on_after_a_quoted_call():
     parser = prompt_of(SMALL["xml"], reasoning=True).parser()
     quoted = "Try <tool_call>\n<function=now>\n</function>\n</tool_call> or"

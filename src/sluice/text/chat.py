@@ -1,5 +1,6 @@
 """A conversation as the tokens that the model's own template makes of it."""
 
+import secrets
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -92,10 +93,11 @@ class ChatTemplate:
             text, reasoning = _opened(template, render(conversation), chosen.reasoning)
         syntax, allowed = template.syntax, chosen.allowed
         controls = template.controls if allowed else {}
+        id_stem = f"call_{secrets.token_hex(10)}"  # so that every reading of the reply gives the same ids
 
         def parser() -> ReplyParser:
             if reasoning or allowed:
-                return StreamingParser(reasoning, syntax, allowed, chosen.parallel)
+                return StreamingParser(reasoning, syntax, allowed, chosen.parallel, id_stem)
             return PlainParser()
 
         def tokenize() -> ChatPrompt:

@@ -1,6 +1,5 @@
 """Splitting a reply, as it arrives, into reasoning, content and calls."""
 
-import secrets
 from collections.abc import Mapping
 
 from sluice.text.calls.reader import CallReader
@@ -12,12 +11,17 @@ from sluice.text.scanner import Scanner, Step
 
 
 class StreamingParser:
-    """Nothing is read as a call if there are no `tools`."""
+    """Nothing is read as a call if there are no `tools`. A call's id is `id_stem` and the call's number."""
 
     def __init__(
-        self, reasoning: ReasoningMarks | None, syntax: Syntax, tools: Mapping[str, Tool], parallel: bool
+        self,
+        reasoning: ReasoningMarks | None,
+        syntax: Syntax,
+        tools: Mapping[str, Tool],
+        parallel: bool,
+        id_stem: str,
     ) -> None:
-        self._scanner, self._out = Scanner(), _Output(parallel)
+        self._scanner, self._out = Scanner(), _Output(parallel, id_stem)
         self._syntax, self._tools = syntax, tools
         self._steps = self._read(reasoning)
 
@@ -61,7 +65,7 @@ class StreamingParser:
 
     def _reasoning_or_calls(self, scanner: Scanner) -> Step[None]:
         """Whole calls that end the turn are meant, though the reasoning is not closed. Others are quoted."""
-        trial = CallReader(self._syntax, self._tools, scanner, _Output(parallel=True))
+        trial = CallReader(self._syntax, self._tools, scanner, _Output(parallel=True, id_stem=""))
         while (yield from scanner.until(trial.openers, self._out.reasoning)):
             start = scanner.place
             while (yield from trial.read()) and trial.whole:
@@ -77,8 +81,8 @@ class StreamingParser:
 class _Output:
     """White space waits for the text after it, since it is dropped around reasoning and calls."""
 
-    def __init__(self, parallel: bool) -> None:
-        self._parallel = parallel
+    def __init__(self, parallel: bool, id_stem: str) -> None:
+        self._parallel, self._id_stem = parallel, id_stem
         self._parts: list[Part] = []
         self._pieces: list[str] = []  # of the current call's arguments
         self._blanks: list[str] = []
@@ -108,7 +112,7 @@ class _Output:
         self._join_arguments()
         self._blanks, self._trim_start = [], not self._has_content
         if self._parallel or not self._calls:
-            self._parts.append(CallStart(self._calls, f"call_{secrets.token_hex(12)}", name))
+            self._parts.append(CallStart(self._calls, f"{self._id_stem}{self._calls:04x}", name))
         self._calls += 1
 
     def arguments(self, text: str) -> None:

@@ -17,7 +17,12 @@ MAX_COPIED = 1 << 20  # characters of a tool's definitions, over all the values 
 
 # White space is one optional blank after a separator, so that a weak model cannot fill its answer with it.
 _COMMA, _COLON = "/, ?/", "/: ?/"
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "json_allow_general_unicode_escapes": True,  # or \u00e9 would be bent into a control character
+}
 _COMBINING = {"$ref", "allOf", "anyOf"}
 _LEFT_TO_LLGUIDANCE = {
     *_COMBINING,

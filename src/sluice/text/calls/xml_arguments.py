@@ -45,7 +45,8 @@ class _Value:
         self._scanner, self._is_awaited = scanner, is_awaited
 
     def read(self, parameter: Parameter, sink: Sink) -> Step[None]:
-        scanner, ends = self._scanner, _ENDS
+        scanner = self._scanner
+        ends: tuple[str, ...] = _ENDS
         if not (yield from scanner.sees(*ends[2:])) and not (yield from scanner.skip("\n")):
             ends = (*ends, OPEN)  # the model writes its elements on one line
         if parameter.is_text and not ("null" in parameter.types and (yield from scanner.sees(*_NULLS))):
