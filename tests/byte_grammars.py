@@ -1,4 +1,4 @@
-"""Runs a form on a vocabulary of single bytes, so that a test can try texts and draw answers without a model."""
+"""Runs a form on a vocabulary of single bytes, so that tests can try texts and draw answers with no model."""
 
 import numpy as np
 

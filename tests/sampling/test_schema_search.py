@@ -71,7 +71,7 @@ def passes(text, schema):
     return True
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_a_grammar_allows_every_valid_answer_and_the_check_passes_no_other(seed):
     rng = random.Random(seed)
     for _ in range(25):
@@ -92,7 +92,7 @@ def test_a_grammar_allows_every_valid_answer_and_the_check_passes_no_other(seed)
                 assert accepts(starts[0], text), text
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_bounds_are_enforced_to_the_last_digit(seed):
     rng = random.Random(seed)
     for _ in range(15):

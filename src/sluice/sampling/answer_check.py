@@ -66,7 +66,7 @@ class Checker:
         return self._validator.evolve(schema=self._with_listed_keys(part)).is_valid(value)
 
     def _with_listed_keys(self, schema: Schema) -> Schema:
-        """jsonschema matches keys with `re`, which has no timeout, so it is given lists of those that match."""
+        """jsonschema matches keys with `re`, which has no timeout, so it gets lists of those that match."""
         schema = map_subschemas(schema, self._with_listed_keys)
         if isinstance(schema, dict) and "patternProperties" in schema:
             listed = {}

@@ -23,8 +23,10 @@ MAX_CHARACTERS = 1 << 20
 MAX_MESSAGE = 240
 CACHED_FORMS = 8  # The choices of a request, and the turns of an agent, repeat their form.
 
-# With unbounded white space between JSON's tokens, a weak model never gets to the next one.
-JSON_DEFAULTS = {"whitespace_pattern": r"[ \t\r\n]{1,24}"}
+JSON_DEFAULTS = {
+    "whitespace_pattern": r"[ \t\r\n]{1,24}",  # Without a limit, a weak model never gets to the next value.
+    "json_allow_general_unicode_escapes": True,  # Otherwise \u00 could only go on as a control character.
+}
 
 _CONTAINERS = (Mapping, list, tuple)
 _INLINE_SCHEMA = re.compile(r"%json\s*(?=\{)")

@@ -7,6 +7,9 @@ from functools import lru_cache
 
 Ranges = tuple[tuple[int, int], ...]  # in order, apart from each other, and with both ends included
 
+MAX_DEPTH = 2000  # of rules and parentheses together; llguidance's lexer follows them by recursion
+MAX_MERGED = 64  # alternatives or ranges that are copied into another choice
+
 _CHARACTERS: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # UTF-8 cannot hold the surrogates between these.
 
 
@@ -84,7 +87,16 @@ def sequence(parts: Iterable[Expression]) -> Expression:
 
 
 def choice(parts: Iterable[Expression]) -> Expression:
-    kept = tuple(dict.fromkeys(part for part in parts if part is not NOTHING))
+    """Single characters become one set. llguidance can fail on alternatives that overlap in those."""
+    options: dict[Expression, None] = {}
+    for part in parts:
+        opens = part.kind is Kind.CHOICE and len(part.parts) <= MAX_MERGED
+        options |= dict.fromkeys(part.parts if opens else [part])
+    singles = {one for one in options if one.kind is Kind.CHARACTER and len(one.ranges) <= MAX_MERGED}
+    kept = tuple(options)
+    if len(singles) > 1:
+        united = character(pair for single in singles for pair in single.ranges)
+        kept = (united, *(option for option in kept if option not in singles))
     if len(kept) < 2:
         return kept[0] if kept else NOTHING
     return _compound(Kind.CHOICE, kept, any(part.nullable for part in kept))
@@ -101,15 +113,17 @@ def repeat(part: Expression, least: int, most: int | None) -> Expression:
 def _compound(
     kind: Kind, parts: tuple[Expression, ...], nullable: bool, least: int = 0, most: int | None = None
 ) -> Expression:
+    if (depth := 1 + max(part.depth for part in parts)) > MAX_DEPTH:
+        raise ValueError(f"its rules nest over {MAX_DEPTH:,} deep")
     return Expression(
         kind,
         parts,
         least=least,
         most=most,
-        rules=frozenset().union(*(part.rules for part in parts)),
+        rules=frozenset().union(*(part.rules for part in parts)) if parts[1:] else parts[0].rules,
         regular=all(part.regular for part in parts),
         nullable=nullable,
-        depth=1 + max(part.depth for part in parts),
+        depth=depth,
     )
 
 

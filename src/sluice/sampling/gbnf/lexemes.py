@@ -15,7 +15,7 @@ can only cut more than is needed.
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from sluice.sampling.gbnf.expressions import Expression, Kind, Ranges, sequence
 from sluice.sampling.gbnf.recursion import nullable_rules
@@ -128,7 +128,7 @@ class _Search:
         use.parts = [Use(part, use) for part in parts]
         self._uses += use.parts
         if expression.kind is Kind.SEQUENCE:
-            for earlier, later in zip(use.parts, use.parts[1:], strict=False):
+            for earlier, later in pairwise(use.parts):
                 earlier.after = later.before = Joint(use, later)
         elif expression.loops:
             use.parts[0].after = use.parts[0].before = Joint(use, use.parts[0])

@@ -18,7 +18,6 @@ from sluice.sampling.gbnf.expressions import (
     substituted,
 )
 
-MAX_DEPTH = 2000  # of rules and parentheses together; llguidance compiles them by recursion
 MAX_SOLVED = 256  # rules that refer to each other at their ends
 MAX_OPENED = 64  # alternatives of a repeated rule that are searched for text
 
@@ -27,21 +26,13 @@ def nesting_rules(rules: Mapping[str, Expression]) -> dict[str, Expression]:
     """The root and the rules that cannot be written out in place."""
     inlined: dict[str, Expression] = {}
     kept: dict[str, Expression] = {}
-    depths: dict[str, int] = {}
     for names in _cycles(rules):
         bodies = {name: _with_loop(name, substituted(rules[name], inlined)) for name in names}
         barren = dict.fromkeys(bodies.keys() - _least(bodies, _derives_text), NOTHING)
         bodies = {name: substituted(body, barren) for name, body in bodies.items()}
         bodies = _solved(bodies) or bodies
-        nesting = {name: body for name, body in bodies.items() if not body.regular}
         inlined |= {name: body for name, body in bodies.items() if body.regular}
-        nesting = {name: substituted(body, inlined) for name, body in nesting.items()}
-        kept |= nesting
-        below = max((depths.get(other, 0) for body in nesting.values() for other in body.rules), default=0)
-        depth = below + len(nesting) + max(body.depth for body in bodies.values())
-        if depth > MAX_DEPTH:
-            raise ValueError(f"its rules nest over {MAX_DEPTH:,} deep")
-        depths |= dict.fromkeys(nesting, depth)
+        kept |= {name: substituted(body, inlined) for name, body in bodies.items() if not body.regular}
     if inlined.get("root") is NOTHING:
         raise ValueError("no text matches it")
     if "root" in inlined:

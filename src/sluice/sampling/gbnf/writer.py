@@ -1,7 +1,7 @@
 """Writes a grammar whose lexemes are decided in llguidance's dialect of Lark."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from sluice.sampling.gbnf.expressions import EMPTY, Expression, Kind, Ranges, choice, sequence
 from sluice.sampling.gbnf.lexemes import Use
@@ -14,7 +14,7 @@ def write_lark(bodies: Mapping[str, Use], token_edges: Iterable[int]) -> str:
 
 
 class _Writer:
-    """Each compound part gets a name and a line, so that shared parts are written once."""
+    """Each part gets a name and a line, so that shared parts are written once."""
 
     def __init__(self, bodies: Mapping[str, Use], token_edges: list[int]) -> None:
         self._bodies, self._token_edges = bodies, token_edges
@@ -32,8 +32,6 @@ class _Writer:
             part = part.expression
         if part is EMPTY:
             return '""'
-        if isinstance(part, Expression) and part.kind is Kind.CHARACTER:
-            return f"/{_characters(part.ranges)}/"
         if part not in self._names:
             self._names[part] = f"{'rule' if isinstance(part, Use) else 'TEXT'}{len(self._names)}"
             self._unwritten.append(part)
@@ -63,23 +61,24 @@ class _Writer:
         )
 
     def _lexeme(self, expression: Expression) -> str:
+        if expression.kind is Kind.CHARACTER:
+            return f"/{_characters(expression.ranges)}/"
         if expression.kind is Kind.REPEAT:
             return self._symbol(expression.parts[0]) + _counts(expression)
         if expression.kind is Kind.CHOICE:
             return " | ".join(map(self._symbol, expression.parts))
         pieces = []
-        for single, run in groupby(expression.parts, lambda part: part.kind is Kind.CHARACTER):
-            pieces += (
-                [f"/{''.join(_characters(one.ranges) for one in run)}/"] if single else map(self._symbol, run)
-            )
+        for single, run in groupby(expression.parts, lambda part: len(part.ranges) == 1):
+            written = [_characters(part.ranges) if single else self._symbol(part) for part in run]
+            pieces += [f"/{''.join(written)}/"] if single else written
         return " ".join(pieces)
 
     def _tokens(self, ranges: Ranges) -> str:
-        """llguidance follows only one of the sets that hold a token, so the sets that it gets never overlap."""
+        """llguidance follows only one of the sets that hold a token, so no two of its sets may overlap."""
         pieces = []
         for first, last in ranges:
             edges = [first, *(edge for edge in self._token_edges if first < edge <= last), last + 1]
-            pieces += [f"<[{start}-{end - 1}]>" for start, end in zip(edges, edges[1:], strict=False)]
+            pieces += [f"<[{start}-{end - 1}]>" for start, end in pairwise(edges)]
         return " | ".join(pieces)
 
 

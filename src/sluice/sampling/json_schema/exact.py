@@ -10,7 +10,7 @@ from typing import Any
 
 from sluice.sampling.json_schema.native import COMBINING, MAX_COUNT, is_unsatisfiable, native_schema
 from sluice.sampling.json_schema.normal import DEFINITIONS, TYPE_KEYWORDS, Schema, resolved, types_of, walk
-from sluice.sampling.json_schema.numbers import Numbers, is_native_value
+from sluice.sampling.json_schema.numbers import Numbers, exact_lexeme, is_native_value
 from sluice.sampling.patterns import escaped
 
 MAX_DISTINCT = 64  # A rule of llguidance has a parameter of 64 bits, which marks the choices already made.
@@ -82,7 +82,7 @@ class _Writer:
     def _is_special(self, schema: dict[str, Any]) -> bool:
         if "enum" in schema:
             return not is_native_value(schema["enum"])
-        return self._distinct_choices(schema) is not None or _exact_numbers(schema) is not None
+        return self._distinct_choices(schema) is not None or exact_lexeme(schema) is not None
 
     def _add(self, name: str, body: str) -> None:
         self._size += len(body)
@@ -108,7 +108,7 @@ class _Writer:
 
     def _of_type(self, whole: dict[str, Any], kind: str, name: str) -> str | None:
         schema = {"type": kind, **{key: whole[key] for key in TYPE_KEYWORDS[kind] if key in whole}}
-        if lexeme := _exact_numbers(schema):
+        if lexeme := exact_lexeme(schema):
             self._add(name.upper(), lexeme)
             return name.upper()
         if kind == "array" and self.is_needed(schema):
@@ -166,8 +166,8 @@ class _Writer:
             values += listed
         if any(isinstance(value, Mapping | list | tuple) for value in values):
             return None
-        distinct = {(isinstance(value, bool), value): value for value in values}
-        return list(distinct.values()) if 0 < len(distinct) <= MAX_DISTINCT else None
+        distinct = dict.fromkeys((isinstance(value, bool), value) for value in values)
+        return [value for _, value in distinct] if 0 < len(distinct) <= MAX_DISTINCT else None
 
     def _distinct(self, schema: dict[str, Any], choices: list[Any], name: str) -> str | None:
         least, most = schema.get("minItems", 0), min(schema.get("maxItems", MAX_COUNT), len(choices))
@@ -206,14 +206,6 @@ class _Writer:
         else:
             openings.append('""')
         return f'"{{" ({" | ".join(openings)}) "}}"'
-
-
-def _exact_numbers(schema: dict[str, Any]) -> str | None:
-    """A terminal for the schema's numbers, if it is closer to them than llguidance's own."""
-    if not any(key in schema for key in TYPE_KEYWORDS["number"]):
-        return None
-    numbers = Numbers.of(schema, "number" not in types_of(schema))
-    return None if numbers.native or numbers.native_step else numbers.lexeme()
 
 
 def _few_values(schema: Schema) -> list[Any] | None:

@@ -1,4 +1,4 @@
-"""Patterns for the string formats that llguidance lacks, or for which it allows values that parsers refuse."""
+"""Patterns for the string formats that llguidance lacks, or in which it allows what parsers refuse."""
 
 _HEX = "[0-9a-fA-F]"
 _LEAP_YEAR = "(?:[0-9]{2}(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"

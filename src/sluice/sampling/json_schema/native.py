@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from sluice.sampling.deep_stack import on_deep_stack
 from sluice.sampling.json_schema.formats import FORMAT_PATTERNS, NATIVE_FORMATS
 from sluice.sampling.json_schema.normal import (
     TYPE_KEYWORDS,
@@ -14,7 +15,7 @@ from sluice.sampling.json_schema.normal import (
     types_of,
     walk,
 )
-from sluice.sampling.json_schema.numbers import Numbers, around, is_native_value
+from sluice.sampling.json_schema.numbers import LEXEME_KEY, Numbers, around, exact_lexeme, is_native_value
 from sluice.sampling.patterns import Pattern
 
 MAX_COUNT = 2**31 - 1  # of characters, items or properties
@@ -52,6 +53,9 @@ def _native(schema: Schema) -> Schema:
         native |= _take(
             Numbers.of(numeric, "number" not in types_of(schema)).keywords(), TYPE_KEYWORDS["number"]
         )
+        alone = native.keys() <= {"type", "$defs", *TYPE_KEYWORDS["number"]}
+        if alone and native.get("type") in ("integer", "number") and (lexeme := exact_lexeme(schema)):
+            native[LEXEME_KEY] = lexeme
     if "pattern" in native or "format" in native:
         _restrict_text(native)
     if "patternProperties" in native:
@@ -68,7 +72,7 @@ def _take(schema: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _restrict_text(native: dict[str, Any]) -> None:
-    """Keep each rule that llguidance can combine with those before it. The format gives way to the pattern."""
+    """Keep each rule that llguidance can combine with those before it, so a format yields to a pattern."""
     rules: list[dict[str, str]] = []
     if "pattern" in native:
         pattern = Pattern(native.pop("pattern"))
@@ -144,5 +148,5 @@ def _refusal(schema: Schema) -> str:
 def _refusal_of_text(grammar: str) -> str:
     from llguidance import LLMatcher
 
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    failed, messages = on_deep_stack(LLMatcher.validate_grammar_with_warnings, grammar)
     return messages[0] if failed else ""

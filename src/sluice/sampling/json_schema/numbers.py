@@ -7,12 +7,15 @@ from fractions import Fraction
 from typing import Any
 
 from sluice.sampling.answer_check import as_fraction
-from sluice.sampling.json_schema.normal import BOUNDS, Schema
+from sluice.sampling.json_schema.normal import BOUNDS, TYPE_KEYWORDS, Schema, types_of
+from sluice.sampling.patterns import escaped
 
 SAFE = 2**53 - 1  # A float holds every integer up to this one and its successor.
 MAX_NATIVE = 9 * 10**18  # llguidance turns the bounds of an integer into 64-bit integers.
 MAX_STEP_DIGITS = 100_000  # llguidance's lexer needs a state for each remainder.
 MAX_LISTED = 256
+# llguidance ignores this keyword. It gives the grammar of a call a Lark terminal that is exact for the schema.
+LEXEME_KEY = "x-lexeme"
 MAX_DIGITS = 400  # of a bound that becomes a pattern; the largest float has 309
 
 
@@ -109,6 +112,14 @@ class Numbers:
         return " | ".join(filter(None, sides)) or None
 
 
+def exact_lexeme(schema: Mapping[str, Any]) -> str | None:
+    """A Lark terminal for the schema's numbers, if it is closer to them than llguidance's own."""
+    if not any(key in schema for key in TYPE_KEYWORDS["number"]):
+        return None
+    numbers = Numbers.of(schema, "number" not in types_of(schema))
+    return None if numbers.native or numbers.native_step else numbers.lexeme()
+
+
 def _is_empty(low: Bound, high: Bound) -> bool:
     return low.value > high.value or (low.value == high.value and (low.exclusive or high.exclusive))
 
@@ -193,4 +204,5 @@ def around(value: object) -> Schema:
             "items": False,
             "minItems": len(value),
         }
-    return Numbers.of({"minimum": value, "maximum": value}, integer=True).keywords()
+    nearby = Numbers.of({"minimum": value, "maximum": value}, integer=True).keywords()
+    return {**nearby, LEXEME_KEY: f"/{escaped(repr(value))}/"}

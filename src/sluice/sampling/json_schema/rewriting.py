@@ -5,6 +5,7 @@ No rewriting here forbids a valid answer. Where one allows more than the schema 
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from sluice.sampling.answer_check import Checker
@@ -60,6 +61,10 @@ class _Rewriter:
             return target
         if "enum" in schema:
             return self._listed(schema, schema["enum"])
+        referred = [{"$ref": schema["$ref"]}] if "$ref" in schema and len(schema) > 1 else []
+        for part in (resolved(one, self.definitions) for one in (*referred, *schema.get("allOf", ()))):
+            if isinstance(part, dict) and "enum" in part:
+                return self._listed(schema, part["enum"])
         if schema.get("type") in ("integer", "number"):
             values = Numbers.of(schema, schema["type"] == "integer").listed()
             if values is not None:
@@ -114,7 +119,7 @@ class _Rewriter:
             plain |= {"patternProperties": {pattern: value}, "additionalProperties": False}
 
     def _conditions(self, schema: dict[str, Any]) -> list[Schema]:
-        conditions = [self._negated(schema["not"])] if "not" in schema else []
+        conditions = [self._negated(_given_type(schema["not"], schema))] if "not" in schema else []
         unlisted = schema.get("unevaluatedProperties", True)
         if unlisted is not True and (names := self._evaluated_names(schema)) is not None:
             conditions.append({"properties": dict.fromkeys(names, True), "additionalProperties": unlisted})
@@ -156,8 +161,11 @@ class _Rewriter:
         apart = len(types) == len({"number" if name == "integer" else name for name in types})
         if apart or not small or len(choices) > MAX_CONDITIONS:
             return choices
-        opposites = list(map(self._negated, choices))
-        return [{"allOf": [one, *opposites[:at], *opposites[at + 1 :]]} for at, one in enumerate(choices)]
+        exclusive = []
+        for at, one in enumerate(choices):
+            others = (_given_type(other, one) for other in (*choices[:at], *choices[at + 1 :]))
+            exclusive.append({"allOf": [one, *map(self._negated, others)]})
+        return exclusive
 
     def _negated(self, schema: Schema, depth: int = 0) -> Schema:
         """A schema that allows at least every value that `schema` forbids."""
@@ -194,6 +202,17 @@ class _Rewriter:
         return [value if key == "not" else {"type": kinds} if kinds else True]
 
 
+def _given_type(schema: Schema, known: Schema) -> Schema:
+    """The schema without its `type`, if a value that satisfies `known` has that type anyway."""
+    if (
+        isinstance(schema, bool)
+        or isinstance(known, bool)
+        or not set(types_of(known)) <= set(types_of(schema))
+    ):
+        return schema
+    return {key: value for key, value in schema.items() if key != "type"}
+
+
 def _key_pattern(names: Mapping[str, Any]) -> str | None:
     if "pattern" in names or names.get("format") in FORMAT_PATTERNS:
         return names.get("pattern") or FORMAT_PATTERNS.get(names.get("format", ""))
@@ -209,7 +228,7 @@ def _other_values(values: list[Any]) -> list[Schema]:
     others: list[Schema] = [{"type": ["array", "object"]}]
     others.append({"enum": [word for word in (None, True, False) if all(word is not one for one in values)]})
     edges = [None, *sorted({value for value in values if is_number(value)}), None]
-    for low, high in zip(edges, edges[1:], strict=False):
+    for low, high in pairwise(edges):
         bounds = {"exclusiveMinimum": low, "exclusiveMaximum": high}
         others.append({"type": "number", **{key: edge for key, edge in bounds.items() if edge is not None}})
     texts = {value for value in values if isinstance(value, str)}

@@ -4,8 +4,6 @@ An expression is a tuple: ("text", str), ("set", str, negated), ("any",), ("toke
 ("rule", name), ("all", parts), ("one", parts) or ("repeat", part, least, most).
 """
 
-import itertools
-
 LETTERS = "ab.éè"  # The last two share their first byte.
 
 
@@ -59,24 +57,18 @@ def as_gbnf(grammar, rng):
 
 
 def language(grammar, symbols, longest):
-    """Every sequence of at most `longest` of the symbols that the root derives. A token's symbol is its id."""
+    """Every sequence of at most `longest` symbols that the root derives. A token's symbol is its id."""
     derived = dict.fromkeys(grammar, frozenset())
     letters = [symbol for symbol in symbols if isinstance(symbol, str)]
 
     def joined(firsts, seconds):
-        by_length = sorted(seconds, key=len)
-        return {
-            first + second
-            for first in firsts
-            for second in itertools.takewhile(
-                lambda one, room=longest - len(first): len(one) <= room, by_length
-            )
-        }
+        fitting = [[one for one in seconds if len(one) + used <= longest] for used in range(longest + 1)]
+        return {first + second for first in firsts for second in fitting[len(first)]}
 
     def of(expression):
         match expression:
             case "text", text:
-                return joined({()}, {tuple(text)})
+                return joined({()}, {tuple(text)}) if set(text) <= set(letters) else set()
             case "set", members, negated:
                 return {(letter,) for letter in letters if (letter in members) != negated}
             case "tokens", ids, _:
