@@ -173,7 +173,7 @@ class ChatFields(Conversation, GenerationFields):
             raise ApiError(
                 400, "top_logprobs needs logprobs; set that to true", "invalid_value", "top_logprobs"
             )
-        options = self.options(self.thinking and self.thinking.budget_tokens) | self.chat_options()
+        options = self.options(self.thinking.budget_tokens if self.thinking else None) | self.chat_options()
         options["logprobs"] = self.top_logprobs if self.logprobs else None
         return Job(options, messages=self.message_dicts(), n=self.n)
 

@@ -47,7 +47,7 @@ class ResponseFormat(Fields):
 class StructuredOutputs(Fields):
     """vLLM's object, which replaces its `guided_` fields."""
 
-    json_schema: Schema = Field(None, alias="json")
+    json_schema: Schema = Field(default=None, alias="json")
     json_object: bool = False
     regex: str = ""
     choice: Items[str] = Field(default_factory=list)

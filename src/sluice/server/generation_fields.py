@@ -121,5 +121,5 @@ class GenerationFields(EngineFields):
     def options(self, budget: int | None = None) -> dict[str, Any]:
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        schema = self.response_format and self.response_format.required_schema()
+        schema = self.response_format.required_schema() if self.response_format else None
         return self.engine_options(limit, schema, budget) | {"stop": [stop for stop in stops if stop] or None}

@@ -91,6 +91,7 @@ def translate(body: dict[str, Any]) -> tuple[MessageRequest, Job]:
     form = asked.output_config.format or asked.output_format
     if form and messages and messages[-1]["role"] == "assistant":
         raise unsupported("messages", "a final assistant message with an output format", "give one of them")
-    options = asked.engine_options(asked.max_tokens, form and form.json_schema, asked.thinking.budget_tokens)
+    schema = form.json_schema if form else None
+    options = asked.engine_options(asked.max_tokens, schema, asked.thinking.budget_tokens)
     options |= chat_options | {"stop": asked.stop_sequences}
     return asked, Job(options, messages, only_reads=asked.max_tokens == 0)

@@ -63,7 +63,8 @@ class ToolChoice(Fields):
 
 
 def tool_options(declared: list[Tool], changes: Iterable[ToolChange], choice: ToolChoice) -> dict[str, Any]:
-    tools, removed = list(declared), set()
+    tools = list(declared)
+    removed: set[str] = set()
     for change in changes:
         name = change.tool.name
         if (defined := change.tool.definition) is not None:
