@@ -129,7 +129,7 @@ def test_the_prompt_can_come_from_standard_input(run, model):
     ("arguments", "piped", "prompt"),
     [
         (["Sum up"], "One\r\nTwo\r\n".encode("utf-8-sig"), "One\nTwo\n\nSum up"),
-        (["Sum up", "-"], "One", "One\n\nSum up"),
+        (["Sum up", "-"], "One\n\n \n", "One\n\nSum up"),
         (["-", "Sum up"], "One\n".encode("utf-16"), "One\n\nSum up"),
         (["Sum up", "-"], "", "Sum up"),
         (["Sum up"], " \n\n", "Sum up"),
@@ -137,7 +137,9 @@ def test_the_prompt_can_come_from_standard_input(run, model):
     ],
 )
 def test_piped_input_goes_before_the_prompt(run, model, engine, arguments, piped, prompt):
-    answer = run("generate", *arguments, "-m", model, "--json", *GREEDY, stdin=piped).json
+    result = run("generate", *arguments, "-m", model, "--json", *GREEDY, stdin=piped)
+    answer = result.json
+    assert ("holds no text" in result.err) == (piped == "")
     assert answer["prompt_tokens"] == len(engine.encode_chat([("user", prompt)]))
     assert answer["text"] == greedy_chat(engine, ("user", prompt))
 

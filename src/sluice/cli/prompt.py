@@ -39,11 +39,15 @@ class Prompt:
         if (piped := self._piped()) is None:
             terminal.note(SILENT_PIPE)
         text = _piped_text(engine).removesuffix("\n") if piped else ""
-        if text and self._typed:
-            return f"{text}\n\n{self._typed}" if text.strip() else self._typed
-        if not (text or self._typed):
-            raise _empty()
-        return text or self._typed
+        if not self._typed:
+            if not text:
+                raise _empty()
+            return text
+        if text := text.rstrip():
+            return f"{text}\n\n{self._typed}"
+        if self._waits:
+            terminal.note("Standard input holds no text, so the prompt is answered without it.")
+        return self._typed
 
     def _piped(self) -> bool | None:
         """A parent process may leave a pipe open and never write to it, so only "-" waits for one."""
