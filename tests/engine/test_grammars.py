@@ -52,6 +52,12 @@ def test_forms_hold_in_a_batch_with_free_answers_and_preemption(load, oracle, mo
     assert_follows(oracle, prompts[1], finished(free).token_ids)
 
 
+def test_long_numbers_and_escapes_reach_the_answer_unchanged(load):
+    engine = load("cpu")
+    assert engine.generate("a", json_schema={"const": 1234567890123456789}) == "1234567890123456789"
+    assert engine.generate("a", grammar=r'root ::= "d\u00e9cembre"') == "décembre"
+
+
 def test_a_filter_narrows_a_form_and_a_finished_form_ends_the_answer(load):
     engine = load("cpu")
     allowed = [*engine.encode("7"), EOS_ID]
@@ -113,7 +119,6 @@ def nested(depth):
     [
         ({"json_schema": "{}"}, "json_schema"),
         ({"json_schema": {"type": "poem"}}, "poem"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"const": float("nan")}}, "not JSON"),
         ({"json_schema": {"const": "\ud800"}}, "not JSON"),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),

@@ -63,12 +63,13 @@ def test_the_masks_allow_exactly_what_a_random_grammar_derives(seed):
         ('root ::= "a"{0,3000}', ["", "a" * 3000], ["a" * 3001]),
         ('\ufeff# "a"\r\nroot ::= ( # b\r\n "#" |\r\n ) start\r\nstart ::= "x"', ["#x", "x"], ["ax"]),
         ('root ::= a-b A-B a_b\na-b ::= "1"\nA-B ::= "2"\na_b ::= "3"\na-b ::= "4"', ["423"], ["123"]),
-        ('root ::= "é"+ nested | "é"* "è" nested' + NESTED, ["éèx", "ééx"], ["èéx"]),
+        ('root ::= "é"+ last\nlast ::= "è" | "(" last ")"', ["ééè", "é(è)"], ["è"]),
+        ('root ::= "b" two | "bbb" | [^è] | "é"\ntwo ::= "bb"', ["bbb", "é"], ["bb", "è"]),
         ('root ::= [a-z] root | "." nested' + NESTED, ["a" * 3000 + ".x"], ["a"]),
         ('root ::= odd\nodd ::= "a" even\neven ::= "a" odd |', ["a", "a" * 3001], ["", "aa"]),
         ('root ::= "a" | "b" never\nnever ::= "(" never ")"', ["a"], ["b"]),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_each_piece_of_the_syntax(grammar, derived, others):
     start = matcher(grammar=grammar)
@@ -127,9 +128,10 @@ def test_answers_in_llama_cpp_s_json_grammar_are_json():
         'root ::= "[" (text ("," ws text)* | root) "]" ws\ntext ::= "\'" [^\']* "\'" ws\nws ::= (" " ws)?',
         'root ::= "<" [a-z]+ ">" (root | text)* "</>"\ntext ::= [^<]+',
         'root ::= part root?\npart ::= [^{}]+ | "{" root "}"',
+        'root ::= "<a>" text? root* text? "</a>"\ntext ::= [^<]+',
         'root ::= "「" [^」]* "」" | "(" root ")"',
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_free_text_stays_inside_a_lexeme_where_that_is_safe(grammar):
     """The parser is far slower than the lexer, so it must not be what repeats a wide set of characters."""

@@ -11,7 +11,8 @@ from byte_grammars import accepts, draw, matcher
 from seeds import blaming, seeds
 
 from sluice.errors import InputError, SluiceError
-from sluice.sampling.schemas import check_answer, loosened
+from sluice.sampling.answer_check import check_answer
+from sluice.sampling.schemas import loosened
 
 BIG = 1234567890123456789
 SCALARS = [None, True, False, 0, 1, 2, -3, 0.5, BIG, BIG + 1, "", "a", "ab", "b", "abc"]

@@ -9,7 +9,8 @@ from pydantic_shapes import CHECKED, ENFORCED, UNSTATED, model_of
 
 from sluice.errors import InputError, SluiceError
 from sluice.sampling import answer_check
-from sluice.sampling.schemas import check_answer, loosened
+from sluice.sampling.answer_check import check_answer
+from sluice.sampling.schemas import loosened
 
 BIG = 1234567890123456789
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))

@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any
 
 from sluice.errors import InputError, one_line
-from sluice.sampling.answer_check import check_answer as check_answer
 from sluice.sampling.gbnf import TokenNames, gbnf_to_lark, is_gbnf, names_tokens
 from sluice.sampling.json_schema.exact import exact_grammar
 from sluice.sampling.json_schema.native import native_schema

@@ -7,6 +7,7 @@ from sluice.sampling.gbnf import expressions
 from sluice.sampling.gbnf.lexemes import cut_into_lexemes
 from sluice.sampling.gbnf.reader import is_gbnf, read_rules
 from sluice.sampling.gbnf.recursion import nesting_rules
+from sluice.sampling.gbnf.runs import with_long_runs
 from sluice.sampling.gbnf.writer import write_lark
 
 __all__ = ["TokenNames", "gbnf_to_lark", "is_gbnf", "names_tokens"]
@@ -42,7 +43,8 @@ def gbnf_to_lark(text: str, names: TokenNames | None) -> str:
             raise ValueError(f"it names over {MAX_TOKEN_EDGES // 2} tokens or ranges of tokens")
         return token
 
-    return write_lark(cut_into_lexemes(nesting_rules(read_rules(text, read_token))), edges)
+    rules = with_long_runs(nesting_rules(read_rules(text, read_token)))
+    return write_lark(cut_into_lexemes(rules), edges)
 
 
 def _token(written: str, names: TokenNames) -> expressions.Expression:

@@ -1,6 +1,6 @@
 """The parts of a grammar's rules. The functions that build them also simplify them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache
@@ -8,7 +8,7 @@ from functools import lru_cache
 Ranges = tuple[tuple[int, int], ...]  # in order, apart from each other, and with both ends included
 
 MAX_DEPTH = 2000  # of rules and parentheses together; llguidance's lexer follows them by recursion
-MAX_MERGED = 64  # alternatives or ranges that are copied into another choice
+MAX_MERGED = 64  # parts or ranges that are copied into another expression
 
 _CHARACTERS: Ranges = ((0, 0xD7FF), (0xE000, 0x10FFFF))  # UTF-8 cannot hold the surrogates between these.
 
@@ -78,7 +78,7 @@ def rule(name: str) -> Expression:
 
 
 def sequence(parts: Iterable[Expression]) -> Expression:
-    kept = tuple(part for part in parts if part is not EMPTY)
+    kept = tuple(_opened(parts, Kind.SEQUENCE))
     if NOTHING in kept:
         return NOTHING
     if len(kept) < 2:
@@ -87,11 +87,8 @@ def sequence(parts: Iterable[Expression]) -> Expression:
 
 
 def choice(parts: Iterable[Expression]) -> Expression:
-    """Single characters become one set. llguidance can fail on alternatives that overlap in those."""
-    options: dict[Expression, None] = {}
-    for part in parts:
-        opens = part.kind is Kind.CHOICE and len(part.parts) <= MAX_MERGED
-        options |= dict.fromkeys(part.parts if opens else [part])
+    """The alternatives that are single characters become one set."""
+    options = dict.fromkeys(_opened(parts, Kind.CHOICE))
     singles = {one for one in options if one.kind is Kind.CHARACTER and len(one.ranges) <= MAX_MERGED}
     kept = tuple(options)
     if len(singles) > 1:
@@ -108,6 +105,12 @@ def repeat(part: Expression, least: int, most: int | None) -> Expression:
     if part is NOTHING or least == most == 1:
         return part
     return _compound(Kind.REPEAT, (part,), least == 0 or part.nullable, least, most)
+
+
+def _opened(parts: Iterable[Expression], kind: Kind) -> Iterator[Expression]:
+    """Undo the grouping of parts. llguidance fails on two alternatives that differ only in their grouping."""
+    for part in parts:
+        yield from part.parts if part.kind is kind and len(part.parts) <= MAX_MERGED else [part]
 
 
 def _compound(

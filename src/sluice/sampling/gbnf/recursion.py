@@ -12,14 +12,12 @@ from sluice.sampling.gbnf.expressions import (
     Expression,
     Kind,
     choice,
-    rebuilt,
     repeat,
     sequence,
     substituted,
 )
 
 MAX_SOLVED = 256  # rules that refer to each other at their ends
-MAX_OPENED = 64  # alternatives of a repeated rule that are searched for text
 
 
 def nesting_rules(rules: Mapping[str, Expression]) -> dict[str, Expression]:
@@ -37,7 +35,7 @@ def nesting_rules(rules: Mapping[str, Expression]) -> dict[str, Expression]:
         raise ValueError("no text matches it")
     if "root" in inlined:
         return {"root": inlined["root"]}
-    return {name: _with_long_runs(body, kept) for name, body in kept.items()}
+    return kept
 
 
 def nullable_rules(rules: Mapping[str, Expression]) -> set[str]:
@@ -135,34 +133,3 @@ def _solved(bodies: Mapping[str, Expression]) -> dict[str, Expression] | None:
             if (steps := steps + len(rows[name])) > MAX_SOLVED**2:
                 return None
     return {name: row[""] for name, row in rows.items()}
-
-
-def _with_long_runs(body: Expression, rules: Mapping[str, Expression]) -> Expression:
-    """Write `(text | nested)*` as `text* (nested text*)*`.
-
-    Text between nested parts then has one reading instead of one for each way to divide it, so one lexeme can
-    match all of it.
-    """
-    if body.regular or not body.parts:
-        return body
-    body = rebuilt(body, [_with_long_runs(part, rules) for part in body.parts])
-    if not (body.kind is Kind.REPEAT and body.least <= 1 and body.most is None):
-        return body
-    texts, nested, waiting, seen = [], [], [body.parts[0]], set()
-    while waiting:
-        if (option := waiting.pop()) in seen:
-            continue
-        seen.add(option)
-        meaning = rules[option.name] if option.kind is Kind.RULE else option
-        if option.regular:
-            texts.append(option)
-        elif meaning.kind is Kind.CHOICE and len(seen) < MAX_OPENED:
-            waiting += meaning.parts
-        else:
-            nested.append(option)
-    if not texts:
-        return body
-    run = repeat(choice(texts), 0, None)
-    turn = sequence([choice(nested), run])
-    opening = choice([repeat(choice(texts), 1, None), turn]) if body.least else run
-    return sequence([opening, repeat(turn, 0, None)])

@@ -48,7 +48,8 @@ class _Writer:
                 return self._symbol(use.parts[0]) + _counts(expression)
             case Kind.CHOICE:
                 texts = [part.expression for part in use.parts if not part.parsed]
-                options = [*(part for part in use.parts if part.parsed), *([choice(texts)] if texts else [])]
+                options: list[Use | Expression] = [part for part in use.parts if part.parsed]
+                options += [choice(texts)] if texts else []
                 return " | ".join(map(self._symbol, options))
         runs: list[list[Use]] = []
         for part in use.parts:

@@ -18,6 +18,7 @@ MAX_GRAMMAR = 8 << 20  # characters; each `%json` repeats the definitions that i
 MAX_RULE_DEPTH = 100
 
 _KEY = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|\\u00[01][0-9a-f])*"/'
+_VALUES_OF_TYPE: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _OBJECT_KEYWORDS = {"properties", "required", "additionalProperties"}
 
 
@@ -215,4 +216,4 @@ def _few_values(schema: Schema) -> list[Any] | None:
         return None
     if schema.get("type") == "integer" and "multipleOf" not in schema:
         return Numbers.of({**schema, "multipleOf": 1}, integer=False).listed()
-    return schema.get("enum") or {"boolean": [True, False], "null": [None]}.get(str(schema.get("type")))
+    return schema.get("enum") or _VALUES_OF_TYPE.get(str(schema.get("type")))

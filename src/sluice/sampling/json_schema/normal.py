@@ -12,6 +12,7 @@ from sluice.sampling.patterns import Pattern
 
 Schema = Any  # a dictionary of keywords, True or False
 
+MAX_ALIASES = 16  # references in a row that are followed; they can form a loop
 DEFINITIONS = "#/$defs/"
 BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 TYPE_KEYWORDS = {
@@ -69,7 +70,7 @@ def walk(schema: Schema) -> Iterator[dict[str, Any]]:
 
 def resolved(schema: Schema, definitions: Mapping[str, Schema]) -> Schema:
     """What a schema that is only a reference refers to."""
-    for _ in definitions:
+    for _ in range(MAX_ALIASES):
         if isinstance(schema, bool) or set(schema) != {"$ref"}:
             break
         schema = definitions[schema["$ref"].removeprefix(DEFINITIONS)]

@@ -14,7 +14,7 @@ SAFE = 2**53 - 1  # A float holds every integer up to this one and its successor
 MAX_NATIVE = 9 * 10**18  # llguidance turns the bounds of an integer into 64-bit integers.
 MAX_STEP_DIGITS = 100_000  # llguidance's lexer needs a state for each remainder.
 MAX_LISTED = 256
-# llguidance ignores this keyword. It gives the grammar of a call a Lark terminal that is exact for the schema.
+# llguidance ignores this keyword. It holds an exact Lark terminal, which the grammar of a call uses.
 LEXEME_KEY = "x-lexeme"
 MAX_DIGITS = 400  # of a bound that becomes a pattern; the largest float has 309
 
