@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from sluice.sampling.gbnf import TokenNames
 from sluice.sampling.grammar import GrammarCompiler
-from sluice.sampling.schemas import check_form, with_token_ids
+from sluice.sampling.schemas import check_form
 
 STOP = 256
 CONTROLS = {"<stop>": STOP, "<open>": 257, "<close>": 258}
 ORDINARY = {"<think>": 259}  # A token that has a name but is not a control token, as Qwen's is.
 TOKENS = [*(bytes([byte]) for byte in range(256)), *(name.encode() for name in CONTROLS | ORDINARY)]
 COMPILER = GrammarCompiler(TOKENS, CONTROLS.values(), [STOP], lambda text: list(text.encode()))
-NAMES = TokenNames(len(TOKENS), [STOP], {text: index for index, text in enumerate(TOKENS)})
 # An answer drawn with these weights is short, and mostly ASCII.
 WEIGHTS = np.array([1.0 if byte < 128 else 0.1 for byte in range(len(TOKENS))])
 WEIGHTS[[*b'",]}', STOP]] = 12
@@ -19,7 +17,7 @@ WEIGHTS[[*b" \t\r\n"]] = 0.2
 
 
 def matcher(**options):
-    return COMPILER.compile([with_token_ids(check_form(options), NAMES)]).new_matcher()
+    return COMPILER.compile([check_form(options)]).new_matcher()
 
 
 def allowed(state):

@@ -97,3 +97,14 @@ def test_a_huge_prompt_is_refused_without_tokenizing_it(load, monkeypatch, text)
         with pytest.raises(sluice.ContextError, match=r"about \d+ tokens, too many for a context of 1024"):
             use(text)
     assert engine.max_prompt_characters < len(text)
+
+
+def test_a_reload_does_not_count_the_growth_of_the_process_twice(tiny_model, monkeypatch):
+    resident = 300 << 20
+    for module in ("budget", "loaded"):
+        monkeypatch.setattr(f"sluice.engine.{module}.resident_ram", lambda: resident)
+    with sluice.Engine(tiny_model("llama3"), device="cpu") as engine:
+        before = engine._loaded.plan.parts["runtime"]
+        resident += 150 << 20
+        engine.reload()
+        assert engine._loaded.plan.parts["runtime"] == before

@@ -242,6 +242,11 @@ def test_a_string_may_hold_the_escape_of_any_character():
     assert accepts(matcher(json_schema={**TEXT, "maxLength": 2}), json.dumps("é😀"))
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack():
+    chain = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(10_000)} | {"d10000": NUMBER}
+    assert accepts(matcher(json_schema={"$ref": "#/$defs/d0", "$defs": chain}), "1")
+
+
 def test_names_and_values_are_not_taken_for_keywords():
     value = {"not": {"$ref": "#/absent", "format": 1}}
     schema = {"properties": {"uniqueItems": {"const": value}}, "required": ["uniqueItems"], **CLOSED}

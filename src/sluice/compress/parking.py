@@ -4,12 +4,15 @@ Only the card can produce that layout, and a back end never frees a matrix. So e
 `reserve` and a `close` of its own, before the back end is reserved for good.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from sluice.compress.trunk import Load, Trunk
+from sluice.errors import CapacityError
 from sluice.kernels.backend import Backend
 from sluice.kernels.operands import Limits, Matrix, Stack
 from sluice.quant.weight import Weight
@@ -35,7 +38,12 @@ class Parking:
         return Matrix(parked.format, table.rows, table.columns, home.view(-1, *parked.data.shape[1:]))
 
     def park_layers(self, survey: Trunk) -> None:
-        home = self._backend.allocate_pinned(survey.layer_bytes)
+        try:
+            home = self._backend.allocate_pinned(survey.layer_bytes)
+        except CapacityError:
+            message = "the driver pins no more RAM, so the scorer's layers reach the card more slowly"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            home = torch.empty(survey.layer_bytes, dtype=torch.uint8)
         self.layers = list(home.split([stage.weight_bytes for stage in survey.stages]))
         self._operands = list(map(self._park, (stage.loads for stage in survey.stages), self.layers))
 

@@ -22,9 +22,10 @@ class Host:
     capacity: int
 
 
-def this_host() -> Host:
+def this_host(grown: int = 0) -> Host:
+    """`grown` is the part of the process's size that a plan's allowance for growth already covers."""
     resident = resident_ram()
-    return Host(resident, resident + available_ram())
+    return Host(resident - grown, resident + available_ram())
 
 
 def mebibytes(size: int) -> int:
@@ -53,6 +54,8 @@ class Budget:
         flag = f"--{self.memory.lower()}"
         if needed > self.capacity:
             shortage = f"only {self.capacity // MIB} MiB are free; close other programs"
+            if self.memory == "VRAM" and self.limit is None:
+                shortage += " or, if the card drives a display, claim its share with --vram"
         else:
             shortage = f"{flag} allows {self.total // MIB}; raise {flag} to {mebibytes(needed + DRIFT_BYTES)}"
         raise CapacityError(

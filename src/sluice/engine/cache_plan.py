@@ -62,9 +62,7 @@ class CachePlanner:
         room = max(0, min(room, ram_room, (vram_room - 2 * BOUNCE_BYTES) * PINNED_BYTES_PER_MAPPING_BYTE))
         slots = _useful(min(MAX_ENTRIES, room // 2 // survey.state_bytes)) if survey.state_bytes else 0
         pages = (room - slots * survey.state_bytes) // survey.page_bytes if survey.page_bytes else 0
-        # RAM that kernels read is all pinned while loading, so by default there is less of it.
-        contexts = 1 if sizes.staged and stated is None else MAX_ENTRIES
-        pages = min(pages, contexts * pages_for(self.survey.context))
+        pages = min(pages, MAX_ENTRIES * pages_for(self.survey.context))
         return replace(sizes, ram_pages=_useful(sizes.ram_pages + pages), ram_slots=slots)
 
     def device_parts(self, sizes: CacheSizes) -> dict[str, int]:

@@ -242,7 +242,7 @@ class Engine:
         self._unload = weakref.finalize(self, self._current.loop.close)
 
     def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
-        return LoadedModel(model, settings)
+        return LoadedModel(model, settings, replaces=self._current)
 
     def _prepare_chat(self, messages: Iterable[Message], options: Mapping[str, Any]) -> PreparedPrompt:
         return prepare_chat(self._loaded, messages, options)

@@ -13,10 +13,12 @@ from sluice.compress.compressor import Compressor
 from sluice.compress.scorer import Scorer
 from sluice.compress.sizes import ScorerSizes, ScorerSurvey
 from sluice.engine import tiering
+from sluice.engine.budget import this_host
 from sluice.engine.calibration import open_model
+from sluice.engine.hardware import resident_ram
 from sluice.engine.loop import Loop
 from sluice.engine.memory import HybridMemory, KvMemory
-from sluice.engine.plan import make_plan
+from sluice.engine.plan import HOST_GROWTH_BYTES, MemoryPlan, make_plan
 from sluice.engine.request import Request
 from sluice.engine.runner import Runner
 from sluice.engine.scheduler import Scheduler
@@ -49,8 +51,17 @@ class LoadedModel:
     """Closing `loop` frees it all."""
 
     def __init__(
-        self, model: str | os.PathLike[str], settings: Settings, plain_runner: Callable[..., Runner] = Runner
+        self,
+        model: str | os.PathLike[str],
+        settings: Settings,
+        plain_runner: Callable[..., Runner] = Runner,
+        *,
+        replaces: "LoadedModel | None" = None,
     ) -> None:
+        # Every plan allows for the process to grow. On a reload it has grown, which must not count twice.
+        resident = resident_ram()
+        self._first_resident: int = replaces._first_resident if replaces else resident
+        grown = min(max(0, resident - self._first_resident), HOST_GROWTH_BYTES[settings.device])
         with (
             sparsity_source(model, settings) as source,
             closing(open_model(model, settings)) as checkpoint,
@@ -64,7 +75,10 @@ class LoadedModel:
             backend = self.backend = create_backend(settings)
             closers = cleanup.enter_context(ExitStack())  # which the loop takes over
             closers.callback(backend.close)
-            planned = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
+
+            def planned() -> MemoryPlan:
+                return make_plan(checkpoint, backend, settings, this_host(grown), draft=draft, scorer=scoring)
+
             sparsity, self.sparsity = fitted_sparsity(source, planned, settings)
             plan = self.plan = planned()  # which counts what a fit has left in RAM
             self.tokenizer, self.template = load_text(checkpoint, settings.chat_template, loosened)

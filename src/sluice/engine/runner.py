@@ -141,8 +141,7 @@ class Runner:
         return self._launches % STEPS_IN_FLIGHT
 
     def _upload(self, step: Step, rows: int, staging: Tensor) -> None:
-        self._layout.write(step, staging.numpy(), rows)
-        size = self._layout.size(rows)
+        size = self._layout.write(step, staging.numpy(), rows)
         self._step[:size].copy_(staging[:size], non_blocking=True)
 
     def _project_picked(self, rows: int) -> Tensor:

@@ -177,7 +177,7 @@ def create_backend(settings: Settings) -> Backend:
         from sluice.kernels.cuda.backend import CudaBackend
         from sluice.kernels.cuda.driver import Driver
 
-        return CudaBackend(Driver(), settings.threads)
+        return CudaBackend(Driver(), settings.threads, spare_desktop=settings.vram is None)
     try:
         from sluice.kernels.cpu.backend import CpuBackend
     except ImportError as error:

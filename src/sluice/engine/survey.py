@@ -155,7 +155,7 @@ class Survey:
             backend.allocate_cache(needs.cache_layers, sizes.pages, needs.cache_shape)
             for needs, _ in self._models
         ]
-        ram = Ram(sizes.ram_pages, backend.allocate_pinned, whole=sizes.staged > 0)
+        ram = Ram(sizes.ram_pages, backend.allocate_pinned)
         storage = Storage([cache.data for cache in caches], sizes.pages, ram)
         if sizes.staged:
             staging = torch.empty(

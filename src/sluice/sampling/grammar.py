@@ -7,9 +7,12 @@ from functools import lru_cache, partial
 from typing import Any
 
 from sluice.errors import InputError
-from sluice.sampling.schemas import Form, excerpt
+from sluice.sampling.deep_stack import on_deep_stack
+from sluice.sampling.gbnf import TokenNames
+from sluice.sampling.schemas import Form, excerpt, with_token_ids
 
 CACHED_GRAMMARS = 8
+MAX_PARSER_ITEMS = 1_000_000  # for one mask; ambiguous text takes the parser through the whole vocabulary
 
 
 @dataclass(frozen=True)
@@ -35,19 +38,22 @@ class GrammarCompiler:
             )
         spelling = _Spelling(tokens, {*controls, *stops}, min(stops), encode)
         native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), eos_token=sorted(stops))
-        self._compiled = lru_cache(CACHED_GRAMMARS)(partial(_compile, native))
+        named = {token: index for index, token in enumerate(tokens) if token.startswith(b"<")}
+        names = TokenNames(len(tokens), stops, named)
+        self._compiled = lru_cache(CACHED_GRAMMARS)(partial(_compile, native, names))
         self._blanks = [index for index, token in enumerate(tokens) if token in (b"\n", b"\n\n")]
 
     def compile(self, forms: list[Form]) -> Grammar:
         """The latest grammars are remembered, since choices and an agent's turns repeat theirs."""
-        return Grammar(self._compiled(json.dumps({"grammars": forms})).deep_copy, self._blanks)
+        return Grammar(self._compiled(json.dumps(forms)).deep_copy, self._blanks)
 
 
-def _compile(tokenizer: Any, source: str) -> Any:
+def _compile(tokenizer: Any, names: TokenNames, forms: str) -> Any:
     import llguidance
 
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=limits)
+    source = json.dumps({"grammars": [with_token_ids(form, names) for form in json.loads(forms)]})
+    limits = llguidance.LLParserLimits(step_max_items=MAX_PARSER_ITEMS, verbose_errors=False)
+    matcher = on_deep_stack(partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=limits), source)
     matcher.compute_bitmask()  # Some faults show only now.
     if matcher.is_error():
         problem = excerpt(matcher.get_error())

@@ -95,7 +95,8 @@ def _call(identifier: str, name: str, arguments: str) -> dict[str, Any]:
 
 
 def _finish_reason(end: End, *, called: bool) -> str:
-    return "tool_calls" if called and end.finish_reason == "stop" else end.finish_reason
+    """A stop string may have cut a call short."""
+    return "tool_calls" if called and end.finish_reason == "stop" and not end.stop_string else end.finish_reason
 
 
 def _logprobs(entries: Iterable[dict[str, Any]]) -> dict[str, Any]:

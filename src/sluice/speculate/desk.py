@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -98,8 +99,9 @@ class Desk:
         """`own` is the drafter's. Slots of recurrent state from `spare` on are for its chains."""
         self.sizes, self.target, self.own, self.ops = sizes, target, own, target.ops
         self.picked, self.logits, self.sampler, self.spare = picked, logits, sampler, spare
+        # Unlike PyTorch's zeros, NumPy's take no RAM until they are used, and most of `history` never is.
         words = self._words = {
-            name: torch.zeros(shape, dtype=torch.int32, device=self.ops.device)
+            name: torch.from_numpy(np.zeros(shape, np.int32)).to(self.ops.device)
             for name, shape in sizes.shapes.items()
         }
         self.sequences = Sequences(words["history"], words["lengths"], words["ends"], words["stops"])

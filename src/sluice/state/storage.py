@@ -22,7 +22,6 @@ SEGMENT_BYTES = 64 << 20  # of RAM, allocated and pinned when it is first needed
 class Ram:
     places: int
     allocate: Callable[[int], Tensor]
-    whole: bool = False
 
 
 class Storage:

@@ -4,6 +4,7 @@ import secrets
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from sluice.errors import InputError
@@ -104,7 +105,7 @@ class ChatTemplate:
             tokens = self._tokens(text)
             return ChatPrompt(
                 tokens,
-                lambda: self._landmarks(conversation, text, len(tokens), render),
+                cache(lambda: self._landmarks(conversation, text, len(tokens), render)),
                 parser,
                 frozenset(controls.values()),
                 reasoning,

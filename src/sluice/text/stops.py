@@ -120,7 +120,7 @@ def _with_controls(tokenizer: Tokenizer, stops: tuple[str, ...]) -> tuple[dict[i
     ]
     named.sort(key=lambda entry: -len(entry[0]))
     stand_ins = {token: chr(code) for (_, token), code in zip(named, _STAND_INS, strict=False)}
-    forms = {}
+    forms: dict[str, str] = {}
     for stop in stops:
         form = stop
         for spelling, token in named[: len(stand_ins)]:

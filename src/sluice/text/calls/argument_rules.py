@@ -122,6 +122,8 @@ class ArgumentRules:
         """`outermost` says that the value is the whole of the arguments."""
         given = {key: schema[key] for key in schema if key != "$defs"} if isinstance(schema, Mapping) else {}
         match given:
+            case {"x-lexeme": str(lexeme)}:  # `loosened` gives it for numbers that llguidance would round.
+                return self._rules.define(lexeme, "NUMBER")
             case {"$ref": reference, **rest} if not rest:
                 if (key := (reference, outermost)) not in self._referred:
                     self._referred[key] = self._rules.new_name()
