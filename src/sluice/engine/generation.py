@@ -189,7 +189,8 @@ class Generation:
     def _parse(self, parser: ReplyParser, index: int) -> list[Part]:
         text, generated = self._pieces[index], self._request.generated
         if index == len(generated):
-            return parser.push(text) + parser.finish(cut=self._request.finish_reason != "stop" or bool(self._stream.stop_string))
+            cut = self._request.finish_reason != "stop" or self._stream.stop_string is not None
+            return parser.push(text) + parser.finish(cut=cut)
         if generated[index] in self._markers:
             text += self._tokenizer.token_bytes(generated[index]).decode()
         return parser.push(text)

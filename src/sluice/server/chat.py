@@ -96,7 +96,8 @@ def _call(identifier: str, name: str, arguments: str) -> dict[str, Any]:
 
 def _finish_reason(end: End, *, called: bool) -> str:
     """A stop string may have cut a call short."""
-    return "tool_calls" if called and end.finish_reason == "stop" and not end.stop_string else end.finish_reason
+    whole = end.finish_reason == "stop" and end.stop_string is None
+    return "tool_calls" if called and whole else end.finish_reason
 
 
 def _logprobs(entries: Iterable[dict[str, Any]]) -> dict[str, Any]:

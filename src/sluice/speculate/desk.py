@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import numpy as np
 import torch
 from torch import Tensor
 
