@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sluice.engine import mask_job
-from sluice.engine.mask_job import MaskJob
+from sluice.engine.mask_job import MaskedAnswer, MaskJob
 from sluice.errors import InputError
 from sluice.kernels.backend import NO_TOKEN
 from sluice.sampling.constraint import Constraint, Preamble
@@ -62,9 +62,13 @@ def new_constraint(form, preamble=None):
 
 def fill(constraint, answer, tokens=(), parents=()):
     """The first of `tokens` and `parents` are the root's."""
-    job = MaskJob(constraint, None, STOPS, len(TOKENS), answer, list(zip(tokens, parents, strict=True))[1:])
+    tree = list(zip(tokens, parents, strict=True))[1:]
+    # Another request comes first, and its rows must stay its own.
+    other = MaskedAnswer(new_constraint({"regex": "x+"}), None, STOPS, [], [(TOKENS.index("x"), 0)])
+    job = MaskJob([other, MaskedAnswer(constraint, None, STOPS, answer, tree)], len(TOKENS))
     job.run()
-    return job.masks, job.failures
+    assert allowed_by(job.masks[0]) == allowed_by(job.masks[1]) == encode("x")
+    return job.masks[2:], {row - 2: error for row, error in job.failures.items()}
 
 
 def plain_mask(constraint, answer):
@@ -154,7 +158,7 @@ def test_a_fault_stays_in_its_row(monkeypatch, fault):
         push(constraint, CALL if token == one and fault == "refusal" else token)
 
     def faulty_compute(constraints, masks):
-        if 2 in constraints and fault == "panic in a mask":
+        if 4 in constraints and fault == "panic in a mask":
             raise Panic
         compute(constraints, masks)
 

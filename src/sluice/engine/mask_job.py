@@ -1,12 +1,15 @@
-"""Computes one request's masks for one step, from its constraint and its token filter.
+"""Computes the masks of one step for one or more requests, from their constraints and token filters.
 
-A plain step needs one mask, and a draft tree needs one for each node. A tree is walked a level at a time, so
-that slow masks can be computed in parallel. Branches get copies of the matcher. Rolling one back would be
-cheaper, but cannot undo a fault or a token that the grammar names by its id.
+A plain step needs one mask for each request, and a draft tree needs one for each node. The trees are walked
+together, a level at a time, so that llguidance can compute a level's masks in parallel with one release of
+the GIL. Branches get copies of the matcher. Rolling one back would be cheaper, but cannot undo a fault or a
+token that the grammar names by its id.
 """
 
 import time
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,76 +19,83 @@ from sluice.sampling.masks import ALLOW_ALL, TokenFilter, allows, mask_words, pa
 
 PARALLEL_SECONDS = 1e-4  # A quicker mask is not worth waking other threads for.
 
-_Level = dict[int, Constraint]  # by node
+_Level = dict[int, Constraint]  # by row
+
+
+@dataclass(frozen=True)
+class MaskedAnswer:
+    """Node 0 is the end of `tokens`. `tree` has the token and the parent of each later node."""
+
+    constraint: Constraint | None
+    token_filter: TokenFilter | None
+    stops: Collection[int]
+    tokens: list[int]
+    tree: Sequence[tuple[int, int]] = ()
+
+    def ends_at(self, token: int) -> bool:
+        return token == NO_TOKEN or token in self.stops
 
 
 class MaskJob:
-    """Row i of `masks` is for the token after node i. A row that no answer can reach allows everything."""
+    """Each node has a row of `masks`, for the token after it. A row that cannot be reached allows all."""
 
-    def __init__(
-        self,
-        constraint: Constraint | None,
-        token_filter: TokenFilter | None,
-        stops: Collection[int],
-        vocabulary: int,
-        answer: list[int],
-        tree: Sequence[tuple[int, int]] = (),
-    ) -> None:
-        """Node 0 is the end of `answer`. `tree` has the token and parent of each later node."""
-        self._constraint, self._filter, self._vocabulary = constraint, token_filter, vocabulary
-        self._answer, self._tree, self._stops = answer, tree, stops
-        self.masks = np.full((1 + len(tree), mask_words(vocabulary)), ALLOW_ALL, np.int32)
-        self.failures: dict[int, BaseException] = {}  # by node
+    def __init__(self, answers: Sequence[MaskedAnswer], vocabulary: int) -> None:
+        self.answers, self._vocabulary = answers, vocabulary
+        *self.first_rows, rows = accumulate((1 + len(answer.tree) for answer in answers), initial=0)
+        self.masks = np.full((rows, mask_words(vocabulary)), ALLOW_ALL, np.int32)
+        self.failures: dict[int, BaseException] = {}  # by row
         self.created_at, self.mask_seconds = time.perf_counter(), 0.0
-        self.root_only = self.done = False  # Another thread may set `root_only`, to cut the walk short.
-
-    @property
-    def culprit(self) -> str:
-        return "token_filter" if self._filter else "the grammar"
+        self.roots_only = self.done = False  # Another thread may set `roots_only`, to cut the walk short.
+        self._children: list[list[tuple[int, int]]] = [[] for _ in range(rows)]  # their rows and tokens
 
     def run(self) -> None:
-        """Leave the constraint at the end of the answer. What goes wrong joins `failures`."""
+        """Leave each constraint at the end of its answer. What goes wrong for a row joins `failures`."""
         started = time.perf_counter()
-        try:
-            if not (self._answer and self._ends(self._answer[-1])):
-                self._fill_all()
-        except BaseException as error:  # A panic in llguidance is no Exception.
-            self.failures[0] = error
+        going = {
+            row: answer
+            for row, answer in zip(self.first_rows, self.answers, strict=True)
+            if not (answer.tokens and answer.ends_at(answer.tokens[-1]))
+        }
+        level = dict(self._roots(going))
+        level = self._fill(level, computed=len(level) > 1 and self._compute_together(level))
+        while level and not self.roots_only:
+            level = self._fill(dict(self._branches(level)), computed=False)
+        for row, answer in going.items():
+            if answer.token_filter and row not in self.failures:
+                self._filter(row, answer.token_filter, answer.tokens)
         self.mask_seconds, self.done = (time.perf_counter() - started) / len(self.masks), True
 
-    def _ends(self, token: int) -> bool:
-        return token == NO_TOKEN or token in self._stops
+    def _roots(self, answers: dict[int, MaskedAnswer]) -> Iterator[tuple[int, Constraint]]:
+        for first, answer in answers.items():
+            if answer.constraint is None:
+                continue
+            try:
+                answer.constraint.advance(answer.tokens)
+                for row, (token, parent) in enumerate(answer.tree, first + 1):
+                    if not answer.ends_at(token):
+                        self._children[first + parent].append((row, token))
+            except BaseException as error:  # A panic in llguidance is no Exception.
+                self.failures[first] = error
+            else:
+                yield first, answer.constraint
 
-    def _fill_all(self) -> None:
-        if self._constraint:
-            self._constraint.advance(self._answer)
-            children: list[list[tuple[int, int]]] = [[] for _ in self.masks]
-            for node, (token, parent) in enumerate(self._tree, 1):
-                if not self._ends(token):
-                    children[parent].append((node, token))
-            level = self._fill({0: self._constraint})
-            while level and not self.root_only:
-                level = self._fill(dict(self._branches(level, children)))
-        if self._filter and not self.failures and (allowed := self._filter(self._answer)) is not None:
-            self.masks[0] &= pack_mask(allowed, self._vocabulary)
-
-    def _fill(self, level: _Level) -> _Level:
+    def _fill(self, level: _Level, *, computed: bool) -> _Level:
         """Write the nodes' masks, and return the nodes that have one."""
-        sound, computed, nodes = {}, False, list(level.items())
-        for at, (node, constraint) in enumerate(nodes):
+        sound, nodes = {}, list(level.items())
+        for at, (row, constraint) in enumerate(nodes):
             try:
                 if not computed:
                     started = time.perf_counter()
-                    compute_masks({node: constraint}, self.masks)
+                    compute_masks({row: constraint}, self.masks)
                     slow = time.perf_counter() - started > PARALLEL_SECONDS
-                    computed = slow and self._fill_together(dict(nodes[at + 1 :]))
-                constraint.finish_mask(self.masks[node])
-                sound[node] = constraint
+                    computed = slow and self._compute_together(dict(nodes[at + 1 :]))
+                constraint.finish_mask(self.masks[row])
+                sound[row] = constraint
             except BaseException as error:
-                self.masks[node], self.failures[node] = ALLOW_ALL, error
+                self.masks[row], self.failures[row] = ALLOW_ALL, error
         return sound
 
-    def _fill_together(self, level: _Level) -> bool:
+    def _compute_together(self, level: _Level) -> bool:
         """Return False after a fault. Computing each mask alone then shows whose it is."""
         try:
             compute_masks(level, self.masks)
@@ -93,17 +103,23 @@ class MaskJob:
             return False
         return True
 
-    def _branches(
-        self, level: _Level, children: list[list[tuple[int, int]]]
-    ) -> Iterator[tuple[int, Constraint]]:
-        """Yield the children that the masks allow. Below the root, the last takes its parent's constraint."""
+    def _branches(self, level: _Level) -> Iterator[tuple[int, Constraint]]:
+        """Yield the children that the masks allow. Below a root, the last takes its parent's constraint."""
         for parent, constraint in level.items():
-            allowed = [(node, token) for node, token in children[parent] if allows(self.masks[parent], token)]
-            for node, token in allowed:
+            allowed = [child for child in self._children[parent] if allows(self.masks[parent], child[1])]
+            for row, token in allowed:
                 try:
-                    branch = constraint if parent and node == allowed[-1][0] else constraint.fork()
+                    inherits = row == allowed[-1][0] and parent not in self.first_rows
+                    branch = constraint if inherits else constraint.fork()
                     branch.push(token)
                 except BaseException as error:
-                    self.failures[node] = error
+                    self.failures[row] = error
                 else:
-                    yield node, branch
+                    yield row, branch
+
+    def _filter(self, row: int, token_filter: TokenFilter, tokens: list[int]) -> None:
+        try:
+            if (allowed := token_filter(tokens)) is not None:
+                self.masks[row] &= pack_mask(allowed, self._vocabulary)
+        except BaseException as error:
+            self.failures[row] = error

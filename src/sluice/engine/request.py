@@ -74,6 +74,7 @@ class Request:
     unseen: int = 0  # tokens that a launched step will sample, and the host has not read yet
     unsettled: int = 0  # the most cells that launched trees may yet add to `kv`
     restarted: bool = False
+    solo_tokens: int = 0  # The masks of this many more tokens are computed apart from other requests'.
     detached_tokens: int = 0  # The masks of this many more tokens are computed between its steps.
     mask_job: MaskJob | None = None  # This is the next of those.
 

@@ -43,6 +43,7 @@ class Constraint:
         preamble: Preamble | None = None,
         min_tokens: int = 0,
     ) -> None:
+        self._rules = vocabulary, stops, grammar, preamble, min_tokens
         self.matcher = grammar.new_matcher() if grammar else None
         self._vocabulary, self._preamble, self._min_tokens = vocabulary, preamble, min_tokens
         self._all_but_stops = ~pack_mask(sorted(stops), vocabulary) if stops else ALLOW_ALL
@@ -80,6 +81,10 @@ class Constraint:
             self._detours = self._detours if self._blanks_left else []
         else:
             self.reasoning = True
+
+    def afresh(self) -> "Constraint":
+        """The same rules, at the start of the answer. Another thread may be using this constraint."""
+        return type(self)(*self._rules)
 
     def fork(self) -> "Constraint":
         """The same place, from which an answer can go on without touching this one."""
