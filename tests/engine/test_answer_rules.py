@@ -8,6 +8,7 @@ from engines import GREEDY, assert_follows, finished, in_each_mode, random_token
 from tiny_models import EOS_ID
 
 import sluice
+from sluice.server.jobs import Job
 
 PROMPT, QUESTION = random_tokens(20) * 2, [("user", "Hi")]
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -118,10 +119,14 @@ def test_an_answer_that_breaks_its_schema_ends_in_an_error(load):
     assert finished(engine.stream("a", json_schema=schema, max_tokens=1)).finish_reason == "length"
 
 
-def test_choices_share_one_compiled_grammar(load):
+def test_the_choices_of_a_prompt_share_one_compiled_grammar(load):
     engine = load("cpu")
-    assert {engine.generate("a", regex="x{3}") for _ in range(4)} == {"xxx"}
-    assert engine._loaded.grammars()._compiled.cache_info().misses == 1
+    compiler, compiled = engine._loaded.grammars(), []
+    compile_forms = compiler._compile
+    compiler._compile = lambda forms: compiled.append(forms) or compile_forms(forms)
+    job = Job({"regex": "x{3}"}, prompts=["a", "b"], n=4)
+    assert [finished(answer).text for answer in job.start(engine, job.prepare(engine))] == ["xxx"] * 8
+    assert len(compiled) == 2
 
 
 @pytest.mark.parametrize(

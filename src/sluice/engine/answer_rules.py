@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from sluice.arguments import whole_number
-from sluice.engine.loaded import LoadedModel
+from sluice.engine.compression import PreparedPrompt
 from sluice.errors import InputError
 from sluice.sampling import schemas
 from sluice.sampling.answer_check import check_answer
@@ -29,16 +29,17 @@ class AnswerRules:
         """Whether a grammar spells the whole answer, rather than just the calls among free text."""
         return self._form is not None or bool(chat and chat.must_call and chat.call_grammar)
 
-    def constraint(
-        self, loaded: LoadedModel, chat: ChatPrompt | None, stops: frozenset[int]
-    ) -> Constraint | None:
-        forms, marks = self._forms(chat), chat.reasoning if chat else None
-        if not (forms or self.min_tokens or (marks and self._budget is not None)):
+    def constraint(self, prompt: PreparedPrompt, stops: frozenset[int]) -> Constraint | None:
+        loaded, chat = prompt.loaded, prompt.outcome().encoded.chat
+        if prompt.grammar is None and (forms := self._forms(chat)):
+            prompt.grammar = loaded.grammars().compile(forms)
+        marks = chat.reasoning if chat else None
+        if not (prompt.grammar or self.min_tokens or (marks and self._budget is not None)):
             return None
         return Constraint(
             loaded.plan.limits.vocabulary,
             stops,
-            loaded.grammars().compile(forms) if forms else None,
+            prompt.grammar,
             self._preamble(loaded.tokenizer, marks, may_stop=not self.has_form(chat)) if marks else None,
             self.min_tokens,
         )

@@ -12,6 +12,7 @@ from sluice.engine.compression_sources import Encoded, Source
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.settings import check_keep
 from sluice.errors import ContextError, InputError
+from sluice.sampling.grammar import Grammar
 from sluice.text.counting import count_beyond
 
 DEFAULT_KEEP = 0.2
@@ -31,15 +32,20 @@ class Outcome(NamedTuple):
 class PreparedPrompt:
     """A checked prompt, for one thread. It is compressed once, when its first answer starts."""
 
-    def __init__(self, loaded: LoadedModel, read: Callable[[], Source], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, loaded: LoadedModel, read: Callable[[], Source], options: Mapping[str, Any], part: str = ""
+    ) -> None:
+        """`part` is text that the prompt will hold. If that alone is too long, it is not even rendered."""
         self.loaded, self.prepared_at = loaded, time.perf_counter()
         self.cancelled = threading.Event()  # any thread may set it, to end the scoring
         self._keep, self._above = _policy(loaded, options)
+        refuse_oversized(loaded, part, self._keep)
         self._source = source = read()
         self._room = loaded.plan.context - 1
         self._encoded: Encoded | None = None
         self._fixed_tokens: int | None = None
         self._outcome: Outcome | None = None
+        self.grammar: Grammar | None = None  # The first answer compiles it, for all choices.
         refuse_oversized(loaded, source.text, self._keep)
         guess = source.guess() if self._keep < 1 else None
         if guess and guess > SAFE_GUESS * self._above and not self._plainly_overflows(guess * DOUBT):

@@ -17,6 +17,7 @@ from sluice.errors import InputError
 from sluice.sampling import schemas
 from sluice.sampling.options import OPTION_NAMES, resolve_sampling
 from sluice.text.chat_prompt import CHAT_OPTIONS
+from sluice.text.messages import checked_message
 from sluice.text.stops import AnswerText, check_stops
 
 DEFAULT_MAX_TOKENS = 2048
@@ -87,7 +88,19 @@ def prepare_chat(
     loaded: LoadedModel, messages: Iterable[Message], options: Mapping[str, Any]
 ) -> PreparedPrompt:
     check_names("option", options, (*_OPTIONS, *CHAT_OPTIONS))
-    return PreparedPrompt(loaded, lambda: chat_source(loaded, messages, options), options)
+    conversation = as_dicts(messages)
+    return PreparedPrompt(
+        loaded, lambda: chat_source(loaded, conversation, options), options, _printed_text(conversation)
+    )
+
+
+def _printed_text(conversation: list[Any]) -> str:
+    """Text that every template prints. A template may drop the reasoning in an assistant's message."""
+    return "\n".join(
+        checked_message({"role": "user", "content": message["content"]})["content"]
+        for message in conversation
+        if isinstance(message, Mapping) and message.get("role") in ("user", "tool") and message.get("content")
+    )
 
 
 def prepare_prompt(loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any]) -> PreparedPrompt:
@@ -127,7 +140,7 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
         reuse_prefix=bool(given.get("reuse_prefix", True)),
         keep_prefix=bool(given.get("keep_prefix", True)),
         token_filter=given.get("token_filter"),
-        constraint=rules.constraint(loaded, chat, stop_ids),
+        constraint=rules.constraint(prompt, stop_ids),
         check_reply=rules.check(chat),
         stop_finder=new_text() if stops else None,
         reader=new_text(),

@@ -121,12 +121,12 @@ class StepMasks:
             self.on_time.update(finished)
 
     def _copy(self, job: MaskJob, requests: list[Request], masks: np.ndarray) -> None:
+        rows: dict[int, int] = {}  # It leads from the job's rows to the step's.
         for request, answer, first in zip(requests, job.answers, job.first_rows, strict=True):
-            row, count = self._rows[request], 1 if job.roots_only else 1 + len(answer.tree)
-            masks[row : row + count] = job.masks[first : first + count]
-            for failed, error in job.failures.items():
-                if first <= failed < first + count:
-                    self.failures[row + failed - first] = error
+            nodes = range(1 if job.roots_only else 1 + len(answer.tree))
+            rows |= {first + node: self._rows[request] + node for node in nodes}
+        masks[list(rows.values())] = job.masks[: len(rows)]  # Each copy gives up the GIL, so there is one.
+        self.failures |= {rows[row]: error for row, error in job.failures.items() if row in rows}
 
     def _split(self, job: MaskJob, requests: list[Request]) -> None:
         """The job cannot be stopped and still holds the constraints, so the requests get new ones."""

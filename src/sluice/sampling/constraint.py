@@ -43,6 +43,7 @@ class Constraint:
         preamble: Preamble | None = None,
         min_tokens: int = 0,
     ) -> None:
+        self._recompile: Callable[[], Any] | None = None
         self._rules = vocabulary, stops, grammar, preamble, min_tokens
         self.matcher = grammar.new_matcher() if grammar else None
         self._vocabulary, self._preamble, self._min_tokens = vocabulary, preamble, min_tokens
@@ -64,6 +65,8 @@ class Constraint:
 
     def advance(self, answer: Sequence[int]) -> None:
         """Catch up with the answer so far."""
+        if self._recompile:
+            self.matcher, self._recompile = self._recompile(), None
         for token in answer[self._seen :]:
             self.push(token)
 
@@ -83,8 +86,13 @@ class Constraint:
             self.reasoning = True
 
     def afresh(self) -> "Constraint":
-        """The same rules, at the start of the answer. Another thread may be using this constraint."""
-        return type(self)(*self._rules)
+        """The same rules at the start of the answer, for when another thread is stuck in this constraint.
+
+        That thread holds the matcher's lock, so the first `advance` compiles the grammar again.
+        """
+        fresh, grammar = type(self)(*self._rules), self._rules[2]
+        fresh._recompile = grammar.compile_again if grammar else None
+        return fresh
 
     def fork(self) -> "Constraint":
         """The same place, from which an answer can go on without touching this one."""

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 from sluice.errors import InputError
@@ -11,13 +11,18 @@ from sluice.sampling.deep_stack import on_deep_stack
 from sluice.sampling.gbnf import TokenNames
 from sluice.sampling.schemas import Form, excerpt, with_token_ids
 
-CACHED_GRAMMARS = 8
 MAX_PARSER_ITEMS = 1_000_000  # for one mask; ambiguous text takes the parser through the whole vocabulary
 
 
 @dataclass(frozen=True)
 class Grammar:
+    """Copies of a matcher share its lexer and that lexer's lock, so they compute their masks in turn.
+
+    Only the choices of one prompt may therefore share a grammar.
+    """
+
     new_matcher: Callable[[], Any]  # Each matcher stands at the start of the grammar.
+    compile_again: Callable[[], Any]  # This gives a matcher that shares nothing.
     blanks: list[int]  # These tokens may part the reasoning from the answer.
 
 
@@ -40,18 +45,17 @@ class GrammarCompiler:
         native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), eos_token=sorted(stops))
         named = {token: index for index, token in enumerate(tokens) if token.startswith(b"<")}
         names = TokenNames(len(tokens), stops, named)
-        self._compiled = lru_cache(CACHED_GRAMMARS)(partial(_compile, native, names))
+        self._compile = partial(_compile, native, names)
         self._blanks = [index for index, token in enumerate(tokens) if token in (b"\n", b"\n\n")]
 
     def compile(self, forms: list[Form]) -> Grammar:
-        """The latest grammars are remembered, since choices and an agent's turns repeat theirs."""
-        return Grammar(self._compiled(json.dumps(forms)).deep_copy, self._blanks)
+        return Grammar(self._compile(forms).deep_copy, partial(self._compile, forms), self._blanks)
 
 
-def _compile(tokenizer: Any, names: TokenNames, forms: str) -> Any:
+def _compile(tokenizer: Any, names: TokenNames, forms: list[Form]) -> Any:
     import llguidance
 
-    source = json.dumps({"grammars": [with_token_ids(form, names) for form in json.loads(forms)]})
+    source = json.dumps({"grammars": [with_token_ids(form, names) for form in forms]})
     limits = llguidance.LLParserLimits(step_max_items=MAX_PARSER_ITEMS, verbose_errors=False)
     matcher = on_deep_stack(partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=limits), source)
     matcher.compute_bitmask()  # Some faults show only now.
