@@ -285,7 +285,7 @@ class Engine:
 def _check_cuda_context() -> None:
     """After a fault in a kernel, CUDA refuses every later call of the process."""
     try:
-        torch.cuda.synchronize()
+        torch.cuda.default_stream().synchronize()
     except RuntimeError as error:
         raise DeviceError("the card has failed, and this process cannot use it again; restart it") from error
 

@@ -6,12 +6,13 @@ on their way to a long step use a second one.
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -30,6 +31,7 @@ HOST_FUNCTION_VERSION = 10000  # CUDA 10.0 introduced `cuLaunchHostFunc`
 SIDE_PRIORITY = -1  # above the default, so that a copy never waits for a long kernel to end
 
 _loaded: dict[tuple[int, str, Module], Any] = {}  # modules are small, and stay for the life of the process
+_capturing = threading.Lock()  # Synchronizing the context on any thread invalidates a capture under way.
 
 
 @dataclass(frozen=True)
@@ -109,12 +111,14 @@ class Driver:
                 self._bind(launch, stream, dependent=dependent and early)
                 for launch, early in zip(launches, may_start_early(launches), strict=True)
             ]
-            _checked(api.cuStreamBeginCapture(stream, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-            try:
-                for start in starts:
-                    start()
-            finally:
-                captured = api.cuStreamEndCapture(stream)
+            mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            with _undisturbed():
+                _checked(api.cuStreamBeginCapture(stream, mode))
+                try:
+                    for start in starts:
+                        start()
+                finally:
+                    captured = api.cuStreamEndCapture(stream)
             cleanup.callback(api.cuGraphDestroy, _checked(captured))
             executable = _checked(api.cuGraphInstantiate(_checked(captured), 0))
 
@@ -168,8 +172,9 @@ class Driver:
 
     def unpin(self, memory: Tensor) -> None:
         self._enter()
-        self._api.cuCtxSynchronize()
-        self._api.cuMemHostUnregister(memory.data_ptr())
+        with _capturing:
+            self._api.cuCtxSynchronize()
+            self._api.cuMemHostUnregister(memory.data_ptr())
 
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
@@ -193,14 +198,15 @@ class Driver:
         torch.cuda.empty_cache()
 
     def _free_pinned(self, address: int) -> None:
-        """The garbage collector calls this on any thread, even one that a running step is waiting for."""
+        """The garbage collector calls this on any thread, even one that captures or that a step waits for."""
 
         def free() -> None:
             self._enter()
-            self._api.cuCtxSynchronize()
-            self._api.cuMemFreeHost(address)
+            with _capturing:
+                self._api.cuCtxSynchronize()
+                self._api.cuMemFreeHost(address)
 
-        if self._stream(aside=False).query():
+        if not _capturing.locked() and self._stream(aside=False).query():
             free()
         else:
             threading.Thread(target=free, name="sluice-free").start()
@@ -274,6 +280,19 @@ class Driver:
             _checked(api.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
 
         return start
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The garbage collector is paused too, since what it closes on this thread could wait for the lock."""
+    with _capturing:
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collects:
+                gc.enable()
 
 
 def _choose_target(name: str, own: int, requested: str | None) -> str:
