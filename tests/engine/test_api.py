@@ -237,7 +237,7 @@ def test_everything_is_freed_without_the_garbage_collector(tiny_model, request, 
     else:
         del engine, kept
     assert [reference() is None for reference in references] == [True] * 4
-    assert len(threads) == 2 and not threads & engine_threads()
+    assert len(threads) == 3 and not threads & engine_threads()
 
 
 @engines.needs_gpu

@@ -50,16 +50,16 @@ def test_others_finish_while_one_grammar_is_stuck_and_it_then_goes_on(
 @each_kind_of_step
 def test_a_step_whose_masks_never_came_is_run_again(load, tiny_pair, monkeypatch, mode, variant, settings):
     """This happens when another thread keeps the GIL. The stale masks must not bind a plain request."""
-    engine, fill, steps = load(mode, variant, **settings), StepMasks.fill, []
+    engine, begin, steps = load(mode, variant, **settings), StepMasks.begin, []
 
     def tardy(step, masks, trees, timed_out):
         steps.append(step)
         masks[:] = 1 << 9
         while len(steps) in (3, 4) and not timed_out():
             threading.Event().wait(0.01)
-        fill(step, masks, trees, timed_out)
+        return begin(step, masks, trees, timed_out)
 
-    monkeypatch.setattr(StepMasks, "fill", tardy)
+    monkeypatch.setattr(StepMasks, "begin", tardy)
     with paused(engine):
         bound, plain = engine.stream(PROMPT, regex=PATTERN), engine.stream(PROMPT, max_tokens=20, **GREEDY)
     assert re.fullmatch(PATTERN, finished(bound).text)

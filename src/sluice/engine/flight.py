@@ -30,9 +30,10 @@ def unseen_tokens(previous: Flight | None) -> Unseen:
     void = set(previous.void)
 
     def read() -> dict[Request, Sampled | None]:
+        failures = previous.masks.failures if previous.masks else {}
         return {
             request: path
-            if previous.on_time(request) and not any(previous.failure(row) for row, _ in path)
+            if previous.on_time(request) and not (failures and any(row in failures for row, _ in path))
             else None
             for request, path in zip(previous.sampling, previous.launch.read(), strict=False)
             if request not in void

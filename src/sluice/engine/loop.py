@@ -142,7 +142,6 @@ class Loop:
             request.error = self._stopped
             request.end("cancelled")
         self._runner.close()
-        self._masker.workers.close()
         del self._scheduler, self._runner, self._speculator, self._rotary, self._flight
         self._on_exit()
 
@@ -194,7 +193,7 @@ class Loop:
         step = Step(tuple(span for _, span in assignments), backlog.make_room(assignments) if backlog else 0)
         launch = self._runner.launch(
             step,
-            masks.fill if masks else None,
+            masks.begin if masks else None,
             scored=[output for output, request in enumerate(sampling) if request.top_logprobs is not None],
             timed=any(request.timed for request in sampling),
         )
@@ -222,7 +221,7 @@ class Loop:
             Step(tuple(spans)),
             size,
             speculator.floor(size),
-            masks.fill if masks else None,
+            masks.begin if masks else None,
             scored=any(request.top_logprobs is not None for request in requests),
         )
         return Flight(launch, requests, masks, size)
@@ -230,12 +229,13 @@ class Loop:
     def _masks(self, sampling: list[Request], previous: Flight | None) -> StepMasks | None:
         if not any(request.masked for request in sampling):
             return None
-        return StepMasks(self._masker, sampling, unseen_tokens(previous))
+        return StepMasks(self._masker.vocabulary, sampling, unseen_tokens(previous))
 
     def _land(self, flight: Flight) -> None:
         flight.launch.wait()
-        if flight.masks:
-            flight.masks.wait()
+        while flight.masks and not flight.masks.wait(QUIET_SECONDS):
+            if self._stopped:  # The hand-off's worker may itself be closing the engine, from a finalizer.
+                return
         self._survived_reads()
         now = time.perf_counter()
         paths = flight.launch.read()[: len(flight.sampling)]

@@ -8,8 +8,8 @@ token that the grammar names by its id.
 
 import time
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ PARALLEL_SECONDS = 1e-4  # A quicker mask is not worth waking other threads for.
 _Level = dict[int, Constraint]  # by row
 
 
-@dataclass(frozen=True)
-class MaskedAnswer:
+class MaskedAnswer(NamedTuple):
     """Node 0 is the end of `tokens`. `tree` has the token and the parent of each later node."""
 
     constraint: Constraint | None

@@ -8,23 +8,25 @@ token that was sampled without it is thrown away and the request is run again.
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 
+from sluice.engine.handoff import Task
 from sluice.engine.mask_job import MaskedAnswer, MaskJob
-from sluice.engine.mask_workers import MaskWorkers
 from sluice.engine.request import Request
 from sluice.engine.runner import Sampled
 from sluice.errors import InputError
 from sluice.kernels.step import StepBuffers, parents_of
 from sluice.sampling.masks import ALLOW_ALL
 
-POLL_SECONDS = 0.01  # After this long, a step's jobs are spread over more threads.
-SLOW_SECONDS = 0.05  # A shared job that takes longer is split, and a mask that does detaches its request.
+POLL_SECONDS = 0.002
+SLOW_SECONDS = 0.05  # A mask that takes longer detaches its request.
 MAX_SECONDS = 10.0  # A mask that takes longer fails its request.
-SOLO_TOKENS = 64  # After either, the request has jobs of its own for this many tokens.
+SOLO_TOKENS = 64  # After a slow job, each of its requests has jobs of its own for this many tokens.
 DETACHED_IF_SLOW, DETACHED_IF_LATE = 4, 256  # The request stays detached for this many tokens.
 
 # It gives the tokens that the step before sampled for a request, or None if those cannot be trusted.
@@ -34,9 +36,8 @@ Unseen = Callable[[], Mapping[Request, Sampled | None]]
 class StepMasks:
     """The masks of one step. It is made on the loop's thread, and filled on the hand-off's worker."""
 
-    def __init__(self, masker: "Masker", sampling: Sequence[Request], unseen: Unseen) -> None:
-        self._vocabulary, self._workers = masker.vocabulary, masker.workers
-        self._sampling, self._unseen = sampling, unseen
+    def __init__(self, vocabulary: int, sampling: Sequence[Request], unseen: Unseen) -> None:
+        self._vocabulary, self._sampling, self._unseen = vocabulary, sampling, unseen
         self._known = {request: list(request.generated) for request in sampling if request.masked}
         self._ready = {request: request.mask_job for request in sampling if request.mask_job}
         for request in self._ready:
@@ -46,32 +47,41 @@ class StepMasks:
         self.failures: dict[int, BaseException] = {}  # by row
         self._rows: dict[Request, int] = {}  # Each request's masks start at this row of the step.
         self._pending: dict[MaskJob, list[Request]] = {}
-        self._all_done, self._finished = threading.Event(), threading.Event()
+        self._unstarted: deque[MaskJob] = deque()
+        self._finished = threading.Event()
         self._error: Exception | None = None
 
-    def fill(self, masks: np.ndarray, trees: StepBuffers | None, timed_out: Callable[[], bool]) -> None:
-        """Write the masks, until all are there or the device has `timed_out`."""
-        try:
-            masks[:] = ALLOW_ALL
+    def begin(self, masks: np.ndarray, trees: StepBuffers | None, timed_out: Callable[[], bool]) -> Task:
+        """Return the task that writes the masks, until all are there or the device has `timed_out`."""
+        with self._keeping_errors(timed_out):
             answers = self._read_answers(trees)
+            if trees is not None or len(answers) < len(masks):
+                masks[:] = ALLOW_ALL
             if not timed_out():  # Otherwise later steps may have overwritten what was just read.
                 self.on_time.update(request for request in self._sampling if request not in answers)
-                self._start(answers)
-                self._collect(masks, timed_out)
-        except Exception as error:
-            self._error = None if timed_out() else error
-        finally:
-            self._finished.set()
+                self._add_jobs(answers)
+        return Task(partial(self._start_jobs, MaskJob.run), partial(self._finish, masks, timed_out))
 
-    def wait(self) -> None:
-        self._finished.wait()
+    def wait(self, seconds: float) -> bool:
+        """Return whether the task has finished within that time."""
+        finished = self._finished.wait(seconds)
         if self._error:
             raise self._error
+        return finished
+
+    @contextmanager
+    def _keeping_errors(self, timed_out: Callable[[], bool]) -> Iterator[None]:
+        """The hand-off's worker must not raise, so `wait` raises the error on the loop's thread."""
+        try:
+            yield
+        except Exception as error:
+            self._error = None if timed_out() else error
 
     def _read_answers(self, trees: StepBuffers | None) -> dict[Request, MaskedAnswer]:
         answers, unseen = {}, self._unseen()
         for at, request in enumerate(self._sampling):
-            path, tree = unseen.get(request, []), list[tuple[int, int]]()
+            path = unseen.get(request, [])
+            tree: Sequence[tuple[int, int]] = ()
             row, count = (at, 1) if trees is None else trees.spans[at, :2].tolist()
             if request not in self._known or path is None or not count or request.finish_reason:
                 continue
@@ -82,7 +92,7 @@ class StepMasks:
             answers[request] = _masked(request, tokens, tree)
         return answers
 
-    def _start(self, answers: dict[Request, MaskedAnswer]) -> None:
+    def _add_jobs(self, answers: dict[Request, MaskedAnswer]) -> None:
         """A filter never shares a job, because a split would ask it about the same tokens twice."""
         shared, groups = list[Request](), list[list[Request]]()
         for request in answers:
@@ -92,41 +102,43 @@ class StepMasks:
                 groups.append([request])
             else:
                 shared.append(request)
-        started = []
         for group in filter(None, [shared, *groups]):
-            started.append(job := MaskJob([answers[request] for request in group], self._vocabulary))
+            job = MaskJob([answers[request] for request in group], self._vocabulary)
             self._pending[job] = group
             self.jobs |= dict.fromkeys(group, job)
-        self._workers.start(started, self._check_done)
-        self._check_done()
+            self._unstarted.append(job)
 
-    def _check_done(self) -> None:
-        if all(job.done for job in list(self._pending)):
-            self._all_done.set()
+    def _start_jobs(self, start: Callable[[MaskJob], None]) -> None:
+        with suppress(IndexError):  # Two threads may be taking jobs.
+            while True:
+                start(self._unstarted.popleft())
 
-    def _collect(self, masks: np.ndarray, timed_out: Callable[[], bool]) -> None:
-        while self._pending:
-            if not self._all_done.wait(POLL_SECONDS):
-                self._workers.hurry()
-            self._all_done.clear()
-            finished = []
-            for job, requests in list(self._pending.items()):
-                if job.done:
-                    self._copy(job, requests, masks)
-                    finished += self._pending.pop(job)
-                elif len(requests) > 1 and time.perf_counter() - job.created_at > SLOW_SECONDS:
-                    self._split(job, requests)
-            if timed_out():
-                return
-            self.on_time.update(finished)
+    def _finish(self, masks: np.ndarray, timed_out: Callable[[], bool]) -> None:
+        """Normally every job is done by now. If not, those that are left get a thread each."""
+        with self._keeping_errors(timed_out):
+            while self._pending:
+                finished = []
+                for job, requests in list(self._pending.items()):
+                    if job.done:
+                        self._copy(job, requests, masks)
+                        finished += self._pending.pop(job)
+                    elif len(requests) > 1:
+                        self._split(job, requests)
+                self._start_jobs(_run_apart)
+                if timed_out():
+                    break
+                self.on_time.update(finished)
+                if self._pending:
+                    time.sleep(POLL_SECONDS)
+        self._finished.set()
 
     def _copy(self, job: MaskJob, requests: list[Request], masks: np.ndarray) -> None:
-        rows: dict[int, int] = {}  # It leads from the job's rows to the step's.
-        for request, answer, first in zip(requests, job.answers, job.first_rows, strict=True):
-            nodes = range(1 if job.roots_only else 1 + len(answer.tree))
-            rows |= {first + node: self._rows[request] + node for node in nodes}
-        masks[list(rows.values())] = job.masks[: len(rows)]  # Each copy gives up the GIL, so there is one.
-        self.failures |= {rows[row]: error for row, error in job.failures.items() if row in rows}
+        rows: list[int] = []  # For each of the job's rows, this has the step's.
+        for request, answer in zip(requests, job.answers, strict=True):
+            rows += range(self._rows[request], self._rows[request] + 1 + len(answer.tree))
+        rows = rows[:1] if job.roots_only else rows
+        masks[rows] = job.masks[: len(rows)]  # Each copy gives up the GIL, so there is only one.
+        self.failures |= {rows[row]: error for row, error in job.failures.items() if row < len(rows)}
 
     def _split(self, job: MaskJob, requests: list[Request]) -> None:
         """The job cannot be stopped and still holds the constraints, so the requests get new ones."""
@@ -134,15 +146,15 @@ class StepMasks:
         del self._pending[job]
         for request, answer in zip(requests, job.answers, strict=True):
             _leave_shared_job(request)
-            answers[request] = replace(answer, constraint=request.constraint)
-        self._start(answers)
+            answers[request] = answer._replace(constraint=request.constraint)
+        self._add_jobs(answers)
 
 
 class Masker:
     """Keeps track of the requests whose masks are slow, on the loop's thread."""
 
     def __init__(self, vocabulary: int, wake_loop: Callable[[], None]) -> None:
-        self.vocabulary, self.workers, self._wake_loop = vocabulary, MaskWorkers(), wake_loop
+        self.vocabulary, self._wake_loop = vocabulary, wake_loop
 
     def start_detached(self, running: Iterable[Request]) -> dict[Request, InputError]:
         """Start the masks that detached requests need next. Return those that have waited too long."""
@@ -154,7 +166,7 @@ class Masker:
                     overdue[request] = InputError(f"{cause} took over {MAX_SECONDS:g} s; make it quicker")
             elif request.detached_tokens and not (request.unseen or request.unsettled):
                 request.mask_job = MaskJob([_masked(request, list(request.generated))], self.vocabulary)
-                self.workers.start([request.mask_job], self._wake_loop)
+                _run_apart(request.mask_job, self._wake_loop)
         return overdue
 
     @staticmethod
@@ -171,6 +183,16 @@ class Masker:
             request.detached_tokens -= 1
         elif request.solo_tokens:
             request.solo_tokens -= 1
+
+
+def _run_apart(job: MaskJob, on_done: Callable[[], None] = lambda: None) -> None:
+    """Run the job on a thread of its own, which does not keep the process from exiting."""
+
+    def run() -> None:
+        job.run()
+        on_done()
+
+    threading.Thread(target=run, name="sluice-masks", daemon=True).start()
 
 
 def _masked(request: Request, tokens: list[int], tree: Sequence[tuple[int, int]] = ()) -> MaskedAnswer:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sluice.engine import logprobs
-from sluice.engine.handoff import HandOff
+from sluice.engine.handoff import HandOff, Task
 from sluice.kernels.backend import Recording
 from sluice.kernels.operands import Limits, SamplerState
 from sluice.kernels.step import Step, StepBuffers, StepLayout
@@ -24,7 +24,7 @@ STEPS_IN_FLIGHT = 2  # one runs while the next is prepared
 
 Stage = tuple[str, Callable[[], None]]
 Sampled = list[tuple[int, int]]  # a sequence's new tokens, each after the output that gave it
-FillMasks = Callable[[np.ndarray, StepBuffers | None, Callable[[], bool]], None]  # See `StepMasks.fill`.
+FillMasks = Callable[[np.ndarray, StepBuffers | None, Callable[[], bool]], Task]  # See `StepMasks.begin`.
 
 
 def _layout(limits: Limits) -> StepLayout:
