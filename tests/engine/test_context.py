@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from full_configs import LONG_8B
 
 import sluice
 from sluice.arguments import parse_context
@@ -12,23 +13,11 @@ from sluice.engine.context import STEP_TOKENS
 from sluice.engine.forecast import forecast
 from sluice.layers.rotary import BLOCK_POSITIONS, LazyRotaryTables, rotary_rows
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-}
-
 
 @pytest.fixture
 def plan(tmp_path):
     def plan(changes=(), **choices):
-        (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B | dict(changes)))
+        (tmp_path / "config.json").write_text(json.dumps(LONG_8B | dict(changes)))
         return forecast(tmp_path / "config.json", **{"quant": "q4_k", "ram": "64G"} | choices).plan
 
     return plan

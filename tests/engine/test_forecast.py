@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from full_configs import LLAMA_8B, LONG_8B
 
 import sluice
 from sluice.engine import estimate
@@ -11,19 +12,6 @@ from sluice.engine.forecast import forecast
 from sluice.engine.hardware import bandwidth
 
 GIB = 1 << 30
-LLAMA_8B = {
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 5e5,
-    "tie_word_embeddings": False,
-}
 MIXTRAL = LLAMA_8B | {
     "model_type": "mixtral",
     "vocab_size": 32000,
@@ -96,9 +84,6 @@ def test_a_described_memory_that_is_too_small_is_refused_with_a_size_that_works(
     size = str(refusal.value).partition(f"--{memory} to ")[2].partition(",")[0]
     plan = predict(MIXTRAL, gpu="3060", **{memory: size}).plan
     assert plan.total <= plan.budget and sum(plan.host_parts.values()) <= plan.host_budget
-
-
-LONG_8B = LLAMA_8B | {"max_position_embeddings": 131072}
 
 
 def assert_fits(plan):
