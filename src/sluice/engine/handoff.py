@@ -105,5 +105,6 @@ class HandOff:
 
     def _replace_slow_worker(self) -> None:
         for task, started in self._working.copy().items():
-            if time.perf_counter() - started > PATIENCE_SECONDS and self._working.pop(task, None):
+            slow = time.perf_counter() - started > PATIENCE_SECONDS
+            if slow and self._working.pop(task, None) is not None:
                 self._start_worker(task)
