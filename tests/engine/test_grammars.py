@@ -39,9 +39,12 @@ def test_forms_hold_in_a_batch_with_free_answers_and_preemption(load, oracle, mo
     engine = load(mode, context=704)
     prompts = [random_tokens(60 + count) for count in range(10)]
     forms = {"regex": r"[A-Z]\d{2,40}é/", "grammar": 'root ::= "(" root ")" | "x"'}
-    objects = [engine.stream(prompt, json_schema=SCHEMA, seed=at, **HOT) for at, prompt in enumerate(prompts)]
-    others = [engine.stream(prompts[0], **{name: form}, seed=2, **HOT) for name, form in forms.items()]
-    free = engine.stream(prompts[1], max_tokens=30, **engines.GREEDY)
+    with engines.paused(engine):  # They must all compete for the cache.
+        objects = [
+            engine.stream(prompt, json_schema=SCHEMA, seed=at, **HOT) for at, prompt in enumerate(prompts)
+        ]
+        others = [engine.stream(prompts[0], **{name: form}, seed=2, **HOT) for name, form in forms.items()]
+        free = engine.stream(prompts[1], max_tokens=30, **engines.GREEDY)
     for answer in map(finished, objects):
         assert answer.finish_reason == "stop"
         jsonschema.validate(json.loads(answer.text), SCHEMA)
