@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from sluice.errors import SluiceError
+from sluice.sampling.answer_check import check_answer
 from sluice.sampling.grammar import GrammarCompiler
 from sluice.sampling.schemas import check_form
 
@@ -46,3 +48,11 @@ def draw(start, rng, limit=400):
         state.consume_token(token)
         answer += TOKENS[token]
     return None
+
+
+def passes(text, schema):
+    try:
+        check_answer(text, schema, "the answer")
+    except SluiceError:
+        return False
+    return True

@@ -7,11 +7,10 @@ from fractions import Fraction
 
 import jsonschema
 import pytest
-from byte_grammars import accepts, draw, matcher
+from byte_grammars import accepts, draw, matcher, passes
 from seeds import blaming, seeds
 
-from sluice.errors import InputError, SluiceError
-from sluice.sampling.answer_check import check_answer
+from sluice.errors import InputError
 from sluice.sampling.schemas import loosened
 
 BIG = 1234567890123456789
@@ -62,14 +61,6 @@ def random_schema(rng, depth=3, nested=False):
         keywords["patternProperties"] = lambda: {key: inner() for key in rng.sample(["^a", "b", "^b$"], 2)}
     chosen = rng.sample(sorted(keywords), rng.randint(1, 4)) + ["type"] * rng.randrange(2)
     return {key: keywords[key]() for key in chosen}
-
-
-def passes(text, schema):
-    try:
-        check_answer(text, schema, "the answer")
-    except SluiceError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("seed", seeds(2))

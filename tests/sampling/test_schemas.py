@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from byte_grammars import accepts, draw, matcher
+from byte_grammars import accepts, draw, matcher, passes
 from pydantic_shapes import CHECKED, ENFORCED, UNSTATED, model_of
 
 from sluice.errors import InputError, SluiceError
@@ -23,14 +23,6 @@ def shape_name(shape):
 def answers(schema, count):
     start, rng = matcher(json_schema=schema), random.Random(0)
     return list(filter(None, (draw(start, rng) for _ in range(count))))
-
-
-def passes(text, schema):
-    try:
-        check_answer(text, schema, "the answer")
-    except SluiceError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("shape", ENFORCED, ids=shape_name)

@@ -1,7 +1,6 @@
 """A model's first multi-token prediction head, as a checkpoint of one layer."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from sluice.checkpoint.fields import REDOWNLOAD
 from sluice.checkpoint.record import Checkpoint
@@ -13,7 +12,7 @@ ROUTER, DENSE_GATE = "blk.0.ffn_gate_inp.weight", "blk.0.ffn_gate.weight"
 
 def mtp_head(target: Checkpoint) -> Checkpoint:
     """Its weights are `blk.0.*` and `nextn.*`, in the target's files. It borrows the embedding and output."""
-    if target.outlined and isinstance(target.text, Path):  # A GGUF's header does show it.
+    if target.from_config:
         raise ModelError(
             f"{target.name} gives only a config, which does not show whether its weights include an MTP "
             "head; name the model's GGUF or a folder with its weights, or plan without --draft mtp"

@@ -28,10 +28,15 @@ class Checkpoint:
     text: Path | Fields = field(repr=False)  # the folder with the tokenizer's files, or a GGUF's metadata
     close: Callable[[], None] = field(repr=False)
     forget_pages: Callable[[], None] = field(default=lambda: None, repr=False)
-    outlined: bool = False  # from a config alone, so its weights can be planned for but not read
+    outlined: bool = False  # from a config or a header, so its weights can be planned for but not read
     repacked: bool = False  # an outline of quantized safetensors, which stream from disk only once converted
     # Those of its first MTP head, if any. A call finds what is wrong with them, so that opening need not.
     mtp_weights: Callable[[], Mapping[str, Weight]] = field(default=dict, repr=False)
     paths: tuple[Path, ...] = field(default=(), repr=False)  # the files and any folder that it is read from
     # Reads all the weights and compares their checksums. None if the format has none.
     verify: Callable[[], None] | None = field(default=None, repr=False)
+
+    @property
+    def from_config(self) -> bool:
+        """Whether it outlines a config alone, and not a GGUF's header, which lists every weight."""
+        return self.outlined and isinstance(self.text, Path)

@@ -114,12 +114,9 @@ def _measure(
     from sluice.tools.rehearsal import rehearse
 
     given = model.keywords()
-    name, sizes = given.pop("model"), tool.engine_sizes([workload], drafted=bool(model.draft))
-    context = given.get("context")
-    caches: dict[str, Any] = {
-        "cache_tokens": "auto" if context == 0 else max(sizes["cache_tokens"], context or 0)
-    }
-    sizes |= caches
+    name, context = given.pop("model"), given.get("context")
+    sizes: dict[str, Any] = tool.engine_sizes([workload], drafted=bool(model.draft))
+    sizes["cache_tokens"] = "auto" if context == 0 else max(sizes["cache_tokens"], context or 0)
     if len(quants) > 1:
         for named in filter(None, quants):
             find_recipe(named)

@@ -115,8 +115,7 @@ class TextSource(Source):
     @cached_property
     def _pieces(self) -> list[str]:
         """Runs of text, and the control tokens between them."""
-        spellings = (self._tokenizer.token_bytes(token).decode() for token in self._tokenizer.control_ids)
-        longest_first = sorted(spellings, key=len, reverse=True)
+        longest_first = sorted(self._tokenizer.control_spellings, key=len, reverse=True)
         return re.split(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})", self.text)
 
 

@@ -91,8 +91,8 @@ class _Work:
             self._ram = rates.ram * STORE_EFFICIENCY
         self._pcie, self._disk = rates.pcie * PCIE_EFFICIENCY, rates.disk * DISK_EFFICIENCY
 
-        # A step reads only its tokens' rows of the embedding, and a chunk gives only its last to the head.
-        # A step reads only a few rows of the embedding and of the rotary table.
+        # A step reads only its tokens' rows of the embedding and of the rotary table, and a chunk gives only
+        # its last to the head.
         embedding = weights[EMBEDDING].nbytes if OUTPUT in weights else 0
         self._dense = _without(plan.dense, embedding + plan.context * plan.survey.target.position_bytes)
         sizes = {name: math.prod(weights[name].shape) for name in weights.keys() - {EMBEDDING, OUTPUT}}

@@ -47,7 +47,7 @@ def forecast(
             rates,
             machine.processor,
             machine.described,
-            _main_format(checkpoint) if _has_only_config(checkpoint) else None,
+            _main_format(checkpoint) if checkpoint.from_config else None,
             checkpoint.repacked and plan.dense.disk + plan.experts.disk > 0,
         )
 
@@ -72,11 +72,6 @@ def measure_bandwidths(model: str | None, threads: int | None) -> dict[str, floa
 def _largest_file(checkpoint: Checkpoint) -> Path | None:
     files = {weight.locate(0).file for weight in checkpoint.weights.values() if weight.locate}
     return None if checkpoint.outlined or not files else max(files, key=lambda file: file.size).path
-
-
-def _has_only_config(checkpoint: Checkpoint) -> bool:
-    """The outline of a GGUF comes from its header, which states every format."""
-    return checkpoint.outlined and isinstance(checkpoint.text, Path)
 
 
 def _main_format(checkpoint: Checkpoint) -> str:

@@ -67,13 +67,13 @@ class HandOff:
 
     def _start_worker(self, unfinished: Task | None) -> None:
         self._worker = threading.Thread(
-            target=self._serve, args=([unfinished] if unfinished else [],), name="sluice-handoff", daemon=True
+            target=self._serve, args=(unfinished,), name="sluice-handoff", daemon=True
         )
         self._worker.start()
 
-    def _serve(self, unfinished: list[Task]) -> None:
+    def _serve(self, unfinished: Task | None) -> None:
         if unfinished:
-            self._answer(unfinished.pop())
+            self._answer(unfinished)
         while (job := self._jobs.get()) is not None and self._await_signal():
             task = job(self._timed_out)
             self._working[task] = time.perf_counter()

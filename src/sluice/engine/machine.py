@@ -146,7 +146,7 @@ class Machine:
             driver = DescribedDriver(driver.card, vram)
         resident = PROCESS_BYTES[settings.device] if self._another else resident_ram()
         backend = (
-            CudaBackend(driver, settings.threads, spare_desktop=settings.vram is None)
+            CudaBackend(driver, settings.threads, spare_desktop=settings.spares_desktop)
             if driver
             else create_backend(settings)
         )

@@ -65,6 +65,11 @@ class Settings:
     sparsity: float | None
 
     @property
+    def spares_desktop(self) -> bool:
+        """A card that drives a display keeps some VRAM for it, unless the user has stated the limit."""
+        return self.vram is None
+
+    @property
     def kept_neurons(self) -> int | None:
         """Of each group, unless blocks are dense."""
         return max(1, round((1 - self.sparsity) * GROUP_NEURONS)) if self.sparsity else None
@@ -177,7 +182,7 @@ def create_backend(settings: Settings) -> Backend:
         from sluice.kernels.cuda.backend import CudaBackend
         from sluice.kernels.cuda.driver import Driver
 
-        return CudaBackend(Driver(), settings.threads, spare_desktop=settings.vram is None)
+        return CudaBackend(Driver(), settings.threads, spare_desktop=settings.spares_desktop)
     try:
         from sluice.kernels.cpu.backend import CpuBackend
     except ImportError as error:

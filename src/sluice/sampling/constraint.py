@@ -117,10 +117,10 @@ class Constraint:
     def _reasoning_mask(self) -> np.ndarray | int:
         preamble = self._preamble
         assert preamble is not None
-        if preamble.budget is not None and 0 <= (over := self._reasoned - preamble.budget) < len(
-            preamble.closing
-        ):
-            return pack_mask([preamble.closing[over]], self._vocabulary)
+        if preamble.budget is not None:
+            over = self._reasoned - preamble.budget
+            if 0 <= over < len(preamble.closing):
+                return pack_mask([preamble.closing[over]], self._vocabulary)
         return ALLOW_ALL if preamble.may_stop else self._all_but_stops
 
     def _watch_for_opener(self, token: int) -> None:

@@ -95,8 +95,7 @@ def _call(identifier: str, name: str, arguments: str) -> dict[str, Any]:
 
 
 def _finish_reason(end: End, *, called: bool) -> str:
-    """A stop string may have cut a call short."""
-    whole = end.finish_reason == "stop" and end.stop_string is None
+    whole = end.finish_reason == "stop" and end.stop_string is None  # A stop string may have cut the call.
     return "tool_calls" if called and whole else end.finish_reason
 
 
