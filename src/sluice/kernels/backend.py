@@ -25,12 +25,13 @@ from sluice.kernels.operands import (
     MlaSpec,
     Norm,
     OffloadedExperts,
+    Parallel,
     Router,
     Routes,
     SamplerState,
     Stack,
 )
-from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.shapes import DeltaShape, Glu
 from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import StepBuffers
 from sluice.quant.formats import Q4_0, Q8_0, Format
@@ -47,6 +48,7 @@ Batch = TypeVar("Batch")
 COLUMN_MULTIPLE = 8  # Every matrix has a multiple of this many columns.
 HEAD_MULTIPLE = 16  # Every head size is a multiple of this.
 MAX_HEAD_SIZE = 256
+WIDE_HEAD_SIZE = 512  # This is the only head size beyond MAX_HEAD_SIZE.
 MAX_DELTA_HEAD_SIZE = 128
 MAX_TAPS = 8  # the largest kernel size of a DeltaNet convolution
 MAX_MLA_RANK = 512
@@ -131,6 +133,10 @@ class Backend(ABC):
     @abstractmethod
     def load_matrix(self, weight: Weight) -> Matrix:
         """Load a matrix. On a card, the `data` of those with a multiple of 256 rows concatenate to one's."""
+
+    def load_table(self, weight: Weight) -> Matrix:
+        """Load a matrix that only `embed` reads into `weight.nbytes` of host memory, on any device."""
+        return self.load_matrix(weight)
 
     @abstractmethod
     def load_stack(self, weight: Weight) -> Stack: ...
@@ -217,16 +223,49 @@ class Backend(ABC):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         accumulate: bool = False,
+        precise: bool = True,
     ) -> None:
         """`out` = (or +=) `norm(x) @ concatenate(matrices).T + bias`. The matrices' formats may differ.
 
         `x` is float32 with a norm and `activation_dtype` without. `out` may be either, and is float32
-        when accumulating.
+        when accumulating. The inputs of a stored float32 result keep 16 bits or more, if it is `precise`.
         """
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
-        """`out` = `silu(norm(x) @ gate.T) * (norm(x) @ up.T)`, in `activation_dtype`. `x` is as above."""
+    def gated_linear(
+        self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None, glu: Glu = Glu.SWIGLU
+    ) -> None:
+        """`out` = `glu(norm(x) @ gate.T, norm(x) @ up.T)`, in `activation_dtype`. `x` is as above."""
+
+    def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
+        """`out` = `Glu.GEGLU` of `gate_scale * gates` and `ups`, in `activation_dtype`.
+
+        The inputs are float32. `ups` may be some of the columns of a wider tensor.
+        """
+        raise NotImplementedError
+
+    def rms_norm(
+        self,
+        x: Tensor | Parallel,
+        norm: Norm,
+        out: Tensor,
+        *,
+        accumulate: bool = False,
+        scale: Tensor | None = None,
+    ) -> None:
+        """`out` = (or +=) `norm(x)`, and then `out` *= the one number in `scale`. All are float32.
+
+        `out` may be `x`.
+        """
+        raise NotImplementedError
+
+    def clear(self, out: Tensor) -> None:
+        """Fill float32 `out` with zeros."""
+        raise NotImplementedError
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """float32 `logits` = `cap * tanh(logits / cap)`. A NaN stays one."""
+        raise NotImplementedError
 
     @abstractmethod
     def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:

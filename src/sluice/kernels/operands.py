@@ -5,7 +5,7 @@ from enum import IntEnum
 
 from torch import Tensor
 
-from sluice.kernels.shapes import DeltaShape, ExpertShape, MlaShape
+from sluice.kernels.shapes import DeltaShape, ExpertShape, Glu, MlaShape
 from sluice.quant.formats import Format
 from sluice.quant.weight import Weight
 
@@ -56,14 +56,29 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
+class Parallel:
+    """The input `first_norm(first) + second_norm(second)`, of two blocks that ran side by side."""
+
+    first: Tensor
+    first_norm: Norm
+    second: Tensor
+    second_norm: Norm
+
+
+@dataclass(frozen=True, eq=False)
 class AttentionSpec:
     """One layer's attention.
 
-    `rotary` is float32 `[positions, 2, pairs]`, cosines then sines. Dimension i of a head turns with
-    i + pairs, and dimensions from 2 * pairs on stay as they are. The norms act on each head before it is
-    rotated. With a `window`, a token at position p sees only the keys after p - window. If `gated`,
-    each output is multiplied by the sigmoid of its gate. Unless `causal`, a token also sees the rest of its
-    span, which is then a chain of at most MAX_TREE_TOKENS.
+    `rotary` is float32 `[positions, 2, pairs]`, cosines then sines, and may have no pairs. Each dimension i
+    below `pairs` turns with i + `pair_distance`, and the others stay as they are. The norms act on each head
+    before it is rotated. With a `window`, a token at position p sees only the keys after p - window. If
+    `gated`, each output is multiplied by the sigmoid of its gate. Unless `causal`, a token also sees the rest
+    of its span, which is then a chain of at most MAX_TREE_TOKENS.
+
+    A head's sink is one more logit in its softmax, which has no value and is not multiplied by `scale`.
+
+    A layer that `shares_kv` has no keys or values among its inputs and stores nothing. It reads the cache of
+    an earlier layer, which has already stored this step's entries.
     """
 
     heads: int
@@ -77,6 +92,19 @@ class AttentionSpec:
     gated: bool = False
     causal: bool = True
     query_rotary: Tensor | None = None  # It replaces `rotary` for queries, to scale them by their position.
+    rotary_stride: int = 0  # If it is set, it replaces `pairs` as the distance within a pair.
+    value_norm: Norm | None = None
+    sinks: Tensor | None = None  # float32 [heads]
+    shares_kv: bool = False
+
+    @property
+    def pair_distance(self) -> int:
+        return self.rotary_stride or self.rotary.shape[-1]
+
+    @property
+    def row_heads(self) -> int:
+        """The number of heads in a row of the op's input."""
+        return (1 + self.gated) * self.heads + (0 if self.shares_kv else 2 * self.kv_heads)
 
     @property
     def rotary_of_queries(self) -> Tensor:
@@ -117,7 +145,10 @@ class Router:
     shape: ExpertShape
     norm: Norm
     matrices: tuple[Matrix, ...]
-    bias: Tensor | None = None  # float32 [count]
+    bias: Tensor | None = None  # float32 [count], which is added to the scores for ranking only
+    logit_bias: Tensor | None = None  # float32, one for each logit
+    expert_scales: Tensor | None = None  # float32 [count], a last factor on each chosen expert's weight
+    expert_norm: Norm | None = None  # It makes the experts' inputs, if they are not those of the router.
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,12 +166,26 @@ class Routes:
 
 
 @dataclass(frozen=True, eq=False)
+class ExpertBiases:
+    """The biases of each expert's three products, as float32 `[count, rows]` on the back end's device."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True, eq=False)
 class Experts:
-    """Expert e gives `down[e] @ (silu(gate[e] @ x) * (up[e] @ x))`. The three formats may differ."""
+    """Expert e gives `down[e] @ glu(gate[e] @ x, up[e] @ x)`. The three formats may differ.
+
+    A shared expert has the `glu` of the routed ones, and no biases.
+    """
 
     gate: Stack
     up: Stack
     down: Stack
+    glu: Glu = field(default=Glu.SWIGLU, kw_only=True)
+    biases: ExpertBiases | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,25 @@
 """The sizes of the blocks that only some architectures have. Configs state them and kernels follow them."""
 
 from dataclasses import dataclass
+from enum import IntEnum
+
+GEGLU_DIVISOR = 32
+CLAMP_LIMIT, CLAMP_SLOPE = 7.0, 1.702
+
+
+class Glu(IntEnum):
+    """How a gated linear unit combines its gate g and its up projection u. Kernels know them by number.
+
+    SWIGLU   `silu(g) * u`
+    GEGLU    `gelu(g) * u / GEGLU_DIVISOR`, with the tanh form of GELU. Gemma's products exceed float16's
+             range, hence the divisor, which the norm after the block cancels. A result that still does not
+             fit its output becomes infinite, and is never saturated.
+    CLAMPED  gpt-oss's `g * sigmoid(CLAMP_SLOPE * g) * (u + 1)`, once g and |u| are cut to CLAMP_LIMIT
+    """
+
+    SWIGLU = 0
+    GEGLU = 1
+    CLAMPED = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +49,7 @@ class DeltaShape:
 
 @dataclass(frozen=True)
 class ExpertShape:
-    """A mixture of SwiGLU experts (MoE), and the rule that picks them.
+    """A mixture of experts (MoE), and the rule that picks them.
 
     Scores are the softmax, or each the sigmoid, of the router's logits. Experts are ranked by score plus
     the router's bias, the lower number first in a tie, within the `used_groups` groups of neighbours whose

@@ -2,13 +2,16 @@
 
 A spec is frozen data, and `sluice.layers` has the code that runs it. Its tensors have GGUF's names, without
 the layer's `blk.N.` prefix, and the shapes in which the layer takes them.
+
+A block with a `post_norm` also norms its output before adding it (a sandwich norm), and that field is the
+norm's epsilon. One that is `scaled` then multiplies the whole stream by a learned number.
 """
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from sluice.kernels.shapes import DeltaShape, ExpertShape, MlaShape
+from sluice.kernels.shapes import DeltaShape, ExpertShape, Glu, MlaShape
 from sluice.specs.rope import Rope
 
 Shapes = dict[str, tuple[int, ...]]
@@ -60,6 +63,11 @@ class Attention(Attending):
     head_norms: bool = False  # whether each query and key head has an RMSNorm
     gated: bool = False  # whether the output is multiplied by the sigmoid of a gate
     causal: bool = True
+    post_norm: float = 0.0
+    value_norm: bool = False  # whether each value head has an RMSNorm without a weight
+    keys_as_values: bool = False  # whether the keys' matrix also gives the values
+    sinks: bool = False  # whether each head has a learned logit that attends to nothing
+    kv_source: int | None = None  # the earlier layer whose KV cache it reads, if it has none of its own
 
     @property
     def query_width(self) -> int:
@@ -71,17 +79,20 @@ class Attention(Attending):
 
     @property
     def kv_values(self) -> int:
-        return 2 * self.key_width
+        return 2 * self.key_width if self.kv_source is None else 0
 
     def tensors(self, hidden: int) -> Shapes:
         shapes: Shapes = {"attn_norm.weight": (hidden,), "attn_q.weight": (self.query_width, hidden)}
         if self.gated:
             shapes["attn_gate.weight"] = (self.query_width, hidden)
-        shapes |= dict.fromkeys(("attn_k.weight", "attn_v.weight"), (self.key_width, hidden))
+        cached = "" if self.kv_source is not None else "k" if self.keys_as_values else "kv"
+        shapes |= {f"attn_{part}.weight": (self.key_width, hidden) for part in cached}
         shapes["attn_output.weight"] = (hidden, self.query_width)
         if self.head_norms:
-            shapes |= dict.fromkeys(("attn_q_norm.weight", "attn_k_norm.weight"), (self.head_size,))
-        return shapes
+            shapes |= {f"attn_{part}_norm.weight": (self.head_size,) for part in f"q{cached[:1]}"}
+        if self.sinks:
+            shapes["attn_sinks.weight"] = (self.heads,)
+        return shapes | _ending("post_attention_norm", hidden, self.post_norm)
 
     def limits(self) -> dict[str, Any]:
         return {"heads": self.heads, "head_size": self.head_size}
@@ -161,35 +172,78 @@ class DeltaNet(Block):
 
 @dataclass(frozen=True)
 class Mlp(Block):
-    """A dense SwiGLU feed-forward block."""
+    """A dense feed-forward block. With GeGLU it must have a `post_norm`."""
 
     width: int
+    glu: Glu = Glu.SWIGLU
+    post_norm: float = 0.0
+    scaled: bool = False
 
     def tensors(self, hidden: int) -> Shapes:
-        return {"ffn_norm.weight": (hidden,), **_swiglu("", hidden, self.width)}
+        ending = _ending("post_ffw_norm", hidden, self.post_norm, self.scaled)
+        return {"ffn_norm.weight": (hidden,), **_matrices("", hidden, self.width), **ending}
 
 
 @dataclass(frozen=True)
 class Moe(Block):
-    """A mixture of SwiGLU experts."""
+    """A mixture of experts. GeGLU is for `MlpAndMoe` only."""
 
     shape: ExpertShape
     shared_gate: bool = False  # whether the shared expert's output is multiplied by a gate's sigmoid
+    glu: Glu = Glu.SWIGLU
+    biased: bool = False  # whether the router's logits and each of the experts' products have a bias
 
     def tensors(self, hidden: int) -> Shapes:
         shape = self.shape
         shapes: Shapes = {"ffn_norm.weight": (hidden,), "ffn_gate_inp.weight": (shape.count, hidden)}
         if shape.sigmoid:
             shapes["exp_probs_b.bias"] = (shape.count,)
-        shapes |= _swiglu("_exps", hidden, shape.width, shape.count)
+        shapes |= _matrices("_exps", hidden, shape.width, shape.count)
+        if self.biased:
+            matrices = {name: size for name, size in shapes.items() if len(size) > 1}
+            shapes |= {f"{name.removesuffix('weight')}bias": size[:-1] for name, size in matrices.items()}
         if self.shared_gate:
             shapes["ffn_gate_inp_shexp.weight"] = (1, hidden)
-        return shapes | (_swiglu("_shexp", hidden, shape.shared_width) if shape.shared_width else {})
+        return shapes | (_matrices("_shexp", hidden, shape.shared_width) if shape.shared_width else {})
 
     def limits(self) -> dict[str, Any]:
         return {"experts": self.shape}
 
 
-def _swiglu(suffix: str, hidden: int, width: int, *count: int) -> Shapes:
+@dataclass(frozen=True, kw_only=True)
+class MlpAndMoe(Moe):
+    """Gemma 4's dense block and experts, side by side. Each has a norm before it and one after it.
+
+    Their sum takes the place of the dense block's output. The router has a norm of its own, whose weight is
+    `ffn_gate_inp.scale` over the root of its size, and each expert's weight has a learned factor.
+    """
+
+    mlp: Mlp
+
+    def tensors(self, hidden: int) -> Shapes:
+        norms = (f"{name}.weight" for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"))
+        scales = {"ffn_gate_inp.scale": (hidden,), "ffn_down_exps.scale": (self.shape.count,)}
+        return self.mlp.tensors(hidden) | super().tensors(hidden) | dict.fromkeys(norms, (hidden,)) | scales
+
+
+@dataclass(frozen=True)
+class PerLayerInput(Block):
+    """Gemma 4's gate on this layer's share of the per-layer embeddings. Every layer has one, or none has."""
+
+    width: int
+    post_norm: float
+    scaled: bool = False
+
+    def tensors(self, hidden: int) -> Shapes:
+        matrices = {"inp_gate.weight": (self.width, hidden), "proj.weight": (hidden, self.width)}
+        return matrices | _ending("post_norm", hidden, self.post_norm, self.scaled)
+
+
+def _ending(norm: str, hidden: int, post_norm: float, scaled: bool = False) -> Shapes:
+    shapes: Shapes = {f"{norm}.weight": (hidden,)} if post_norm else {}
+    return shapes | ({"layer_output_scale.weight": (1,)} if scaled else {})
+
+
+def _matrices(suffix: str, hidden: int, width: int, *count: int) -> Shapes:
     sizes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     return {f"ffn_{part}{suffix}.weight": (*count, *size) for part, size in sizes.items()}

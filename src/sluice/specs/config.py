@@ -6,12 +6,16 @@ from functools import cache
 from typing import Any, TypeVar
 
 from sluice.kernels.backend import HEAD_MULTIPLE
-from sluice.specs.blocks import Attending, Block, Shapes
+from sluice.specs.blocks import Attending, Block, PerLayerInput, Shapes
 from sluice.specs.rope import Rope
 
 EMBEDDING = "token_embd.weight"
 OUTPUT_NORM = "output_norm.weight"
 OUTPUT = "output.weight"  # A model whose head is tied to its embedding does not have this.
+# A model with per-layer embeddings also has these.
+LAYER_EMBEDDING = "per_layer_token_embd.weight"
+LAYER_PROJECTION = "per_layer_model_proj.weight"
+LAYER_PROJECTION_NORM = "per_layer_proj_norm.weight"
 
 B = TypeVar("B", bound=Block)
 
@@ -73,6 +77,8 @@ class ModelConfig:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # the factor on every block's output
     logit_divisor: float = 1.0
+    logit_cap: float = 0.0  # Divided logits become `cap * tanh(logit / cap)`, unless this is 0.
+    embedding_norm: bool = False  # whether embeddings pass through an RMSNorm without a weight
 
     # One of these is set if this is a draft that cannot run without its target.
     dflash: DFlashConfig | None = None
@@ -109,6 +115,10 @@ class ModelConfig:
         hidden, draft = self.hidden_size, self.dflash or self.mtp
         table = (self.vocabulary, hidden)
         shapes = draft.tensors(self) if draft else {EMBEDDING: table, OUTPUT_NORM: (hidden,), OUTPUT: table}
+        if per_layer := self.first(PerLayerInput):
+            width = len(self.layers) * per_layer.width
+            shapes |= {LAYER_EMBEDDING: (self.vocabulary, width), LAYER_PROJECTION: (width, hidden)}
+            shapes[LAYER_PROJECTION_NORM] = (per_layer.width,)
         for layer, block in self.numbered(Block):
             shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.tensors(hidden).items()}
         return shapes

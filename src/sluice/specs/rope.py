@@ -36,11 +36,12 @@ class RopeRule:
 
 @dataclass(frozen=True)
 class Rope:
-    """Pair i of a head's dimensions turns by the angle `position * frequencies[i]`."""
+    """Pair i of a head's dimensions turns by the angle `position * frequencies[i]`. There may be none."""
 
     frequencies: tuple[float, ...]
     magnitude: float = 1.0  # the factor on cosines and sines
     rule: RopeRule | None = field(default=None, compare=False, repr=False)
+    stride: int = field(default=0, kw_only=True)  # the distance within a pair, if not the number of pairs
 
     trained_context: int = 0  # This is the context before any scaling. It is set only for the two below.
     short_frequencies: tuple[float, ...] = ()  # LongRoPE uses these if the context is no longer than that.

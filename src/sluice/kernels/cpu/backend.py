@@ -179,6 +179,7 @@ class CpuBackend(Backend):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         accumulate: bool = False,
+        precise: bool = True,
     ) -> None:
         self._matmul(x, matrices, out, norm, bias, accumulate=accumulate, gated=False)
 

@@ -18,6 +18,7 @@ from sluice.kernels.operands import (
     Matrix,
     MlaSpec,
     Norm,
+    Parallel,
     Router,
     Routes,
     SamplerState,
@@ -25,7 +26,7 @@ from sluice.kernels.operands import (
 )
 from sluice.kernels.reference import delta_net, ops, sampling, sparse
 from sluice.kernels.reference.drafting import ReferenceDraftOps
-from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.shapes import DeltaShape, Glu
 from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
@@ -82,12 +83,35 @@ class ReferenceBackend(Backend):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         accumulate: bool = False,
+        precise: bool = True,
     ) -> None:
         store = out.add_ if accumulate else out.copy_
         self._calls.append(lambda: store(ops.linear(x, matrices, norm, bias, self.matmul)))
 
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
-        self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm, self.matmul)))
+    def gated_linear(
+        self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None, glu: Glu = Glu.SWIGLU
+    ) -> None:
+        self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm, self.matmul, glu)))
+
+    def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
+        self._calls.append(lambda: out.copy_(ops.activate(Glu.GEGLU, gates * gate_scale, ups)))
+
+    def rms_norm(
+        self,
+        x: Tensor | Parallel,
+        norm: Norm,
+        out: Tensor,
+        *,
+        accumulate: bool = False,
+        scale: Tensor | None = None,
+    ) -> None:
+        self._calls.append(partial(ops.rms_norm, x, norm, out, accumulate, scale))
+
+    def clear(self, out: Tensor) -> None:
+        self._calls.append(out.zero_)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._calls.append(lambda: logits.div_(cap).tanh_().mul_(cap))
 
     def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
         self._calls.append(partial(sparse.sparse_mlp, x, neurons, summary, guesses, out))

@@ -4,11 +4,22 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 from sluice.kernels.cache import Cache
-from sluice.kernels.operands import AttentionSpec, Experts, Matrix, MlaSpec, Norm, Router, Routes, Stack
+from sluice.kernels.operands import (
+    AttentionSpec,
+    Experts,
+    Matrix,
+    MlaSpec,
+    Norm,
+    Parallel,
+    Router,
+    Routes,
+    Stack,
+)
 from sluice.kernels.reference import kv_entries
+from sluice.kernels.shapes import CLAMP_LIMIT, CLAMP_SLOPE, GEGLU_DIVISOR, Glu
 from sluice.kernels.step import MAX_TREE_TOKENS, PADDING, PAGE_TOKENS, StepBuffers
 
 Matmul = Callable[[Tensor, Matrix | Stack, int], Tensor]
@@ -20,6 +31,23 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+
+
+def rms_norm(x: Tensor | Parallel, norm: Norm, out: Tensor, accumulate: bool, scale: Tensor | None) -> None:
+    if isinstance(x, Parallel):
+        x = normalize(x.first, x.first_norm) + normalize(x.second, x.second_norm)
+    (out.add_ if accumulate else out.copy_)(normalize(x, norm))
+    if scale is not None:
+        out *= scale
+
+
+def activate(glu: Glu, gates: Tensor, ups: Tensor) -> Tensor:
+    if glu is Glu.GEGLU:
+        return gelu(gates, approximate="tanh") * ups / GEGLU_DIVISOR
+    if glu is Glu.CLAMPED:
+        gates = gates.clamp(max=CLAMP_LIMIT)
+        return gates * (CLAMP_SLOPE * gates).sigmoid() * (ups.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
+    return silu(gates) * ups
 
 
 def embed(table: Matrix, step: StepBuffers, last: Tensor) -> Tensor:
@@ -46,17 +74,20 @@ def linear(
     return y if bias is None else y + bias
 
 
-def gated_linear(x: Tensor, gate: Matrix, up: Matrix, norm: Norm | None, matmul: Matmul = matmul) -> Tensor:
+def gated_linear(
+    x: Tensor, gate: Matrix, up: Matrix, norm: Norm | None, matmul: Matmul = matmul, glu: Glu = Glu.SWIGLU
+) -> Tensor:
     x = normalize(x, norm)
-    return silu(matmul(x, gate, 0)) * matmul(x, up, 0)
+    return activate(glu, matmul(x, gate, 0), matmul(x, up, 0))
 
 
-def rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor, stride: int = 0) -> Tensor:
     """Rotate heads `[tokens, heads, size]` by the cosines and sines in `[tokens, 2, pairs]`."""
     pairs = angles.shape[-1]
     cos, sin = angles[:, None, 0], angles[:, None, 1]
-    first, second, rest = heads[..., :pairs], heads[..., pairs : 2 * pairs], heads[..., 2 * pairs :]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+    distance = stride or pairs
+    first, between, second, rest = heads.tensor_split([pairs, distance, distance + pairs], -1)
+    return torch.cat([first * cos - second * sin, between, second * cos + first * sin, rest], -1)
 
 
 def window_step(step: StepBuffers, window: int, out: StepBuffers) -> None:
@@ -89,13 +120,15 @@ def attention(qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers,
         here = slice(first_row, first_row + count)
         rows = step.rows[here]
         heads = qkv[here].view(count, -1, spec.head_size)
-        queries, keys, values, gates = heads.split(
-            [spec.heads, spec.kv_heads, spec.kv_heads, spec.heads * spec.gated], 1
-        )
+        own = 0 if spec.shares_kv else spec.kv_heads
+        queries, keys, values, gates = heads.split([spec.heads, own, own, spec.heads * spec.gated], 1)
         angles, query_angles = spec.rotary[rows[:, 1]], spec.rotary_of_queries[rows[:, 1]]
-        queries = kv_entries.spread(rotate(normalize(queries, spec.query_norm), query_angles), cache.shape)
-        keys = kv_entries.spread(rotate(normalize(keys, spec.key_norm), angles), cache.shape)
-        kv_entries.store(cache, rows[:, 2], torch.stack([keys, values], 1))
+        queries = rotate(normalize(queries, spec.query_norm), query_angles, spec.rotary_stride)
+        queries = kv_entries.spread(queries, cache.shape)
+        if own:
+            keys = rotate(normalize(keys, spec.key_norm), angles, spec.rotary_stride)
+            fresh = kv_entries.spread(keys, cache.shape), normalize(values, spec.value_norm)
+            kv_entries.store(cache, rows[:, 2], torch.stack(fresh, 1))
 
         cached = kv_entries.load(cache, step.pages[first_page:], past + count)
         for head in range(1, spec.kv_heads if step.head_stride else 0):
@@ -104,7 +137,9 @@ def attention(qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers,
         keys, values = cached.repeat_interleave(spec.heads // spec.kv_heads, 2).unbind(1)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) * spec.scale
         scores.masked_fill_(~visible_keys(rows, past, spec.window, spec.causal), -torch.inf)
-        attended = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+        if spec.sinks is not None:
+            scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, count, 1)], -1)
+        attended = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(values)], values)
         out[here] = (attended * gates.sigmoid() if spec.gated else attended).flatten(1)
 
 
@@ -153,8 +188,9 @@ def _best(values: Tensor, count: int) -> Tensor:
 
 def route(x: Tensor, router: Router, step: StepBuffers, routes: Routes, matmul: Matmul) -> None:
     shape = router.shape
-    routes.inputs.copy_(normalize(x, router.norm))
-    logits, gate = linear(routes.inputs, router.matrices, None, None, matmul).tensor_split([shape.count], 1)
+    routes.inputs.copy_(normalize(x, router.expert_norm or router.norm))
+    logits = linear(x, router.matrices, router.norm, router.logit_bias, matmul)
+    logits, gate = logits.tensor_split([shape.count], 1)
     scores = logits
     if shape.weighted:
         scores = logits.sigmoid() if shape.sigmoid else logits.softmax(1)
@@ -170,6 +206,8 @@ def route(x: Tensor, router: Router, step: StepBuffers, routes: Routes, matmul: 
         weights = weights / (weights.sum(1, keepdim=True) + SUM_EPSILON)
     routes.choices.copy_(choices.masked_fill(step.rows[:, 3:4] == PADDING, PADDING))
     routes.weights[:, :-1] = weights * shape.scale if shape.weighted else shape.scale
+    if router.expert_scales is not None:
+        routes.weights[:, :-1] *= router.expert_scales[choices]
     routes.weights[:, -1:] = gate.sigmoid() if gate.numel() else 1
 
 
@@ -177,8 +215,11 @@ def add_experts(
     routes: Routes, routed: Experts, shared: Experts | None, out: Tensor, matmul: Matmul = matmul
 ) -> None:
     def expert(x: Tensor, stacks: Experts, number: int) -> Tensor:
-        gated = silu(matmul(x, stacks.gate, number)) * matmul(x, stacks.up, number)
-        return matmul(gated, stacks.down, number)
+        gates, ups = matmul(x, stacks.gate, number), matmul(x, stacks.up, number)
+        if biases := stacks.biases:
+            gates, ups = gates + biases.gate[number], ups + biases.up[number]
+        result = matmul(activate(routed.glu, gates, ups), stacks.down, number)
+        return result + biases.down[number] if biases else result
 
     for number in routes.choices[routes.choices != PADDING].unique().tolist():
         rows, ranks = torch.where(routes.choices == number)
