@@ -16,7 +16,7 @@ from sluice.layers.decoder import build_block
 from sluice.layers.mla import MlaBlock
 from sluice.layers.parameters import Loaded, Parameters
 from sluice.quant.weight import Weight
-from sluice.specs.blocks import Attending
+from sluice.specs.blocks import Attending, PerLayerInput
 from sluice.specs.config import EMBEDDING
 
 
@@ -54,6 +54,12 @@ class TruncatedModel:
         """Without `on_load` this is a dry run. `offloaded` yields an operand to use for each load."""
         config = self.config = checkpoint.config
         parameters = _StageParameters(checkpoint, backend, positions, on_load, offloaded)
+        if len({replace(block, window=0) for block in config.blocks(Attending)}) > 1:
+            raise parameters.refuse(
+                "its attention layers differ in shape or RoPE; use another model for --compress"
+            )
+        if config.embedding_norm or config.first(PerLayerInput):
+            raise parameters.refuse("its embedding is more than a table; use another model for --compress")
         scoring = relevance.scoring_layers([layer for layer, _ in config.numbered(Attending)])
         self.stages: list[Stage] = []
         for layer, blocks in enumerate(config.layers[: max(scoring) + 1]):
@@ -70,8 +76,6 @@ class TruncatedModel:
                 stage.blocks.append(built)
         self.requirements = parameters.requirements
         self.heads = next(stage.heads for stage in self.stages if stage.heads)
-        if len({replace(block, window=0) for block in config.blocks(Attending)}) > 1:
-            raise parameters.refuse("its attention layers differ in shape; use another model for --compress")
         self.embedding = parameters.weight(EMBEDDING)
         self.layer_bytes = sum(stage.weight_bytes for stage in self.stages)
         self.staging_buffer_bytes = max(stage.weight_bytes for stage in self.stages)

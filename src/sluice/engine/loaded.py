@@ -187,7 +187,8 @@ class LoadedModel:
         backend, limits, placement, offloaded = self.backend, self.plan.limits, self.plan.placement, None
         move_cost = setup.move_cost(placement, settings) if placement else 0.0
         backend.reserve(limits)
-        total = limits.weight_bytes + (placement.layout.loaded_bytes if placement else 0)
+        total = limits.weight_bytes + self.plan.dry_run.table_bytes
+        total += placement.layout.loaded_bytes if placement else 0
         with progress(f"Loading {checkpoint.name}", total) as advance:
             if placement:
                 store = setup.open_store(placement, advance, move_cost)

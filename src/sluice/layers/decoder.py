@@ -9,13 +9,14 @@ from sluice.kernels.backend import Backend
 from sluice.layers.attention import AttentionBlock
 from sluice.layers.batch import Batch, Run
 from sluice.layers.delta_net import DeltaNetBlock
+from sluice.layers.embedding import Embedding, PerLayerInputBlock
 from sluice.layers.mla import MlaBlock
 from sluice.layers.mlp import MlpBlock
-from sluice.layers.moe import MoeBlock
+from sluice.layers.moe import MlpAndMoeBlock, MoeBlock
 from sluice.layers.parameters import Parameters
 from sluice.layers.sparse_mlp import SparseMlpBlock
-from sluice.specs.blocks import Attention, Block, DeltaNet, Mla, Mlp, Moe
-from sluice.specs.config import EMBEDDING, OUTPUT, OUTPUT_NORM
+from sluice.specs.blocks import Attention, Block, DeltaNet, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
+from sluice.specs.config import OUTPUT, OUTPUT_NORM
 
 Layer = Sequence[Run]
 
@@ -25,6 +26,8 @@ BLOCKS: Mapping[type[Block], Callable[[Parameters, Any, int], Run]] = {
     DeltaNet: DeltaNetBlock,
     Mlp: MlpBlock,
     Moe: MoeBlock,
+    MlpAndMoe: MlpAndMoeBlock,
+    PerLayerInput: PerLayerInputBlock,
 }
 
 
@@ -49,15 +52,17 @@ class Decoder:
     def __init__(self, parameters: Parameters) -> None:
         config = self.config = parameters.config
         self.layers = build_layers(parameters)
-        self.embedding = parameters.matrix(EMBEDDING)
-        self.embedding_scale = config.embedding_scale / config.residual_scale  # See `stream_norm`.
+        self._embed = Embedding(parameters)
+        self.embedding = self._embed.table
         self.norm = parameters.stream_norm(OUTPUT_NORM, 1 / config.logit_divisor)
         self.head = parameters.matrix(OUTPUT) if OUTPUT in parameters else self.embedding
         parameters.check_all_used()
 
     def embed(self, batch: Batch, last: Tensor) -> None:
         batch.begin()
-        batch.ops.embed(self.embedding, batch.step, last, batch.hidden, self.embedding_scale)
+        self._embed(batch, last)
 
     def project(self, ops: Backend, hidden: Tensor, logits: Tensor) -> None:
         ops.linear(hidden, (self.head,), logits, norm=self.norm)
+        if self.config.logit_cap:
+            ops.soft_cap(logits, self.config.logit_cap)

@@ -1,25 +1,37 @@
-"""The SwiGLU feed-forward block, added to the residual stream."""
+"""The dense feed-forward block, added to the residual stream."""
 
 from torch import Tensor
 
 from sluice.kernels.operands import Norm
+from sluice.kernels.shapes import Glu
 from sluice.layers.batch import Batch
 from sluice.layers.parameters import Parameters
+from sluice.layers.residual import Residual
 from sluice.specs.blocks import Mlp
 
 
 class MlpBlock:
-    def __init__(self, parameters: Parameters, block: Mlp, layer: int) -> None:
-        prefix = f"blk.{layer}.ffn"
+    def __init__(self, parameters: Parameters, block: Mlp, layer: int, *, direct: bool = True) -> None:
+        """Unless `direct`, the caller norms the block's output before `residual` gets it."""
+        prefix, self._glu = f"blk.{layer}.ffn", block.glu
         self.norm = parameters.stream_norm(f"{prefix}_norm.weight")
         self.gate, self.up = parameters.matmul(f"{prefix}_gate.weight", f"{prefix}_up.weight")
         self.down = parameters.matmul(f"{prefix}_down.weight")
         self.gated = parameters.activation("gated", block.width)
+        glu = block.glu if direct else Glu.SWIGLU
+        self.residual = Residual(
+            parameters, layer, "post_ffw_norm", block.post_norm, glu=glu, scaled=block.scaled
+        )
 
     def __call__(self, batch: Batch) -> None:
-        self.apply(batch, batch.hidden, self.norm, batch.hidden, accumulate=True)
+        self.residual.add_product(batch, self._activate(batch, batch.hidden, self.norm), self.down)
 
-    def apply(self, batch: Batch, x: Tensor, norm: Norm | None, out: Tensor, *, accumulate: bool) -> None:
+    def apply(self, batch: Batch, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+        """Record the block from `x` to `out`, apart from the residual stream."""
+        batch.ops.linear(self._activate(batch, x, norm), self.down, out, precise=False)
+
+    def _activate(self, batch: Batch, x: Tensor, norm: Norm | None) -> Tensor:
         gated = batch.view(self.gated)
-        batch.ops.gated_linear(x, self.gate, self.up, gated, norm=norm)
-        batch.ops.linear(gated, self.down, out, accumulate=accumulate)
+        other = {"glu": self._glu} if self._glu else {}
+        batch.ops.gated_linear(x, self.gate, self.up, gated, norm=norm, **other)
+        return gated

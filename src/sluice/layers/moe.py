@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from sluice.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS
-from sluice.kernels.operands import Experts, OffloadedExperts, Router, Routes
+from sluice.kernels.operands import ExpertBiases, Experts, Matrix, OffloadedExperts, Parallel, Router, Routes
 from sluice.layers.batch import Batch
+from sluice.layers.mlp import MlpBlock
 from sluice.layers.parameters import Parameters
-from sluice.specs.blocks import Moe
+from sluice.layers.residual import output_norm
+from sluice.specs.blocks import MlpAndMoe, Moe
 
 PARTS = ("gate", "up", "down")
 
@@ -22,16 +25,15 @@ class MoeBlock:
                 f"{MAX_EXPERTS}; use another model"
             )
         gates = ("inp", "inp_shexp") if block.shared_gate else ("inp",)
-        self.router = Router(
-            shape,
-            parameters.stream_norm(f"{prefix}_norm.weight"),
-            parameters.matmul(*(f"{prefix}_gate_{name}.weight" for name in gates), movable=False),
-            parameters.optional({f"blk.{layer}.exp_probs_b.bias": shape.count}),
-        )
+        matrices = parameters.matmul(*(f"{prefix}_gate_{name}.weight" for name in gates), movable=False)
+        self.router = self._router(parameters, block, layer, matrices)
         parameters.routers.append(self.router)
         self._routers, self._next = parameters.routers, len(parameters.routers)
         self._prefetch = parameters.prefetch
-        self.routed = parameters.routed(*(f"{prefix}_{part}_exps.weight" for part in PARTS))
+        routed, biases = parameters.routed(*(f"{prefix}_{part}_exps.weight" for part in PARTS)), None
+        if block.biased:
+            biases = ExpertBiases(*(parameters.floats(f"{prefix}_{part}_exps.bias") for part in PARTS))
+        self.routed = replace(routed, glu=block.glu, biases=biases)
         self.shared = None
         if shape.shared_width:
             self.shared = Experts(*(parameters.stack(f"{prefix}_{part}_shexp.weight") for part in PARTS))
@@ -42,7 +44,20 @@ class MoeBlock:
         )
         self.early = parameters.activation("early choices", shape.used, torch.int32)
 
+    @staticmethod
+    def _router(parameters: Parameters, block: Moe, layer: int, matrices: tuple[Matrix, ...]) -> Router:
+        return Router(
+            block.shape,
+            parameters.stream_norm(f"blk.{layer}.ffn_norm.weight"),
+            matrices,
+            parameters.optional({f"blk.{layer}.exp_probs_b.bias": block.shape.count}),
+            logit_bias=parameters.floats(f"blk.{layer}.ffn_gate_inp.bias") if block.biased else None,
+        )
+
     def __call__(self, batch: Batch) -> None:
+        self._add_experts(batch, batch.hidden)
+
+    def _add_experts(self, batch: Batch, out: Tensor) -> None:
         """To prefetch, the next MoE block's router is applied early, which predicts the experts to read."""
         ops, hidden, routes, prediction = batch.ops, batch.hidden, Routes(*map(batch.view, self.routes)), None
         if self._prefetch and self._next < len(self._routers) and len(hidden) <= ops.prediction_rows:
@@ -50,6 +65,35 @@ class MoeBlock:
             ops.route(hidden, self._routers[self._next], batch.step, replace(routes, choices=prediction))
         ops.route(hidden, self.router, batch.step, routes)
         if isinstance(self.routed, OffloadedExperts):
-            ops.offloaded_experts(routes, self.routed, self.shared, hidden, prediction)
+            ops.offloaded_experts(routes, self.routed, self.shared, out, prediction)
         else:
-            ops.experts(routes, self.routed, self.shared, hidden)
+            ops.experts(routes, self.routed, self.shared, out)
+
+
+class MlpAndMoeBlock(MoeBlock):
+    def __init__(self, parameters: Parameters, block: MlpAndMoe, layer: int) -> None:
+        self._mlp = MlpBlock(parameters, block.mlp, layer, direct=False)
+        super().__init__(parameters, block, layer)
+        self._norms = [
+            output_norm(parameters, f"blk.{layer}.post_ffw_norm_{number}.weight", block.mlp.post_norm, glu)
+            for number, glu in ((1, block.mlp.glu), (2, block.glu))
+        ]
+        self._mixed = parameters.activation("gated", parameters.config.hidden_size, torch.float32)
+
+    @staticmethod
+    def _router(parameters: Parameters, block: Moe, layer: int, matrices: tuple[Matrix, ...]) -> Router:
+        return Router(
+            block.shape,
+            parameters.stream_norm(f"blk.{layer}.ffn_gate_inp.scale", parameters.config.hidden_size**-0.5),
+            matrices,
+            expert_scales=parameters.floats(f"blk.{layer}.ffn_down_exps.scale"),
+            expert_norm=parameters.stream_norm(f"blk.{layer}.pre_ffw_norm_2.weight"),
+        )
+
+    def __call__(self, batch: Batch) -> None:
+        mlp = self._mlp
+        dense, mixed = batch.view(mlp.residual.branch), batch.view(self._mixed)
+        mlp.apply(batch, batch.hidden, mlp.norm, dense)
+        batch.ops.clear(mixed)
+        self._add_experts(batch, mixed)
+        mlp.residual.add_normed(batch, Parallel(dense, self._norms[0], mixed, self._norms[1]))

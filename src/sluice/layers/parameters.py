@@ -37,6 +37,7 @@ class Requirements:
 
     matrix_bytes: int = 0  # matrices and stacks, as the back end keeps them
     float_bytes: int = 0  # norms, biases and RoPE's tables
+    table_bytes: int = 0  # the tables that stay in the host's memory, whatever the device
     position_bytes: int = 0  # what each token of the context adds to `float_bytes`
     widest: int = 0  # the most columns of a matrix, or rows of a matmul
     largest_matmul: int = 0  # the most weights in one matmul
@@ -94,6 +95,7 @@ class Parameters:
         self._rotary: dict[Rope, Tensor] = {}
         self.prefetch = self._offloaded.prefetch
         self.routers: list[Router] = []  # one for each MoE block so far
+        self.kv_caches: dict[int, CacheLayer] = {}  # those of the attention blocks so far, by layer
 
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint.weights
@@ -135,6 +137,16 @@ class Parameters:
         self.requirements.widest = max(self.requirements.widest, weight.columns)
         absent = Matrix(weight.format, weight.rows, weight.columns, torch.empty(0))
         return self.load(name, weight, self.backend.matrix_bytes(weight), self.backend.load_matrix, absent)
+
+    def table(self, name: str) -> Matrix:
+        """Load a matrix of which a step reads only its tokens' rows, and that needs no room on a card."""
+        weight = self.weight(name)
+        self.requirements.table_bytes += weight.nbytes
+        if self._on_load is None:
+            return Matrix(weight.format, weight.rows, weight.columns, torch.empty(0), name=name)
+        table = replace(self.backend.load_table(weight), name=name)
+        self._on_load(weight.nbytes)
+        return table
 
     def stack(self, name: str, weight: Weight | None = None) -> Stack:
         weight = weight or self.weight(name)
@@ -193,6 +205,10 @@ class Parameters:
 
     def norm(self, name: str, epsilon: float | None = None) -> Norm:
         return Norm(self.floats(name), epsilon or self.config.norm_epsilon)
+
+    def plain_norm(self, size: int) -> Norm:
+        """Return a norm that has no weight in the checkpoint."""
+        return Norm(self.computed((size,), partial(torch.ones, size)), self.config.norm_epsilon)
 
     def stream_norm(self, name: str, factor: float = 1.0) -> Norm:
         """Load a norm of the residual stream, which is held in units of `residual_scale`.

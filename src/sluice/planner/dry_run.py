@@ -88,6 +88,10 @@ class DryRun:
         """The size of one page's tokens in all layers, sliding or not."""
         return self.page_bytes + sum(self.window_page_bytes)
 
+    @property
+    def table_bytes(self) -> int:
+        return self.target.table_bytes + self.draft.table_bytes
+
     def with_context(self, context: int) -> "DryRun":
         """Return the same dry run for another context, without building the model again."""
         other, added = copy.copy(self), context - self.context
@@ -197,6 +201,11 @@ class DryRun:
 def require_dense_blocks(checkpoint: Checkpoint) -> None:
     if not checkpoint.config.first(Mlp):
         raise InputError(
-            f"{checkpoint.name} has only routed experts, and sparsity skips the neurons of dense "
+            f"{checkpoint.name} has routed experts in every layer, and sparsity skips the neurons of dense "
             "feed-forward blocks; leave out --sparsity"
+        )
+    if not all(block.is_plain for block in checkpoint.config.blocks(Mlp)):
+        raise InputError(
+            f"{checkpoint.name} has GeGLU or norms the output of its feed-forward blocks, and sparsity skips "
+            "the neurons of plain SwiGLU blocks; leave out --sparsity"
         )

@@ -13,7 +13,7 @@ from sluice.kernels.cuda.table import GEFORCE_SHARED_BYTES, HALF, prefill_settin
 from sluice.kernels.offload.usage import ByTier
 from sluice.planner.plan import MemoryPlan
 from sluice.specs.blocks import Attending, Moe
-from sluice.specs.config import EMBEDDING, OUTPUT
+from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, OUTPUT
 
 PROMPT_TOKENS = {"cpu": 512, "cuda": 4096}
 ROUTED_SUFFIX = "_exps.weight"
@@ -114,7 +114,8 @@ class _Work:
         # row passes through the head.
         embedding = weights[EMBEDDING].nbytes if OUTPUT in weights else 0
         self._dense = _without(plan.dense, embedding + plan.context * plan.dry_run.target.position_bytes)
-        sizes = {name: math.prod(weights[name].shape) for name in weights.keys() - {EMBEDDING, OUTPUT}}
+        multiplied = weights.keys() - {EMBEDDING, LAYER_EMBEDDING, OUTPUT}
+        sizes = {name: math.prod(weights[name].shape) for name in multiplied if not name.endswith(".bias")}
         self._routed_weights = sum(size for name, size in sizes.items() if name.endswith(ROUTED_SUFFIX))
         self._dense_weights = sum(sizes.values()) - self._routed_weights
         self._moe = config.first(Moe)

@@ -11,6 +11,8 @@ from sluice.planner.dry_run import CacheSizes, DryRun
 from sluice.runtime.runner import runner_bytes
 from sluice.sampling.slots import sampler_bytes
 
+TABLES = "per-layer embeddings"
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -43,6 +45,7 @@ class Footprint:
     def parts(self, sizes: Sizes) -> dict[str, int]:
         dry_run, draft, limits = self.dry_run, self.dry_run.draft, sizes.limits
         optional = {"draft": draft.matrix_bytes + draft.float_bytes}
+        optional[TABLES] = dry_run.table_bytes // (PINNED_BYTES_PER_MAPPING_BYTE if self.on_card else 1)
         if self.tree_rows:
             workspace = dry_run.workspace(self.tree_rows, sizes.max_batch)
             optional["speculation"] = dry_run.speculation_bytes(workspace)
@@ -63,7 +66,7 @@ class Footprint:
         """Return the parts that are in RAM beside a card."""
         if not self.on_card:
             return {}
-        optional = {"KV cache": self.caches.ram_bytes(self.cache(sizes))}
+        optional = {TABLES: self.dry_run.table_bytes, "KV cache": self.caches.ram_bytes(self.cache(sizes))}
         if self.scorer and sizes.scorer:
             optional["scorer"] = self.scorer.host_bytes(sizes.scorer)
         return {"runtime": self.process_bytes, **nonzero(optional)}

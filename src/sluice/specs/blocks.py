@@ -179,6 +179,11 @@ class Mlp(Block):
     post_norm: float = 0.0
     scaled: bool = False
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it adds SwiGLU neurons straight to the stream, so that some of them can be left out."""
+        return self == Mlp(self.width)
+
     def tensors(self, hidden: int) -> Shapes:
         ending = _ending("post_ffw_norm", hidden, self.post_norm, self.scaled)
         return {"ffn_norm.weight": (hidden,), **_matrices("", hidden, self.width), **ending}

@@ -14,6 +14,7 @@ from sluice.kernels.step import StepBuffers
 from sluice.layers.batch import Batch, Workspace
 from sluice.layers.decoder import Decoder, build_layers, run_layers
 from sluice.layers.parameters import Parameters
+from sluice.specs.blocks import Attention
 from sluice.speculate.drafter import Drafter
 from sluice.speculate.workspace import DraftWorkspace
 
@@ -68,7 +69,8 @@ class FewerLayers(_Chain):
         count = len(target.layers)
         end = max(1, count // KEPT_END)
         inner = sorted(range(end, count - end) or [count - 1], key=lambda index: index * GOLDEN_RATIO % 1)
-        skipped = inner[: max(1, round(count * SKIPPED_SHARE))]
+        shared = {block.kv_source for block in target.config.blocks(Attention)}  # Later layers need their KV.
+        skipped = [index for index in inner if index not in shared][: max(1, round(count * SKIPPED_SHARE))]
         self._target = target
         self._layers = [layer for index, layer in enumerate(target.layers) if index not in skipped]
 

@@ -104,7 +104,7 @@ class _Filtered:
         ops.linear(batch.hidden, self.projection, offsets, norm=norm)
         ops.drafting.place(batch.hidden, unfiltered, norm=norm)
         ops.drafting.convolve(unfiltered, self.base, offsets, BEFORE, block, filtered)
-        self.inner.apply(batch, filtered, None, unfiltered, accumulate=False)
+        self.inner.apply(batch, filtered, None, unfiltered)
         ops.drafting.convolve(unfiltered, self.base, offsets, AFTER, block, batch.hidden)
 
 

@@ -41,6 +41,11 @@ def dense_width(source: Checkpoint) -> int:
     widths = {block.width for block in source.config.blocks(Mlp)}
     if len(widths) != 1 or len(source.config.blocks(Mlp)) != len(source.config.layers):
         raise ModelError(f"moeify needs a dense block of one width in every layer, unlike {source.name}")
+    if not all(block.is_plain for block in source.config.blocks(Mlp)):
+        raise ModelError(
+            f"moeify needs plain SwiGLU blocks, and {source.name} has GeGLU or norms their output; "
+            "use it as it is"
+        )
     return widths.pop()
 
 
