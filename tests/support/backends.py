@@ -11,6 +11,7 @@ ISAS = ["amx" if "amx" in supported_isas() else "avx512", "avx2", "portable"]
 CPU = [f"cpu-{isa}" for isa in ISAS]
 GPU = ["cuda", "cuda-turing"]
 EMULATED = ["emulated", "emulated-turing"]
+EMULATED_CAPABILITIES = {"emulated": 90, "emulated-turing": 75, "emulated-blackwell": 120}
 ALL = CPU + GPU + EMULATED
 
 PREFILL = "f16"  # Tolerances assume it. SLUICE_CUDA_PREFILL or `backend.matmuls.forced` picks another kernel.
@@ -37,10 +38,10 @@ def _create(name):
             pytest.skip(f"this processor lacks {isa}")
         return CpuBackend(3, isa)
 
-    if name in EMULATED:
+    if name in EMULATED_CAPABILITIES:
         from cuda_emulator import EmulatedDriver
 
-        return CudaBackend(EmulatedDriver(75 if name.endswith("turing") else 90))
+        return CudaBackend(EmulatedDriver(EMULATED_CAPABILITIES[name]))
     if not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
     from sluice.kernels.cuda.runtime.driver import Driver
