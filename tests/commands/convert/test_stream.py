@@ -26,11 +26,13 @@ from sluice.checkpoint.stream import config as stream_config
 from sluice.checkpoint.stream.version_1 import upgraded
 from sluice.commands.convert import stream
 from sluice.errors import ModelError
+from sluice.kernels.shapes import ExpertShape, Glu
 from sluice.layers import decoder
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
-from sluice.specs.blocks import Attending, Attention, Mla, Moe
+from sluice.specs.blocks import Attending, Attention, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
 from sluice.specs.config import ModelConfig
+from sluice.specs.rope import Rope
 from sluice.text.template.sources import named_templates
 from sluice.util.fields import Fields
 
@@ -77,6 +79,67 @@ def test_every_field_of_a_config_has_a_key():
     assert set(stream_config.BLOCK_KINDS.values()) == set(decoder.BLOCKS)
     for record, keys in stream_config.KEYS.items():
         assert {field.name for field in dataclasses.fields(record)} - apart.get(record, set()) == set(keys)
+
+
+def config_of_every_block():
+    sizes = {"heads": 4, "kv_heads": 2, "head_size": 64, "scale": 1.0, "post_norm": 1e-6}
+    sliding = Attention(**sizes, rope=Rope(()), window=8, sinks=True)
+    full = Attention(**sizes, rope=Rope((1.0, 0.5), stride=32), value_norm=True, keys_as_values=True)
+    mlp, experts = Mlp(96, Glu.GEGLU, 1e-6), ExpertShape(4, 2, 32)
+    gate = PerLayerInput(16, 1e-6, scaled=True)
+    layers = (
+        (sliding, Moe(experts, glu=Glu.CLAMPED, biased=True), gate),
+        (full, MlpAndMoe(experts, glu=Glu.GEGLU, mlp=replace(mlp, scaled=True)), gate),
+        (replace(sliding, kv_source=0), mlp, gate),
+        (replace(full, kv_source=1), mlp, gate),
+    )
+    return ModelConfig("llama", layers, 64, 300, 512, 1e-6, logit_cap=30.0, embedding_norm=True)
+
+
+def read_config(text):
+    return stream_config.config_from_json(Fields("manifest", json.loads(text)))
+
+
+def test_every_kind_of_block_comes_back():
+    config = config_of_every_block()
+    assert read_config(json.dumps(stream_config.config_to_json(config))) == config
+
+
+@pytest.mark.parametrize("variant", FIRST_CONFIGS)
+def test_a_model_that_needs_no_later_key_is_written_without_any(variant):
+    config = stream_config.config_from_json(upgraded(Fields("manifest", FIRST_CONFIGS[variant])))
+    text = json.dumps(stream_config.config_to_json(config))
+    assert read_config(text) == config
+    assert not [key for key in stream_config.LATER_KEYS if f'"{key}"' in text]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        ('"geglu", "post_norm": 1e-06}', '"geglu"}', "glu is 'geglu'.*no post_norm"),
+        ('"clamped_swiglu"', '"geglu"', "glu is 'geglu'.*no post_norm"),
+        ('"glu": "geglu", "post_norm": 1e-06}', '"scaled": true}', "scaled is True.*no post_norm"),
+        ('"glu": "geglu", "post_norm": 1e-06, "scaled": true', '"glu": "swiglu"', "does not state post_norm"),
+        ('"clamped_swiglu"', '"reglu"', "reglu.*upgrade"),
+        ('"kv_source": 0', '"kv_source": 2', "kv_source of layer 2 is 2"),
+        ('"kv_source": 0', '"kv_source": 3', "kv_source of layer 2 is 3"),
+        ('"kv_source": 0', '"kv_source": 1', "kv_source of layer 2 is 1"),  # It has no window.
+        ('"kv_source": 0', '"kv_source": 0, "kv_heads": 4', "kv_source of layer 2 is 0"),
+        ('"kv_source": 1', '"kv_source": 2, "window": 8', "kv_source of layer 3 is 2"),  # It shares too.
+        ('"kv_source": 0', '"kv_source": -1', "kv_source is -1"),
+        ("[0, 1, 2]", "[0, 1]", "every layer must have one per_layer_input"),
+        ("[0, 1, 2]", "[0, 1, 2, 2]", "every layer must have one per_layer_input"),
+        ('"stride": 32', '"stride": 63', "stride is 63 but must be from 2 to 62"),
+        ('"stride": 32', '"stride": 1', "stride is 1 but must be from 2 to 62"),
+        ('"logit_cap": 30.0', '"logit_cap": -30.0', "logit_cap is -30"),
+        ('"logit_cap": 30.0', '"logit_cap": false', "logit_cap is False"),
+    ],
+)
+def test_blocks_that_cannot_run_together_are_refused(old, new, problem):
+    text = json.dumps(stream_config.config_to_json(config_of_every_block()))
+    assert old in text
+    with pytest.raises(ModelError, match=rf"\Amanifest.*{problem}.*\Z"):
+        read_config(text.replace(old, new))
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,17 @@ Users' files hold these keys, so none may be renamed or change its meaning. A ne
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from sluice.errors import ModelError
-from sluice.kernels.shapes import DeltaShape, ExpertShape, MlaShape
+from sluice.kernels.shapes import DeltaShape, ExpertShape, Glu, MlaShape
 from sluice.models import FAMILIES
-from sluice.specs.blocks import Attention, Block, DeltaNet, Mla, Mlp, Moe
+from sluice.specs.blocks import Attention, Block, DeltaNet, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
 from sluice.specs.config import ModelConfig
 from sluice.specs.readers import MAX_HEAD_SIZE, MAX_LAYERS, divisor
 from sluice.specs.rope import MAX_CONTEXT, Rope, RopeRule
-from sluice.util.fields import Fields
+from sluice.util.fields import REDOWNLOAD, Fields
 
 UPGRADE = "upgrade Sluice"
 
@@ -28,6 +28,11 @@ def _count_or_zero(stated: Fields, key: str) -> int:
 
 def _positions(stated: Fields, key: str) -> int:
     return stated.integer(key, 0, low=0, high=MAX_CONTEXT)
+
+
+def _number_or_zero(stated: Fields, key: str) -> float:
+    is_zero = type(stated.get(key)) in (int, float) and stated.get(key) == 0
+    return 0.0 if is_zero else stated.number(key, 0.0)
 
 
 def _flag(default: bool) -> Read:
@@ -54,7 +59,7 @@ def _architecture(stated: Fields, key: str) -> str:
 
 def _frequencies(stated: Fields, key: str) -> tuple[float, ...]:
     frequencies = stated.array(key, float)
-    if not frequencies or not all(map(math.isfinite, frequencies)):
+    if not all(map(math.isfinite, frequencies)):
         raise stated.invalid(key, "a list of numbers")
     return tuple(frequencies)
 
@@ -74,14 +79,51 @@ def _query_gain(stated: Fields, key: str) -> float:
     return stated.number(key)
 
 
-def _rope(rotary_size: Callable[[Fields], int]) -> Read:
-    def read(stated: Fields, key: str) -> Rope:
-        rope, pairs = _read(Rope, stated.section(key)), rotary_size(stated) // 2
-        if len(rope.frequencies) > pairs:
-            raise stated.section(key).invalid("frequencies", f"1 to {pairs} numbers")
-        return rope
+def _attention_rope(stated: Fields, key: str) -> Rope:
+    section, size = stated.section(key), stated.integer("head_size")
+    rope = _read(Rope, section)
+    if (pairs := len(rope.frequencies)) > size // 2:
+        raise section.invalid("frequencies", f"at most {size // 2} numbers")
+    if rope.stride and not pairs <= rope.stride <= size - pairs:
+        raise section.invalid("stride", f"from {pairs} to {size - pairs}, for the pairs to fit the head")
+    return rope
 
-    return read
+
+def _mla_rope(stated: Fields, key: str) -> Rope:
+    section, pairs = stated.section(key), stated.section("shape").integer("rotary_size") // 2
+    rope = _read(Rope, section)
+    if not 0 < len(rope.frequencies) <= pairs:
+        raise section.invalid("frequencies", f"1 to {pairs} numbers")
+    section.only("stride", 0)
+    return rope
+
+
+def _kv_source(stated: Fields, key: str) -> int | None:
+    return stated.integer(key, low=0, high=MAX_LAYERS) if key in stated else None
+
+
+def _glu(stated: Fields, key: str) -> Glu:
+    if (name := stated.text(key, "swiglu")) not in GLUS:
+        raise stated.unsupported(key, UPGRADE)
+    return GLUS[name]
+
+
+def _normed_glu(stated: Fields, key: str) -> Glu:
+    """GeGLU's products are divided by a constant, which only a norm after them cancels."""
+    if _glu(stated, key) is Glu.GEGLU and not stated.get("post_norm"):
+        raise stated.invalid(key, "another in a block that has no post_norm")
+    return _glu(stated, key)
+
+
+def _scaled(stated: Fields, key: str) -> bool:
+    if stated.flag(key, False) and not stated.get("post_norm"):
+        raise stated.invalid(key, "false in a block that has no post_norm")
+    return stated.flag(key, False)
+
+
+def _parallel_mlp(stated: Fields, key: str) -> Mlp:
+    stated.section(key).number("post_norm")  # The two branches' sum is always normed.
+    return _read(Mlp, stated.section(key))
 
 
 def _used_experts(stated: Fields, key: str) -> int:
@@ -89,7 +131,17 @@ def _used_experts(stated: Fields, key: str) -> int:
     return stated.integer(key, high=open_experts)
 
 
-BLOCK_KINDS = {"attention": Attention, "mla": Mla, "delta_net": DeltaNet, "mlp": Mlp, "moe": Moe}
+GLUS = {"swiglu": Glu.SWIGLU, "geglu": Glu.GEGLU, "clamped_swiglu": Glu.CLAMPED}
+BLOCK_KINDS = {
+    "attention": Attention,
+    "mla": Mla,
+    "delta_net": DeltaNet,
+    "mlp": Mlp,
+    "moe": Moe,
+    "mlp_and_moe": MlpAndMoe,
+    "per_layer_input": PerLayerInput,
+}
+_MOE_KEYS = {"shape": _section(ExpertShape), "shared_gate": _flag(False), "biased": _flag(False)}
 # This says how each key of each record is read. A key has the name of the record's field.
 KEYS: Mapping[type, Mapping[str, Read]] = {
     ModelConfig: {
@@ -99,6 +151,8 @@ KEYS: Mapping[type, Mapping[str, Read]] = {
         **dict.fromkeys(
             ("norm_epsilon", "embedding_scale", "residual_scale", "logit_divisor"), Fields.number
         ),
+        "logit_cap": _number_or_zero,
+        "embedding_norm": _flag(False),
     },
     Attention: {
         "heads": Fields.integer,
@@ -106,19 +160,22 @@ KEYS: Mapping[type, Mapping[str, Read]] = {
         "head_size": lambda stated, key: stated.integer(key, high=MAX_HEAD_SIZE),
         "scale": Fields.number,
         "window": _positions,
-        "head_norms": _flag(False),
-        "gated": _flag(False),
-        "rope": _rope(lambda stated: stated.integer("head_size")),
+        **dict.fromkeys(("head_norms", "gated", "value_norm", "keys_as_values", "sinks"), _flag(False)),
+        "rope": _attention_rope,
+        "post_norm": _number_or_zero,
+        "kv_source": _kv_source,
     },
     Mla: {
         "shape": _section(MlaShape),
         "scale": Fields.number,
         "norm_epsilon": Fields.number,
-        "rope": _rope(lambda stated: stated.section("shape").integer("rotary_size")),
+        "rope": _mla_rope,
     },
     DeltaNet: {"shape": _section(DeltaShape)},
-    Mlp: {"width": Fields.integer},
-    Moe: {"shape": _section(ExpertShape), "shared_gate": _flag(False)},
+    Mlp: {"width": Fields.integer, "glu": _normed_glu, "post_norm": _number_or_zero, "scaled": _scaled},
+    Moe: {**_MOE_KEYS, "glu": _normed_glu},
+    MlpAndMoe: {**_MOE_KEYS, "glu": _glu, "mlp": _parallel_mlp},
+    PerLayerInput: {"width": Fields.integer, "post_norm": Fields.number, "scaled": _flag(False)},
     MlaShape: {
         "query_rank": _count_or_zero,
         **dict.fromkeys(("heads", "rank", "nope_size", "rotary_size", "value_size"), Fields.integer),
@@ -146,6 +203,7 @@ KEYS: Mapping[type, Mapping[str, Read]] = {
         "short_frequencies": _short_frequencies,
         "trained_context": _positions,
         "query_gain": _query_gain,
+        "stride": lambda stated, key: stated.integer(key, 0, low=0, high=MAX_HEAD_SIZE),
         "rule": lambda stated, key: _read(RopeRule, stated.section(key)) if key in stated else None,
     },
     RopeRule: {
@@ -153,6 +211,11 @@ KEYS: Mapping[type, Mapping[str, Read]] = {
         "trained_context": _positions,
         **dict.fromkeys(("theta", "factor", "beta_fast", "beta_slow"), Fields.number),
     },
+}
+# These keys are left out at their defaults, so that a release from before them opens what does not need them.
+LATER_KEYS = {
+    *("logit_cap", "embedding_norm", "post_norm", "value_norm", "keys_as_values", "sinks", "kv_source"),
+    *("glu", "scaled", "biased", "stride"),
 }
 
 
@@ -173,7 +236,31 @@ def config_from_json(stated: Fields) -> ModelConfig:
     if not (numbered and all(layers) and 0 < len(layers) <= MAX_LAYERS):
         raise stated.invalid("layers", f"a list of lists of numbers from 0 to {len(blocks) - 1}")
     own = tuple(tuple(blocks[number] for number in layer) for layer in layers)
-    return _read(ModelConfig, stated, "blocks", "layers", layers=own)
+    config = _read(ModelConfig, stated, "blocks", "layers", layers=own)
+    _check_kv_sources(stated.source, config)
+    _check_per_layer_inputs(stated.source, config)
+    return config
+
+
+def _check_kv_sources(source: str, config: ModelConfig) -> None:
+    caches: dict[int, tuple[int, int, int]] = {}
+    for layer, block in config.numbered(Attention):
+        cache = block.kv_heads, block.head_size, block.window
+        if block.kv_source is None:
+            caches[layer] = cache
+        elif block.kv_source >= layer or caches.get(block.kv_source) != cache:
+            raise ModelError(
+                f"{source}: the kv_source of layer {layer} is {block.kv_source} but must be an earlier layer "
+                f"with its own KV cache of the same shape and window; {REDOWNLOAD}"
+            )
+
+
+def _check_per_layer_inputs(source: str, config: ModelConfig) -> None:
+    found = [(layer, block.width) for layer, block in config.numbered(PerLayerInput)]
+    if found and found != [(layer, found[0][1]) for layer in range(len(config.layers))]:
+        raise ModelError(
+            f"{source}: every layer must have one per_layer_input of one width, or none may; {REDOWNLOAD}"
+        )
 
 
 def refuse_unknown_keys(stated: Fields, *known: str) -> None:
@@ -184,9 +271,14 @@ def refuse_unknown_keys(stated: Fields, *known: str) -> None:
         )
 
 
-def _spelled(record: object) -> dict[str, Any]:
-    values = {key: getattr(record, key) for key in KEYS[type(record)]}
-    return {key: _spelled(value) if is_dataclass(value) else value for key, value in values.items()}
+def _spelled(record: Any) -> Any:
+    if isinstance(record, Glu):
+        return next(name for name, glu in GLUS.items() if glu is record)
+    if not is_dataclass(record):
+        return record
+    later = (field for field in fields(record) if field.name in LATER_KEYS)
+    unneeded = {field.name for field in later if getattr(record, field.name) == field.default}
+    return {key: _spelled(getattr(record, key)) for key in KEYS[type(record)] if key not in unneeded}
 
 
 def _block(stated: Fields) -> Block:
