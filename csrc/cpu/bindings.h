@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -24,6 +25,8 @@ using NormArgument = std::pair<Address, float>;
 using MatrixArgument = std::tuple<std::string, Address, size_t, int, int>;
 using StackArgument = std::pair<MatrixArgument, int>;
 using ExpertsArgument = std::tuple<StackArgument, StackArgument, StackArgument>;
+using BiasesArgument = std::array<Address, kExpertMatrices>;
+using RotationArgument = std::pair<int, int>;
 using RoutesArgument = std::tuple<Address, Address, Address>;
 using StepArgument = std::tuple<Address, int, Address, int, Address, int, Address, bool, int>;
 using CacheArgument = std::tuple<Address, int, int, int, int, int, int, int>;
@@ -40,6 +43,15 @@ struct At {
 };
 
 inline Norm to_norm(const NormArgument& norm) { return {At{norm.first}, norm.second}; }
+
+inline Rotation to_rotation(const RotationArgument& rotation) { return {rotation.first, rotation.second}; }
+
+inline Glu to_glu(int number) {
+  if (number < 0 || number > static_cast<int>(Glu::kClamped)) {
+    throw std::invalid_argument("no kernel serves the gated linear unit " + std::to_string(number));
+  }
+  return static_cast<Glu>(number);
+}
 
 inline Step to_step(const StepArgument& step) {
   const auto [rows, row_count, spans, span_count, outputs, output_count, pages, trees, head_stride] = step;
@@ -87,8 +99,9 @@ inline Routes to_routes(const RoutesArgument& routes) {
 
 inline MoeBlock to_moe_block(const Kernels& kernels, const RoutesArgument& routes, int rows, int used,
                              const ExpertsArgument& routed, const std::optional<ExpertsArgument>& shared,
-                             Address out) {
-  MoeBlock op{to_routes(routes), rows, used, to_experts(kernels, routed), {}, At{out}};
+                             Address out, int glu, const BiasesArgument& biases) {
+  MoeBlock op{to_routes(routes), rows, used, to_experts(kernels, routed), {}, to_glu(glu), At{out}};
+  for (int part = 0; part < kExpertMatrices; ++part) op.routed.biases[part] = At{biases[part]};
   if (shared) op.shared = to_experts(kernels, *shared);
   return op;
 }

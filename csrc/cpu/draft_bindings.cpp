@@ -48,10 +48,12 @@ void bind_feeding(nb::class_<Recording>& recording) {
            })
       .def("store_keys",
            [](Recording& self, const RowsArgument& x, int column, int kv_heads, int head_size, Address rotary,
-              int pairs, const NormArgument& norm, const CacheArgument& cache, const StepArgument& step) {
+              const RotationArgument& rotation, const NormArgument& key_norm, const NormArgument& value_norm,
+              const CacheArgument& cache, const StepArgument& step) {
              const Rows rows = to_rows(x);
              self.calls.push_back(StoreKeys{rows.data + column, rows.width, kv_heads, head_size, At{rotary},
-                                            pairs, to_norm(norm), to_cache(cache), to_step(step)});
+                                            to_rotation(rotation), to_norm(key_norm), to_norm(value_norm),
+                                            to_cache(cache), to_step(step)});
            })
       .def("convolve", [](Recording& self, const RowsArgument& x, Address base, Address offsets, int lags,
                           int groups, int side, int block, Address out) {

@@ -41,6 +41,18 @@ struct Norm {
   float epsilon;
 };
 
+// Mirrors `Glu` in kernels/shapes.py.
+enum class Glu { kSwiGlu, kGeGlu, kClamped };
+
+// One row of the RMSNorm op. Its input is `first_norm(first) + second_norm(second)`, or `first` alone.
+struct NormRow {
+  const float *first, *second;  // `second` may be null
+  Norm first_norm, second_norm, norm;
+  int columns;
+  bool accumulate;
+  float* out;  // may alias either input
+};
+
 // A rectangle of a matmul's output.
 struct Destination {
   float* out;
@@ -101,7 +113,7 @@ struct FormatKernels {
 
 constexpr int kPageTokens = 64;
 constexpr int kMaxTreeTokens = 64;
-constexpr int kMaxValueSize = 512;  // the largest value size, that of an MLA latent vector
+constexpr int kMaxValueSize = 512;  // the largest value size, that of a wide head or an MLA latent vector
 constexpr int kMaxKeySize = kMaxValueSize + 64;
 constexpr int kMaxTileQueries = 32;
 constexpr int kKeyBlock = 32;
@@ -113,6 +125,11 @@ struct KvLayout {
   int group;                    // elements per scale
   int code_bytes, scale_bytes;  // bytes per KV entry
   int scales_at;                // byte offset of the scales in a head's page
+};
+
+// Each dimension i of a head that is below `pairs` turns with dimension i + `distance`.
+struct Rotation {
+  int pairs, distance;
 };
 
 struct Query {
@@ -154,13 +171,13 @@ struct alignas(kCacheLine) AttentionScratch {
 // DeltaNet
 
 constexpr int kMaxDeltaHeadSize = 128;
-constexpr int kMaxTaps = 8;
+constexpr int kMaxKernelSize = 8;
 
 // The causal convolution of one head's channels over one span. The pointers point to its first channel.
 struct Convolution {
   const float* x;
   size_t stride;
-  int tokens, size, taps;
+  int tokens, size, kernel_size;
   const int32_t* parents;  // each token's parent in a tree, or null for a chain
   size_t channels;         // the stride of the weights and the histories
   const float* weights;
@@ -219,9 +236,11 @@ struct Kernels {
   void (*to_bytes)(const float* x, int columns, Norm norm, ByteBlock* out, int stride);
   void (*to_floats)(const float* x, int columns, Norm norm, FloatBlock* out, int stride);
   void (*store)(const float* result, const float* bias, bool accumulate, const Destination& to);
-  void (*store_gated)(const float* gate, const float* up, const Destination& to);
+  void (*store_gated)(Glu glu, const float* gate, const float* up, const Destination& to);
+  void (*geglu)(const float* gates, const float* ups, int count, float gate_scale, float* out);
   void (*add_scaled)(const float* x, int count, float factor, float* sums);
   void (*normalize)(const float* x, int columns, Norm norm, float* out);
+  void (*rms_norm)(const NormRow& row, float scale);
   void (*sigmoids)(const float* x, int count, float* out);
   float (*triple_dot)(const float* a, const float* b, const float* c, int count);
 
@@ -231,7 +250,7 @@ struct Kernels {
   void (*mix_neurons)(const Scattered& rows, int bits, const float* weights, int first_span, int spans,
                       float* sums);
 
-  void (*rotate_head)(float* head, int size, Norm norm, const float* angles, int pairs);
+  void (*rotate_head)(float* head, int size, Norm norm, const float* angles, Rotation rotation);
   void (*spread_head)(float* head, int size, int run, float factor);
   void (*write_kv_entry)(const float* x, const KvLayout& layout, uint8_t* head_page, int kv_entry);
   void (*attend)(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out);
@@ -243,6 +262,7 @@ struct Kernels {
   void (*keep_path)(const DeltaPath& path);
 
   void (*penalize)(float* logits, int count, const float* bias, const int32_t* counts, Penalties penalties);
+  void (*soft_cap)(float* logits, int count, float cap);
   // Finds the maximum of each chunk of kChunkLogits logits. Returns false if any logit is NaN.
   bool (*chunk_maxima)(const float* logits, int count, float* maxima);
   void (*exponentials)(const float* x, int count, float* out);

@@ -72,6 +72,28 @@ void bind_sizes(nb::module_& module) {
       .def("scratch_bytes", [](const Reservation& self) { return self.scratch.total(self.threads); });
 }
 
+void bind_row_ops(nb::class_<Recording>& recording) {
+  recording
+      .def("geglu",
+           [](Recording& self, Address gates, Address ups, int rows, int columns, size_t up_stride,
+              float gate_scale, Address out) {
+             self.calls.push_back(GeGlu{At{gates}, At{ups}, rows, columns, up_stride, gate_scale, At{out}});
+           })
+      .def("rms_norm",
+           [](Recording& self, Address first, const NormArgument& first_norm, Address second,
+              const NormArgument& second_norm, const NormArgument& norm, int rows, int columns,
+              bool accumulate, Address scale, Address out) {
+             const NormRow row{At{first},     At{second}, to_norm(first_norm), to_norm(second_norm),
+                               to_norm(norm), columns,    accumulate,          At{out}};
+             self.calls.push_back(RmsNorm{row, rows, At{scale}});
+           })
+      .def("clear",
+           [](Recording& self, Address out, size_t count) { self.calls.push_back(Clear{At{out}, count}); })
+      .def("soft_cap", [](Recording& self, Address logits, size_t count, float cap) {
+        self.calls.push_back(SoftCap{At{logits}, count, cap});
+      });
+}
+
 void bind_ops(nb::class_<Recording>& recording) {
   recording.def(nb::init<const std::string&, const Reservation&>())
       .def("interleave",
@@ -95,9 +117,9 @@ void bind_ops(nb::class_<Recording>& recording) {
       .def("matmul",
            [](Recording& self, Address x, int tokens, const NormArgument& norm,
               const std::vector<MatrixArgument>& matrices, Address bias, bool accumulate, bool gated,
-              Address out) {
+              Address out, int glu) {
              self.calls.push_back(Matmul{At{x}, tokens, to_norm(norm), to_matrices(self.kernels, matrices),
-                                          At{bias}, accumulate, gated, At{out}});
+                                         At{bias}, accumulate, gated, At{out}, to_glu(glu)});
            })
       .def("sparse_mlp",
            [](Recording& self, Address x, int tokens, const NormArgument& norm, Address guesses,
@@ -111,12 +133,14 @@ void bind_ops(nb::class_<Recording>& recording) {
            })
       .def("attention",
            [](Recording& self, Address qkv, int heads, int kv_heads, int head_size, float scale,
-              Address rotary, Address query_rotary, int pairs, const NormArgument& query_norm,
-              const NormArgument& key_norm, int window, bool gated, bool causal, const CacheArgument& cache,
+              Address rotary, Address query_rotary, const RotationArgument& rotation,
+              const NormArgument& query_norm, const NormArgument& key_norm, const NormArgument& value_norm,
+              Address sinks, int window, bool gated, bool causal, bool shares_kv, const CacheArgument& cache,
               const StepArgument& step, Address out) {
              self.calls.push_back(Attention{At{qkv}, heads, kv_heads, head_size, scale, At{rotary},
-                                            At{query_rotary}, pairs, to_norm(query_norm), to_norm(key_norm),
-                                            window, gated, causal, to_cache(cache), to_step(step), At{out}});
+                                            At{query_rotary}, to_rotation(rotation), to_norm(query_norm),
+                                            to_norm(key_norm), to_norm(value_norm), At{sinks}, window, gated,
+                                            causal, shares_kv, to_cache(cache), to_step(step), At{out}});
            })
       .def(
           "mla_attention",
@@ -144,25 +168,22 @@ void bind_ops(nb::class_<Recording>& recording) {
            })
       .def("route",
            [](Recording& self, Address x, const ExpertShape& shape, const NormArgument& norm,
-              const std::vector<MatrixArgument>& matrices, Address bias, const StepArgument& step,
+              const std::vector<MatrixArgument>& matrices, Address logit_bias,
+              const NormArgument& expert_norm, Address bias, Address expert_scales, const StepArgument& step,
               const RoutesArgument& routes) {
              const int rows = to_step(step).row_count;
-             const Matmul logits{to_routes(routes).inputs,
-                                  rows,
-                                  {},
-                                  to_matrices(self.kernels, matrices),
-                                  nullptr,
-                                  false,
-                                  false,
-                                  nullptr};
+             const Matmul logits{At{x},          rows,  to_norm(norm), to_matrices(self.kernels, matrices),
+                                 At{logit_bias}, false, false,         nullptr};
              self.reserved.check("routing", Route::scratch(rows, logits.matrices[0].columns, shape));
-             self.calls.push_back(
-                 Route{At{x}, shape, to_norm(norm), logits, At{bias}, to_step(step), to_routes(routes)});
+             self.calls.push_back(Route{logits, shape, to_norm(expert_norm), At{bias}, At{expert_scales},
+                                        to_step(step), to_routes(routes)});
            })
       .def("experts",
            [](Recording& self, const RoutesArgument& routes, int rows, int used,
-              const ExpertsArgument& routed, const std::optional<ExpertsArgument>& shared, Address out) {
-             const MoeBlock op = to_moe_block(self.kernels, routes, rows, used, routed, shared, out);
+              const ExpertsArgument& routed, const std::optional<ExpertsArgument>& shared, Address out,
+              int glu, const BiasesArgument& biases) {
+             const MoeBlock op =
+                 to_moe_block(self.kernels, routes, rows, used, routed, shared, out, glu, biases);
              self.reserved.check("a mixture of experts", op.scratch(rows, op.hidden_size(), op.shape()));
              self.calls.push_back(op);
            })
@@ -193,6 +214,7 @@ NB_MODULE(_native, module) {
   bind_sizes(module);
   nb::class_<Recording> recording(module, "Recording");
   bind_ops(recording);
+  bind_row_ops(recording);
   bind_drafting(module, recording);
   bind_disk(module);
   bind_store(module, recording);

@@ -1,7 +1,6 @@
 // The Python bindings of the offload store, of the CPU ops that use it, and of the server for a GPU.
 #include "bindings.h"
 
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/shared_ptr.h>
 
 #include "offload/server.h"
@@ -62,9 +61,9 @@ void bind_contents(nb::module_& module) {
                         to_source(down, own.parts[2].bytes)});
              }
            })
-      .def("add_piece",
+      .def("add_chunk",
            [](Store& self, const SourceArgument& source, size_t bytes, int rows, int paired_rows) {
-             self.pieces.add({to_source(source, bytes), bytes, rows, paired_rows});
+             self.chunks.add({to_source(source, bytes), bytes, rows, paired_rows});
            })
       .def("traffic",
            [](const Store& self) {
@@ -87,8 +86,9 @@ void bind_ops(nb::class_<Recording>& recording) {
       .def("offloaded_experts",
            [](Recording& self, std::shared_ptr<Store> store, int layer, const RoutesArgument& routes,
               int rows, int used, const ExpertsArgument& routed, const std::optional<ExpertsArgument>& shared,
-              Address prediction, Address out) {
-             const MoeBlock op = to_moe_block(self.kernels, routes, rows, used, routed, shared, out);
+              Address prediction, Address out, int glu, const BiasesArgument& biases) {
+             const MoeBlock op =
+                 to_moe_block(self.kernels, routes, rows, used, routed, shared, out, glu, biases);
              self.reserved.check("a mixture of experts", op.scratch(rows, op.hidden_size(), op.shape()));
              self.calls.push_back([=](Machine& machine) {
                const Demand demand(store->layer(layer), op.routes.choices, rows);
@@ -97,12 +97,12 @@ void bind_ops(nb::class_<Recording>& recording) {
              });
            })
       .def("offloaded_matmul",
-           [](Recording& self, std::shared_ptr<Store> store, int first_piece, Address x, int tokens,
+           [](Recording& self, std::shared_ptr<Store> store, int first_chunk, Address x, int tokens,
               const NormArgument& norm, const std::vector<MatrixArgument>& matrices, Address bias,
-              bool accumulate, bool gated, Address out) {
-             const Matmul op{At{x},    tokens,     to_norm(norm), to_matrices(self.kernels, matrices),
-                             At{bias}, accumulate, gated,         At{out}};
-             self.calls.push_back([=](Machine& machine) { store->multiply(op, machine, first_piece); });
+              bool accumulate, bool gated, Address out, int glu) {
+             const Matmul op{At{x},      tokens, to_norm(norm), to_matrices(self.kernels, matrices), At{bias},
+                             accumulate, gated,  At{out},       to_glu(glu)};
+             self.calls.push_back([=](Machine& machine) { store->multiply(op, machine, first_chunk); });
            });
 }
 
@@ -133,23 +133,31 @@ void bind_server(nb::module_& module) {
             new (self) Script{server, find_kernels(isa)};
           },
           nb::keep_alive<1, 2>())
-      .def("mix",
-           [](Script& self, int layer, const RoutesArgument& routes, int rows, int used,
-              const ExpertsArgument& routed, Address prediction, Address out, int most_moved) {
-             const MoeBlock op = to_moe_block(self.kernels, routes, rows, used, routed, {}, out);
-             self.calls->push_back([=, &offload_worker = self.server.offload_worker](Machine& machine) {
-               offload_worker.mix(op, machine, layer, At{prediction}, most_moved);
-             });
-           })
-      .def("multiply",
-           [](Script& self, int first_piece, Address x, int tokens,
-              const std::vector<MatrixArgument>& matrices, bool gated, Address out) {
-             const Matmul op{At{x},   tokens, {},    to_matrices(self.kernels, matrices),
-                             nullptr, false,  gated, At{out}};
-             self.calls->push_back([=, &offload_worker = self.server.offload_worker](Machine& machine) {
-               offload_worker.multiply(op, machine, first_piece);
-             });
-           })
+      .def(
+          "mix",
+          [](Script& self, int layer, const RoutesArgument& routes, int rows, int used,
+             const ExpertsArgument& routed, Address prediction, Address out, int most_moved, int glu,
+             const BiasesArgument& biases) {
+            const MoeBlock op = to_moe_block(self.kernels, routes, rows, used, routed, {}, out, glu, biases);
+            self.calls->push_back([=, &offload_worker = self.server.offload_worker](Machine& machine) {
+              offload_worker.mix(op, machine, layer, At{prediction}, most_moved);
+            });
+          },
+          nb::arg("layer"), nb::arg("routes"), nb::arg("rows"), nb::arg("used"), nb::arg("routed"),
+          nb::arg("prediction"), nb::arg("out"), nb::arg("most_moved"), nb::arg("glu") = 0,
+          nb::arg("biases") = BiasesArgument{})
+      .def(
+          "multiply",
+          [](Script& self, int first_chunk, Address x, int tokens,
+             const std::vector<MatrixArgument>& matrices, bool gated, Address out, int glu) {
+            const Matmul op{At{x}, tokens, {},      to_matrices(self.kernels, matrices), nullptr,
+                            false, gated,  At{out}, to_glu(glu)};
+            self.calls->push_back([=, &offload_worker = self.server.offload_worker](Machine& machine) {
+              offload_worker.multiply(op, machine, first_chunk);
+            });
+          },
+          nb::arg("first_chunk"), nb::arg("x"), nb::arg("tokens"), nb::arg("matrices"), nb::arg("gated"),
+          nb::arg("out"), nb::arg("glu") = 0)
       .def("stream_experts",
            [](Script& self, int layer, Address choices, int rows, int loads, int first_staging_buffer,
               int blind_loads) {
@@ -158,9 +166,9 @@ void bind_server(nb::module_& module) {
                                              {rows, loads, first_staging_buffer, blind_loads}, machine.pool);
              });
            })
-      .def("stream_weight_chunks", [](Script& self, int first_piece, int count, int first_staging_buffer) {
+      .def("stream_weight_chunks", [](Script& self, int first_chunk, int count, int first_staging_buffer) {
         self.calls->push_back([=, &offload_worker = self.server.offload_worker](Machine& machine) {
-          offload_worker.stream_weight_chunks(first_piece, count, first_staging_buffer, machine.pool);
+          offload_worker.stream_weight_chunks(first_chunk, count, first_staging_buffer, machine.pool);
         });
       });
 }

@@ -41,7 +41,7 @@ class Demand {
   }
 
   // Returns an expert's decayed frequency after this step.
-  float warmed(int expert, float frequency) const {
+  float frequency_after(int expert, float frequency) const {
     return std::max(kLeastFrequency, frequency * fade_ + tokens[expert] * mean_fade_);
   }
 

@@ -24,7 +24,7 @@ int Prefetcher::look_ahead(const OffloadedLayer& layer, const Demand& expected, 
     const double chance = chances_[expected.rank[expert]];
     const bool pays = chance > kLeastChance && idle_bytes > (1 - chance) * bytes && allowance_ >= bytes;
     const bool fetch = pays && fetched < read_window(layer) &&
-                       cache.hold_in_ram(number, expected.warmed(expert, cache.frequency(number)));
+                       cache.hold_in_ram(number, expected.frequency_after(expert, cache.frequency(number)));
     guesses_.push_back({expert, expected.rank[expert], fetch});
     if (fetch) ++fetched, idle_bytes -= bytes, allowance_ -= bytes;
   }

@@ -5,7 +5,7 @@
 
 namespace sluice {
 
-Store::Store(size_t bytes, Slots ring) : pages_(bytes), pieces(drive, pages_.data(), ring) {}
+Store::Store(size_t bytes, Slots ring) : pages_(bytes), chunks(drive, pages_.data(), ring) {}
 
 void Store::add_cache(const SlotParts& parts, int experts, Slots ram, Slots vram) {
   caches_.emplace_back(drive, memory(), parts, experts, ram, vram);
@@ -51,7 +51,8 @@ void Store::visit(int number, const Census& census, const Demand& demand) {
   for (const int expert : census.prefetched) traffic.used_prefetches += demand.tokens[expert] > 0;
   prefetcher_.judge(demand, missed_bytes);
   for (int expert = 0; expert < layer.count; ++expert) {
-    cache.set_frequency(layer.first + expert, demand.warmed(expert, cache.frequency(layer.first + expert)));
+    const int in_cache = layer.first + expert;
+    cache.set_frequency(in_cache, demand.frequency_after(expert, cache.frequency(in_cache)));
   }
 }
 
@@ -80,29 +81,29 @@ void Store::mix(const MoeBlock& op, Machine& machine, int number, const std::vec
   });
 }
 
-size_t Store::multiply(const Matmul& op, Machine& machine, int first_piece) {
-  int next = first_piece;
+size_t Store::multiply(const Matmul& op, Machine& machine, int first_chunk) {
+  int next = first_chunk;
   size_t bytes = 0;
-  op.in_pieces(machine, [&](int matrix) {
-    if (next > first_piece) pieces.release(next - 1);
+  op.in_chunks(machine, [&](int matrix) {
+    if (next > first_chunk) chunks.release(next - 1);
     Matrix rows = op.matrices[matrix];
-    rows.rows = pieces[next].rows;
-    bytes += pieces[next].bytes;
-    rows.data = take_piece(next++, [] { throw std::logic_error("every slot of the ring is held"); });
+    rows.rows = chunks[next].rows;
+    bytes += chunks[next].bytes;
+    rows.data = take_chunk(next++, [] { throw std::logic_error("every slot of the ring is held"); });
     return rows;
   });
-  pieces.release(next - 1);
+  chunks.release(next - 1);
   return bytes;
 }
 
-const uint8_t* Store::take_piece(int number, const std::function<void()>& make_room) {
-  if (pieces[number].on_disk()) traffic.needed_bytes += pieces[number].extent.bytes;
-  return pieces.take(number, make_room);
+const uint8_t* Store::take_chunk(int number, const std::function<void()>& make_room) {
+  if (chunks[number].on_disk()) traffic.needed_bytes += chunks[number].extent.bytes;
+  return chunks.take(number, make_room);
 }
 
 void Store::recover() {
   for (ExpertCache& cache : caches_) cache.clear();
-  pieces.clear();
+  chunks.clear();
   prefetcher_.forget();
   drive.recover();
 }

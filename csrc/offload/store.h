@@ -55,16 +55,16 @@ class Store {
   void mix(const MoeBlock& op, Machine& machine, int layer, const std::vector<int>& experts,
            const ExpertPrediction& prediction, const std::function<void()>& make_room);
 
-  // Runs `op` on the weight chunks from `first_piece` on, and returns their size in bytes.
-  size_t multiply(const Matmul& op, Machine& machine, int first_piece);
+  // Runs `op` on the weight chunks from `first_chunk` on, and returns their size in bytes.
+  size_t multiply(const Matmul& op, Machine& machine, int first_chunk);
 
-  const uint8_t* take_piece(int number, const std::function<void()>& make_room);
+  const uint8_t* take_chunk(int number, const std::function<void()>& make_room);
 
   // Empties the caches and drops every hold, after a failed read or an abandoned step.
   void recover();
 
   Traffic traffic;
-  WeightChunks pieces;
+  WeightChunks chunks;
   Drive drive;
 
  private:

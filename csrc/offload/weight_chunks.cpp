@@ -6,10 +6,10 @@ namespace sluice {
 namespace {
 
 // Reorders each run of paired rows so that its even rows come before its odd ones.
-void unpair(const WeightChunk& piece, uint8_t* bytes) {
-  const size_t row_bytes = piece.bytes / piece.rows, half = piece.paired_rows / 2;
+void unpair(const WeightChunk& chunk, uint8_t* bytes) {
+  const size_t row_bytes = chunk.bytes / chunk.rows, half = chunk.paired_rows / 2;
   std::vector<uint8_t> odd(half * row_bytes);
-  for (uint8_t* run = bytes; run < bytes + piece.bytes; run += 2 * odd.size()) {
+  for (uint8_t* run = bytes; run < bytes + chunk.bytes; run += 2 * odd.size()) {
     for (size_t pair = 0; pair < half; ++pair) {
       std::memcpy(odd.data() + pair * row_bytes, run + (2 * pair + 1) * row_bytes, row_bytes);
       std::memmove(run + pair * row_bytes, run + 2 * pair * row_bytes, row_bytes);
@@ -20,14 +20,14 @@ void unpair(const WeightChunk& piece, uint8_t* bytes) {
 
 }  // namespace
 
-void WeightChunks::add(const WeightChunk& piece) {
-  if (piece.on_disk()) streamed_.push_back(static_cast<int>(pieces_.size()));
-  pieces_.push_back(piece);
+void WeightChunks::add(const WeightChunk& chunk) {
+  if (chunk.on_disk()) streamed_.push_back(static_cast<int>(chunks_.size()));
+  chunks_.push_back(chunk);
 }
 
 const uint8_t* WeightChunks::take(int number, const std::function<void()>& make_room) {
-  const WeightChunk& piece = pieces_[number];
-  if (!piece.on_disk()) return memory_ + piece.extent.offset;
+  const WeightChunk& chunk = chunks_[number];
+  if (!chunk.on_disk()) return memory_ + chunk.extent.offset;
   if (streamed_[next_] != number) {
     next_ = std::lower_bound(streamed_.begin(), streamed_.end(), number) - streamed_.begin();
     started_ = taken_;
@@ -37,24 +37,24 @@ const uint8_t* WeightChunks::take(int number, const std::function<void()>& make_
   const int slot = taken_++ % ring_.count;
   next_ = (next_ + 1) % streamed_.size();
   drive_.await(landings_[slot]);
-  uint8_t* bytes = memory_ + ring_.at(slot) + piece.extent.lead();
-  piece.complete(bytes);
-  if (piece.paired_rows) unpair(piece, bytes);
+  uint8_t* bytes = memory_ + ring_.at(slot) + chunk.extent.lead();
+  chunk.complete(bytes);
+  if (chunk.paired_rows) unpair(chunk, bytes);
   return bytes;
 }
 
 void WeightChunks::release(int number) {
-  if (!pieces_[number].on_disk()) return;
+  if (!chunks_[number].on_disk()) return;
   ++released_;
   read_ahead();
 }
 
 void WeightChunks::read_ahead() {
   for (; started_ < released_ + ring_.count; ++started_) {
-    const WeightChunk& piece = pieces_[streamed_[(next_ + started_ - taken_) % streamed_.size()]];
+    const WeightChunk& chunk = chunks_[streamed_[(next_ + started_ - taken_) % streamed_.size()]];
     const int slot = started_ % ring_.count;
     uint8_t* const buffer = memory_ + ring_.at(slot);
-    drive_.start(landings_[slot], &piece.extent, &buffer, 1);
+    drive_.start(landings_[slot], &chunk.extent, &buffer, 1);
   }
 }
 

@@ -26,8 +26,8 @@ class WeightChunks {
   WeightChunks(Drive& drive, uint8_t* memory, Slots ring)
       : drive_(drive), memory_(memory), ring_(ring), landings_(std::make_unique<Landing[]>(ring.count)) {}
 
-  void add(const WeightChunk& piece);
-  const WeightChunk& operator[](int number) const { return pieces_.at(number); }
+  void add(const WeightChunk& chunk);
+  const WeightChunk& operator[](int number) const { return chunks_.at(number); }
 
   // Returns a chunk's rows, valid until `release`, which goes in the same order. `make_room` must release all
   // the other chunks.
@@ -44,7 +44,7 @@ class WeightChunks {
   uint8_t* memory_;
   Slots ring_;
   std::unique_ptr<Landing[]> landings_;
-  std::vector<WeightChunk> pieces_;
+  std::vector<WeightChunk> chunks_;
   std::vector<int> streamed_;  // the numbers of the chunks that are read from disk
   size_t next_ = 0;            // the index in `streamed_` of the next chunk to be taken
   uint64_t started_ = 0, taken_ = 0, released_ = 0;

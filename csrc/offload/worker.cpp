@@ -71,9 +71,9 @@ void OffloadWorker::mix(const MoeBlock& op, Machine& machine, int number, const 
   queue.answer();
 }
 
-void OffloadWorker::multiply(const Matmul& op, Machine& machine, int first_piece) {
+void OffloadWorker::multiply(const Matmul& op, Machine& machine, int first_chunk) {
   queue.await_post();
-  store_.traffic.computed_bytes += store_.multiply(op, machine, first_piece);
+  store_.traffic.computed_bytes += store_.multiply(op, machine, first_chunk);
   queue.answer();
 }
 
@@ -113,14 +113,14 @@ void OffloadWorker::stream_experts(int number, const int32_t* choices, const Str
   }
 }
 
-void OffloadWorker::stream_weight_chunks(int first_piece, int count, int first_staging_buffer, Pool& pool) {
+void OffloadWorker::stream_weight_chunks(int first_chunk, int count, int first_staging_buffer, Pool& pool) {
   for (int index = 0; index < count; ++index) {
-    const int number = first_piece + index;
+    const int number = first_chunk + index;
     queue.open_load(0, queue.pinned.load_commands);
-    const uint8_t* bytes = store_.take_piece(number, [this] { queue.drain(); });
-    queue.move(bytes, store_.pieces[number].bytes,
+    const uint8_t* bytes = store_.take_chunk(number, [this] { queue.drain(); });
+    queue.move(bytes, store_.chunks[number].bytes,
                staging_buffers_.at((first_staging_buffer + index) % staging_buffers_.count), pool);
-    queue.after_taking([this, number] { store_.pieces.release(number); });
+    queue.after_taking([this, number] { store_.chunks.release(number); });
     queue.supply();
   }
 }

@@ -30,10 +30,10 @@ class OffloadWorker {
 
   // `op` reads and writes the mailbox's buffers. At most `most_moved` experts are moved to the GPU.
   void mix(const MoeBlock& op, Machine& machine, int layer, const int32_t* prediction, int most_moved);
-  void multiply(const Matmul& op, Machine& machine, int first_piece);
+  void multiply(const Matmul& op, Machine& machine, int first_chunk);
 
   void stream_experts(int layer, const int32_t* choices, const Stream& stream, Pool& pool);
-  void stream_weight_chunks(int first_piece, int count, int first_staging_buffer, Pool& pool);
+  void stream_weight_chunks(int first_chunk, int count, int first_staging_buffer, Pool& pool);
 
   // Drops every hold. The GPU must be idle. If the GPU gave up, the store must recover next.
   void rest();

@@ -1,4 +1,4 @@
-// The steps before and after a matmul: RMSNorm, packing activations into blocks, biases and SwiGLU.
+// The steps before and after a matmul: RMSNorm, packing activations into blocks, and biases.
 #pragma once
 
 #include <math.h>
@@ -10,17 +10,24 @@ namespace sluice::SLUICE_ISA {
 constexpr int kBlockVectors = kBlockColumns / kLanes;
 constexpr int kLargestByte = 127;
 
+// Returns RMSNorm's factor for the row that `read(column)` gives, which must be zero past its end.
+template <class Read>
+SLUICE_INLINE float inverse_rms(int columns, float epsilon, const Read& read) {
+  Floats squares = splat(0);
+  for (int column = 0; column < columns; column += kLanes) {
+    const Floats values = read(column);
+    squares = multiply_add(values, values, squares);
+  }
+  return 1 / sqrtf(sum_lanes(squares) / static_cast<float>(columns) + epsilon);
+}
+
 // Reads a row with its RMSNorm applied, if it has one.
 class NormedRow {
  public:
   NormedRow(const float* x, int columns, Norm norm) : x_(x), weight_(norm.weight), columns_(columns) {
     if (!weight_) return;
-    Floats squares = splat(0);
-    for (int column = 0; column < columns; column += kLanes) {
-      const Floats values = load_first(x + column, columns - column);
-      squares = multiply_add(values, values, squares);
-    }
-    factor_ = 1 / sqrtf(sum_lanes(squares) / static_cast<float>(columns) + norm.epsilon);
+    factor_ = inverse_rms(columns, norm.epsilon,
+                          [&](int at) SLUICE_INLINE_LAMBDA { return load_first(x + at, columns - at); });
   }
 
   // Columns past the end of the row read as zero.
@@ -39,6 +46,20 @@ class NormedRow {
 inline void normalize(const float* x, int columns, Norm norm, float* out) {
   const NormedRow row(x, columns, norm);
   for (int at = 0; at < columns; at += kLanes) store_first(out + at, columns - at, row.at(at));
+}
+
+inline void rms_norm(const NormRow& row, float scale) {
+  const int columns = row.columns;
+  const NormedRow first(row.first, columns, row.first_norm), second(row.second, columns, row.second_norm);
+  const auto input = [&](int at) SLUICE_INLINE_LAMBDA {
+    return row.second ? add(first.at(at), second.at(at)) : first.at(at);
+  };
+  const Floats factor = splat(inverse_rms(columns, row.norm.epsilon, input));
+  for (int at = 0; at < columns; at += kLanes) {
+    Floats value = multiply(multiply(input(at), factor), load_first(row.norm.weight + at, columns - at));
+    if (row.accumulate) value = add(value, load_first(row.out + at, columns - at));
+    store_first(row.out + at, columns - at, multiply(value, splat(scale)));
+  }
 }
 
 inline void to_float_blocks(const float* x, int columns, Norm norm, FloatBlock* out, int stride) {
@@ -84,16 +105,6 @@ inline void store_result(const float* result, const float* bias, bool accumulate
       if (bias) value = add(value, load_first(bias + row, to.rows - row));
       if (accumulate) value = add(value, load_first(out + row, to.rows - row));
       store_first(out + row, to.rows - row, value);
-    }
-  }
-}
-
-inline void store_gated(const float* gate, const float* up, const Destination& to) {
-  for (int token = 0; token < to.tokens; ++token) {
-    for (int row = 0; row < to.rows; row += kLanes) {
-      const int at = token * kBlockRows + row;
-      store_first(to.out + token * to.stride + row, to.rows - row,
-                  multiply(silu(load(gate + at)), load(up + at)));
     }
   }
 }

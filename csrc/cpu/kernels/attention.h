@@ -17,14 +17,15 @@ constexpr int kTileQueries = kQueryVectors * kLanes;
 constexpr float kNoScore = -1e30f;  // finite, so that a query that has seen no key yields no NaN
 static_assert(kTileQueries <= kMaxTileQueries && kKeyBlock == 32 && kPageTokens % kKeyBlock == 0);
 
-inline void rotate_head(float* head, int size, Norm norm, const float* angles, int pairs) {
+inline void rotate_head(float* head, int size, Norm norm, const float* angles, Rotation rotation) {
+  const auto [pairs, distance] = rotation;
   if (norm.weight) normalize(head, size, norm, head);
   for (int at = 0; at < pairs; at += kLanes) {
     const int count = pairs - at;
     const Floats cos = load_first(angles + at, count), sin = load_first(angles + pairs + at, count);
-    const Floats first = load_first(head + at, count), second = load_first(head + pairs + at, count);
+    const Floats first = load_first(head + at, count), second = load_first(head + distance + at, count);
     store_first(head + at, count, subtract(multiply(first, cos), multiply(second, sin)));
-    store_first(head + pairs + at, count, add(multiply(second, cos), multiply(first, sin)));
+    store_first(head + distance + at, count, add(multiply(second, cos), multiply(first, sin)));
   }
 }
 

@@ -26,14 +26,14 @@ inline float dot(const float* a, const float* b, int size) {
 inline void convolve(const Convolution& head) {
   constexpr float kLengthEpsilon = 1e-6f;
   constexpr float kSilence[kMaxDeltaHeadSize] = {};
-  const int kept = head.taps - 1;
+  const int kept = head.kernel_size - 1;
   const auto input = [&](int token) {  // a negative token comes from before the span
     if (token >= 0) return head.x + token * head.stride;
     return head.history ? head.history + (kept + token) * head.channels : kSilence;
   };
   for (int token = 0; token < head.tokens; ++token) {
     if (token + kRowsAhead < head.tokens) prefetch_run(input(token + kRowsAhead), head.size * sizeof(float));
-    const float* inputs[kMaxTaps];
+    const float* inputs[kMaxKernelSize];
     for (int tap = kept, node = token; tap >= 0; --tap) {
       inputs[tap] = input(node);
       node = head.parents && node >= 0 ? head.parents[node] : node - 1;

@@ -17,6 +17,17 @@ inline void penalize(float* logits, int count, const float* bias, const int32_t*
   }
 }
 
+// Returns `cap * tanh(x / cap)`.
+SLUICE_INLINE Floats capped(Floats x, float cap) {
+  return subtract(times_sigmoid(splat(2 * cap), multiply(x, splat(2 / cap))), splat(cap));
+}
+
+inline void soft_cap(float* logits, int count, float cap) {
+  for (int at = 0; at < count; at += kLanes) {
+    store_first(logits + at, count - at, capped(load_first(logits + at, count - at), cap));
+  }
+}
+
 inline bool chunk_maxima(const float* logits, int count, float* maxima) {
   Ints largest = splat_int(0);  // as an integer, only a NaN's magnitude is above infinity's
   for (int first = 0; first < count; first += kChunkLogits) {
@@ -40,7 +51,7 @@ inline void exponentials(const float* x, int count, float* out) {
 inline float mass(const float* logits, int count, float cap, float best) {
   const auto weights = [&](int at) SLUICE_INLINE_LAMBDA {
     Floats x = load_first(logits + at, count - at);
-    if (cap != 0) x = subtract(times_sigmoid(splat(2 * cap), multiply(x, splat(2 / cap))), splat(cap));
+    if (cap != 0) x = capped(x, cap);
     return exponential(subtract(x, splat(best)));
   };
   Floats sums = splat(0);

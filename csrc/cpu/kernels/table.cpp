@@ -7,6 +7,7 @@
 #include "kernels/formats/grouped.h"
 #include "kernels/formats/indexed.h"
 #include "kernels/formats/integers.h"
+#include "kernels/glu.h"
 #include "kernels/logits.h"
 #include "kernels/quantized_matmul.h"
 #include "kernels/sparse.h"
@@ -98,8 +99,10 @@ constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
   kernels.to_floats = to_float_blocks;
   kernels.store = store_result;
   kernels.store_gated = store_gated;
+  kernels.geglu = geglu_row;
   kernels.add_scaled = add_scaled;
   kernels.normalize = normalize;
+  kernels.rms_norm = rms_norm;
   kernels.sigmoids = sigmoids;
   kernels.triple_dot = triple_dot;
   kernels.choose_neurons = choose_neurons;
@@ -114,6 +117,7 @@ constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
   kernels.delta_tree = delta_tree;
   kernels.keep_path = keep_path;
   kernels.penalize = penalize;
+  kernels.soft_cap = soft_cap;
   kernels.chunk_maxima = chunk_maxima;
   kernels.exponentials = exponentials;
   kernels.mass = mass;

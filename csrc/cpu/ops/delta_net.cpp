@@ -47,7 +47,7 @@ Convolution DeltaNet::convolution_of(const Machine& machine, int index, const St
   head.x = x + span.first_row * head.stride + channel;
   head.tokens = span.count;
   head.size = is_value ? shape.value_size : shape.key_size;
-  head.taps = shape.taps;
+  head.kernel_size = shape.kernel_size;
   head.channels = shape.channels();
   head.weights = convolution + channel;
   head.history = state_at(*this, span.source, shape.matrix_floats() + channel);

@@ -13,7 +13,7 @@ namespace {
 
 void keep_history(const DeltaShape& shape, const TraceLayout& layout, const float* traces,
                   const int32_t* rows, int count, const float* history, float* new_history) {
-  const int kept = shape.taps - 1;
+  const int kept = shape.kernel_size - 1;
   const size_t channels = shape.channels();
   for (int at = 0; at < kept; ++at) {  // oldest first, since the new history may replace the old
     const int token = count - kept + at;

@@ -72,7 +72,7 @@ void Matmul::into(Machine& machine, float* output) const {
     multiply(*matrix, results.first);
     if (gated) {
       multiply(matrices[1], results.second);
-      machine.kernels.store_gated(results.first, results.second, to);
+      machine.kernels.store_gated(glu, results.first, results.second, to);
     } else {
       machine.kernels.store(results.first, bias ? bias + offset + row : nullptr, accumulate, to);
     }
@@ -80,7 +80,7 @@ void Matmul::into(Machine& machine, float* output) const {
 }
 
 // In a gated matmul, the gate's results are held in `out` until those of the up matrix are ready.
-void Matmul::in_pieces(Machine& machine, const std::function<Matrix(int)>& next) const {
+void Matmul::in_chunks(Machine& machine, const std::function<Matrix(int)>& next) const {
   const Activations activations = lay_out(*this, machine);
   const size_t stride = width();
   int offset = 0;
@@ -88,16 +88,16 @@ void Matmul::in_pieces(Machine& machine, const std::function<Matrix(int)>& next)
     const bool is_up = gated && index == 1;
     if (is_up) offset = 0;
     for (const int start = offset; offset - start < matrices[index].rows;) {
-      const Matrix piece = next(index);
-      const int block_rows = choose_block_rows(piece.rows, tokens, machine.pool.threads());
-      const int row_blocks = ceil_divide(piece.rows, block_rows);
+      const Matrix chunk = next(index);
+      const int block_rows = choose_block_rows(chunk.rows, tokens, machine.pool.threads());
+      const int row_blocks = ceil_divide(chunk.rows, block_rows);
       machine.pool.run(row_blocks * ceil_divide(tokens, kPassTokens), [&](int task, int thread) {
         const int row = task % row_blocks * block_rows, token = task / row_blocks * kPassTokens;
         const Destination to{out + token * stride + offset + row, stride,
-                             std::min(kPassTokens, tokens - token), std::min(block_rows, piece.rows - row)};
-        const uint8_t* row_block = piece.data + row * piece.row_bytes;
+                             std::min(kPassTokens, tokens - token), std::min(block_rows, chunk.rows - row)};
+        const uint8_t* row_block = chunk.data + row * chunk.row_bytes;
         Results& results = *machine.thread_scratch<Results>(thread);
-        activations.multiply(piece, row_block, to.rows, row_block + to.rows * piece.row_bytes, token,
+        activations.multiply(chunk, row_block, to.rows, row_block + to.rows * chunk.row_bytes, token,
                              to.tokens, results.second);
         if (!is_up) {
           return machine.kernels.store(results.second, bias ? bias + offset + row : nullptr, accumulate, to);
@@ -105,9 +105,9 @@ void Matmul::in_pieces(Machine& machine, const std::function<Matrix(int)>& next)
         for (int at = 0; at < to.tokens; ++at) {
           std::copy_n(out + (token + at) * stride + offset + row, to.rows, results.first + at * kBlockRows);
         }
-        machine.kernels.store_gated(results.first, results.second, to);
+        machine.kernels.store_gated(glu, results.first, results.second, to);
       });
-      offset += piece.rows;
+      offset += chunk.rows;
     }
   }
 }

@@ -2,7 +2,7 @@
 // holds every token. The op has four stages:
 //
 // 1. Each token is packed into blocks once, and copied to its groups.
-// 2. A task multiplies a row block of one group's gate and up matrices, and packs SwiGLU's output.
+// 2. A task multiplies a row block of one group's gate and up matrices, and packs the GLU's output.
 // 3. A task multiplies a row block of one group's down matrix. The results overwrite the group's input.
 // 4. Each token sums its experts' results in the order of its choices, so threading cannot change the sum.
 //
@@ -200,18 +200,24 @@ void distribute(const MoeBlock& op, const Groups& groups, Machine& machine) {
 }
 
 // A row block of one of a group's matrices.
-struct Piece {
+struct Block {
   const Group& group;
   int row, rows;
 
   const uint8_t* in(Part part) const { return group.bytes[part] + row * group.stack(part).row_bytes; }
 
-  void multiply(const Activations& by, Part part, const uint8_t* following, float* result) const {
-    by.multiply(group.stack(part), in(part), rows, following, 0, group.count, result);
+  void multiply(const Kernels& kernels, Part part, const uint8_t* following, float* result) const {
+    const Stack& stack = group.stack(part);
+    const Activations by = part == kDown ? group.inner() : group.inputs();
+    by.multiply(stack, in(part), rows, following, 0, group.count, result);
+    if (const float* biases = group.experts->biases[part]) {
+      kernels.store(result, biases + static_cast<size_t>(group.number) * stack.rows + row, false,
+                    {result, kBlockRows, group.count, rows});
+    }
   }
 };
 
-// Calls `use(piece, next, results)` for each row block of each group's matrix, and the row block after it.
+// Calls `use(block, next, results)` for each row block of each group's matrix, and the row block after it.
 template <class Use>
 void for_each_row_block(const Batch& groups, Part part, Machine& machine, const Use& use) {
   if (groups.count == 0) return;
@@ -224,26 +230,26 @@ void for_each_row_block(const Batch& groups, Part part, Machine& machine, const 
   const int shared_row_blocks = ceil_divide(height(groups.count - 1), block_rows);
   const int routed_tasks = groups.routed_count * routed_row_blocks;
   const int tasks = routed_tasks + (groups.count - groups.routed_count) * shared_row_blocks;
-  const auto piece = [&](int task) {
+  const auto block = [&](int task) {
     const bool shared = task >= routed_tasks;
     const int index = shared ? task - routed_tasks : task,
               row_blocks = shared ? shared_row_blocks : routed_row_blocks;
     const int group = (shared ? groups.routed_count : 0) + index / row_blocks,
               row = index % row_blocks * block_rows;
-    return Piece{groups[group], row, std::min(block_rows, height(group) - row)};
+    return Block{groups[group], row, std::min(block_rows, height(group) - row)};
   };
   machine.pool.run(tasks, [&](int task, int thread) {
-    use(piece(task), piece(std::min(task + 1, tasks - 1)), *machine.thread_scratch<Results>(thread));
+    use(block(task), block(std::min(task + 1, tasks - 1)), *machine.thread_scratch<Results>(thread));
   });
 }
 
-void gate_and_up(const Batch& groups, Machine& machine) {
-  for_each_row_block(groups, kGate, machine, [&](const Piece& piece, const Piece& next, Results& results) {
-    const auto& [group, row, rows] = piece;
-    const Activations inputs = group.inputs(), inner = group.inner();
-    piece.multiply(inputs, kGate, piece.in(kUp), results.first);
-    piece.multiply(inputs, kUp, next.in(kGate), results.second);
-    machine.kernels.store_gated(results.first, results.second,
+void gate_and_up(const Batch& groups, Glu glu, Machine& machine) {
+  for_each_row_block(groups, kGate, machine, [&](const Block& block, const Block& next, Results& results) {
+    const auto& [group, row, rows] = block;
+    const Activations inner = group.inner();
+    block.multiply(machine.kernels, kGate, block.in(kUp), results.first);
+    block.multiply(machine.kernels, kUp, next.in(kGate), results.second);
+    machine.kernels.store_gated(glu, results.first, results.second,
                                 {results.first, kBlockRows, group.count, rows});
     for (int token = 0; token < group.count; ++token) {
       inner.write(machine.kernels, token, results.first + token * kBlockRows, rows, {}, row);
@@ -252,8 +258,8 @@ void gate_and_up(const Batch& groups, Machine& machine) {
 }
 
 void down(const Batch& groups, Machine& machine) {
-  for_each_row_block(groups, kDown, machine, [&](const Piece& piece, const Piece& next, Results&) {
-    piece.multiply(piece.group.inner(), kDown, next.in(kDown), piece.group.output(0, piece.row));
+  for_each_row_block(groups, kDown, machine, [&](const Block& block, const Block& next, Results&) {
+    block.multiply(machine.kernels, kDown, next.in(kDown), block.group.output(0, block.row));
   });
 }
 
@@ -284,7 +290,7 @@ void MoeBlock::operator()(Machine& machine) const {
   if (groups.count == 0) return;
   distribute(*this, groups, machine);
   const Batch batch = groups.whole_batch();
-  gate_and_up(batch, machine);
+  gate_and_up(batch, glu, machine);
   down(batch, machine);
   collect(*this, groups, machine);
 }
@@ -296,7 +302,7 @@ void MoeBlock::in_batches(Machine& machine,
   for (bool first = true;; first = false) {
     const std::vector<FoundExpert>& experts = next();
     const Batch batch = groups.batch_of(experts, first);
-    gate_and_up(batch, machine);
+    gate_and_up(batch, glu, machine);
     down(batch, machine);
     if (experts.empty()) break;
   }

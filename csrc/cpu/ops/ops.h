@@ -100,6 +100,7 @@ struct Matmul {
   const float* bias;
   bool accumulate, gated;
   float* out;
+  Glu glu = Glu::kSwiGlu;
 
   static Scratch scratch(int tokens, int columns);
   int width() const;
@@ -107,14 +108,48 @@ struct Matmul {
 
   // Multiplies by offloaded matrices. Each call of `next` returns the next weight chunk of the given matrix,
   // in its file layout. A chunk stays valid until the following call.
-  void in_pieces(Machine& machine, const std::function<Matrix(int matrix)>& next) const;
+  void in_chunks(Machine& machine, const std::function<Matrix(int matrix)>& next) const;
   void operator()(Machine& machine) const { into(machine, out); }
+};
+
+struct GeGlu {
+  const float *gates, *ups;
+  int rows, columns;
+  size_t up_stride;
+  float gate_scale;
+  float* out;
+
+  void operator()(Machine& machine) const;
+};
+
+struct RmsNorm {
+  NormRow first_row;
+  int rows;
+  const float* scale;  // one number, or null
+
+  void operator()(Machine& machine) const;
+};
+
+struct Clear {
+  float* out;
+  size_t count;
+
+  void operator()(Machine& machine) const;
+};
+
+struct SoftCap {
+  float* logits;
+  size_t count;
+  float cap;
+
+  void operator()(Machine& machine) const;
 };
 
 // The part that grouped-query attention and MLA share. A head's result may overwrite its query.
 struct PagedAttention {
   const float* queries;
   const float* gates;  // the output gates, laid out like the queries, or null
+  const float* sinks;  // one logit for each head, or null
   size_t query_stride;
   int heads, kv_heads, value_size;
   float scale;
@@ -133,8 +168,8 @@ struct StoreKeys {
   size_t stride;
   int kv_heads, head_size;
   const float* rotary;
-  int pairs;
-  Norm norm;
+  Rotation rotation;
+  Norm key_norm, value_norm;
   Cache cache;
   Step step;
 
@@ -147,10 +182,11 @@ struct Attention {
   float scale;
   const float* rotary;
   const float* query_rotary;
-  int pairs;
-  Norm query_norm, key_norm;
+  Rotation rotation;
+  Norm query_norm, key_norm, value_norm;
+  const float* sinks;
   int window;
-  bool gated, causal;
+  bool gated, causal, shares_kv;
   Cache cache;
   Step step;
   float* out;
@@ -199,11 +235,10 @@ struct Routes {
 };
 
 struct Route {
-  const float* x;
+  Matmul logits;  // the router's matmul, which has no `out`
   ExpertShape shape;
-  Norm norm;
-  Matmul logits;  // the router's matmul, which reads `routes.inputs` and has no `out`
-  const float* bias;
+  Norm expert_norm;  // makes `routes.inputs` from the matmul's input
+  const float *bias, *expert_scales;
   Step step;
   Routes routes;
 
@@ -211,12 +246,13 @@ struct Route {
   void operator()(Machine& machine) const;
 };
 
-struct Experts {
-  Stack gate, up, down;
-};
-
 constexpr int kExpertMatrices = 3;  // gate, up and down
 using ExpertBytes = std::array<const uint8_t*, kExpertMatrices>;
+
+struct Experts {
+  Stack gate, up, down;
+  std::array<const float*, kExpertMatrices> biases{};  // each is [expert][row], or null
+};
 
 struct FoundExpert {
   int number;
@@ -228,6 +264,7 @@ struct MoeBlock {
   int rows, used;
   Experts routed;
   std::optional<Experts> shared;
+  Glu glu;
   float* out;
 
   static Scratch scratch(int rows, int hidden_size, const ExpertShape& shape);

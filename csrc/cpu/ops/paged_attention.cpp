@@ -30,6 +30,7 @@ struct ThreadScratch {
 struct Output {
   float* values;
   const float* gates;  // the output gates, or null
+  const float* sink;   // the head's sink, or null
 };
 
 // Numbers the step's tiles, ordered by span, then KV head, then position.
@@ -90,7 +91,7 @@ class Tiles {
       tile.begin = std::min(tile.begin, first_key / kKeyBlock * kKeyBlock);
       tile.end = std::max(tile.end, last_key + 1);
       outputs[query] = {op_.out + (row * op_.heads + head) * tile.layout.size,
-                        op_.gates ? op_.gates + at : nullptr};
+                        op_.gates ? op_.gates + at : nullptr, op_.sinks ? op_.sinks + head : nullptr};
     }
   }
 
@@ -164,11 +165,14 @@ void merge(const AttentionTile& tile, const PartialAttention& part, PartialAtten
   }
 }
 
+// A sink joins the softmax here, once all the parts have been merged.
 void finish(const Kernels& kernels, const AttentionTile& tile, const PartialAttention& merged,
             const Output* outputs) {
   const int size = tile.value_size;
   for (int query = 0; query < tile.count; ++query) {
-    const float *values = merged.values + query * size, factor = 1 / merged.sum[query];
+    float sum = merged.sum[query];
+    if (outputs[query].sink) sum += std::exp(*outputs[query].sink - merged.maximum[query]);
+    const float *values = merged.values + query * size, factor = 1 / sum;
     float* out = outputs[query].values;
     for (int at = 0; at < size; ++at) out[at] = factor * values[at];
     if (outputs[query].gates) kernels.gate_head(out, size, outputs[query].gates);

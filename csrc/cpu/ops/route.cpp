@@ -1,4 +1,5 @@
-// MoE routing: a norm, a matmul for the logits, and then each row's choice of experts. A task is a few rows.
+// MoE routing: a matmul for the logits, and then each row's input to its experts and its choice of them.
+// A task is a few rows.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -70,6 +71,8 @@ void choose(const Route& op, const Kernels& kernels, size_t row, float* scores, 
   find_best(own.ranks, shape.count, shape.used, choices);
 
   weigh(shape, scores, choices, weights);
+  for (int rank = 0; op.expert_scales && rank < shape.used; ++rank)
+    weights[rank] *= op.expert_scales[choices[rank]];
   weights[shape.used] = gated ? sigmoid(scores[shape.count]) : 1;
   if (op.step.rows[row].span == kPadding) std::fill_n(choices, shape.used, kPadding);
 }
@@ -84,12 +87,10 @@ Scratch Route::scratch(int rows, int hidden_size, const ExpertShape& shape) {
 
 void Route::operator()(Machine& machine) const {
   const int rows = step.row_count, columns = logits.matrices[0].columns, width = logits.width();
-  for_each_row(machine.pool, rows, [&](size_t row, int) {
-    machine.kernels.normalize(x + row * columns, columns, norm, routes.inputs + row * columns);
-  });
   float* scores = machine.shared_scratch<float>(Matmul::scratch(rows, columns).shared);
   logits.into(machine, scores);
   for_each_row(machine.pool, rows, [&](size_t row, int thread) {
+    machine.kernels.normalize(logits.x + row * columns, columns, expert_norm, routes.inputs + row * columns);
     choose(*this, machine.kernels, row, scores + row * width, width > shape.count,
            *machine.thread_scratch<ThreadScratch>(thread));
   });

@@ -8,13 +8,13 @@ namespace sluice {
 constexpr int kMaxExperts = 1024;
 
 struct DeltaShape {
-  int key_heads, value_heads, key_size, value_size, taps;
+  int key_heads, value_heads, key_size, value_size, kernel_size;
   bool tiled;
 
   size_t values() const { return static_cast<size_t>(value_heads) * value_size; }
   size_t channels() const { return 2 * static_cast<size_t>(key_heads) * key_size + values(); }
   size_t matrix_floats() const { return values() * key_size; }
-  size_t state_floats() const { return matrix_floats() + (taps - 1) * channels(); }
+  size_t state_floats() const { return matrix_floats() + (kernel_size - 1) * channels(); }
 
   // The convolved heads are the query heads, then the key heads, then the value heads.
   int convolved_heads() const { return 2 * key_heads + value_heads; }

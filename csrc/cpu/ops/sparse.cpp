@@ -77,7 +77,7 @@ class Work {
       float gates[kGroupNeurons], ups[kGroupNeurons];
       op_.gate.format->multiply_scattered(gate, inputs_.from(0, *op_.gate.format), gates);
       op_.up.format->multiply_scattered(up, inputs_.from(0, *op_.up.format), ups);
-      kernels_.store_gated(gates, ups, {choice.weights, 0, 1, choice.count});
+      kernels_.store_gated(Glu::kSwiGlu, gates, ups, {choice.weights, 0, 1, choice.count});
       kernels_.mix_neurons(down, op_.down_bits, choice.weights, 0, spans_, partials + group * stride);
     });
     machine_.pool.run(spans_, [&](int span, int) {
@@ -126,7 +126,8 @@ class Work {
     const uint8_t *gate = op_.gate.row(0, row), *up = op_.up.row(0, row);
     inputs_.multiply(op_.gate, gate, size, up, first_token, tokens, results.first);
     inputs_.multiply(op_.up, up, size, op_.gate.row(0, row + size), first_token, tokens, results.second);
-    kernels_.store_gated(results.first, results.second, {results.first, kBlockRows, tokens, size});
+    kernels_.store_gated(Glu::kSwiGlu, results.first, results.second,
+                         {results.first, kBlockRows, tokens, size});
     for (int token = 0; token < tokens; ++token) {
       Choice& choice = choices[token];
       choose(first_token + token, group, choice);

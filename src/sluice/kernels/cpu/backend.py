@@ -41,13 +41,14 @@ from sluice.kernels.operands import (
     Norm,
     OffloadedExperts,
     OffloadedMatrix,
+    Parallel,
     Router,
     Routes,
     SamplerState,
     Setting,
     Stack,
 )
-from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.shapes import DeltaShape, Glu
 from sluice.kernels.sparse import GROUP_NEURONS, Neurons
 from sluice.kernels.step import StepBuffers
 from sluice.quant.weight import Weight
@@ -181,12 +182,57 @@ class CpuBackend(Backend):
         accumulate: bool = False,
         precise: bool = True,
     ) -> None:
-        self._matmul(x, matrices, out, norm, bias, accumulate=accumulate, gated=False)
+        self._matmul(x, matrices, out, norm, bias, accumulate=accumulate, glu=None)
 
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
+    def gated_linear(
+        self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None, glu: Glu = Glu.SWIGLU
+    ) -> None:
         if gate.rows != up.rows:
             raise ValueError(f"the gate has {gate.rows} rows and the up matrix {up.rows}")
-        self._matmul(x, (gate, up), out, norm, None, accumulate=False, gated=True)
+        self._matmul(x, (gate, up), out, norm, None, accumulate=False, glu=glu)
+
+    def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
+        of, (rows, columns) = self._tape.operands, gates.shape
+        self._tape.calls.geglu(
+            of.address(gates, rows, columns),
+            of.columns(ups, rows, columns),
+            rows,
+            columns,
+            ups.stride(0),
+            gate_scale,
+            of.address(out, rows, columns),
+        )
+
+    def rms_norm(
+        self,
+        x: Tensor | Parallel,
+        norm: Norm,
+        out: Tensor,
+        *,
+        accumulate: bool = False,
+        scale: Tensor | None = None,
+    ) -> None:
+        of, (rows, columns) = self._tape.operands, out.shape
+        first, first_norm = (x.first, x.first_norm) if isinstance(x, Parallel) else (x, None)
+        second, second_norm = (x.second, x.second_norm) if isinstance(x, Parallel) else (None, None)
+        self._tape.calls.rms_norm(
+            of.address(first, rows, columns),
+            of.norm(first_norm, columns),
+            of.address(second, rows, columns),
+            of.norm(second_norm, columns),
+            of.norm(norm, columns),
+            rows,
+            columns,
+            accumulate,
+            of.address(None if scale is None else scale.view(-1), 1),
+            of.address(out, rows, columns),
+        )
+
+    def clear(self, out: Tensor) -> None:
+        self._tape.calls.clear(self._tape.operands.address(out, *out.shape), out.numel())
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._tape.calls.soft_cap(self._tape.operands.address(logits, *logits.shape), logits.numel(), cap)
 
     def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
         of, (tokens, columns), width = self._tape.operands, x.shape, neurons.gate.rows
@@ -219,19 +265,22 @@ class CpuBackend(Backend):
         check_attention(spec)
         check_page_lists(spec, step)
         tape.calls.attention(
-            of.address(qkv, rows, ((1 + spec.gated) * spec.heads + 2 * spec.kv_heads) * size),
+            of.address(qkv, rows, spec.row_heads * size),
             spec.heads,
             spec.kv_heads,
             size,
             spec.scale,
             of.address(spec.rotary, len(spec.rotary), 2, pairs),
             of.address(spec.rotary_of_queries, len(spec.rotary), 2, pairs),
-            pairs,
+            (pairs, spec.pair_distance),
             of.norm(spec.query_norm, size),
             of.norm(spec.key_norm, size),
+            of.norm(spec.value_norm, size),
+            of.address(spec.sinks, spec.heads),
             spec.window,
             spec.gated,
             spec.causal,
+            spec.shares_kv,
             of.cache(cache, 2, spec.kv_heads, size),
             of.step(step),
             of.address(out, rows, spec.heads * size),
@@ -274,7 +323,10 @@ class CpuBackend(Backend):
             expert_shape(shape),
             of.norm(router.norm, columns),
             [of.matrix(matrix, columns) for matrix in router.matrices],
+            of.address(router.logit_bias, logits),
+            of.norm(router.expert_norm or router.norm, columns),
             of.address(router.bias, shape.count),
+            of.address(router.expert_scales, shape.count),
             of.step(step),
             of.routes(routes, rows, columns, shape.used),
         )
@@ -290,6 +342,8 @@ class CpuBackend(Backend):
             of.experts(routed, routed.gate.count, columns),
             shared and of.experts(shared, 1, columns),
             of.address(out, rows, columns),
+            routed.glu,
+            of.expert_biases(routed),
         )
 
     def offloaded_experts(
@@ -311,6 +365,8 @@ class CpuBackend(Backend):
             shared and of.experts(shared, 1, columns),
             of.words(prediction, rows, used),
             of.address(out, rows, columns),
+            routed.glu,
+            of.expert_biases(routed),
         )
 
     def window_step(self, step: StepBuffers, window: int, out: StepBuffers) -> None:
@@ -392,8 +448,9 @@ class CpuBackend(Backend):
         bias: Tensor | None,
         *,
         accumulate: bool,
-        gated: bool,
+        glu: Glu | None,
     ) -> None:
+        """Record a matmul. With a `glu`, the matrices are a gate and an up matrix."""
         tape, (tokens, columns) = self._tape, x.shape
         of, (most_tokens, most_columns, _) = tape.operands, _scratch_sizes(tape.limits)
         if tokens > most_tokens or columns > most_columns:
@@ -402,7 +459,7 @@ class CpuBackend(Backend):
             )
         if not matrices:
             raise ValueError("a matmul needs a matrix")
-        width = matrices[0].rows if gated else sum(matrix.rows for matrix in matrices)
+        width = sum(matrix.rows for matrix in matrices) if glu is None else matrices[0].rows
         call = tape.calls.matmul
         if isinstance(matrices[0], OffloadedMatrix):
             call = partial(tape.calls.offloaded_matmul, self._native_store, matrices[0].first_chunk)
@@ -413,8 +470,9 @@ class CpuBackend(Backend):
             [of.matrix(matrix, columns) for matrix in matrices],
             of.address(bias, width),
             accumulate,
-            gated,
+            glu is not None,
             of.address(out, tokens, width),
+            glu or Glu.SWIGLU,
         )
 
 

@@ -108,8 +108,9 @@ class CpuDraftOps(DraftOps):
             spec.kv_heads,
             size,
             of.address(spec.rotary, len(spec.rotary), 2, pairs),
-            pairs,
+            (pairs, spec.pair_distance),
             of.norm(spec.key_norm, size),
+            of.norm(spec.value_norm, size),
             of.cache(cache, 2, spec.kv_heads, size),
             of.step(step),
         )

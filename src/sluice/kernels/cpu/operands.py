@@ -54,6 +54,12 @@ class Operands:
         self._held.append(tensor)
         return tensor.data_ptr()
 
+    def columns(self, tensor: Tensor, rows: int, columns: int) -> int:
+        """Return the address of a float32 tensor that may be some of the columns of a wider one."""
+        if tensor.shape != (rows, columns):
+            raise ValueError(f"expected a tensor of {[rows, columns]}, not {list(tensor.shape)}")
+        return self.address(tensor[0], columns)
+
     def words(self, tensor: Tensor | None, *shape: int) -> int:
         return self.address(tensor, *shape, dtype=torch.int32)
 
@@ -86,6 +92,16 @@ class Operands:
             self.stack(experts.gate, count, width, hidden_size),
             self.stack(experts.up, count, width, hidden_size),
             self.stack(experts.down, count, hidden_size, width),
+        )
+
+    def expert_biases(self, experts: Experts) -> tuple[int, int, int]:
+        biases, count = experts.biases, experts.gate.count
+        if biases is None:
+            return NULL, NULL, NULL
+        return (
+            self.address(biases.gate, count, experts.gate.rows),
+            self.address(biases.up, count, experts.up.rows),
+            self.address(biases.down, count, experts.down.rows),
         )
 
     def routes(self, routes: Routes, rows: int, hidden_size: int, used: int) -> tuple[int, int, int]:

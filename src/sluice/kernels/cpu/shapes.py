@@ -14,6 +14,7 @@ from sluice.kernels.backend import (
     MAX_MLA_RANK,
     MAX_MLA_ROTARY,
     MAX_TAPS,
+    WIDE_HEAD_SIZE,
 )
 from sluice.kernels.cache import F16, Q4, Q8, CacheShape
 from sluice.kernels.operands import AttentionSpec
@@ -23,9 +24,11 @@ from sluice.kernels.step import StepBuffers
 
 def check_attention(spec: AttentionSpec) -> None:
     size, pairs = spec.head_size, spec.rotary.shape[-1]
-    if not _are_heads(MAX_HEAD_SIZE, size) or 2 * pairs > size or spec.heads % spec.kv_heads:
+    sized = size == WIDE_HEAD_SIZE or _are_heads(MAX_HEAD_SIZE, size)
+    if not sized or not pairs <= spec.pair_distance <= size - pairs or spec.heads % spec.kv_heads:
         raise ValueError(
-            f"no kernel serves {spec.heads} heads over {spec.kv_heads}, of size {size} with {pairs} pairs"
+            f"no kernel serves {spec.heads} heads over {spec.kv_heads}, of size {size} with {pairs} pairs "
+            f"{spec.pair_distance} apart"
         )
 
 

@@ -75,7 +75,7 @@ class OffloadStore:
         else:
             self._fill(chunk, offset)
             source, paired_rows = _in_memory(offset), 0
-        self.native.add_piece(source, chunk.size, chunk.rows, paired_rows)
+        self.native.add_chunk(source, chunk.size, chunk.rows, paired_rows)
 
     def _add_layer(self, stacks: Sequence[Weight], offsets: list[int] | None) -> None:
         count, sizes = stacks[0].shape[0], expert_sizes(stacks)
