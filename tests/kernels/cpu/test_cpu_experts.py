@@ -40,6 +40,10 @@ def random_experts(ops, name, count, width, hidden):
     return Experts(*(random_stack(ops, name, count, *size) for size in sizes))
 
 
+def stacks_of(experts):
+    return experts.gate, experts.up, experts.down
+
+
 def random_routes(tokens, hidden, count, used):
     choices = torch.rand(tokens, count).topk(used).indices.int()
     return Routes(torch.randn(tokens, hidden) / 4, choices, torch.rand(tokens, used + 1))
@@ -80,7 +84,7 @@ def test_a_stack_may_lie_anywhere_and_nothing_after_it_is_read(name, format):
         experts = random_experts(ops, format, 1, size, size)
         for tokens, gap in [(1, 0), (7, 0), (1, 3), (7, 3)]:
             routes = random_routes(tokens, size, 1, 1)
-            moved = Experts(*(against_a_wall(stack, gap) for stack in vars(experts).values()))
+            moved = Experts(*(against_a_wall(stack, gap) for stack in stacks_of(experts)))
             assert torch.equal(mix(ops, routes, moved), mix(ops, routes, experts))
 
 
@@ -90,7 +94,7 @@ def test_an_expert_gives_the_bits_of_the_same_dense_block(name, format):
     with reserved(name, experts=ExpertShape(1, 1, 256)) as ops:
         experts = random_experts(ops, format, 1, 256, 768)
         gate, up, down = (
-            ops.load_matrix(Weight.from_blocks(stack.format, stack.data)) for stack in vars(experts).values()
+            ops.load_matrix(Weight.from_blocks(stack.format, stack.data)) for stack in stacks_of(experts)
         )
         x, inner, want = torch.randn(9, 768), torch.empty(9, 256), torch.empty(9, 768)
         run(ops, lambda: (ops.gated_linear(x, gate, up, inner, norm=None), ops.linear(inner, [down], want)))
