@@ -106,6 +106,21 @@ def test_swiglu_with_its_norm_in_each_shape(backend, tokens):
         assert (out[-1] == 1).all()
 
 
+@pytest.mark.parametrize("options", [{}, {"gated": True}, {"bias": torch.ones(72)}], ids=",".join)
+def test_a_short_step_norms_each_token_in_every_split(backend, options):
+    """One launch prepares the inputs and the matmul divides by their norms, unless it has a bias."""
+    backend._card = replace(backend._card, multiprocessors=64)
+    weights, norm = [random_weight("Q8_0", 36, 800) for _ in range(2)], random_norm(backend, 800)
+    x = with_outliers(67, 800) * torch.logspace(-2, 6, 67)[:, None]
+    normed = functional.rms_norm(x, (800,), norm.weight.cpu(), norm.epsilon)
+    first, second = (normed @ weight.decode().T for weight in weights)
+    wanted = functional.silu(first) * second if "gated" in options else torch.cat([first, second], 1)
+    options = {name: value.to(backend.device) if name == "bias" else value for name, value in options.items()}
+    out = torch.zeros(wanted.shape, dtype=torch.float16, device=backend.device)
+    multiply(backend, weights, x, out, norm=norm, **options)
+    assert error(out.cpu() - int("bias" in options), wanted) < 2 * TOLERANCE
+
+
 @pytest.mark.parametrize("multiprocessors", [2, 64], ids=["last wave split", "all split"])
 def test_split_tiles_add_the_bias_and_the_residual_once(backend, multiprocessors):
     backend._card = replace(backend._card, multiprocessors=multiprocessors)
@@ -116,7 +131,7 @@ def test_split_tiles_add_the_bias_and_the_residual_once(backend, multiprocessors
     bias, residual = torch.randn(len(exact)) * 9, torch.randn(8, len(exact)) * 9
     out = residual.to(backend.device, copy=True)
     options = {"bias": bias.to(backend.device), "accumulate": True, "file_rows": True}
-    *_, whole_tiles, splits = multiply(backend, weights, x.half(), out, shape=shape, **options).arguments
+    *_, whole_tiles, splits, _ = multiply(backend, weights, x.half(), out, shape=shape, **options).arguments
     assert (whole_tiles, splits > 1) == (4 if multiprocessors == 2 else 0, True)
     assert error(out.cpu() - bias - residual, x @ exact.T) < TOLERANCE
 
@@ -129,7 +144,7 @@ def test_a_short_step_may_split_its_tiles_less_with_the_same_module(backend):
         out = torch.zeros(8, 8, device=backend.device)
         launches.append(multiply(backend, [weight], x.half(), out, shape=shape, accumulate=True))
         assert error(out.cpu(), x @ weight.decode().T) < TOLERANCE
-    assert [launch.arguments[-1] for launch in launches] == [8, 4, 2]
+    assert [launch.arguments[-2] for launch in launches] == [8, 4, 2]
     assert len({launch.module for launch in launches}) == 1
 
 

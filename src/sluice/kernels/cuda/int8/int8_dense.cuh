@@ -15,6 +15,7 @@ struct Arguments {
   float4* partials;
   int* finished;
   int first_row_block, row_blocks, whole_tiles, splits;
+  float epsilon;  // that of the inputs' norm
 
   DEVICE int strips() const { return ceil_div(gemm.columns, STRIP_COLUMNS); }
 };

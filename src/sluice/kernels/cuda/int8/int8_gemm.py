@@ -24,6 +24,7 @@ MAX_PADDING_ROWS = 31  # the most padding rows that a long step has
 OUTPUT_MULTIPLE = 4  # a lane writes up to this many neighbouring results at once
 EXPANDED_TILE_BYTES = TILE_ROWS * (STRIP_COLUMNS + 4)  # the codes, and a scale for each row
 MAX_SPLIT_TILES = 1024
+MAX_FUSED_TOKENS = 128  # The inputs of up to so many tokens take one launch.
 
 # Each block of a split tile starts and stores its sums, and the last one reads them all. These costs are in
 # units of the time that one strip takes.
@@ -129,11 +130,13 @@ def _round(
     buffer: Tensor,
     *,
     slot_widths: tuple[int, int, int] | None = None,
+    fused: bool = False,
 ) -> tuple[list[Launch], Argument]:
     """Return the launches that round `x` into the start of `buffer`, and the matmul's argument for it.
 
     `slot_widths` is for the SwiGLUs of experts: a routed one's width, the slots per token, and the last
     slot's width. Their columns mean something else for each expert, so they are not equalized.
+    If `fused`, the matmul must divide by the norm.
     """
     tokens, width = x.shape
     codes, weight_factors, input_factors, counters = Arena(buffer).take_all(_inputs_layout(tokens, width))
@@ -151,6 +154,9 @@ def _round(
         float(norm.epsilon if norm else 0),
     )
     module = Module.of("int8_inputs.cu", NORMED=norm is not None)
+    if fused:
+        grid = strips, ceil_div(tokens, TURN_STRIPS), 1
+        return [Launch(module, "choose_and_round", grid, STRIP_COLUMNS, arguments)], rounded
     blocks = tokens if norm else ceil_div(tokens, max(1, TURN_STRIPS // strips))
     return [
         Launch(module, "choose_factors", (strips, 1, 1), STRIP_COLUMNS, arguments),
@@ -183,7 +189,9 @@ def dense_launches(
     With `file_rows`, the matrices' data are rows in the file's layout. If the inputs are `rounded` already,
     by the launches for other matrices, they are used again.
     """
-    rounding, inputs = _round(x, norm, buffer)
+    starts_from_zero = gemm.bias is None and not gemm.accumulate
+    fused = gemm.tokens <= MAX_FUSED_TOKENS and (norm is None or starts_from_zero)
+    rounding, inputs = _round(x, norm, buffer, fused=fused)
     launches = [] if rounded else rounding
     counters, spare = Arena(buffer).take_all(_inputs_layout(*x.shape))[-1], buffer[inputs_bytes(*x.shape) :]
     ragged = file_rows and gemm.columns % STRIP_COLUMNS > 0
@@ -194,12 +202,13 @@ def dense_launches(
         **({"GATED": gemm.gated, "FILE_ROWS": False, "RAGGED": False} if shape.expanded else weights),
         **shape.macros,
         OUTPUT=output_kind(gemm.out, gemm.accumulate),
+        DIVIDES=fused and norm is not None,
         SHARED_BYTES=shape.ring_bytes,
     )
     threads, token_tiles = shape.warps * WARP, ceil_div(gemm.tokens, shape.tile_tokens)
     for part in _parts(gemm, shape, panel):
         whole, split, splits = _split(card, shape, len(part) * token_tiles, gemm.row_strips, len(spare))
-        sizes = part.start, len(part), whole, splits
+        sizes = part.start, len(part), whole, splits, float(norm.epsilon if norm else 0)
         arguments = gemm.arguments(x, shape.block_rows), inputs, panel, spare, counters, *sizes
         if shape.expanded:
             launches.append(

@@ -3,11 +3,13 @@
 //   NORMED   the inputs are the float32 residual stream, and are normed on the way
 //
 // `choose_factors` gives a block 256 columns, and a warp every eighth sampled token. `round_inputs` gives a
-// block one token, and four lanes 256 of its columns at a time.
+// block one token, and four lanes 256 of its columns at a time. With few tokens, a launch takes longer than
+// either, so `choose_and_round` does both for 256 columns of some tokens. Its blocks see no whole row, and so
+// leave the division by the norm to the matmul.
 #include "int8_rounding.cuh"
 
 constexpr int FACTOR_THREADS = STRIP_COLUMNS, FACTOR_WARPS = FACTOR_THREADS / WARP;
-constexpr int ROUND_THREADS = 128;
+constexpr int ROUND_THREADS = 128, TURN_STRIPS = ROUND_THREADS / ROW_LANES;
 constexpr int SAMPLES = 32;
 constexpr int MAX_SPLIT_TILES = 1024;
 
@@ -35,6 +37,10 @@ struct Arguments {
     return NORMED ? Chunk::load(static_cast<const float*>(x) + index)
                   : Chunk::load(static_cast<const half*>(x) + index);
   }
+
+  DEVICE RoundedStrip* place(int row, int strip) const {
+    return rounded.strips + u64(strip) * rounded.tokens + row;
+  }
 };
 
 // Random signs keep a constant part of the values from being rotated onto one column.
@@ -43,13 +49,17 @@ DEVICE float random_sign(u32 column) {
   return (mixed ^ mixed >> 15) * 0x85ebca6b >> 31 ? -1.0f : 1.0f;
 }
 
-KERNEL(choose_factors, FACTOR_THREADS, 1, Arguments) {
+// Returns the inputs' multiplier for this thread's column, and stores the weights'. It begins the kernel, and
+// then calls `start_loads`. Blocks with the same columns come to the same result.
+template <class StartLoads>
+DEVICE float choose_factor(const Arguments& args, StartLoads start_loads) {
   __shared__ float shares[FACTOR_WARPS][STRIP_COLUMNS];
   const int first = blockIdx.x * STRIP_COLUMNS, own = first + lane_index() * CHUNK,
             column = first + threadIdx.x;
   const Chunk weight = NORMED && own < args.columns ? Chunk::load(args.norm_weight + own) : Chunk{};
+  const float own_weight = NORMED && column < args.columns ? args.norm_weight[column] : 1.0f;
   begin_kernel();
-  if (blockIdx.x == 0)
+  if (blockIdx.x == 0 && blockIdx.y == 0)
     for (int i = threadIdx.x; i < MAX_SPLIT_TILES; i += FACTOR_THREADS) args.counters[i] = 0;
 
   // Every sample has equal weight, whatever its norm: a channel gets its share of the sample's energy.
@@ -58,6 +68,7 @@ KERNEL(choose_factors, FACTOR_THREADS, 1, Arguments) {
 #pragma unroll
     for (int i = 0; i < SAMPLES / FACTOR_WARPS; i++)
       samples[i] = args.read((i * FACTOR_WARPS + warp_index()) * args.sampled_rows / SAMPLES, own);
+  start_loads();
 #pragma unroll
   for (const Chunk& sample : samples) {
     const Chunk values = NORMED ? sample.times(weight) : sample;
@@ -77,42 +88,37 @@ KERNEL(choose_factors, FACTOR_THREADS, 1, Arguments) {
   const float root = int(threadIdx.x) < width ? rsqrtf(rsqrtf(energy)) : 0.0f;
   const float relative = root * width / reduce_block<FACTOR_THREADS>(root, Sum());
   const half factor = to_half(fminf(fmaxf(relative, MIN_FACTOR), MAX_FACTOR) * random_sign(column));
-  args.rounded.weight_factors[column] = factor;
-  args.input_factors[column] =
-      (NORMED && column < args.columns ? args.norm_weight[column] : 1.0f) / to_float(factor);
+  if (blockIdx.y == 0) args.rounded.weight_factors[column] = factor;
+  return own_weight / to_float(factor);
 }
 
-KERNEL(round_inputs, ROUND_THREADS, 4, Arguments) {
-  constexpr int TURN_STRIPS = ROUND_THREADS / ROW_LANES;
-  const int strips = ceil_div(max(args.columns, args.last_slot_columns), STRIP_COLUMNS);
-  // Short rows share a block, and a normed row has one to itself.
-  const int block_rows = NORMED ? 1 : max(1, TURN_STRIPS / strips), quad = threadIdx.x / ROW_LANES;
-  const int within = block_rows == 1 ? 0 : quad / strips, row = blockIdx.x * block_rows + within;
-  const bool has_row = within < block_rows && row < args.rounded.tokens;
-  const auto place = [&](int strip) -> RoundedStrip& {
-    return args.rounded.strips[u64(strip) * args.rounded.tokens + row];
-  };
-  begin_kernel();
+KERNEL(choose_factors, FACTOR_THREADS, 1, Arguments) {
+  args.input_factors[blockIdx.x * STRIP_COLUMNS + threadIdx.x] = choose_factor(args, [] {});
+}
 
-  float squares = 0;
-  for (int turn = 0; turn * TURN_STRIPS < strips; turn++) {
-    const int strip = turn * TURN_STRIPS + quad - within * strips;
-    const bool active = has_row && strip < strips;
-    if (!__ballot_sync(ALL_LANES, active)) break;
-    const int first = strip * STRIP_COLUMNS + own_chunk() * CHUNK;
-    Chunk values[STRIP_GROUPS] = {};
-    float energy = TINY;
-    if (active) {
+// One lane's share of a token's 256 columns. It holds zeros until it is loaded.
+struct InputShare {
+  Chunk values[STRIP_GROUPS] = {};
+  float squares = 0, energy = TINY;  // the sums of squares before and after the factors
+
+  DEVICE void load(const Arguments& args, int row, int strip) {
 #pragma unroll
-      for (int group = 0; group < STRIP_GROUPS; group++)
-        values[group] = args.read(row, first + group * GROUP_COLUMNS);
+    for (int group = 0; group < STRIP_GROUPS; group++)
+      values[group] = args.read(row, strip * STRIP_COLUMNS + group * GROUP_COLUMNS + own_chunk() * CHUNK);
+  }
+
+  DEVICE void multiply(const float* strip_factors) {
 #pragma unroll
-      for (int group = 0; group < STRIP_GROUPS; group++) {
-        squares += values[group].sum_of_squares();
-        values[group] = values[group].times(Chunk::load(args.input_factors + first + group * GROUP_COLUMNS));
-        energy += values[group].sum_of_squares();
-      }
+    for (int group = 0; group < STRIP_GROUPS; group++) {
+      squares += values[group].sum_of_squares();
+      values[group] =
+          values[group].times(Chunk::load(strip_factors + group * GROUP_COLUMNS + own_chunk() * CHUNK));
+      energy += values[group].sum_of_squares();
     }
+  }
+
+  // Rounds the values into `place`, unless that is null. The whole warp must call it.
+  DEVICE void round(RoundedStrip* place, float strip_squares = 0) const {
     const float stretch = STRIP_LENGTH * rsqrtf(reduce_lanes<ROW_LANES>(energy, Sum()));
     const RoundedShare share = rotate_and_round(
         [&](int group) {
@@ -120,16 +126,50 @@ KERNEL(round_inputs, ROUND_THREADS, 4, Arguments) {
           return uint4{to_pair(v[0], v[1]), to_pair(v[2], v[3]), to_pair(v[4], v[5]), to_pair(v[6], v[7])};
         },
         [](int) { return uint4{PAIR_ONE, PAIR_ONE, PAIR_ONE, PAIR_ONE}; });
-    if (!active) continue;
+    if (!place) return;
 #pragma unroll
-    for (int i = 0; i < LANE_VECTORS; i++) place(strip).codes[RoundedStrip::place(i)] = share.codes[i];
+    for (int i = 0; i < LANE_VECTORS; i++) place->codes[RoundedStrip::place(i)] = share.codes[i];
     // The two unnormalized rotations multiply the dot product by LANE_COLUMNS.
-    if (own_chunk() == 0) at<float4>(&place(strip).scale) = {share.scale / (stretch * LANE_COLUMNS)};
+    if (own_chunk() == 0) at<float4>(&place->scale) = {share.scale / (stretch * LANE_COLUMNS), strip_squares};
+  }
+};
+
+KERNEL(choose_and_round, FACTOR_THREADS, 1, Arguments) {
+  __shared__ float4 factors[STRIP_COLUMNS / 4];
+  const int row = blockIdx.y * TURN_STRIPS + threadIdx.x / ROW_LANES;
+  const bool rounds = threadIdx.x < ROUND_THREADS, active = rounds && row < args.rounded.tokens;
+  InputShare share;
+  (&factors[0].x)[threadIdx.x] = choose_factor(args, [&] {
+    if (active) share.load(args, row, blockIdx.x);
+  });
+  __syncthreads();
+  if (!rounds) return;
+  share.multiply(&factors[0].x);
+  share.round(active ? args.place(row, blockIdx.x) : nullptr, reduce_lanes<ROW_LANES>(share.squares, Sum()));
+}
+
+KERNEL(round_inputs, ROUND_THREADS, 4, Arguments) {
+  const int strips = ceil_div(max(args.columns, args.last_slot_columns), STRIP_COLUMNS);
+  // Short rows share a block, and a normed row has one to itself.
+  const int block_rows = NORMED ? 1 : max(1, TURN_STRIPS / strips), quad = threadIdx.x / ROW_LANES;
+  const int within = block_rows == 1 ? 0 : quad / strips, row = blockIdx.x * block_rows + within;
+  const bool has_row = within < block_rows && row < args.rounded.tokens;
+  begin_kernel();
+
+  float squares = 0;
+  for (int turn = 0; turn * TURN_STRIPS < strips; turn++) {
+    const int strip = turn * TURN_STRIPS + quad - within * strips;
+    const bool active = has_row && strip < strips;
+    if (!__ballot_sync(ALL_LANES, active)) break;
+    InputShare share;
+    if (active) share.load(args, row, strip), share.multiply(args.input_factors + strip * STRIP_COLUMNS);
+    share.round(active ? args.place(row, strip) : nullptr);
+    squares += share.squares;
   }
 
   if (NORMED) {  // the norm is one number for the row, so it only changes the scales
     const float scale = rsqrtf(reduce_block<ROUND_THREADS>(squares, Sum()) / args.columns + args.epsilon);
     if (own_chunk() == 0)
-      for (int strip = quad; strip < strips; strip += TURN_STRIPS) place(strip).scale *= scale;
+      for (int strip = quad; strip < strips; strip += TURN_STRIPS) args.place(row, strip)->scale *= scale;
   }
 }

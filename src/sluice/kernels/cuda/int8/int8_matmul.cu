@@ -1,6 +1,7 @@
 // A GEMM of dense quantized weights and a prompt's tokens, on INT8 tensor cores (see int8_tile.cuh).
 //
-//   OUTPUT   how the results are written: see `Output`
+//   OUTPUT    how the results are written: see `Output`
+//   DIVIDES   the inputs are yet to be divided by their norm (see int8_inputs.cu), and there is no bias
 //
 // A block takes one tile of rows and tokens. The tiles that would leave the last wave of blocks partly empty
 // are split along the columns (split-K) instead, among several blocks each.
@@ -63,6 +64,29 @@ DEVICE void start_sums(const Gemm& gemm, const Matrix& matrix, const Work& work,
     }
 }
 
+// Returns the reciprocal norm of the tile's token with this thread's number.
+DEVICE float norm_factor(const Arguments& args, const Work& work) {
+  static_assert(!DIVIDES || TILE_TOKENS <= THREADS);
+  const RoundedStrip* own = args.inputs.strips + work.first_token + min(int(threadIdx.x), work.tokens - 1);
+  float squares = 0;
+#pragma unroll 8
+  for (int strip = 0; strip < args.strips(); strip++) squares += own[strip * args.inputs.tokens].squares;
+  return rsqrtf(squares / args.gemm.columns + args.epsilon);
+}
+
+// Multiplies each token's sums by the `factor` of the thread with its number. The whole block must call it.
+DEVICE void scale_sums(float factor, Sums& sums) {
+  float* factors = static_cast<float*>(dynamic_shared());
+  __syncthreads();  // other warps may still be reading the ring
+  factors[threadIdx.x] = factor;
+  __syncthreads();
+#pragma unroll
+  for (int index = 0; index < 2 * TOKEN_GROUPS; index++)
+#pragma unroll
+    for (int i = 0; i < LANE_OUTPUTS * (1 + GATED); i++)
+      sums[i / 2][index / 2][i % 2 * 2 + index % 2] *= factors[lane_token(index)];
+}
+
 template <class Weights>
 DEVICE void multiply(const Arguments& args, const Matrix& matrix, const Work& work, Weights weights,
                      Sums& sums) {
@@ -71,6 +95,7 @@ DEVICE void multiply(const Arguments& args, const Matrix& matrix, const Work& wo
   weights.prefetch(first_strip);
   begin_kernel();
   if (!GATED && work.split == 0) start_sums(args.gemm, matrix, work, sums);
+  const float factor = DIVIDES ? norm_factor(args, work) : 1.0f;
   // Whole stages take the fewest instructions to copy, so the inputs are padded by one stage.
   const auto copy = [&](RoundedStrip* target, const RoundedStrip* strips, int first, int) {
     constexpr int VECTORS = sizeof(RoundedStrip) / sizeof(uint4), STAGE_VECTORS = STAGE_TOKENS * VECTORS;
@@ -81,6 +106,7 @@ DEVICE void multiply(const Arguments& args, const Matrix& matrix, const Work& wo
         copy_async(&at<uint4>(target) + threadIdx.x + i, source + i);
   };
   multiply_tile(weights, args.inputs, copy, work.tokens, first_strip, end_strip, sums);
+  if constexpr (DIVIDES) scale_sums(factor, sums);
 }
 
 KERNEL(multiply_int8, THREADS, RESIDENT_BLOCKS, Arguments) {
