@@ -6,16 +6,20 @@
 // rows and keys, with WARP_TILES tiles of 16 rows each: decoding divides the keys, a prompt the rows.
 //
 // A long context is split over blocks (split-KV). Each leaves a partial result, and the last one merges them.
+// With MERGES_APART, another kernel does (merge_splits.cuh). With SINKS, a sink counts when a row is complete.
 //
 // With FUSED, a block takes the step's own keys from the QKV matmul's output, and stores those of its own
 // tokens. It can then fetch older keys while that matmul still runs. Without it, `prepare_heads` comes first.
+// With SHARES_KV, an earlier kernel has stored the step's own keys, and a block waits before it reads those.
 //
 // A quantized cache is decoded in registers if FUSED (packed_tile.cuh), and otherwise a tile at a time
 // (unpacking.cuh). With STAGED, overflow.cu has copied the pages that lie in RAM to the staging buffer.
 //
 // On Hopper, a prompt over a float16 cache takes the warp-group instructions (wgmma_tile.cuh).
 //
-// A wide value is divided between VALUE_WARPS warps, which each compute the same scores.
+// A value is divided between VALUE_WARPS warps, which each compute the same scores. With a head of 512, which
+// is WIDE, they divide the queries' and keys' columns too (score_parts.cuh). Hopper then has room for one stage,
+// and ALTERNATES: a tile's values arrive while its keys are scored, and the next keys while they are added.
 //
 // Without CAUSAL, a token also sees those after it in its span.
 //
@@ -29,7 +33,17 @@
 // so that one head's blocks share its keys in L2.
 #include "attention_outputs.cuh"
 #include "prepare_heads.cuh"
+#include "score_parts.cuh"
 
+#if MERGES_APART
+#include "merge_splits.cuh"
+#endif
+
+#if defined(SMEM_TILE_TOKENS) && STAGES == 1
+#define ALTERNATES 1
+#else
+#define ALTERNATES 0
+#endif
 #define PACKED (KV_BITS < 16 && FUSED)
 #define UNPACKS (KV_BITS < 16 && !FUSED)
 
@@ -59,6 +73,9 @@ struct Operands {
 #if UNPACKS
   Tile unpacked;
 #endif
+#if WIDE
+  ScoreParts score_parts;
+#endif
 };
 
 union Shared {
@@ -84,22 +101,35 @@ DEVICE void fetch_fresh(const Arguments& args, const Work& work, Operands& share
             end_key = min((tile + 1) * KEY_TILE, work.end_key);
   const bool stores = work.first_head % (args.heads.heads / args.heads.kv_heads) == 0;
   each_head_chunk(
-      2 * (end_key - first_key), WARPS - 1 - warp_index(), WARPS, [&](int item, int column, bool exists) {
+      2 * (end_key - first_key), WARPS - 1 - warp_index(), WARPS, [&](int item, int first_column, bool exists) {
         const int key = first_key + item / 2, kind = item % 2, token = key - work.span.past,
                   row = work.span.first_row + token;
-        const EncodedChunk chunk(args.heads.read(exists, row, kind, work.kv_head, column));
-        if (!exists) return;
-        chunk.store(shared.stages[stage_of(work, tile)].kv_entry(kind, key % KEY_TILE), column);
-        if (stores && token >= work.first_token && (CAUSAL || token < work.first_token + work.tokens))
-          chunk.store(args.heads.cached(args.heads.rows[row].kv_entry, kind, work.kv_head), column);
+        const auto in_tile = [&] { return shared.stages[stage_of(work, tile)].kv_entry(kind, key % KEY_TILE); };
+        const auto in_cache = [&] { return args.heads.cached(args.heads.rows[row].kv_entry, kind, work.kv_head); };
+        if (SHARES_KV) {
+          if (!exists) return;
+          const KvEntry source = in_cache();
+          const int last_column = first_column + WIDE * WARP_CHUNK_COLUMNS;
+          const EncodedChunk first(source, first_column), last(source, last_column);
+          first.store(in_tile(), first_column);
+          if (WIDE) last.store(in_tile(), last_column);
+          return;
+        }
+        args.heads.read(exists, row, kind, work.kv_head, first_column, [&](const Chunk& values, int column) {
+          const EncodedChunk chunk(values);
+          if (!exists) return;
+          chunk.store(in_tile(), column);
+          if (stores && token >= work.first_token && (CAUSAL || token < work.first_token + work.tokens))
+            chunk.store(in_cache(), column);
+        });
       });
 #endif
 }
 
-// Synchronizes before a tile is used. In a packed tile each warp fetches its own keys, so the block needs a
-// barrier only for queries and new keys.
+// Synchronizes before a tile is used. In a packed tile each warp fetches its own keys, unless they are WIDE,
+// so the block needs a barrier only for queries and new keys.
 DEVICE void meet_over(const Work& work, int tile) {
-  if (PACKED && tile > work.first_tile && (tile + 1) * KEY_TILE <= work.span.past) __syncwarp();
+  if (PACKED && !WIDE && tile > work.first_tile && (tile + 1) * KEY_TILE <= work.span.past) __syncwarp();
   else __syncthreads();
 }
 
@@ -109,6 +139,10 @@ DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Operands& 
   publish_smem_tiles();
 #endif
   meet_over(work, tile);
+#if ALTERNATES
+  shared.stages[0].fetch(args, work, Page::of(args, tile, page_entry(args, work, tile)), tile * KEY_TILE, VALUE);
+  commit_copies();
+#endif
 #if UNPACKS
 #pragma unroll
   for (int kind = KEY; kind < CACHED_KINDS; kind++) {
@@ -128,9 +162,27 @@ DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Operands& 
 #endif
 }
 
-// Reuses a tile's stage for a later tile, unless unpacking has already done so.
+// Adds up the warps' parts of a WIDE head's scores.
+DEVICE void complete_scores(const Arguments& args, const Work& work, Operands& shared, int tile,
+                            ScoreParts::Scores& scores) {
+#if WIDE
+  shared.score_parts.put(scores);
+#if ALTERNATES
+  const int entry = page_entry(args, work, tile + 1);
+  await_copies<0>();
+  publish_smem_tiles();
+  __syncthreads();
+  fetch_cached(args, work, shared, tile + 1, entry);
+#else
+  __syncthreads();
+#endif
+  shared.score_parts.add_up(scores);
+#endif
+}
+
+// Reuses a tile's stage for a later tile, unless that has already been done.
 DEVICE void release_tile(const Arguments& args, const Work& work, Operands& shared, int tile, int entry) {
-  if (UNPACKS) return;
+  if (UNPACKS || ALTERNATES) return;
   meet_over(work, tile + DEPTH);
   fetch_cached(args, work, shared, tile + DEPTH, FUSED ? entry : page_entry(args, work, tile + DEPTH));
   fetch_fresh(args, work, shared, tile + DEPTH);
@@ -164,13 +216,16 @@ KERNEL(attend, THREADS, 1, Arguments) {
 #if FUSED
   if (int(threadIdx.x) * CHUNK < 2 * args.heads.rotary_pairs)
     prefetch_line(args.heads.angles(work.row(0), QUERY) + threadIdx.x * CHUNK);
-  const float* norms[] = {args.heads.query_norm, args.heads.key_norm};
+  const float* norms[] = {args.heads.query_norm, args.heads.key_norm, args.heads.value_norm};
   for (const float* norm : norms)
     if (norm && threadIdx.x < HEAD_CHUNKS) prefetch_line(norm + threadIdx.x * CHUNK);
+  if (SINKS && threadIdx.x < BLOCK_HEADS) prefetch_line(args.sinks + work.head(threadIdx.x));
   await_earlier_kernels();
-  each_head_chunk(queries, warp_index(), WARPS, [&](int query, int column, bool exists) {
-    const Chunk values = args.heads.read(exists, work.row(query), QUERY, work.head(query), column);
-    if (exists) Tile::store_query(shared.queries[query], column, values);
+  each_head_chunk(queries, warp_index(), WARPS, [&](int query, int first_column, bool exists) {
+    const auto store = [&](const Chunk& values, int column) {
+      if (exists) Tile::store_query(shared.queries[query], column, values);
+    };
+    args.heads.read(exists, work.row(query), QUERY, work.head(query), first_column, store);
   });
   for (int stage = 0; stage < DEPTH; stage++) fetch_fresh(args, work, shared, work.first_tile + stage);
 #endif
@@ -181,12 +236,13 @@ KERNEL(attend, THREADS, 1, Arguments) {
     const int entry = FUSED ? page_entry(args, work, tile + DEPTH) : 0;  // prefill has no register to spare
     Softmax<Tile>::Scores scores = {};
     softmax.score(shared.queries, kv_entries, scores);
-    if (args.window || (tile + 1) * KEY_TILE > work.lowest_position()) softmax.mask(args, work, tile, scores);
+    complete_scores(args, work, shared, tile, scores[0]);
+    if (work.hides_keys(args, tile)) softmax.mask(args, work, tile, scores);
     softmax.weigh(scores, args.scale * LOG2_E);
     softmax.add_values(kv_entries, scores);
     release_tile(args, work, shared, tile, entry);
   }
-  if (QUANTIZED) __syncthreads();
+  if (QUANTIZED || ALTERNATES) __syncthreads();
   softmax.publish(memory.partials);
   __syncthreads();
   if (SEGMENTED) merge_outputs(args, work, memory.partials[0]);

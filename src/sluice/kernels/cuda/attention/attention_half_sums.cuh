@@ -6,13 +6,14 @@
 // - A tile's weights are scaled to add up to a little less than one. Multiplying them by the values then
 //   gives a mean, which is no larger than the values themselves, and it is added to float32 sums.
 //
-// Keys have HEAD_SIZE columns and values VALUE_SIZE. The first HELD_COLUMNS of the queries stay in registers,
-// and the others in shared memory.
+// The warp takes WARP_COLUMNS columns of the queries and keys, and WARP_VALUES of the values. The first
+// HELD_COLUMNS of its queries stay in registers, and the others in shared memory.
 #pragma once
+#include "attention_work.cuh"
 #include "fragments.cuh"
 #include "integers.cuh"
 
-constexpr int QUERY_STEPS = HEAD_SIZE / MMA_SIZE, HELD_STEPS = HELD_COLUMNS / MMA_SIZE;
+constexpr int QUERY_STEPS = WARP_COLUMNS / MMA_SIZE, HELD_STEPS = HELD_COLUMNS / MMA_SIZE;
 constexpr int SHARED_STEPS = QUERY_STEPS - HELD_STEPS;
 
 using KeyTile = half[KEY_TILE][HEAD_SIZE + CHUNK];  // the padding spreads rows over the banks
@@ -38,7 +39,7 @@ struct HalfSumAttention {
   float peaks[2] = {-1e30f, -1e30f};  // maximum scores, base 2; finite, so a row without keys gives no NaN
   float sums[2] = {};                 // sums of the weights, where a key at the peak weighs one
   float units[2] = {};                // the weight that `values` count as one
-  float values[VALUE_SIZE / 8][4] = {};
+  float values[WARP_VALUES / 8][4] = {};
 
   // `query` is the row that `chunk_row` names, and `room` has SHARED_STEPS * WARP elements for this warp.
   DEVICE HalfSumAttention(const half* query, float scale, uint4* room) : shared_queries(room + lane_index()) {
@@ -46,7 +47,7 @@ struct HalfSumAttention {
     uint4 chunks[QUERY_STEPS];
 #pragma unroll
     for (int step = 0; step < QUERY_STEPS; step++)
-      chunks[step] = at<uint4>(query + step * MMA_SIZE + chunk_column());
+      chunks[step] = at<uint4>(query + first_warp_column() + step * MMA_SIZE + chunk_column());
 #pragma unroll
     for (int step = 0; step < QUERY_STEPS; step++) {
       const uint4 operand = exchange_chunks(scale_chunk(chunks[step], factor));
@@ -62,7 +63,8 @@ struct HalfSumAttention {
   // Returns two `mma` operands, for the 16 keys from `first` on.
   static DEVICE uint4 key_operands(const KeyTile& keys, int first, int step) {
     const int lane = lane_index();
-    return load_fragments(&keys[first + lane / 16 * 8 + lane % 8][step * MMA_SIZE + lane / 8 % 2 * 8]);
+    return load_fragments(
+        &keys[first + lane / 16 * 8 + lane % 8][first_warp_column() + step * MMA_SIZE + lane / 8 % 2 * 8]);
   }
 
   // Returns false if a partial sum was too large. Each half of a long head has its own sums, which keeps them
@@ -157,7 +159,7 @@ struct HalfSumAttention {
     const int lane = lane_index();
     const u32 zero = gridDim.y - 1;
 #pragma unroll
-    for (int column = 0; column < VALUE_SIZE; column += MMA_SIZE) {
+    for (int column = 0; column < WARP_VALUES; column += MMA_SIZE) {
       u32 means[2][2] = {};
       // These zeros depend on earlier columns' results. Without that, ptxas puts off all the additions until it
       // runs out of registers.
@@ -171,7 +173,8 @@ struct HalfSumAttention {
 #pragma unroll
       for (int key = 0; key < KEY_TILE; key += MMA_SIZE) {
         const uint4 w = weights.operands[key / MMA_SIZE];
-        const uint4 v = load_fragments_transposed(&tile[key + lane % 16][column + lane / 16 * 8]);
+        const uint4 v =
+            load_fragments_transposed(&tile[key + lane % 16][first_warp_value() + column + lane / 16 * 8]);
         mma_half(means[0], w.x, w.y, w.z, w.w, v.x, v.y), mma_half(means[1], w.x, w.y, w.z, w.w, v.z, v.w);
       }
 #pragma unroll

@@ -15,8 +15,29 @@ struct Merged {
     sum = sum * kept + peak_and_sum.y * added, peak = highest;
   }
 
+  // Merges every `stride`th of a row's partial results, from split `lowest` on.
+  static DEVICE Merged of_splits(const float* partials, int column, int lowest, int splits, int stride) {
+    constexpr int IN_FLIGHT = 16;
+    Merged merged;
+    for (int first = lowest; first < splits; first += IN_FLIGHT * stride) {
+      float4 parts[IN_FLIGHT];
+      float2 totals[IN_FLIGHT];
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++) {
+        const float* partial = partials + min(first + i * stride, splits - 1) * PARTIAL_SIZE;
+        parts[i] = __ldcg(&at<float4>(partial + column)),
+        totals[i] = __ldcg(&at<float2>(partial + VALUE_SIZE));
+      }
+#pragma unroll
+      for (int i = 0; i < IN_FLIGHT; i++)
+        if (first + i * stride < splits) merged.add(parts[i], totals[i]);
+    }
+    return merged;
+  }
+
   DEVICE void store(const Arguments& args, int row, int head, int column) const {
-    const float scale = __fdividef(1.0f, sum);
+    float scale = __fdividef(1.0f, sum);
+    if (SINKS) scale *= share_beside_sink(args, head, peak, sum);
     float4 scales = {scale, scale, scale, scale};
     if (GATED) {
       const uint2 gates = at<uint2>(args.heads.gates(row, head) + column);
@@ -82,7 +103,7 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Partial
     at<float4>(partial + column) = merged.values;
     if (column == 0) at<float2>(partial + VALUE_SIZE) = {merged.peak, merged.sum};
   });
-  if (work.splits == 1) return;
+  if (work.splits == 1 || MERGES_APART) return;
 
   int* finished = args.finished + work.row(0) * gridDim.x + blockIdx.x;
   __threadfence();
@@ -91,22 +112,7 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Partial
   __threadfence();
   if (threadIdx.x == 0) *finished = 0;
   each_output(args, work, [&](int query, int column, u64 head) {
-    constexpr int IN_FLIGHT = 16;
     const float* partials = args.partials + head * gridDim.z * PARTIAL_SIZE;
-    Merged merged;
-    for (int first = 0; first < work.splits; first += IN_FLIGHT) {
-      float4 parts[IN_FLIGHT];
-      float2 totals[IN_FLIGHT];
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++) {
-        const float* partial = partials + min(first + i, work.splits - 1) * PARTIAL_SIZE;
-        parts[i] = __ldcg(&at<float4>(partial + column)),
-        totals[i] = __ldcg(&at<float2>(partial + VALUE_SIZE));
-      }
-#pragma unroll
-      for (int i = 0; i < IN_FLIGHT; i++)
-        if (first + i < work.splits) merged.add(parts[i], totals[i]);
-    }
-    merged.store(args, work.row(query), work.head(query), column);
+    Merged::of_splits(partials, column, 0, work.splits, 1).store(args, work.row(query), work.head(query), column);
   });
 }

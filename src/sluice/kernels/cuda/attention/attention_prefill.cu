@@ -4,7 +4,7 @@
 // RESIDENT blocks stay on each multiprocessor and take work items from a queue (attention_queue.cuh). Each of
 // a block's ROW_WARPS warps has 16 query rows (attention_half_sums.cuh). Shared memory holds one tile of keys
 // and one of values as float16: the values arrive while the warps score the keys, and the next keys while
-// they add the values.
+// they add the values. Two warps share the rows of a WIDE head, and take half of the columns each.
 //
 // The splits of a long context merge their results into `out` one after another, so they need little scratch
 // memory: `partials` has a peak and a sum for each row and head, and `finished` has the queue's counter and
@@ -12,13 +12,19 @@
 #include "attention_half_sums.cuh"
 #include "attention_queue.cuh"
 #include "prepare_heads.cuh"
+#include "score_parts.cuh"
 #include "softmax.cuh"
+
+static_assert(!WIDE || STAGES == 1, "the parts of scores need both barriers of a single stage");
 
 struct Shared {
   KeyTile keys[STAGES];
   ValueTile values[STAGES];
-#if HELD_COLUMNS < HEAD_SIZE
+#if HELD_COLUMNS * VALUE_WARPS < HEAD_SIZE
   uint4 queries[WARPS][SHARED_STEPS * WARP];
+#endif
+#if WIDE
+  ScoreParts score_parts;
 #endif
   alignas(16) Piece piece;
   Queue queue;
@@ -126,11 +132,6 @@ DEVICE int warp_end_key(const Work& work) {
   return CAUSAL ? work.span.past + work.first_token + tokens : work.end_key;
 }
 
-DEVICE bool hides_keys(const Arguments& args, const Work& work, int tile) {
-  return (tile + 1) * KEY_TILE > work.lowest_position() ||
-         (args.window && tile * KEY_TILE < work.end_key - args.window);
-}
-
 // Attends to all the item's tiles. The transfer of the first tile's keys from `source` must have started. The
 // loop's conditions go through `uniform`, since the compiler would otherwise prepare every shuffle for a warp
 // that has diverged.
@@ -138,6 +139,9 @@ DEVICE void add_tiles(const Arguments& args, Shared& shared, HalfSumAttention& a
                       Source source) {
   const Work& work = shared.piece;
   const int end_key = uniform(warp_end_key(work));
+  const auto mask = [&](int tile, TileScores& scores) {
+    if (uniform(work.hides_keys(args, tile))) mask_scores(args, work, first_warp_query(), tile, scores);
+  };
   ValueTransfer values;
   keys.finish(shared.keys[work.first_tile % STAGES]);
   if (STAGES == 2) {
@@ -162,7 +166,7 @@ DEVICE void add_tiles(const Arguments& args, Shared& shared, HalfSumAttention& a
     if (tile * KEY_TILE < end_key) {
       TileScores scores;
       attention.score(shared.keys[now], scores);
-      if (uniform(hides_keys(args, work, tile))) mask_scores(args, work, first_warp_query(), tile, scores);
+      mask(tile, scores);
       turn();
       attention.add_values(shared.values[now], attention.weigh(scores, args.scale));
     } else {
@@ -180,23 +184,35 @@ DEVICE void add_tiles(const Arguments& args, Shared& shared, HalfSumAttention& a
     values.start(args, source, shared.values[next]);
     const int entry = page_entry(args, work, tile + STAGES + lane_index());  // the other lanes only prefetch
     HalfSumAttention::Weights weights;
+    TileScores scores;
     if (seen) {
-      TileScores scores;
       attention.score(shared.keys[now], scores);
-      if (uniform(hides_keys(args, work, tile))) mask_scores(args, work, first_warp_query(), tile, scores);
+#if WIDE
+      shared.score_parts.put(scores);
+#else
+      mask(tile, scores);
       weights = attention.weigh(scores, args.scale);
+#endif
     }
     if (STAGES == 1) source = Source::of(args, work, tile + 1, __shfl_sync(ALL_LANES, entry, 0));
     if (STAGES == 1 || !ASYNC_COPIES) values.finish(shared.values[next]);
     if (STAGES == 1) __syncthreads();
     keys.start(args, source, shared.keys[next]);
     if (STAGES == 2) source = Source::of(args, work, tile + 2, __shfl_sync(ALL_LANES, entry, 0));
-    if (seen) attention.add_values(shared.values[now], weights);
+    if (seen) {
+#if WIDE
+      shared.score_parts.add_up(scores);
+      mask(tile, scores);
+      weights = attention.weigh(scores, args.scale);
+#endif
+      attention.add_values(shared.values[now], weights);
+    }
     keys.finish(shared.keys[next]);
   }
 }
 
-// Merges the work item's result with that of the splits before it. The last split applies the gates.
+// Merges the work item's result with that of the splits before it. The last split applies the sinks and
+// the gates.
 DEVICE void write_result(const Arguments& args, const Piece& piece, const HalfSumAttention& attention) {
   int* merged_splits = args.finished + 1 + piece.row(0) * args.heads.heads + piece.first_head;
   const bool first = uniform(piece.split == 0), last = uniform(piece.split == piece.splits - 1);
@@ -211,13 +227,13 @@ DEVICE void write_result(const Arguments& args, const Piece& piece, const HalfSu
   const int row = piece.row(chunk_query(piece)), head = piece.head(chunk_query(piece));
   const u64 index = u64(row) * args.heads.heads + head;
   float2* totals = &at<float2>(args.partials) + index;
-  half* out = args.out + index * VALUE_SIZE + chunk_column();
-  const half* gates = args.heads.gates(row, head) + chunk_column();
+  half* out = args.out + index * VALUE_SIZE + first_warp_value() + chunk_column();
+  const half* gates = args.heads.gates(row, head) + first_warp_value() + chunk_column();
 
-  uint4 results[VALUE_SIZE / MMA_SIZE];
+  uint4 results[WARP_VALUES / MMA_SIZE];
   const auto each_result = [&](auto visit) {
 #pragma unroll
-    for (int column = 0; column < VALUE_SIZE; column += MMA_SIZE) visit(results[column / MMA_SIZE], column);
+    for (int column = 0; column < WARP_VALUES; column += MMA_SIZE) visit(results[column / MMA_SIZE], column);
   };
   each_result([&](uint4& result, int column) { result = attention.result(column); });
   float2 total = attention.peak_and_sum();
@@ -234,7 +250,13 @@ DEVICE void write_result(const Arguments& args, const Piece& piece, const HalfSu
       for (int i = 0; i < CHUNK; i++) merged[i] += own[i] * share;
       result = merged.pairs();
     });
-    __syncwarp();  // two lanes have read each total
+    // Every lane that shares a total has read it.
+    if (WIDE) __syncthreads();
+    else __syncwarp();
+  }
+  if (SINKS && last) {
+    const float share = share_beside_sink(args, head, total.x, total.y);
+    each_result([&](uint4& result, int) { result = Chunk::of(result).times(share).pairs(); });
   }
   if (GATED && last)
     each_result([&](uint4& result, int column) {
@@ -244,7 +266,7 @@ DEVICE void write_result(const Arguments& args, const Piece& piece, const HalfSu
       result = Chunk::of(result).times(factors).pairs();
     });
   if (exists) each_result([&](uint4& result, int column) { at<uint4>(out + column) = result; });
-  if ((SEGMENTED || !last) && exists && chunk_column() == 0) *totals = total;
+  if ((SEGMENTED || !last) && exists && first_warp_value() + chunk_column() == 0) *totals = total;
   if (first && last) return;
 
   __threadfence();
@@ -271,7 +293,7 @@ KERNEL(attend_prefill, THREADS, RESIDENT, Arguments) {
         Source::of(args, piece, piece.first_tile, page_entry(args, piece, piece.first_tile));
     keys.start(args, source, shared.keys[piece.first_tile % STAGES]);
     const int query = chunk_query(piece);
-#if HELD_COLUMNS < HEAD_SIZE
+#if HELD_COLUMNS * VALUE_WARPS < HEAD_SIZE
     uint4* room = shared.queries[warp_index()];
 #else
     uint4* room = nullptr;

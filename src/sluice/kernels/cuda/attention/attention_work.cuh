@@ -9,6 +9,7 @@ constexpr int QUERY_ROWS = ROW_WARPS * WARP_ROWS;
 constexpr int TILE_TOKENS = QUERY_ROWS / BLOCK_HEADS;
 constexpr int WARP_KEYS = KEY_TILE / KEY_WARPS;
 constexpr int WARP_VALUES = VALUE_SIZE / VALUE_WARPS;
+constexpr int WARP_COLUMNS = WIDE ? WARP_VALUES : HEAD_SIZE;  // of queries and keys
 constexpr int DEPTH = STAGES ? STAGES : 1;
 constexpr int PADDED_HEAD = HEAD_SIZE + CHUNK;  // the padding spreads rows over the banks
 constexpr int PARTIAL_SIZE = VALUE_SIZE + 4;    // floats: weighted values, the peak score, the weights' sum
@@ -19,6 +20,7 @@ struct Arguments {
   const StepSpan* spans;
   const int* pages;
   u8* staging;
+  const float* sinks;  // [heads], or null
   half* out;
   float* partials;  // [rows, heads, splits, PARTIAL_SIZE], or if SEGMENTED [rows, heads, 2]
   int* finished;    // [rows, gridDim.x], zero between launches
@@ -49,6 +51,20 @@ struct Work {
     end_key = span.past + (CAUSAL ? first_token + tokens : span.count);
     if (SEGMENTED) end_key = min(end_key, span.target);
   }
+
+  // Divides the keys into at most `most` splits, and fills in the tiles of one.
+  DEVICE void take_split(const Arguments& args, int split, int most) {
+    const int lowest_tile = first_key / KEY_TILE, tiles = ceil_div(end_key, KEY_TILE) - lowest_tile;
+    const int split_tiles = max(args.min_split_tiles, ceil_div(tiles, most));
+    splits = ceil_div(tiles, split_tiles);
+    first_tile = lowest_tile + split * split_tiles;
+    end_tile = min(first_tile + split_tiles, lowest_tile + tiles);
+  }
+
+  // Returns whether some query may not see all of a tile's keys.
+  DEVICE bool hides_keys(const Arguments& args, int tile) const {
+    return (tile + 1) * KEY_TILE > lowest_position() || (args.window && tile * KEY_TILE < end_key - args.window);
+  }
 };
 
 // Returns false if this block has nothing to do. A span's last tokens, which have the most keys, go first.
@@ -56,23 +72,27 @@ DEVICE bool find_work(const Arguments& args, Work& work) {
   const int tile = SEGMENTED ? blockIdx.x : blockIdx.y;
   if (!find_tile<TILE_TOKENS>(args.spans, args.span_count, tile, work.span, work.first_token)) return false;
   work.take_tile(args, SEGMENTED ? blockIdx.y : blockIdx.x);
-
-  const int first_tile = work.first_key / KEY_TILE;
-  const int tiles = ceil_div(work.end_key, KEY_TILE) - first_tile;
-  const int split_tiles = max(args.min_split_tiles, ceil_div(tiles, gridDim.z));
-  work.splits = ceil_div(tiles, split_tiles);
-  work.first_tile = first_tile + blockIdx.z * split_tiles;
-  work.end_tile = min(work.first_tile + split_tiles, first_tile + tiles);
+  work.take_split(args, blockIdx.z, gridDim.z);
   return int(blockIdx.z) < work.splits;
 }
 
 DEVICE int stage_of(const Work& work, int tile) { return (tile - work.first_tile) % DEPTH; }
 
-DEVICE int first_warp_query() { return warp_index() / (KEY_WARPS * VALUE_WARPS) * WARP_ROWS; }
+// With a WIDE head, neighbouring warps have the same columns, as the four of a warp group must.
+DEVICE int row_warp() {
+  return WIDE ? warp_index() / KEY_WARPS % ROW_WARPS : warp_index() / (KEY_WARPS * VALUE_WARPS);
+}
 DEVICE int key_warp() { return warp_index() % KEY_WARPS; }
-DEVICE int value_warp() { return warp_index() / KEY_WARPS % VALUE_WARPS; }
+DEVICE int value_warp() { return warp_index() / (WIDE ? KEY_WARPS * ROW_WARPS : KEY_WARPS) % VALUE_WARPS; }
+DEVICE int first_warp_query() { return row_warp() * WARP_ROWS; }
 DEVICE int first_warp_key() { return key_warp() * WARP_KEYS; }
 DEVICE int first_warp_value() { return value_warp() * WARP_VALUES; }
+DEVICE int first_warp_column() { return WIDE ? first_warp_value() : 0; }
+
+// Returns the share of a row's weight that its head's sink leaves to keys with this peak and sum.
+DEVICE float share_beside_sink(const Arguments& args, int head, float peak, float sum) {
+  return __fdividef(sum, sum + fast_exp2(args.sinks[head] * LOG2_E - peak));
+}
 
 // Returns the index in the span's page table of the page that holds this warp's keys of a tile.
 DEVICE int page_index(int tile) {

@@ -39,7 +39,7 @@ struct HalfTile {
     DEVICE uint4 operands(int key, int column) const {
       const int lane = lane_index();
       return load_fragments(&tile.kv_entries[KEY][first_warp_key() + key + lane / 16 * 8 + lane % 8]
-                                            [column + lane / 8 % 2 * 8]);
+                                            [first_warp_column() + column + lane / 8 % 2 * 8]);
     }
   };
 

@@ -55,6 +55,15 @@ struct EncodedChunk {
     }
   }
 
+  // Reads what an earlier kernel of the step has stored.
+  DEVICE EncodedChunk(KvEntry kv_entry, int column) {
+    const Codes* source = kv_entry.codes + column / CHUNK;
+    if constexpr (KV_BITS == 16) at<uint4>(&codes) = __ldcg(&at<uint4>(source));
+    else if constexpr (KV_BITS == 8) at<uint2>(&codes) = __ldcg(&at<uint2>(source));
+    else codes.words[0] = __ldcg(source->words);
+    if (QUANTIZED) scale = __ldcg(kv_entry.scales + column / GROUP);
+  }
+
   DEVICE void store(KvEntry kv_entry, int column) const {
     kv_entry.codes[column / CHUNK] = codes;
     if (QUANTIZED && column % GROUP == 0) kv_entry.scales[column / GROUP] = scale;
@@ -88,7 +97,8 @@ DEVICE uint4 decode_chunk(const Codes& codes, half scale) {
       pair_repeat(scale, 0));
 }
 
-// Applies the orthonormal Walsh-Hadamard transform to each run of SPREAD. The whole warp must call it.
+// Applies the orthonormal Walsh-Hadamard transform to each run of SPREAD, but leaves out the last level of a
+// run that is longer than a warp's chunks. The whole warp must call it.
 DEVICE Chunk spread(Chunk values) {
 #pragma unroll
   for (int distance = 1; distance < CHUNK; distance *= 2)
@@ -99,7 +109,7 @@ DEVICE Chunk spread(Chunk values) {
         values[i - distance] = first + second, values[i] = first - second;
       }
 #pragma unroll
-  for (int distance = 1; distance < SPREAD / CHUNK; distance *= 2) {
+  for (int distance = 1; distance < SPREAD / CHUNK && distance < WARP; distance *= 2) {
     const float sign = lane_index() & distance ? -1 : 1;
 #pragma unroll
     for (int i = 0; i < CHUNK; i++)

@@ -7,21 +7,24 @@
 #pragma once
 #include "attention_work.cuh"
 
-static_assert(WARPS == KEY_WARPS && WARP_KEYS == MMA_SIZE && GROUP == 32, "see shapes.py");
+static_assert(ROW_WARPS == 1 && WARP_VALUES == WARP_COLUMNS && WARP_KEYS == MMA_SIZE && GROUP == 32, "see shapes.py");
 
 constexpr int RUN_BYTES = 16;
 constexpr int RUN_COLUMNS = RUN_BYTES * 8 / KV_BITS;
 constexpr int KV_ENTRY_RUNS = CODE_BYTES / RUN_BYTES;
 constexpr int PADDED_RUNS = (KV_ENTRY_RUNS + 1) | 1;  // read in twos, and odd to avoid bank conflicts
+constexpr int WARP_RUNS = KV_ENTRY_RUNS / VALUE_WARPS, WARP_GROUPS = GROUPS / VALUE_WARPS;
 
-// The scales of one KV entry.
+// The scales of a warp's columns of one KV entry.
 struct Scales {
-  static constexpr int TO_WORD = GROUPS % 2 ? 1 : 2;
-  u32 words[GROUPS / TO_WORD];
+  static constexpr int TO_WORD = WARP_GROUPS % 2 ? 1 : 2;
+  u32 words[WARP_GROUPS / TO_WORD];
 
-  DEVICE void load(const half* scales) {
+  DEVICE void load(const half* of_kv_entry) {
+    const half* scales = of_kv_entry + value_warp() * WARP_GROUPS;
 #pragma unroll
-    for (int i = 0; i < GROUPS / TO_WORD; i++) words[i] = TO_WORD == 2 ? at<u32>(scales + 2 * i) : scales[i];
+    for (int i = 0; i < WARP_GROUPS / TO_WORD; i++)
+      words[i] = TO_WORD == 2 ? at<u32>(scales + 2 * i) : scales[i];
   }
 
   DEVICE u32 twice(int group) const { return pair_repeat(words[group / TO_WORD], group % TO_WORD); }
@@ -50,23 +53,24 @@ struct PackedTile {
 
   DEVICE KvEntry kv_entry(int kind, int key) { return {&at<Codes>(codes[kind][key]), scales[kind][key]}; }
 
-  // A warp starts to copy those of its own keys that are in the cache. A key that no query sees gets scales
+  // The warps that share keys start to copy those that are in the cache. A key that no query sees gets scales
   // of zero, whatever its codes. The step's own keys are left alone, though they may share 16 bytes with
   // older keys.
   DEVICE void fetch(const Arguments& args, const Work& work, const Page& page, int first_tile_key) {
-    constexpr int KIND_CHUNKS = WARP_KEYS * GROUPS / CHUNK;
+    constexpr int KIND_CHUNKS = WARP_KEYS * GROUPS / CHUNK, TAKERS = VALUE_WARPS * WARP;
+    const int taker = value_warp() * WARP + lane_index();
     const int own = first_warp_key(), first_key = first_tile_key + own;
     const bool seen = first_key + WARP_KEYS > work.first_key;
     const int stored = seen ? work.span.past - first_key : 0, end = seen ? work.end_key - first_key : 0;
 #pragma unroll
     for (int kind = KEY; kind < CACHED_KINDS; kind++) {
       const uint4* source = &at<uint4>(page.kv_entry(args, work, kind, first_key).codes);
-      deal<WARP_KEYS * KV_ENTRY_RUNS, WARP>(lane_index(), [&](u32 run) {
+      deal<WARP_KEYS * KV_ENTRY_RUNS, TAKERS>(taker, [&](u32 run) {
         const int key = run / KV_ENTRY_RUNS;
         if (key < stored) copy_async(&codes[kind][own + key][run % KV_ENTRY_RUNS], source + run);
       });
     }
-    deal<CACHED_KINDS * KIND_CHUNKS, WARP>(lane_index(), [&](u32 chunk) {
+    deal<CACHED_KINDS * KIND_CHUNKS, TAKERS>(taker, [&](u32 chunk) {
       const int kind = chunk / KIND_CHUNKS, first = chunk % KIND_CHUNKS * CHUNK;
       const half* source = page.kv_entry(args, work, kind, first_key).scales + first;
       half* target = &at<half>(scales[kind][own]) + first;
@@ -83,11 +87,11 @@ struct PackedTile {
 
   // A warp's codes of keys or of values. A run has a word for the first 8 keys, and one for the others.
   struct Runs {
-    static constexpr int LOADS = ceil_div(KV_ENTRY_RUNS, 2);
+    static constexpr int LOADS = ceil_div(WARP_RUNS, 2);
     u32 words[2 * LOADS][2];
 
     DEVICE void load(const PackedTile& tile, int kind) {
-      const uint4* row = tile.codes[kind][first_warp_key() + lane_index() % 16];
+      const uint4* row = tile.codes[kind][first_warp_key() + lane_index() % 16] + value_warp() * WARP_RUNS;
 #pragma unroll
       for (int i = 0; i < 2 * LOADS; i += 2) {
         const uint4* run = row + i + lane_index() / 16;

@@ -30,6 +30,9 @@ SPLIT_ROWS = 512  # rows times KV splits that the scratch memory holds
 MAX_PARTIAL_FLOATS = 8 << 20
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 128
+APART_FINENESS = 2  # Splits that another kernel merges may be this many times as short, and as many.
+MERGE_THREADS = 128
+MERGE_LOADS = 16  # partial results that a thread of that kernel reads at once
 CROWDED_TOKENS = 8
 
 
@@ -61,7 +64,7 @@ class Attention:
         self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> list[Call]:
         shape = self._shape(spec, cache, step)
-        heads = _heads_argument(qkv, spec, cache, step, spec.heads * (1 + spec.gated) + 2 * spec.kv_heads)
+        heads = _heads_argument(qkv, spec, cache, step, spec.row_heads)
         attend = self._attend(shape, heads, spec, cache, step, out)
         if isinstance(shape, Shape) and shape.fused:
             return attend
@@ -104,6 +107,11 @@ class Attention:
                 f"the model rotates {2 * pairs} dimensions of a head, and the GPU kernels need a multiple of "
                 f"{2 * CHUNK}; use --device cpu"
             )
+        if spec.rotary_stride % CHUNK:
+            raise ModelError(
+                f"the model rotates pairs of dimensions that are {spec.rotary_stride} apart, and the GPU "
+                f"kernels need a multiple of {CHUNK}; use --device cpu"
+            )
         if self._half_sums and len(step.rows) > MAX_FUSED_ROWS:
             return choose_prefill_shape(self._card, cache.shape, cache.shape.size)
         rows, spans, block_heads = len(step.rows), _likely_spans(step), _block_heads(spec)
@@ -133,29 +141,47 @@ class Attention:
             )
             if segmented:
                 scratch, grid = (self._totals, self._finished), (grid[1], grid[0], 1)
-        tables = step.spans, step.pages, overflow.staging_of(cache), out, *scratch
+        tables = step.spans, step.pages, overflow.staging_of(cache), spec.sinks, out, *scratch
         numbers = (
             len(step.spans),
             step.head_stride,
             spec.window,
-            ceil_div(MIN_SPLIT_KEYS, shape.key_tile),
+            ceil_div(MIN_SPLIT_KEYS // _fineness(shape), shape.key_tile),
             float(spec.scale),
         )
         module = _module(shape, spec, cache, segmented=segmented)
         attend = Launch(module, kernel, grid, shape.threads, (heads, *tables, *numbers), shared_bytes)
-        return [*overflow.calls(cache, step, spec.window), attend]
+        calls = [*overflow.calls(cache, step, spec.window), attend]
+        if isinstance(shape, Shape) and shape.merges_apart and grid[2] > 1:
+            calls.append(_merge_launch(attend, shape, spec))
+        return calls
 
     def _grid(self, shape: Shape, spec: AttentionSpec, step: StepBuffers) -> tuple[int, int, int]:
         rows, block_heads = len(step.rows), _block_heads(spec)
         head_blocks, full_tiles = spec.heads // block_heads, ceil_div(rows, shape.query_rows // block_heads)
         most_tiles = min(rows, full_tiles + len(step.spans) - 1)
-        splits = self._splits(shape, rows, head_blocks * max(full_tiles, _likely_spans(step)))
+        splits = self._splits(shape, spec.window, rows, head_blocks * max(full_tiles, _likely_spans(step)))
         return head_blocks, most_tiles, splits
 
-    def _splits(self, shape: Shape, rows: int, likely_blocks: int) -> int:
+    def _splits(self, shape: Shape, window: int, rows: int, likely_blocks: int) -> int:
+        keys, fineness = self.limits.context, _fineness(shape)
+        if window:  # It seldom starts where a tile does, but one more tile is not worth a first merge.
+            keys = min(keys, window + shape.key_tile * (window > MIN_SPLIT_KEYS))
         to_fill_card = shape.resident * self._card.multiprocessors // likely_blocks
-        most = min(len(self._partials) // rows, MAX_SPLITS, ceil_div(self.limits.context, MIN_SPLIT_KEYS))
-        return max(1, min(to_fill_card, most))
+        most = min(MAX_SPLITS * fineness, ceil_div(keys * fineness, MIN_SPLIT_KEYS))
+        return max(1, min(to_fill_card, len(self._partials) // rows, most))
+
+
+def _fineness(shape: Shape | PrefillShape) -> int:
+    return APART_FINENESS if isinstance(shape, Shape) and shape.merges_apart else 1
+
+
+def _merge_launch(attend: Launch, shape: Shape, spec: AttentionSpec) -> Launch:
+    _, tiles, splits = attend.grid
+    ways = 1 << (ceil_div(splits, MERGE_LOADS) - 1).bit_length()
+    blocks = ceil_div(spec.heads * shape.value_size // 4 * ways, MERGE_THREADS)
+    grid = blocks, tiles, shape.query_rows // _block_heads(spec)
+    return Launch(attend.module, "merge_splits", grid, MERGE_THREADS, (attend.arguments, splits, ways))
 
 
 def _module(
@@ -172,6 +198,8 @@ def _module(
         STAGED=overflow.staging_of(cache) is not None,
         CAUSAL=spec.causal,
         GATED=spec.gated,
+        SINKS=spec.sinks is not None,
+        SHARES_KV=spec.shares_kv,
         SEGMENTED=segmented,
     )
 
@@ -188,10 +216,9 @@ def _block_heads(spec: AttentionSpec) -> int:
 def _heads_argument(
     qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, row_heads: int
 ) -> tuple[Argument, ...]:
-    (query_norm, query_epsilon), (key_norm, key_epsilon) = _parts(spec.query_norm), _parts(spec.key_norm)
-    counts = spec.heads, spec.kv_heads, row_heads, spec.rotary.shape[-1]
-    tables = spec.rotary, spec.rotary_of_queries, query_norm, key_norm
-    return qkv, cache.data, step.rows, *tables, *counts, query_epsilon, key_epsilon
+    norms, epsilons = zip(*map(_parts, (spec.query_norm, spec.key_norm, spec.value_norm)), strict=True)
+    counts = spec.heads, spec.kv_heads, row_heads, spec.rotary.shape[-1], spec.pair_distance
+    return qkv, cache.data, step.rows, spec.rotary, spec.rotary_of_queries, *norms, *counts, *epsilons
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from sluice.kernels.backend import WIDE_HEAD_SIZE
 from sluice.kernels.cache import CacheShape
-from sluice.kernels.cuda.attention.shapes import CHUNK, MMA_SIZE, WIDE_HEAD, copies_ahead
+from sluice.kernels.cuda.attention.shapes import CHUNK, LARGE_HEAD, MMA_SIZE, copies_ahead
 from sluice.kernels.cuda.runtime.driver import Card
 from sluice.kernels.cuda.runtime.launch import Module
 from sluice.kernels.cuda.runtime.scratch import HALF_BYTES
@@ -30,6 +31,7 @@ class PrefillShape:
     pacing: int = 48
     chains: int = 2
     skew: bool = True
+    value_warps: int = 1
 
     @property
     def threads(self) -> int:
@@ -38,16 +40,17 @@ class PrefillShape:
     @property
     def shared_bytes(self) -> int:
         tiles = self.stages * self.key_tile * (self.kv_entries.size + self.value_size + 2 * CHUNK)
-        queries = self.warps * MMA_SIZE * (self.kv_entries.size - self.held_columns)
-        return (tiles + queries) * HALF_BYTES + PIECE_BYTES
+        queries = self.warps * MMA_SIZE * (self.kv_entries.size // self.value_warps - self.held_columns)
+        score_parts = self.warps * MMA_SIZE * self.key_tile * 4 if self.value_warps > 1 else 0
+        return (tiles + queries) * HALF_BYTES + score_parts + PIECE_BYTES
 
     def module(self, **macros: int) -> Module:
         """Return the module for this shape. `macros` are those that it shares with `attention.cu`."""
         return Module.of(
             "attention_prefill.cu",
-            ROW_WARPS=self.warps,
+            ROW_WARPS=self.warps // self.value_warps,
             KEY_WARPS=1,
-            VALUE_WARPS=1,
+            VALUE_WARPS=self.value_warps,
             WARP_TILES=1,
             FUSED=False,
             MLA=False,
@@ -68,15 +71,27 @@ def uses_half_sums(card: Card) -> bool:
 def choose_prefill_shape(card: Card, kv_entries: CacheShape, value_size: int) -> PrefillShape:
     """Return the fastest shape that fits shared memory and spills no registers."""
     async_copies = copies_ahead(card) and not kv_entries.format.quantized
-    # With wide values, the scores of 64 keys fit in the remaining registers only on some cards.
-    long_tiles = value_size <= WIDE_HEAD or (async_copies and card.capability in (86, 89))
-    # A wide head's queries stay in shared memory as far as there is room.
-    least_held = kv_entries.size if kv_entries.size <= WIDE_HEAD else WIDE_HEAD // 2
+    if kv_entries.size == WIDE_HEAD_SIZE:
+        return _wide_shape(card, kv_entries, async_copies)
+    # With large values, the scores of 64 keys fit in the remaining registers only on some cards.
+    long_tiles = value_size <= LARGE_HEAD or (async_copies and card.capability in (86, 89))
+    # A large head's queries stay in shared memory as far as there is room.
+    least_held = kv_entries.size if kv_entries.size <= LARGE_HEAD else LARGE_HEAD // 2
     most_held = min(kv_entries.size, MOST_HELD_COLUMNS)
     shapes = (
         PrefillShape(kv_entries, value_size, 8, key_tile, held, async_copies, stages)
         for key_tile in ((64, 32) if long_tiles else (32,))
         for stages in (2, 1)
         for held in range(least_held, most_held + 1, MMA_SIZE)
+    )
+    return next(shape for shape in shapes if shape.shared_bytes <= card.shared_bytes)
+
+
+def _wide_shape(card: Card, kv_entries: CacheShape, async_copies: bool) -> PrefillShape:
+    """A warp holds in registers only the columns of its queries for which shared memory has no room."""
+    shapes = (
+        PrefillShape(kv_entries, kv_entries.size, 8, key_tile, held, async_copies, value_warps=2)
+        for key_tile in (32, 16)
+        for held in range(LARGE_HEAD // 2, kv_entries.size // 2, MMA_SIZE)
     )
     return next(shape for shape in shapes if shape.shared_bytes <= card.shared_bytes)

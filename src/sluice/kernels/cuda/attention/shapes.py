@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from sluice.kernels.backend import WIDE_HEAD_SIZE
 from sluice.kernels.cache import GROUP, SCALE_BYTES, CacheShape
 from sluice.kernels.cuda.common import smem_tile
 from sluice.kernels.cuda.runtime.driver import Card
@@ -18,7 +19,7 @@ PARTIAL_EXTRA = 4
 CROWDED_WARPS = 16
 PACKED_WARPS = 8  # dequantizing is compute-bound, and one warp per scheduler cannot hide its latency
 DEEP_STAGES = 4  # pipeline stages for a block that has a multiprocessor to itself
-WIDE_HEAD = 128  # above this head size, tiles shrink to fit registers and shared memory
+LARGE_HEAD = 128  # above this head size, tiles shrink to fit registers and shared memory
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Shape:
     resident: int = 2  # blocks per multiprocessor
     smem_tiles: bool = False
     value_columns: int = 0  # if not 0, a value is only this many columns at the start of its KV entry
+    merges_apart: bool = False
 
     @property
     def value_size(self) -> int:
@@ -62,6 +64,8 @@ class Shape:
         else:
             key_bytes = self.stages * format.kv_entry_bytes(size) + half_row
         inputs = self.query_rows * half_row + kinds * self.key_tile * key_bytes
+        if size == WIDE_HEAD_SIZE and not self.rank:
+            inputs += self.value_warps * self.query_rows * self.key_tile * 4  # the parts of the scores
         return max(inputs, self.key_warps * self.query_rows * (self.value_size + PARTIAL_EXTRA) * 4)
 
     def module(self, **macros: int) -> Module:
@@ -74,6 +78,7 @@ class Shape:
             WARP_TILES=self.warp_tiles,
             FUSED=self.fused,
             MLA=self.rank > 0,
+            MERGES_APART=self.merges_apart,
             **macros,
         )
 
@@ -88,27 +93,29 @@ def choose_shape(
     card: Card, kv_entries: CacheShape, few_rows: bool, few_blocks: bool, crowded: bool
 ) -> Shape:
     """A `crowded` block has several new keys to norm and rotate, so it gets all the warps it can use."""
-    wide, quantized = kv_entries.size > WIDE_HEAD, kv_entries.format.quantized
-    key_tile, stages = 32 if wide else 64, _stages(card, kv_entries)
+    if kv_entries.size == WIDE_HEAD_SIZE:
+        return _wide_shape(card, kv_entries, few_rows)
+    large, quantized = kv_entries.size > LARGE_HEAD, kv_entries.format.quantized
+    key_tile, stages = 32 if large else 64, _stages(card, kv_entries)
     on_smem_tiles = card.capability == smem_tile.CAPABILITY and kv_entries.size % smem_tile.COLUMNS == 0
     if on_smem_tiles and not (few_rows or quantized):
         return Shape(
             kv_entries,
-            8 if wide else 4,
+            8 if large else 4,
             1,
             1,
             smem_tile.COLUMNS,
             2,
-            resident=1 if wide else 2,
+            resident=1 if large else 2,
             smem_tiles=True,
         )
     if not few_rows:
-        shape = Shape(kv_entries, 4, 1, 1 if wide else 2, key_tile, stages)
+        shape = Shape(kv_entries, 4, 1, 1 if large else 2, key_tile, stages)
         return shape.fitted(card, {"warp_tiles": 1}, {"row_warps": 2})
     if quantized and kv_entries.size % GROUP == 0:
         return _packed_shape(card, kv_entries, few_blocks, crowded)
     key_warps = key_tile // MMA_SIZE
-    most = CROWDED_WARPS // key_warps if crowded else 4 if wide else 1
+    most = CROWDED_WARPS // key_warps if crowded else 4 if large else 1
     value_warps = math.gcd(kv_entries.size // MMA_SIZE, most)
     shape = Shape(kv_entries, 1, key_warps, 1, key_tile, stages, value_warps=value_warps, fused=not quantized)
     deep = replace(shape, stages=DEEP_STAGES, resident=1)
@@ -132,12 +139,35 @@ def choose_mla_shape(card: Card, kv_entries: CacheShape, rank: int, few_rows: bo
     )
 
 
+def _wide_shape(card: Card, kv_entries: CacheShape, few_rows: bool) -> Shape:
+    """One block fills a multiprocessor's shared memory, with the largest tiles that leave it a pipeline."""
+    shape = partial(Shape, kv_entries, warp_tiles=1, resident=1, merges_apart=True)
+    if few_rows:
+        depths = range(DEEP_STAGES, 1, -1) if copies_ahead(card) else (1,)
+        shapes = [
+            shape(1, warps, key_tile=warps * MMA_SIZE, stages=stages, value_warps=4, fused=True)
+            for warps in (2, 1)
+            for stages in depths
+        ]
+    elif card.capability == smem_tile.CAPABILITY and not kv_entries.format.quantized:
+        shapes = [shape(4, 1, key_tile=smem_tile.COLUMNS, stages=1, value_warps=2, smem_tiles=True)]
+    else:
+        most, fewest = _stages(card, kv_entries), 0 if kv_entries.format.quantized else 1
+        shapes = [
+            shape(row_warps, 1, key_tile=key_tile, stages=stages, value_warps=value_warps)
+            for row_warps, value_warps in ((4, 2), (2, 4), (1, 4))
+            for stages in (most, fewest)
+            for key_tile in (32, 16)
+        ]
+    return next(shape for shape in shapes if shape.shared_bytes <= card.shared_bytes)
+
+
 def _packed_shape(card: Card, kv_entries: CacheShape, few_blocks: bool, crowded: bool) -> Shape:
     """Divide quantized keys among as many warps as fit, since warps that share keys each decode them."""
     ahead = copies_ahead(card)
     alone = few_blocks and ahead
     most = PACKED_WARPS if alone else PACKED_WARPS // 2
-    if alone and crowded and kv_entries.size <= WIDE_HEAD:
+    if alone and crowded and kv_entries.size <= LARGE_HEAD:
         most = CROWDED_WARPS
     shapes = (
         Shape(kv_entries, 1, warps, 1, warps * MMA_SIZE, 1 + ahead, fused=True, resident=1 if alone else 2)

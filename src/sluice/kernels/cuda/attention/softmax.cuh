@@ -58,12 +58,12 @@ struct Softmax {
     const typename Tile::Keys keys{kv_entries};
     const int lane = lane_index();
 #pragma unroll
-    for (int column = 0; column < HEAD_SIZE; column += MMA_SIZE) {
+    for (int column = 0; column < WARP_COLUMNS; column += MMA_SIZE) {
       uint4 q[WARP_TILES];
 #pragma unroll
       for (int tile = 0; tile < WARP_TILES; tile++)
-        q[tile] = load_fragments(
-            &queries[first_warp_query() + tile * MMA_SIZE + lane % 16][column + lane / 16 * 8]);
+        q[tile] = load_fragments(&queries[first_warp_query() + tile * MMA_SIZE + lane % 16]
+                                         [first_warp_column() + column + lane / 16 * 8]);
 #pragma unroll
       for (int n = 0; n < WARP_KEYS / 8; n += 2) {
         const uint4 k = keys.operands(n * 8, column);
