@@ -66,6 +66,8 @@ def forcing(name, entry, *formats, **limits):
         if entry:
             table, calls = backend.matmuls, backend.matmuls.calls
             table.forced = entry
+            if entry == "fp8":  # Random weights have block scales, which FP8 takes only with this setting.
+                table._setting = entry
 
             def checked(op):
                 if (first := table.candidates(op)[0].entry.name) != entry and name in backends.GPU:

@@ -155,4 +155,4 @@ def test_fp4_compiles_for_the_rtx_5090(format):
 
 @pytest.mark.parametrize("capability", [89, 90, 100, 120])
 def test_fp8_compiles(capability):
-    assert b".text.narrow_weights\0" in Compiler(f"sm_{capability}").compile(fp8.MODULE)
+    assert b".text.narrow_weights\0" in Compiler(f"sm_{capability}").compile(fp8.module())

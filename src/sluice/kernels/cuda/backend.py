@@ -38,7 +38,7 @@ from sluice.kernels.cuda.tuning.probes import (
     offloaded_moe_probe,
 )
 from sluice.kernels.cuda.tuning.tuner import Tuner
-from sluice.kernels.cuda.weights import strips
+from sluice.kernels.cuda.weights import host_table, strips
 from sluice.kernels.cuda.weights.strips import WARP
 from sluice.kernels.cuda.weights.upload import Uploader, arena_bytes
 from sluice.kernels.operands import (
@@ -51,12 +51,13 @@ from sluice.kernels.operands import (
     Norm,
     OffloadedExperts,
     OffloadedMatrix,
+    Parallel,
     Router,
     Routes,
     SamplerState,
     Stack,
 )
-from sluice.kernels.shapes import DeltaShape
+from sluice.kernels.shapes import DeltaShape, Glu
 from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
 from sluice.quant.formats import Q4_0, Q4_K, Q5_K, Q8_0
@@ -227,6 +228,9 @@ class CudaBackend(Backend):
     def load_matrix(self, weight: Weight) -> Matrix:
         return self._uploader.upload(weight)
 
+    def load_table(self, weight: Weight) -> Matrix:
+        return self._uploader.load_table(weight)
+
     def load_stack(self, weight: Weight) -> Stack:
         return self._uploader.upload_stack(weight)
 
@@ -312,7 +316,10 @@ class CudaBackend(Backend):
     # Ops
 
     def embed(self, table: Matrix, step: StepBuffers, last: Tensor, out: Tensor, scale: float = 1.0) -> None:
-        self._calls.append(strips.embed(table, step, last, out, scale))
+        if isinstance(table, host_table.HostTable):
+            self._calls.append(host_table.embed(table, step, last, out, scale))
+        else:
+            self._calls.append(strips.embed(table, step, last, out, scale))
 
     def linear(
         self,
@@ -323,13 +330,38 @@ class CudaBackend(Backend):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         accumulate: bool = False,
+        precise: bool = True,
     ) -> None:
+        in_place = out.data_ptr() == x.data_ptr()
         self._matmul(
-            Matmul(x, matrices, out, norm, bias, accumulate, in_place=out.data_ptr() == x.data_ptr())
+            Matmul(x, matrices, out, norm, bias, accumulate, in_place=in_place, may_round=not precise)
         )
 
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
-        self._matmul(Matmul(x, (gate, up), out, norm, gated=True, in_place=out.data_ptr() == x.data_ptr()))
+    def gated_linear(
+        self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None, glu: Glu = Glu.SWIGLU
+    ) -> None:
+        in_place = out.data_ptr() == x.data_ptr()
+        self._matmul(Matmul(x, (gate, up), out, norm, gated=True, in_place=in_place, glu=glu))
+
+    def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
+        self._calls.append(rows.apply_gate(Glu.GEGLU, gates, ups, out, gate_scale))
+
+    def rms_norm(
+        self,
+        x: Tensor | Parallel,
+        norm: Norm,
+        out: Tensor,
+        *,
+        accumulate: bool = False,
+        scale: Tensor | None = None,
+    ) -> None:
+        self._calls.append(rows.float_norm(x, norm, out, accumulate, scale))
+
+    def clear(self, out: Tensor) -> None:
+        self._calls.append(rows.clear(out))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._calls.append(rows.soft_cap(logits, cap))
 
     def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:
         if len(x) <= MAX_GRAPH_ROWS:
@@ -364,8 +396,10 @@ class CudaBackend(Backend):
 
     def route(self, x: Tensor, router: Router, step: StepBuffers, routes: Routes) -> None:
         (logits,) = self._scratch.borrow(experts.logits_layout(router.shape, len(x)))
-        self._matmul(Matmul(x, router.matrices, logits, router.norm, normalized=routes.inputs))
-        self._calls.append(experts.choose(logits, router, step, routes))
+        self._matmul(
+            Matmul(x, router.matrices, logits, router.norm, router.logit_bias, normalized=routes.inputs)
+        )
+        self._calls.append(experts.choose(x, logits, router, step, routes))
 
     def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
         self._calls += self._kernel_calls(Moe(routes, routed, shared, out))
@@ -425,7 +459,7 @@ class CudaBackend(Backend):
         else:
             x, norming = rows.half_inputs(self._scratch, op)
             self._calls += norming
-            self._attached.multiply(x, stored, op.out, op.bias, accumulate=op.accumulate, gated=op.gated)
+            self._attached.multiply(x, stored, op)
 
     def _kernel_calls(self, op: Op) -> list[Call]:
         if self._untuned is None:

@@ -10,9 +10,11 @@ from torch import Tensor
 from sluice.kernels.cuda.matmul.matrices import Gemm, MatmulSizes
 from sluice.kernels.cuda.runtime.launch import Call
 from sluice.kernels.operands import Experts, Matrix, Norm, Routes, Stack
-from sluice.kernels.shapes import ExpertShape
+from sluice.kernels.shapes import ExpertShape, Glu
 
 T = TypeVar("T")
+
+GLU_NAMES = {Glu.SWIGLU: "SwiGLU", Glu.GEGLU: "GeGLU", Glu.CLAMPED: "clamped SwiGLU"}
 
 
 class Transfer(NamedTuple, Generic[T]):
@@ -45,6 +47,8 @@ class Matmul(MatmulSizes):
     in_place: bool = False  # whether `out` is the memory of `x`
     normalized: Tensor | None = None
     stream: Callable[[Sequence[Matrix]], Iterator[Transfer[Matrix]]] | None = None
+    glu: Glu = Glu.SWIGLU
+    may_round: bool = False  # whether a stored float32 result may come from inputs with fewer than 16 bits
 
     @property
     def parameters(self) -> int:
@@ -54,7 +58,7 @@ class Matmul(MatmulSizes):
     def gemms(self) -> list[Gemm]:
         """Group the matrices into launches, since one launch takes only a few matrices."""
         if self.gated:
-            return [Gemm(self.matrices, self.out, gated=True)]
+            return [Gemm(self.matrices, self.out, gated=True, glu=self.glu)]
         return Gemm.side_by_side(self.matrices, self.out, self.bias, self.accumulate)
 
     @property
@@ -62,9 +66,13 @@ class Matmul(MatmulSizes):
         return self.stream is not None
 
     @property
+    def stores_floats(self) -> bool:
+        return self.out.dtype == torch.float32 and not self.accumulate
+
+    @property
     def precise(self) -> bool:
         """Whether the results are logits or MLA latents, so that no input may be rounded below float16."""
-        return self.out.dtype == torch.float32 and not self.accumulate
+        return self.stores_floats and not self.may_round
 
     @property
     def shape(self) -> str:
@@ -77,9 +85,10 @@ class Matmul(MatmulSizes):
             "streamed": self.streamed,
             "norm": self.norm is not None,
             "bias": self.bias is not None,
-            "SwiGLU": self.gated,
+            GLU_NAMES[self.glu]: self.gated,
             "residual": self.accumulate,
             "float32": self.precise,
+            "float32 of any precision": self.stores_floats and self.may_round,
             "router": self.normalized is not None,
             "in place": self.in_place,
         }
@@ -147,6 +156,8 @@ class Moe:
 
         parts = [f"{self.sizes.used} of {self.sizes.count} experts {describe(self.routed)}"]
         parts += [f"shared {describe(self.shared)}"] if self.shared else []
+        parts += [GLU_NAMES[self.routed.glu]] * (self.routed.glu is not Glu.SWIGLU)
+        parts += ["biases"] * (self.routed.biases is not None)
         return ", ".join(parts + ["streamed"] * self.streamed)
 
     def resized(self, tokens: int) -> "Moe":

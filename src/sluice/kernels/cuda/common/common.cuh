@@ -43,8 +43,18 @@ DEVICE const T& at(const void* address) {
 DEVICE float saturate_half(float x) { return fabsf(x) > HALF_MAX ? copysignf(HALF_MAX, x) : x; }
 DEVICE u32 to_saturated_pair(float a, float b) { return to_pair(saturate_half(a), saturate_half(b)); }
 
+// Unless SATURATE, a value beyond float16's range becomes infinite.
+template <bool SATURATE>
+DEVICE u32 to_halves(float a, float b) {
+  return SATURATE ? to_saturated_pair(a, b) : to_pair(a, b);
+}
+
+template <bool SATURATE = true>
+DEVICE half to_half(float value) {
+  return to_halves<SATURATE>(value, 0);
+}
+
 DEVICE float to_float(half value) { return from_pair(value).x; }
-DEVICE half to_half(float value) { return to_saturated_pair(value, 0); }
 
 // Converts two neighbouring accumulator tiles into the first operand of `mma`.
 DEVICE uint4 to_operand(const float (&left)[4], const float (&right)[4]) {
@@ -58,8 +68,9 @@ DEVICE float swiglu(float gate, float up) { return silu(gate) * up; }
 
 enum Output { STORE_HALF, STORE_FLOAT, ADD_FLOAT };
 
+template <bool SATURATE = true>
 DEVICE void write_output(int kind, void* out, u64 index, float value) {
-  if (kind == STORE_HALF) static_cast<half*>(out)[index] = to_half(value);
+  if (kind == STORE_HALF) static_cast<half*>(out)[index] = to_half<SATURATE>(value);
   else if (kind == STORE_FLOAT) static_cast<float*>(out)[index] = value;
   else atomicAdd(static_cast<float*>(out) + index, value);  // unlike +=, waits for no read
 }
@@ -84,9 +95,10 @@ struct Chunk {
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
 
+  template <bool SATURATE = true>
   DEVICE uint4 pairs() const {
-    return {to_saturated_pair(values[0], values[1]), to_saturated_pair(values[2], values[3]),
-            to_saturated_pair(values[4], values[5]), to_saturated_pair(values[6], values[7])};
+    return {to_halves<SATURATE>(values[0], values[1]), to_halves<SATURATE>(values[2], values[3]),
+            to_halves<SATURATE>(values[4], values[5]), to_halves<SATURATE>(values[6], values[7])};
   }
 
   DEVICE void store(half* address) const { at<uint4>(address) = pairs(); }

@@ -1,53 +1,44 @@
-// Kernels that process each token's row independently. A block takes one row, and its threads stride along
-// it. The exceptions are `window_step`, and `evict_l2`, which the tuner runs before the kernels it times.
+// Kernels that process each token's row independently. In most, a block takes one row and its threads stride
+// along it. The tuner runs `evict_l2` before the kernels that it times.
+#include "half_norm.cuh"
 #include "step.cuh"
 
 constexpr int THREADS = 512;
 
-struct NormArguments {
-  const float* x;
-  const float* weight;
-  half* out;
-  int columns;
-  float epsilon;
+KERNEL(rms_norm, THREADS, 1, HalfNorm) { norm_row<THREADS, 1>(args, blockIdx.x); }
+
+KERNEL(wide_rms_norm, THREADS, 1, HalfNorm) { norm_row<THREADS, 2>(args, blockIdx.x); }
+
+struct ClearArguments {
+  float4* out;
+  int vectors;
 };
 
-KERNEL(rms_norm, THREADS, 1, NormArguments) {
-  const float* x = args.x + u64(blockIdx.x) * args.columns;
-  half* out = args.out + u64(blockIdx.x) * args.columns;
-  // A thread's first chunk stays in registers; most models have no second.
-  const int first = threadIdx.x * CHUNK;
-  Chunk weight = first < args.columns ? Chunk::load(args.weight + first) : Chunk{};
+KERNEL(clear, THREADS, 1, ClearArguments) {
   begin_kernel();
-  Chunk values = first < args.columns ? Chunk::load(x + first) : Chunk{};
-  float squares = values.sum_of_squares();
-  for (int column = first + THREADS * CHUNK; column < args.columns; column += THREADS * CHUNK)
-    squares += Chunk::load(x + column).sum_of_squares();
-  const float scale = rsqrtf(reduce_block<THREADS>(squares, Sum()) / args.columns + args.epsilon);
-  for (int column = first; column < args.columns; column += THREADS * CHUNK) {
-    if (column != first) values = Chunk::load(x + column), weight = Chunk::load(args.weight + column);
-#pragma unroll
-    for (int i = 0; i < CHUNK; i++) values[i] *= scale * weight[i];
-    values.store(out + column);
-  }
+  if (const int index = blockIdx.x * THREADS + threadIdx.x; index < args.vectors) args.out[index] = {};
 }
 
-struct GateArguments {
-  const half* ups;
-  half* gates;  // the results overwrite the gates
+struct CapArguments {
+  float* logits;
   int columns;
+  float cap;
 };
 
-KERNEL(apply_gate, THREADS, 1, GateArguments) {
+// A block takes CAP_VALUES * THREADS columns of one row.
+KERNEL(soft_cap, THREADS, 1, CapArguments) {
+  constexpr int CAP_VALUES = 4;
+  float* logits = args.logits + u64(blockIdx.y) * args.columns;
+  const int first = blockIdx.x * CAP_VALUES * THREADS + threadIdx.x;
+  const float inverse = 1 / args.cap;
   begin_kernel();
-  const u64 first = u64(blockIdx.x) * args.columns;
-  for (int column = threadIdx.x * CHUNK; column < args.columns; column += THREADS * CHUNK) {
-    Chunk values = Chunk::load(args.gates + first + column);
-    const Chunk ups = Chunk::load(args.ups + first + column);
+  float values[CAP_VALUES] = {};
 #pragma unroll
-    for (int i = 0; i < CHUNK; i++) values[i] = swiglu(saturate_half(values[i]), saturate_half(ups[i]));
-    values.store(args.gates + first + column);
-  }
+  for (int i = 0; i < CAP_VALUES; i++)
+    if (first + i * THREADS < args.columns) values[i] = logits[first + i * THREADS];
+#pragma unroll
+  for (int i = 0; i < CAP_VALUES; i++)
+    if (first + i * THREADS < args.columns) logits[first + i * THREADS] = args.cap * tanhf(values[i] * inverse);
 }
 
 struct BiasArguments {

@@ -10,6 +10,9 @@ struct StepRow {
   int token, position, kv_entry, span;
   u64 hidden;  // a mask of the span's tokens that are not this one's ancestors
 
+  // Returns the token to embed. Token -1 - s is the one that slot s sampled last.
+  DEVICE int input_token(const int* last_tokens) const { return token < 0 ? last_tokens[-1 - token] : token; }
+
   // Returns the mask of this token, which is number `index` of its tree, and its ancestors.
   DEVICE u64 lineage(int index) const { return ~hidden & ((u64(2) << index) - 1); }
 };

@@ -13,6 +13,7 @@ from sluice.kernels.cuda.runtime.launch import Argument, Launch, Module
 from sluice.kernels.cuda.runtime.scratch import FLOAT_BYTES, HALF_BYTES
 from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, WARP
 from sluice.kernels.operands import Norm
+from sluice.kernels.shapes import Glu
 from sluice.quant.formats import Format
 from sluice.util.arena import Arena, Layout, layout_bytes
 from sluice.util.rounding import ceil_div
@@ -134,7 +135,7 @@ def _round(
 ) -> tuple[list[Launch], Argument]:
     """Return the launches that round `x` into the start of `buffer`, and the matmul's argument for it.
 
-    `slot_widths` is for the SwiGLUs of experts: a routed one's width, the slots per token, and the last
+    `slot_widths` is for the GLUs of experts: a routed one's width, the slots per token, and the last
     slot's width. Their columns mean something else for each expert, so they are not equalized.
     If `fused`, the matmul must divide by the norm.
     """
@@ -196,10 +197,16 @@ def dense_launches(
     counters, spare = Arena(buffer).take_all(_inputs_layout(*x.shape))[-1], buffer[inputs_bytes(*x.shape) :]
     ragged = file_rows and gemm.columns % STRIP_COLUMNS > 0
     weights = gemm.macros | {"FILE_ROWS": file_rows, "RAGGED": ragged}
-    expansion = Module.of("int8_expand.cu", **weights, WARPS=shape.warps, TILES=shape.tiles)
+    expansion = Module.of(
+        "int8_expand.cu", **weights | {"GLU": Glu.SWIGLU}, WARPS=shape.warps, TILES=shape.tiles
+    )
     module = Module.of(
         "int8_matmul.cu",
-        **({"GATED": gemm.gated, "FILE_ROWS": False, "RAGGED": False} if shape.expanded else weights),
+        **(
+            {"GATED": gemm.gated, "GLU": gemm.glu, "FILE_ROWS": False, "RAGGED": False}
+            if shape.expanded
+            else weights
+        ),
         **shape.macros,
         OUTPUT=output_kind(gemm.out, gemm.accumulate),
         DIVIDES=fused and norm is not None,
@@ -257,6 +264,7 @@ def grouped_launches(
     x: Tensor,
     out: Tensor,
     used: int,
+    activation: grouped.Activation,
     buffer: Tensor,
 ) -> list[Launch]:
     """Like `grouped.launch` with the job OPEN or CLOSE, for tiles of `shape.tile_tokens` items."""
@@ -269,11 +277,21 @@ def grouped_launches(
         "int8_grouped.cu",
         **grouped.format_macros(("UPPER", "LOWER"), stacks),
         **shape.macros,
+        **activation.macros,
         GATED=gated,
         SHARED_BYTES=shared_bytes,
     )
     grid = ceil_div(max(stack.rows for stack in stacks) * (1 + gated), shape.block_rows), tiles, 1
-    arguments = *map(grouped.stack_argument, stacks), inputs, *tables, out, used, slots, out_stride
+    arguments = (
+        *map(grouped.stack_argument, stacks),
+        inputs,
+        *tables,
+        *activation.biases,
+        out,
+        used,
+        slots,
+        out_stride,
+    )
     return [
         *rounding,
         Launch(module, "multiply_grouped_int8", grid, shape.warps * WARP, arguments, shared_bytes),

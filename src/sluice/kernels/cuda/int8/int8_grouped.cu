@@ -2,10 +2,11 @@
 //
 // A block takes one of the tiles that dispatch.cu has listed, and some of its expert's rows.
 //
-//   GATED                         computes the SwiGLU of gate and up from a token's input; otherwise the
+//   GATED                         computes the GLU of gate and up from a token's input; otherwise the
 //                                 weighted down projection of that
 //   UPPER, LOWER                  the formats of gate and up, or both that of down
 //   SHARED_UPPER, SHARED_LOWER    the same for the tiles of the shared expert
+//   BIASED                        the routed experts have biases
 #include "int8_tile.cuh"
 #include "stack.cuh"
 #include "tiles.cuh"
@@ -20,6 +21,7 @@ struct Arguments {
   const Tile* tiles;
   const int* items;
   const float* weights;  // [rows, used + 1]
+  Biases biases;
   half* out;
   int used, slots, out_stride;
 };
@@ -62,11 +64,13 @@ KERNEL(multiply_grouped_int8, THREADS, RESIDENT_BLOCKS, Arguments) {
   Shared& shared = at<Shared>(dynamic_shared());
   begin_kernel();
   const Tile tile = args.tiles[blockIdx.y];
-  const Pair& stacks = tile.shared ? args.shared : args.routed;
+  const Pair& stacks = tile.shared() ? args.shared : args.routed;
   if (tile.count == 0 || int(blockIdx.x) * BLOCK_OUTPUTS >= stacks.upper.rows) return;
 
   Sums sums = {};
-  if (!tile.shared || (same_format<UPPER, SHARED_UPPER> && same_format<LOWER, SHARED_LOWER>))
+  if (BIASED && !tile.shared())
+    args.biases.start<GATED>(sums, tile.expert, stacks.upper.rows, first_output(blockIdx.x));
+  if (!tile.shared() || (same_format<UPPER, SHARED_UPPER> && same_format<LOWER, SHARED_LOWER>))
     multiply<UPPER, LOWER>(args, stacks, tile, shared, sums);
   else multiply<SHARED_UPPER, SHARED_LOWER>(args, stacks, tile, shared, sums);
 

@@ -10,6 +10,7 @@
 //   STAGGERED              half of the warps run a stage behind, and so multiply while the others decode
 //   RESIDENT_BLOCKS        how many blocks must fit a multiprocessor, which caps the registers
 #pragma once
+#include "glu.cuh"
 #include "int8_weights.cuh"
 
 constexpr int TOKEN_GROUPS = TILE_TOKENS / GROUP_TOKENS, STAGE_GROUPS = STAGE_TOKENS / GROUP_TOKENS;
@@ -165,7 +166,7 @@ struct alignas(LANE_OUTPUTS * sizeof(float)) Outputs {
 #pragma unroll
     for (int i = 0; i < LANE_OUTPUTS; i++) {
       const float* own = sums[GATED ? i : i / 2][index / 2] + index % 2;
-      outputs.values[i] = (GATED ? swiglu(own[0], own[2]) : own[i % 2 * 2]) * factor;
+      outputs.values[i] = (GATED ? glu(own[0], own[2]) : own[i % 2 * 2]) * factor;
     }
     return outputs;
   }
@@ -173,8 +174,8 @@ struct alignas(LANE_OUTPUTS * sizeof(float)) Outputs {
   DEVICE void store(float* out) const { at<Outputs>(out) = *this; }
 
   DEVICE void store(half* out) const {
-    const auto pair = [&](int first) { return to_saturated_pair(values[first], values[first + 1]); };
-    if (LANE_OUTPUTS == 1) *out = to_half(values[0]);
+    const auto pair = [&](int first) { return to_halves<SATURATES>(values[first], values[first + 1]); };
+    if (LANE_OUTPUTS == 1) *out = to_half<SATURATES>(values[0]);
     else if (LANE_OUTPUTS == 2) at<u32>(out) = pair(0);
     else at<uint2>(out) = {pair(0), pair(2)};
   }

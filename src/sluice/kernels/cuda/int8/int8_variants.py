@@ -21,8 +21,8 @@ from sluice.util.arena import Layout, layout_bytes
 def op_layout(limits: Limits) -> Layout:
     """Return the scratch that a dense matmul rounds inputs into. It may use all `Scratch.temporaries`."""
     ups = layout_bytes(rows.ups_layout(limits.rows, limits.width // 2))
-    streamed_swiglu = ups + int8_gemm.inputs_bytes(limits.rows, limits.hidden_size)
-    return [(torch.uint8, (max(streamed_swiglu, int8_gemm.inputs_bytes(limits.rows, limits.width)),))]
+    streamed_glu = ups + int8_gemm.inputs_bytes(limits.rows, limits.hidden_size)
+    return [(torch.uint8, (max(streamed_glu, int8_gemm.inputs_bytes(limits.rows, limits.width)),))]
 
 
 def least_workspace_bytes(limits: Limits) -> int:
@@ -71,7 +71,7 @@ def _resident(card: Card, scratch: Scratch, shape: int8_gemm.Int8Shape, op: Matm
 
 
 def _streamed(card: Card, scratch: Scratch, shape: int8_gemm.Int8Shape, op: Matmul) -> Iterator[Call]:
-    """Multiply streamed weights. The gate's chunks all precede the up matrix's, so SwiGLU comes last."""
+    """Multiply streamed weights. The gate's chunks all precede the up matrix's, so the GLU comes last."""
     assert op.stream is not None
     ups = scratch.borrow(rows.ups_layout(*op.out.shape))[0] if op.gated else op.out
     done, width, buffer = 0, op.out.shape[1], _buffer(scratch, op)
@@ -85,4 +85,4 @@ def _streamed(card: Card, scratch: Scratch, shape: int8_gemm.Int8Shape, op: Matm
         yield from after
         done += piece.rows
     if op.gated:
-        yield rows.apply_gate(op.out, ups)
+        yield rows.apply_gate(op.glu, op.out, ups, op.out)

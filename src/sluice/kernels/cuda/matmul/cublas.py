@@ -26,7 +26,7 @@ def calls(driver: Driver, scratch: Scratch, op: Matmul) -> Iterator[Call]:
     if op.gated:
         (ups,) = scratch.borrow(rows.ups_layout(*op.out.shape))
         yield from _by_panels(driver, scratch.panel(op.columns), op, x, [op.out, ups])
-        yield rows.apply_gate(op.out, ups)
+        yield rows.apply_gate(op.glu, op.out, ups, op.out)
     else:
         yield from _by_panels(driver, scratch.panel(op.columns), op, x, [op.out])
         yield from rows.add_bias(op)

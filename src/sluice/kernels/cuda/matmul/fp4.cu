@@ -144,9 +144,11 @@ DEVICE void write_result(const Arguments& args, int token, int row, float sum) {
   const float value = sum * args.units[token];
   if (target.kind == Target::ADD) {
     atomicAdd(target.floats(token) + row, value);
+  } else if (target.kind == Target::STORE_FLOATS) {
+    target.floats(token)[row] = value;
   } else {
     half& out = target.halves(token)[row];
-    out = to_half(target.kind == Target::GATE ? swiglu(to_float(out), value) : value);
+    out = to_half<SATURATES>(target.kind == Target::GATE ? glu(to_float(out), value) : value);
   }
 }
 

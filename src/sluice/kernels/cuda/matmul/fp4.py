@@ -14,6 +14,7 @@ from sluice.kernels.cuda.runtime.driver import Driver
 from sluice.kernels.cuda.runtime.launch import Call, Launch, Module
 from sluice.kernels.cuda.runtime.scratch import Scratch
 from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, WARP
+from sluice.kernels.shapes import Glu
 from sluice.quant.formats import MXFP4, NVFP4, NVFP4_64, NVFP4_256, Format
 from sluice.util.arena import Arena, Layout, layout_bytes
 from sluice.util.rounding import ceil_div, round_up
@@ -24,9 +25,9 @@ INPUT_STRIP_BYTES = 2304
 THREADS, BLOCK_TOKENS, BLOCK_ROWS = 4 * WARP, 64, 128
 
 
-def module(format: Format) -> Module:
+def module(format: Format, glu: Glu = Glu.SWIGLU) -> Module:
     return replace(
-        Module.of("fp4.cu", FORMAT=format.name, INPUT_STRIP_BYTES=INPUT_STRIP_BYTES), specific=True
+        Module.of("fp4.cu", FORMAT=format.name, GLU=glu, INPUT_STRIP_BYTES=INPUT_STRIP_BYTES), specific=True
     )
 
 
@@ -46,7 +47,7 @@ def variants(driver: Driver, scratch: Scratch, op: Matmul) -> Variants[Matmul]:
 def _calls(scratch: Scratch, op: Matmul) -> Iterator[Call]:
     x, norming = rows.half_inputs(scratch, op)
     yield from norming
-    (tokens, columns), kernels = x.shape, module(op.matrices[0].format)
+    (tokens, columns), kernels = x.shape, module(op.matrices[0].format, op.glu)
     inputs = Arena(scratch.workspace).take_all(_layout(tokens, columns))
     yield Launch(kernels, "split_inputs", (tokens, 1, 1), ROW_THREADS, (x, *inputs, columns))
     for target in targets_of(op):

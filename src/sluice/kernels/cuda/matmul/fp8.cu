@@ -84,13 +84,15 @@ KERNEL(rescale, ROW_THREADS, 1, RescaleArguments) {
     if (target.kind == Target::ADD) {
       const Chunk before = Chunk::load(target.floats(token) + row);
       for (int i = 0; i < CHUNK; i++) values[i] += before[i];
+    }
+    if (target.kind == Target::ADD || target.kind == Target::STORE_FLOATS) {
       values.store(target.floats(token) + row);
       continue;
     }
     if (target.kind == Target::GATE) {
       const Chunk gates = Chunk::load(target.halves(token) + row);
-      for (int i = 0; i < CHUNK; i++) values[i] = swiglu(gates[i], values[i]);
+      for (int i = 0; i < CHUNK; i++) values[i] = glu(gates[i], values[i]);
     }
-    values.store(target.halves(token) + row);
+    at<uint4>(target.halves(token) + row) = values.pairs<SATURATES>();
   }
 }

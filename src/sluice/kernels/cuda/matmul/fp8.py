@@ -15,14 +15,18 @@ from sluice.kernels.cuda.runtime.launch import Call, Launch, Module
 from sluice.kernels.cuda.runtime.scratch import Scratch
 from sluice.kernels.cuda.weights.strips import STRIP_ROWS, WARP, from_row
 from sluice.kernels.operands import Matrix
+from sluice.kernels.shapes import Glu
 from sluice.util.arena import Arena, Layout, layout_bytes
 from sluice.util.rounding import ceil_div
 
 CAPABILITY = 89
-MODULE = Module.of("fp8.cu")
 WEIGHT_THREADS = 8 * WARP
 E4M3_MAX, HALF_MAX = 448, 65504
 MAX_PARTS = 8  # the most parts into which a matrix is cut to fit the scratch memory
+
+
+def module(glu: Glu = Glu.SWIGLU) -> Module:
+    return Module.of("fp8.cu", GLU=glu)
 
 
 def _layout(tokens: int, rows: int, columns: int) -> Layout:
@@ -50,25 +54,28 @@ def variants(driver: Driver, scratch: Scratch, op: Matmul) -> Variants[Matmul]:
 def _calls(driver: Driver, scratch: Scratch, op: Matmul) -> Iterator[Call]:
     x, norming = half_inputs(scratch, op)
     yield from norming
-    (tokens, columns), workspace = x.shape, scratch.workspace
+    (tokens, columns), workspace, kernels = x.shape, scratch.workspace, module(op.glu)
     shrinkage = 2.0 ** math.ceil(math.log2(E4M3_MAX**2 * columns / HALF_MAX))
     inputs = Arena(workspace).take_all(_layout(tokens, 0, columns))[:3]
-    yield Launch(MODULE, "narrow_inputs", (tokens, 1, 1), ROW_THREADS, (x, *inputs, columns, shrinkage))
+    yield Launch(kernels, "narrow_inputs", (tokens, 1, 1), ROW_THREADS, (x, *inputs, columns, shrinkage))
     for target in targets_of(op):
         sizes = (_part_rows(target.matrix, parts) for parts in range(1, MAX_PARTS + 1))
         size = next(rows for rows in sizes if layout_bytes(_layout(tokens, rows, columns)) <= len(workspace))
         for first_row in range(0, target.matrix.rows, size):
-            yield from _part(driver, target, first_row, min(size, target.matrix.rows - first_row), workspace)
+            rows = min(size, target.matrix.rows - first_row)
+            yield from _part(driver, kernels, target, first_row, rows, workspace)
     yield from add_bias(op)
 
 
-def _part(driver: Driver, target: Target, first_row: int, rows: int, workspace: Tensor) -> list[Call]:
+def _part(
+    driver: Driver, kernels: Module, target: Target, first_row: int, rows: int, workspace: Tensor
+) -> list[Call]:
     layout = _layout(len(target.out), rows, target.matrix.columns)
     inputs, token_units, factors, weights, row_units, sums = Arena(workspace).take_all(layout)
     narrowing = from_row(target.matrix, first_row), weights, row_units, target.matrix.columns
     rescaling = target.argument(first_row), sums, token_units, row_units, rows
     return [
-        Launch(MODULE, "narrow_weights", (rows // STRIP_ROWS, 1, 1), WEIGHT_THREADS, narrowing),
+        Launch(kernels, "narrow_weights", (rows // STRIP_ROWS, 1, 1), WEIGHT_THREADS, narrowing),
         partial(driver.fp8_matmul, inputs, weights.T, factors[0, 0], factors[1, 0], sums),
-        Launch(MODULE, "rescale", (len(inputs), 1, 1), ROW_THREADS, rescaling),
+        Launch(kernels, "rescale", (len(inputs), 1, 1), ROW_THREADS, rescaling),
     ]

@@ -131,11 +131,11 @@ DEVICE void write_outputs(const Gemm& gemm, const Tiles& tiles, const float* sum
     for (int strip = 0; strip < ROW_STRIPS; strip += 2)
       if (strip + 1 < ROW_STRIPS || lane_index() < TILE_ROWS) sum += own[strip * TILE_ROWS];
     sum += __shfl_xor_sync(ALL_LANES, sum, TILE_ROWS);
-    if (GATED) sum = swiglu(sum, __shfl_xor_sync(ALL_LANES, sum, STRIP_ROWS));
+    if (GATED) sum = glu(sum, __shfl_xor_sync(ALL_LANES, sum, STRIP_ROWS));
     const int row = (tiles.first + tile) * TILE_OUTPUTS + lane_index(),
               column = tiles.matrix.first_output + row;
     if (lane_index() < TILE_OUTPUTS && row < tiles.matrix.rows)
-      write_output(gemm.output, gemm.out, column, gemm.bias ? sum + gemm.bias[column] : sum);
+      write_output<SATURATES>(gemm.output, gemm.out, column, gemm.bias ? sum + gemm.bias[column] : sum);
   }
 }
 

@@ -1,14 +1,15 @@
 // Code that the FP8 and FP4 GEMMs (fp8.cu and fp4.cu) share.
 #pragma once
 #include "formats.cuh"
+#include "glu.cuh"
 
 constexpr float E4M3_MAX = 448.0f;
 constexpr int ROW_THREADS = 256;  // threads of a block that takes one token
 
-// The destination of a matrix's results. GATE multiplies them by the SiLU of what is already there.
+// The destination of a matrix's results. For GATE they are a GLU's up projection, and its gates are there.
 struct Target {
-  enum Kind { STORE, ADD, GATE };
-  void* out;  // float32 to ADD to, and otherwise float16
+  enum Kind { STORE, STORE_FLOATS, ADD, GATE };
+  void* out;  // float32 for STORE_FLOATS and ADD, and otherwise float16
   int stride, kind;
 
   DEVICE float* floats(int token) const { return static_cast<float*>(out) + u64(token) * stride; }

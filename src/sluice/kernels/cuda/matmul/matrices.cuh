@@ -2,10 +2,11 @@
 //
 //   FORMATS   the distinct formats among the matrices, whose outputs lie side by side
 //   GATED     there are two matrices: upper strips are the gate's, lower ones the other's, and the result
-//             is their SwiGLU. FORMATS is then the format of each.
+//             is their GLU. FORMATS is then the format of each.
 #pragma once
 #define STAGES_GRIDS
 #include "formats.cuh"
+#include "glu.cuh"
 
 constexpr int MAX_MATRICES = 4;
 

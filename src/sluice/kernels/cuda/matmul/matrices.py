@@ -10,6 +10,7 @@ from torch import Tensor
 from sluice.kernels.cuda.runtime.launch import Argument
 from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, STRIP_ROWS, strip_bytes
 from sluice.kernels.operands import Matrix
+from sluice.kernels.shapes import Glu
 from sluice.util.rounding import ceil_div
 
 MAX_MATRICES = 4
@@ -50,6 +51,7 @@ class Gemm(MatmulSizes):
     accumulate: bool = False
     gated: bool = False
     first_output: int = 0
+    glu: Glu = Glu.SWIGLU
 
     @staticmethod
     def side_by_side(
@@ -72,7 +74,7 @@ class Gemm(MatmulSizes):
 
     @property
     def macros(self) -> dict[str, int | str]:
-        return {"FORMATS": ", ".join(self._formats), "GATED": self.gated}
+        return {"FORMATS": ", ".join(self._formats), "GATED": self.gated, "GLU": self.glu}
 
     def blocks(self, block_rows: int) -> int:
         """Count the thread blocks. A block's rows belong to one matrix, or half to gate and half to up."""

@@ -25,7 +25,6 @@ union Shared {
   float sums[BANDS][WARPS][BLOCK_TOKENS][BAND_ROWS + BANK_PADDING];  // upper strips' rows, then lower strips'
 };
 static_assert(SHARED_BYTES == (STAGED ? sizeof(Shared) : sizeof(Shared::sums)), "skinny_gemm.py must agree");
-static_assert(!(STAGED && RAGGED), "a stage holds whole strips");
 
 DEVICE Shared& shared() { return at<Shared>(dynamic_shared()); }
 DEVICE int band_index() { return BANDS == 1 ? 0 : threadIdx.x / BAND_THREADS; }
@@ -37,14 +36,17 @@ DEVICE const half* inputs_of(const Gemm& args, int block_token) {
   return args.x + min(int(blockIdx.y) * BLOCK_TOKENS + block_token, args.tokens - 1) * args.columns;
 }
 
-// A band copies every BANDSth token, and each of its threads a chunk.
+// A band copies every BANDSth token, and each of its threads a chunk. A ragged strip is padded with zeros.
 DEVICE void request_turn(const Gemm& args, int turn) {
   const int column = turn * WARPS * STRIP_COLUMNS + band_thread() * CHUNK;
-  if (column < args.columns)
+  if ((RAGGED ? column / STRIP_COLUMNS * STRIP_COLUMNS : column) < args.columns)
 #pragma unroll
     for (int first = 0; first < BLOCK_TOKENS; first += BANDS)
-      if (const int token = first + band_index(); BLOCK_TOKENS % BANDS == 0 || token < BLOCK_TOKENS)
-        copy_async(&shared().stages[turn % 2][token][band_thread()], inputs_of(args, token) + column);
+      if (const int token = first + band_index(); BLOCK_TOKENS % BANDS == 0 || token < BLOCK_TOKENS) {
+        uint4& target = shared().stages[turn % 2][token][band_thread()];
+        if (RAGGED && column >= args.columns) target = {};
+        else copy_async(&target, inputs_of(args, token) + column);
+      }
   commit_copies();
 }
 
@@ -122,9 +124,9 @@ DEVICE void write_outputs(const Gemm& args, const Matrix& matrix, int first_row,
     };
     const int column = matrix.first_output + first_row + row;
     const u64 index = u64(first_token + token) * args.out_columns + column;
-    float value = GATED ? swiglu(total(row), total(BAND_ROWS / 2 + row)) : total(row);
+    float value = GATED ? glu(total(row), total(BAND_ROWS / 2 + row)) : total(row);
     if (args.bias) value += args.bias[column];
-    write_output(args.output, args.out, index, value);
+    write_output<SATURATES>(args.output, args.out, index, value);
   }
 }
 

@@ -83,7 +83,7 @@ def shapes(card: Card, gemm: Gemm) -> list[SkinnyShape]:
         return [first]
     groups, narrow = first.token_groups, gemm.strip_bytes <= NARROW_STRIP_BYTES
     others = []
-    if groups > 1 and narrow and gemm.columns % STRIP_COLUMNS == 0:
+    if groups > 1 and narrow:
         others.append(SkinnyShape(groups, tiles=1, warps=1, resident_blocks=2, bands=8, staged=True))
     if narrow:
         others.append(SkinnyShape(groups, tiles=2, warps=4, resident_blocks=4 if groups <= 2 else 3))
@@ -103,7 +103,6 @@ def _staged_shape(card: Card, gemm: Gemm) -> SkinnyShape | None:
         card.shared_bytes < MIN_STAGED_BYTES
         or gemm.tokens not in STAGED_TOKENS
         or gemm.columns < MIN_STAGED_COLUMNS
-        or gemm.columns % STRIP_COLUMNS
         or any(matrix.format not in STAGED_FORMATS for matrix in gemm.matrices)
     ):
         return None

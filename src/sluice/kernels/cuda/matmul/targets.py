@@ -8,7 +8,7 @@ from sluice.kernels.cuda.ops import Matmul
 from sluice.kernels.cuda.runtime.launch import Argument
 from sluice.kernels.operands import Matrix
 
-STORE, ADD, GATE = range(3)
+STORE, STORE_FLOATS, ADD, GATE = range(4)
 ROW_THREADS = 256
 ROW_MULTIPLE = 16
 OUT_MULTIPLE = 8  # Results are written in chunks of this many elements.
@@ -30,7 +30,8 @@ def targets_of(op: Matmul) -> list[Target]:
     if op.gated:
         return [Target(op.matrices[0], op.out, STORE), Target(op.matrices[1], op.out, GATE)]
     outs = op.out.split([matrix.rows for matrix in op.matrices], 1)
-    return [Target(*pair, ADD if op.accumulate else STORE) for pair in zip(op.matrices, outs, strict=True)]
+    kind = ADD if op.accumulate else STORE_FLOATS if op.stores_floats else STORE
+    return [Target(*pair, kind) for pair in zip(op.matrices, outs, strict=True)]
 
 
 def is_aligned(op: Matmul) -> bool:

@@ -127,8 +127,9 @@ DEVICE void write_outputs(const Gemm& gemm, const Matrix& matrix, int first_row,
     for (int i = 0; i < 2 * TOKEN_GROUPS; i++) {
       const int token = first_token + i / 2 * GROUP_TOKENS + i % 2;
       const float* own = sums[i / 2] + i % 2;
-      const float value = GATED ? swiglu(own[0], own[2]) : own[2 * lower] + bias;
-      if (token < gemm.tokens) write_output(OUTPUT, gemm.out, u64(token) * gemm.out_columns + column, value);
+      const float value = GATED ? glu(own[0], own[2]) : own[2 * lower] + bias;
+      if (token < gemm.tokens)
+        write_output<SATURATES>(OUTPUT, gemm.out, u64(token) * gemm.out_columns + column, value);
     }
   }
 }

@@ -48,7 +48,7 @@ KERNEL(sort_items, SORT_THREADS, 1, SortArguments) {
   const int first_tile = sum_before(ceil_div(count, args.tile_items), routed_tiles);
   for (int done = 0; done < count; done += args.tile_items)
     args.tiles[first_tile + done / args.tile_items] = {place, first + done,
-                                                       min(args.tile_items, count - done), false};
+                                                       min(args.tile_items, count - done), expert};
 #pragma unroll 4
   for (int i = threadIdx.x; i < choices; i += SORT_THREADS)
     if (const int choice = args.choices[i]; choice != PADDING)
@@ -60,7 +60,8 @@ KERNEL(sort_items, SORT_THREADS, 1, SortArguments) {
     args.items[routed_items + token] = token * args.slots + args.used;
   for (int tile = routed_tiles + threadIdx.x; tile < args.max_tiles; tile += SORT_THREADS) {
     const int done = (tile - routed_tiles) * args.tile_items;
-    args.tiles[tile] = {0, routed_items + done, max(0, min(args.tile_items, shared_items - done)), true};
+    args.tiles[tile] = {0, routed_items + done, max(0, min(args.tile_items, shared_items - done)),
+                        SHARED_EXPERT};
   }
 }
 

@@ -7,6 +7,8 @@
 //
 //   GATE, UP, DOWN                         the formats of the routed experts
 //   SHARED_GATE, SHARED_UP, SHARED_DOWN    the formats of the shared expert
+//   BIASED                                 the routed experts have biases
+#include "glu.cuh"
 #include "stack.cuh"
 #include "step.cuh"
 
@@ -16,6 +18,7 @@ struct Experts {
 
 struct Arguments {
   Experts routed, shared;
+  const float *gate_biases, *up_biases, *down_biases;  // each [experts, rows]
   const half* inputs;
   const int *choices, *places;
   const float* weights;
@@ -67,21 +70,25 @@ KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
   const int slot = blockIdx.y, token = blockIdx.z, first_row = blockIdx.x * STRIP_ROWS;
   const bool shared = slot == args.used;
   const Experts& experts = shared ? args.shared : args.routed;
-  const int choice =
-      place_of(shared ? nullptr : args.places, args.choices[token * args.used + (shared ? 0 : slot)]);
-  if (choice == PADDING || first_row >= experts.gate.rows) return;
+  const int choice = args.choices[token * args.used + (shared ? 0 : slot)];
+  const int place = place_of(shared ? nullptr : args.places, choice);
+  if (place == PADDING || first_row >= experts.gate.rows) return;
 
   const half* x = args.inputs + u64(token) * experts.gate.columns;
-  float sums[4] = {};
+  float sums[4] = {}, bias = 0;
+  if (BIASED && !shared && threadIdx.x < 2 * STRIP_ROWS) {
+    const float* biases = threadIdx.x < STRIP_ROWS ? args.gate_biases : args.up_biases;
+    bias = biases[choice * experts.gate.rows + first_row + threadIdx.x % STRIP_ROWS];
+  }
   if (!shared || (same_format<GATE, SHARED_GATE> && same_format<UP, SHARED_UP>))
-    open_expert<GATE, UP>(experts, shared ? 0 : choice, x, sums);
+    open_expert<GATE, UP>(experts, shared ? 0 : place, x, sums);
   else open_expert<SHARED_GATE, SHARED_UP>(experts, 0, x, sums);
-  const float total = total_of_warps<OPEN_WARPS>(sums[0], sums[2]);
+  const float total = total_of_warps<OPEN_WARPS>(sums[0], sums[2]) + bias;
   if (warp_index() > 0) return;
   const float up = __shfl_xor_sync(ALL_LANES, total, STRIP_ROWS);
   if (threadIdx.x < STRIP_ROWS)
     args.opened[(token * args.slots + slot) * args.opened_stride + first_row + threadIdx.x] =
-        to_half(swiglu(total, up));
+        to_half<SATURATES>(glu(total, up));
 }
 
 template <class Down>
@@ -114,6 +121,11 @@ KERNEL(close_experts, CLOSE_WARPS* WARP, 1, Arguments) {
     const int expert = __shfl_sync(ALL_LANES, place, slot);
     if (expert == PADDING) continue;
     float sums[4] = {};
+    if (BIASED && !shared && strip == 0) {
+      const int rows = args.routed.down.rows, row = blockIdx.x * 2 * STRIP_ROWS + lane / ROW_LANES;
+      const float* biases = args.down_biases + __shfl_sync(ALL_LANES, choice, slot) * rows;
+      sums[0] = biases[row], sums[2] = biases[min(row + STRIP_ROWS, rows - 1)];
+    }
     if (!shared || same_format<DOWN, SHARED_DOWN>)
       close_strip<DOWN>(args, shared ? args.shared.down : args.routed.down, expert, slot, strip, sums);
     else close_strip<SHARED_DOWN>(args, args.shared.down, expert, slot, strip, sums);

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sluice.kernels.cuda.common.rows import half_norm
 from sluice.kernels.cuda.moe import grouped
 from sluice.kernels.cuda.ops import Moe, Transfer, Variants, stacks_of
 from sluice.kernels.cuda.runtime.driver import Card, Driver
@@ -42,7 +43,7 @@ def logits_layout(shape: ExpertShape, rows: int) -> Layout:
 
 
 def op_layout(shape: ExpertShape, rows: int, hidden_size: int) -> Layout:
-    """Lay out each item's SwiGLU and result, the sorted items, and their tiles."""
+    """Lay out each item's GLU and result, the sorted items, and their tiles."""
     slots = shape.used + (shape.shared_width > 0)
     return [
         (torch.float16, (rows, slots, max(shape.width, shape.shared_width))),
@@ -52,18 +53,23 @@ def op_layout(shape: ExpertShape, rows: int, hidden_size: int) -> Layout:
     ]
 
 
-def choose(logits: Tensor, router: Router, step: StepBuffers, routes: Routes) -> Launch:
+def choose(x: Tensor, logits: Tensor, router: Router, step: StepBuffers, routes: Routes) -> Launch:
     shape, (rows, stride) = router.shape, logits.shape
     groups = shape.groups if shape.used_groups < shape.groups else 1
     module = Module.of(
-        "route.cu", EXPERTS=shape.count, GROUPS=groups, SIGMOID=shape.sigmoid, WEIGHTED=shape.weighted
+        "route.cu",
+        EXPERTS=shape.count,
+        GROUPS=groups,
+        SIGMOID=shape.sigmoid,
+        WEIGHTED=shape.weighted,
+        EXPERT_NORM=router.expert_norm is not None,
     )
     gated = sum(matrix.rows for matrix in router.matrices) > shape.count
     rule = shape.used, shape.used_groups, int(gated), int(shape.normalize), float(shape.scale)
-    arguments = (logits, router.bias, step.rows, routes.choices, routes.weights, rows, stride, *rule)
-    return Launch(
-        module, "choose_experts", (ceil_div(rows * WARP, ROUTE_THREADS), 1, 1), ROUTE_THREADS, arguments
-    )
+    tensors = logits, router.bias, router.expert_scales, step.rows, routes.choices, routes.weights
+    arguments = half_norm(x, router.expert_norm or router.norm, routes.inputs), *tensors, rows, stride, *rule
+    blocks = ceil_div(rows * WARP, ROUTE_THREADS) + (rows if router.expert_norm else 0)
+    return Launch(module, "choose_experts", (blocks, 1, 1), ROUTE_THREADS, arguments)
 
 
 def gemv_variants(driver: Driver, scratch: Scratch, op: Moe) -> Variants[Moe]:
@@ -99,6 +105,10 @@ def grouped_calls(
     routes, sizes = op.routes, op.sizes
     opened, results, items, tiles = scratch.borrow(op_layout(sizes, op.tokens, op.out.shape[1]))
     (rows, slots, hidden_size), used, tables = results.shape, sizes.used, (tiles, items, routes.weights)
+    opening = closing = grouped.Activation(op.routed.glu)
+    if biases := op.routed.biases:
+        opening = opening._replace(biases=(biases.gate, biases.up))
+        closing = closing._replace(biases=(biases.down, biases.down))
 
     def multiply(kernel: Grouped, places: Tensor | None, tiled: int) -> Iterator[Launch]:
         shared, size = None if shared_kernel and tiled != SHARED_ONLY else op.shared, kernel.tile_items
@@ -108,9 +118,11 @@ def grouped_calls(
         sorting = routes.choices, places, items, tiles, rows, used, slots, size, most_tiles, tiled
         yield Launch(DISPATCH, "sort_items", (1, 1, 1), SORT_THREADS, sorting)
         ups = (routed.gate, routed.up), shared and (shared.gate, shared.up)
-        yield from kernel.multiply(grouped.OPEN, *ups, most_tiles, tables, routes.inputs, opened, used)
+        yield from kernel.multiply(
+            grouped.OPEN, *ups, most_tiles, tables, routes.inputs, opened, used, opening
+        )
         downs = (routed.down, routed.down), shared and (shared.down, shared.down)
-        yield from kernel.multiply(grouped.CLOSE, *downs, most_tiles, tables, opened, results, used)
+        yield from kernel.multiply(grouped.CLOSE, *downs, most_tiles, tables, opened, results, used, closing)
 
     for index, (places, before, after) in enumerate(op.stream() if op.stream else [Transfer(op.places)]):
         yield from before
@@ -141,12 +153,15 @@ def _each_by_itself(scratch: Scratch, op: Moe) -> list[Launch]:
     module = Module.of(
         "experts.cu",
         **grouped.format_macros(("GATE", "UP", "DOWN"), stacks),
+        GLU=routed.glu,
+        BIASED=routed.biases is not None,
         OPEN_WARPS=OPEN_WARPS,
         OPEN_RESIDENT_BLOCKS=OPEN_RESIDENT_BLOCKS,
         CLOSE_WARPS=close_warps,
     )
     tensors = routes.inputs, routes.choices, op.places, routes.weights, opened, op.out
-    arguments = (*map(grouped.stack_argument, stacks), *tensors, used, slots, width)
+    biases = (routed.biases.gate, routed.biases.up, routed.biases.down) if routed.biases else (None,) * 3
+    arguments = (*map(grouped.stack_argument, stacks), *biases, *tensors, used, slots, width)
     close_grid = ceil_div(hidden_size, 2 * STRIP_ROWS), rows, 1
     return [
         Launch(module, "open_experts", (width // STRIP_ROWS, slots, rows), OPEN_WARPS * WARP, arguments),

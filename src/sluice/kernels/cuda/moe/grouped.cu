@@ -8,11 +8,13 @@
 //   JOB                           see `Job`
 //   UPPER, LOWER                  the formats of gate and up for OPEN, and otherwise both the stack's
 //   SHARED_UPPER, SHARED_LOWER    the same for the tiles of the shared expert
+//   BIASED                        the routed experts have biases
+#include "glu.cuh"
 #include "stack.cuh"
 #include "tiles.cuh"
 
 enum Job {
-  OPEN,     // computes the SwiGLU of gate and up from a token's input
+  OPEN,     // computes the GLU of gate and up from a token's input
   CLOSE,    // computes the weighted down projection of that
   BY_HEAD,  // a slot is a head, and uses the matrix of its number; there is no list of tiles
 };
@@ -33,6 +35,7 @@ struct Arguments {
   const Tile* tiles;
   const int* items;      // for BY_HEAD, if given, whether each row is wanted
   const float* weights;  // [rows, used + 1]
+  Biases biases;
   const half* x;
   half* out;
   int rows, used, slots, x_stride, out_stride;
@@ -107,10 +110,11 @@ DEVICE void write_outputs(const Arguments& args, const Tile& tile, const Shared&
       half* out = args.out + u64(item) * args.out_stride + first_output();
       const float a = sums[0][t][i], b = sums[0][t][2 + i], c = sums[1][t][i], d = sums[1][t][2 + i];
       if (JOB == OPEN) {
-        at<u32>(out) = to_saturated_pair(swiglu(a, b), swiglu(c, d));
+        at<u32>(out) = to_halves<SATURATES>(glu(a, b), glu(c, d));
       } else {
         const float scale = JOB == CLOSE ? shared.weights[entry] : 1.0f;
-        at<uint2>(out) = {to_saturated_pair(a * scale, b * scale), to_saturated_pair(c * scale, d * scale)};
+        at<uint2>(out) = {to_halves<SATURATES>(a * scale, b * scale),
+                          to_halves<SATURATES>(c * scale, d * scale)};
       }
     }
 }
@@ -118,14 +122,14 @@ DEVICE void write_outputs(const Arguments& args, const Tile& tile, const Shared&
 DEVICE Tile tile_of_block(const Arguments& args) {
   if (JOB != BY_HEAD) return args.tiles[blockIdx.y];
   const int first = blockIdx.y * TILE_ITEMS;
-  return {int(blockIdx.z), first, min(TILE_ITEMS, args.rows - first), false};
+  return {int(blockIdx.z), first, min(TILE_ITEMS, args.rows - first), int(blockIdx.z)};
 }
 
 KERNEL(multiply_grouped, THREADS, RESIDENT_BLOCKS, Arguments) {
   Shared& shared = at<Shared>(dynamic_shared());
   begin_kernel();
   const Tile tile = tile_of_block(args);
-  const Pair& stacks = tile.shared ? args.shared : args.routed;
+  const Pair& stacks = tile.shared() ? args.shared : args.routed;
   if (tile.count == 0 || int(blockIdx.x) * BLOCK_OUTPUTS >= stacks.upper.rows) return;
   if (JOB == BY_HEAD && args.items &&
       !__syncthreads_or(int(threadIdx.x) < tile.count && args.items[tile.first + threadIdx.x]))
@@ -139,7 +143,9 @@ KERNEL(multiply_grouped, THREADS, RESIDENT_BLOCKS, Arguments) {
   }
 
   Sums sums = {};
-  if (!tile.shared || (same_format<UPPER, SHARED_UPPER> && same_format<LOWER, SHARED_LOWER>))
+  if (BIASED && !tile.shared())
+    args.biases.start<JOB == OPEN>(sums, tile.expert, stacks.upper.rows, first_output());
+  if (!tile.shared() || (same_format<UPPER, SHARED_UPPER> && same_format<LOWER, SHARED_LOWER>))
     multiply<UPPER, LOWER>(args, stacks, tile, shared, sums);
   else multiply<SHARED_UPPER, SHARED_LOWER>(args, stacks, tile, shared, sums);
   if (first_output() < stacks.upper.rows) write_outputs(args, tile, shared, sums);

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from sluice.kernels.cuda.runtime.scratch import HALF_BYTES
 from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.offload.layout import PLACE_BYTES
 from sluice.kernels.operands import Stack
+from sluice.kernels.shapes import Glu
 from sluice.util.rounding import ceil_div
 
 OPEN, CLOSE, BY_HEAD = "OPEN", "CLOSE", "BY_HEAD"
@@ -24,6 +26,17 @@ Pair = tuple[Stack, Stack]  # gate and up, or one stack twice
 
 class PlacedStack(Stack):
     """A stack whose matrices lie anywhere in `data`, numbered by their offset in PLACE_BYTES."""
+
+
+class Activation(NamedTuple):
+    """The GLU of an MoE layer, and the routed experts' biases for the `Pair` that one launch multiplies."""
+
+    glu: Glu = Glu.SWIGLU
+    biases: tuple[Tensor, Tensor] | tuple[None, None] = None, None
+
+    @property
+    def macros(self) -> dict[str, int]:
+        return {"GLU": self.glu, "BIASED": self.biases[0] is not None}
 
 
 @dataclass(frozen=True)
@@ -85,7 +98,8 @@ def launch(
     tables: tuple[Tensor | None, ...],
     x: Tensor,
     out: Tensor,
-    used: int = 0,
+    used: int,
+    activation: Activation,
 ) -> Launch:
     """`tables` are the tiles, items and weights. `out` is `[rows, slots, stride]`."""
     stacks = (*routed, *(shared or routed))
@@ -93,6 +107,7 @@ def launch(
         "grouped.cu",
         JOB=job,
         **format_macros(("UPPER", "LOWER"), stacks),
+        **activation.macros,
         TOKEN_GROUPS=shape.token_groups,
         WARPS=shape.warps,
         RESIDENT_BLOCKS=shape.resident_blocks,
@@ -102,7 +117,8 @@ def launch(
     rows, slots, out_stride = out.shape
     block_outputs = shape.warps * STRIP_ROWS * (2 if job == OPEN else 4)
     grid = ceil_div(max(stack.rows for stack in stacks), block_outputs), tiles, slots if job == BY_HEAD else 1
-    arguments = (*map(stack_argument, stacks), *tables, x, out, rows, used, slots, x.shape[-1], out_stride)
+    sizes = rows, used, slots, x.shape[-1], out_stride
+    arguments = *map(stack_argument, stacks), *tables, *activation.biases, x, out, *sizes
     return Launch(module, "multiply_grouped", grid, shape.warps * WARP, arguments, shape.shared_bytes)
 
 
@@ -114,4 +130,4 @@ def by_head(card: Card, stack: Stack, x: Tensor, out: Tensor, wanted: Tensor | N
     """
     shape = shapes(card, len(x))[0]
     tiles = ceil_div(len(x), shape.tile_items)
-    return launch(shape, BY_HEAD, (stack, stack), None, tiles, (None, wanted, None), x, out)
+    return launch(shape, BY_HEAD, (stack, stack), None, tiles, (None, wanted, None), x, out, 0, Activation())

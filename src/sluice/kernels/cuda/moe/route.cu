@@ -1,18 +1,22 @@
 // Picks each token's experts from the router's logits, by the rule of `ExpertShape` in kernels/shapes.py.
 //
-// A warp takes one token, and lane l holds experts l, l + 32 and so on.
+// A warp takes one token, and lane l holds experts l, l + 32 and so on. With EXPERT_NORM the first blocks
+// each norm one token for the experts instead, which saves a launch.
+#include "half_norm.cuh"
 #include "step.cuh"
 
 constexpr int THREADS = 128;
 constexpr int LANE_EXPERTS = (EXPERTS + WARP - 1) / WARP;
 constexpr int GROUP_EXPERTS = EXPERTS / GROUPS;
 constexpr float SUM_EPSILON = 1e-20f;
+constexpr int HELD_CHUNKS = 3;  // With these, a row of up to 3,072 columns is normed in one pass.
 constexpr u32 SIGN = 0x80000000;
 constexpr u32 EXCLUDED = 0;
 
 struct Arguments {
+  HalfNorm expert_norm;
   const float* logits;  // the experts', then the shared expert's gate if `gated`
-  const float* bias;
+  const float *bias, *expert_scales;
   const StepRow* rows;
   int* choices;
   float* weights;
@@ -97,12 +101,15 @@ DEVICE void score(const float* logits, float (&scores)[LANE_EXPERTS]) {
 
 KERNEL(choose_experts, THREADS, 1, Arguments) {
   __shared__ float scores_of_warp[THREADS / WARP][LANE_EXPERTS * WARP];
-  const int row = blockIdx.x * (THREADS / WARP) + warp_index(), lane = lane_index();
+  const int block = int(blockIdx.x) - (EXPERT_NORM ? args.row_count : 0);
+  if (EXPERT_NORM && block < 0) return norm_row<THREADS, HELD_CHUNKS>(args.expert_norm, blockIdx.x);
+  const int row = block * (THREADS / WARP) + warp_index(), lane = lane_index();
   const bool padding = row < args.row_count && args.rows[row].span == PADDING;
   float biases[LANE_EXPERTS], scores[LANE_EXPERTS];
 #pragma unroll
   for (int i = 0; i < LANE_EXPERTS; i++)
     biases[i] = args.bias && expert_at(i) < EXPERTS ? args.bias[expert_at(i)] : 0;
+  if (args.expert_scales && lane * WARP < EXPERTS) prefetch_line(args.expert_scales + lane * WARP);
   begin_kernel();
   if (row >= args.row_count) return;
 
@@ -127,9 +134,9 @@ KERNEL(choose_experts, THREADS, 1, Arguments) {
     sum += scores_of_warp[warp_index()][expert];
     if (lane == rank) choice = expert;
   }
-  const float weight = WEIGHTED
-                           ? scores_of_warp[warp_index()][choice] * args.scale / (args.normalize ? sum : 1.0f)
-                           : args.scale;
+  float weight = WEIGHTED ? scores_of_warp[warp_index()][choice] * args.scale / (args.normalize ? sum : 1.0f)
+                          : args.scale;
+  if (args.expert_scales) weight *= args.expert_scales[choice];
   if (lane < args.used) args.choices[row * args.used + lane] = padding ? PADDING : choice;
   if (lane <= args.used)
     args.weights[row * (args.used + 1) + lane] = lane < args.used ? weight : sigmoid(gate);

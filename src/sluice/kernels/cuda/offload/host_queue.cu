@@ -193,7 +193,7 @@ struct CollectArguments {
   const float* results;
   const float* bias;
   void* out;
-  int values, columns, output;
+  int values, columns, output, saturates;
 };
 
 KERNEL(collect, THREADS, 1, CollectArguments) {
@@ -207,7 +207,9 @@ KERNEL(collect, THREADS, 1, CollectArguments) {
 #pragma unroll
     for (int i = 0; i < VALUES; i++) {
       const float bias = args.bias ? args.bias[(first + i) % args.columns] : 0;
-      write_output(args.output, args.out, first + i, __uint_as_float(values[i]) + bias);
+      const float value = __uint_as_float(values[i]) + bias;
+      if (args.saturates) write_output<true>(args.output, args.out, first + i, value);
+      else write_output<false>(args.output, args.out, first + i, value);
     }
   }
 }

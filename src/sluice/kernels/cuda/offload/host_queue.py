@@ -86,9 +86,11 @@ class HostQueue:
         ]
         return calls * (pinned.load_commands if long_step else 1)
 
-    def collect(self, results: Tensor, bias: Tensor | None, out: Tensor, *, accumulate: bool) -> list[Call]:
-        values = math.prod(out.shape)
-        arguments = self._end, results, bias, out, values, out.shape[1], output_kind(out, accumulate)
+    def collect(
+        self, results: Tensor, bias: Tensor | None, out: Tensor, *, accumulate: bool, saturates: bool = True
+    ) -> list[Call]:
+        values, kind = math.prod(out.shape), output_kind(out, accumulate)
+        arguments = self._end, results, bias, out, values, out.shape[1], kind, int(saturates)
         return [
             self._wait(native.AWAIT_ANSWER, long_step=False),
             Launch(MODULE, "collect", _grid(values), THREADS, arguments),

@@ -18,12 +18,21 @@ from sluice.kernels.cpu.backend import CpuBackend
 from sluice.kernels.cpu.operands import NULL, meta, meta_experts
 from sluice.kernels.cuda.moe.grouped import PlacedStack
 from sluice.kernels.cuda.offload.host_queue import HostQueue
-from sluice.kernels.cuda.ops import Transfer, file_rows
+from sluice.kernels.cuda.ops import Matmul, Transfer, file_rows
 from sluice.kernels.cuda.runtime.driver import Driver
 from sluice.kernels.cuda.runtime.launch import Call
 from sluice.kernels.offload.layout import STAGING_BUFFERS
 from sluice.kernels.offload.store import OffloadStore
-from sluice.kernels.operands import Experts, Limits, Matrix, OffloadedExperts, OffloadedMatrix, Routes
+from sluice.kernels.operands import (
+    ExpertBiases,
+    Experts,
+    Limits,
+    Matrix,
+    OffloadedExperts,
+    OffloadedMatrix,
+    Routes,
+)
+from sluice.kernels.shapes import Glu
 from sluice.util.rounding import ceil_div
 
 BLIND_CHOICES = 32  # With this many choices per expert on average, hardly any expert goes unchosen.
@@ -80,6 +89,7 @@ class Offload:
             self._queue.close()
             raise DeviceError(f"could not start {threads} threads ({error}); lower --threads") from error
         self._loads = 0
+        self._host_biases: dict[ExpertBiases, list[Tensor]] = {}
 
     def close(self) -> None:
         self._server.close()
@@ -116,7 +126,9 @@ class Offload:
         )
         vram = self._queue.vram
         return Experts(
-            *(PlacedStack(one.format, one.count, one.rows, one.columns, vram[at:]) for one, at in stacks)
+            *(PlacedStack(one.format, one.count, one.rows, one.columns, vram[at:]) for one, at in stacks),
+            glu=routed.glu,
+            biases=routed.biases,
         )
 
     # Short steps
@@ -151,26 +163,30 @@ class Offload:
             NULL if prediction is None else twins["prediction"].data_ptr(),
             twins["results"].data_ptr(),
             self._store.cache(routed.layer).load_experts,
+            routed.glu,
+            self._host_addresses(routed.biases),
         )
 
-    def multiply(
-        self,
-        x: Tensor,
-        matrices: Sequence[OffloadedMatrix],
-        out: Tensor,
-        bias: Tensor | None,
-        *,
-        accumulate: bool,
-        gated: bool,
-    ) -> None:
+    def _host_addresses(self, biases: ExpertBiases | None) -> tuple[int, ...]:
+        """Return where the host has its copies of the biases, for the experts that it computes."""
+        if biases is None:
+            return NULL, NULL, NULL
+        if biases not in self._host_biases:
+            self._host_biases[biases] = [each.cpu() for each in (biases.gate, biases.up, biases.down)]
+        return tuple(each.data_ptr() for each in self._host_biases[biases])
+
+    def multiply(self, x: Tensor, matrices: Sequence[OffloadedMatrix], op: Matmul) -> None:
+        """Record a matmul of the float16 inputs `x`. The host multiplies, and the card adds any bias."""
         inputs, results = self._twins["inputs"], self._twins["results"]
         self._calls += (
             self._queue.post((x, inputs)),
-            *self._queue.collect(results, bias, out, accumulate=accumulate),
+            *self._queue.collect(
+                results, op.bias, op.out, accumulate=op.accumulate, saturates=op.glu is not Glu.GEGLU
+            ),
         )
         metas = list(map(meta, matrices))
         self._script.multiply(
-            matrices[0].first_chunk, inputs.data_ptr(), len(x), metas, gated, results.data_ptr()
+            matrices[0].first_chunk, inputs.data_ptr(), len(x), metas, op.gated, results.data_ptr(), op.glu
         )
 
     # Long steps

@@ -19,7 +19,7 @@ from sluice.kernels.cuda.moe.grouped import matrix_stride
 from sluice.kernels.cuda.ops import AnyOp, Matmul, Moe, Transfer, file_rows, stacks_of
 from sluice.kernels.cuda.weights.upload import SAMPLE_ROWS, Sample, spread
 from sluice.kernels.offload.layout import PLACE_BYTES, expert_sizes
-from sluice.kernels.operands import Experts, Matrix, Norm, OffloadedMatrix, Routes, Stack
+from sluice.kernels.operands import ExpertBiases, Experts, Matrix, Norm, OffloadedMatrix, Routes, Stack
 from sluice.kernels.reference import ops as reference
 from sluice.kernels.step import PADDING
 from sluice.quant.formats import F16
@@ -114,7 +114,7 @@ class MatmulProbe:
     def error(self, op: Matmul) -> float:
         written = op.out[:, : self._columns[-1] + 1]  # A router's rows have room for one more logit.
         error = _error(written, self._sampled(op) - self._start, self._expected[op.tokens])
-        return error / 2 if op.gated else error  # SwiGLU multiplies two results, and so adds their errors.
+        return error / 2 if op.gated else error  # A GLU multiplies two results, and so adds their errors.
 
     def _sampled(self, op: Matmul) -> Tensor:
         return _rows(op.out, spread(op.tokens, SAMPLE_TOKENS))[:, self._columns]
@@ -131,7 +131,7 @@ class MatmulProbe:
         op = self.op
         norm = op.norm and Norm(op.norm.weight.cpu(), op.norm.epsilon)
         if op.gated:
-            return reference.gated_linear(x, self._matrices[0], self._matrices[1], norm)
+            return reference.gated_linear(x, self._matrices[0], self._matrices[1], norm, glu=op.glu)
         return reference.linear(
             x, self._matrices, norm, None if op.bias is None else op.bias.cpu()[self._columns]
         )
@@ -196,9 +196,11 @@ class MoeProbe:
             choices[sample.choices == expert] = number
         out = torch.zeros(sample.inputs.shape)
         routes = Routes(sample.inputs.float(), choices, sample.weights)
-        reference.add_experts(
-            routes, _on_host(op.routed, places), op.shared and _on_host(op.shared, [0]), out
-        )
+        routed = _on_host(op.routed, places)
+        if biases := op.routed.biases:
+            checked = (_rows(each, self._checked) for each in (biases.gate, biases.up, biases.down))
+            routed = replace(routed, biases=ExpertBiases(*checked))
+        reference.add_experts(routes, routed, op.shared and _on_host(op.shared, [0]), out)
         return out
 
 
@@ -208,7 +210,7 @@ def _on_host(experts: Experts, places: Sequence[int]) -> Experts:
         data = torch.cat([flat[place * matrix_stride(stack) :][:size].cpu() for place in places])
         return replace(stack, count=len(places), data=data.view(len(places) * stack.rows, -1))
 
-    return Experts(*map(copy, stacks_of(experts)))
+    return Experts(*map(copy, stacks_of(experts)), glu=experts.glu)
 
 
 def offloaded_matmul_probe(op: Matmul, offload: "Offload") -> MatmulProbe:

@@ -17,6 +17,17 @@
 #include "formats_indexed.cuh"
 #endif
 
+// Calls `visit(column, chunk)` for each chunk of this lane's share of a strip.
+template <class Format, class Visit>
+DEVICE void decode_share(const Format& share, int first_column, int columns, Visit visit) {
+#pragma unroll
+  for (int group = 0; group < STRIP_GROUPS; group++) {
+    const int column = first_column + group * GROUP_COLUMNS + own_chunk() * CHUNK;
+    if (column >= columns) break;
+    visit(column, share.decode(group));
+  }
+}
+
 template <class First, class Second>
 constexpr bool same_format = false;
 template <class Format>

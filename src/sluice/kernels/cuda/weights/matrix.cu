@@ -15,17 +15,6 @@ DEVICE FORMAT loaded_share(const u8* strip, int lane) {
   return share;
 }
 
-// Calls `visit(column, chunk)` for each chunk of one lane's share of a strip.
-template <class Visit>
-DEVICE void decode_share(const FORMAT& share, int lane, int first_column, int columns, Visit visit) {
-#pragma unroll
-  for (int group = 0; group < STRIP_GROUPS; group++) {
-    const int column = first_column + group * GROUP_COLUMNS + lane % ROW_LANES * CHUNK;
-    if (column >= columns) break;
-    visit(column, share.decode(group));
-  }
-}
-
 struct PackArguments {
   const u8* file_rows;
   u8* strips;
@@ -58,8 +47,8 @@ DEVICE void unpack_strip(const UnpackArguments& args, ShareOf share_of) {
   const int row = strip / row_strips * STRIP_ROWS + lane / ROW_LANES;
   if (row >= args.rows) return;
   half* out = args.out + u64(row) * args.columns;
-  decode_share(share_of(strip, row, strip % row_strips), lane, strip % row_strips * STRIP_COLUMNS,
-               args.columns, [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
+  decode_share(share_of(strip, row, strip % row_strips), strip % row_strips * STRIP_COLUMNS, args.columns,
+               [&](int column, uint4 chunk) { at<uint4>(out + column) = chunk; });
 }
 
 KERNEL(unpack, THREADS, 1, UnpackArguments) {
@@ -89,15 +78,14 @@ struct EmbedArguments {
 
 KERNEL(embed, THREADS, 1, EmbedArguments) {
   begin_kernel();
-  int token = args.rows[blockIdx.x].token;
-  if (token < 0) token = args.last_tokens[-1 - token];
+  const int token = args.rows[blockIdx.x].input_token(args.last_tokens);
   const int row_strips = ceil_div(args.columns, STRIP_COLUMNS);
   const int lane = token % STRIP_ROWS * ROW_LANES + threadIdx.x % ROW_LANES;
   for (int strip = threadIdx.x / ROW_LANES; strip < row_strips; strip += THREADS / ROW_LANES)
     decode_share(
         loaded_share(args.strips + (u64(token / STRIP_ROWS) * row_strips + strip) * FORMAT::STRIP_BYTES,
                      lane),
-        lane, strip * STRIP_COLUMNS, args.columns, [&](int column, uint4 chunk) {
+        strip * STRIP_COLUMNS, args.columns, [&](int column, uint4 chunk) {
           Chunk::of(chunk).times(args.scale).store(args.out + u64(blockIdx.x) * args.columns + column);
         });
 }

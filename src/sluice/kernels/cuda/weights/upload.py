@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sluice.kernels.cuda.ops import BlockScaled
 from sluice.kernels.cuda.runtime.driver import Driver
-from sluice.kernels.cuda.weights import strips
+from sluice.kernels.cuda.weights import host_table, strips
 from sluice.kernels.operands import Matrix, Stack
 from sluice.quant.formats import FP8, Format
 from sluice.quant.weight import Weight
@@ -40,6 +40,7 @@ class Uploader:
         """`borrowed` is a byte buffer on the device that nothing else uses while matrices are loaded."""
         self._driver = driver
         self.samples: dict[Tensor, Sample] = {}  # by each matrix's `data`
+        self._table_pieces: list[Tensor] = []
         self.memory = torch.empty(total_bytes, dtype=torch.uint8, device=driver.device)
         self._arena = Arena(self.memory)
         self._on_device = borrowed[:PIECE_BYTES]
@@ -67,6 +68,12 @@ class Uploader:
         for first_row, piece in weight.pieces(self._on_host):
             data[first_row : first_row + len(piece)].copy_(piece)
         return Stack.of(weight, data)
+
+    def load_table(self, weight: Weight) -> Matrix:
+        """Load a table outside the allocation. Its memory is freed with this object."""
+        table, pieces = host_table.load(self._driver, weight)
+        self._table_pieces += pieces
+        return table
 
 
 def _has_block_scales(sample: Sample) -> bool:
