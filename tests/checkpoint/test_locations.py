@@ -43,6 +43,10 @@ CASES = [
     for layout in LAYOUTS
     if layout != "fused" or variant in tiny_models.WITH_EXPERTS
 ]
+TRANSPOSED_EXPERTS = {
+    *((variant, layout) for variant in ("gpt_oss", "qwen3_vl_moe") for layout in ("safetensors", "shards")),
+    ("gpt_oss", "fused"),
+}
 
 
 def located(weight, first_row, rows):
@@ -83,7 +87,8 @@ def test_a_matrix_lies_where_it_says(tiny_pair, tmp_path, variant, layout):
                 for skipped in {0, (weight.locate(start).paired_rows or 1) % rows}:
                     expected = filled[start + skipped : start + rows]
                     assert torch.equal(located(weight, start + skipped, len(expected)), expected), name
-        assert not any(name.endswith("_exps.weight") for name in unlocated)
+        transposed = (variant, layout) in TRANSPOSED_EXPERTS
+        assert any(name.endswith("_exps.weight") for name in unlocated) == transposed
         if variant in tiny_models.SEEDS:
             assert unlocated == rearranged(checkpoint.config, layout)
         assert (len(files) > 1) == (layout in ("shards", "split"))

@@ -27,11 +27,11 @@ def test_logits_are_spread_and_depend_on_positions_and_norms(tiny_pair, variant)
 @pytest.mark.parametrize("variant", tiny_models.WITH_EXPERTS)
 def test_every_expert_is_used_and_no_choice_is_near_a_tie(tiny_pair, variant):
     model, normed = copy.deepcopy(tiny_pair(variant)[1]), {}
-    for _, norm in tiny_routing.routers(model):
-        norm.register_forward_hook(lambda norm, _, output: normed.update({norm: output[0]}))
+    for router, _ in tiny_routing.routers(model):
+        router.register_forward_pre_hook(lambda router, inputs: normed.update({router: inputs[0].squeeze(0)}))
     model(torch.randperm(tiny_models.VOCABULARY, generator=torch.Generator().manual_seed(0))[None])
     assert len(normed) >= 2
-    for router, norm in tiny_routing.routers(model):
-        chosen, lead = tiny_routing.choose(router, model.config, normed[norm])
+    for router, _ in tiny_routing.routers(model):
+        chosen, lead = tiny_routing.choose(router, model.config, normed[router])
         assert chosen.any(0).all()
         assert lead.min() > 0.9

@@ -70,6 +70,14 @@ CONVERSIONS = [
     ("ministral3", FUSED, {"attn_qkv"}),
     ("glm4_moe_lite", (), set()),
     ("qwen3_next", (*FUSED, "--no-mtp"), {"attn_qkv"}),
+    ("gemma3", FUSED, {"attn_qkv"}),
+    ("gemma4", FUSED, {"attn_qkv"}),
+    ("gemma4_unified", (), set()),
+    ("gemma4_moe", FUSED, {"attn_qkv", "ffn_gate_up_exps"}),
+    ("gpt_oss", FUSED, {"attn_qkv"}),
+    ("muse_glimmer", FUSED, {"attn_qkv"}),
+    ("qwen3_vl", FUSED, {"attn_qkv"}),
+    ("qwen3_vl_moe", (), set()),
 ]
 MERGED = set().union(*(merged for _, _, merged in CONVERSIONS))
 
@@ -125,7 +133,9 @@ def test_the_converters_file_holds_the_weights_of_its_twin(conversion):
 def test_the_converters_file_gives_the_logits_of_llama_cpp(conversion, device):
     llama_tools.program("llama-debug")  # skips before the model is loaded
     assert_near_llama_cpp(conversion[0], device, 0.003)
-    assert_near_llama_cpp(llama_tools.quantize(conversion[0], "Q8_0"), device, 0.03)
+    # llama.cpp rounds activations to 8 bits for these weights, and the error grows with every layer.
+    limit = 0.03 if conversion[2].config.num_hidden_layers < 5 else 0.1
+    assert_near_llama_cpp(llama_tools.quantize(conversion[0], "Q8_0"), device, limit)
 
 
 @on_each_device

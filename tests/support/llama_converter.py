@@ -13,8 +13,9 @@ sys.path.insert(0, sys.argv[1])
 
 import convert_hf_to_gguf  # isort: skip (it puts its own copy of the gguf package on the path)
 import torch._dynamo  # noqa: F401 (each fork would otherwise import it, which takes a second)
-from conversion import load_all_models
-from conversion.base import TextModel
+from conversion import TEXT_MODEL_MAP, load_all_models
+from conversion.base import ModelBase, TextModel
+from conversion.gemma import Gemma3Model, Gemma4UnifiedModel
 from transformers import AutoConfig, AutoTokenizer, Qwen2Tokenizer  # noqa: F401 (these load lazily)
 
 
@@ -32,11 +33,19 @@ def convert(arguments, tiny, log):
         for model in subclasses(TextModel):
             if "set_vocab" in vars(model) and "impl" not in vars(model).get("__annotations__", ()):
                 model.set_vocab = TextModel._set_vocab_gpt2
+        # It would cut Gemma's embedding to the tokenizer's size, to which the vocabulary above is not cut.
+        modify = Gemma3Model.modify_tensors
+        Gemma3Model.modify_tensors = lambda self, data, name, layer: (
+            TextModel.modify_tensors if "embed_tokens.weight" in name else modify
+        )(self, data, name, layer)
     sys.argv[1:] = arguments
     convert_hf_to_gguf.main()
 
 
 load_all_models()
+# The converter knows Gemma 4 12B only in its multimodal wrapper.
+TEXT_MODEL_MAP["Gemma4UnifiedForCausalLM"] = "gemma"
+ModelBase.register("Gemma4UnifiedForCausalLM")(Gemma4UnifiedModel)
 for line in sys.stdin:
     conversion = multiprocessing.get_context("fork").Process(target=convert, args=json.loads(line))
     conversion.start()

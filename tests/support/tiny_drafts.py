@@ -255,7 +255,9 @@ def add_mtp(folder: Path, model, out_folder: Path, *, fused_experts: bool = Fals
 
 def _route_as_a_layer_does(head):
     """Give the head the model's first router and the same input to it, so that its choices are as clear."""
-    count, (router, norm) = tiny_routing.DIMENSIONS, tiny_routing.routers(head.model)[0]
+    count, (router, _) = tiny_routing.DIMENSIONS, tiny_routing.routers(head.model)[0]
+    layers = head.model.model.layers
+    norm = next(layer.post_attention_layernorm for layer in layers if router in layer.modules())
     head.layer.mlp.gate.load_state_dict(router.state_dict())
     head.layer.post_attention_layernorm.weight[:count] = norm.weight[:count]
     for name, parameter in head.layer.named_parameters():

@@ -10,6 +10,8 @@ import json
 import tempfile
 from pathlib import Path
 
+import pytest
+import text_only
 import tiny_routing
 import tokenizers
 import torch
@@ -39,6 +41,9 @@ Grüße aus Köln, привет из города, 你好世界, こんにちは
 LOGIT_DEVIATION = 2.5
 SCORE_DEVIATION = 2.0  # the standard deviation of attention scores
 BRANCH_GAIN = 0.5  # the scale of what attention and the MLP add to the residual stream
+SANDWICH_NORMS = tuple(
+    f"post_{name}norm.weight" for name in ("attention_layer", "feedforward_layer", "per_layer_input_")
+)
 
 
 _LLAMA3_ROPE = {
@@ -50,19 +55,33 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 128,
 }
 _YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": CONTEXT // 4}
+_GEMMA_EXPERTS = FAMILIES["gemma4_text"].tiny | {
+    "num_hidden_layers": 2,
+    "layer_types": None,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 64,
+}
 
 
 def _variant(model_type, stated):
-    rope = {"rope_type": "default", "rope_theta": 10_000.0, **stated.get("rope_parameters", {})}
+    rope = stated.get("rope_parameters", {})
+    if "full_attention" not in rope:
+        rope = {"rope_type": "default", "rope_theta": 10_000.0, **rope}
     return {"model_type": model_type, "tie_word_embeddings": False, **stated, "rope_parameters": rope}
 
 
-# Every family has a variant, and Llama has two more for its scaled RoPEs.
+# Every family has a variant, Llama has two more for its scaled RoPEs, and Gemma 4 one with experts.
 VARIANTS = {name.removesuffix("_text"): _variant(name, family.tiny) for name, family in FAMILIES.items()} | {
     "llama3": _variant("llama", tiny(256, 4, 1, 64, intermediate_size=512, rope_parameters=_LLAMA3_ROPE)),
     "yarn": _variant("llama", tiny(256, 2, 2, 128, intermediate_size=288, rope_parameters=_YARN_ROPE)),
+    "gemma4_moe": _variant("gemma4_text", _GEMMA_EXPERTS),
 }
-WITH_EXPERTS = [variant for variant, stated in VARIANTS.items() if "num_experts_per_tok" in stated]
+WITH_EXPERTS = [variant for variant, stated in VARIANTS.items() if stated.keys() & tiny_routing.USED_KEYS]
 # No GGUF can state this one, in which two layers of three have a sliding window.
 SLIDING = VARIANTS["qwen2"] | {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 100}
 SLIDING["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
@@ -84,17 +103,24 @@ def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedMod
         **copy.deepcopy(SLIDING if variant == "sliding" else VARIANTS[variant]),
         **overrides,
     }
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers lacks {settings['model_type']}")
+    if settings.get("hidden_size_per_layer_input"):
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     config = transformers.AutoConfig.for_model(**settings)
     if "full_attention_interval" in settings:  # transformers drops this key, and published configs state it.
         config.full_attention_interval = settings["full_attention_interval"]
     with torch.random.fork_rng(devices=[]):
-        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        model = text_only.causal_model(config)
     model.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed((*SEEDS, variant).index(variant))
     for name, parameter in model.named_parameters():
         parameter.copy_(
             _seeded(name, torch.randn(parameter.shape, generator=generator), config, not parameter.any())
         )
+    for name, scalar in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scalar.copy_(0.7 + torch.rand(1, generator=generator) / 4)
     tiny_routing.make_decisive(model, generator)
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder)
@@ -107,11 +133,19 @@ def _seeded(name, noise, config, starts_at_zero=False):
     if name.endswith("A_log"):
         return noise / 2 - 2.5  # A state then remembers some tens of tokens.
     if name.endswith("bias"):
-        return noise * (0.03 if "o_proj" in name else 0.3)
+        return noise * (0.03 if "o_proj" in name or "down_proj" in name else 0.3)
+    if name.endswith("sinks"):
+        return noise * 2 + 4  # A sink then takes a fair share of its head's attention.
+    if name.endswith(("router.scale", "per_expert_scale")):
+        return (1 + noise / 4) * (config.hidden_size**0.5 if name.endswith(".scale") else 1)
+    if ".experts." in name and config.model_type == "gpt_oss":  # Some products must reach the clamps.
+        return noise * noise.shape[1] ** -0.5 * (0.015 if "down_proj" in name else 4)
+    if "embed_tokens_per_layer" in name:
+        return noise * config.hidden_size_per_layer_input**-0.5
     if "norm" in name:
         return _seeded_norm(name, noise, config) - float(starts_at_zero)  # Such a norm adds 1 to its weight.
     if "embed_tokens" in name or "lm_head" in name:
-        return noise * 0.25 / getattr(config, "embedding_multiplier", 1)
+        return noise * 0.25 / tiny_routing.embedding_scale(config)
     if name.endswith(("q_proj.weight", "k_proj.weight", "q_b_proj.weight", "qkv_proj.weight")):
         return noise * fan_in * SCORE_DEVIATION**0.5
     if name.endswith(tiny_routing.WRITERS):
@@ -122,11 +156,15 @@ def _seeded(name, noise, config, starts_at_zero=False):
 def _seeded_norm(name, noise, config):
     weight = 1 + noise / 4
     if name.endswith(("q_norm.weight", "k_norm.weight")):
-        return weight * SCORE_DEVIATION**0.5
+        unscaled = config.model_type.startswith("gemma4")  # Its scores are not divided by the head's size.
+        return weight * SCORE_DEVIATION**0.5 * (len(weight) ** -0.25 if unscaled else 1)
+    if name.endswith(SANDWICH_NORMS) and config.model_type.startswith(("gemma", "muse_glimmer")):
+        return weight * BRANCH_GAIN * (0.25 if config.model_type.startswith("gemma") else 1)
     if name == "model.norm.weight":
         # Random signs keep a tied model from always predicting the token it has just read.
         weight = weight * noise.roll(1).sign() * LOGIT_DEVIATION / (config.hidden_size**0.5 * 0.25)
-        return weight * getattr(config, "embedding_multiplier", 1) * getattr(config, "logits_scaling", 1)
+        weight = weight * tiny_routing.embedding_scale(config) * getattr(config, "logits_scaling", 1)
+        return weight / getattr(config, "output_multiplier", 1)
     return weight
 
 
@@ -182,7 +220,7 @@ def write_gguf(model, path: Path, kind: str = "F16", *, shard_tensors: int = 0, 
             writer.add_key_value(key, value, *types)
     _add_tokenizer(writer, config.vocab_size)
     for name, tensor in tensors.items():
-        small = tensor.ndim == 1 or "ffn_gate_inp" in name or "ssm_conv1d" in name
+        small = tensor.ndim == 1 or name.endswith(".bias") or "ffn_gate_inp" in name or "ssm_conv1d" in name
         stored = gguf.GGMLQuantizationType["F32" if small else kind]
         writer.add_tensor(name, gguf.quantize(tensor.float().contiguous().numpy(), stored), raw_dtype=stored)
     if edit:

@@ -13,16 +13,25 @@ LOGIT_DEVIATION = 1.2
 MARGIN = 0.02  # in log-odds, and a quarter of that between sigmoids; float16 moves them by about 0.001
 STREAM_SIZES = (0.18, 0.21, 0.25, 0.29, 0.33, 0.38, 0.44)  # the root mean squares that the stream may have
 WRITERS = ("o_proj.weight", "o_proj.bias", "out_proj.weight", "down_proj.weight", "experts.down_proj")
+USED_KEYS = ("num_experts_per_tok", "top_k_experts")
+
+
+def embedding_scale(config):
+    if config.model_type.startswith("gemma"):
+        return config.hidden_size**0.5
+    return getattr(config, "embedding_multiplier", 1)
 
 
 def routers(model):
-    """Find the module that holds each router's weight, with the norm before it."""
-    return [
-        (module, layer.post_attention_layernorm)
-        for layer in model.model.layers
-        for name, module in layer.named_modules()
-        if name.endswith((".gate", ".router"))
-    ]
+    """Find the module that holds each router's weight, with the weight of the norm before it."""
+    found = []
+    for layer in model.model.layers:
+        for name, module in layer.named_modules():
+            if name == "router":  # Gemma's has a norm of its own.
+                found.append((module.proj, module.scale * model.config.hidden_size**-0.5))
+            elif name.endswith((".gate", ".router")):
+                found.append((module, layer.post_attention_layernorm(torch.ones(model.config.hidden_size))))
+    return found
 
 
 def _best(values, count):
@@ -35,7 +44,8 @@ def choose(router, config, normed):
     """Return a mask of each token's experts, and how far the choice is from a tie, in units of MARGIN."""
     logits = normed @ router.weight[:, : normed.shape[1]].T
     if not hasattr(router, "e_score_correction_bias"):
-        chosen, lead = _best(logits, config.num_experts_per_tok)
+        used = next(getattr(config, key) for key in USED_KEYS if hasattr(config, key))
+        chosen, lead = _best(logits if getattr(router, "bias", None) is None else logits + router.bias, used)
         return chosen, lead / MARGIN
     scores = (logits.sigmoid() + router.e_score_correction_bias).unflatten(1, (config.n_group, -1))
     group_lead = torch.tensor(torch.inf)
@@ -51,7 +61,9 @@ def make_decisive(model, generator):
     if not found:
         return
     for name, parameter in model.named_parameters():
-        if name.endswith(WRITERS):
+        if "experts.down_proj" in name and config.model_type == "gpt_oss":  # Its outputs come last.
+            parameter[..., :DIMENSIONS] = 0
+        elif name.endswith(WRITERS):
             (parameter.transpose(0, 1) if parameter.ndim == 3 else parameter)[:DIMENSIONS] = 0
     for router, _ in found:
         noise = torch.randn(len(router.weight), DIMENSIONS, generator=generator)
@@ -62,8 +74,8 @@ def make_decisive(model, generator):
     def is_clear(candidates):
         clear = torch.ones(len(candidates), dtype=torch.bool)
         for router, norm in found:
-            weighted = candidates * norm(torch.ones(config.hidden_size))[:DIMENSIONS]
-            weighted *= getattr(config, "embedding_multiplier", 1)
+            weighted = candidates * norm[:DIMENSIONS]
+            weighted *= embedding_scale(config)
             choices, leads = zip(
                 *(choose(router, config, weighted / size) for size in STREAM_SIZES), strict=True
             )

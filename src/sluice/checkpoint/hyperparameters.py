@@ -1,7 +1,7 @@
 """Finds a model's family and reads its config, from config.json or from the same facts under GGUF's keys."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,8 +75,10 @@ def text_settings(stated: Fields) -> Fields:
     return stated.section("text_config") if "text_config" in stated else stated
 
 
-def ties_embedding(stated: Fields) -> bool:
-    return any(settings.flag("tie_word_embeddings", False) for settings in (stated, text_settings(stated)))
+def ties_embedding(stated: Fields, family: Family) -> bool:
+    key = "tie_word_embeddings"
+    flags = [settings.flag(key, False) for settings in (stated, text_settings(stated)) if key in settings]
+    return any(flags or [family.defaults.get(key)])
 
 
 def describe_json(stated: Fields) -> Description:
@@ -88,7 +90,7 @@ def describe_json(stated: Fields) -> Description:
         raise typed.unsupported("model_type", _choose_from(FAMILIES))
     read_quantization(stated)  # This refuses a method that does not run.
     text = Fields(text.source, {**JSON_DEFAULTS, **family.defaults, **text.values, "model_type": family.name})
-    refuse_unimplemented(text, JSON_NEUTRAL)
+    refuse_unimplemented(text, JSON_NEUTRAL, family.implemented)
     layers, heads = layer_count(text), text.integer("num_nextn_predict_layers", 0, low=0)
     return Description(family, family.configure(text), range(layers, layers + heads))
 
@@ -104,13 +106,15 @@ def gguf_family(metadata: Fields) -> Family:
     raise metadata.unsupported("general.architecture", _choose_from(names))
 
 
-def describe_gguf(metadata: Fields, vocabulary: int) -> Description:
+def describe_gguf(metadata: Fields, vocabulary: int, tensors: Container[str] = ()) -> Description:
+    """`tensors` are the names of the file's tensors, which show some settings that have no key."""
     family, stated = gguf_family(metadata), metadata.under(metadata.text("general.architecture"))
     refuse_unimplemented(stated, GGUF_NEUTRAL, {*family.gguf.keys.values(), *family.gguf.implemented})
-    layers, implied = gguf_layer_count(stated), family.gguf.implied(stated)
+    layers, implied = gguf_layer_count(stated), family.gguf.implied(stated) | family.gguf.shown(tensors)
     implied["rope_parameters"] = rope_from_gguf(stated.under("rope"), implied.get("rope_parameters", {}))
     implied |= {"model_type": family.name, "num_hidden_layers": layers, "vocab_size": vocabulary}
-    translated = _same_in_every_layer(stated).translated({**GGUF_KEYS, **family.gguf.keys})
+    uniform = _same_in_every_layer(stated, but=family.gguf.implemented)
+    translated = uniform.translated({**GGUF_KEYS, **family.gguf.keys})
     config = family.configure(translated.updated(implied))
     refuse_other_attention(stated, config)
     gain = stated.number("rope.scaling.attn_factor", 1)
@@ -118,15 +122,20 @@ def describe_gguf(metadata: Fields, vocabulary: int) -> Description:
     return Description(family, config, range(layers, stated.integer("block_count")))
 
 
-def _same_in_every_layer(stated: Fields) -> Fields:
+def _same_in_every_layer(stated: Fields, but: Container[str]) -> Fields:
     """Replace each list of the layers' sizes by its one size. A layer that lacks the block has a 0 there."""
     for key in PER_LAYER_KEYS:
-        if type(stated.get(key)) is list:
+        if type(stated.get(key)) is list and key not in but:
             sizes = set(stated.array(key, int)) - {0}
             if len(sizes) > 1:
                 raise stated.unsupported(key, "choose a model whose layers are all of one size")
             stated = stated.updated({key: max(sizes, default=0)})
     return stated
+
+
+def suppressed_ids(stated: Fields, config: ModelConfig) -> frozenset[int]:
+    """Read generation_config.json or a GGUF's tokenizer keys. Ids beyond the vocabulary mean nothing."""
+    return frozenset(each for each in stated.token_ids("suppress_tokens") if 0 <= each < config.vocabulary)
 
 
 def sampling_from_json(generation: Fields) -> dict[str, float]:
@@ -158,4 +167,4 @@ def rope_from_gguf(stated: Fields, implied: dict[str, Any]) -> dict[str, Any]:
         # The converter also files `attn_factor` here, a damping that transformers and llama.cpp ignore.
         values.pop("attention_factor", None)
     kind = stated.text("scaling.type", "") or ("linear" if values["factor"] else "none")
-    return values | implied | {"rope_type": "default" if kind == "none" else kind}
+    return values | {"rope_type": "default" if kind == "none" else kind} | implied

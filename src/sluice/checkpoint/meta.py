@@ -33,7 +33,7 @@ def meta_config(name: str, stated: Fields, path: Path, recipe: Recipe | None) ->
     family, config, stored = described.family, described.config, stored_format(stated, recipe)
     weights = absent_weights(name, path, config.tensors(), stored)
     absent = weights[OUTPUT]
-    if ties_embedding(stated):
+    if ties_embedding(stated, family):
         del weights[OUTPUT]
     for matrix in family.biased(text):
         for layer, weight in in_layers(weights, f"{matrix}.weight"):

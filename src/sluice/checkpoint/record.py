@@ -32,6 +32,7 @@ class Checkpoint:
     paths: tuple[Path, ...] = field(default=(), repr=False)  # the files and any folder that it is read from
     # This reads all the weights and compares their checksums. It is None if the format has none.
     verify: Callable[[], None] | None = field(default=None, repr=False)
+    suppressed_ids: frozenset[int] = frozenset()  # the tokens that the model must never generate
 
     @property
     def from_config(self) -> bool:

@@ -33,6 +33,8 @@ LAYER_MODULES = {
 LAYER_TENSORS = {
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "mlp.experts.down_proj": "ffn_down_exps.weight",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "experts.down_proj": "ffn_down_exps.weight",
 }
 # An MTP head has these besides a layer's tensors. They map GGUF's names to DeepSeek's and Qwen's.
 HEAD_TENSORS = {
@@ -49,14 +51,15 @@ _MODULE = re.compile(r"(?P<module>.+)\.(?P<kind>weight|bias)")
 EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
 _SPLIT_STACK = re.compile(r"^block_sparse_moe(?=\.experts\.\d+\.\w+_proj\.)")  # as quantizers save Granite's
 _NOT_TEXT = re.compile(
-    r"(model\.)?(visual|vision_tower|mm_projector|multi_modal_projector|mtp)\.|.*\.inv_freq$"
+    r"(model\.)?(visual|vision_(tower|adapter|embedder|projection)|audio_tower|embed_(vision|audio)"
+    r"|mm_projector|multi_modal_projector|mtp)\.|.*\.inv_freq$"
 )
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 _ONE_EXPERT = re.compile(r"(?P<matrix>blk\.\d+\.ffn_(?:gate|up|down))\.(?P<number>\d{1,9})\.weight")
 
 
 def is_text_tensor(name: str) -> bool:
-    """Tell whether a Hugging Face tensor belongs to no vision tower, MTP head or cached table."""
+    """Tell whether a Hugging Face tensor belongs to no vision or audio tower, MTP head or cached table."""
     return not _NOT_TEXT.match(name)
 
 
@@ -71,7 +74,7 @@ def gguf_name(name: str, own_names: Mapping[str, str]) -> str:
     match = _HUGGING_FACE.fullmatch(name)
     assert match is not None
     prefix, tensor = f"blk.{match['layer']}." if match["layer"] else "", match["tensor"]
-    if whole := own_names.get(tensor) or LAYER_TENSORS.get(tensor):
+    if whole := LAYER_TENSORS.get(tensor) or own_names.get(tensor):
         return prefix + whole
     if parts := _MODULE.fullmatch(EXPERT_NUMBER.sub("", _SPLIT_STACK.sub("mlp", tensor))):
         common = LAYER_MODULES if prefix else GLOBAL_MODULES

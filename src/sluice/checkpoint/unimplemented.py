@@ -57,6 +57,7 @@ GGUF_NEUTRAL: Neutral = {
     "use_parallel_residual": OFF,
 }
 JSON_NEUTRAL: Neutral = {
+    "attn_logit_softcapping": OFF,
     "is_causal": (True,),
     "llama_4_scaling": ({},),
     "per_layer_config": ({},),
@@ -80,7 +81,8 @@ def refuse_other_attention(stated: Fields, config: ModelConfig) -> None:
         if stated.get(key) and not math.isclose(stated.number(key), block.scale, rel_tol=1e-5):
             raise stated.unsupported(key, OTHER_MODEL)
         if isinstance(block, Attention):
-            stated.only("attention.value_length", block.head_size)
+            own = "_swa" if block.window and "attention.value_length_swa" in stated else ""
+            stated.only(f"attention.value_length{own}", block.head_size)
 
 
 def refuse_folded_gguf(metadata: Fields) -> None:

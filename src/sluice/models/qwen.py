@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from sluice.specs import readers
-from sluice.specs.blocks import Block, Moe
+from sluice.specs.blocks import Attention, Block, Moe
 from sluice.specs.config import ModelConfig
 from sluice.specs.family import Family, Gguf, tiny
 from sluice.util.fields import Fields
@@ -36,6 +37,12 @@ def _moe(stated: Fields) -> ModelConfig:
     if stated.flag("use_sliding_window", False):
         attention = readers.sliding(stated, attention)
     return readers.decoder(stated, lambda layer: (attention, second(layer)))
+
+
+def rope_sections(config: ModelConfig) -> dict[str, Any]:
+    """RoPE's pairs go to time, height and width in turn. For text, all three are the token's position."""
+    pairs = max((len(block.rope.frequencies) for block in config.blocks(Attention)), default=0)
+    return {"rope.dimension_sections": [*(len(range(n, pairs, 3)) for n in range(3)), 0]}
 
 
 QWEN2 = Family(

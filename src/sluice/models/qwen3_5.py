@@ -62,12 +62,6 @@ def written(config: ModelConfig) -> dict[str, Any]:
     return {"ssm.inner_size": delta.shape.value_heads * delta.shape.key_size} if delta else {}
 
 
-def _written_with_sections(config: ModelConfig) -> dict[str, Any]:
-    """RoPE's pairs go to time, height and width in turn. For text, all three are the token's position."""
-    pairs = max((len(block.rope.frequencies) for block in config.blocks(Attention)), default=0)
-    return written(config) | {"rope.dimension_sections": [*(len(range(n, pairs, 3)) for n in range(3)), 0]}
-
-
 def _inputs_and_gates(block: DeltaNet) -> list[tuple[str, int]]:
     return [("attn_qkv", block.shape.channels), ("attn_gate", block.shape.values)]
 
@@ -136,7 +130,7 @@ DENSE = Family(
             "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
         },
         implied=implied,
-        written=_written_with_sections,
+        written=lambda config: written(config) | qwen.rope_sections(config),
         layout=GGUF,
         applies_scales=True,
         tiled_heads=True,

@@ -125,6 +125,13 @@ def mapped(weight: Weight, function: Callable[[Tensor], Tensor], shape: tuple[in
     return Weight(F32, shape or weight.shape, fill)
 
 
+def constant(size: int, value: float) -> Weight:
+    def fill(first_row: int, out: Tensor) -> None:
+        out.view(torch.float32).fill_(value)
+
+    return Weight(F32, (size,), fill)
+
+
 def halves_first(weight: Weight, head_size: int) -> Weight:
     """Restore the order of a matrix or bias that stores output i of each head beside output i + d/2."""
 

@@ -1,6 +1,6 @@
 """All that Sluice knows about a family of models. docs/internals/families.md shows how to add one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +11,8 @@ from sluice.util.fields import Fields
 Mark = Callable[[Fields], object]
 
 
-def stated_biases(stated: Fields) -> tuple[str, ...]:
-    return ("attn_q", "attn_k", "attn_v", "attn_output") if stated.flag("attention_bias", False) else ()
+def stated_biases(stated: Fields, default: bool = False) -> tuple[str, ...]:
+    return ("attn_q", "attn_k", "attn_v", "attn_output") if stated.flag("attention_bias", default) else ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,10 @@ class Gguf:
     implied: Callable[[Fields], dict[str, Any]] = lambda stated: {}
     written: Callable[[ModelConfig], dict[str, Any]] = lambda config: {}
     implemented: tuple[str, ...] = ()  # the keys that `implied` reads and that other families refuse
+    # This gives the values of config.json that show only in the names of the file's tensors.
+    shown: Callable[[Container[str]], dict[str, Any]] = lambda tensors: {}
+    own_scales: tuple[str, ...] = ()  # the `.scale` tensors that layers take, unlike those that are folded in
+    global_divisors: bool = False  # whether it must have `rope_freqs.weight`, which sliding layers ignore
     layout: Layout = field(default_factory=lambda: Layout(Accepted(FUSED_QKV)))
 
     # These say what llama.cpp can run, so that conversion writes nothing that it would misread.
@@ -42,12 +46,16 @@ class Family:
     model_types: tuple[str, ...]  # the values of `model_type` in config.json, of which the first is its name
     configure: Callable[[Fields], ModelConfig]  # A GGUF's metadata is translated to config.json's keys first.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that config.json may leave out
+    implemented: tuple[str, ...] = ()  # the keys that `configure` reads and that other families refuse
     mtp: MtpConfig | None = None  # It is set if the family's files may hold an MTP head.
 
     # These describe its safetensors.
     tensor_names: Mapping[str, str] = field(default_factory=dict)  # from its own modules to GGUF's names
     layout: Layout = field(default_factory=Layout)
     biased: Callable[[Fields], tuple[str, ...]] = stated_biases  # the matrices of a layer that have a bias
+    # This gives each vector of a layer that they leave out, with the one value that fills it.
+    constants: Callable[[Fields], Mapping[str, float]] = lambda stated: {}
+    alternating: bool = False  # whether the rows of its experts' gates and ups alternate in every format
 
     gguf: Gguf
     tiny: Mapping[str, Any]  # the config of a tiny model, which the tests build with transformers

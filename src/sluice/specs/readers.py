@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sluice.kernels.shapes import ExpertShape
 from sluice.specs.blocks import Attention, Block, Mlp
@@ -12,6 +13,7 @@ from sluice.util.fields import Fields
 MAX_LAYERS = 4096
 MAX_HEAD_SIZE = 4096
 FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"
+WINDOW_PATTERN = "attention.sliding_window_pattern"
 
 
 def decoder(stated: Fields, layer: Callable[[int], Sequence[Block]]) -> ModelConfig:
@@ -86,6 +88,29 @@ def layers_of_type(stated: Fields, kind: str, unstated: Callable[[int], bool]) -
 
 def layer_types(kind: str, chosen: Iterable[bool]) -> list[str]:
     return [kind if flag else FULL_ATTENTION for flag in chosen]
+
+
+def gguf_windows(stated: Fields, period: int) -> dict[str, Any]:
+    """A GGUF says of each layer whether it slides, or else how often a layer has full attention."""
+    layers = range(gguf_layer_count(stated))
+    if type(stated.get(WINDOW_PATTERN)) is list:
+        slides = stated.array(WINDOW_PATTERN, bool)
+    else:
+        period = stated.integer(WINDOW_PATTERN, period, low=0)
+        slides = [not period or (layer + 1) % period > 0 for layer in layers]
+    if len(slides) != len(layers):
+        raise stated.invalid(WINDOW_PATTERN, f"true or false for each of {len(layers)} layers")
+    return {"layer_types": layer_types(SLIDING_ATTENTION, slides)}
+
+
+def written_windows(config: ModelConfig) -> dict[str, Any]:
+    """Undo `gguf_windows`."""
+    windows = [block.window for block in config.blocks(Attention)]
+    return {WINDOW_PATTERN: list(map(bool, windows)), "attention.sliding_window": max(windows)}
+
+
+def logit_cap(stated: Fields) -> float:
+    return stated.number("final_logit_softcapping") if stated.get("final_logit_softcapping") else 0.0
 
 
 def head_size(stated: Fields) -> int:

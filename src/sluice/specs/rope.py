@@ -16,6 +16,7 @@ ROPE_DIVISORS = {
     "rope_factors_long.weight": "frequencies",
     "rope_factors_short.weight": "short_frequencies",
 }
+UNTURNED = 1e30  # This divisor stands for a pair that does not turn.
 
 Scaled = tuple[np.ndarray, float]  # the frequencies and their magnitude
 
@@ -51,6 +52,18 @@ class Rope:
         """Choose LongRoPE's frequencies. Cached keys cannot change, so all sequences share one set."""
         short = self.short_frequencies if context <= self.trained_context else ()
         return replace(self, frequencies=short or self.frequencies, short_frequencies=())
+
+    def first_pairs(self, count: int) -> "Rope":
+        """Leave the later pairs unturned, as proportional RoPE does."""
+        pairs = len(self.frequencies)
+        return replace(self, frequencies=self.frequencies[:count], stride=pairs) if count < pairs else self
+
+    @property
+    def theta(self) -> float:
+        if self.rule:
+            return self.rule.theta
+        first, second = (self.frequencies * 2)[:2]
+        return (first / second) ** (self.stride or len(self.frequencies))
 
 
 def rope_parameters(stated: Fields) -> Fields:

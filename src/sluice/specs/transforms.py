@@ -4,18 +4,22 @@ A transform changes a dict of weights in place, into views that read nothing yet
 unexpected shape alone, and the model then refuses that tensor by name.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from sluice.quant import views
+from sluice.quant.encode import reencoded
+from sluice.quant.formats import Q8_0
 from sluice.quant.weight import Weight
-from sluice.specs.blocks import Attention, Mlp
+from sluice.specs.blocks import Attention, Mlp, Moe
 from sluice.specs.config import B, ModelConfig
 
 Weights = dict[str, Weight]
@@ -162,7 +166,9 @@ class InterleavedRope(Transform):
     @staticmethod
     def _tensors(weights: Weights, config: ModelConfig) -> Iterator[tuple[str, int]]:
         for layer, block in config.numbered(Attention):
-            for tensor in ("attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias"):
+            for tensor in (
+                f"attn_{part}{end}" for part in "qk" for end in (".weight", ".bias", "_norm.weight")
+            ):
                 weight = weights.get(name := f"blk.{layer}.{tensor}")
                 if weight and weight.shape[0] % block.head_size == 0 and len(weight.shape) <= 2:
                     yield name, block.head_size
@@ -179,6 +185,54 @@ class Flattened(Transform):
 
     def write(self, weights: Weights, config: ModelConfig) -> None:
         """Leave it as a matrix."""
+
+
+class TransposedExperts(Accepted):
+    """Stacks that may hold each expert as `[inputs, outputs]`. Of a layer's two, at most one is square."""
+
+    def read(self, weights: Weights, config: ModelConfig) -> None:
+        for layer, block in config.numbered(Moe):
+            count, hidden, width = block.shape.count, config.hidden_size, block.shape.width
+            shapes = {
+                f"blk.{layer}.ffn_gate_up_exps.weight": (count, hidden, 2 * width),
+                f"blk.{layer}.ffn_down_exps.weight": (count, width, hidden),
+            }
+            if all(name in weights and weights[name].shape == shape for name, shape in shapes.items()):
+                weights |= {name: self._transposed(weights[name]) for name in shapes}
+
+    @staticmethod
+    def _transposed(stack: Weight) -> Weight:
+        if stack.format.block_size == 1:
+            return views.transposed(stack)
+        message = f"the {stack.format.name} experts are stored transposed, so they are rounded to Q8_0"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return reencoded(views.transposed(stack), Q8_0)
+
+
+class AlternatingExperts(Accepted):
+    """A stack, and its biases, in which each gate's row is followed by its up projection's."""
+
+    def read(self, weights: Weights, config: ModelConfig) -> None:
+        for layer, block in config.numbered(Moe):
+            count, width, stem = block.shape.count, block.shape.width, f"blk.{layer}.ffn_"
+            stack, biases = (f"{stem}gate_up_exps.{kind}" for kind in ("weight", "bias"))
+            if stack in weights and weights[stack].shape[:-1] == (count, 2 * width):
+                weights[stack] = replace(views.halves_first(weights[stack], 2 * width), locate=None)
+            if biases in weights and weights[biases].shape == (count, 2 * width):
+                both = weights.pop(biases)
+                for first, part in enumerate(("gate", "up")):
+                    own = itemgetter((..., slice(first, None, 2)))
+                    weights[f"{stem}{part}_exps.bias"] = views.mapped(both, own, (count, width))
+
+
+class SpareKeysAndValues(Accepted):
+    """The unused tensors that a file may keep for layers that read another layer's KV cache."""
+
+    def read(self, weights: Weights, config: ModelConfig) -> None:
+        for layer, block in config.numbered(Attention):
+            if block.kv_source is not None:
+                for tensor in ("k.weight", "k.bias", "v.weight", "v.bias", "k_norm.weight"):
+                    weights.pop(f"blk.{layer}.attn_{tensor}", None)
 
 
 def _qkv(block: Attention) -> list[tuple[str, int]]:

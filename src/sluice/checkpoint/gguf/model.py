@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from sluice.checkpoint.drafts.mtp import mtp_head, read_head
 from sluice.checkpoint.drafts.roles import FIRST_NORM
 from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.gguf.header import GgufHeader, TensorEntry, read_header
-from sluice.checkpoint.hyperparameters import describe_gguf, gguf_family, sampling_from_gguf
+from sluice.checkpoint.hyperparameters import describe_gguf, gguf_family, sampling_from_gguf, suppressed_ids
 from sluice.checkpoint.quantized.gguf_scales import apply_scales
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.shards import all_shards, require_shards
@@ -29,29 +29,30 @@ from sluice.checkpoint.unimplemented import refuse_folded_gguf
 from sluice.errors import ModelError
 from sluice.quant import views
 from sluice.quant.formats import GGML_TYPES, Format
-from sluice.quant.weight import Weight
+from sluice.specs.blocks import Attending
 from sluice.specs.config import EMBEDDING, ModelConfig, block_limits
-from sluice.specs.rope import MAX_CONTEXT, ROPE_DIVISORS, Rope
+from sluice.specs.rope import MAX_CONTEXT, ROPE_DIVISORS, UNTURNED, Rope
 from sluice.specs.transforms import Weights
 from sluice.util.fields import REDOWNLOAD, Fields
 
 STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")  # The last is Ollama's.
-OLLAMA_EXTRAS = ("v.", "mm.", "mtp.")  # Ollama's GGUFs also hold a vision tower and Qwen3.5's MTP head.
+# Ollama's GGUFs also hold vision and audio towers, and Qwen3.5's MTP head.
+OLLAMA_EXTRAS = ("v.", "a.", "mm.", "model.vision_tower.", "mtp.")
 SCALE_THRESHOLD = 0.5  # A head's first norm has a mean near 0 as an offset, and near 1 as a scale.
 
 
 def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFiles) -> Checkpoint:
     metadata = headers[0].metadata
-    gguf_family(metadata)  # This comes first, since other faults may only follow from an unknown family.
-    stored = gguf_weights(headers, files)
+    family = gguf_family(metadata)  # This comes first, since an unknown family may explain other faults.
+    stored = gguf_weights(headers, files, family.gguf.own_scales)
     weights = {tensor: weight for tensor, weight in stored.items() if not tensor.startswith(OLLAMA_EXTRAS)}
     for needed in (EMBEDDING, FIRST_NORM):
         if needed not in weights:
             raise ModelError(
                 f"{path} has no {needed}, so it is not a whole model; name the model's main file"
             )
-    described = describe_gguf(metadata, weights[EMBEDDING].rows)
-    family, config = described.family, described.config
+    described = describe_gguf(metadata, weights[EMBEDDING].rows, weights)
+    config = described.config
     last_block = head_in_layer(weights, len(config.layers)) if described.mtp_layers else {}
 
     def mtp_weights() -> Weights:
@@ -60,8 +61,7 @@ def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFil
 
     weights = without_layers(weights, described.mtp_layers)
     divisors = {name: weights.pop(name) for name in ROPE_DIVISORS if name in weights}
-    scaling = metadata.under(f"{metadata.text('general.architecture')}.rope.scaling")
-    config = config.with_rope(lambda rope: _divided(rope, divisors, scaling))
+    config = with_divisors(config, divisors, metadata)
     stack_experts(weights, str(path))
     family.gguf.layout.read(weights, config)
     stops = (metadata.token_ids(f"tokenizer.ggml.{key}") for key in STOP_KEYS)
@@ -69,6 +69,7 @@ def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFil
     checkpoint = Checkpoint(
         name, config, weights, sampling, stop_ids, metadata, files.close, files.forget_pages
     )
+    checkpoint = replace(checkpoint, suppressed_ids=suppressed_ids(metadata.under("tokenizer.ggml"), config))
     return replace(checkpoint, mtp_weights=mtp_weights) if family.mtp else checkpoint
 
 
@@ -117,7 +118,7 @@ def gguf_headers(path: Path, files: WeightFiles) -> list[GgufHeader]:
     return headers
 
 
-def gguf_weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Weight]:
+def gguf_weights(headers: list[GgufHeader], files: WeightFiles, own_scales: tuple[str, ...] = ()) -> Weights:
     refuse_folded_gguf(headers[0].metadata)  # This comes first, since no other type of such a file would run.
     weights = {}
     for header in headers:
@@ -127,7 +128,7 @@ def gguf_weights(headers: list[GgufHeader], files: WeightFiles) -> dict[str, Wei
                 raise header.file.damaged(f"tensor {entry.name!r:.120} appears twice")
             offset = header.data_offset + entry.offset
             weights[entry.name] = files.weight(header.file, offset, _format(header, entry), entry.shape)
-    apply_scales(weights, str(headers[0].file.path))
+    apply_scales(weights, str(headers[0].file.path), own_scales)
     return weights
 
 
@@ -161,20 +162,34 @@ def _format(header: GgufHeader, entry: TensorEntry) -> Format:
     return format
 
 
+def with_divisors(config: ModelConfig, tensors: Weights, metadata: Fields) -> ModelConfig:
+    """Llama 3's scaling, LongRoPE and proportional RoPE have no metadata, only tensors of divisors."""
+    scaling = metadata.under(f"{metadata.text('general.architecture')}.rope.scaling")
+    divided = cache(partial(_divided, tensors=tensors, scaling=scaling))
+    if not gguf_family(metadata).gguf.global_divisors:
+        return config.with_rope(divided)
+    if not tensors and not all(block.window for block in config.blocks(Attending)):
+        raise ModelError(f"{metadata.source}: tensor rope_freqs.weight is missing; {REDOWNLOAD}")
+    return config.mapped(
+        Attending, lambda each: each if each.window else replace(each, rope=divided(each.rope))
+    )
+
+
 def _divided(rope: Rope, tensors: Weights, scaling: Fields) -> Rope:
-    """Llama 3's scaling and LongRoPE have no metadata, only tensors of divisors."""
     plain, divided = torch.tensor(rope.frequencies, dtype=torch.float64), {}
-    for name, divisors in tensors.items():
-        if divisors.shape != plain.shape or not (divisors.decode() > 0).all():
+    turned = len(plain)
+    for name, weight in tensors.items():
+        if weight.shape != plain.shape or not ((divisors := weight.decode()) > 0).all():
             raise ModelError(
                 f"{scaling.source}: {name} must hold {len(plain)} positive numbers; {REDOWNLOAD}"
             )
-        divided[ROPE_DIVISORS[name]] = tuple((plain / divisors.decode()).tolist())
+        divided[ROPE_DIVISORS[name]] = tuple((plain / divisors).tolist())
+        turned = len(plain) - int((divisors >= UNTURNED).flip(0).cumprod(0).sum())
     rope = replace(rope, frequencies=divided.get("frequencies", rope.frequencies))
     if short := divided.get("short_frequencies"):
         trained = scaling.integer("original_context_length", high=MAX_CONTEXT)
-        rope = replace(rope, short_frequencies=short, trained_context=trained)
-    return rope
+        return replace(rope, short_frequencies=short, trained_context=trained)
+    return rope.first_pairs(turned)
 
 
 def _ollama_head(weights: Weights, own_names: Mapping[str, str]) -> Weights:

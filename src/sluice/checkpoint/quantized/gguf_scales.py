@@ -8,6 +8,7 @@ from torch import Tensor
 from sluice.checkpoint.quantized.blocks import BadValuesError, encoded, with_factors, with_scaled_halves
 from sluice.checkpoint.quantized.schemes import FP8_SCHEME, NVFP4_SCHEME, Holding, Widening, holding
 from sluice.errors import ModelError
+from sluice.quant import views
 from sluice.quant.formats import F8_E4M3, F16, NVFP4, Q8_0
 from sluice.quant.weight import Factor, Location, Weight
 from sluice.specs.transforms import Weights
@@ -18,19 +19,27 @@ UNUSED_SCALES = (".input_scale", ".k_scale", ".v_scale")
 PIECE_VALUES = 1 << 21
 
 
-def apply_scales(weights: Weights, source: str) -> None:
-    """Fold the scales into their weights. F8_E4M3 becomes FP8 even without one, as no back end reads it."""
+def apply_scales(weights: Weights, source: str, own: tuple[str, ...] = ()) -> None:
+    """Fold the scales into their weights. F8_E4M3 becomes FP8 even without one, as no back end reads it.
+
+    The scales that layers take as their `own` stay. Beside NVFP4 or F8_E4M3, such a scale includes the one
+    that brings the values into range, so it is folded in all the same, and ones take its place.
+    """
     for name in [name for name in weights if name.endswith(UNUSED_SCALES)]:
         del weights[name]
     widening = Widening()
     for name, weight in list(weights.items()):
         scale_name = name.removesuffix("weight") + "scale"
+        if scale_name.endswith(own) and weight.format not in (NVFP4, F8_E4M3):
+            continue
         if name.endswith(".weight") and (scale := weights.pop(scale_name, None)):
             if len(weight.shape) < 2 or scale.shape not in ((1,), weight.shape[:-2]):
                 raise ModelError(
                     f"{source}: {scale_name} must hold one number for each matrix of {name}; {REDOWNLOAD}"
                 )
             factors = scale.decode().numpy().ravel()
+            if scale_name.endswith(own):
+                weights[scale_name] = views.constant(len(factors), 1.0)
         elif weight.format is F8_E4M3 and name in weights:
             factors = np.ones(1, np.float32)
         else:

@@ -66,7 +66,11 @@ def _module_names(tensor: str, own_names: Mapping[str, str]) -> list[str]:
         return [HEAD] if tensor == OUTPUT else []
     matrix, routed = match["matrix"].removesuffix("_exps"), match["matrix"].endswith("_exps")
     own, common = (
-        [module for module, name in table.items() if name == matrix and (".experts." in module) == routed]
+        [
+            f".{each}"
+            for each, name in table.items()
+            if name == matrix and (".experts." in f".{each}") == routed
+        ]
         for table in (own_names, LAYER_MODULES)
     )
-    return [f"layers.{match['layer']}.{each.replace('.experts.', '.experts.0.')}" for each in own or common]
+    return [f"layers.{match['layer']}{each.replace('.experts.', '.experts.0.')}" for each in own or common]

@@ -52,9 +52,18 @@ def _module_and_leaf(name: str) -> tuple[str, str]:
 class Repacker:
     """Repacks the quantized modules of one checkpoint."""
 
-    def __init__(self, stated: Quantization, files: WeightFiles, biased: Callable[[str], bool]) -> None:
-        """`biased` says whether the model has the bias of that name."""
-        self._stated, self._files, self._biased = stated, files, biased
+    def __init__(
+        self,
+        stated: Quantization,
+        files: WeightFiles,
+        biased: Callable[[str], bool],
+        alternating: bool = False,
+    ) -> None:
+        """`biased` says whether the model has the bias of that name.
+
+        Gate rows and up rows alternate in a stack of `_blocks`. They are left so if `alternating` is set.
+        """
+        self._stated, self._files, self._biased, self._alternating = stated, files, biased, alternating
         self._chunks = transposed.RowChunks()
 
     def entries(self, name: str, entries: Iterable[Entry]) -> list[Entry]:
@@ -99,7 +108,7 @@ class Repacker:
             own = [self._matrix(each, layout, held) for each in stack]
             codes = parts[known[0]]
             weight = views.stacked(own) if len(_as_rows(codes).shape) == 3 else own[0]
-            if codes.name.endswith("gate_up_proj_blocks"):  # Gate rows and up rows alternate in it.
+            if codes.name.endswith("gate_up_proj_blocks") and not self._alternating:
                 weight = views.halves_first(weight, layout.rows)
             widening.note(held, weight, sum(each.nbytes for each in parts.values()))
             weights.append(weight)

@@ -10,7 +10,13 @@ import torch
 from sluice.checkpoint.drafts import roles
 from sluice.checkpoint.drafts.mtp import read_head
 from sluice.checkpoint.files import WeightFiles, read_json
-from sluice.checkpoint.hyperparameters import describe_json, sampling_from_json, text_settings, ties_embedding
+from sluice.checkpoint.hyperparameters import (
+    describe_json,
+    sampling_from_json,
+    suppressed_ids,
+    text_settings,
+    ties_embedding,
+)
 from sluice.checkpoint.quantized.modules import Repacker
 from sluice.checkpoint.quantized.settings import read_quantization
 from sluice.checkpoint.record import Checkpoint
@@ -26,8 +32,9 @@ from sluice.checkpoint.tensor_names import (
 )
 from sluice.checkpoint.unimplemented import refuse_folded_folder
 from sluice.errors import ModelError
+from sluice.quant import views
 from sluice.quant.weight import Weight
-from sluice.specs.config import EMBEDDING, OUTPUT
+from sluice.specs.config import EMBEDDING, OUTPUT, ModelConfig
 from sluice.specs.family import Family
 from sluice.specs.transforms import Weights
 from sluice.util.fields import REDOWNLOAD, Fields
@@ -55,9 +62,10 @@ def open_safetensors(name: str, stated: Fields, paths: list[Path], files: Weight
         return read_head(head_in_layer(own, 0) or last_layer, family.layout, config, str(folder))
 
     weights = without_layers(weights, described.mtp_layers)
-    stack_experts(weights, str(folder))
     family.layout.read(weights, config)
-    if ties_embedding(stated):
+    stack_experts(weights, str(folder))
+    _add_constants(weights, family.constants(text), config, folder)
+    if ties_embedding(stated, family):
         _tie(weights)
     elif OUTPUT not in weights:
         raise ModelError(f"{folder} has no lm_head.weight, though {CONFIG} does not tie it; {REDOWNLOAD}")
@@ -68,6 +76,7 @@ def open_safetensors(name: str, stated: Fields, paths: list[Path], files: Weight
     checkpoint = Checkpoint(
         name, config, weights, sampling, stop_ids, folder, files.close, files.forget_pages
     )
+    checkpoint = replace(checkpoint, suppressed_ids=suppressed_ids(generation, config))
     return replace(checkpoint, mtp_weights=mtp_weights) if family.mtp else checkpoint
 
 
@@ -76,8 +85,9 @@ def repacker_for(family: Family, stated: Fields, folder: Path, files: WeightFile
         family.tensor_names,
         tuple(f".{each}.bias" for each in family.biased(text_settings(stated))),
     )
+    quantization = read_quantization(stated, folder)
     return Repacker(
-        read_quantization(stated, folder), files, lambda bias: gguf_name(bias, names).endswith(biases)
+        quantization, files, lambda bias: gguf_name(bias, names).endswith(biases), family.alternating
     )
 
 
@@ -89,6 +99,14 @@ def renamed_weights(entries: Iterable[Entry], own_names: Mapping[str, str]) -> W
             raise entry.repeated()
         weights[renamed] = entry.weight()
     return weights
+
+
+def _add_constants(weights: Weights, values: Mapping[str, float], config: ModelConfig, folder: Path) -> None:
+    for name, shape in config.tensors().items():
+        if value := values.get(name.split(".", 2)[-1]):
+            if name in weights:
+                raise ModelError(f"{folder} has {name}, for which {CONFIG} gives a number; {REDOWNLOAD}")
+            weights[name] = views.constant(shape[0], value)
 
 
 def _tie(weights: dict[str, Weight]) -> None:
