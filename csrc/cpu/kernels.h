@@ -143,7 +143,7 @@ struct AttentionTile {
   Query queries[kMaxTileQueries];
   int count;
   bool decoding;  // true if the tile's span is one token or a tree
-  bool in_turn;   // true to take queries one by one; false for one per lane, all with the same path
+  bool in_turn;   // true to take queries in turn; false for one per lane, all with the same path
   int begin, end, past;
   int skip;        // keys to skip after each multiple of kStripeKeys
   int value_size;  // how many leading elements of a KV entry are the value

@@ -2,7 +2,7 @@
 //
 // Keys and then values are widened to float32 one block at a time, once for the whole tile. Normally each
 // lane holds one query, so both matmuls are broadcasts and the softmax never crosses lanes. A tile with few
-// queries per token takes them one by one, with a head's dimensions in the lanes. That rounds differently, so
+// queries per token takes them in turn, with a head's dimensions in the lanes. That rounds differently, so
 // only decoding uses it, where a tile's size does not depend on how the prompt was chunked.
 #pragma once
 
@@ -152,20 +152,27 @@ inline void attend_across_lanes(const AttentionTile& tile, AttentionScratch& scr
   transpose(values, kTileQueries, tile.value_size, kTileQueries, out.values, tile.value_size);
 }
 
-SLUICE_INLINE void score_keys(const float* query, const float* keys, int size, Lookahead& lookahead,
+template <int Queries>
+SLUICE_INLINE void score_keys(const float* queries, const float* keys, int size, Lookahead& lookahead,
                               float* scores) {
-  for (int first = 0; first < kKeyBlock; first += kLanes) {
-    Floats sums[kLanes];
+  constexpr int kKeys = kLanes / Queries;
+  for (int first = 0; first < kKeyBlock; first += kKeys) {
+    Floats sums[kLanes];  // [query][key]
     SLUICE_UNROLL
     for (Floats& sum : sums) sum = splat(0);
     for (int at = 0; at < size; at += kLanes) {
       lookahead.step();
       SLUICE_UNROLL
-      for (int key = 0; key < kLanes; ++key) {
-        sums[key] = multiply_add(load(query + at), load(keys + (first + key) * size + at), sums[key]);
+      for (int i = 0; i < kLanes; ++i) {
+        sums[i] = multiply_add(load(queries + i / kKeys * size + at),
+                               load(keys + (first + i % kKeys) * size + at), sums[i]);
       }
     }
-    store(scores + first, sum_each(sums));
+    float totals[kLanes];
+    store(totals, sum_each(sums));
+    SLUICE_UNROLL
+    for (int query = 0; query < Queries; ++query)
+      std::memcpy(scores + query * kKeyBlock + first, totals + query * kKeys, kKeys * sizeof(float));
   }
 }
 
@@ -188,53 +195,76 @@ SLUICE_INLINE float weigh_keys(float* scores, uint32_t hidden, float& running_ma
   return keep;
 }
 
-SLUICE_INLINE void add_values(const float* weights, const float* values, int stride, int size, float keep,
-                              float* out) {
-  constexpr int kAtOnce = 8;
+template <int Queries>
+SLUICE_INLINE void add_values(const float* weights, const float* values, int stride, int size,
+                              const float* keep, float* out) {
+  constexpr int kAtOnce = lesser(8, kRegisters / 2 / Queries);
   for (int at = 0; at < size; at += kAtOnce * kLanes) {
     with_constant<kAtOnce>((size - at) / kLanes, [&](auto count) {
       constexpr int kVectors = decltype(count)::value;
-      Floats sums[kVectors];
+      const auto place = [&](int i) SLUICE_INLINE_LAMBDA {
+        return out + i / kVectors * size + at + i % kVectors * kLanes;
+      };
+      Floats sums[Queries * kVectors];  // [query][vector]
       SLUICE_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[v] = multiply(load(out + at + v * kLanes), splat(keep));
+      for (int i = 0; i < Queries * kVectors; ++i)
+        sums[i] = multiply(load(place(i)), splat(keep[i / kVectors]));
       SLUICE_KEEP_LOOP
       for (int key = 0; key < kKeyBlock; ++key) {
         SLUICE_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          sums[v] = multiply_add(splat(weights[key]), load(values + key * stride + at + v * kLanes), sums[v]);
+        for (int i = 0; i < Queries * kVectors; ++i) {
+          sums[i] = multiply_add(splat(weights[i / kVectors * kKeyBlock + key]),
+                                 load(values + key * stride + at + i % kVectors * kLanes), sums[i]);
         }
       }
       SLUICE_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(out + at + v * kLanes, sums[v]);
+      for (int i = 0; i < Queries * kVectors; ++i) store(place(i), sums[i]);
     });
   }
 }
 
+// Up to four queries share each load from the block, which for wide heads exceeds the first-level cache. A
+// query's arithmetic is the same whichever others it is taken with.
 inline void attend_in_turn(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out) {
   const int size = tile.layout.size;
   std::memset(out.values, 0, tile.count * tile.value_size * sizeof(float));
   for (int first = tile.begin; first < tile.end; first = block_after(tile, first)) {
     Lookahead lookahead = next_block(tile, first, tile.count * (kKeyBlock / kLanes) * (size / kLanes));
-    float keep[kTileQueries];
     const uint8_t* held = nullptr;
     uint64_t held_path = 0;
-    const auto read = [&](const uint8_t* head_page, int query) {
-      const uint64_t path = first + kKeyBlock > tile.past ? tile.queries[query].path : 0;
-      if (head_page != held || path != held_path)
-        read_block(tile, held = head_page, first, held_path = path, scratch.block);
+    const auto path_of = [&](int query) {
+      return first + kKeyBlock > tile.past ? tile.queries[query].path : 0;
     };
+    // Calls `use(query, Constant<count>)` for runs of queries that see the same block, once it is read.
+    const auto for_each_run = [&](const uint8_t* head_page, const auto& use) SLUICE_INLINE_LAMBDA {
+      for (int query = 0; query < tile.count;) {
+        const uint64_t path = path_of(query);
+        if (head_page != held || path != held_path)
+          read_block(tile, held = head_page, first, held_path = path, scratch.block);
+        int alike = 1;
+        while (alike < lesser(4, tile.count - query) && path_of(query + alike) == path) ++alike;
+        if (alike == 3) alike = 2;
+        if (alike == 1) use(query, Constant<1>{});
+        if (alike == 2) use(query, Constant<2>{});
+        if (alike == 4) use(query, Constant<4>{});
+        query += alike;
+      }
+    };
+
+    for_each_run(tile.keys, [&](int query, auto count) SLUICE_INLINE_LAMBDA {
+      score_keys<decltype(count)::value>(scratch.queries + query * size, scratch.block, size, lookahead,
+                                         scratch.scores + query * kKeyBlock);
+    });
+    float keep[kTileQueries];
     for (int query = 0; query < tile.count; ++query) {
-      read(tile.keys, query);
       float* scores = scratch.scores + query * kKeyBlock;
-      score_keys(scratch.queries + query * size, scratch.block, size, lookahead, scores);
       const uint32_t hidden = hidden_keys(tile, tile.queries[query], first);
       keep[query] = weigh_keys(scores, hidden, out.maximum[query], out.sum[query]);
     }
-    for (int query = 0; query < tile.count; ++query) {
-      read(tile.values, query);
-      add_values(scratch.scores + query * kKeyBlock, scratch.block, size, tile.value_size, keep[query],
-                 out.values + query * tile.value_size);
-    }
+    for_each_run(tile.values, [&](int query, auto count) SLUICE_INLINE_LAMBDA {
+      add_values<decltype(count)::value>(scratch.scores + query * kKeyBlock, scratch.block, size,
+                                         tile.value_size, keep + query, out.values + query * tile.value_size);
+    });
   }
 }
 

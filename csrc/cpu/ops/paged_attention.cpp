@@ -115,7 +115,7 @@ class Tiles {
 
   bool is_few(int queries) const { return 2 * queries <= size_; }
 
-  // Returns whether plain steps would take all these nodes' queries one by one, over the same key parts.
+  // Returns whether plain steps would take all these nodes' queries in turn, over the same key parts.
   bool decode_alike(const StepSpan& span) const {
     int end = 0;
     for (int node = 0; node < span.count; ++node) {

@@ -214,7 +214,9 @@ def test_attention_however_the_keys_are_split(start, threads, past, count, windo
 def test_neither_prefill_chunks_nor_threads_change_a_prompts_attention(backend, start, format, past, window):
     count, pages = 40, torch.randperm(150).tolist()
     cache, qkv = torch.randn(len(pages), 2, 1, PAGE_TOKENS, 16).half(), torch.randn(count, 5 * 16)
-    spec = AttentionSpec(3, 1, 16, 0.5, torch.rand(past + count, 2, 8), window=window)
+    spec = AttentionSpec(
+        3, 1, 16, 0.5, torch.rand(past + count, 2, 8), window=window, sinks=torch.arange(3.0) * 5
+    )
 
     def attend(ops, *ends):
         kv_entries = cache_of(ops, cache, KV_FORMATS[format])

@@ -20,17 +20,40 @@ def attend(ops, spec, cache, step, qkv):
 
 
 @pytest.mark.parametrize("format", KV_FORMATS)
-@pytest.mark.parametrize(("heads", "size", "past"), [(2, 64, 130), (4, 80, 252), (40, 32, 60)])
+@pytest.mark.parametrize(("heads", "size", "past"), [(2, 64, 130), (4, 80, 252), (40, 32, 60), (14, 512, 70)])
 @pytest.mark.parametrize("name", backends.CPU)
 def test_a_trees_node_equals_a_plain_step_to_the_bit(name, heads, size, past, format):
     with reserved(name) as ops:
         cache = cache_of(ops, torch.randn(5, 2, 2, PAGE_TOKENS, size), KV_FORMATS[format])
-        spec = AttentionSpec(heads, 2, size, 0.2, random_rotary(ops, 16))
+        spec = AttentionSpec(heads, 2, size, 0.2, random_rotary(ops, 16), sinks=8 * torch.randn(heads))
         qkv, pages = torch.randn(len(TREE), (heads + 4) * size), [3, 0, 4, 1, 2]
         nodes = attend(ops, spec, cache, upload(ops, Span([0] * len(TREE), past, pages, parents=TREE)), qkv)
         for depth, node in enumerate([0, 2, 5, 6]):
             plain = attend(ops, spec, cache, upload(ops, Span([0], past + depth, pages)), qkv[node, None])
             assert torch.equal(plain[0], nodes[node])
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("name", backends.CPU)
+def test_a_sliding_layer_reads_no_page_before_its_window(name, tokens):
+    """A hidden key has a weight of 0, which would not cancel a NaN among the values."""
+    with reserved(name) as ops:
+        kv_entries = torch.randn(12, 2, 2, PAGE_TOKENS, 64)
+        kv_entries[:9] = torch.nan
+        spec = AttentionSpec(4, 2, 64, 0.2, random_rotary(ops, 16), window=128)
+        step = upload(ops, Span([0] * tokens, 9 * PAGE_TOKENS + 127, range(12)))
+        assert (
+            attend(ops, spec, cache_of(ops, kv_entries), step, torch.randn(tokens, 8 * 64)).isfinite().all()
+        )
+
+
+@pytest.mark.parametrize(("size", "stride"), [(384, 0), (64, 8), (64, 56)])
+def test_unfit_heads_are_refused(size, stride):
+    with reserved("cpu-portable") as ops:
+        cache, step, rows = filled_cache(ops, (2, 1, size), [(3, 1)])
+        spec = AttentionSpec(1, 1, size, 0.2, random_rotary(ops, 16), rotary_stride=stride)
+        with pytest.raises(ValueError, match="no kernel serves"):
+            attend(ops, spec, cache, step, torch.zeros(rows, 3 * size))
 
 
 @pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])

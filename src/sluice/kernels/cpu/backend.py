@@ -122,9 +122,15 @@ class CpuBackend(Backend):
         return failure
 
     def load_matrix(self, weight: Weight) -> Matrix:
+        return self._load_into(self._arena, weight)
+
+    def load_table(self, weight: Weight) -> Matrix:
+        return self._load_into(HugePages(0), weight)  # `Limits.weight_bytes` does not count a table.
+
+    def _load_into(self, arena: HugePages, weight: Weight) -> Matrix:
         if weight.columns % COLUMN_MULTIPLE:
             raise ValueError(f"a matrix has {weight.columns} columns, not a multiple of {COLUMN_MULTIPLE}")
-        data = self._arena.take(self.matrix_bytes(weight)).view(-1, weight.row_bytes)
+        data = arena.take(self.matrix_bytes(weight)).view(-1, weight.row_bytes)
         panels = max(1, min(STAGING_BYTES, data.nbytes) // (native.PANEL_ROWS * weight.row_bytes))
         staging = torch.empty(panels * native.PANEL_ROWS, weight.row_bytes, dtype=torch.uint8)
         for first_row, piece in weight.pieces(staging.view(-1)):
