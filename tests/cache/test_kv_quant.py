@@ -16,7 +16,7 @@ from sluice.errors import InputError
 
 # Logits deviate by 2.5. This is twice what rounding the KV entries costs the worst of these models.
 MEAN_ERROR = {"q8": 0.015, "q4": 0.22}
-KINDS = [("llama3", "q8"), ("qwen3_5", "q4"), ("deepseek_v3", "q4")]
+KINDS = [("llama3", "q8"), ("qwen3_5", "q4"), ("deepseek_v3", "q4"), ("gemma4", "q8")]
 
 
 def mean_error(logits, expected):
@@ -25,9 +25,12 @@ def mean_error(logits, expected):
 
 @on_each_device
 @pytest.mark.parametrize("kv_format", MEAN_ERROR)
-@pytest.mark.parametrize("variant", ["mistral", "qwen3_5", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "variant", ["mistral", "qwen3_5", "deepseek_v3", "gemma4", "gemma4_unified", "gpt_oss"]
+)
 def test_logits(load, tiny_pair, device, variant, kv_format):
     engine, limit = load(device, variant, kv_quant=kv_format), MEAN_ERROR[kv_format]
+    limit *= 2.5 if variant.startswith("gemma") else 1  # Its norms magnify a block's error.
     exact = logits_of(tiny_pair(variant)[1], PROMPT)
     rounded = load("cpu-reference", variant, kv_quant=kv_format).logits(PROMPT)
     for chunk, tokens in [(len(PROMPT), len(PROMPT)), (1, 70)]:

@@ -19,9 +19,9 @@ from sluice.quant import views
 LONG = random_tokens(900)
 
 
-@pytest.fixture(params=["mistral", "sliding"])
+@pytest.fixture(params=["mistral", "sliding", "gemma4"])
 def pair(request, tiny_pair):
-    """All of the first model's layers slide, and two of the second's three."""
+    """All of the first model's layers slide, and some of the others'. The last one's layers share KV."""
     return tiny_pair(request.param)
 
 

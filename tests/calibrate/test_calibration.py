@@ -27,6 +27,8 @@ MODULES = {
     "mlp.down_proj": "ffn_down",
     "mlp.shared_expert.down_proj": "ffn_down_shexp",
     "mlp.shared_experts.down_proj": "ffn_down_shexp",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
 }
 
 
@@ -40,7 +42,7 @@ def inputs_of(model, windows):
     """What transformers gives each of its modules, by the module's name."""
     seen, hooks = {}, []
     for name, module in model.named_modules():
-        if name.endswith((*MODULES, "lm_head", "mlp.experts")):
+        if name.endswith((*MODULES, "lm_head", ".experts")):
             hooks.append(module.register_forward_pre_hook(lambda _, x, name=name: seen.update({name: x})))
     model(windows)
     for hook in hooks:
@@ -64,9 +66,8 @@ def test_every_matrix_sees_what_it_does_in_transformers(tiny_pair, monkeypatch, 
         found = calibrate.statistics(checkpoint, WINDOWS, device=device)
     head = "output.weight" if "output.weight" in checkpoint.weights else "token_embd.weight"
     matrices = {name: weight for name, weight in checkpoint.weights.items() if len(weight.shape) > 1}
-    assert set(found) == {name for name in matrices if name.startswith("blk") and "conv1d" not in name} | {
-        head
-    }
+    unmultiplied = "conv1d.weight", ".bias", "token_embd.weight"
+    assert set(found) == {name for name in matrices if not name.endswith(unmultiplied)} | {head}
     for name, seen in found.items():
         assert seen.mean_squares.shape == (*matrices[name].shape[:-2], matrices[name].columns)
 

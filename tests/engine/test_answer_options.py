@@ -1,11 +1,12 @@
 """Stop strings, log-probabilities and events."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
-from engines import GREEDY, finished, in_each_mode, random_tokens
-from parity import logits_of
+from engines import GREEDY, assert_follows, finished, in_each_mode, on_each_device, random_tokens
+from parity import alter_checkpoints, logits_of
 
 import sluice
 from sluice.events import Content, End, Logprob
@@ -20,6 +21,19 @@ def test_a_stop_string_ends_the_answer_at_its_token(load, mode):
     assert cut.token_ids == whole.token_ids[: len(cut.token_ids)]
     assert "en and t" not in engine.decode(cut.token_ids[:-1]) and "en and t" in engine.decode(cut.token_ids)
     assert engine.generate(prompt, regex=whole.text, stop="runs out") == whole.text
+
+
+@on_each_device
+@pytest.mark.parametrize("draft", [None, "self"])
+def test_suppressed_tokens_are_never_sampled_unless_a_bias_asks(load, oracle, monkeypatch, device, draft):
+    prompt = random_tokens(9)
+    usual = finished(load(device).stream(prompt, max_tokens=8, **GREEDY)).token_ids
+    alter_checkpoints(monkeypatch, lambda checkpoint: replace(checkpoint, suppressed_ids=frozenset(usual)))
+    engine = load(device, draft=draft)
+    other = finished(engine.stream(prompt, max_tokens=8, **GREEDY)).token_ids
+    assert_follows(oracle, prompt, other, lambda _, scores: scores.index_fill(0, torch.tensor(usual), -99))
+    lifted = engine.stream(prompt, max_tokens=1, logit_bias={usual[0]: 1}, **GREEDY)
+    assert finished(lifted).token_ids == usual[:1]
 
 
 @in_each_mode

@@ -1,4 +1,4 @@
-"""Random mixes of features, on a hybrid MoE and a sliding model, change no answer and lose no page.
+"""Random mixes of features, on a hybrid MoE and sliding models, change no answer and lose no page.
 
 A seed draws the settings, the requests, and the steps at which each arrives or is cancelled. Those happen on
 the loop's own thread, so a seed repeats its run.
@@ -27,6 +27,7 @@ from sluice.planner.cache_plan import CachePlanner
 from sluice.sampling.schemas import JSON_DEFAULTS
 
 CONTEXT = 448
+WINDOWED = ("sliding", "gemma4")
 REQUESTS, CROWD = 16, 6
 STOPS = [EOS_ID, MERGED_TOKENS]  # <|im_end|> and <|endoftext|>
 DRAFTS = [None, "lookup", "self", "model", "dflash", "mtp"]
@@ -67,14 +68,12 @@ def draw_setup(seed, mode, variant):
     offloads = "offloaded" in happens and seed % 4 in (1, 2)
     settings = {"context": choose.choice([128, 192, CONTEXT]), "max_batch": choose.choice([3, 8, 8])}
     if overflows:
-        settings |= {"context": CONTEXT, "cache_tokens": 320 if variant == "sliding" else 128}
-    elif variant == "sliding" and seed % 3:  # Then the pages of the window run out before the others do.
+        settings |= {"context": CONTEXT, "cache_tokens": 320 if variant in WINDOWED else 128}
+    elif variant in WINDOWED and seed % 3:  # Then the pages of the window run out before the others do.
         settings["cache_tokens"] = 1024
     shares = {"vram": (choose.choice([0.3, 1]), choose.choice([0, 0.3])), "ram": choose.choice([0, 0.2, 0.5])}
     return Setup(
-        draft="self"
-        if (draft := DRAFTS[seed % 7 % len(DRAFTS)]) == "mtp" and variant == "sliding"
-        else draft,
+        draft="self" if (draft := DRAFTS[seed % 7 % len(DRAFTS)]) == "mtp" and variant in WINDOWED else draft,
         tree_sizes=choose.choices([1, 2, 4, 8, 16], k=7),
         chunk=choose.choice([7, 33, 64, 128]),
         shares=shares if offloads else None,
@@ -100,7 +99,7 @@ def loaded(tiny_pair, variant, mode, setup):
         elif mode.startswith("cuda"):
             settings["cache_ram"] = 0
         sized, least = CachePlanner.sized, (pages_for(setup.settings["context"]),)
-        if variant == "sliding":
+        if variant in WINDOWED:
             patch.setattr(CachePlanner, "sized", lambda *given: replace(sized(*given), window_pages=least))
         load = squeezed if setup.shares else engines.load
         engine = cleanup.enter_context(load(folder, mode, **settings, **setup.shares or {}))
@@ -172,7 +171,7 @@ class Callers:
         }
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_moe", "sliding"])
+@pytest.fixture(scope="module", params=["qwen3_5_moe", *WINDOWED])
 def variant(request):
     return request.param
 

@@ -55,6 +55,9 @@ def answers(engine, tokens=6):
         ("granitemoe", "F16"),
         ("llama", "Q8_0"),
         ("qwen3_5", "safetensors"),
+        ("gemma4", "safetensors"),
+        ("gemma4_moe", "safetensors"),
+        ("gpt_oss", "Q8_0"),
     ],
 )
 def test_on_the_cpu_every_budget_gives_the_same_bits(files, variant, container):
@@ -109,13 +112,16 @@ def test_weights_quantized_at_load_stay_in_ram(tiny_model):
         ("deepseek_v3", "safetensors"),
         ("deepseek_v3", "F16"),
         ("llama", "F16"),
+        ("gemma4", "safetensors"),
+        ("gemma4_moe", "safetensors"),
+        ("gpt_oss", "F16"),
     ],
 )
 def test_on_a_card_every_placement_agrees_with_transformers(
     tiny_pair, files, variant, container, placement, mode
 ):
     oracle, shares = tiny_pair(variant)[1], PLACEMENTS[placement]
-    if variant == "llama" and shares["vram"] and shares["vram"][0] == 1:
+    if variant in ("llama", "gemma4") and shares["vram"] and shares["vram"][0] == 1:
         pytest.skip("nothing would leave the card")
     expected = logits_of(oracle, PROMPT)
     with squeezed(files(variant, container), mode, **shares) as engine:
@@ -171,6 +177,13 @@ def test_the_emulated_card_agrees_with_transformers(tiny_pair, placement):
         traffic = engine.tiers().traffic
     assert min(traffic.moved_bytes, traffic.computed_bytes, traffic.read_bytes) > 0
     assert traffic.choices.total == 146 * 2 * 3
+
+
+@pytest.mark.parametrize(("variant", "container"), [("gemma4_moe", "safetensors"), ("gpt_oss", "F16")])
+def test_the_emulated_card_and_the_cpu_share_other_gated_units(tiny_pair, files, variant, container):
+    with squeezed(files(variant, container), "cpu-emulated", context=256, vram=(0.5, 0.25), ram=2) as engine:
+        assert_long_and_short_steps_agree(engine, tiny_pair(variant)[1])
+        assert engine.tiers().traffic.computed_bytes > 0
 
 
 def assert_long_and_short_steps_agree(engine, oracle):

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections import Counter
 from functools import partial
+from itertools import product
 
 import backends
 import engines
@@ -20,6 +21,7 @@ from sluice.errors import InputError, ModelError
 from sluice.kernels.cpu.backend import supported_isas
 
 PROMPT = random_tokens(58)
+UNUSUAL = ["gemma4", "gemma4_unified", "gemma4_moe", "gpt_oss"]  # They share KV, or have wide heads or sinks.
 PATTERN = r"((gate|boats|river) [0-9]{2,4}, ){6}(open|shut)"
 
 
@@ -41,7 +43,9 @@ def foretelling(load, mode, variant, prompts, budget=40, **options):
 
 
 @in_each_mode
-@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3_5", "qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "variant", ["llama3", "mistral", "qwen3_5", "qwen3_5_moe", "deepseek_v3", "muse_glimmer", *UNUSUAL]
+)
 def test_deep_paths_through_later_branches(load, tiny_pair, mode, variant):
     (plain,), engine, ranks = foretelling(load, mode, variant, [PROMPT], 63, max_tokens=80, **GREEDY)
     generation = answer(engine, PROMPT, max_tokens=80, **GREEDY)
@@ -52,8 +56,15 @@ def test_deep_paths_through_later_branches(load, tiny_pair, mode, variant):
 
 
 @in_each_mode
-@pytest.mark.parametrize("variant", ["qwen3", "qwen3_5", "qwen3_5_moe"])
-@pytest.mark.parametrize("kind", ["lookup", "self", "model", "dflash", "dflash2", "mtp"])
+@pytest.mark.parametrize(
+    ("variant", "kind"),
+    [
+        *product(
+            ["qwen3", "qwen3_5", "qwen3_5_moe"], ["lookup", "self", "model", "dflash", "dflash2", "mtp"]
+        ),
+        *product(["gemma4", "gpt_oss"], ["self", "model", "dflash"]),
+    ],
+)
 def test_every_drafter_in_a_batch_with_changing_sizes(tiny_pair, mode, variant, kind):
     if kind == "mtp" and variant == "qwen3":
         variant = "deepseek_v3"
@@ -79,7 +90,7 @@ def test_every_drafter_in_a_batch_with_changing_sizes(tiny_pair, mode, variant, 
 
 
 @pytest.mark.parametrize("isa", [isa for isa in backends.ISAS if isa in supported_isas()])
-@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3_5_moe", "deepseek_v3"])
+@pytest.mark.parametrize("variant", ["llama3", "mistral", "qwen3_5_moe", "deepseek_v3", "gemma4", "gpt_oss"])
 def test_on_the_cpu_every_logit_is_the_same_to_the_bit(load, monkeypatch, isa, variant):
     """This holds even where activations are rounded to 8 bits, which would magnify any difference."""
     monkeypatch.setenv("SLUICE_CPU_ISA", isa)

@@ -15,6 +15,7 @@ from sluice.kernels.cache import Cache
 from sluice.kernels.operands import Matrix, Stack
 from sluice.kernels.reference.backend import ReferenceBackend
 from sluice.kernels.reference.ops import normalize
+from sluice.kernels.shapes import GEGLU_DIVISOR
 from sluice.kernels.step import Span, Step, StepBuffers, StepLayout
 from sluice.layers.batch import Batch, CacheGroup, Run, Workspace
 from sluice.layers.decoder import Decoder, build_block
@@ -64,9 +65,11 @@ class Observer:
 class _ObservedBackend(ReferenceBackend):
     """Runs the reference ops on any device, and shows every matmul's input to an observer."""
 
-    def __init__(self, weights: Mapping[str, Weight], device: torch.device, observer: Observer) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, observer: Observer) -> None:
         super().__init__()
-        self._weights, self.device, self._observer = weights, device, observer
+        self._weights, self.device, self._observer = checkpoint.weights, device, observer
+        blocks = checkpoint.config.numbered(Block)
+        self._divided_inputs = {f"blk.{layer}.{name}" for layer, block in blocks for name in block.divided_inputs}
 
     def load_matrix(self, weight: Weight) -> Matrix:
         """An embedding's rows are decoded as they are used."""
@@ -86,7 +89,8 @@ class _ObservedBackend(ReferenceBackend):
 
     def matmul(self, x: Tensor, weights: Matrix | Stack, number: int) -> Tensor:
         source = self._weights[weights.name]
-        self._observer.matmul(weights.name, x, number if len(source.shape) > 2 else None)
+        seen = x * GEGLU_DIVISOR if weights.name in self._divided_inputs else x
+        self._observer.matmul(weights.name, seen, number if len(source.shape) > 2 else None)
         if isinstance(weights, Matrix):
             return x @ weights.data.T
         return x @ self.decode(source, number * weights.rows, weights.rows).T
@@ -113,7 +117,7 @@ def observe(
     place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     try:
         with torch_threads(threads), torch.no_grad():
-            _run(checkpoint, windows, observer, _ObservedBackend(checkpoint.weights, place, observer), label)
+            _run(checkpoint, windows, observer, _ObservedBackend(checkpoint, place, observer), label)
     except (MemoryError, torch.OutOfMemoryError) as error:
         remedy = "use --device cpu" if place.type == "cuda" else "close other programs"
         raise CapacityError(

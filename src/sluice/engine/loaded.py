@@ -1,10 +1,12 @@
 """Builds everything that exists while one model is loaded, in the order that the plan requires."""
 
+import math
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -130,7 +132,7 @@ class LoadedModel:
                 RecurrentSlots(states) if slots else None,
             )
             memory = CacheManager(groups, plan.chunk_tokens)
-            admit = partial(_admit, sampler, speculator)
+            admit = partial(_admit, sampler, speculator, dict.fromkeys(checkpoint.suppressed_ids, -math.inf))
             scheduler = Scheduler(
                 memory, plan.max_batch, plan.chunk_tokens, admit, backend.cut_multiple, speculator
             )
@@ -220,7 +222,13 @@ def _load_scorer(checkpoint: Checkpoint, sizes: ScorerSizes, settings: Settings)
         return Scorer(checkpoint, backend, sizes, advance)
 
 
-def _admit(sampler: SamplerState, speculator: Speculator | None, request: Request, slot: int) -> None:
-    configure_slot(sampler, slot, request.sampling, request.prompt, request.generated)
+def _admit(
+    sampler: SamplerState, speculator: Speculator | None, bans: dict[int, float], request: Request, slot: int
+) -> None:
+    """`bans` is the bias of the tokens that the model suppresses, which a request's own bias may lift."""
+    options = request.sampling
+    if bans:
+        options = replace(options, logit_bias={**bans, **options.logit_bias})
+    configure_slot(sampler, slot, options, request.prompt, request.generated)
     if speculator:
         speculator.admit(request, slot)

@@ -237,13 +237,14 @@ class Backend(ABC):
     ) -> None:
         """`out` = `glu(norm(x) @ gate.T, norm(x) @ up.T)`, in `activation_dtype`. `x` is as above."""
 
+    @abstractmethod
     def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
         """`out` = `Glu.GEGLU` of `gate_scale * gates` and `ups`, in `activation_dtype`.
 
         The inputs are float32. `ups` may be some of the columns of a wider tensor.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def rms_norm(
         self,
         x: Tensor | Parallel,
@@ -257,15 +258,14 @@ class Backend(ABC):
 
         `out` may be `x`.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def clear(self, out: Tensor) -> None:
         """Fill float32 `out` with zeros."""
-        raise NotImplementedError
 
+    @abstractmethod
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """float32 `logits` = `cap * tanh(logits / cap)`. A NaN stays one."""
-        raise NotImplementedError
 
     @abstractmethod
     def sparse_mlp(self, x: Tensor, neurons: Neurons, summary: Tensor, guesses: Tensor, out: Tensor) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.operands import Norm
-from sluice.kernels.shapes import Glu
+from sluice.kernels.shapes import GEGLU_DIVISOR, Glu
 from sluice.layers.batch import Activation, Batch
 from sluice.layers.parameters import Parameters
 from sluice.layers.residual import Residual
@@ -12,7 +12,6 @@ from sluice.specs.blocks import PerLayerInput
 from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, LAYER_PROJECTION, LAYER_PROJECTION_NORM
 
 LAYER_INPUTS = "per-layer inputs"  # This buffer lasts from the embedding to the last layer.
-STREAM_UNIT = 32.0  # Where a matmul takes the stream without a norm, this keeps it within float16's range.
 
 
 class Embedding:
@@ -78,7 +77,7 @@ class PerLayerInputBlock:
 
     def __call__(self, batch: Batch) -> None:
         ops, (stream, gates, gated) = batch.ops, map(batch.view, self._activations)
-        ops.drafting.place(batch.hidden, stream, scale=1 / STREAM_UNIT)
+        ops.drafting.place(batch.hidden, stream, scale=1 / GEGLU_DIVISOR)  # No norm keeps it in range.
         ops.linear(stream, self._gate, gates, precise=False)
-        ops.geglu(gates, batch.view(self._inputs).narrow(1, *self._share), gated, STREAM_UNIT)
+        ops.geglu(gates, batch.view(self._inputs).narrow(1, *self._share), gated, float(GEGLU_DIVISOR))
         self._residual.add_product(batch, gated, self._output)

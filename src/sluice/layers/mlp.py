@@ -32,6 +32,5 @@ class MlpBlock:
 
     def _activate(self, batch: Batch, x: Tensor, norm: Norm | None) -> Tensor:
         gated = batch.view(self.gated)
-        other = {"glu": self._glu} if self._glu else {}
-        batch.ops.gated_linear(x, self.gate, self.up, gated, norm=norm, **other)
+        batch.ops.gated_linear(x, self.gate, self.up, gated, norm=norm, glu=self._glu)
         return gated

@@ -7,6 +7,7 @@ the memory plan comes before any allocation.
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -177,7 +178,7 @@ class Parameters:
         The last gains rows of zeros until all have a multiple of `multiple` rows between them. If they are
         `movable`, the plan may offload them.
         """
-        weights = list(map(self.weight, names))
+        weights = [copy(self.weight(name)) for name in names]  # One that is named twice is offloaded twice.
         rows = sum(weight.rows for weight in weights)
         if padding := -rows % multiple:
             weights[-1] = weights[-1].padded(padding)

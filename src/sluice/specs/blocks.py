@@ -31,6 +31,11 @@ class Block:
         """The number of values in one sequence's recurrent state."""
         return 0
 
+    @property
+    def divided_inputs(self) -> list[str]:
+        """The matrices whose inputs are divided by GEGLU_DIVISOR, to keep them within float16's range."""
+        return []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attending(Block):
@@ -184,6 +189,10 @@ class Mlp(Block):
         """Whether it adds SwiGLU neurons straight to the stream, so that some of them can be left out."""
         return self == Mlp(self.width)
 
+    @property
+    def divided_inputs(self) -> list[str]:
+        return ["ffn_down.weight"] if self.glu is Glu.GEGLU else []
+
     def tensors(self, hidden: int) -> Shapes:
         ending = _ending("post_ffw_norm", hidden, self.post_norm, self.scaled)
         return {"ffn_norm.weight": (hidden,), **_matrices("", hidden, self.width), **ending}
@@ -225,6 +234,10 @@ class MlpAndMoe(Moe):
 
     mlp: Mlp
 
+    @property
+    def divided_inputs(self) -> list[str]:
+        return self.mlp.divided_inputs + (["ffn_down_exps.weight"] if self.glu is Glu.GEGLU else [])
+
     def tensors(self, hidden: int) -> Shapes:
         norms = (f"{name}.weight" for name in ("pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"))
         scales = {"ffn_gate_inp.scale": (hidden,), "ffn_down_exps.scale": (self.shape.count,)}
@@ -238,6 +251,10 @@ class PerLayerInput(Block):
     width: int
     post_norm: float
     scaled: bool = False
+
+    @property
+    def divided_inputs(self) -> list[str]:
+        return ["inp_gate.weight", "proj.weight"]
 
     def tensors(self, hidden: int) -> Shapes:
         matrices = {"inp_gate.weight": (self.width, hidden), "proj.weight": (hidden, self.width)}

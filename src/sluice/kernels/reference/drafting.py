@@ -10,8 +10,8 @@ from torch import Tensor
 from sluice.kernels.cache import Cache
 from sluice.kernels.drafting import Candidates, DraftOps, Paths, Roots, Sequences
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Norm, SamplerState, Setting
-from sluice.kernels.reference import delta_net, kv_entries, trees
-from sluice.kernels.reference.ops import normalize, rotate
+from sluice.kernels.reference import delta_net, trees
+from sluice.kernels.reference.ops import normalize, store_heads
 from sluice.kernels.reference.sampling import gumbel_noise
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PADDING, StepBuffers
@@ -66,10 +66,7 @@ class ReferenceDraftOps(DraftOps):
         used = step.rows[:, 2] != PADDING
         heads = x[used, column : column + 2 * spec.kv_heads * spec.head_size]
         keys, values = heads.unflatten(1, (2, spec.kv_heads, -1)).unbind(1)
-        keys = rotate(normalize(keys, spec.key_norm), spec.rotary[step.rows[used, 1]])
-        kv_entries.store(
-            cache, step.rows[used, 2], torch.stack([kv_entries.spread(keys, cache.shape), values], 1)
-        )
+        store_heads(keys, values, spec, cache, step.rows[used])
 
     @_recorded
     def convolve(self, x: Tensor, base: Tensor, offsets: Tensor, side: int, block: int, out: Tensor) -> None:

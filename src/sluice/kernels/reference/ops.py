@@ -113,6 +113,12 @@ def visible_keys(rows: Tensor, past: int, window: int, causal: bool = True) -> T
     return visible
 
 
+def store_heads(keys: Tensor, values: Tensor, spec: AttentionSpec, cache: Cache, rows: Tensor) -> None:
+    keys = rotate(normalize(keys, spec.key_norm), spec.rotary[rows[:, 1]], spec.rotary_stride)
+    fresh = kv_entries.spread(keys, cache.shape), normalize(values, spec.value_norm)
+    kv_entries.store(cache, rows[:, 2], torch.stack(fresh, 1))
+
+
 def attention(qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor) -> None:
     for first_row, count, past, first_page, _, _ in step.spans.tolist():
         if count == 0:
@@ -122,13 +128,11 @@ def attention(qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers,
         heads = qkv[here].view(count, -1, spec.head_size)
         own = 0 if spec.shares_kv else spec.kv_heads
         queries, keys, values, gates = heads.split([spec.heads, own, own, spec.heads * spec.gated], 1)
-        angles, query_angles = spec.rotary[rows[:, 1]], spec.rotary_of_queries[rows[:, 1]]
-        queries = rotate(normalize(queries, spec.query_norm), query_angles, spec.rotary_stride)
+        angles = spec.rotary_of_queries[rows[:, 1]]
+        queries = rotate(normalize(queries, spec.query_norm), angles, spec.rotary_stride)
         queries = kv_entries.spread(queries, cache.shape)
         if own:
-            keys = rotate(normalize(keys, spec.key_norm), angles, spec.rotary_stride)
-            fresh = kv_entries.spread(keys, cache.shape), normalize(values, spec.value_norm)
-            kv_entries.store(cache, rows[:, 2], torch.stack(fresh, 1))
+            store_heads(keys, values, spec, cache, rows)
 
         cached = kv_entries.load(cache, step.pages[first_page:], past + count)
         for head in range(1, spec.kv_heads if step.head_stride else 0):
