@@ -69,7 +69,9 @@ class _ObservedBackend(ReferenceBackend):
         super().__init__()
         self._weights, self.device, self._observer = checkpoint.weights, device, observer
         blocks = checkpoint.config.numbered(Block)
-        self._divided_inputs = {f"blk.{layer}.{name}" for layer, block in blocks for name in block.divided_inputs}
+        self._divided_inputs = {
+            f"blk.{layer}.{name}" for layer, block in blocks for name in block.divided_inputs
+        }
 
     def load_matrix(self, weight: Weight) -> Matrix:
         """An embedding's rows are decoded as they are used."""

@@ -1,5 +1,6 @@
 """Makes one plan for all the memory that a model will use, before any of it is allocated."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -39,8 +40,10 @@ HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
 TOKEN_MARGIN_BYTES = 512  # the RAM for each token of the vocabulary, which a tokenizer and grammars index
 VRAM_MARGIN_BYTES = 96 * MIB
 
-# This bounds activations and scratch. A wide model gets shorter prompt chunks rather than more memory.
+# This bounds activations and scratch. A wide model gets shorter prompt chunks rather than more memory,
+# unless that is at most one part in WORKING_SHARE of a card's spare memory.
 MAX_WORKING_BYTES = {"cpu": 128 * MIB, "cuda": 544 * MIB}
+WORKING_SHARE = 12
 
 # Where weights are offloaded, each chunk has to fetch them, so a longer one is worth one part in this many of
 # the spare memory. More recurrent states get a smaller part, and so does a cache of "auto" size.
@@ -166,7 +169,7 @@ class _Planner:
         self._caches = CachePlanner(dry_run, settings)
         process = host.resident + HOST_GROWTH_BYTES[settings.device]
         self._footprint = Footprint(dry_run, scorer, self._caches, backend, self._on_card, process, tree_rows)
-        self._total = self._footprint.total
+        self._total, self._most_working_bytes = self._footprint.total, MAX_WORKING_BYTES[settings.device]
 
         self._cache_tokens = pages_for(settings.cache_tokens or dry_run.context) * PAGE_TOKENS
         self._batches = _batch_configurations(settings.max_batch, recurrent=dry_run.state_bytes > 0)
@@ -188,10 +191,10 @@ class _Planner:
             return None
         if overflows := self._smallest.tokens < self._cache_tokens:
             spare //= OVERFLOW_SHARE
-        modest = MAX_WORKING_BYTES[self._settings.device] - self._footprint.working_bytes(self._smallest)
+        modest = max(self._most_working_bytes, spare // WORKING_SHARE if self._on_card else 0)
         sizes = self._with_largest_scorer(self._smallest, spare // 2)
         sizes = self._with_longest_chunk(
-            sizes, self._backend.preferred_rows, min(least + spare - self._total(sizes), modest)
+            sizes, self._backend.preferred_rows, least + spare - self._total(sizes), modest
         )
         sizes = self._with_largest_scorer(sizes, least + spare - self._total(sizes))
         if overflows:
@@ -223,7 +226,7 @@ class _Planner:
         def left(sizes: Sizes) -> int:
             return spare - self._total(sizes) + self._total(self._smallest)
 
-        roomy = max(MAX_WORKING_BYTES[self._settings.device], spare // CHUNK_SHARE)
+        roomy = max(self._most_working_bytes, spare // CHUNK_SHARE)
         sizes = self._with_longest_chunk(self._smallest, self._backend.streaming_rows, min(spare // 2, roomy))
         sizes = self._with_most_context_on_device(sizes, left(sizes) // 2)
         sizes = self._with_largest_scorer(sizes, left(sizes) // CHUNK_SHARE)
@@ -263,13 +266,17 @@ class _Planner:
         most = self._total(sizes) + allowance
         return next((choice for choice in choices if self._total(choice) <= most), sizes)
 
-    def _with_longest_chunk(self, sizes: Sizes, most_rows: int, allowance: int) -> Sizes:
+    def _with_longest_chunk(
+        self, sizes: Sizes, most_rows: int, allowance: int, most_working: float = math.inf
+    ) -> Sizes:
+        """`most_working` bounds activations and scratch, but not the pages that sliding layers need."""
         rows = min(most_rows, self._cache_tokens, longest_chunk(self._footprint.cache(sizes)) or most_rows)
         choices = []
         while (rows := self._backend.bucket(rows)) > sizes.limits.rows:
             choices.append(replace(sizes, limits=replace(sizes.limits, rows=rows)))
             rows //= 2
-        return self._first_within(choices, sizes, allowance)
+        modest = (choice for choice in choices if self._footprint.working_bytes(choice) <= most_working)
+        return self._first_within(modest, sizes, allowance)
 
     def _with_largest_scorer(self, sizes: Sizes, allowance: int) -> Sizes:
         return self._first_within((replace(sizes, scorer=each) for each in self._scorers), sizes, allowance)
