@@ -20,6 +20,8 @@ from kernel_operands import (
 )
 
 from sluice.kernels.cuda.backend import CudaBackend
+from sluice.kernels.cuda.moe.grouped import ROOMY_BYTES
+from sluice.kernels.cuda.table import MATMUL_KERNELS
 from sluice.kernels.operands import ExpertBiases, Experts, Norm, Router, Routes
 from sluice.kernels.reference.ops import normalize
 from sluice.kernels.shapes import ExpertShape, Glu
@@ -59,20 +61,26 @@ def each(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: "-".join(map(str, filter(None, case))))
 
 
+def is_offered(entry, card):
+    if entry == "grouped 128":
+        return card.shared_bytes >= ROOMY_BYTES
+    return all(card.capability in each.capabilities for each in MATMUL_KERNELS if each.name == entry)
+
+
 @contextmanager
 def forcing(name, entry, *formats, **limits):
     """Yield a back end and the error of one of its matmuls. If an entry is given, they must all get it."""
     with reserved(name, **limits) as backend:
         if entry:
+            if not is_offered(entry, backend._card):
+                pytest.skip(f"this card lacks {entry}")
             table, calls = backend.matmuls, backend.matmuls.calls
             table.forced = entry
             if entry == "fp8":  # Random weights have block scales, which FP8 takes only with this setting.
                 table._setting = entry
 
             def checked(op):
-                if (first := table.candidates(op)[0].entry.name) != entry and name in backends.GPU:
-                    pytest.skip(f"this card lacks {entry}")
-                assert first == entry
+                assert table.is_forced(table.candidates(op)[0])
                 return calls(op)
 
             table.calls = checked
@@ -154,7 +162,7 @@ def test_a_float32_result_may_exceed_float16(case):
     assert_rows_close(got, want, error)
 
 
-def moe_block(ops, glu, formats, shape, tokens, largest_product, hidden=288, biased=True, weight=1.0):
+def moe_block(ops, glu, formats, shape, tokens, largest_product, hidden=352, biased=True, weight=1.0):
     def weights(count, width):
         sizes = (width, hidden), (width, hidden), (hidden, width)
         return [
@@ -197,6 +205,12 @@ def moe_results(case, glu, largest_product, shared_width=0, **options):
 @each(MOE_CASES)
 def test_experts_with_biases(case, glu, shared_width):
     assert_rows_close(*moe_results(case, glu, TYPICAL_PRODUCTS[glu], shared_width))
+
+
+@pytest.mark.parametrize(("entry", "format"), [("grouped 128", "Q4_0"), ("int8", "Q5_0"), ("int8", "Q8_0")])
+@pytest.mark.parametrize("name", ["cuda", "emulated"])
+def test_experts_in_large_tiles(name, entry, format):
+    assert_rows_close(*moe_results((name, entry, format, 256), Glu.CLAMPED, TYPICAL_PRODUCTS[Glu.CLAMPED]))
 
 
 @each(MOE_CASES)
@@ -275,7 +289,8 @@ def test_a_published_dense_block(model, entry, tokens):
 
 
 @pytest.mark.parametrize(
-    ("entry", "tokens"), [("experts", 1), ("grouped", 16), ("grouped", 256), ("int8", 256)]
+    ("entry", "tokens"),
+    [("experts", 1), ("grouped", 16), ("grouped", 256), ("grouped 128", 256), ("int8", 256)],
 )
 @pytest.mark.parametrize("model", PUBLISHED_EXPERTS)
 @pytest.mark.parametrize("name", backends.GPU)

@@ -23,22 +23,25 @@ from sluice.kernels.cuda.runtime.driver import Card
 from sluice.kernels.cuda.runtime.launch import Launch, Module, may_start_early
 from sluice.kernels.cuda.runtime.scratch import Scratch
 from sluice.kernels.cuda.sparsity import sparse
+from sluice.kernels.cuda.weights.host_table import HostTable
 from sluice.kernels.drafting import Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
+    ExpertBiases,
     Experts,
     Flag,
     Limits,
     Matrix,
     MlaSpec,
     Norm,
+    Parallel,
     Router,
     Routes,
     SamplerState,
     Stack,
 )
-from sluice.kernels.shapes import DeltaShape, ExpertShape, MlaShape
+from sluice.kernels.shapes import DeltaShape, ExpertShape, Glu, MlaShape
 from sluice.kernels.sparse import Neurons, Predictor
 from sluice.kernels.step import StepLayout
 from sluice.quant.formats import FORMATS
@@ -196,6 +199,36 @@ def test_the_attention_of_glm_flash_and_phi_3_compiles_and_fits(capability):
     assert all(cubins.shared_bytes(launch, images[launch.module]) <= most_bytes for launch in driver.launches)
 
 
+def gemma_and_gpt_oss_launches(capability):
+    """Return the launches of their row ops, and of gpt-oss's experts for one token and for a prompt."""
+    driver, shape, hidden = Collector(capability), ExpertShape(8, 4, 2880), 2880
+    ops, layout = CudaBackend(driver), StepLayout(128, 32, 128)
+    ops.reserve(Limits(128, 32, 8192, COLUMNS, 1 << 20, 16, 256, 1000, hidden, 0, experts=shape))
+    x, step = torch.empty(128, hidden, device="meta"), layout.views(layout.allocate(driver.device), 1, 1)
+    norm, stack = Norm(x, 1e-6), Stack(FORMATS["MXFP4"], shape.count, hidden, hidden, x)
+    experts = Experts(stack, stack, stack, glu=Glu.CLAMPED, biases=ExpertBiases(x, x, x))
+    router = Router(shape, norm, (Matrix(FORMATS["F16"], shape.count, hidden, x),), None, x, x, norm)
+
+    def calls():
+        ops.embed(HostTable(FORMATS["Q6_K"], 1000, 10752, x, 100), step, x, x)
+        ops.rms_norm(Parallel(x, norm, x, norm), norm, x, accumulate=True, scale=x)
+        ops.geglu(x, x, x, 1.0)
+        ops.route(x[:1], router, step, Routes(x[:1], x, x))
+        for rows in (x[:1], x):
+            ops.experts(Routes(rows, rows[:, : shape.used], rows), experts, None, rows)
+
+    ops.record(calls)
+    return driver.launches
+
+
+@pytest.mark.parametrize("capability", [75, 86, 90])
+def test_the_kernels_of_gemma_and_gpt_oss_compile_and_keep_to_their_registers(capability):
+    modules = {launch.module for launch in gemma_and_gpt_oss_launches(capability)}
+    with ThreadPoolExecutor(2) as pool:
+        images = dict(zip(modules, pool.map(Compiler(f"sm_{capability}").compile, modules), strict=True))
+    assert [module.file for module, image in images.items() if cubins.stack_bytes(image)] == []
+
+
 def int8_launches(card):
     """Return the first guess's launches for a short prompt, which decodes in registers, and a long one."""
     table = imagined_table(card)
@@ -224,7 +257,7 @@ def test_the_kernels_compile_with_the_nvrtc_of_cuda_12_6():
     limits = Limits(1, 1, 1, COLUMNS, 1, 1, 1, 1, COLUMNS, 0)
     scratch = Scratch(limits, [sparse.op_layout(1024, 1, COLUMNS)], x.device)
     launches = [*typical_launches(90), *sparse.in_passes(card, scratch, x, neurons, x, x, x)]
-    launches += [*typical_launches(86), *int8_launches("rtx-3090")]
+    launches += [*typical_launches(86), *int8_launches("rtx-3090"), *gemma_and_gpt_oss_launches(90)]
     modules = {launch.module.file: launch.module for launch in reversed(launches)}
     jobs = pickle.dumps([("compute_90", module) for module in modules.values()])
     subprocess.run([sys.executable, old_nvrtc.__file__], input=jobs, check=True)

@@ -134,11 +134,12 @@ def test_many_tokens_in_each_shape(backend, monkeypatch, shape, kind, shapes, co
             skinny_gemm.SkinnyShape(1, 1, 1, 2, bands=7, staged=True),
         ),
         ("added", [("Q5_0", 40)], 9, 32, skinny_gemm.SkinnyShape(4, 1, 4, 1, bands=2, staged=True)),
+        ("added", [("Q5_0", 40)], 4.25, 9, skinny_gemm.SkinnyShape(2, 1, 2, 1, bands=3, staged=True)),
     ],
 )
 def test_staged_inputs_in_partial_turns(backend, monkeypatch, kind, shapes, strips, tokens, shape):
     monkeypatch.setattr(skinny_gemm, "choose_shape", lambda *_: shape)
-    check(backend, "skinny_gemm", kind, shapes, strips * 256, tokens)
+    check(backend, "skinny_gemm", kind, shapes, int(strips * 256), tokens)
     assert backend.kernels[-1] == "skinny_gemm"
 
 
@@ -151,7 +152,6 @@ def test_every_shape_for_a_few_tokens_fits_its_card(card):
             for columns in (4096, 4128, 14336):
                 for shape in skinny_gemm.shapes(card, Gemm([Matrix(FORMATS["Q5_0"], rows, columns, x)], x)):
                     assert shape.shared_bytes <= card.shared_bytes and shape.bands * shape.warps <= 32
-                    assert not shape.staged or columns != 4128
 
 
 @pytest.mark.parametrize(

@@ -132,12 +132,13 @@ def _round(
     *,
     slot_widths: tuple[int, int, int] | None = None,
     fused: bool = False,
+    blockwise: bool = False,
 ) -> tuple[list[Launch], Argument]:
     """Return the launches that round `x` into the start of `buffer`, and the matmul's argument for it.
 
     `slot_widths` is for the GLUs of experts: a routed one's width, the slots per token, and the last
     slot's width. Their columns mean something else for each expert, so they are not equalized.
-    If `fused`, the matmul must divide by the norm.
+    If `fused`, the matmul must divide by the norm. `blockwise` is as in `grouped.is_blockwise`.
     """
     tokens, width = x.shape
     codes, weight_factors, input_factors, counters = Arena(buffer).take_all(_inputs_layout(tokens, width))
@@ -154,7 +155,7 @@ def _round(
         sampled_rows,
         float(norm.epsilon if norm else 0),
     )
-    module = Module.of("int8_inputs.cu", NORMED=norm is not None)
+    module = Module.of("int8_inputs.cu", NORMED=norm is not None, BLOCKWISE=blockwise)
     if fused:
         grid = strips, ceil_div(tokens, TURN_STRIPS), 1
         return [Launch(module, "choose_and_round", grid, STRIP_COLUMNS, arguments)], rounded
@@ -271,11 +272,13 @@ def grouped_launches(
     stacks, gated = (*routed, *(shared or routed)), job == grouped.OPEN
     _, slots, out_stride = out.shape
     slot_widths = None if gated else (stacks[0].columns, slots, stacks[-1].columns)
-    rounding, inputs = _round(x.flatten(0, -2), None, buffer, slot_widths=slot_widths)
+    rounding, inputs = _round(
+        x.flatten(0, -2), None, buffer, slot_widths=slot_widths, blockwise=grouped.is_blockwise(stacks)
+    )
     shared_bytes = shape.ring_bytes + shape.tile_tokens * grouped.ITEM_BYTES
     module = Module.of(
         "int8_grouped.cu",
-        **grouped.format_macros(("UPPER", "LOWER"), stacks),
+        **grouped.operand_macros(("UPPER", "LOWER"), stacks),
         **shape.macros,
         **activation.macros,
         GATED=gated,

@@ -1,6 +1,7 @@
 // Prepares the inputs of an INT8 matmul, as int8_rounding.cuh describes.
 //
-//   NORMED   the inputs are the float32 residual stream, and are normed on the way
+//   NORMED      the inputs are the float32 residual stream, and are normed on the way
+//   BLOCKWISE   the weights are `Blockwise`, so the columns are read in their order. It excludes NORMED.
 //
 // `choose_factors` gives a block 256 columns, and a warp every eighth sampled token. `round_inputs` gives a
 // block one token, and four lanes 256 of its columns at a time. With few tokens, a launch takes longer than
@@ -32,6 +33,7 @@ struct Arguments {
   float epsilon;
 
   DEVICE Chunk read(int row, int column) const {
+    column = placed_column<BLOCKWISE>(column);
     if (column >= (row % slots == slots - 1 ? last_slot_columns : columns)) return {};
     const u64 index = u64(row) * x_stride + column;
     return NORMED ? Chunk::load(static_cast<const float*>(x) + index)
@@ -85,7 +87,7 @@ DEVICE float choose_factor(const Arguments& args, StartLoads start_loads) {
 #pragma unroll
   for (const auto& of_warp : shares) energy += of_warp[threadIdx.x];
   const int width = min(STRIP_COLUMNS, max(args.columns, args.last_slot_columns) - first);
-  const float root = int(threadIdx.x) < width ? rsqrtf(rsqrtf(energy)) : 0.0f;
+  const float root = placed_column<BLOCKWISE>(threadIdx.x) < width ? rsqrtf(rsqrtf(energy)) : 0.0f;
   const float relative = root * width / reduce_block<FACTOR_THREADS>(root, Sum());
   const half factor = to_half(fminf(fmaxf(relative, MIN_FACTOR), MAX_FACTOR) * random_sign(column));
   if (blockIdx.y == 0) args.rounded.weight_factors[column] = factor;

@@ -8,6 +8,7 @@
 //   GATE, UP, DOWN                         the formats of the routed experts
 //   SHARED_GATE, SHARED_UP, SHARED_DOWN    the formats of the shared expert
 //   BIASED                                 the routed experts have biases
+//   PREFETCHES                             a warp prefetches its next strips into L2
 #include "glu.cuh"
 #include "stack.cuh"
 #include "step.cuh"
@@ -33,7 +34,8 @@ DEVICE void multiply_strip(float (&sums)[4], const Upper& upper, const Lower& lo
                            int columns) {
 #pragma unroll
   for (int group = 0; group < STRIP_GROUPS; group++) {
-    const int column = strip * STRIP_COLUMNS + group * GROUP_COLUMNS + lane_index() % ROW_LANES * CHUNK;
+    const int column = strip * STRIP_COLUMNS + placed_column<is_blockwise<Upper>>(group * GROUP_COLUMNS) +
+                       placed_column<is_blockwise<Upper>>(own_chunk() * CHUNK);
     multiply_group(sums, upper.decode(group), lower.decode(group),
                    RAGGED && column >= columns ? uint4{} : at<uint4>(x + column));
   }
@@ -60,8 +62,10 @@ DEVICE void open_expert(const Experts& experts, int expert, const half* x, float
   const int row = blockIdx.x * STRIP_ROWS + lane_index() / ROW_LANES;
   const StackRow<Gate> gate(experts.gate, expert, row);
   const StackRow<Up> up(experts.up, expert, row);
-  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += OPEN_WARPS)
+  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += OPEN_WARPS) {
+    if (PREFETCHES) gate.prefetch(strip + OPEN_WARPS), up.prefetch(strip + OPEN_WARPS);
     multiply_strip(sums, gate.gather(strip), up.gather(strip), x, strip, experts.gate.columns);
+  }
 }
 
 KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
@@ -91,10 +95,20 @@ KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
         to_half<SATURATES>(glu(total, up));
 }
 
+DEVICE int close_row() { return blockIdx.x * 2 * STRIP_ROWS + lane_index() / ROW_LANES; }
+
+// Prefetches one of the routed experts' strips. The whole warp must call it, each lane with its slot's place.
+DEVICE void prefetch_item(const Stack& down, int place, int item) {
+  const int expert = __shfl_sync(ALL_LANES, place, item / down.row_strips()), strip = item % down.row_strips();
+  if (expert == PADDING) return;
+  StackRow<DOWN>(down, expert, close_row()).prefetch(strip);
+  StackRow<DOWN>(down, expert, close_row() + STRIP_ROWS).prefetch(strip);
+}
+
 template <class Down>
 DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, int slot, int strip,
                         float (&sums)[4]) {
-  const int row = blockIdx.x * 2 * STRIP_ROWS + lane_index() / ROW_LANES;
+  const int row = close_row();
   const Down upper = StackRow<Down>(down, expert, row).gather(strip);
   const Down lower = StackRow<Down>(down, expert, row + STRIP_ROWS).gather(strip);
   await_earlier_kernels();
@@ -102,7 +116,7 @@ DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, in
                  strip, down.columns);
 }
 
-KERNEL(close_experts, CLOSE_WARPS* WARP, 1, Arguments) {
+KERNEL(close_experts, CLOSE_WARPS* WARP, CLOSE_RESIDENT_BLOCKS, Arguments) {
   allow_next_kernel();
   if (args.places) await_earlier_kernels();  // with offloaded experts, the graph also writes weights
   // Lane s holds slot s. The routes bypass L1, which may still hold an earlier layer's.
@@ -116,13 +130,15 @@ KERNEL(close_experts, CLOSE_WARPS* WARP, 1, Arguments) {
 
   float upper = 0, lower = 0;
   for (int item = warp_index(); item < strips; item += CLOSE_WARPS) {
+    if (PREFETCHES && item + CLOSE_WARPS < routed_strips)
+      prefetch_item(args.routed.down, place, item + CLOSE_WARPS);
     const bool shared = item >= routed_strips;
     const int slot = shared ? args.used : item / expert_strips, strip = item - slot * expert_strips;
     const int expert = __shfl_sync(ALL_LANES, place, slot);
     if (expert == PADDING) continue;
     float sums[4] = {};
     if (BIASED && !shared && strip == 0) {
-      const int rows = args.routed.down.rows, row = blockIdx.x * 2 * STRIP_ROWS + lane / ROW_LANES;
+      const int rows = args.routed.down.rows, row = close_row();
       const float* biases = args.down_biases + __shfl_sync(ALL_LANES, choice, slot) * rows;
       sums[0] = biases[row], sums[2] = biases[min(row + STRIP_ROWS, rows - 1)];
     }

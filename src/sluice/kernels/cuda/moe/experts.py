@@ -26,7 +26,15 @@ SORT_THREADS, ADD_THREADS = 1024, 256
 TILE_FIELDS = 4
 ROUTED_ONLY, ALL_EXPERTS, SHARED_ONLY = range(3)  # which experts a sort gives tiles
 OPEN_WARPS, OPEN_RESIDENT_BLOCKS = 4, 5
-MAX_CLOSE_WARPS = 18
+MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 4  # for each multiprocessor
+CLOSE_ROWS = 2 * STRIP_ROWS
+
+
+class GemvShape(NamedTuple):
+    """A launch shape of `experts.cu`, with the blocks of `close_experts` that must fit a multiprocessor."""
+
+    close_blocks: int = 1
+    prefetches: bool = False
 
 
 def items_per_expert(op: Moe) -> float:
@@ -73,8 +81,20 @@ def choose(x: Tensor, logits: Tensor, router: Router, step: StepBuffers, routes:
 
 
 def gemv_variants(driver: Driver, scratch: Scratch, op: Moe) -> Variants[Moe]:
-    """This kernel reads an expert again for each token, so it cannot win once experts have several."""
-    return {"": partial(_each_by_itself, scratch)} if op.tokens == 1 or items_per_expert(op) <= 2 else {}
+    """This kernel reads an expert again for each token, so it cannot win once experts have several.
+
+    If a token's outputs need more blocks than there are multiprocessors, a second shape makes the blocks so
+    small that they all run at once. It is the first guess for ragged rows, whose last strips waste loads.
+    """
+    if op.tokens > 1 and items_per_expert(op) > 2:
+        return {}
+    shapes = {"": GemvShape()}
+    blocks = ceil_div(op.out.shape[1], CLOSE_ROWS * driver.card.multiprocessors)
+    if blocks > 1:
+        spread = {"spread": GemvShape(min(blocks, MAX_CLOSE_BLOCKS), prefetches=True)}
+        ragged = any(stack.columns % STRIP_COLUMNS for stack in stacks_of(op.routed))
+        shapes = spread | shapes if ragged else shapes | spread
+    return {name: partial(_each_by_itself, scratch, shape) for name, shape in shapes.items()}
 
 
 class Grouped(NamedTuple):
@@ -136,34 +156,35 @@ def grouped_calls(
     yield Launch(DISPATCH, "add_results", (rows, 1, 1), ADD_THREADS, adding)
 
 
-def _each_by_itself(scratch: Scratch, op: Moe) -> list[Launch]:
-    routes, routed, shared, used, hidden_size = (
-        op.routes,
-        op.routed,
-        op.shared,
-        op.sizes.used,
-        op.out.shape[1],
-    )
+def _each_by_itself(scratch: Scratch, shape: GemvShape, op: Moe) -> list[Launch]:
+    routes, routed, shared = op.routes, op.routed, op.shared or op.routed
+    used, hidden_size = op.sizes.used, op.out.shape[1]
     opened = scratch.borrow(op_layout(op.sizes, op.tokens, hidden_size))[0]
     rows, slots, width = opened.shape
-    stacks = [*stacks_of(routed), *stacks_of(shared or routed)]
-    downs = [routed.down] * used + ([shared.down] if shared else [])
+    downs = [routed.down] * used + [shared.down] * (slots - used)
     strips = sum(ceil_div(down.columns, STRIP_COLUMNS) for down in downs)
-    close_warps = ceil_div(strips, ceil_div(strips, MAX_CLOSE_WARPS))
-    module = Module.of(
-        "experts.cu",
-        **grouped.format_macros(("GATE", "UP", "DOWN"), stacks),
-        GLU=routed.glu,
-        BIASED=routed.biases is not None,
-        OPEN_WARPS=OPEN_WARPS,
-        OPEN_RESIDENT_BLOCKS=OPEN_RESIDENT_BLOCKS,
-        CLOSE_WARPS=close_warps,
+    close_warps = ceil_div(strips, ceil_div(strips, MAX_CLOSE_WARPS // shape.close_blocks))
+    opening = grouped.operand_macros(("GATE", "UP"), (routed.gate, routed.up, shared.gate, shared.up))
+    closing = grouped.operand_macros(("DOWN",), (routed.down, shared.down))
+    macros: dict[str, int | str] = {
+        "GLU": routed.glu,
+        "BIASED": routed.biases is not None,
+        "PREFETCHES": shape.prefetches,
+        "OPEN_WARPS": OPEN_WARPS,
+        "OPEN_RESIDENT_BLOCKS": OPEN_RESIDENT_BLOCKS,
+        "CLOSE_WARPS": close_warps,
+        "CLOSE_RESIDENT_BLOCKS": shape.close_blocks,
+    }
+    # The two are the same module, unless the rows of only one kernel are ragged.
+    opener, closer = (
+        Module.of("experts.cu", **macros | opening | closing | own) for own in (opening, closing)
     )
-    tensors = routes.inputs, routes.choices, op.places, routes.weights, opened, op.out
+    stacks = map(grouped.stack_argument, (*stacks_of(routed), *stacks_of(shared)))
     biases = (routed.biases.gate, routed.biases.up, routed.biases.down) if routed.biases else (None,) * 3
-    arguments = (*map(grouped.stack_argument, stacks), *biases, *tensors, used, slots, width)
-    close_grid = ceil_div(hidden_size, 2 * STRIP_ROWS), rows, 1
+    tensors = routes.inputs, routes.choices, op.places, routes.weights, opened, op.out
+    arguments = *stacks, *biases, *tensors, used, slots, width
+    close_grid = ceil_div(hidden_size, CLOSE_ROWS), rows, 1
     return [
-        Launch(module, "open_experts", (width // STRIP_ROWS, slots, rows), OPEN_WARPS * WARP, arguments),
-        Launch(module, "close_experts", close_grid, close_warps * WARP, arguments),
+        Launch(opener, "open_experts", (width // STRIP_ROWS, slots, rows), OPEN_WARPS * WARP, arguments),
+        Launch(closer, "close_experts", close_grid, close_warps * WARP, arguments),
     ]

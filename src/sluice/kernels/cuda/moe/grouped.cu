@@ -56,7 +56,7 @@ DEVICE int first_output() { return blockIdx.x * BLOCK_OUTPUTS + threadIdx.x / RO
 DEVICE void fetch_inputs(const Arguments& args, const Tile& tile, Shared& shared, int strip, int columns) {
   const int within = threadIdx.x % STRIP_CHUNKS * CHUNK, column = strip * STRIP_COLUMNS + within;
   for (int i = threadIdx.x / STRIP_CHUNKS; i < tile.count; i += THREADS / STRIP_CHUNKS) {
-    half* target = &shared.inputs[strip % INPUT_STAGES][i][within];
+    half* target = &shared.inputs[strip % INPUT_STAGES][i][placed_column<is_blockwise<UPPER>>(within)];
     if (RAGGED && column >= columns) at<uint4>(target) = {};
     else copy_async(target, args.x + u64(shared.input_rows[i]) * args.x_stride + column);
   }

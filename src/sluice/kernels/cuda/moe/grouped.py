@@ -14,12 +14,14 @@ from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.offload.layout import PLACE_BYTES
 from sluice.kernels.operands import Stack
 from sluice.kernels.shapes import Glu
+from sluice.quant.formats import MXFP4, Q4_0, Q4_1, Q5_0, Q5_1
 from sluice.util.rounding import ceil_div
 
 OPEN, CLOSE, BY_HEAD = "OPEN", "CLOSE", "BY_HEAD"
 PADDED_COLUMNS = STRIP_COLUMNS + 32
 ITEM_BYTES = 12
 ROOMY_BYTES = 160 << 10  # With this much shared memory, a second input stage costs no resident block.
+BLOCKWISE_FORMATS = {MXFP4, Q4_0, Q4_1, Q5_0, Q5_1}
 
 Pair = tuple[Stack, Stack]  # gate and up, or one stack twice
 
@@ -66,6 +68,8 @@ def shapes(card: Card, items: float) -> list[GroupedShape]:
     stages = 2 if card.shared_bytes >= ROOMY_BYTES else 1
     medium = GroupedShape(token_groups=4, warps=4, resident_blocks=4, input_stages=stages)
     large = GroupedShape(token_groups=8, warps=4, resident_blocks=3, input_stages=1)
+    if items > 96 and card.shared_bytes >= ROOMY_BYTES:
+        return [large, GroupedShape(token_groups=16, warps=4, resident_blocks=2, input_stages=1)]
     if items <= 4:
         return [small, medium]
     return [medium, small if items <= 8 else large] if items <= 24 else [large, medium]
@@ -89,6 +93,19 @@ def format_macros(names: Sequence[str], stacks: Sequence[Stack]) -> dict[str, in
     return {**formats, "RAGGED": any(stack.columns % STRIP_COLUMNS for stack in stacks)}
 
 
+def is_blockwise(stacks: Sequence[Stack]) -> bool:
+    """Return whether these stacks, which share the order of their inputs, are read as `Blockwise`."""
+    return all(stack.format in BLOCKWISE_FORMATS for stack in stacks)
+
+
+def operand_macros(names: Sequence[str], stacks: Sequence[Stack]) -> dict[str, int | str]:
+    """Return `format_macros` for a kernel that can take its inputs in the order of `Blockwise`."""
+    macros = format_macros(names, stacks)
+    if not is_blockwise(stacks):
+        return macros
+    return {name: value if name == "RAGGED" else f"Blockwise<{value}>" for name, value in macros.items()}
+
+
 def launch(
     shape: GroupedShape,
     job: str,
@@ -106,7 +123,7 @@ def launch(
     module = Module.of(
         "grouped.cu",
         JOB=job,
-        **format_macros(("UPPER", "LOWER"), stacks),
+        **operand_macros(("UPPER", "LOWER"), stacks),
         **activation.macros,
         TOKEN_GROUPS=shape.token_groups,
         WARPS=shape.warps,

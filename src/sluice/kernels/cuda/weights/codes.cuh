@@ -117,27 +117,28 @@ struct TableCodes : LaneField<STRIP_GROUPS> {
           row.first_column / 16);
   }
 
-  // Pairs each column's entry with a byte of `filler`. ORDER picks the first pair from four entries.
-  template <u32 ORDER, u32 NEXT_ENTRIES>
-  DEVICE uint4 chunk(int group, uint4 table, u32 filler) const {
+  // Decodes a chunk of E2M1 values. The table has only their magnitudes, and their signs are copied.
+  DEVICE uint4 e2m1_chunk(int group) const {
+    constexpr u32 SMALL = 0x3e3c3800, LARGE = 0x46444240;  // float16's high bytes of 0, 0.5, 1, 1.5, 2, 3, 4, 6
+    const u32 word = words[group], within = word & 0x77777777;
+    const u32 a = and_or(__byte_perm(word << 4, word, 0x5140), BYTE_SIGNS, pick_bytes(SMALL, LARGE, within));
+    const u32 b = and_or(__byte_perm(word << 4, word, 0x7362), BYTE_SIGNS, pick_bytes(SMALL, LARGE, within >> 16));
+    return {__byte_perm(a, 0, 0x2404), __byte_perm(b, 0, 0x2404), __byte_perm(a, 0, 0x3414),
+            __byte_perm(b, 0, 0x3414)};
+  }
+
+  // Decodes a chunk whose table entries are integers plus 128.
+  DEVICE uint4 integer_chunk(int group, uint4 table) const {
     const u32 within = words[group] & 0x77777777, side = and_or(words[group] >> 1, 0x44444444, 0x32103210);
     const auto entries = [&](int shift) {
       return pick_bytes(pick_bytes(table.x, table.y, within >> shift),
                         pick_bytes(table.z, table.w, within >> shift), side >> shift);
     };
+    const auto pair = [](u32 four, u32 order) {
+      return pair_add(__byte_perm(four, PAIR_1024, order), PAIR_MINUS_1024 + 128 * BOTH);
+    };
     const u32 a = entries(0), b = entries(16);
-    return {__byte_perm(a, filler, ORDER), __byte_perm(b, filler, ORDER),
-            __byte_perm(a, filler, ORDER + NEXT_ENTRIES), __byte_perm(b, filler, ORDER + NEXT_ENTRIES)};
-  }
-
-  // Decodes a chunk whose table entries are the high bytes of float16 values.
-  DEVICE uint4 float_chunk(int group, uint4 table) const { return chunk<0x2404, 0x1010>(group, table, 0); }
-
-  // Decodes a chunk whose table entries are integers plus 128.
-  DEVICE uint4 integer_chunk(int group, uint4 table) const {
-    constexpr u32 BIAS = PAIR_MINUS_1024 + 128 * BOTH;
-    const uint4 v = chunk<0x5250, 0x0101>(group, table, PAIR_1024);
-    return {pair_add(v.x, BIAS), pair_add(v.y, BIAS), pair_add(v.z, BIAS), pair_add(v.w, BIAS)};
+    return {pair(a, 0x5250), pair(b, 0x5250), pair(a, 0x5351), pair(b, 0x5351)};
   }
 };
 

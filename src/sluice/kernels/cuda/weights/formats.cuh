@@ -5,6 +5,7 @@
 //   STRIP_BYTES   the size of a strip in GPU memory
 //   each_field    visits the fields in the order they are stored
 //   gather        fills the fields from the file's blocks: at load for a matrix, and at every use for a stack
+//   gather_blocks is optional, and does the same for `Blockwise` in stack.cuh
 //   decode        gives the lane's chunk of one group as float16
 //   stage         copies the format's code book to shared memory, where that pays. A kernel that defines
 //                 STAGES_GRIDS has all its threads call this before they decode.

@@ -94,12 +94,6 @@ struct FP8 : Sized<4 * 68> {
   }
 };
 
-// Returns the high bytes of E2M1's values as float16: 0, 0.5, 1, 1.5, 2, 3, 4, 6, and their negatives.
-DEVICE uint4 e2m1_table() {
-  constexpr u32 SMALL = 0x3e3c3800, LARGE = 0x46444240;
-  return {SMALL, LARGE, SMALL | BYTE_SIGNS, LARGE | BYTE_SIGNS};
-}
-
 // Blocks of 32: a power of two and E2M1 codes.
 struct MXFP4 : Sized<STRIP_GROUPS * 17> {
   static constexpr int BLOCK_BYTES = 17;
@@ -119,13 +113,25 @@ struct MXFP4 : Sized<STRIP_GROUPS * 17> {
       scales[group / 4] |= u32(row.read<u8>(group * BLOCK_BYTES)) << group % 4 * 8;
   }
 
+  DEVICE void gather_blocks(const FileRow& row) {
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const OwnBlock<BLOCK_BYTES> block(row, i);
+      const u32 scale = block.scales() >> 24;
+      scales[i] = scale | scale << 8 | scale << 16 | scale << 24;
+#pragma unroll
+      for (int chunk = 0; chunk < ROW_LANES; chunk++)
+        codes.set(i * ROW_LANES + chunk, block.nibbles(chunk % 2), chunk / 2);
+    }
+  }
+
   DEVICE uint4 decode(int group) const {
     constexpr int EXPONENT_AT = 23;
     const auto power = [&](int of) {
       return fminf(__uint_as_float(moved(scales[of / 4], of % 4 * 8, EXPONENT_AT) & INFINITY_BITS), HALF_MAX);
     };
     const u32 two_scales = to_pair(power(group & ~1), power(group | 1));
-    return scale_chunk(codes.float_chunk(group, e2m1_table()), pair_repeat(two_scales, group % 2));
+    return scale_chunk(codes.e2m1_chunk(group), pair_repeat(two_scales, group % 2));
   }
 };
 
@@ -169,7 +175,7 @@ struct Nvfp4 : Sized<4 * 36 + 4 * UNITS> {
   DEVICE uint4 decode(int group) const {
     const u32 shrunk = __byte_perm(scales[group / 2], 0, own_half() ? 0x4341 : 0x4240) << 7;
     const u32 two_scales = pair_multiply(shrunk, e4m3_unit(unit_bits(group / 2)));
-    return scale_chunk(codes.float_chunk(group, e2m1_table()), pair_repeat(two_scales, group % 2));
+    return scale_chunk(codes.e2m1_chunk(group), pair_repeat(two_scales, group % 2));
   }
 };
 

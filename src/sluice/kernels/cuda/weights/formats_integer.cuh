@@ -29,6 +29,12 @@ struct Q8_0 : Sized<STRIP_GROUPS * 34> {
   }
 };
 
+// Swaps the bits that `mask` picks with those `distance` above them.
+DEVICE u32 swap_bits(u32 word, u32 mask, int distance) {
+  const u32 differing = (word ^ word >> distance) & mask;
+  return word ^ differing ^ differing << distance;
+}
+
 // Blocks of 32: a scale, a minimum unless the codes are centred, the fifth bits if any, and the nibbles.
 template <int BITS, bool HAS_MINIMUM, int BLOCK_BYTES>
 struct SmallBlocks : Sized<STRIP_GROUPS * BLOCK_BYTES> {
@@ -63,6 +69,21 @@ struct SmallBlocks : Sized<STRIP_GROUPS * BLOCK_BYTES> {
     }
   }
 
+  DEVICE void gather_blocks(const FileRow& row) {
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const OwnBlock<BLOCK_BYTES> block(row, i);
+      scales[2 * i] = scales[2 * i + 1] = pair_repeat(block.scales(), !HAS_MINIMUM);
+      if constexpr (HAS_MINIMUM) minimums[2 * i] = minimums[2 * i + 1] = pair_repeat(block.scales(), 1);
+      split_nibbles(block.nibbles(0), codes.low[4 * i], codes.low[4 * i + 2]);
+      split_nibbles(block.nibbles(1), codes.low[4 * i + 1], codes.low[4 * i + 3]);
+      if constexpr (BITS == 5) {  // Member m of pair p of chunk c moves from bit 8c + 2p + m to 16m + 4p + c.
+        const u32 bits = swap_bits(swap_bits(block.words[1], 0xaaaa, 15), 0x00f000f0, 4);
+        codes.high[i] = swap_bits(swap_bits(bits, 0x0c0c0c0c, 2), 0x22222222, 1);
+      }
+    }
+  }
+
   DEVICE uint4 decode(int group) const {
     if constexpr (HAS_MINIMUM)
       return scale_chunk(codes.template chunk<0>(group), scales.of(group), minimums.of(group));
@@ -74,12 +95,6 @@ using Q4_0 = SmallBlocks<4, false, 18>;
 using Q4_1 = SmallBlocks<4, true, 20>;
 using Q5_0 = SmallBlocks<5, false, 22>;
 using Q5_1 = SmallBlocks<5, true, 24>;
-
-// Swaps the bits that `mask` picks with those `distance` above them.
-DEVICE u32 swap_bits(u32 word, u32 mask, int distance) {
-  const u32 differing = (word ^ word >> distance) & mask;
-  return word ^ differing ^ differing << distance;
-}
 
 // Blocks of 18 bytes: a scale, then codes of one or two bits in the order of their columns. A word here has a
 // lane's codes of one block, with those of even columns in its lower half and their neighbours' in the upper.

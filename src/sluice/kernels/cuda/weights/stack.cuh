@@ -13,6 +13,18 @@ struct Stack {
   DEVICE int row_strips() const { return ceil_div(columns, STRIP_COLUMNS); }
 };
 
+// A format with blocks of 32 columns, gathered so that each lane has two whole blocks and not a chunk of all
+// eight. That takes a third of the loads. The other operand must follow `placed_column<true>`.
+template <class Format>
+struct Blockwise : Format {
+  DEVICE void gather(const FileRow& row) { Format::gather_blocks(row); }
+};
+
+template <class Format>
+constexpr bool is_blockwise = false;
+template <class Format>
+constexpr bool is_blockwise<Blockwise<Format>> = true;
+
 // One lane's view of one row. A row past the matrix's last repeats the last.
 template <class Format>
 struct StackRow {

@@ -22,6 +22,16 @@ constexpr int GROUP_TOKENS = 8;
 DEVICE u32 own_chunk() { return threadIdx.x % ROW_LANES; }
 DEVICE u32 own_half() { return own_chunk() / 2; }
 
+// Returns the column that takes the place of `column` in a strip. If BY_BLOCKS, lane l has the whole groups
+// l % 4 and l % 4 + 4 (see `Blockwise`), so four groups' chunks are transposed. The map is its own inverse.
+template <bool BY_BLOCKS>
+DEVICE int placed_column(int column) {
+  constexpr int CHUNK_BITS = (ROW_LANES - 1) * CHUNK, GROUP_BITS = CHUNK_BITS * ROW_LANES;
+  if (!BY_BLOCKS) return column;
+  return (column & ~(CHUNK_BITS | GROUP_BITS)) | (column & CHUNK_BITS) * ROW_LANES |
+         (column & GROUP_BITS) / ROW_LANES;
+}
+
 // Adds one group of columns of two strips times GROUP_TOKENS tokens. Lane l gives the chunk of token l / 4,
 // and gets the sums of its upper row, then of its lower row, for tokens 2 * (l % 4) and the next.
 DEVICE void multiply_group(float (&sums)[4], uint4 upper, uint4 lower, uint4 tokens) {
@@ -113,6 +123,8 @@ DEVICE void store_strip(Format& share, u8* strip, int lane) {
   share.each_field([&](auto& field) { field.store(strip, lane), strip += field.BYTES; });
 }
 
+TABLE u32 ZERO_WORDS[3] = {};
+
 // The file's bytes for one row of a strip. Beyond the matrix they read as zero, which decodes to zero.
 struct FileRow {
   const u8* bytes;
@@ -133,14 +145,43 @@ struct FileRow {
   DEVICE uint2 eight_bytes(int offset) const {
     if constexpr (ALIGNMENT % 8 == 0) return read<uint2>(offset);
     if constexpr (ALIGNMENT % 4 == 0) return {read<u32>(offset), read<u32>(offset + 4)};
-    if (!whole && offset >= size) return {};
     const int skew = (reinterpret_cast<u64>(bytes) + offset) & (ALIGNMENT % 2 ? 3 : 2);
-    const u8* aligned = bytes + offset - skew;
+    // A branch around these loads would make each call wait for the one before.
+    const u8* aligned = whole || offset < size ? bytes + offset - skew : &at<u8>(ZERO_WORDS);
     const u32 middle = at<u32>(aligned + 4), order = ALIGNMENT % 2 ? 0x3210 + 0x1111 * skew
                                                      : skew        ? 0x5432
                                                                    : 0x3210;
     return {__byte_perm(at<u32>(aligned), middle, order),
             __byte_perm(middle, skew ? at<u32>(aligned + 8) : 0, order)};
+  }
+};
+
+// One of the lane's two blocks of a `Blockwise` share: a header, and then 16 bytes of nibbles.
+template <int BYTES>
+struct OwnBlock {
+  static constexpr int WORDS = (BYTES + 3) / 4, HEADER_WORDS = WORDS - 4;
+  u32 words[WORDS];  // The block ends with the last word, so the first may start with other bytes.
+  bool present;      // If the row ends before the block, `words` hold the strip's first block instead.
+
+  DEVICE OwnBlock(const FileRow& row, int index) {
+    const int offset = (index * ROW_LANES + own_chunk()) * BYTES;
+    present = row.whole || offset < row.size;
+    const u8* start = row.bytes + (present ? offset : 0);
+    const int skew = BYTES % 4 ? reinterpret_cast<u64>(start) % 4 : 0;
+    const u32 order = 0x3210 + 0x1111 * (skew + BYTES - 4 * (WORDS - 1));
+    u32 before = 0;
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) {
+      const u32 word = at<u32>(start - skew + 4 * i);
+      words[i] = BYTES % 4 ? pick_bytes(before, word, order) : word, before = word;
+    }
+  }
+
+  // Returns the word with the block's scales. Those of a block that is not present are zero.
+  DEVICE u32 scales() const { return present ? words[0] : 0; }
+
+  DEVICE uint2 nibbles(int part) const {
+    return {words[HEADER_WORDS + 2 * part], words[HEADER_WORDS + 2 * part + 1]};
   }
 };
 
