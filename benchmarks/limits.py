@@ -2,18 +2,21 @@
 
 import functools
 import math
+import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from sluice.checkpoint import Checkpoint
 from sluice.commands.bench.throughput import Workload
-from sluice.planner.estimate import ROUTED_SUFFIX
-from sluice.specs.blocks import Attending, Block, Moe
-from sluice.specs.config import EMBEDDING, OUTPUT
+from sluice.specs.blocks import Attending, Attention, Block, Moe
+from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, OUTPUT
 
 KV_VALUE_BYTES, STATE_BYTES = 2, 4
+ROUTED = ("_exps.weight", "_exps.bias")
 PROBE_FLOATS, PROBE_SIDE, PROBE_RUNS = 1 << 29, 8192, 20
 
 
@@ -21,39 +24,39 @@ def weight_bytes(checkpoint: Checkpoint, streams: int = 1) -> float:
     """Return the weight bytes that one decode step reads, if routers choose evenly."""
     weights, touched = checkpoint.weights, 1 - (1 - _chosen(checkpoint)) ** streams
     return sum(
-        weight.nbytes * (touched if name.endswith(ROUTED_SUFFIX) else 1)
+        weight.nbytes * (touched if name.endswith(ROUTED) else 1)
         for name, weight in weights.items()
-        if name != EMBEDDING or OUTPUT not in weights
+        if name != LAYER_EMBEDDING and (name != EMBEDDING or OUTPUT not in weights)
     )
 
 
 def step_bytes(checkpoint: Checkpoint, workload: Workload) -> float:
     """Return the bytes that a mean decode step moves: weights, KV, and recurrent state in both directions."""
+
+    def values_read(block: Attending, position: int) -> float:
+        """A layer that shares another's KV cache reads it again."""
+        own = replace(block, kv_source=None) if isinstance(block, Attention) else block
+        return block.keys_seen(position + 0.5) * own.kv_values
+
     config = checkpoint.config
-    position = workload.depth + workload.new_tokens / 2
-    of_stream = (
-        sum(block.keys_seen(position) * block.kv_values for block in config.blocks(Attending))
-        * KV_VALUE_BYTES
-    )
+    of_stream = _mean(checkpoint, values_read, workload.depth, workload.new_tokens) * KV_VALUE_BYTES
     of_stream += 2 * sum(block.state_values for block in config.blocks(Block)) * STATE_BYTES
     return weight_bytes(checkpoint, workload.batch) + workload.batch * of_stream
 
 
 def token_flops(checkpoint: Checkpoint, workload: Workload) -> float:
     """Return the operations of a mean token of the prompt, in the layers' matmuls and in attention."""
-    config = checkpoint.config
     weights = sum(
-        math.prod(weight.shape) * (_chosen(checkpoint) if name.endswith(ROUTED_SUFFIX) else 1)
+        math.prod(weight.shape) * (_chosen(checkpoint) if name.endswith(ROUTED) else 1)
         for name, weight in checkpoint.weights.items()
-        if name not in (EMBEDDING, OUTPUT)
+        if name not in (EMBEDDING, LAYER_EMBEDDING, OUTPUT)
     )
-    # What one more row adds at the mean position leaves out MLA's expansion, whose weights are counted above.
-    position = workload.depth + workload.prompt_tokens / 2
-    scores = (
-        block.flops(position - 0.5, 1, on_gpu=True) - block.flops(position + 0.5, 0, on_gpu=True)
-        for block in config.blocks(Attending)
-    )
-    return 2 * weights + sum(scores)
+
+    def scores(block: Attending, position: int) -> float:
+        """What one more row adds leaves out MLA's expansion, whose weights are counted above."""
+        return block.flops(position, 1, on_gpu=True) - block.flops(position + 1, 0, on_gpu=True)
+
+    return 2 * weights + _mean(checkpoint, scores, workload.depth, workload.prompt_tokens)
 
 
 def limit(checkpoint: Checkpoint, workload: Workload) -> float:
@@ -84,6 +87,15 @@ def _seconds(run: Callable[[], object]) -> float:
         run()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / PROBE_RUNS
+
+
+def _mean(checkpoint: Checkpoint, cost: Callable[[Attending, int], float], depth: int, tokens: int) -> float:
+    """Return the attention layers' total cost, averaged over the positions. A window makes it nonlinear."""
+    positions = range(depth, depth + max(tokens, 1))
+    return sum(
+        count * statistics.fmean(cost(block, position) for position in positions)
+        for block, count in Counter(checkpoint.config.blocks(Attending)).items()
+    )
 
 
 def _chosen(checkpoint: Checkpoint) -> float:

@@ -5,20 +5,19 @@ import sys
 from pathlib import Path
 
 from model_shapes import SHAPES, Shape
-from model_tensors import MIX
+from model_tensors import usual_quant
 from random_model import aligned, borrowed_words, byte_words, lay_out, write_header, write_model
 
-QUANTS = {
-    **dict.fromkeys(("llama-3.1-8b", "qwen3.5-9b", "qwen3.6-35b-a3b", "qwen3.8-27b", "deepseek-v3"), MIX),
-    "granite-3.1-1b-a400m": MIX,
-    "llama-2-7b": "Q4_0",
-    "smollm2-135m": "Q8_0",
-}
+QUANTS = {name: usual_quant(shape) for name, shape in SHAPES.items()}
+QUANTS |= {"llama-2-7b": "Q4_0", "smollm2-135m": "Q8_0"}
 
 
 def random_file(name: str, folder: Path, vocabulary: Path | None = None, shape: Shape | None = None) -> Path:
     """Write the file if it is missing. `shape` may cut it short, and a GGUF may lend its `vocabulary`."""
-    suffix = (f"-{shape.layers}-layers" if shape else "") + (f"-{vocabulary.stem}" if vocabulary else "")
+    suffix = f"-{shape.layers}-layers" if shape else ""
+    if shape and shape.vocabulary != SHAPES[name].vocabulary:
+        suffix += f"-{shape.vocabulary}-tokens"
+    suffix += f"-{vocabulary.stem}" if vocabulary else ""
     path = folder / f"{name}-{QUANTS[name].lower()}{suffix}.gguf"
     if not path.exists():
         print(f"Writing {path}", file=sys.stderr, flush=True)

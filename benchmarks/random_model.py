@@ -17,20 +17,19 @@ from pathlib import Path
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from model_shapes import SHAPES, Shape
-from model_tensors import MIX, Dimensions, tensors
+from model_shapes import GEMMA_4, GEMMAS, GLIMMER, SHAPES, Shape, Sliding
+from model_tensors import EXPERT_MIX, MIX, ROUTED, Dimensions, tensors, usual_quant
 from random_weights import TYPES, random_tensor
 
 from sluice.checkpoint.files import ModelFile
 from sluice.checkpoint.gguf.header import read_header
 from sluice.errors import InputError
 from sluice.kernels.shapes import ExpertShape, MlaShape
-from sluice.specs.config import EMBEDDING
+from sluice.specs.config import EMBEDDING, OUTPUT_NORM
 
-QUANTS = (MIX, *(kind.name for kind in TYPES))
-MAX_THREADS = 16  # Each thread holds a whole matrix, or a piece of a stack.
-MAX_STACK_PIECE = 1 << 28  # the most weights in a piece of a stack
-ROUTED = "_exps.weight"
+QUANTS = (MIX, EXPERT_MIX, *(kind.name for kind in TYPES))
+MAX_THREADS = 16  # Each thread holds a piece of a tensor.
+MAX_PIECE = 1 << 28  # the most weights in a piece
 YARN_LOG_MULTIPLIER = 0.1
 QUIET_GAIN = 1 / 8
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -45,10 +44,14 @@ def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_block_count(shape.layers)
     writer.add_context_length(shape.context)
     writer.add_embedding_length(shape.hidden)
-    all_experts = shape.experts if not shape.dense_layers else None
+    all_experts = shape.experts if not (shape.dense_layers or shape.architecture == GEMMA_4) else None
     writer.add_feed_forward_length(all_experts.width if all_experts else shape.feed_forward)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
+    if shape.sliding and shape.sliding.kv_heads:
+        counts = shape.sliding.kv_heads, shape.kv_heads
+        writer.add_head_count_kv([counts[shape.is_global(layer)] for layer in range(shape.layers)])
+    else:
+        writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(latent.cached_size if latent else shape.head_size)
     writer.add_value_length(latent.rank if latent else shape.head_size)
     writer.add_layer_norm_rms_eps(shape.norm_epsilon)
@@ -70,7 +73,17 @@ def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(yarn.factor)
         writer.add_rope_scaling_orig_ctx_len(yarn.original_context)
-        writer.add_rope_scaling_yarn_log_mul(YARN_LOG_MULTIPLIER)
+        if latent:
+            writer.add_rope_scaling_yarn_log_mul(YARN_LOG_MULTIPLIER)
+    if shape.linear_rope:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(shape.linear_rope)
+    if shape.sliding:
+        add_sliding_settings(writer, shape, shape.sliding)
+    if shape.logit_cap:
+        writer.add_final_logit_softcapping(shape.logit_cap)
+    if shape.logit_scale:
+        writer.add_logit_scale(shape.logit_scale)
     if delta := shape.delta:
         writer.add_full_attention_interval(shape.attention_interval)
         writer.add_ssm_conv_kernel(delta.taps)
@@ -83,6 +96,20 @@ def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
         writer.add_attention_scale(scales.attention)
         writer.add_residual_scale(scales.residual)
         writer.add_logit_scale(scales.logits)
+
+
+def add_sliding_settings(writer: gguf.GGUFWriter, shape: Shape, sliding: Sliding) -> None:
+    writer.add_sliding_window(sliding.window)
+    if sliding.rope_base:
+        writer.add_rope_freq_base_swa(sliding.rope_base)
+    if shape.architecture in (GEMMA_4, GLIMMER):  # The others' periods are implied.
+        writer.add_sliding_window_pattern([not shape.is_global(layer) for layer in range(shape.layers)])
+    if shape.architecture == GEMMA_4:
+        writer.add_key_length_swa(sliding.head_size)
+        writer.add_value_length_swa(sliding.head_size)
+        writer.add_rope_dimension_count_swa(sliding.head_size)
+        writer.add_shared_kv_layers(shape.layers - shape.own_kv_layers)
+        writer.add_embedding_length_per_layer_input(shape.layer_input)
 
 
 def add_deepseek_settings(
@@ -146,7 +173,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, size: int, base: Words) -> None:
 
 @dataclass(frozen=True)
 class Piece:
-    """A tensor, or part of a large stack. Each has its own generator, so threads change no byte."""
+    """A tensor, or part of a large one. Each has its own generator, so threads change no byte."""
 
     name: str
     dimensions: Dimensions
@@ -175,8 +202,15 @@ def aligned(size: int) -> int:
 def gain(shape: Shape, name: str) -> float:
     """Random attention adds much the same vector to every token, which then all choose the same experts.
 
-    A loud embedding and quiet attention keep tokens apart.
+    A loud embedding and quiet attention keep tokens apart. Gemma's embedding is loud already, and tied, so
+    each token would predict itself if the last norm's weights had one sign. Gemma 4 leaves the scale of its
+    attention scores to its keys' norms.
     """
+    if shape.architecture in GEMMAS:
+        if name.endswith("attn_k_norm.weight") and shape.architecture == GEMMA_4:
+            return shape.head_size**-0.5
+        quiet = shape.even_routing and name.endswith("post_attention_norm.weight")
+        return -1 if name == OUTPUT_NORM else QUIET_GAIN if quiet else 1
     if not shape.even_routing:
         return 1
     if name == EMBEDDING:
@@ -189,10 +223,10 @@ def lay_out(shape: Shape, quant: str) -> tuple[list[Piece], int]:
     pieces, offset = [], 0
     for index, (name, dimensions, kind) in enumerate(tensors(shape, quant)):
         parts = [dimensions]
-        if len(dimensions) == 3:
-            count, *matrix = dimensions
-            most = max(1, MAX_STACK_PIECE // math.prod(matrix))
-            parts = [(min(most, count - first), *matrix) for first in range(0, count, most)]
+        if len(dimensions) > 1:
+            count, *rest = dimensions
+            most = max(1, MAX_PIECE // math.prod(rest))
+            parts = [(min(most, count - first), *rest) for first in range(0, count, most)]
         for number, part in enumerate(parts):
             pieces.append(Piece(name, part, kind, gain(shape, name), offset, (index, number)))
             offset += stored_bytes(part, kind)
@@ -217,7 +251,7 @@ def write_model(
     shape: Shape,
     path: Path,
     *,
-    quant: str = MIX,
+    quant: str | None = None,
     seed: int = 0,
     words: Words | None = None,
     sparse: bool = False,
@@ -225,6 +259,7 @@ def write_model(
     """`path` appears only when the file is whole. If `sparse`, routed experts are holes, which are zeros."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.part")
+    quant = quant or usual_quant(shape)
     pieces, size = lay_out(shape, quant)
     drawn = [piece for piece in pieces if not (sparse and piece.name.endswith(ROUTED))]
     try:
@@ -242,7 +277,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("output", type=Path)
-    parser.add_argument("-q", "--quant", type=str.upper, choices=QUANTS, default=MIX, help=f"default {MIX}")
+    parser.add_argument(
+        "-q", "--quant", type=str.upper, choices=QUANTS, help=f"default {MIX}, and {EXPERT_MIX} for gpt-oss"
+    )
     parser.add_argument("--layers", type=int, help="this many layers instead of the model's")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
@@ -256,6 +293,10 @@ def main() -> None:
     if arguments.layers is not None:
         if arguments.layers < 1:
             parser.error(f"--layers must be 1 or more, not {arguments.layers}")
+        if shape.sliding and arguments.layers != shape.layers and arguments.layers % shape.attention_interval:
+            parser.error(
+                f"--layers must be a multiple of {shape.attention_interval}, the period of its windows"
+            )
         shape = replace(shape, layers=arguments.layers)
     if arguments.sparse and not shape.experts:
         parser.error(f"{arguments.shape} has no experts to leave as holes; leave out --sparse")

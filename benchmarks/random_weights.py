@@ -1,6 +1,7 @@
 """The tensors of a model with random weights, in one of ggml's formats."""
 
 import math
+import re
 
 import gguf
 import numpy as np
@@ -11,16 +12,27 @@ from sluice.quant.formats import FORMATS
 
 # The gguf package writes the files, so only the types that it has a name for are offered.
 TYPES = tuple(Type[name] for name in FORMATS if name in Type.__members__)
+FACTORS = re.compile(r"(norm(_\d)?|output_scale)\.weight$|\.scale$")
+TURNED_SHARE, STILL = (
+    1 / 4,
+    1e30,
+)  # Gemma 4 turns that share of its pairs, and divides the rest's frequencies.
 
 
 def random_tensor(
     rng: np.random.Generator, name: str, shape: tuple[int, ...], kind: Type, gain: float = 1
 ) -> np.ndarray:
-    """Norms are near 1, and DeltaNet's decay rates negative and mostly slow. Routers favour no expert."""
-    if name.endswith("exp_probs_b.bias"):
+    """Norms and other factors are near `gain`, and DeltaNet's decay rates negative and mostly slow.
+
+    Routers favour no expert. A norm with a negative gain has weights of both signs.
+    """
+    if name.endswith(("exp_probs_b.bias", "ffn_gate_inp.bias")):
         return np.zeros(shape, np.float32)
-    if name.endswith("norm.weight"):
-        return gguf.quantize(1 + rng.standard_normal(shape, dtype=np.float32) / 10, kind)
+    if FACTORS.search(name):
+        factors = (1 + rng.standard_normal(shape, dtype=np.float32) / 10) * np.float32(gain)
+        return gguf.quantize(factors * rng.choice(np.float32([-1, 1]), shape) if gain < 0 else factors, kind)
+    if name == "rope_freqs.weight":
+        return np.where(np.arange(shape[0]) < TURNED_SHARE * shape[0], 1, STILL).astype(np.float32)
     if name.endswith("ssm_a"):
         return -np.exp(rng.standard_normal(shape, dtype=np.float32) - 2)
     return random_matrix(rng, shape, kind, gain)

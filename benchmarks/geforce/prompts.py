@@ -3,6 +3,7 @@
 The model is cut to a few layers and a small vocabulary, whose costs are then scaled to the whole model's.
 """
 
+import math
 import os
 import statistics
 from collections.abc import Iterator, Sequence
@@ -22,8 +23,8 @@ from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.runtime.launch import Call
 from sluice.kernels.cuda.table import SWITCH, token_class
 
-# This many layers have the whole model's share of attention layers, and of matrices that Q4_K_M widens.
-CUT_LAYERS = 4
+# Any multiple of this many layers has the whole model's share of matrices that Q4_K_M widens.
+CUT_MULTIPLE = 4
 CUT_VOCABULARY = 32000
 HOST_RUNS = 3
 
@@ -63,16 +64,17 @@ class ProjectingBackend(CudaBackend):
 
 
 def cut(shape: Shape) -> Shape:
-    """Return the truncated model. Its routers use all experts, the most that a step can have to read."""
+    """Return whole periods of the model's layers. Its routers use all experts, the most that a step reads."""
+    layers = math.lcm(CUT_MULTIPLE, shape.attention_interval)
     vocabulary, even = min(shape.vocabulary, CUT_VOCABULARY), shape.experts is not None
-    return replace(shape, layers=CUT_LAYERS, vocabulary=vocabulary, even_routing=even)
+    return replace(shape, layers=layers, vocabulary=vocabulary, even_routing=even)
 
 
 def whole_model(step: Sequence[Cost], shape: Shape) -> list[Cost]:
     """Scale a step's costs to the whole model. Layers lie between `embed` and `gather`, outputs after."""
     kernels = [cost.name.partition(" ")[0] for cost in step]
     first, end = kernels.index("embed") + 1, kernels.index("gather") if "gather" in kernels else len(step)
-    layers = (cost.times(shape.layers / CUT_LAYERS) for cost in step[first:end])
+    layers = (cost.times(shape.layers / cut(shape).layers) for cost in step[first:end])
     outputs = (cost.times(shape.vocabulary / cut(shape).vocabulary) for cost in step[end:])
     return [*step[:first], *layers, *outputs]
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import limits
 from model_files import QUANTS, hollow_file, random_file
-from model_shapes import SHAPES
+from model_shapes import SHAPES, WINDOWED
 
 from geforce.costs import profile_table
 from geforce.driver import ProjectedDriver, geforce
-from geforce.prompts import CUT_LAYERS, cut, prefill_setting, project
+from geforce.prompts import cut, prefill_setting, project
 from geforce.ptx import RATES
 from sluice.checkpoint import open_checkpoint
 from sluice.commands.bench.throughput import Workload, engine_sizes
@@ -24,6 +24,7 @@ from sluice.planner.forecast import Forecast, forecast
 
 SHORT, DEEP = Workload(100), Workload(700, depth=30000)
 SHORT_SLACK, SHORT_INT8_SHARE = 1.3, 1 / 3
+DENSE_INT8_SHARE, MOE_INT8_SHARE = 0.45, 0.18
 DEEP_GAIN = 1.5  # the required gain over the same prompt with float16 matmuls
 COLUMNS = "Card", "Model", "Prompt", "Projected", "`plan`", "llama.cpp", "Best published", "Floor", "Holds"
 
@@ -39,6 +40,7 @@ class Row:
     llama_cpp: str = ""
     best: str = ""
     prefill: str = ""
+    int8_share: float = 0  # If it is set, the floor is this share of the card's INT8 rate.
 
     @property
     def prompt(self) -> str:
@@ -75,6 +77,15 @@ ROWS = (
     Row("rtx-4090", "llama-2-7b", Workload(512), 14800, "14,771"),
     Row("rtx-4090", "llama-2-7b", Workload(2048), 20000),
     Row("rtx-4090", "llama-2-7b", SHORT),
+    *(
+        Row(
+            "rtx-3090",
+            shape,
+            Workload(4096),
+            int8_share=MOE_INT8_SHARE if SHAPES[shape].experts else DENSE_INT8_SHARE,
+        )
+        for shape in WINDOWED
+    ),
 )
 OTHER_CARDS_WORKLOADS = (Workload(512), Workload(2048), SHORT)  # of Llama 2 7B, which fits every card
 
@@ -93,12 +104,17 @@ def select(cards: Sequence[str], phrases: Sequence[str]) -> list[Row]:
     return [row for row in rows if not phrases or any(phrase in row.name for phrase in phrases)]
 
 
+def int8_speed(model: CardModel, whole_file: Path, workload: Workload) -> float:
+    """Return the tokens a second of a prompt whose arithmetic ran at the card's whole INT8 rate."""
+    with closing(open_checkpoint(whole_file)) as checkpoint:
+        return model.flops * RATES["s32"] / RATES["f32"] / limits.token_flops(checkpoint, workload)
+
+
 def short_floor(model: CardModel, whole_file: Path) -> float:
     """Return a short prompt's floor, set by reading the weights once or by a share of the INT8 rate."""
     with closing(open_checkpoint(whole_file)) as checkpoint:
         reading = limits.weight_bytes(checkpoint, SHORT.prompt_tokens) / model.bandwidth
-        operations = SHORT.prompt_tokens * limits.token_flops(checkpoint, SHORT)
-    multiplying = operations / (SHORT_INT8_SHARE * model.flops * RATES["s32"] / RATES["f32"])
+    multiplying = SHORT.prompt_tokens / (SHORT_INT8_SHARE * int8_speed(model, whole_file, SHORT))
     return SHORT.prompt_tokens / (SHORT_SLACK * max(reading, multiplying))
 
 
@@ -119,6 +135,8 @@ def planned(row: Row, whole_file: Path) -> Forecast:
 
 def table_line(row: Row, speed: float, estimate: float) -> str:
     verdict = (f"{row.floor:,.0f}", "yes" if speed >= row.floor else "**no**") if row.floor else ("", "")
+    if row.int8_share:
+        verdict = f"{verdict[0]} ({row.int8_share:.0%} of INT8)", verdict[1]
     model, speeds = f"{row.shape} {QUANTS[row.shape]}", (f"{speed:,.0f}", f"{estimate:,.0f}")
     cells = CARDS[row.card].card.name, model, row.prompt, *speeds, row.llama_cpp, row.best, *verdict
     return f"| {' | '.join(cells)} |"
@@ -126,7 +144,7 @@ def table_line(row: Row, speed: float, estimate: float) -> str:
 
 def table(rows: Sequence[Row], folder: Path, *, profile: bool) -> Iterator[str]:
     """Yield the table's lines. The progress, the slowed rates and any profiles go to standard error."""
-    yield f"Projected tokens a second, with random weights and each model cut to {CUT_LAYERS} layers.\n"
+    yield "Projected tokens a second, with random weights and each model cut to a few layers.\n"
     yield f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"
     drivers: dict[str, ProjectedDriver] = {}
     speeds: dict[Row, float] = {}
@@ -145,6 +163,8 @@ def table(rows: Sequence[Row], folder: Path, *, profile: bool) -> Iterator[str]:
         for row, plan, projection in zip(loaded, plans, projections, strict=True):
             speeds[row] = row.workload.prompt_tokens / projection.seconds
             floor = short_floor(CARDS[card], whole_file) if row.workload == SHORT else row.floor
+            if row.int8_share:
+                floor = row.int8_share * int8_speed(CARDS[card], whole_file, row.workload)
             if row.workload == DEEP and not prefill and (half := speeds.get(replace(row, prefill="f16"))):
                 floor = DEEP_GAIN * half
             total, host = projection.seconds * 1e3, projection.host_seconds * 1e3

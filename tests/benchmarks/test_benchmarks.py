@@ -52,9 +52,10 @@ else:
 
 def shrunk(name):
     shape = replace(SHAPES[name], hidden=256, feed_forward=288, heads=4, kv_heads=2, vocabulary=320)
-    experts = shape.experts and replace(shape.experts, count=16)
+    experts = shape.experts and replace(shape.experts, count=16, width=min(shape.experts.width, 1024))
+    sliding = shape.sliding and replace(shape.sliding, kv_heads=shape.sliding.kv_heads and 4)
     delta = shape.delta and replace(shape.delta, key_heads=2, value_heads=4)
-    shape = replace(shape, layers=shape.attention_interval, experts=experts, delta=delta)
+    shape = replace(shape, layers=shape.attention_interval, experts=experts, delta=delta, sliding=sliding)
     if shape.latent:
         experts = replace(experts, width=256, shared_width=256)
         latent = replace(shape.latent, heads=4, query_rank=256)
@@ -152,7 +153,7 @@ def test_sluice_runs_a_random_model(tmp_path, name):
     assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
     with sluice.Engine(tmp_path / "model.gguf", context=128) as engine:
         assert engine.decode(engine.encode("Grüße, world")) == "Grüße, world"
-        divisor = SHAPES[name].scales.logits if SHAPES[name].scales else 1
+        divisor = SHAPES[name].scales.logits if SHAPES[name].scales else 1 / (SHAPES[name].logit_scale or 1)
         # Granite's loud, tied embedding gives each token one large logit, for itself.
         assert engine.logits(range(16)).std().item() * divisor == pytest.approx(1, abs=0.4)
 
@@ -160,7 +161,7 @@ def test_sluice_runs_a_random_model(tmp_path, name):
 @pytest.mark.parametrize("name", ["kimi-k2.5", "qwen3.5-397b-a17b"])
 def test_a_sparse_file_differs_only_in_its_routed_experts(tmp_path, monkeypatch, name):
     monkeypatch.setitem(SHAPES, name, shrunk(name))
-    monkeypatch.setattr(random_model, "MAX_STACK_PIECE", 3 * 256 * SHAPES[name].experts.width)
+    monkeypatch.setattr(random_model, "MAX_PIECE", 3 * 256 * SHAPES[name].experts.width)
     whole, sparse = tmp_path / "whole.gguf", tmp_path / "sparse.gguf"
     for arguments in ([whole], [sparse, "--sparse"]):
         monkeypatch.setattr(sys, "argv", ["random_model.py", name, "--layers", "1", *map(str, arguments)])
