@@ -1,12 +1,11 @@
 """The model files that the benchmarks write once and then keep."""
 
-import os
 import sys
 from pathlib import Path
 
 from model_shapes import SHAPES, Shape
 from model_tensors import usual_quant
-from random_model import aligned, borrowed_words, byte_words, lay_out, write_header, write_model
+from random_model import borrowed_words, write_model
 
 QUANTS = {name: usual_quant(shape) for name, shape in SHAPES.items()}
 QUANTS |= {"llama-2-7b": "Q4_0", "smollm2-135m": "Q8_0"}
@@ -30,9 +29,5 @@ def hollow_file(name: str, folder: Path) -> Path:
     """Return a file of the whole model with a hole for its weights. It takes no room, and can be planned."""
     path = folder / f"{name}-{QUANTS[name].lower()}-hollow.gguf"
     if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_name(f"{path.name}.part")
-        write_header(SHAPES[name], unfinished, name, QUANTS[name], byte_words())
-        os.truncate(unfinished, aligned(unfinished.stat().st_size) + lay_out(SHAPES[name], QUANTS[name])[1])
-        unfinished.replace(path)
+        write_model(SHAPES[name], path, quant=QUANTS[name], hollow=True)
     return path

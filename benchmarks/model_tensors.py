@@ -28,7 +28,6 @@ from sluice.util.fields import Fields
 MIX = "Q4_K_M"
 EXPERT_MIX = "MXFP4_MOE"  # The routed experts are in MXFP4, and the other matrices in Q8_0.
 ROUTED = "_exps.weight"
-ROPE_DIVISORS = "rope_freqs.weight"
 # llama-quantize uses these for rows that are no multiple of a type's block. For other types it uses Q4_0.
 NARROW_ROWS = {Type.Q4_K: Type.Q5_0, Type.Q5_K: Type.Q5_1, Type.Q6_K: Type.Q8_0}
 NARROW_ROWS |= {kind: Type.IQ4_NL for kind in Type if kind.name.startswith("IQ")}
@@ -70,7 +69,7 @@ def tensors(shape: Shape, quant: str) -> Iterator[tuple[str, Dimensions, Type]]:
 
 def _as_gemma_4(sizes: Mapping[str, Dimensions], shape: Shape) -> dict[str, Dimensions]:
     """The converter adds RoPE's divisors, and leaves each expert's gate and up in one matrix."""
-    stored: dict[str, Dimensions] = {ROPE_DIVISORS: (shape.head_size // 2,)}
+    stored: dict[str, Dimensions] = {"rope_freqs.weight": (shape.head_size // 2,)}
     for name, dimensions in sizes.items():
         if name.endswith(f"ffn_gate{ROUTED}"):
             count, width, hidden = dimensions

@@ -26,6 +26,7 @@ from sluice.checkpoint.gguf.header import read_header
 from sluice.errors import InputError
 from sluice.kernels.shapes import ExpertShape, MlaShape
 from sluice.specs.config import EMBEDDING, OUTPUT_NORM
+from sluice.specs.rope import ROPE_DIVISORS
 
 QUANTS = (MIX, EXPERT_MIX, *(kind.name for kind in TYPES))
 MAX_THREADS = 16  # Each thread holds a piece of a tensor.
@@ -255,13 +256,18 @@ def write_model(
     seed: int = 0,
     words: Words | None = None,
     sparse: bool = False,
+    hollow: bool = False,
 ) -> None:
-    """`path` appears only when the file is whole. If `sparse`, routed experts are holes, which are zeros."""
+    """`path` appears only when the file is whole. If `sparse`, routed experts are holes, which are zeros.
+
+    If `hollow`, so is every tensor that opening the file does not read.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.part")
     quant = quant or usual_quant(shape)
     pieces, size = lay_out(shape, quant)
     drawn = [piece for piece in pieces if not (sparse and piece.name.endswith(ROUTED))]
+    drawn = [piece for piece in drawn if not hollow or piece.name in ROPE_DIVISORS]
     try:
         write_header(shape, unfinished, f"{path.stem} (random weights)", quant, words or byte_words())
         data_offset = aligned(unfinished.stat().st_size)

@@ -9,14 +9,12 @@ from gguf import GGMLQuantizationType as Type
 from random_blocks import random_blocks
 
 from sluice.quant.formats import FORMATS
+from sluice.specs.rope import UNTURNED
 
 # The gguf package writes the files, so only the types that it has a name for are offered.
 TYPES = tuple(Type[name] for name in FORMATS if name in Type.__members__)
 FACTORS = re.compile(r"(norm(_\d)?|output_scale)\.weight$|\.scale$")
-TURNED_SHARE, STILL = (
-    1 / 4,
-    1e30,
-)  # Gemma 4 turns that share of its pairs, and divides the rest's frequencies.
+TURNED_SHARE = 1 / 4  # the share of a head's pairs that turn in Gemma 4's global layers
 
 
 def random_tensor(
@@ -32,7 +30,7 @@ def random_tensor(
         factors = (1 + rng.standard_normal(shape, dtype=np.float32) / 10) * np.float32(gain)
         return gguf.quantize(factors * rng.choice(np.float32([-1, 1]), shape) if gain < 0 else factors, kind)
     if name == "rope_freqs.weight":
-        return np.where(np.arange(shape[0]) < TURNED_SHARE * shape[0], 1, STILL).astype(np.float32)
+        return np.where(np.arange(shape[0]) < TURNED_SHARE * shape[0], 1, UNTURNED).astype(np.float32)
     if name.endswith("ssm_a"):
         return -np.exp(rng.standard_normal(shape, dtype=np.float32) - 2)
     return random_matrix(rng, shape, kind, gain)

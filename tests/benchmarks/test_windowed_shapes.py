@@ -85,9 +85,9 @@ def test_tokens_spread_over_the_experts_and_do_not_predict_themselves(tmp_path, 
     shape, choices, route = narrow(name), [], ops.route
     random_model.write_model(shape, tmp_path / "model.gguf")
 
-    def watched(x, router, routes, *others):
-        route(x, router, routes, *others)
-        choices.append(routes.choices[:, : shape.experts.used].clone())
+    def watched(x, router, step, routes, matmul):
+        route(x, router, step, routes, matmul)
+        choices.append(routes.choices[routes.choices >= 0])
 
     monkeypatch.setattr(ops, "route", watched)
     with engines.load(tmp_path / "model.gguf", "cpu-reference") as engine:

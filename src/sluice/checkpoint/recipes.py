@@ -11,16 +11,16 @@ from sluice.quant import formats
 from sluice.quant.encode import reencoded
 from sluice.quant.formats import BF16, F16, IQ4_NL, NVFP4_64, NVFP4_256, Q4_0, Q5_0, Q5_1, Q8_0, Format
 from sluice.quant.weight import Weight
-from sluice.specs.config import EMBEDDING, OUTPUT
+from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, LAYER_PROJECTION, OUTPUT
 
 # Routers and DeltaNet's convolution, decay and write strength are small and sensitive, so they are spared.
 SENSITIVE = tuple(
     f".{name}.weight"
     for name in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_alpha", "ssm_beta", "ssm_ba")
 )
-FILTERS = "_conv_base"  # DFlash 2's convolution filters are not matrices.
 VALUES = ("attn_v", "attn_v_b", "attn_kv_a_mqa")
 KEYS = ("attn_k", "attn_k_b")
+PER_LAYER_INPUTS = ("inp_gate", "proj")
 IN_LAYER = re.compile(r"blk\.(?P<layer>\d+)\.(?P<matrix>\w+)\.weight")
 
 # A matrix takes the first of these whose blocks divide its rows.
@@ -39,7 +39,7 @@ class Recipe:
     """A matrix is converted only if that makes it smaller, or if the recipe is for F16 and it is BF16."""
 
     body: Choices
-    head: Choices  # the formats for the matrix that gives the logits
+    head: Choices  # the formats for the matrix that gives the logits, and for per-layer embeddings
     attention: Choices = ()  # the formats for values, and for keys in a MoE model
     down: Choices = ()  # the formats for down projections in the first and last eighth of the layers
 
@@ -49,7 +49,8 @@ class Recipe:
         """`importance` is the mean square of each input, for any of the weights."""
         wider, converted = self._wider(weights), dict(weights)
         for name, weight in weights.items():
-            if len(weight.shape) < 2 or name.endswith((*SENSITIVE, FILTERS)):
+            # Experts' biases and DFlash 2's convolution filters have several dimensions, but other endings.
+            if len(weight.shape) < 2 or not name.endswith(".weight") or name.endswith(SENSITIVE):
                 continue
             choices = wider.get(name) or self.body
             format = next(format for format in choices if weight.columns % format.block_size == 0)
@@ -61,11 +62,16 @@ class Recipe:
         found = [match for match in map(IN_LAYER.fullmatch, weights) if match]
         layers = 1 + max((int(match["layer"]) for match in found), default=0)
         routed = any(match["matrix"].endswith("_exps") for match in found)
-        wider = {OUTPUT if OUTPUT in weights else EMBEDDING: self.head}
+        wider = dict.fromkeys(
+            (OUTPUT if OUTPUT in weights else EMBEDDING, LAYER_EMBEDDING, LAYER_PROJECTION), self.head
+        )
         for match in found:
             layer, matrix = int(match["layer"]), match["matrix"]
-            if matrix in VALUES or (routed and matrix in KEYS):
+            gives_values = matrix == "attn_k" and f"blk.{layer}.attn_v.weight" not in weights
+            if matrix in VALUES or gives_values or (routed and matrix in KEYS):
                 wider[match.string] = self.attention
+            elif matrix in PER_LAYER_INPUTS:
+                wider[match.string] = self.head
             elif matrix.startswith("ffn_down") and min(layer, layers - 1 - layer) < layers // 8:
                 wider[match.string] = self.down
         return wider

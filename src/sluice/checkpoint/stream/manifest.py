@@ -27,6 +27,7 @@ WEIGHTS_SUFFIX = ".blocks"
 GGUF_TOKENIZER = "tokenizer.gguf.json"  # the `tokenizer.*` keys of a GGUF's metadata
 
 KEYS = ("format", "version", "sha256", "config", "sampling", "stop_ids", "files", "tensors", "mtp_tensors")
+SUPPRESSED = "suppressed_ids"  # This key came later, so it is written only if there are any.
 MAX_OFFSET = 1 << 62
 MAX_DIMENSIONS = 4
 UNSIGNED = "0" * 64  # This stands for the manifest's checksum while that is computed.
@@ -66,6 +67,7 @@ class Manifest:
     files: Mapping[str, FileEntry]
     tensors: Mapping[str, TensorEntry]
     mtp_tensors: Mapping[str, TensorEntry]
+    suppressed_ids: frozenset[int]
 
     def text(self) -> str:
         """Return the manifest as JSON, with a line for each entry of a table."""
@@ -76,6 +78,7 @@ class Manifest:
             "config": config_to_json(self.config),
             "sampling": dict(self.sampling),
             "stop_ids": sorted(self.stop_ids),
+            **({SUPPRESSED: sorted(self.suppressed_ids)} if self.suppressed_ids else {}),
             "files": {name: {"size": file.size, "sha256": file.sha256} for name, file in self.files.items()},
             "tensors": {name: _tensor_to_json(entry) for name, entry in self.tensors.items()},
             "mtp_tensors": {name: _tensor_to_json(entry) for name, entry in self.mtp_tensors.items()},
@@ -103,7 +106,7 @@ def parse_manifest(text: str, source: str) -> Manifest:
     checksum = _stated_checksum(stated)
     if _checksum(text.replace(checksum, UNSIGNED, 1)) != checksum:
         raise ModelError(f"{source} is damaged or was edited: its checksum does not match; {REDOWNLOAD}")
-    refuse_unknown_keys(stated, *KEYS)
+    refuse_unknown_keys(stated, *KEYS, SUPPRESSED)
     refuse_unknown_keys(stated.section("sampling"), *SAMPLING_KEYS)
     files = {name: _file(name, entry) for name, entry in _entries(stated, "files").items()}
     tensors, mtp_tensors = (
@@ -113,7 +116,10 @@ def parse_manifest(text: str, source: str) -> Manifest:
     section = stated.section("config")
     config = config_from_json(upgraded(section) if version == 1 else section)
     sampling = sampling_from_json(stated.section("sampling"))
-    return Manifest(config, sampling, stated.token_ids("stop_ids"), files, tensors, mtp_tensors)
+    if not all(0 <= token < config.vocabulary for token in stated.token_ids(SUPPRESSED)):
+        raise stated.invalid(SUPPRESSED, f"a list of numbers from 0 to {config.vocabulary - 1:,}")
+    stop_ids, suppressed_ids = stated.token_ids("stop_ids"), stated.token_ids(SUPPRESSED)
+    return Manifest(config, sampling, stop_ids, files, tensors, mtp_tensors, suppressed_ids)
 
 
 def _lines(value: object, depth: int, indent: str = "") -> str:

@@ -65,6 +65,7 @@ def open_stream(name: str, folder: Path, files: WeightFiles) -> Checkpoint:
         files.forget_pages,
         mtp_weights=partial(weights, manifest.mtp_tensors),
         verify=verify,
+        suppressed_ids=manifest.suppressed_ids,
     )
 
 

@@ -34,6 +34,7 @@ from sluice.quant.encode import reencoded
 from sluice.quant.formats import BF16
 from sluice.quant.views import decoded, flattened, joined, split, with_columns
 from sluice.quant.weight import FILL_BYTES, Weight
+from sluice.specs.blocks import Moe
 from sluice.util.rounding import round_up
 
 # Engines multiply by each of these sets as one matrix, so its members share NVFP4's second scale.
@@ -74,6 +75,11 @@ def opened_source(checkpoint: Checkpoint) -> Iterator[Source]:
     folder = paths[0].parent
     stated = read_json(folder / CONFIG)
     family = describe_json(stated).family
+    if any(moe.biased for moe in checkpoint.config.blocks(Moe)):
+        raise InputError(
+            f"these FP4 layouts have no place for the biases of {family.name}'s experts; write GGUF or the "
+            "streaming format, which keep MXFP4 experts as they are and make them with -q mxfp4"
+        )
     with closing(WeightFiles()) as files:
         entries, repacker = read_entries(paths, files), repacker_for(family, stated, folder, files)
         found, stored = repacker.entries(checkpoint.name, entries), set(map(id, entries))
@@ -126,12 +132,19 @@ class Fp4Writer:
         if int(layer) >= len(self._source.checkpoint.config.layers):  # an MTP head
             return False
         if matrix in STACKS:
-            for number, part, weight in _experts(entry.weight(), STACKS[matrix]):
+            for number, part, weight in self._experts(layer, STACKS[matrix]):
                 module = f"{_module_of(entry.name)}.{number}.{part}_proj"
                 self._add(module, weight, layer, f"ffn_{part}", number)
         elif matrix in LEADERS:
             self._add(_module_of(entry.name), entry.weight(), layer, matrix, int(expert) if expert else None)
         return matrix in STACKS or matrix in LEADERS
+
+    def _experts(self, layer: str, parts: Sequence[str]) -> Iterator[tuple[int, str, Weight]]:
+        """Quantized releases have a module for each expert's gate, up and down, which is never transposed."""
+        stacks = (self._source.checkpoint.weights[f"blk.{layer}.ffn_{part}_exps.weight"] for part in parts)
+        matrices = (split(flattened(stack), [stack.shape[1]] * stack.shape[0]) for stack in stacks)
+        for number, expert in enumerate(zip(*matrices, strict=True)):
+            yield from ((number, part, weight) for part, weight in zip(parts, expert, strict=True))
 
     def _add(self, module: str, weight: Weight, layer: str, matrix: str, expert: int | None) -> None:
         seen = self._statistics.get(f"blk.{layer}.{matrix}{'' if expert is None else '_exps'}.weight")
@@ -141,7 +154,8 @@ class Fp4Writer:
 
     def _quantized(self, modules: Sequence[_Module]) -> Iterator[Group]:
         """Encode a set as one matrix. Columns of zeros fill the last block, and are not written."""
-        first, format = modules[0], self._layout.format
+        # A layer that shares another's KV cache may keep its own keys and values, which see no input.
+        first, format = next((module for module in modules if module.inputs), modules[0]), self._layout.format
         whole = joined([module.weight for module in modules])
         padding = round_up(whole.columns, format.block_size) - whole.columns
         importance = pad(first.inputs.mean_squares, (0, padding)) if first.inputs else None
@@ -154,13 +168,6 @@ class Fp4Writer:
 def _module_of(tensor: str) -> str:
     stack = _STACK.fullmatch(tensor)
     return f"{stack['block']}.experts" if stack else tensor.removesuffix(".weight")
-
-
-def _experts(stack: Weight, parts: Sequence[str]) -> Iterator[tuple[int, str, Weight]]:
-    """Quantized releases have a module for each expert's gate, up and down."""
-    rows = stack.shape[1] // len(parts)
-    for index, weight in enumerate(split(flattened(stack), [rows] * (stack.rows // rows))):
-        yield index // len(parts), parts[index % len(parts)], weight
 
 
 def _copied(stored: Stored) -> Group:

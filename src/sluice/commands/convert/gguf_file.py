@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import gguf
 import numpy as np
-import torch
 from gguf import GGUFValueType
 from torch import Tensor
 
@@ -26,8 +25,6 @@ from sluice.commands.convert.stream import layer_order
 from sluice.commands.convert.tiled_heads import with_tiled_heads
 from sluice.errors import ModelError
 from sluice.models import FAMILIES
-from sluice.quant.formats import F32
-from sluice.quant.weight import Weight
 from sluice.specs.family import Family
 from sluice.specs.transforms import Weights
 from sluice.util.fields import Fields
@@ -61,9 +58,7 @@ class GgufWriter:
         weights = in_ggml_types(body, family, recipe, layout.by_stored_name(importance(checkpoint), config))
         for name, weight in in_ggml_types(head, family, recipe, {}).items():
             weights[f"blk.{len(config.layers)}.{name.removeprefix('blk.0.')}"] = weight
-        for name, values in divisors.items():
-            row = Weight.from_blocks(F32, torch.from_numpy(values).view(1, -1).view(torch.uint8))
-            weights[name] = Weight(F32, values.shape, row.fill)
+        weights |= divisors
         self._weights = {name: weights[name] for name in sorted(weights, key=layer_order)}
         self._metadata |= _file_type(self._weights)
         self.type_bytes = bytes_by_type(weights.values())

@@ -6,14 +6,19 @@ from collections.abc import Iterator
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-import numpy as np
+import torch
 
+from sluice.checkpoint.gguf.model import with_divisors
 from sluice.checkpoint.hyperparameters import GGUF_KEYS, ROPE_KEYS, describe_gguf
 from sluice.errors import ModelError
 from sluice.models import FAMILIES
+from sluice.quant.formats import F32
+from sluice.quant.weight import Weight
 from sluice.specs.blocks import Attending, Attention, DeltaNet, Mla, Mlp, Moe
 from sluice.specs.config import ModelConfig
-from sluice.specs.rope import ROPE_DIVISORS, Rope, RopeRule
+from sluice.specs.readers import WINDOW_PATTERN
+from sluice.specs.rope import ROPE_DIVISORS, UNTURNED, Rope, RopeRule
+from sluice.specs.transforms import Weights
 from sluice.util.fields import Fields
 
 Metadata = dict[str, Any]
@@ -23,17 +28,16 @@ TOLERANCE = 1e-5  # GGUF's numbers are float32.
 USE_STREAM = "write the streaming format, by leaving out --format and the .gguf suffix"
 
 
-def hyperparameters(
-    name: str, config: ModelConfig, mtp_layers: int
-) -> tuple[Metadata, dict[str, np.ndarray]]:
+def hyperparameters(name: str, config: ModelConfig, mtp_layers: int) -> tuple[Metadata, Weights]:
     """Return the metadata, and the tensors that divide RoPE's frequencies where no key states its scaling."""
-    family, attending = FAMILIES[config.architecture], config.first(Attending)
+    family, attending = FAMILIES[config.architecture], _main_attention(config)
     architecture, keys = family.gguf_name, {**GGUF_KEYS, **family.gguf.keys}
     cannot_state = ModelError(f"GGUF cannot state the config of {name}; {USE_STREAM}")
     if attending is None:
         raise cannot_state
     if not all(moe.shape.weighted for moe in config.blocks(Moe)):
         raise ModelError(f"GGUF has no routing rule for the unweighted experts of {name}; {USE_STREAM}")
+    _check_shared_kv(name, config)
     rope, allowed = attending.rope, [name for name in ROPE_DIVISORS if name in family.gguf.optional_tensors]
     stated = {keys[key]: value for key, value in _settings(config, attending).items() if key in keys}
     stated |= {"block_count": len(config.layers) + mtp_layers, "vocab_size": config.vocabulary}
@@ -44,23 +48,26 @@ def hyperparameters(
         own = {f"{architecture}.{key}": value for key, value in stated.items()}
         return {"general.architecture": architecture} | own
 
-    try:
-        found = describe_gguf(Fields(f"the GGUF of {name}", metadata()), config.vocabulary).config
-    except ModelError as error:
-        raise cannot_state from error
-    read, divisors = found.blocks(Attending)[0].rope, {}
-    if isinstance(attending, Mla):
-        read = replace(read, magnitude=1.0)  # There, llama.cpp's YaRN scales whole scores or nothing.
-    elif _difference(read.magnitude, rope.magnitude) is not None:
+    def read_back(divisors: Weights | None = None) -> ModelConfig:
+        file = Fields(f"the GGUF of {name}", metadata())
+        try:
+            found = describe_gguf(file, config.vocabulary, config.tensors()).config
+            return found if divisors is None else with_divisors(found, divisors, file)
+        except ModelError as error:
+            raise cannot_state from error
+
+    if (main := _main_attention(read_back())) is None:
+        raise cannot_state
+    read, divisors = main.rope, {}
+    if not isinstance(attending, Mla) and _difference(read.magnitude, rope.magnitude) is not None:
         stated["rope.scaling.attn_factor"] = rope.magnitude / read.magnitude
-        read = replace(read, magnitude=rope.magnitude)
-    if rope.short_frequencies or _difference(read.frequencies, rope.frequencies) is not None:
-        plain = np.array(read.frequencies)
-        for tensor in allowed:
-            if wanted := getattr(rope, ROPE_DIVISORS[tensor]):
-                divisors[tensor] = (plain / wanted).astype(np.float32)
-                read = replace(read, trained_context=rope.trained_context, **{ROPE_DIVISORS[tensor]: wanted})
-    found = replace(found.with_rope(lambda _: read), architecture=config.architecture)
+    differs = rope.short_frequencies or _difference(read.frequencies, rope.frequencies) is not None
+    if differs or family.gguf.global_divisors:
+        wanted = {tensor: getattr(rope, ROPE_DIVISORS[tensor]) for tensor in allowed}
+        divisors = {tensor: _divisors(read.frequencies, own) for tensor, own in wanted.items() if own}
+    found = replace(read_back(divisors), architecture=config.architecture)
+    if isinstance(attending, Mla):  # There, llama.cpp's YaRN scales whole scores or nothing.
+        found = found.with_rope(lambda each: replace(each, magnitude=1.0))
     if (difference := _difference(found, config)) is not None:
         what = difference.removeprefix(" `layers`").strip()
         raise ModelError(
@@ -72,8 +79,33 @@ def hyperparameters(
     return metadata(), divisors
 
 
+def _main_attention(config: ModelConfig) -> Attending | None:
+    """GGUF's plain keys describe the global layers, unless only the sliding ones have RoPE."""
+    turning = (block for block in config.blocks(Attending) if block.rope.frequencies)
+    return min(turning, key=lambda block: bool(block.window), default=None)
+
+
+def _check_shared_kv(name: str, config: ModelConfig) -> None:
+    """llama.cpp takes the last layer with a KV cache to be global, and the one before it to slide."""
+    sharing = [block for block in config.blocks(Attention) if block.kv_source is not None]
+    last = len(config.layers) - len(sharing) - 1
+    if sharing and (last < 1 or any(block.kv_source != last - bool(block.window) for block in sharing)):
+        raise ModelError(
+            f"llama.cpp would share the KV caches of other layers than {name} does; {USE_STREAM}"
+        )
+
+
+def _divisors(plain: tuple[float, ...], wanted: tuple[float, ...]) -> Weight:
+    """Any pairs beyond the `wanted` frequencies do not turn."""
+    values = [first / second for first, second in zip(plain, wanted, strict=False)]
+    values += [UNTURNED] * (len(plain) - len(values))
+    row = Weight.from_blocks(F32, torch.tensor([values], dtype=torch.float32).view(torch.uint8))
+    return Weight(F32, (len(values),), row.fill)
+
+
 def _ignored_by_llama_cpp(stated: Metadata) -> Iterator[str]:
-    if (window := stated.get("attention.sliding_window", 0)) and window < stated["context_length"]:
+    window = 0 if WINDOW_PATTERN in stated else stated.get("attention.sliding_window", 0)
+    if window and window < stated["context_length"]:
         yield f"llama.cpp ignores the sliding window, so it runs another model beyond {window:,} tokens"
     for beta in BETAS:
         if value := stated.get(f"rope.{ROPE_KEYS[beta]}"):
@@ -135,8 +167,7 @@ def _settings(config: ModelConfig, attending: Attending) -> dict[str, Any]:
 
 
 def _rope(rope: Rope, *, betas: bool) -> Metadata:
-    pairs = len(rope.frequencies)
-    rule = rope.rule or RopeRule("default", rope.frequencies[min(1, pairs - 1)] ** -pairs)
+    rule = rope.rule or RopeRule("default", rope.theta)
     stated: Metadata = {"rope_theta": rule.theta}
     if rule.kind in ("linear", "yarn"):
         stated |= {"rope_type": rule.kind, "factor": rule.factor}

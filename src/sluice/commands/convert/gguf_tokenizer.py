@@ -58,6 +58,8 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> Metadata:
         stated |= {"pre": "default", "scores": _scores(source, tokens, merges), "add_space_prefix": prefixed}
         stated["tokens"] = tokens if prefixed else bpe.with_plain_spaces(tokens, kinds)
     stated |= _special_ids(checkpoint, vocabulary, tokens) | {"add_bos_token": bool(vocabulary.bos_ids)}
+    if checkpoint.suppressed_ids:
+        stated["suppress_tokens"] = sorted(checkpoint.suppressed_ids)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in stated.items()}
     metadata |= _templates(source)
 

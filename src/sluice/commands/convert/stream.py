@@ -61,7 +61,13 @@ class StreamWriter:
         }
         files |= {name: FileEntry(size, UNSIGNED) for name, size in self._sizes.items()}
         self._manifest = Manifest(
-            checkpoint.config, checkpoint.sampling, checkpoint.stop_ids, files, tensors, mtp_tensors
+            checkpoint.config,
+            checkpoint.sampling,
+            checkpoint.stop_ids,
+            files,
+            tensors,
+            mtp_tensors,
+            checkpoint.suppressed_ids,
         )
         text = self._manifest.text()
         if parse_manifest(text, checkpoint.name).config != checkpoint.config:
