@@ -18,7 +18,6 @@ from kernel_operands import (
     run,
 )
 
-from sluice.kernels.backend import WIDE_HEAD_SIZE
 from sluice.kernels.cache import KV_FORMATS
 
 LARGE_TREE = [-1, *(node // 2 for node in range(63))]
@@ -28,6 +27,7 @@ SINKS, SHARED = {"sinks": True}, {"shared": True}
 CASES = {
     # (heads, kv heads, head size, rotary pairs), options, spans as (past, count or parents)
     "wide decode": ((8, 1, 512, 64), GLOBAL, [(270, 1), (0, 1), (31, 2)]),
+    "wide deep decode": ((2, 1, 512, 64), GLOBAL | SINKS, [(1250, 1)]),
     "wide tree": ((16, 1, 512, 64), GLOBAL, [(60, TREE)]),
     "wide prefill": ((8, 2, 512, 64), GLOBAL, [(30, 66), (9, 1)]),
     "wide window": ((2, 1, 512, 256), SINKS | {"window": 40, "gated": True}, [(150, 3)]),
@@ -48,7 +48,7 @@ CASES = {
     "shared prefill": ((4, 2, 64, 32), GEMMA_4 | SHARED, [(40, 70), (100, 1)]),
 }
 EMULATED = [
-    *((case, "f16") for case in CASES if case not in ("wide tree", "wide window", "shared gated")),
+    *((case, "f16") for case in CASES if case not in ("wide tree", "shared gated")),
     ("wide decode", "q8"),
     ("wide prefill", "q4"),
     ("shared decode", "q8"),
@@ -127,6 +127,4 @@ def test_published_layers(name, layer, step):
 @pytest.mark.parametrize("format", ["q8", "q4"])
 @pytest.mark.parametrize("name", backends.GPU)
 def test_published_wide_heads_over_a_quantized_cache(name, format, step):
-    sizes, options = LAYERS["gemma-4-e2b shared"]
-    assert sizes[2] == WIDE_HEAD_SIZE
-    compare(name, KV_FORMATS[format], sizes, options, STEPS[step])
+    compare(name, KV_FORMATS[format], *LAYERS["gemma-4-e2b shared"], STEPS[step])

@@ -31,6 +31,7 @@ CASES = {
     "tree": (F16, {}, [(128, TREE)], [0, 1]),
     "window": (F16, {"window": 100}, [(290, 2)], [0, 1, 2, 3]),
     "not causal": (F16, {"causal": False}, [(140, 8)], [1]),
+    "shared": (F16, {"shares_kv": True}, [(200, 2)], [0, 2]),
     "prompt": (F16, {}, [(130, 70)], [0, 1]),
     "latent": (F16, None, [(200, 2)], [0, 2]),
     "latent prompt": (F16, None, [(130, 96)], [0, 1]),
@@ -62,7 +63,7 @@ def spilled(ops, cache, step, span, indices, pinned):
 
 def plain(ops, step, rows, changes):
     spec = AttentionSpec(HEADS, KV_HEADS, SIZE, 0.3, random_rotary(ops, SIZE // 2), **changes)
-    qkv = padded(activations(ops, rows, (HEADS + 2 * KV_HEADS) * SIZE), step)
+    qkv = padded(activations(ops, rows, spec.row_heads * SIZE), step)
     copies = iter(qkv.repeat(2, 1, 1))  # a long step rotates its queries in place
     return lambda cache, step, out: ops.attention(next(copies), spec, cache, step, out), HEADS * SIZE
 
@@ -87,6 +88,10 @@ def test_pages_in_ram_change_nothing(name, case, pinning):
     with reserved(name, latent=MLA) as ops:
         kv_entry = (1, 1, MLA.cached_size) if changes is None else (2, KV_HEADS, SIZE)
         cache, step, rows = filled_cache(ops, kv_entry, spans, format)
+        if case == "shared":  # An earlier layer stores the step's own keys.
+            store, width = plain(ops, step, rows, {})
+            stored = poisoned(ops, len(step.rows), width)
+            run(ops, lambda: store(cache, step, stored))
         attend, width = latent(ops, step, rows) if changes is None else plain(ops, step, rows, changes)
         moved, moved_step = spilled(ops, cache, step, len(spans) - 1, indices, PINNING[pinning])
         got, want = poisoned(ops, 2, len(step.rows), width)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import product
 
 import backends
@@ -23,6 +24,7 @@ from kernel_operands import (
     upload,
 )
 
+from sluice.kernels.backend import WIDE_HEAD_SIZE
 from sluice.kernels.cache import F16, Q4, Q8, Cache, CacheShape
 from sluice.kernels.cuda.attention.paged import Attention
 from sluice.kernels.cuda.attention.prefill import choose_prefill_shape
@@ -46,7 +48,7 @@ def geforce(target):
     """A back end that runs a GeForce's code, which `target` names as for SLUICE_CUDA_ARCH, or emulates it."""
     torch.manual_seed(0)
     with closing(CudaBackend(EmulatedDriver(120) if target == "emulated" else Driver(target))) as backend:
-        backend.reserve(LIMITS)
+        backend.reserve(replace(LIMITS, head_size=WIDE_HEAD_SIZE))
         yield backend
 
 
@@ -70,7 +72,8 @@ def one_large_key(queries, keys, values):
 
 def scores_near_the_limit(queries, keys, values):
     """This is the worst case: every partial sum is nearly as large as those that go to float32."""
-    keys[..., 3], queries[..., 3] = 3 * keys.shape[-1] ** 0.5, 8
+    size = keys.shape[-1]
+    keys[..., 3], queries[..., 3] = 3 * size**0.5, 4 if size == WIDE_HEAD_SIZE else 8
 
 
 def largest_values(queries, keys, values):
@@ -91,6 +94,12 @@ def sink(queries, keys, values):
     values[0] = 0
 
 
+def gemma(queries, keys, values):
+    """Gemma 4 does not divide its scores by the root of the head size, and Gemma 3's values are large."""
+    queries *= keys.shape[-1] ** 0.5
+    values *= 5000
+
+
 TOLERANCES = {
     large_key_channels: 0.006,
     cancelling_channels: 0.006,
@@ -99,14 +108,17 @@ TOLERANCES = {
     largest_values: 0.002,
     tiny_values: 0.002,
     sink: 0.006,
+    gemma: 0.04,
 }
 CARD_SIZES = [
-    on_card(target, size, 3000) for target in ("compute_75", "compute_86") for size in (64, 128, 256)
+    on_card(target, size, 3000) for target in ("compute_75", "compute_86") for size in (64, 128, 256, 512)
 ]
 
 
 @pytest.mark.parametrize("change", TOLERANCES, ids=lambda change: change.__name__)
-@pytest.mark.parametrize(("target", "size", "past"), [*CARD_SIZES, ("emulated", 64, 260)])
+@pytest.mark.parametrize(
+    ("target", "size", "past"), [*CARD_SIZES, ("emulated", 64, 260), ("emulated", 512, 70)]
+)
 def test_extreme_inputs_agree_with_float64(target, size, past, change):
     with geforce(target) as ops:
         pages = (past + TOKENS) // PAGE_TOKENS + 1
@@ -137,11 +149,15 @@ STEPS = {
     "a deep prompt beside other spans": (0, [(700, 1), (500, 70), (0, 3), (150, TREE)]),
     "a window over several splits": (270, [(400, 130)]),
 }
-CARD_KV_ENTRIES = [on_card("compute_86", size, format) for size in (64, 128, 256) for format in (F16, Q8, Q4)]
+CARD_KV_ENTRIES = [
+    on_card("compute_86", size, format) for size in (64, 128, 256, 512) for format in (F16, Q8, Q4)
+]
 
 
 @pytest.mark.parametrize("case", STEPS)
-@pytest.mark.parametrize(("target", "size", "format"), [*CARD_KV_ENTRIES, ("emulated", 64, F16)])
+@pytest.mark.parametrize(
+    ("target", "size", "format"), [*CARD_KV_ENTRIES, ("emulated", 64, F16), ("emulated", 512, F16)]
+)
 def test_splits_merge_into_the_reference_result(target, size, format, case):
     window, spans = STEPS[case]
 

@@ -6,7 +6,7 @@
 // rows and keys, with WARP_TILES tiles of 16 rows each: decoding divides the keys, a prompt the rows.
 //
 // A long context is split over blocks (split-KV). Each leaves a partial result, and the last one merges them.
-// With MERGES_APART, another kernel does (merge_splits.cuh). With SINKS, a sink counts when a row is complete.
+// With MERGES_APART, another kernel does (merge_splits.cuh). With SINKS, a complete row adds its sink.
 //
 // With FUSED, a block takes the step's own keys from the QKV matmul's output, and stores those of its own
 // tokens. It can then fetch older keys while that matmul still runs. Without it, `prepare_heads` comes first.
@@ -18,8 +18,8 @@
 // On Hopper, a prompt over a float16 cache takes the warp-group instructions (wgmma_tile.cuh).
 //
 // A value is divided between VALUE_WARPS warps, which each compute the same scores. With a head of 512, which
-// is WIDE, they divide the queries' and keys' columns too (score_parts.cuh). Hopper then has room for one stage,
-// and ALTERNATES: a tile's values arrive while its keys are scored, and the next keys while they are added.
+// is WIDE, they divide the queries' and keys' columns too (score_parts.cuh). Hopper then has room for one
+// stage, and ALTERNATES: a tile's values arrive while its keys are scored, and the next keys after that.
 //
 // Without CAUSAL, a token also sees those after it in its span.
 //
@@ -100,29 +100,28 @@ DEVICE void fetch_fresh(const Arguments& args, const Work& work, Operands& share
   const int first_key = max(tile * KEY_TILE, work.span.past),
             end_key = min((tile + 1) * KEY_TILE, work.end_key);
   const bool stores = work.first_head % (args.heads.heads / args.heads.kv_heads) == 0;
-  each_head_chunk(
-      2 * (end_key - first_key), WARPS - 1 - warp_index(), WARPS, [&](int item, int first_column, bool exists) {
-        const int key = first_key + item / 2, kind = item % 2, token = key - work.span.past,
-                  row = work.span.first_row + token;
-        const auto in_tile = [&] { return shared.stages[stage_of(work, tile)].kv_entry(kind, key % KEY_TILE); };
-        const auto in_cache = [&] { return args.heads.cached(args.heads.rows[row].kv_entry, kind, work.kv_head); };
-        if (SHARES_KV) {
-          if (!exists) return;
-          const KvEntry source = in_cache();
-          const int last_column = first_column + WIDE * WARP_CHUNK_COLUMNS;
-          const EncodedChunk first(source, first_column), last(source, last_column);
-          first.store(in_tile(), first_column);
-          if (WIDE) last.store(in_tile(), last_column);
-          return;
-        }
-        args.heads.read(exists, row, kind, work.kv_head, first_column, [&](const Chunk& values, int column) {
-          const EncodedChunk chunk(values);
-          if (!exists) return;
-          chunk.store(in_tile(), column);
-          if (stores && token >= work.first_token && (CAUSAL || token < work.first_token + work.tokens))
-            chunk.store(in_cache(), column);
-        });
-      });
+  const auto fetch = [&](int item, int first_column, bool exists) {
+    const int key = first_key + item / 2, kind = item % 2, token = key - work.span.past,
+              row = work.span.first_row + token;
+    const auto in_tile = [&] { return shared.stages[stage_of(work, tile)].kv_entry(kind, key % KEY_TILE); };
+    const auto in_cache = [&] { return args.heads.cached(args.heads.rows[row].kv_entry, kind, work.kv_head); };
+    if (SHARES_KV) {
+      if (!exists) return;
+      const int last_column = first_column + WIDE * WARP_CHUNK_COLUMNS;
+      const EncodedChunk first(in_cache(), first_column), last(in_cache(), last_column);
+      first.store(in_tile(), first_column);
+      if (WIDE) last.store(in_tile(), last_column);
+      return;
+    }
+    args.heads.read(exists, row, kind, work.kv_head, first_column, [&](const Chunk& values, int column) {
+      const EncodedChunk chunk(values);
+      if (!exists) return;
+      chunk.store(in_tile(), column);
+      if (stores && token >= work.first_token && (CAUSAL || token < work.first_token + work.tokens))
+        chunk.store(in_cache(), column);
+    });
+  };
+  each_head_chunk(2 * (end_key - first_key), WARPS - 1 - warp_index(), WARPS, fetch);
 #endif
 }
 
@@ -140,7 +139,8 @@ DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Operands& 
 #endif
   meet_over(work, tile);
 #if ALTERNATES
-  shared.stages[0].fetch(args, work, Page::of(args, tile, page_entry(args, work, tile)), tile * KEY_TILE, VALUE);
+  const Page page = Page::of(args, tile, page_entry(args, work, tile));
+  shared.stages[0].fetch(args, work, page, tile * KEY_TILE, VALUE);
   commit_copies();
 #endif
 #if UNPACKS

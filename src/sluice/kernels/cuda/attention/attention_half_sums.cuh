@@ -20,14 +20,18 @@ using KeyTile = half[KEY_TILE][HEAD_SIZE + CHUNK];  // the padding spreads rows 
 using ValueTile = half[KEY_TILE][VALUE_SIZE + CHUNK];
 using TileScores = float[KEY_TILE / 8][4];
 
-// Queries are multiplied by this power of two, so that a sum of 2 stands for a score between 32 and 64. One bit
-// of a float16 then tells whether it is that large, infinite or NaN.
-DEVICE float query_factor(float scale) { return __uint_as_float(__float_as_uint(scale) & INFINITY_BITS) / 16; }
+// Queries are multiplied by a power of two, so that a sum of 2 stands for a score between 32 and 64. One bit
+// of a float16 then tells whether it is that large, infinite or NaN. A WIDE head's score is made of twice as
+// many sums, so each may be only half as large.
+constexpr float SCORE_UNIT = WIDE ? 8 : 16;
+DEVICE float query_factor(float scale) {
+  return __uint_as_float(__float_as_uint(scale) & INFINITY_BITS) / SCORE_UNIT;
+}
 constexpr u32 PAIR_AT_LEAST_TWO = 0x4000 * BOTH;
 
-// Returns the rest of the scale after `query_factor`, which is its mantissa times 16.
+// Returns the rest of the scale after `query_factor`, which is its mantissa times SCORE_UNIT.
 DEVICE float remaining_scale(float scale) {
-  return __uint_as_float((__float_as_uint(scale) & ~INFINITY_BITS) | __float_as_uint(16.0f));
+  return __uint_as_float((__float_as_uint(scale) & ~INFINITY_BITS) | __float_as_uint(SCORE_UNIT));
 }
 
 // A lane holds two rows, 8 apart, which it shares with three other lanes.

@@ -113,6 +113,7 @@ DEVICE void write_outputs(const Arguments& args, const Work& work, const Partial
   if (threadIdx.x == 0) *finished = 0;
   each_output(args, work, [&](int query, int column, u64 head) {
     const float* partials = args.partials + head * gridDim.z * PARTIAL_SIZE;
-    Merged::of_splits(partials, column, 0, work.splits, 1).store(args, work.row(query), work.head(query), column);
+    const Merged merged = Merged::of_splits(partials, column, 0, work.splits, 1);
+    merged.store(args, work.row(query), work.head(query), column);
   });
 }

@@ -187,10 +187,10 @@ DEVICE void add_tiles(const Arguments& args, Shared& shared, HalfSumAttention& a
     TileScores scores;
     if (seen) {
       attention.score(shared.keys[now], scores);
+      mask(tile, scores);
 #if WIDE
       shared.score_parts.put(scores);
 #else
-      mask(tile, scores);
       weights = attention.weigh(scores, args.scale);
 #endif
     }
@@ -202,7 +202,6 @@ DEVICE void add_tiles(const Arguments& args, Shared& shared, HalfSumAttention& a
     if (seen) {
 #if WIDE
       shared.score_parts.add_up(scores);
-      mask(tile, scores);
       weights = attention.weigh(scores, args.scale);
 #endif
       attention.add_values(shared.values[now], weights);

@@ -63,7 +63,8 @@ struct Work {
 
   // Returns whether some query may not see all of a tile's keys.
   DEVICE bool hides_keys(const Arguments& args, int tile) const {
-    return (tile + 1) * KEY_TILE > lowest_position() || (args.window && tile * KEY_TILE < end_key - args.window);
+    return (tile + 1) * KEY_TILE > lowest_position() ||
+           (args.window && tile * KEY_TILE < end_key - args.window);
   }
 };
 

@@ -16,6 +16,12 @@ struct HalfTile {
   // Starts to copy the KV entries that are in the cache, and zeroes those past the last key.
   DEVICE void fetch(const Arguments& args, const Work& work, const Page& page, int first_key) {
     const int stored = (FUSED ? work.span.past : work.end_key) - first_key;
+    // Without asynchronous copies, the many loads of a WIDE tile overlap only if they have no condition.
+    if (WIDE && stored >= KEY_TILE) copy(args, work, page, first_key, KEY_TILE);
+    else copy(args, work, page, first_key, stored);
+  }
+
+  DEVICE void copy(const Arguments& args, const Work& work, const Page& page, int first_key, int stored) {
 #pragma unroll
     for (int kind = KEY; kind < CACHED_KINDS; kind++) {
       const Codes* source = page.kv_entry(args, work, kind, first_key).codes;
@@ -23,7 +29,7 @@ struct HalfTile {
         const int key = chunk / HEAD_CHUNKS;
         if (kind == VALUE && chunk % HEAD_CHUNKS * CHUNK >= VALUE_SIZE) return;
         half* target = &kv_entries[kind][key][chunk % HEAD_CHUNKS * CHUNK];
-        if (key < stored)
+        if (key < stored || (WIDE && stored == KEY_TILE))
           copy_async(target, source + chunk);
         else if (first_key + key >= work.end_key)
           at<uint4>(target) = {};

@@ -1,8 +1,8 @@
 // Reads heads from the QKV matmul's output, applies their norm, RoPE and Walsh-Hadamard transform, and
 // locates them in the KV cache.
 //
-// HEAD_LANES neighbouring lanes share a head of HEAD_SIZE, one chunk each. Of a WIDE head, a lane has one chunk
-// in each half.
+// HEAD_LANES neighbouring lanes share a head of HEAD_SIZE, one chunk each. Of a WIDE head, a lane has one
+// chunk in each half.
 #pragma once
 #include "kv_entries.cuh"
 
@@ -98,8 +98,8 @@ struct Heads {
     }
   }
 
-  // Calls `visit(values, column)` for each of this lane's chunks, once it has read them all. They are zeros if
-  // the head is not `wanted`. The whole warp must call it.
+  // Calls `visit(values, column)` for each of this lane's chunks, once it has read them all. They are zeros
+  // if the head is not `wanted`. The whole warp must call it.
   template <class Visit>
   DEVICE void read(bool wanted, int row, int kind, int head, int column, Visit visit) const {
     Turning chunks[LANE_CHUNKS];

@@ -1,8 +1,8 @@
 // The kernel that follows attention if it MERGES_APART. Many wide partial results take one block longer to
 // merge than they took all the blocks to compute, so this spreads them over the card.
 //
-// The grid is (a token's columns, query tiles, TILE_TOKENS). `ways` neighbouring lanes share four columns, and
-// divide the splits between them.
+// The grid is (a token's columns, query tiles, TILE_TOKENS). `ways` neighbouring lanes share four columns,
+// and divide the splits between them.
 #pragma once
 #include "attention_outputs.cuh"
 

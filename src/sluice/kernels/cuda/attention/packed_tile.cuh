@@ -7,7 +7,8 @@
 #pragma once
 #include "attention_work.cuh"
 
-static_assert(ROW_WARPS == 1 && WARP_VALUES == WARP_COLUMNS && WARP_KEYS == MMA_SIZE && GROUP == 32, "see shapes.py");
+static_assert(ROW_WARPS == 1 && WARP_VALUES == WARP_COLUMNS && WARP_KEYS == MMA_SIZE && GROUP == 32,
+              "see shapes.py");
 
 constexpr int RUN_BYTES = 16;
 constexpr int RUN_COLUMNS = RUN_BYTES * 8 / KV_BITS;

@@ -165,7 +165,7 @@ class Attention:
 
     def _splits(self, shape: Shape, window: int, rows: int, likely_blocks: int) -> int:
         keys, fineness = self.limits.context, _fineness(shape)
-        if window:  # It seldom starts where a tile does, but one more tile is not worth a first merge.
+        if window:  # It may straddle one more tile, which is no reason to split a short window.
             keys = min(keys, window + shape.key_tile * (window > MIN_SPLIT_KEYS))
         to_fill_card = shape.resident * self._card.multiprocessors // likely_blocks
         most = min(MAX_SPLITS * fineness, ceil_div(keys * fineness, MIN_SPLIT_KEYS))

@@ -38,7 +38,7 @@ class Shape:
     resident: int = 2  # blocks per multiprocessor
     smem_tiles: bool = False
     value_columns: int = 0  # if not 0, a value is only this many columns at the start of its KV entry
-    merges_apart: bool = False
+    merges_apart: bool = False  # whether a second kernel merges the splits
 
     @property
     def value_size(self) -> int:

@@ -36,7 +36,8 @@ struct WgmmaTile {
   static DEVICE int first_smem_tile() { return WIDE ? uniform(first_warp_column() / SMEM_TILE_COLUMNS) : 0; }
 
   DEVICE void score(const Queries& queries, float (&scores)[KEY_TILE / 8][4]) const {
-    const half* own = &queries[first_warp_query() + lane_index() % 16][first_warp_column() + lane_index() / 16 * 8];
+    const half* own =
+        &queries[first_warp_query() + lane_index() % 16][first_warp_column() + lane_index() / 16 * 8];
     const auto* keys = kv_entries[KEY] + first_smem_tile();
     uint4 operands[WARP_COLUMNS / MMA_SIZE];
 #pragma unroll

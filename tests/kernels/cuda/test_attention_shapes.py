@@ -1,0 +1,71 @@
+"""The launch shapes of attention over wide heads and sliding windows."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import product
+
+import backends
+import cubins
+import pytest
+import torch
+from kernel_operands import LIMITS
+
+from sluice.errors import ModelError
+from sluice.kernels.backend import WIDE_HEAD_SIZE
+from sluice.kernels.cache import F16, KV_FORMATS, Cache, CacheShape
+from sluice.kernels.cuda.attention.paged import Attention
+from sluice.kernels.cuda.runtime.compiler import Compiler
+from sluice.kernels.cuda.runtime.driver import Card
+from sluice.kernels.operands import AttentionSpec
+from sluice.kernels.step import StepLayout
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+WIDE = AttentionSpec(8, 1, WIDE_HEAD_SIZE, 1.0, torch.empty(1, 2, 64), rotary_stride=256)
+FEW_SPILLED_BYTES = 48
+
+
+def attend_launch(capability, spec, rows, format=F16):
+    card = Card("imagined", capability, 132, SHARED_KIB[capability] << 10)
+    limits = replace(LIMITS, heads=spec.heads, head_size=WIDE_HEAD_SIZE, context=1 << 17)
+    layout, tensor = StepLayout(rows, 1, 1), torch.empty(rows, 1)
+    step = layout.views(layout.allocate(tensor.device), rows, 1)
+    cache = Cache(CacheShape(2, spec.kv_heads, spec.head_size, format), tensor)
+    launches = Attention(card, limits, torch.device("meta")).launches(tensor, spec, cache, step, tensor)
+    return next(launch for launch in launches if launch.kernel.startswith("attend"))
+
+
+@pytest.mark.parametrize("prefill", ["int8", "f16"])
+def test_wide_heads_fit_every_card(prefill, monkeypatch):
+    monkeypatch.setenv("SLUICE_CUDA_PREFILL", prefill)
+    for capability, rows, format in product(SHARED_KIB, (1, 128), KV_FORMATS.values()):
+        assert attend_launch(capability, WIDE, rows, format).shared_bytes <= SHARED_KIB[capability] << 10
+
+
+COMMON = [(capability, rows, F16) for capability in (75, 86, 90) for rows in (1, 128)]
+ALL = list(product((75, 86, 90, 120), (1, 128), KV_FORMATS.values()))
+
+
+@pytest.mark.parametrize(
+    "shapes", [COMMON, pytest.param(ALL, marks=backends.needs_gpu)], ids=["common", "all"]
+)
+def test_wide_heads_stay_in_registers(shapes):
+    """A prompt uses them all, and with some cards, formats and versions of NVRTC it spills a few."""
+
+    def excess(shape):
+        capability, rows, format = shape
+        image = Compiler(f"sm_{capability}").compile(attend_launch(capability, WIDE, rows, format).module)
+        return cubins.stack_bytes(image) > (rows > 1) * FEW_SPILLED_BYTES
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [shape for shape, over in zip(shapes, pool.map(excess, shapes), strict=True) if over] == []
+
+
+@pytest.mark.parametrize(("window", "splits"), [(0, 64), (1024, 9), (128, 1)])
+def test_only_the_keys_in_a_window_are_split(window, splits):
+    spec = AttentionSpec(8, 1, 64, 1.0, torch.empty(1, 2, 32), window=window)
+    assert attend_launch(90, spec, 1).grid[2] == splits
+
+
+def test_a_rotary_stride_within_a_chunk_is_refused():
+    with pytest.raises(ModelError, match="100 apart"):
+        attend_launch(90, replace(WIDE, rotary_stride=100), 1)
