@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 
 import pytest
+import text_only
+import tiny_models
 import torch
 import transformers
 from plans import plan_model
@@ -15,6 +17,8 @@ from sluice.errors import CapacityError
 from sluice.kernels.reference.backend import ReferenceBackend
 from sluice.layers.decoder import Decoder
 from sluice.layers.parameters import Parameters
+from sluice.models import FAMILIES
+from sluice.util.fields import Fields
 
 ROOT = Path(__file__).parents[2]
 SHAPES = [shapes for folder in (ROOT, ROOT.parent) for shapes in folder.glob("shared/shapes")]
@@ -24,11 +28,15 @@ pytestmark = pytest.mark.skipif(not SHAPES, reason="there is no shared/shapes fo
 def tensor_shapes(text):
     """With a tensor for each expert, which is the most that a folder can have."""
     stated = text | {"model_type": text["model_type"].replace("kimi_k2", "deepseek_v3")}
+    tiny_models.require(stated["model_type"])
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**stated))
-    for name, tensor in model.state_dict().items():
+        model = text_only.causal_model(transformers.AutoConfig.for_model(**stated))
+    tensors = model.state_dict()
+    if getattr(model.config, "tie_word_embeddings", False):
+        del tensors["lm_head.weight"]
+    for name, tensor in tensors.items():
         experts, _, matrix = name.rpartition(".")
-        if not experts.endswith(".experts"):
+        if not experts.endswith(".experts") or stated["model_type"] == "gpt_oss":
             yield name, list(tensor.shape)
             continue
         parts = matrix.split("_")[:-1]
@@ -60,7 +68,10 @@ def write_sparse(path, shapes):
 
 @pytest.mark.parametrize(
     ("name", "billions"),
-    [("qwen3.5-9b", 9), ("qwen3.6-35b-a3b", 35), ("deepseek-v3", 671), ("kimi-k2.5", 1026)],
+    [
+        *(("qwen3.5-9b", 9), ("qwen3.6-35b-a3b", 35), ("deepseek-v3", 671), ("kimi-k2.5", 1026)),
+        *(("gemma-4-e4b", 7), ("gemma-4-26b-a4b", 25), ("gpt-oss-20b", 21), ("muse-glimmer-30b", 28)),
+    ],
 )
 def test_every_tensor_has_its_place_and_none_is_read(tmp_path, monkeypatch, name, billions):
     config, path = json.loads((SHAPES[0] / f"{name}.json").read_text()), tmp_path / "model.safetensors"
@@ -99,23 +110,33 @@ def test_a_meta_checkpoint_has_the_published_number_of_parameters(name, count):
 
 @pytest.mark.parametrize(
     "name",
-    ["phi-4", "granite-4.1-30b", "ministral-3-8b.defaults", "glm-4.7-flash.defaults", "qwen3-next-80b-a3b"],
+    [
+        *(
+            "phi-4",
+            "granite-4.1-30b",
+            "ministral-3-8b.defaults",
+            "glm-4.7-flash.defaults",
+            "qwen3-next-80b-a3b",
+        ),
+        *("gemma-3-27b.reconstructed", "gemma-4-e4b", "gemma-4-12b", "gemma-4-26b-a4b", "gemma-4-31b"),
+        *("gpt-oss-20b", "muse-glimmer-30b"),
+    ],
 )
 def test_a_config_implies_as_many_weights_as_transformers_builds(name):
     path = SHAPES[0] / f"{name}.json"
-    meta, shapes = meta_checkpoint(path), dict(tensor_shapes(json.loads(path.read_text())))
+    meta, config = meta_checkpoint(path), json.loads(path.read_text())
+    shapes = dict(tensor_shapes(config.get("text_config", config)))
     Decoder(Parameters(meta, ReferenceBackend(), 64))
-    if "output.weight" not in meta.weights:
-        del shapes["lm_head.weight"]
-    assert sum(math.prod(weight.shape) for weight in meta.weights.values()) == sum(
-        map(math.prod, shapes.values())
-    )
+    constants = tuple(FAMILIES[meta.config.architecture].constants(Fields(name, {})))
+    stored = (weight for tensor, weight in meta.weights.items() if not tensor.endswith(constants))
+    assert sum(math.prod(weight.shape) for weight in stored) == sum(map(math.prod, shapes.values()))
 
 
 @pytest.mark.parametrize(
     ("name", "formats"),
     [
         ("deepseek-v3", {"ffn_up_exps": "FP8", "attn_q_b": "FP8", "attn_k_b": "F16", "ffn_gate_inp": "BF16"}),
+        ("gpt-oss-20b", {"ffn_up_exps": "MXFP4", "ffn_down_exps": "MXFP4", "attn_q": "BF16"}),
         (
             "kimi-k2.5",
             {"ffn_up_exps": "Q4_0", "ffn_up_shexp": "BF16", "attn_q_b": "BF16", "attn_k_b": "BF16"},

@@ -30,6 +30,12 @@ LOADERS = {
     "qwen35moe": "qwen3_5_moe",
     "granite-moe": "granitemoe",
     "deepseek2": "deepseek_v3",
+    "gemma3": "gemma3",
+    "gemma4": "gemma4_moe",
+    "openai-moe": "gpt_oss",
+    "muse-glimmer": "muse_glimmer",
+    "qwen3vl": "qwen3_vl",
+    "qwen3vlmoe": "qwen3_vl_moe",
 }
 # The keys that llama.cpp reads and Sluice need not, by the reason.
 HARMLESS = {
@@ -37,6 +43,7 @@ HARMLESS = {
     "It concerns a classifier's head.": "embedding_length_out pooling_type classifier.* decision.*",
     "It qualifies another key.": "attention.temperature_length expert_group_used_count .*_swa",
     "Text has one position on every axis.": "rope.dimension_sections rope.section_order",
+    "It concerns images or drafts.": "n_deepstack_layers target_layers",
     "Only other architectures act on it.": "rope.scaling.finetuned features_length posnet.* convnext.*",
 }
 
@@ -94,6 +101,14 @@ def write(tiny_pair, tmp_path):
         ("qwen3_5_moe", "qwen35moe.swiglu_clamp_exp", [0.0, 0.0, 7.0]),
         ("granitemoe", "granitemoe.rope.scaling.finetuned", False),
         ("deepseek_v3", "deepseek2.attention.temperature_scale", 0.5),
+        ("gemma3", "gemma3.attn_logit_softcapping", 50.0),
+        ("gemma3", "gemma3.attention.scale", 0.5),
+        ("gemma4", "gemma4.attention.causal", False),
+        ("gemma4", "gemma4.attention.value_length_swa", 32),
+        ("gemma4", "gemma4.hidden_activation", "silu"),
+        ("gpt_oss", "gpt-oss.swiglu_clamp_exp", [5.0, 5.0]),
+        ("gpt_oss", "gpt-oss.rope.freq_base_swa", 100.0),
+        ("muse_glimmer", "muse-glimmer.rope.freq_base_swa", 100.0),
     ],
 )
 def test_a_gguf_key_that_is_not_implemented_is_refused(write, variant, key, value):
@@ -130,7 +145,7 @@ def test_neutral_and_unknown_gguf_keys_change_nothing(write):
 
 def test_the_headers_of_llama_cpps_own_vocabulary_files_are_not_refused():
     """They were converted from published models, and keep those models' hyperparameters."""
-    for name, layers in {"llama-spm": 32, "deepseek-coder": 32, "qwen2": 32}.items():
+    for name, layers in {"llama-spm": 32, "deepseek-coder": 32, "qwen2": 32, "gemma-4": 30}.items():
         with closing(ModelFile(llama_tools.source() / "models" / f"ggml-vocab-{name}.gguf")) as file:
             assert len(describe_gguf(read_header(file).metadata, 1000).config.layers) == layers
 
@@ -161,6 +176,18 @@ def test_untruncated_yarn_is_followed(tmp_path):
         ("mistral", {"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta is 0.1"),
         ("qwen3_5", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid'"),
         ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ("qwen3_vl_moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
+        ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation is 'gelu'"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config is {"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers is 3"),
+        ("gemma4", {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input is 100"),
+        ("gemma4", {"attention_bias": True}, "attention_bias is True"),
+        ("gpt_oss", {"swiglu_limit": 10.0}, "swiglu_limit is 10.0"),
+        ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha is 1.0"),
+        ("muse_glimmer", {"layer_rope_theta": [1e4, 1e3, 0]}, "layer_rope_theta is ["),
     ],
 )
 def test_a_config_field_that_is_not_implemented_is_refused(tiny_model, tmp_path, variant, changes, problem):

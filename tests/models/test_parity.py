@@ -115,6 +115,10 @@ def unweighted(norm):
     return torch.ones_like(norm)
 
 
+def evened(norm):
+    return norm.mean().expand_as(norm)
+
+
 def without_offset(norm):
     return norm - 1
 
@@ -138,6 +142,17 @@ def without_offset(norm):
         ("deepseek_v3", "blk.2.attn_q_a_norm.weight", unweighted),
         ("deepseek_v3", "blk.2.attn_kv_a_norm.weight", unweighted),
         ("deepseek_v3", "blk.2.exp_probs_b.bias", torch.zeros_like),
+        ("gemma3", "blk.5.post_ffw_norm.weight", evened),
+        ("gemma4", "blk.3.layer_output_scale.weight", unweighted),
+        ("gemma4", "blk.4.post_norm.weight", evened),
+        ("gemma4", "per_layer_proj_norm.weight", unweighted),
+        ("gemma4_moe", "blk.1.ffn_gate_inp.scale", evened),
+        ("gemma4_moe", "blk.1.ffn_down_exps.scale", unweighted),
+        ("gemma4_moe", "blk.1.post_ffw_norm_2.weight", unweighted),
+        ("gpt_oss", "blk.1.attn_sinks.weight", torch.zeros_like),
+        ("gpt_oss", "blk.1.ffn_gate_inp.bias", torch.zeros_like),
+        *(("gpt_oss", f"blk.1.ffn_{part}_exps.bias", torch.zeros_like) for part in ("gate", "up", "down")),
+        ("muse_glimmer", "blk.2.attn_q_norm.weight", unweighted),
     ],
 )
 def test_the_comparison_notices_a_missing_norm_or_gate(

@@ -92,6 +92,11 @@ SEEDS = (
 )
 
 
+def require(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers lacks {model_type}")
+
+
 def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedModel:
     """Save a variant in `folder` as float32 safetensors, with its tokenizer. `overrides` alter its config."""
     settings = {
@@ -103,8 +108,7 @@ def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedMod
         **copy.deepcopy(SLIDING if variant == "sliding" else VARIANTS[variant]),
         **overrides,
     }
-    if settings["model_type"] not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this version of transformers lacks {settings['model_type']}")
+    require(settings["model_type"])
     if settings.get("hidden_size_per_layer_input"):
         settings["vocab_size_per_layer_input"] = settings["vocab_size"]
     config = transformers.AutoConfig.for_model(**settings)

@@ -32,6 +32,7 @@ from sluice.checkpoint.shards import (
     FILE_SUFFIXES,
     PICKLE_SUFFIXES,
     all_shards,
+    safetensors_series,
     safetensors_shards,
     with_suffix,
 )
@@ -203,7 +204,8 @@ def _open(request: _Request, path: Path, files: WeightFiles) -> Checkpoint:
         return _open_folder(request, path, files)
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
-        return _open_safetensors(request, [path.with_name(shard) for shard in all_shards(path.name)], files)
+        shards = safetensors_series(path.name, {each.name for each in path.parent.iterdir()})
+        return _open_safetensors(request, list(map(path.with_name, shards)), files)
     if suffix == ".json" and path.with_name(CONFIG).exists():
         return _open_folder(request, path.parent, files)
     if suffix in PICKLE_SUFFIXES and files.open(path).opening().startswith((b"PK", b"\x80")):

@@ -1,7 +1,7 @@
 """Finds the files of a folder or a repository that make up one model. Names use forward slashes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from sluice.checkpoint.files import read_json
@@ -37,6 +37,13 @@ def all_shards(name: str) -> list[str]:
     return [f"{match['stem']}-{number:05}{match['tail']}" for number in range(1, int(match["count"]) + 1)]
 
 
+def safetensors_series(name: str, present: Container[str]) -> list[str]:
+    """Like `all_shards`, but with any shard number 0. gpt-oss has one, which its names do not count."""
+    match = _SHARD.fullmatch(name)
+    zeroth = [f"{match['stem']}-00000{match['tail']}"] if match else []
+    return sorted({*(each for each in zeroth if each in present), *all_shards(name)})
+
+
 def unsharded_stem(name: str) -> str:
     match = _SHARD.fullmatch(name)
     return match["stem"] if match else name.rpartition(".")[0]
@@ -58,7 +65,8 @@ def safetensors_shards(folder: Path, names: Iterable[str]) -> list[str]:
         if not shards or not all(re.fullmatch(r"[^/\\\0]+\.safetensors", name, re.I) for name in shards):
             raise ModelError(f"{folder / INDEX} must list .safetensors files in its own folder; {REDOWNLOAD}")
         return shards
-    return sorted({shard for name in with_suffix(names, ".safetensors") for shard in all_shards(name)})
+    series = (safetensors_series(name, names) for name in with_suffix(names, ".safetensors"))
+    return sorted({shard for shards in series for shard in shards})
 
 
 def require_shards(paths: list[Path]) -> None:

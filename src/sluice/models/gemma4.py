@@ -64,7 +64,7 @@ def _feed_forward(stated: Fields, widening: int) -> list[Block]:
     blocks: list[Block] = [mlp]
     if stated.flag("enable_moe_block", False):
         count = stated.integer("num_experts")
-        width = stated.integer("moe_intermediate_size", stated.get("expert_intermediate_size"))
+        width = stated.integer("moe_intermediate_size", stated.integer("expert_intermediate_size", 0) or None)
         shape = ExpertShape(count, stated.integer("top_k_experts", high=count), width)
         blocks = [MlpAndMoe(shape, glu=Glu.GEGLU, mlp=mlp)]
     if per_layer:
@@ -75,6 +75,7 @@ def _feed_forward(stated: Fields, widening: int) -> list[Block]:
 
 def _configure(stated: Fields) -> ModelConfig:
     stated.only("use_bidirectional_attention", "vision", False)  # Only an image's tokens see later ones.
+    stated.only("attention_bias", False)
     stated = stated.updated({"rope_parameters": stated.get("rope_parameters") or ROPES})
     count = readers.layer_count(stated)
     usual = [layer % gemma3.PERIOD > 0 and layer < count for layer in range(1, count + 1)]

@@ -9,7 +9,7 @@ from sluice.specs.transforms import TransposedExperts
 from sluice.util.fields import Fields
 
 DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
-TINY_ROPE = {"mrope_section": [12, 10, 10], "mrope_interleaved": True}
+TINY_ROPE = {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
 
 
 def _dense(stated: Fields) -> ModelConfig:
