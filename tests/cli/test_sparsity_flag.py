@@ -65,7 +65,7 @@ def test_refusals(run):
     assert "sparsity is 50" in run("generate", "Hi", "--sparsity", 50, code=2)[1]
     assert "--calib-data" in run("generate", "Hi", "--sparsity", 0.5, calibrated=False, code=2)[1]
     for command in ("bench", "plan"):
-        assert "only routed experts" in run(command, "--sparsity", 0.5, variant="mixtral", code=2)[1]
+        assert "experts in every layer" in run(command, "--sparsity", 0.5, variant="mixtral", code=2)[1]
 
 
 def test_the_benchmark_has_a_row_for_each_sparsity(tiny_model, text, monkeypatch, capsys):

@@ -30,8 +30,17 @@ def tolerance(backend):
     return 1e-2 if backend in (*GPU, "emulated") else 2e-3
 
 
+SEVERAL_ROPES = [variant for variant in tiny_models.VARIANTS if variant.startswith(("gemma", "muse_glimmer"))]
+
+
+@pytest.mark.parametrize("variant", SEVERAL_ROPES)
+def test_a_model_whose_layers_differ_in_their_rope_is_no_scorer(tiny_model, variant):
+    with pytest.raises(ModelError, match="differ in shape or RoPE"), loaded(tiny_model(variant), CPU):
+        pass
+
+
 @pytest.mark.parametrize("backend", [CPU, "cuda"])
-@pytest.mark.parametrize("variant", tiny_models.VARIANTS)
+@pytest.mark.parametrize("variant", [each for each in tiny_models.VARIANTS if each not in SEVERAL_ROPES])
 def test_dense_scores_are_those_of_transformers(tiny_pair, variant, backend):
     folder, model = tiny_pair(variant)
     with loaded(folder, backend) as scorer:

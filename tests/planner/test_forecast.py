@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from full_configs import LLAMA_8B, LONG_8B
+from full_configs import GEMMA_31B, GEMMA_E4B, LLAMA_8B, LONG_8B
 
 import sluice
 from sluice.planner import estimate
@@ -11,7 +11,7 @@ from sluice.planner.cards import CARDS, find_card, likely_flops
 from sluice.planner.forecast import forecast
 from sluice.system import bandwidth
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 MIXTRAL = LLAMA_8B | {
     "model_type": "mixtral",
     "vocab_size": 32000,
@@ -31,6 +31,23 @@ def predict(tmp_path, monkeypatch):
         return forecast(tmp_path / "config.json", **{"quant": "q4_k", "ram": "64G"} | choices)
 
     return predict
+
+
+def test_gemmas_cache_for_32k_fits_4_gib_and_only_spare_memory_makes_it_larger(predict):
+    roomy = predict(GEMMA_31B, gpu="3090", context=32768, max_batch=1).plan
+    assert roomy.chunk_tokens == 2048
+    others = roomy.total - roomy.parts["KV cache"]
+    tight = predict(GEMMA_31B, gpu="3090", context=32768, max_batch=1, vram=f"{others // MIB + 4096}M").plan
+    assert (tight.placement, tight.cache.staged, tight.cache_tokens) == (None, 0, 32768)
+    assert tight.chunk_tokens >= 512 and tight.parts["KV cache"] <= 4 * GIB
+
+
+def test_per_layer_embeddings_stay_in_ram_and_shared_layers_have_no_cache(predict):
+    plan = predict(GEMMA_E4B, gpu="2080", context=32768).plan
+    table = 262144 * 42 * 256 // 2  # at four bits a weight
+    assert plan.host_parts["per-layer embeddings"] > table > 100 * plan.parts["per-layer embeddings"]
+    assert plan.parts["weights"] < 3 * GIB and plan.placement is None
+    assert plan.dry_run.page_bytes == 4 * 64 * (2 * 2 * 512 * 2)  # Only four global layers of seven store KV.
 
 
 @pytest.mark.parametrize("name", ["RTX 5090", "5090", "rtx_5090", " NVIDIA GeForce RTX-5090 "])

@@ -219,6 +219,7 @@ def test_a_seed_decides_the_files(tiny_model, cut):
         (["-o", "{text}", "--force"], 2, "is never changed"),
         (["-o", "{tmp}/model.GGUF"], 2, "GGUF cannot state"),
         (["-m", "{mixture}"], 1, "is already a mixture of 10 experts"),
+        (["-m", "{gemma}"], 1, "moeify needs plain SwiGLU blocks"),
     ],
 )
 def test_a_mistake_is_refused_before_any_work(
@@ -226,6 +227,7 @@ def test_a_mistake_is_refused_before_any_work(
 ):
     (short := tmp_path / "short.txt").write_text("Too short.")
     places = {"dense": tiny_model("llama"), "mixture": tiny_model("qwen3_moe"), "text": text, "short": short}
+    places["gemma"] = tiny_model("gemma4")
     monkeypatch.delattr("sluice.engine.engine.Engine.load")
     result = command(*(str(flag).format(tmp=tmp_path, **places) for flag in flags))
     assert result[:2] == (code, "")

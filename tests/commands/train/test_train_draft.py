@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from engines import GREEDY, assert_follows, load, random_tokens
 from filelock import lock_descriptor
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -187,3 +188,15 @@ def test_help_does_not_import_torch():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0 and "--minutes" in result.stdout
+
+
+@pytest.mark.parametrize("variant", ["gemma4", "gpt_oss"])
+def test_a_draft_trains_for_other_kinds_of_layer_and_changes_no_answer(
+    command, tiny_pair, tmp_path, after_step, variant
+):
+    (folder, oracle), prompt = tiny_pair(variant), random_tokens(9)
+    assert command(tmp_path / "draft", model=folder) == 0
+    with load(folder, "cpu", draft=tmp_path / "draft") as engine:
+        answer = engine.stream(prompt, max_tokens=12, **GREEDY)
+        answer.wait()
+    assert_follows(oracle, prompt, answer.token_ids)

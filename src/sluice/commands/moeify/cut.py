@@ -38,15 +38,15 @@ def check_counts(count: int, used: int) -> None:
 
 
 def dense_width(source: Checkpoint) -> int:
-    widths = {block.width for block in source.config.blocks(Mlp)}
-    if len(widths) != 1 or len(source.config.blocks(Mlp)) != len(source.config.layers):
-        raise ModelError(f"moeify needs a dense block of one width in every layer, unlike {source.name}")
-    if not all(block.is_plain for block in source.config.blocks(Mlp)):
+    blocks = source.config.blocks(Mlp)
+    if not all(block.is_plain for block in blocks):
         raise ModelError(
             f"moeify needs plain SwiGLU blocks, and {source.name} has GeGLU or norms their output; "
             "use it as it is"
         )
-    return widths.pop()
+    if len(set(blocks)) != 1 or len(blocks) != len(source.config.layers):
+        raise ModelError(f"moeify needs a dense block of one width in every layer, unlike {source.name}")
+    return blocks[0].width
 
 
 def plan_cut(source: Checkpoint, count: int, used: int, recipe: Recipe | None) -> Cut:
