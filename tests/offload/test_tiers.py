@@ -1,5 +1,6 @@
 """Offloading weights to any tier does not change the answer."""
 
+import shutil
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from engines import GREEDY, assert_follows, finished, limit_chunks, load, random
 from model_shapes import SHAPES
 from parity import PROMPT, agrees, assert_agrees, logits_in_one_batch, logits_of
 from random_model import MIX, write_model
+from safetensors.torch import load_file, save_file
 from squeezing import squeezed
 
 import sluice
@@ -184,6 +186,17 @@ def test_the_emulated_card_and_the_cpu_share_other_gated_units(tiny_pair, files,
     with squeezed(files(variant, container), "cpu-emulated", context=256, vram=(0.5, 0.25), ram=2) as engine:
         assert_long_and_short_steps_agree(engine, tiny_pair(variant)[1])
         assert engine.tiers().traffic.computed_bytes > 0
+
+
+def test_the_card_does_not_saturate_a_geglu_that_the_cpu_computed(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("gemma3"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    huge = {
+        name: weight * 3000 for name, weight in weights.items() if "gate_proj" in name or "up_proj" in name
+    }
+    save_file(weights | huge, folder / "model.safetensors")
+    with squeezed(folder, "cpu-emulated", context=256) as engine:
+        assert engine.logits(PROMPT[:2]).isnan().all()
 
 
 def assert_long_and_short_steps_agree(engine, oracle):

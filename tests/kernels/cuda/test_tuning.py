@@ -289,6 +289,26 @@ def test_streamed_weights_are_checked_on_stand_ins(tiny_pair, tmp_path, mode, mo
         assert all(not trial.failure and 0 < trial.error < 0.02 for trial in trials)
 
 
+@pytest.mark.parametrize(
+    ("variant", "vram", "traits"),
+    [("gpt_oss", (1, 0), ["clamped SwiGLU, biases"]), ("gemma4_moe", 0, ["norm, GeGLU", "GeGLU, streamed"])],
+)
+def test_the_checks_know_each_gated_unit(tiny_model, monkeypatch, variant, vram, traits):
+    def of_these(self, ops):
+        return tune(self, [op for op in ops if op.stream and "GLU" in op.shape])
+
+    monkeypatch.setattr(backends, "PREFILL", "")
+    monkeypatch.setattr(tuner, "TOKEN_CLASSES", (96,))
+    tune = tuner.Tuner.tune
+    monkeypatch.setattr(tuner.Tuner, "tune", of_these)
+    with squeezed(tiny_model(variant), "cpu-emulated", vram=vram, audit=False, quant="q8_0") as engine:
+        decisions = engine._loaded.backend.tuning()
+    for trait in traits:
+        trials = [trial for each in decisions if trait in each.shape for trial in each.trials]
+        assert any(trial.name.startswith("int8") for trial in trials), trait
+        assert all(not trial.failure and 0 < trial.error < 0.02 for trial in trials)
+
+
 def assert_every_kernel_passes(model, mode, monkeypatch, **settings):
     monkeypatch.setattr(backends, "PREFILL", "")
     with engines.load(model, mode, **settings) as engine:
