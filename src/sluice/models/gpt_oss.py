@@ -68,7 +68,7 @@ GPT_OSS = Family(
     gguf=Gguf(
         names={"gpt-oss": None, "gptoss": None},  # The second is Ollama's.
         implied=_implied,
-        written=readers.written_windows,
+        written=lambda config: readers.written_windows(config) | {"rope.scaling.yarn_truncate": False},
         implemented=(readers.WINDOW_PATTERN,),
         layout=Layout(
             Accepted(FUSED_QKV, *(Renamed(*names) for names in OLLAMA_NAMES.items())),

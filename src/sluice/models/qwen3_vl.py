@@ -4,11 +4,12 @@ from dataclasses import replace
 
 from sluice.models import qwen
 from sluice.specs.config import ModelConfig
-from sluice.specs.family import Family, tiny
+from sluice.specs.family import Family, Gguf, tiny
 from sluice.specs.transforms import TransposedExperts
 from sluice.util.fields import Fields
 
 DEFAULTS = {"max_position_embeddings": 128_000, "rope_theta": 500_000.0}
+NO_IMAGES = {"n_deepstack_layers": 0}
 TINY_ROPE = {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
 
 
@@ -27,7 +28,7 @@ DENSE = Family(
     model_types=("qwen3_vl_text", "qwen3_vl"),
     configure=_dense,
     defaults=DEFAULTS | {"head_dim": 128},
-    gguf=replace(qwen.QWEN3.gguf, names={"qwen3vl": None}, written=qwen.rope_sections, applies_scales=False),
+    gguf=Gguf(names={"qwen3vl": None}, written=lambda config: qwen.rope_sections(config) | NO_IMAGES),
     tiny=tiny(128, 4, 2, 64, intermediate_size=192, rope_parameters=TINY_ROPE),
 )
 
