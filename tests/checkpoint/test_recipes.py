@@ -43,6 +43,32 @@ def test_experts_are_quantized_and_what_steers_them_is_not(tiny_model):
         assert {formats[f"blk.0.{name}.weight"] for name in names} == {format}
 
 
+@pytest.mark.parametrize(
+    ("variant", "expected"),
+    [
+        (
+            "gemma4",
+            {"Q8_0": ["per_layer_token_embd", "per_layer_model_proj", "blk.0.inp_gate", "blk.0.proj"]},
+        ),
+        # The keys of its global layer are its values too.
+        ("gemma4_unified", {"Q8_0": ["blk.0.attn_v", "blk.1.attn_k"], "Q5_0": ["blk.0.attn_k"]}),
+        (
+            "gemma4_moe",
+            {"F32": ["blk.0.ffn_gate_inp", "blk.0.layer_output_scale", "blk.0.ffn_down_exps.scale"]},
+        ),
+        ("gpt_oss", {"F32": ["blk.0.attn_sinks", "blk.0.ffn_up_exps.bias"], "Q5_0": ["blk.0.ffn_up_exps"]}),
+    ],
+)
+def test_per_layer_embeddings_and_values_are_wider_and_biases_stay_floats(tiny_model, variant, expected):
+    """These models are too narrow for K-quants, so Q8_0 stands for Q6_K and Q5_0 for Q4_K."""
+    with closing(open_checkpoint(tiny_model(variant), quant="q4_k")) as checkpoint:
+        formats = {
+            name.removesuffix(".weight"): each.format.name for name, each in checkpoint.weights.items()
+        }
+    for format, names in expected.items():
+        assert {formats[name] for name in names} == {format}
+
+
 @pytest.mark.parametrize(("kind", "twin_quant"), [("F32", "q8_0"), ("Q4_0", None)])
 def test_a_gguf_is_narrowed_but_never_widened(tiny_pair, tmp_path, kind, twin_quant):
     pytest.importorskip("gguf")

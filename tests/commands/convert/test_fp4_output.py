@@ -52,7 +52,13 @@ def twin_of(source, tensors, folder):
 
 @pytest.mark.parametrize(
     ("variant", "format"),
-    [("llama", "nvfp4"), ("granitemoe", "nvfp4"), ("deepseek_v3", "mxfp4"), ("qwen3_5_moe", "mxfp4")],
+    [
+        ("llama", "nvfp4"),
+        ("granitemoe", "nvfp4"),
+        ("deepseek_v3", "mxfp4"),
+        ("qwen3_5_moe", "mxfp4"),
+        *((variant, "nvfp4") for variant in ("gemma4", "gemma4_moe", "muse_glimmer", "qwen3_vl_moe")),
+    ],
 )
 def test_it_means_the_source_rounded_and_sluice_reads_that(tiny_pair, tmp_path, monkeypatch, variant, format):
     monkeypatch.setattr(safetensors_files, "FILE_BYTES", 1 << 20)
@@ -128,6 +134,21 @@ def test_a_quantized_source_with_a_vision_tower(tiny_model, tmp_path):
     assert all((found[name] - expected[name]).norm() < ERROR * expected[name].norm() for name in state)
     stated = json.loads((output / "config.json").read_text())["quantization_config"]
     assert stated["quant_algo"] == "W4A16_NVFP4" and "model.visual.patches" in stated["ignore"]
+
+
+def test_experts_with_biases_are_refused(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="biases of gpt_oss's experts; write GGUF"):
+        converted(tiny_model("gpt_oss"), tmp_path / "out", format="nvfp4")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_layers_unused_keys_do_not_cost_its_queries_their_input_scale(tiny_model, tmp_path):
+    tensors, layers = tensors_of(tiny_model("gemma4")), "model.layers"
+    tensors[f"{layers}.3.self_attn.k_proj.weight"] = tensors[f"{layers}.1.self_attn.k_proj.weight"].clone()
+    source = twin_of(tiny_model("gemma4"), tensors, tmp_path / "source")
+    output = converted(source, tmp_path / "out", format="nvfp4", calib_data=calibration_file(tmp_path))
+    assert f"{layers}.3.self_attn.q_proj.input_scale" in tensors_of(output)
+    assert values(output).keys() == values(source).keys()
 
 
 def test_other_sources_are_refused(tiny_model, tmp_path):

@@ -23,7 +23,7 @@ from quantized_files import write_quantized
 
 from sluice.checkpoint import open_checkpoint
 from sluice.commands.convert.gguf_settings import hyperparameters
-from sluice.commands.convert.gguf_tokenizer import tokenizer_metadata
+from sluice.commands.convert.gguf_tokenizer import PROBE, tokenizer_metadata
 from sluice.commands.convert.gguf_types import in_ggml_types
 from sluice.commands.convert.tiled_heads import with_tiled_heads
 from sluice.errors import InputError, ModelError
@@ -35,6 +35,7 @@ from sluice.text import load_text
 from sluice.text.tokenizer import bpe
 from sluice.text.tokenizer.folder_vocabulary import vocabulary_from_folder
 from sluice.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
+from sluice.text.tokenizer.vocabulary import PRINTED_CONTROLS
 
 YARN = {**tiny_models._YARN_ROPE, "rope_theta": 1e4}
 
@@ -59,11 +60,19 @@ def test_it_holds_what_llama_cpps_converter_writes(tiny_pair, tmp_path, variant)
     folder, model = tiny_pair(variant)
     reader, tensors = read(path := converted(folder, tmp_path / "model.gguf"))
     twin, expected = read(tiny_models.write_gguf(model, tmp_path / "twin.gguf", "F32"))
+    for name in [name for name in expected if "gate_up_exps" in name]:  # llama.cpp takes them apart too.
+        parts = (name.replace("gate_up", part) for part in ("gate", "up"))
+        expected |= zip(parts, expected.pop(name).chunk(2, 1), strict=True)
     torch.testing.assert_close(tensors, expected)
     keys = typed_keys(reader)
     # Two variants have no dense layer, and `full_attention_interval` stands for the list of DeltaNet layers.
     unneeded = (".feed_forward_length", ".recurrent_layers") if variant in ("qwen3_moe", "qwen3_next") else ()
+    # llama.cpp does not read `yarn_truncate`, and Qwen3-VL's keys matter only for images.
+    unneeded += (".yarn_truncate", "vl.rope.dimension_sections", "vlmoe.rope.dimension_sections")
+    unneeded += (".n_deepstack_layers",)
     for key, (types, value) in typed_keys(twin).items():
+        if key.endswith(".feed_forward_length") and type(value) is list and len(set(value)) == 1:
+            types, value = [gguf.GGUFValueType.UINT32], value[0]
         if not key.endswith(unneeded):
             assert keys[key] == (types, pytest.approx(value) if isinstance(value, float) else value), key
     with closing(open_checkpoint(folder)) as source, closing(open_checkpoint(path)) as found:
@@ -99,7 +108,7 @@ def test_deepseeks_head_is_left_out_aloud(tiny_pair, tmp_path):
     assert values(path).keys() == values(tiny_pair("deepseek_v3")[0]).keys()
 
 
-@pytest.mark.parametrize("variant", ["yarn", "llama3", "deepseek_v3"])
+@pytest.mark.parametrize("variant", ["yarn", "llama3", "deepseek_v3", "gemma3", "gemma4", "muse_glimmer"])
 def test_scaled_rope_survives_every_format(tiny_model, tmp_path, variant):
     first = converted(tiny_model(variant), tmp_path / "first.gguf", quant="q8_0")
     again = converted(converted(first, tmp_path / "stream"), tmp_path / "again.gguf")
@@ -127,12 +136,18 @@ def test_a_stream_without_a_rope_rule(tmp_path):
         ),
         ("qwen2", {"rope_parameters": tiny_models._LLAMA3_ROPE}, "`rope` `frequencies`"),
         ("deepseek_v3", {"rope_parameters": YARN}, "`rope` `magnitude`"),
+        ("gemma3", {"query_pre_attn_scalar": 100}, "`scale`"),
+        ("gemma4", {"num_kv_shared_layers": 1, "use_double_wide_mlp": False}, "KV caches of other layers"),
+        ("gpt_oss", {"rope_parameters": {**YARN, "truncate": True}}, "`rope` `frequencies`"),
+        ("muse_glimmer", {"post_norm_eps": 1e-5}, "`post_norm`"),
+        ("muse_glimmer", {"layer_rope_theta": [1e4] * 3}, "`rope` `frequencies`"),
     ],
 )
-def test_a_config_that_gguf_cannot_state_is_refused(tiny_model, tmp_path, variant, changes, problem):
-    source = restate(shutil.copytree(tiny_model(variant), tmp_path / "model"), **changes)
+def test_a_config_that_gguf_cannot_state_is_refused(tmp_path, variant, changes, problem):
+    tiny_models.build(variant, tmp_path / "model", **changes)
     with pytest.raises(ModelError, match=f"{problem}.*streaming format"):
-        converted(source, tmp_path / "model.gguf")
+        converted(tmp_path / "model", tmp_path / "model.gguf")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
 def test_unweighted_experts_are_refused(tiny_model):
@@ -216,6 +231,52 @@ def test_each_pre_tokenizer_gets_its_name(tiny_model, tmp_path, pre):
         tokenizer_metadata(checkpoint)
 
 
+@pytest.mark.parametrize(("reachable", "pre"), [(True, "gpt-4o"), (False, "granite-embed-multi-97m")])
+def test_gpt_osss_pre_tokenizer_keeps_its_usual_name_unless_ignoring_merges_matters(
+    tiny_model, tmp_path, reachable, pre
+):
+    folder = shutil.copytree(tiny_model("gpt_oss"), tmp_path / "model")
+    stated = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    family = json.loads(bpe.byte_level([], [], [], PRE_TOKENIZERS["gpt-4o"]).to_str())
+    stated |= {key: family[key] for key in ("pre_tokenizer", "normalizer")}
+    merges = stated["model"]["merges"]
+    stated["model"] |= {"ignore_merges": True, "merges": merges if reachable else merges[:-1]}
+    (folder / "tokenizer.json").write_text(json.dumps(stated))
+    path = converted(folder, tmp_path / "model.gguf")
+    assert gguf.GGUFReader(path).fields["tokenizer.ggml.pre"].contents() == pre
+    assert_same_tokens(folder, path)
+
+
+def assert_same_tokens(folder, path):
+    text = tiny_models.CORPUS + PROBE
+    with closing(open_checkpoint(folder)) as source, closing(open_checkpoint(path)) as found:
+        expected = load_text(source)[0].encode(text)
+        assert load_text(found)[0].encode(text) == expected
+    if llama_tools.has_programs():
+        assert llama_tools.tokenize(path, text) == expected
+
+
+@pytest.mark.parametrize(("variant", "kind"), [("gemma3", "llama"), ("gemma4", "gemma4")])
+def test_gemmas_tokenizers(tiny_model, tmp_path, variant, kind):
+    """They add no space. Gemma 3 has runs of white space as user-defined pieces, and Gemma 4 only merges."""
+    sentencepiece = pytest.importorskip("sentencepiece")
+    folder = shutil.copytree(
+        tiny_model(variant), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*")
+    )
+    spaces = ["\n", "\n\n", "▁▁", "▁▁▁"]
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(tiny_models.CORPUS.split("\n")), model_writer=file, model_type="bpe",
+            vocab_size=450, byte_fallback=True, normalization_rule_name="identity", add_dummy_prefix=False,
+            remove_extra_whitespaces=False, minloglevel=2, bos_piece="<bos>", eos_piece="<eos>",
+            user_defined_symbols=spaces if variant == "gemma3" else sorted(PRINTED_CONTROLS),
+        )  # fmt: skip
+    (folder / "tokenizer_config.json").write_text('{"add_bos_token": true, "bos_token": "<bos>"}')
+    path = converted(folder, tmp_path / "model.gguf")
+    assert gguf.GGUFReader(path).fields["tokenizer.ggml.model"].contents() == kind
+    assert_same_tokens(folder, path)
+
+
 @pytest.fixture
 def pieces(tiny_model, tmp_path):
     """A model with SentencePiece's tokenizer, and that tokenizer."""
@@ -266,7 +327,7 @@ def test_llama_cpp_gives_the_same_logits(tiny_pair, tmp_path, variant, quant):
     folder, model = tiny_pair(variant)
     if variant.startswith(("qwen3_5", "deepseek")):
         tiny_drafts.add_mtp(folder, model, folder := tmp_path / "with head")
-    if quant == "fp4" and variant in ("granitemoe", "deepseek_v3"):
+    if quant == "fp4" and not FAMILIES[model.config.model_type].gguf.applies_scales:
         with pytest.raises(InputError, match="second scale"):
             converted(folder, tmp_path / "model.gguf", quant=quant)
         return
@@ -316,3 +377,32 @@ def test_deltanets_decay_and_write_strength_are_not_quantized_when_they_are_fuse
     with closing(open_checkpoint(output)) as model:
         for part in ("alpha", "beta"):
             assert model.weights[f"blk.0.ssm_{part}.weight"].format.name == "F32"
+
+
+@pytest.mark.parametrize("quant", [None, "q4_k", "q2_k", "fp16"])
+def test_gpt_osss_experts_keep_their_mxfp4_and_their_biases_stay_floats(tiny_pair, tmp_path, quant):
+    folder, model = tiny_pair("gpt_oss")
+    state = {
+        name: each.mT.contiguous() if each.ndim == 3 else each for name, each in model.state_dict().items()
+    }
+    source, _ = write_quantized(
+        folder, tmp_path, "mxfp4", state=state, choose=lambda name: "experts" in name and "mxfp4"
+    )
+    path = converted(source, tmp_path / "model.gguf", quant=quant)
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    assert {kind for name, kind in kinds.items() if name.endswith("_exps.weight")} == {"MXFP4"}
+    small = (".bias", "attn_sinks.weight", "ffn_gate_inp.weight")
+    assert {kind for name, kind in kinds.items() if name.endswith(small)} == {"F32"}
+    found = values(path)
+    assert all(torch.equal(found[name], each) for name, each in values(source).items() if "_exps" in name)
+    if llama_tools.has_programs():
+        assert_llama_cpp_agrees(path, 0.06)
+
+
+@pytest.mark.parametrize("outputs", [("out", "out.gguf"), ("out.gguf", "out", "again.gguf")])
+def test_suppressed_tokens_survive(tiny_model, tmp_path, outputs):
+    source = shutil.copytree(tiny_model("gemma4_unified"), tmp_path / "model")
+    (source / "generation_config.json").write_text('{"suppress_tokens": [7, 5]}')
+    for output in outputs:
+        with closing(open_checkpoint(source := converted(source, tmp_path / output))) as checkpoint:
+            assert checkpoint.suppressed_ids == {5, 7}

@@ -274,6 +274,7 @@ def test_a_manifest_may_gain_a_bom_and_crlf(folder):
         ("[260, 64]", "[260, 48]", "whole Q5_0 blocks"),
         ('"Q5_0"', '"Q9_Z"', "Q9_Z.*upgrade"),
         ('"qwen3_moe"', '"qwen9"', "qwen9.*upgrade"),
+        ('"stop_ids"', '"suppressed_ids": [260], "stop_ids"', "suppressed_ids is .260. but must be"),
         ('"stop_ids"', '"stops"', "'stops', which is new"),
         ('"groups": 1', '"groups": 1, "tiers": 2', "'tiers', which is new"),
         ('"used": 2', '"used": 5', "used is 5"),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sluice.checkpoint.gguf.model import with_divisors
-from sluice.checkpoint.hyperparameters import GGUF_KEYS, ROPE_KEYS, describe_gguf
+from sluice.checkpoint.hyperparameters import GGUF_KEYS, PER_LAYER_KEYS, ROPE_KEYS, describe_gguf
 from sluice.errors import ModelError
 from sluice.models import FAMILIES
 from sluice.quant.formats import F32
@@ -43,6 +43,9 @@ def hyperparameters(name: str, config: ModelConfig, mtp_layers: int) -> tuple[Me
     stated |= {"block_count": len(config.layers) + mtp_layers, "vocab_size": config.vocabulary}
     stated |= {"nextn_predict_layers": mtp_layers} if mtp_layers else {}
     stated |= _rope(rope, betas=not allowed) | family.gguf.written(config)
+    for key in PER_LAYER_KEYS:
+        if isinstance(stated.get(key), list) and len(set(stated[key])) == 1:
+            stated[key] = stated[key][0]
 
     def metadata() -> Metadata:
         own = {f"{architecture}.{key}": value for key, value in stated.items()}

@@ -5,6 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from tokenizers import models
+
 from sluice.checkpoint import Checkpoint
 from sluice.commands.convert.gguf_settings import USE_STREAM, Metadata
 from sluice.errors import ModelError
@@ -48,7 +50,7 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> Metadata:
     known = set(tokens)
     ranked = [" ".join(pair) for pair in merges if "".join(pair) in known]
     if byte_level:
-        stated["pre"] = _pre_tokenizer(checkpoint, vocabulary, whole_words=model.get("ignore_merges", False))
+        stated["pre"] = _pre_tokenizer(checkpoint, vocabulary, model, merges)
         stated["normalizer.nfc"] = _composes(vocabulary)
         stated["merges"] = ranked
     elif known >= PRINTED_CONTROLS:  # GGUF has a tokenizer model for the vocabulary with these tokens.
@@ -113,7 +115,9 @@ def _table(
     return [token for token, _ in entries], [int(kind) for _, kind in entries]
 
 
-def _pre_tokenizer(checkpoint: Checkpoint, vocabulary: Vocabulary, *, whole_words: bool) -> str:
+def _pre_tokenizer(
+    checkpoint: Checkpoint, vocabulary: Vocabulary, model: dict[str, Any], merges: list[list[str]]
+) -> str:
     """Find the pre-tokenizer that cuts text as the model does, since GGUF has a name in place of patterns."""
 
     def words(backend: Any) -> object:
@@ -124,7 +128,21 @@ def _pre_tokenizer(checkpoint: Checkpoint, vocabulary: Vocabulary, *, whole_word
     alike = [name for name, each in PRE_TOKENIZERS.items() if cuts[each] == expected]
     if not alike:
         raise _unknown_tokenizer(checkpoint)
+    whole_words = model.get("ignore_merges", False)
+    if (
+        whole_words
+        and not PRE_TOKENIZERS[alike[0]].whole_words
+        and _merges_reach_all(vocabulary, model, merges)
+    ):
+        return alike[0]  # More versions of llama.cpp know the first name, such as gpt-4o.
     return min(alike, key=lambda name: PRE_TOKENIZERS[name].whole_words != whole_words)
+
+
+def _merges_reach_all(vocabulary: Vocabulary, model: dict[str, Any], merges: list[list[str]]) -> bool:
+    """Tell whether merging makes every token of its spelling, so that `ignore_merges` changes nothing."""
+    merging = models.BPE(model["vocab"], list(map(tuple, merges)), cache_capacity=0)
+    added = vocabulary.backend.get_added_tokens_decoder()
+    return all(index in added or len(merging.tokenize(token)) == 1 for token, index in model["vocab"].items())
 
 
 def _scores(folder: Path, tokens: list[str], merges: list[list[str]]) -> list[float]:
