@@ -119,16 +119,12 @@ def _shown(tensors: Container[str]) -> dict[str, Any]:
     }
 
 
-def _one_or_all(sizes: list[int]) -> int | list[int]:
-    return sizes if len(set(sizes)) > 1 else sizes[0]
-
-
 def _written(config: ModelConfig) -> dict[str, Any]:
     attentions, per_layer = config.blocks(Attention), config.first(PerLayerInput)
     mlps = config.blocks(Mlp) or [block.mlp for block in config.blocks(MlpAndMoe)]
     stated = gemma3.written(config) | {
-        "attention.head_count_kv": _one_or_all([block.kv_heads for block in attentions]),
-        "feed_forward_length": _one_or_all([mlp.width for mlp in mlps]),
+        "attention.head_count_kv": [block.kv_heads for block in attentions],
+        "feed_forward_length": [mlp.width for mlp in mlps],
         "attention.shared_kv_layers": sum(block.kv_source is not None for block in attentions),
         "embedding_length_per_layer_input": per_layer.width if per_layer else 0,
     }
