@@ -82,6 +82,17 @@ def test_ollamas_llama_3_needs_no_name(pre):
     assert tokenizer.encode("") == [128000] and tokenizer.stop_ids >= {128001, 128009}
 
 
+def test_ollamas_gemma_4_is_not_taken_for_sentencepiece():
+    stated = published("gemma-4").updated({"tokenizer.ggml.model": "llama", PRE: "gemma4"})
+    assert tokenizer_of(stated).encode(shuffled_text()) == tokenizer_of(published("gemma-4")).encode(
+        shuffled_text()
+    )
+
+
+def test_ollamas_gpt_oss_is_known_by_its_end_token():
+    assert recognized_family(["a"] * 200002 + ["<|return|>"]) == "gpt-4o"
+
+
 def test_every_name_that_llama_cpp_knows_is_known():
     source = (llama_tools.source() / "src" / "llama-vocab.cpp").read_text(encoding="utf-8")
     assert set(re.findall(r'tokenizer_pre == "([^"]+)"', source)) == {*PRE_TOKENIZERS, *FOREIGN, "default"}

@@ -9,7 +9,7 @@ from sluice.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS
 from sluice.kernels.operands import ExpertBiases, Experts, Matrix, OffloadedExperts, Parallel, Router, Routes
 from sluice.layers.batch import Batch
 from sluice.layers.mlp import MlpBlock
-from sluice.layers.parameters import Parameters
+from sluice.layers.parameters import FLOAT_BYTES, Parameters
 from sluice.layers.residual import output_norm
 from sluice.specs.blocks import MlpAndMoe, Moe
 
@@ -33,6 +33,8 @@ class MoeBlock:
         routed, biases = parameters.routed(*(f"{prefix}_{part}_exps.weight" for part in PARTS)), None
         if block.biased:
             biases = ExpertBiases(*(parameters.floats(f"{prefix}_{part}_exps.bias") for part in PARTS))
+            values = shape.count * (2 * shape.width + parameters.config.hidden_size)
+            parameters.requirements.expert_bias_bytes += values * FLOAT_BYTES
         self.routed = replace(routed, glu=block.glu, biases=biases)
         self.shared = None
         if shape.shared_width:

@@ -39,6 +39,7 @@ class Requirements:
     matrix_bytes: int = 0  # matrices and stacks, as the back end keeps them
     float_bytes: int = 0  # norms, biases and RoPE's tables
     table_bytes: int = 0  # the tables that stay in the host's memory, whatever the device
+    expert_bias_bytes: int = 0  # the part of `float_bytes` that the host copies if it computes experts
     position_bytes: int = 0  # what each token of the context adds to `float_bytes`
     widest: int = 0  # the most columns of a matrix, or rows of a matmul
     largest_matmul: int = 0  # the most weights in one matmul

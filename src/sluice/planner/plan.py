@@ -250,7 +250,9 @@ class _Planner:
     # The offload store's requirements
 
     def _host_queue_bytes(self, sizes: Sizes) -> tuple[int, int]:
-        return self._backend.host_queue_bytes(sizes.limits, min(self._placer.movable_bytes, self._ram.total))
+        store_bytes = min(self._placer.movable_bytes, self._ram.total)
+        device, host = self._backend.host_queue_bytes(sizes.limits, store_bytes)
+        return device, host + self._on_card * self._dry_run.target.expert_bias_bytes
 
     def _unmoved_bytes(self, sizes: Sizes) -> int:
         """Return what the device holds besides movable weights and the offload store."""

@@ -37,13 +37,14 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         for token, kind in zip(tokens, _per_token(stated, "token_type", int, 1, len(tokens)), strict=True)
     ]
     role_ids, space_prefix = {}, False
-    if stated.text("model") == "llama":
+    if "gemma4" in (stated.text("model"), stated.text("pre", "")):  # Ollama may call the model llama.
+        # Its scores are placeholders.
+        backend, bos = bpe.character_level(tokens, kinds, stated.array("merges", str)), True
+    elif stated.text("model") == "llama":
         scores = _per_token(stated, "scores", float, 0.0, len(tokens))
         space_prefix = stated.flag("add_space_prefix", True)
         backend = bpe.sentencepiece(tokens, kinds, scores, space_prefix=space_prefix)
         role_ids, bos = dict(SENTENCEPIECE_ROLES), True
-    elif stated.text("model") == "gemma4":  # Its scores are placeholders.
-        backend, bos = bpe.character_level(tokens, kinds, stated.array("merges", str)), True
     else:
         pre_tokenizer = _pre_tokenizer(stated)
         backend, bos = (

@@ -158,6 +158,7 @@ _SIGNS = {
     "deepseek-v3": ("<｜User｜>", 128803),
     "smollm": ("<repo_name>", 3),
     "refact": ("<fim_prefix>", 1),
+    "gpt-4o": ("<|return|>", 200002),
 }
 
 
