@@ -61,11 +61,11 @@ def test_a_reservation_that_fails_changes_nothing():
     cache = new_cache(3)
     sequence = appended(cache, KvSequence(), range(70))
     assert cache.shortfall(sequence, 123) == (1, False) and not cache.reserve(sequence, 123)
-    assert (sequence.pages, sequence.length, cache.used_pages) == ([0, 1], 70, 2)
+    assert (sequence.pages, sequence.length, cache.pool.used) == ([0, 1], 70, 2)
     assert cache.reserve(sequence, 122) and cache.reserve(sequence, 1)
-    assert (sequence.length, cache.used_pages) == (70, 3)
+    assert (sequence.length, cache.pool.used) == (70, 3)
     cache.release(sequence)
-    assert cache.used_pages == 0
+    assert cache.pool.used == 0
 
 
 @on_each_device
@@ -86,7 +86,7 @@ def test_a_restored_sequence_shares_whole_pages_and_copies_a_partial_one(device,
     snapshot = cache.snapshot(original, 100)
     cache.release(original)
     branch = appended(cache, cache.restore(snapshot, length), [500, 501])
-    assert cache.used_pages == 3
+    assert cache.pool.used == 3
     assert (read(cache, snapshot), read(cache, branch)) == ([*range(100)], [*range(length), 500, 501])
 
 
@@ -165,5 +165,5 @@ def test_random_transactions_keep_every_holder_intact(monkeypatch, device, pages
         elif action == "release" and (holders := choose.choice([sequences, snapshots])):
             cache.release(holders.pop(choose.randrange(len(holders)))[0])
         assert all(read(cache, holder) == tokens for holder, tokens in sequences + snapshots)
-        assert cache.used_pages == len({page for holder, _ in sequences + snapshots for page in holder.pages})
+        assert cache.pool.used == len({page for holder, _ in sequences + snapshots for page in holder.pages})
     assert refusals and bool(cache.pool.restored) == bool(in_ram)

@@ -194,7 +194,7 @@ def test_a_prefix_is_exported_from_ram_too(on_card, tiny_pair, mode, variant):
         answer(first, prompt)
     assert first.status().ram_pages
     key = PrefixKey.of(prompts[0][:-1])
-    exported = first._loaded.loop.call(lambda _: engines.scheduler_of(first)._memory.export(key))
+    exported = engines.exported_prefix(first, key)
     assert second._loaded.loop.call(lambda _: engines.scheduler_of(second)._memory.restore(key, exported))
     again = answer(second, prompts[0])
     assert again.cached_tokens == 199

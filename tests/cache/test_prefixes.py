@@ -58,13 +58,13 @@ def test_the_longest_prefix_is_found(publish, known):
 def test_only_committed_tokens_are_published(cache, publish, known):
     publish([*range(200)], committed=70)
     publish([7], committed=0)
-    assert (known(range(200)), known([7]), cache.used_pages) == (70, 0, 2)
+    assert (known(range(200)), known([7]), cache.pool.used) == (70, 0, 2)
 
 
 def test_a_longer_conversation_replaces_its_earlier_turns(cache, publish):
     for length in (50, 100, 150):
         publish([*range(length)])
-    assert cache.used_pages == 3
+    assert cache.pool.used == 3
 
 
 def test_eviction_trims_the_oldest_entry_from_its_end(cache, index, publish, known):
@@ -74,14 +74,14 @@ def test_eviction_trims_the_oldest_entry_from_its_end(cache, index, publish, kno
     lengths = []
     for pages in (1, 5, 1):
         assert index.evict(pages)
-        lengths.append((known(old), known(new), cache.used_pages))
+        lengths.append((known(old), known(new), cache.pool.used))
     assert lengths == [(128, 10, 3), (0, 10, 1), (0, 0, 0)] and not index.evict(1)
 
 
 def test_the_number_of_entries_is_bounded(cache, publish, known):
     for token in range(MAX_ENTRIES + 1):
         publish([token])
-    assert (known([0]), known([1]), cache.used_pages) == (0, 1, MAX_ENTRIES)
+    assert (known([0]), known([1]), cache.pool.used) == (0, 1, MAX_ENTRIES)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -24,7 +24,7 @@ def test_a_sequence_starts_from_nothing_and_then_runs_in_place():
     slots, sequence = new_slots(2), RecurrentSequence()
     assert [advance(slots, sequence) for _ in range(3)] == [(PADDING, 0), (0, 0), (0, 0)]
     slots.release(sequence)
-    assert slots.used_slots == 0
+    assert slots.pool.used == 0
 
 
 def test_a_snapshot_is_read_and_never_written():
@@ -35,7 +35,7 @@ def test_a_snapshot_is_read_and_never_written():
     assert [advance(slots, each) for each in (sequence, branch, sequence)] == [(0, 1), (0, 2), (1, 1)]
     for holder in (sequence, branch, snapshot):
         slots.release(holder)
-    assert slots.used_slots == 0
+    assert slots.pool.used == 0
 
 
 def test_without_a_free_slot_only_the_last_holder_goes_on():
@@ -49,9 +49,9 @@ def test_without_a_free_slot_only_the_last_holder_goes_on():
 
 def test_a_reservation_is_made_once_and_can_be_given_back():
     slots, sequence = new_slots(2), RecurrentSequence()
-    assert slots.reserve(sequence) and slots.reserve(sequence) and slots.used_slots == 1
+    assert slots.reserve(sequence) and slots.reserve(sequence) and slots.pool.used == 1
     slots.release(sequence)
-    assert slots.used_slots == 0
+    assert slots.pool.used == 0
 
 
 def test_a_snapshot_makes_way_by_moving_to_ram():
@@ -92,4 +92,4 @@ def test_random_transactions_keep_every_state(in_ram):
             slots.release(snapshots.pop(choose.randrange(len(snapshots)))[0])
     for holder, _ in [*sequences.values(), *snapshots]:
         slots.release(holder)
-    assert slots.used_slots == 0 and bool(slots.pool.restored) == bool(in_ram)
+    assert slots.pool.used == 0 and bool(slots.pool.restored) == bool(in_ram)

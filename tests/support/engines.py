@@ -103,6 +103,15 @@ def paused(engine):
         released.set()
 
 
+def exported_prefix(engine, key):
+    def export(runner):
+        return scheduler_of(engine)._memory.export(
+            key, [each.shape for each in runner._space.caches.values()]
+        )
+
+    return engine._loaded.loop.call(export)
+
+
 def assert_nothing_leaked(engine):
     """Once the engine is idle and its prefixes are evicted, every page and slot is free."""
     loop, scheduler = engine._loaded.loop, scheduler_of(engine)
@@ -114,7 +123,7 @@ def assert_nothing_leaked(engine):
         while memory.evict(memory.cache.total_pages):
             pass
         pools = memory.groups.pools
-        used = sum(pool.on_device + pool.in_ram for pool in pools)
+        used = sum(pool.used for pool in pools)
         references = {count for pool in pools for count in pool._references}
         return used, sorted(scheduler._free_slots), references
 

@@ -1,6 +1,6 @@
 """Changes a model's caches together: KV pages, the pages of sliding windows, and recurrent state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from sluice.cache.kv import KvCache, KvSequence, KvSnapshot
 from sluice.cache.pool import Pool
 from sluice.cache.recurrent import RecurrentSequence, RecurrentSlots
+from sluice.kernels.cache import CacheShape
 from sluice.kernels.step import PADDING, PAGE_TOKENS
 
 
@@ -38,14 +39,11 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class ExportedState:
-    """A snapshot's bytes on the host. Only the same model, draft, KV format and back end can restore them.
-
-    The rest of a partly filled page holds whatever was there before, perhaps another conversation's KV.
-    """
+    """A snapshot's bytes on the host. Only the same model, draft, KV format and back end can restore them."""
 
     length: int
-    pages: Sequence[Sequence[Tensor]]  # for each page table, the pages that the next token needs
-    recurrent: Tensor | None
+    pages: Sequence[Sequence[list[Tensor]]]  # for each page table, the pages that the next token needs
+    recurrent: list[Tensor] | None
 
 
 class CacheGroups:
@@ -97,12 +95,9 @@ class CacheGroups:
         if self.slots:
             self.slots.release(holder.recurrent)
 
-    def export(self, snapshot: Snapshot, length: int) -> ExportedState:
-        pages = []
-        for cache, own in zip(self.tables, snapshot.tables, strict=True):
-            needed = cache.snapshot(own, length, cache.passed(length))
-            pages.append(list(map(cache.pool.read, needed.pages)))
-            cache.release(needed)
+    def export(self, snapshot: Snapshot, length: int, shapes: Collection[CacheShape]) -> ExportedState:
+        pairs = zip(self.tables, snapshot.tables, strict=True)
+        pages = [cache.export(own, length, shapes) for cache, own in pairs]
         return ExportedState(length, pages, self.slots.pool.read(snapshot.recurrent) if self.slots else None)
 
     def load(

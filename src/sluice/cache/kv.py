@@ -1,11 +1,14 @@
 """The paged KV cache, changed only by transactions: reserve, commit, snapshot, restore and release."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch import Tensor
+
 from sluice.cache.pool import Pool, Shortfall
 from sluice.cache.storage import Storage
+from sluice.kernels.cache import CacheShape
 from sluice.kernels.step import PAGE_TOKENS
 from sluice.util.rounding import ceil_div
 
@@ -61,11 +64,6 @@ class KvCache:
     def total_pages(self) -> int:
         """The number of pages that the device has room for."""
         return self.pool.size
-
-    @property
-    def used_pages(self) -> int:
-        """The number of pages in use, on the device and in RAM."""
-        return self.pool.on_device + self.pool.in_ram
 
     def shortfall(self, sequence: KvSequence, count: int) -> Shortfall:
         """Say why `reserve` fails."""
@@ -135,6 +133,19 @@ class KvCache:
             if isinstance(holder, KvSequence):
                 self.pool.leave(page)
             self.pool.drop(page)
+
+    def export(self, snapshot: KvSnapshot, length: int, shapes: Collection[CacheShape]) -> list[list[Tensor]]:
+        """Copy the pages that the token after the first `length` needs to the host.
+
+        The rest of a partly filled page is cleared, because it may hold another conversation's KV.
+        """
+        needed = snapshot.pages[self.passed(length) - snapshot.dropped : pages_for(length) - snapshot.dropped]
+        pages, by_page = list(map(self.pool.read, needed)), {shape.page: shape for shape in shapes}
+        for part in pages[-1] if length % PAGE_TOKENS else ():
+            shape = by_page[part.shape[-3], part.shape[-2], part.shape[-1]]
+            for codes_or_scales in part.tensor_split([PAGE_TOKENS * shape.format.code_bytes(shape.size)], -1):
+                codes_or_scales[..., codes_or_scales.shape[-1] // PAGE_TOKENS * (length % PAGE_TOKENS) :] = 0
+        return pages
 
     def _change(self, sequence: KvSequence, count: int) -> _Change:
         pages, place, copied = sequence.pages, self.pool.place, self._shared_end(sequence)

@@ -45,6 +45,11 @@ class Pool:
     def in_ram(self) -> int:
         return self._storage.ram_places - len(self._free_ram)
 
+    @property
+    def used(self) -> int:
+        """The number of items, on the device and in RAM."""
+        return self.on_device + self.in_ram
+
     def references(self, item: int) -> int:
         return self._references[item]
 
@@ -58,11 +63,11 @@ class Pool:
         """Pin more RAM, towards enough for every idle item to move there. Return False once there is."""
         return self._storage.pin_towards(self.in_ram + len(self._idle) - len(self._free))
 
-    def read(self, item: int) -> Tensor:
+    def read(self, item: int) -> list[Tensor]:
         return self._storage.read(self._places[item])
 
-    def write(self, item: int, data: Tensor) -> None:
-        self._storage.write(self._places[item], data)
+    def write(self, item: int, parts: Sequence[Tensor]) -> None:
+        self._storage.write(self._places[item], parts)
 
     # References
 

@@ -25,10 +25,6 @@ class RecurrentSlots:
     def __init__(self, storage: Storage) -> None:
         self.pool = Pool(storage)
 
-    @property
-    def used_slots(self) -> int:
-        return self.pool.on_device + self.pool.in_ram
-
     def holders(self, slot: int) -> int:
         return 0 if slot == PADDING else self.pool.references(slot)
 

@@ -69,22 +69,18 @@ class Storage:
             bounce = self._bounce[: in_ram.nbytes].view(in_ram.dtype).view(in_ram.shape)
             ends[1].copy_(bounce.copy_(ends[0], non_blocking=True), non_blocking=True)
 
-    def read(self, place: int) -> Tensor:
-        """Return a copy of a place's bytes on the host, once the steps and copies under way are done."""
-        if not self._place_bytes:
-            return torch.empty(0, dtype=torch.uint8)
-        if place >= 0:
-            parts = [tensor[:, place].cpu() for tensor in self._tensors]
-        else:
-            self._bounce[:1].cpu()  # This waits for the copy that took the place's contents to RAM.
-            segment, index = divmod(-1 - place, self._segment_places)
-            parts = [part[index] for part in self._segment(segment)]
-        return torch.cat([part.flatten().view(torch.uint8) for part in parts])
+    def read(self, place: int) -> list[Tensor]:
+        """Copy a place's part of each tensor to the host, once the steps and copies under way are done."""
+        if place >= 0 or not self._place_bytes:
+            return [tensor[:, max(place, 0)].to("cpu", copy=True) for tensor in self._tensors]
+        self._bounce[:1].cpu()  # This waits for the copy that took the place's contents to RAM.
+        segment, index = divmod(-1 - place, self._segment_places)
+        return [part[index].clone() for part in self._segment(segment)]
 
-    def write(self, place: int, data: Tensor) -> None:
+    def write(self, place: int, parts: Sequence[Tensor]) -> None:
         """Fill a place on the device with what `read` gave."""
-        for tensor, part in zip(self._tensors, data.split(self._sizes) if self._sizes else (), strict=True):
-            tensor[:, place].copy_(part.view(tensor.dtype).view(tensor[:, place].shape))
+        for tensor, part in zip(self._tensors, parts, strict=True):
+            tensor[:, place].copy_(part)
 
     def _pieces(self, place: int, ram_place: int) -> Iterator[tuple[Tensor, Tensor]]:
         segment, index = divmod(ram_place, self._segment_places)

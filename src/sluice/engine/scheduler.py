@@ -245,7 +245,7 @@ class Scheduler:
 
 def _leads(leader: Request, follower: Request) -> bool:
     """Say whether the leader is about to compute, and publish, a stretch of the follower's prompt."""
-    end = min(leader.kv.length + MIN_SHARED_TOKENS, len(leader.prompt) - 1)
-    if end < max(MIN_SHARED_TOKENS, leader.kv.length + 1) or not leader.publishes:
+    end = min(leader.state.kv.length + MIN_SHARED_TOKENS, len(leader.prompt) - 1)
+    if end < max(MIN_SHARED_TOKENS, leader.state.kv.length + 1) or not leader.publishes:
         return False
     return leader.prompt_key.agrees_until(follower.prompt_key, end)

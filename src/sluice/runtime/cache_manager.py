@@ -1,10 +1,13 @@
 """Decides where each request resumes, what it holds, and what it leaves for later ones."""
 
+from collections.abc import Collection
+
 from sluice.cache.groups import CacheGroups, ExportedState, SequenceState, Snapshot
 from sluice.cache.keys import PrefixKey
 from sluice.cache.kv import KvCache, KvSequence
 from sluice.cache.prefixes import PrefixIndex
 from sluice.cache.recurrent import RecurrentSequence
+from sluice.kernels.cache import CacheShape
 from sluice.kernels.step import MAX_TREE_TOKENS, PADDING, PAGE_TOKENS
 from sluice.runtime.request import DueSnapshot, Request
 from sluice.runtime.snapshot_points import plan_snapshots, turn_points
@@ -24,8 +27,8 @@ class CacheManager:
         snapshots, slots, pages = self._prefixes.snapshots(), self.groups.slots, 0
         for number, cache in enumerate(self.groups.tables):
             published = {page for each in snapshots for page in each.tables[number].pages}
-            pages += cache.used_pages - len(published)
-        states = slots.used_slots - len({each.recurrent for each in snapshots}) if slots else 0
+            pages += cache.pool.used - len(published)
+        states = slots.pool.used - len({each.recurrent for each in snapshots}) if slots else 0
         return pages, states
 
     def prepare(self) -> bool:
@@ -74,13 +77,13 @@ class CacheManager:
         if slots:
             route = slots.route(request.state.recurrent)
             slots.commit(request.state.recurrent)
-        while request.snapshots_due and request.snapshots_due[0].position <= request.kv.length:
+        while request.snapshots_due and request.snapshots_due[0].position <= request.state.kv.length:
             position, shared = request.snapshots_due.pop(0)
             # A window's snapshot ends on a page, which spares the request a copy of the page that it writes.
             length = position if slots else position // PAGE_TOKENS * PAGE_TOKENS
             self._publish(request, request.key(), length, shared=shared, lasting=True)
         if not slots and before < len(request.prompt) and request.publishes:
-            whole = min(request.kv.length, len(request.prompt)) // PAGE_TOKENS * PAGE_TOKENS
+            whole = min(request.state.kv.length, len(request.prompt)) // PAGE_TOKENS * PAGE_TOKENS
             if whole > before:  # A prompt's pages serve other requests as soon as they are full.
                 self._publish(request, request.key(), whole)
         return route
@@ -107,7 +110,7 @@ class CacheManager:
 
     def swap_out(self, request: Request) -> None:
         """Release the request, but keep what it has committed for `swap_in`."""
-        if length := request.kv.length:
+        if length := request.state.kv.length:
             snapshot = self.groups.cut(self.groups.snapshot(request.state, length), length)
             self._swapped[request] = snapshot, request.snapshots_due
         self.release(request)
@@ -124,7 +127,7 @@ class CacheManager:
     def retire(self, request: Request) -> None:
         """Release the request, swapped out or not, and publish what it may."""
         self.swap_in(request)
-        if request.publishes and request.error is None and (length := request.kv.length):
+        if request.publishes and request.error is None and (length := request.state.kv.length):
             key = request.key()
             if self.groups.slots is None:
                 self._publish(request, key, min(length, request.length))
@@ -138,10 +141,13 @@ class CacheManager:
 
     # Moving a prefix to another engine
 
-    def export(self, key: PrefixKey) -> ExportedState | None:
-        """Copy the longest cached prefix of `key` to the host, or return None if there is none."""
+    def export(self, key: PrefixKey, shapes: Collection[CacheShape]) -> ExportedState | None:
+        """Copy the longest cached prefix of `key` to the host, or return None if there is none.
+
+        `shapes` are those of the model's caches and the draft's.
+        """
         found = self._prefixes.longest(key)
-        return found and self.groups.export(*found)
+        return found and self.groups.export(*found, shapes)
 
     def restore(self, key: PrefixKey, exported: ExportedState) -> bool:
         """Publish what `export` gave for `key`. Return False if running requests leave no room for it."""
@@ -201,4 +207,4 @@ class CacheManager:
         self._prefer(request, key)
 
     def _prefer(self, request: Request, key: PrefixKey) -> None:
-        self._prefixes.prefer(key, [*turn_points(request), request.kv.length])
+        self._prefixes.prefer(key, [*turn_points(request), request.state.kv.length])
