@@ -15,7 +15,7 @@ TOOLS = [tool("read", path={"type": "string", "description": document(10, 9).rep
 
 
 def chat_source(source, messages, **options):
-    return ChatSource(messages, chat_of(source)[1].render(messages, options))
+    return ChatSource(messages, chat_of(source)[1].prepare(messages, options))
 
 
 def user(content):

@@ -53,7 +53,7 @@ def assert_all_are_printed(source):
     template = chat_of(source)[1]
     for name, history in HISTORIES.items():
         for options in ({"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "none"}, {}):
-            printed = re.findall(r"word\d", template.render(history, options).text)
+            printed = re.findall(r"word\d", template.prepare(history, options).text)
             if "loop.last and system_message" in source:  # Mistral Nemo's moves it to the last question
                 printed.sort(key=lambda word: word != "word0")
             assert printed == sorted(re.findall(r"word\d", json.dumps(history))), (name, options)
@@ -70,7 +70,7 @@ def test_agents_histories_suit_the_published_templates(source):
 
 
 def text_of(source, messages, **options):
-    return chat_of(source)[1].render(messages, options).text
+    return chat_of(source)[1].prepare(messages, options).text
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_qwen38_gets_its_own_levels(source):
 @pytest.mark.parametrize("source", published())
 def test_no_published_template_refuses_an_effort(source):
     template = chat_of(source)[1]
-    assert all("Go." in template.render(ASK, {"reasoning_effort": effort}).text for effort in EFFORTS)
+    assert all("Go." in template.prepare(ASK, {"reasoning_effort": effort}).text for effort in EFFORTS)
 
 
 def test_template_options_come_before_an_effort():
@@ -141,7 +141,7 @@ def test_half_an_emoji_becomes_a_replacement_character(syntax):
 def test_what_a_template_changes_is_its_own_copy():
     template = chat_of("{{ messages.pop().content }}{{ extra.append(1) or extra }}")[1]
     options = {"template_options": {"extra": []}}
-    assert [template.render(ASK, options).text for _ in range(2)] == ["Go.[1]"] * 2
+    assert [template.prepare(ASK, options).text for _ in range(2)] == ["Go.[1]"] * 2
     assert ASK and options == {"template_options": {"extra": []}}
 
 
@@ -170,7 +170,7 @@ def test_tools_that_a_template_fails_on_are_described_instead():
     listed = tool("read", paths={"type": "array", "items": {"type": "string"}})
     template = chat_of(from_llama_cpp("hermes-3") + "{# a template that has not warned yet #}")[1]
     with pytest.warns(RuntimeWarning, match="fails on the schemas of some tools"):
-        assert json.dumps(listed["function"]) in template.render(ASK, {"tools": [listed]}).text
+        assert json.dumps(listed["function"]) in template.prepare(ASK, {"tools": [listed]}).text
 
 
 @pytest.mark.parametrize("ends_turns", [True, False])

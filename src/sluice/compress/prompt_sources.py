@@ -11,7 +11,7 @@ import numpy as np
 
 from sluice.compress.prompt_parts import Division, Kind, Passage, Stretch, divide, raw_passages, reasoning_end
 from sluice.text import Tokenizer
-from sluice.text.template.chat_prompt import RenderedChat
+from sluice.text.template.chat_prompt import ChatPrompt
 from sluice.text.template.messages import PART_SEPARATOR, checked_message
 
 SAMPLE_CHARACTERS = 256
@@ -30,7 +30,7 @@ class Source(ABC):
 
 
 class ChatSource(Source):
-    def __init__(self, messages: Sequence[Mapping[str, Any]], rendered: RenderedChat) -> None:
+    def __init__(self, messages: Sequence[Mapping[str, Any]], rendered: ChatPrompt) -> None:
         self._messages, self._rendered = messages, rendered
 
     @cached_property

@@ -16,11 +16,11 @@ from sluice.engine.generation import Generation
 from sluice.engine.inputs import (
     Message,
     Prompt,
+    chat_content,
     checked_ids,
     checked_prompt,
     make_request,
     prepare_prompt,
-    render_chat,
 )
 from sluice.engine.intake import Intake, submit
 from sluice.engine.loaded import LoadedModel
@@ -127,7 +127,7 @@ class Engine:
     def encode_chat(self, messages: Iterable[Message], **options: Any) -> list[int]:
         """Return the prompt that `chat` would make without compression. It may exceed the context."""
         check_names("option", options, CHAT_OPTIONS)
-        return render_chat(self._loaded, messages, options).encode().tokens
+        return self._loaded.template.prepare(*chat_content(messages, options)).tokens
 
     def token_bytes(self, token_id: int) -> bytes:
         loaded = self._loaded

@@ -1,7 +1,7 @@
 """Checks a caller's prompts, messages and generation options, and makes requests of them."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,6 @@ from sluice.sampling import schemas
 from sluice.sampling.options import MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
 from sluice.text.parsers.stops import AnswerText, check_stops
 from sluice.text.template.chat_prompt import CHAT_OPTIONS
-from sluice.text.template.messages import checked_message
 from sluice.util.arguments import check_names, whole_number
 
 MAX_STOP_TOKEN_IDS = 32  # A draft's tables hold 64 stop tokens, including the model's own.
@@ -50,7 +49,7 @@ def as_list(items: object, expected: str) -> list[Any]:
     return list(items)
 
 
-def as_dicts(messages: Iterable[Message]) -> list[Any]:
+def _as_dicts(messages: Iterable[Message]) -> list[Any]:
     """Turn `(role, content)` pairs into dicts. The chat template checks what each one holds."""
     expected = "a conversation; give a list of (role, content) pairs or of dicts with those keys"
     return [
@@ -77,50 +76,29 @@ def checked_prompt(loaded: LoadedModel, prompt: Prompt, answer_tokens: int) -> l
     return tokens
 
 
-def render_chat(
-    loaded: LoadedModel, messages: Iterable[Message], options: Mapping[str, Any]
-) -> RenderedPrompt:
+def chat_content(messages: Iterable[Message], options: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Return the messages and the chat options, as the chat template takes them."""
     schemas.check_depth("tools", options.get("tools"))
-    chosen = {name: options.get(name) for name in CHAT_OPTIONS}
-    return RenderedPrompt(loaded, as_dicts(messages), chosen)
+    return _as_dicts(messages), {name: options.get(name) for name in CHAT_OPTIONS}
 
 
 def prepare_chat(
     loaded: LoadedModel, messages: Iterable[Message], options: Mapping[str, Any]
 ) -> PreparedPrompt:
     check_names("option", options, (*_OPTIONS, *CHAT_OPTIONS))
-    conversation = as_dicts(messages)
-    return _prepare(
-        loaded, lambda: render_chat(loaded, conversation, options), options, _printed_text(conversation)
-    )
-
-
-def _printed_text(conversation: list[Any]) -> str:
-    """Return the text that every template prints. Templates may drop an assistant's reasoning."""
-    return "\n".join(
-        checked_message({"role": "user", "content": message["content"]})["content"]
-        for message in conversation
-        if isinstance(message, Mapping) and message.get("role") in ("user", "tool") and message.get("content")
-    )
+    return _prepare(loaded, options, *chat_content(messages, options))
 
 
 def prepare_prompt(loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any]) -> PreparedPrompt:
     check_names("option", options, _OPTIONS)
-
-    def render() -> RenderedPrompt:
-        return RenderedPrompt(loaded, prompt if isinstance(prompt, str) else checked_ids(loaded, prompt))
-
-    return _prepare(loaded, render, options)
+    return _prepare(loaded, options, prompt if isinstance(prompt, str) else checked_ids(loaded, prompt), None)
 
 
 def _prepare(
-    loaded: LoadedModel, render: Callable[[], RenderedPrompt], options: Mapping[str, Any], excerpt: str = ""
+    loaded: LoadedModel, options: Mapping[str, Any], content: str | list[Any], chat: Mapping[str, Any] | None
 ) -> PreparedPrompt:
-    """`excerpt` is text that the prompt will hold. If that alone is too long, nothing is rendered."""
     started, (keep, above) = time.perf_counter(), compression_policy(loaded, options)
-    refuse_oversized(loaded, excerpt, keep)
-    rendered = render()
-    refuse_oversized(loaded, rendered.text, keep)
+    rendered = RenderedPrompt(loaded, content, chat, partial(refuse_oversized, loaded, keep=keep))
     if keep < 1:
         return CompressiblePrompt(rendered, started, keep, above)
     return PreparedPrompt(rendered, started, rendered.encode())

@@ -2,13 +2,13 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from sluice.engine.loaded import LoadedModel
 from sluice.errors import ContextError, InputError
 from sluice.sampling.grammar import Grammar
-from sluice.text.template.chat_prompt import ChatPrompt, RenderedChat
+from sluice.text.template.chat_prompt import ChatPrompt
 from sluice.text.tokenizer.counting import count_beyond
 
 HOPELESS = 16  # A prompt this many times too long once compressed is refused without advice on `keep`.
@@ -26,22 +26,29 @@ class RenderedPrompt:
     """A prompt that has been through any chat template but is not tokenized yet, which takes far longer."""
 
     def __init__(
-        self, loaded: LoadedModel, content: str | list[Any], chat_options: Mapping[str, Any] | None = None
+        self,
+        loaded: LoadedModel,
+        content: str | list[Any],
+        chat_options: Mapping[str, Any] | None = None,
+        check_size: Callable[[str], None] = lambda text: None,
     ) -> None:
-        """`content` is a text, a list of token ids or, with `chat_options`, a list of messages."""
+        """`content` is a text, a list of token ids or, with `chat_options`, a list of messages.
+
+        `check_size` sees the text, and first a part of a conversation's, so that a huge one is not rendered.
+        """
         self.loaded, self.content, self.chat_options = loaded, content, chat_options
-        self.chat: RenderedChat | None = None
+        self.chat: ChatPrompt | None = None
         self.text = ""  # empty for token ids
         if isinstance(content, str):
             self.text = content
         elif chat_options is not None:
-            self.chat = loaded.template.render(content, chat_options)
+            self.chat = loaded.template.prepare(content, chat_options, check_size)
             self.text = self.chat.text
+        check_size(self.text)
 
     def encode(self) -> Encoded:
         if self.chat:
-            chat = self.chat.tokenize()
-            return Encoded(chat.tokens, chat)
+            return Encoded(self.chat.tokens, self.chat)
         return Encoded(
             self.loaded.tokenizer.encode(self.text) if isinstance(self.content, str) else self.content
         )

@@ -40,5 +40,5 @@ def load_text(
         grammar_schema=grammar_schema,
     )
     if template_file is not None:
-        template.render([{"role": "user", "content": "Hello"}], {})
+        template.prepare([{"role": "user", "content": "Hello"}], {})
     return tokenizer, template

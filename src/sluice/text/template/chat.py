@@ -4,17 +4,16 @@ import secrets
 from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from sluice.errors import InputError
 from sluice.text.parsers.headers import ROLE
-from sluice.text.parsers.message_parser import MessageParser
 from sluice.text.parsers.replies import PlainParser, Reply, ReplyParser
-from sluice.text.parsers.reply_parser import StreamingParser
+from sluice.text.parsers.reply_parser import MessageParser, StreamingParser
 from sluice.text.template.capabilities import nearest_level
 from sluice.text.template.chat_options import ChatOptions
-from sluice.text.template.chat_prompt import ChatPrompt, ReasoningMarks, RenderedChat, SnapshotPositions
+from sluice.text.template.chat_prompt import ChatPrompt, ReasoningMarks, SnapshotPositions
 from sluice.text.template.messages import Message, checked_message, map_text
 from sluice.text.template.shaping import shape
 from sluice.text.template.template import Template
@@ -67,20 +66,24 @@ class ChatTemplate:
         for template in filter(None, (self._plain, self._with_tools)):
             _ = template.capabilities
 
-    def prepare(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> ChatPrompt:
-        """Return the prompt, which ends by opening the assistant's turn.
+    def prepare(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        options: Mapping[str, Any],
+        check_size: Callable[[str], None] = lambda text: None,
+    ) -> ChatPrompt:
+        """Return the prompt, which ends by opening the assistant's turn. It is tokenized on first use.
 
         Only the template can write a control token. `options` holds unchecked values for any of CHAT_OPTIONS,
-        and None selects the default.
+        and None selects the default. Before anything is rendered, `check_size` may refuse the text that every
+        template prints.
         """
-        return self.render(messages, options).tokenize()
-
-    def render(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> RenderedChat:
-        """Do the first half of `prepare`, which for a long conversation is much quicker than tokenizing."""
         try:
+            checked = list(map(checked_message, messages))
+            check_size("\n".join(each["content"] for each in checked if each["role"] in ("user", "tool")))
             chosen = ChatOptions.of(options)
             template = self._with_tools if chosen.shown else self._plain
-            conversation = [self._prepared(message, template, chosen.has_tools) for message in messages]
+            conversation = [self._prepared(message, template, chosen.has_tools) for message in checked]
             tools, variables = self._escaped([chosen.shown, chosen.variables])
         except RecursionError:
             raise InputError("the messages or options are nested too deeply; flatten them") from None
@@ -110,26 +113,20 @@ class ChatTemplate:
         headers, may_reason = syntax.headers, chosen.reasoning is not False
         whole = MessageGrammars(*given, headers, may_reason) if headers else None
         id_stem = f"call_{secrets.token_hex(10)}"  # Every parser of this reply must give the same ids.
-
-        def parser() -> ReplyParser:
-            return _parser(reasoning, syntax, allowed, chosen.parallel, id_stem)
-
-        def tokenize() -> ChatPrompt:
-            tokens = self._tokens(text)
-            return ChatPrompt(
-                tokens,
-                cache(lambda: self._snapshot_positions(conversation, text, len(tokens), render)),
-                parser,
-                frozenset(token for tag, token in controls.items() if tag not in shown),
-                reasoning,
-                (whole or CallGrammars(*given)) if allowed else None,
-                chosen.must_call,
-                chosen.continues,
-                {name: tool.schema for name, tool in allowed.items() if tool.strict or chosen.must_call},
-                whole if text.endswith(ROLE) else None,
-            )
-
-        return RenderedChat(text, chosen.continues, tokenize)
+        tokenize = cache(partial(self._tokens, text))
+        return ChatPrompt(
+            text,
+            tokenize,
+            cache(lambda: self._snapshot_positions(conversation, text, len(tokenize()), render)),
+            partial(_parser, reasoning, syntax, allowed, chosen.parallel, id_stem),
+            frozenset(token for tag, token in controls.items() if tag not in shown),
+            reasoning,
+            (whole or CallGrammars(*given)) if allowed else None,
+            chosen.must_call,
+            chosen.continues,
+            {name: tool.schema for name, tool in allowed.items() if tool.strict or chosen.must_call},
+            whole if text.endswith(ROLE) else None,
+        )
 
     def _snapshot_positions(
         self, conversation: list[Message], text: str, length: int, render: Callable[[Sequence[Message]], str]
@@ -152,9 +149,8 @@ class ChatTemplate:
         opening = None if "assistant" in roles else repeated(conversation[:-1], [_QUESTION])
         return SnapshotPositions(opening or 0, tuple(turns))
 
-    def _prepared(self, message: Mapping[str, Any], template: Template | None, has_tools: bool) -> Message:
-        """Check and escape a message. A tool's result is untrusted, so its tool-call tags are escaped too."""
-        checked = checked_message(message)
+    def _prepared(self, checked: Message, template: Template | None, has_tools: bool) -> Message:
+        """Escape a message. A tool's result is untrusted, so its tool-call tags are escaped too."""
         if template and checked["role"] == "assistant":
             checked = _unpacked(checked, template)
         if has_tools and checked["role"] == "tool":

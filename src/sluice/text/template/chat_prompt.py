@@ -46,7 +46,8 @@ class ReasoningMarks:
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    tokens: list[int]
+    text: str  # What users wrote is escaped in it.
+    tokenize: Callable[[], list[int]]  # The first call takes far longer than rendering did.
     snapshot_positions: Callable[[], SnapshotPositions]  # This renders the chat several more times.
     # The parser must be given the spelling of each control token in `markers`.
     parser: Callable[[], ReplyParser]
@@ -61,6 +62,10 @@ class ChatPrompt:
     message_grammars: MessageGrammars | None = None
 
     @property
+    def tokens(self) -> list[int]:
+        return self.tokenize()
+
+    @property
     def call_grammar(self) -> str | None:
         """Return the Lark grammar of a forced reply after its reasoning. It is built on first use."""
         return self.grammars.calls if self.grammars else None
@@ -71,12 +76,3 @@ class ChatPrompt:
         if self.grammars and self.bound_schemas and not self.must_call:
             return self.grammars.text_and_calls
         return None
-
-
-@dataclass(frozen=True)
-class RenderedChat:
-    """A rendered conversation, in which what users wrote is escaped."""
-
-    text: str
-    continues: bool
-    tokenize: Callable[[], ChatPrompt]

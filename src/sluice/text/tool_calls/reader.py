@@ -30,7 +30,6 @@ class CallReader:
         self._syntax, self._tools, self._scanner, self._out = syntax, tools, scanner, out
         self._syntaxes = (syntax, *syntax.slips)
         self.openers = tuple(dict.fromkeys(mark for each in self._syntaxes for mark in each.openers))
-        self.bare = syntax.bare
         self.whole = False  # True if the model itself closed the last call.
 
     def read(self) -> Step[bool]:
