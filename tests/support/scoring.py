@@ -40,13 +40,13 @@ def loaded(folder, backend, window=1024, rows=256, *, offloaded=False, budget=No
 
 
 def expected_scores(model, tokens, queries, budget=None):
-    """`Relevance`, given the logits of the queries and keys that transformers hands to its attention."""
+    """The scores, given the logits of the queries and keys that transformers hands to its attention."""
     layers, queries = model.model.layers, sorted(queries)
     attending = [index for index, layer in enumerate(layers) if hasattr(layer, "self_attn")]
     sparse = _attending(model, partial(_sparse_attention, budget, min(queries)))
     with sparse if budget else contextlib.nullcontext():
         streams = model.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
-    total = relevance.Relevance(len(queries), len(tokens), torch.device("cpu"))
+    total = torch.zeros(len(queries), len(tokens))
     positions = torch.arange(len(tokens))
     shape = (3, 1, -1) if model.config.model_type.startswith("qwen3_5") else (1, -1)
     cos, sin = model.model.rotary_emb(streams[0], positions.expand(shape))
@@ -54,7 +54,9 @@ def expected_scores(model, tokens, queries, budget=None):
 
     def compare(query, key, value, scale):
         logits = query[:, queries] @ key.repeat_interleave(len(query) // len(key), 0).mT * scale
-        total.add(logits.masked_fill(positions > torch.tensor(queries)[:, None], -torch.inf))
+        relevance.raise_peaks(
+            total, logits.masked_fill(positions > torch.tensor(queries)[:, None], -torch.inf)
+        )
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     with _attending(model, compare):
@@ -66,7 +68,7 @@ def expected_scores(model, tokens, queries, budget=None):
                 attention_mask=None,
                 position_ids=positions[None] * 0,
             )
-    return total.result().numpy()
+    return total.numpy()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Shortens texts to the spans that a small model finds relevant to a question."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,9 +18,16 @@ LEAST_ATTENTION = 1e-9
 
 
 class Compressor:
-    def __init__(self, scorer: Scorer, run: Run[Any]) -> None:
-        self._tokenizer = scorer.tokenizer
-        self._windows = Windows(scorer, run)
+    """Scores a long text in windows, each of which ends with a stock question and then the real one.
+
+    Some tokens draw attention whatever is asked. So a token's score is how much more attention the real
+    question gives it than the stock one does, and that ratio also compares well between windows.
+    """
+
+    def __init__(self, scorer: Scorer, run: Run) -> None:
+        self._scorer, self._run, self._tokenizer = scorer, run, scorer.tokenizer
+        self._opening = self._tokenizer.encode(BREAK)  # It absorbs the attention that any first token draws.
+        self._stock = self._asked(STOCK_QUESTION, MAX_QUERIES // 2)
         self._gap_tokens = self._count([GAP])
 
     def shorten(self, parts: Sequence[str], question: str, keep: float) -> list[str]:
@@ -35,7 +41,7 @@ class Compressor:
         tokens = np.concatenate([ids for ids, _ in located])
         spans = Spans([parts[index] for index in filled], located, self._gap_tokens)
         budget = allowed = int(keep * len(tokens))
-        order = spans.ranked(self._windows.score(tokens, question), budget)
+        order = spans.ranked(self._score(tokens, question), budget)
         while (excess := self._count(texts := spans.join(order, allowed)) - budget) > 0:
             allowed -= excess  # Text beside a cut can take more tokens than it did before.
         for index, text in zip(filled, texts, strict=True):
@@ -45,20 +51,7 @@ class Compressor:
     def _count(self, texts: Sequence[str]) -> int:
         return sum(len(ids) for ids, _ in self._tokenizer.locate(texts))
 
-
-class Windows:
-    """Scores a long text in windows, each of which ends with a stock question and then the real one.
-
-    Some tokens draw attention whatever is asked. So a token's score is how much more attention the real
-    question gives it than the stock one does, and that ratio also compares well between windows.
-    """
-
-    def __init__(self, scorer: Scorer, run: Run[Any]) -> None:
-        self._scorer, self._run = scorer, run
-        self._opening = scorer.tokenizer.encode(BREAK)  # It absorbs the attention that any first token draws.
-        self._stock = self._asked(STOCK_QUESTION, MAX_QUERIES // 2)
-
-    def score(self, tokens: np.ndarray, question: str) -> np.ndarray:
+    def _score(self, tokens: np.ndarray, question: str) -> np.ndarray:
         """Return the logarithm of the ratio for each of `tokens`. Where windows overlap, the larger wins."""
         opening, stock, asked = self._opening, self._stock, self._asked(question, QUESTION_TOKENS)
         spread = np.linspace(len(asked) - 1, 0, min(len(asked), MAX_QUERIES - len(stock)), dtype=int)[::-1]
@@ -76,7 +69,7 @@ class Windows:
         return np.log(ratios)
 
     def _asked(self, question: str, most: int) -> list[int]:
-        tokens: list[int] = self._scorer.tokenizer.locate([BREAK + question])[0].ids.tolist()
+        tokens: list[int] = self._tokenizer.locate([BREAK + question])[0].ids.tolist()
         most = min(most, self._scorer.window // SHARE)
         return tokens if len(tokens) <= most else tokens[: most // 2] + tokens[most // 2 - most :]
 

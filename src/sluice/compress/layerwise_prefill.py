@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sluice.compress import sparse_attention
 from sluice.compress.heads import Heads, cached_keys
-from sluice.compress.relevance import Relevance, attention_logits
+from sluice.compress.relevance import attention_logits, raise_peaks
 from sluice.compress.sparse_attention import BLOCK_PAGES, BLOCK_TOKENS, choose_pages
 from sluice.compress.truncated import Stage, TruncatedModel
 from sluice.kernels.backend import Backend, Recording
@@ -125,7 +125,7 @@ class LayerwisePrefill:
     def slices(self, window: Window, deliver: Callable[[Tensor], None]) -> Iterator[None]:
         """Run the window, and yield the device to others after each layer, or each chunk on the CPU."""
         self._upload(window)
-        relevance = Relevance(len(window.queries), window.length, self._backend.device)
+        peaks = torch.zeros(len(window.queries), window.length, device=self._backend.device)
         for number, stage in enumerate(self._truncated.stages):
             if self._offloaded:
                 staging = self._memory["staging"][: stage.weight_bytes]
@@ -135,9 +135,9 @@ class LayerwisePrefill:
                 if not self._backend.asynchronous:
                     yield
             if stage.heads and stage.scores:
-                self._compare(stage.heads, stage.rope_magnitude, window, relevance)
+                self._compare(stage.heads, window, peaks)
             yield
-        deliver(relevance.result())
+        deliver(peaks)
 
     def _upload(self, window: Window) -> None:
         memory, queries = self._memory, window.queries
@@ -194,13 +194,13 @@ class LayerwisePrefill:
             Arena(self._spare),
         )
 
-    def _compare(self, heads: Heads, magnitude: float, window: Window, relevance: Relevance) -> None:
+    def _compare(self, heads: Heads, window: Window, peaks: Tensor) -> None:
         memory, count, first = self._memory, len(window.queries), int(window.queries[0])
         rows, after = memory["query rows"][:count], memory["after queries"][:count, : window.length - first]
-        work = Arena(memory["work"])
+        magnitude, work = self._truncated.rope_magnitude, Arena(memory["work"])
         for logits in attention_logits(heads, rows, self._keys, window.length, magnitude, work):
             logits[..., first:].masked_fill_(after, -torch.inf)
-            relevance.add(logits)
+            raise_peaks(peaks, logits)
 
     def _batch(self, kind: int, rows: int) -> Batch:
         if (kind, rows) not in self._steps:

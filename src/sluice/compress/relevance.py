@@ -15,7 +15,7 @@ from sluice.kernels.step import PAGE_TOKENS
 from sluice.util.arena import Arena, tensor_bytes
 
 MAX_QUERIES = 64
-TABLES = 2  # the float32 `[queries, tokens]` tensors that `Relevance` may hold at once, which the plan counts
+TABLES = 2  # the float32 `[queries, tokens]` tensors that `raise_peaks` may hold at once, as the plan counts
 DEPTH = 0.75  # the share of layers that score; the last ones find nothing more, and the first half too little
 
 
@@ -55,18 +55,11 @@ def scoring_layers(attention_layers: Sequence[int]) -> Sequence[int]:
     return attention_layers[: math.ceil(DEPTH * len(attention_layers))]
 
 
-class Relevance:
-    def __init__(self, queries: int, tokens: int, device: torch.device) -> None:
-        self._peaks = torch.zeros(queries, tokens, device=device)
+def raise_peaks(peaks: Tensor, logits: Tensor) -> None:
+    """Raise `peaks`, the largest attention weights `[queries, tokens]` so far, to those of some more heads.
 
-    def add(self, logits: Tensor) -> None:
-        """Add some heads' scaled logits, float32 `[heads, queries, tokens]` with -inf after each query.
-
-        The logits are overwritten, because the memory plan does not count a copy.
-        """
-        weights = torch.softmax(logits, -1, out=logits)
-        torch.maximum(self._peaks, weights.amax(0), out=self._peaks)
-
-    def result(self) -> Tensor:
-        """Return the attention weights as `[queries, tokens]`, with the queries in order of position."""
-        return self._peaks
+    `logits` are scaled, float32 `[heads, queries, tokens]` with -inf after each query. They are overwritten,
+    because the memory plan does not count a copy.
+    """
+    weights = torch.softmax(logits, -1, out=logits)
+    torch.maximum(peaks, weights.amax(0), out=peaks)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -20,8 +19,7 @@ from sluice.kernels.step import PAGE_TOKENS
 from sluice.text import load_text
 from sluice.util.torch_threads import torch_threads
 
-T = TypeVar("T")
-Run = Callable[[Callable[[], T]], T]  # It runs a slice of work on the thread that owns the device.
+Run = Callable[[Callable[[], None]], object]  # It runs a slice of work on the thread that owns the device.
 
 
 class Scorer:
@@ -46,8 +44,11 @@ class Scorer:
             self.close()
             raise
 
-    def score(self, tokens: Sequence[int], queries: Sequence[int], run: Run[Any]) -> np.ndarray:
-        """Return `Relevance.result` for `queries`, which are positions near the end. Threads take turns."""
+    def score(self, tokens: Sequence[int], queries: Sequence[int], run: Run) -> np.ndarray:
+        """Return the attention weights `[queries, tokens]`, in order of position. Threads take turns.
+
+        `queries` are positions near the end.
+        """
         ids = np.asarray(tokens, np.int64)
         if not 0 < len(ids) <= self.window or not 0 <= ids.min() <= ids.max() < self._vocabulary:
             raise InputError(f"a window needs 1 to {self.window:,} tokens of {self.name}'s vocabulary")

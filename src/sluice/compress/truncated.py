@@ -32,7 +32,6 @@ class Stage:
     """A layer's attention, if it has any, and the blocks after that. The last stage only projects."""
 
     heads: Heads | None = None
-    rope_magnitude: float = 1.0
     scores: bool = False
     blocks: list[Run] = field(default_factory=list)  # These follow the projection of the heads.
     loads: list[Load] = field(default_factory=list)
@@ -60,6 +59,7 @@ class TruncatedModel:
             )
         if config.embedding_norm or config.first(PerLayerInput):
             raise parameters.refuse("its embedding is more than a table; use another model for --compress")
+        self.rope_magnitude = config.blocks(Attending)[0].rope.magnitude
         scoring = relevance.scoring_layers([layer for layer, _ in config.numbered(Attending)])
         self.stages: list[Stage] = []
         for layer, blocks in enumerate(config.layers[: max(scoring) + 1]):
@@ -70,7 +70,7 @@ class TruncatedModel:
                 built = build_block(parameters, block, layer)
                 if isinstance(block, Attending):
                     stage.heads, stage.scores = _heads_of(built, parameters), layer in scoring
-                    stage.rope_magnitude, built = block.rope.magnitude, stage.heads.block.attend
+                    built = stage.heads.block.attend
                     if layer == max(scoring):
                         break
                 stage.blocks.append(built)
