@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 import typer
 
 import sluice
-from sluice.cli import tiers
+from sluice.cli import report, tiers
 from sluice.errors import InputError
 from sluice.sampling.options import MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
 from sluice.settings import KV_CACHE, MODEL, RECIPES, SERVER, SETTINGS
@@ -125,9 +125,12 @@ def _parse_bias(entry: str) -> tuple[int, float]:
         raise InputError(f"--logit-bias {entry!r} is not a token id and a number, such as 15=-2.5") from None
 
 
-def load_engine(model: str, **settings: Any) -> "Engine":
+def load_engine(model: str, *, timed: bool = False, **settings: Any) -> "Engine":
+    """With `timed`, also show the time of each layer, unless the engine has a draft."""
     engine = sluice.Engine(model, **settings)
     tiers.note_placement(engine)
+    if timed and not engine.draft:
+        report.note_layer_times(engine)
     return engine
 
 

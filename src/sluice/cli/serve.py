@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from sluice.cli import report, terminal
 from sluice.cli.options import DraftedModelOptions, Verbose, refuse_given, setting_flag
 from sluice.errors import SluiceError
+from sluice.server.http.listener import is_loopback, listen, url_of
 from sluice.settings import SERVER
 from sluice.util.arguments import real_number, whole_number
 from sluice.util.options import option
@@ -46,7 +47,6 @@ class ServerOptions:
 def serve(model: DraftedModelOptions, options: ServerOptions, verbose: Verbose = False) -> None:
     """Serve a model over HTTP, with the OpenAI and Anthropic APIs."""
     from sluice.server.http.access import Access
-    from sluice.server.http.listener import is_loopback, listen
 
     model.keywords()
     whole_number("--max-queue", options.max_queue, 0)
@@ -70,7 +70,6 @@ def _serve_here(
     with _load(model, options.max_batch) as engine:
         from sluice.server.http.connections import raise_file_limit
         from sluice.server.http.hosting import HttpServer, favour_the_engine
-        from sluice.server.http.listener import url_of
         from sluice.server.service import Service
 
         raise_file_limit()
@@ -91,7 +90,6 @@ def _serve_on_ray(
     model: DraftedModelOptions, options: ServerOptions, listener: socket, access: "Access"
 ) -> None:
     from sluice.server.cluster.placement import place
-    from sluice.server.http.listener import url_of
 
     try:
         from sluice.server.cluster.deployment import deploy, joined

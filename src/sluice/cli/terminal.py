@@ -26,6 +26,10 @@ def print_json(fields: Mapping[str, object]) -> None:
     print(json.dumps(fields))
 
 
+def print_result(fields: Mapping[str, object], rows: Mapping[str, str], as_json: bool) -> None:
+    print(json.dumps(fields) if as_json else table(rows))
+
+
 def table(rows: Mapping[str, str]) -> str:
     width = max(map(len, rows))
     return "\n".join(f"{label:<{width}}  {value}" for label, value in rows.items())

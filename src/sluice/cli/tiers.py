@@ -38,10 +38,9 @@ def weight_rows(tiers: "Tiers") -> dict[str, str]:
 def traffic_section(title: str, traffic: "Traffic") -> str:
     """Return a section to follow a table. It omits zeros, so it is empty while the weights are resident."""
     rows = {}
-    if total := traffic.choices.total:
-        counts = asdict(traffic.choices).items()
-        shares = ", ".join(f"{count / total:.1%} {PLACES[tier]}" for tier, count in counts if count)
-        rows["Experts found"] = f"{shares}, of {total:,} choices"
+    if shares := _shares(traffic.choices):
+        found = ", ".join(f"{share:.1%} {PLACES[tier]}" for tier, share in shares.items() if share)
+        rows["Experts found"] = f"{found}, of {traffic.choices.total:,} choices"
     if traffic.moved_bytes:
         rows["Moved over PCIe"] = _size(traffic.moved_bytes)
     if traffic.computed_bytes:
@@ -63,11 +62,8 @@ def weight_fields(tiers: "Tiers") -> dict[str, Any]:
 
 
 def traffic_fields(traffic: "Traffic") -> dict[str, Any]:
-    total = traffic.choices.total
     return asdict(traffic) | {
-        "hit_rates": {tier: count / total for tier, count in asdict(traffic.choices).items()}
-        if total
-        else None,
+        "hit_rates": _shares(traffic.choices),
         "read_bytes_per_s": _read_rate(traffic),
         "awaited_bytes_per_s": _awaited_rate(traffic),
         "read_over_needed": _read_ratio(traffic),
@@ -76,7 +72,11 @@ def traffic_fields(traffic: "Traffic") -> dict[str, Any]:
 
 def hit_rate_field(choices: "ByTier", device: str) -> dict[str, float]:
     """Return the experts' hit rate, or nothing unless they are offloaded: only then are choices counted."""
-    return {"expert_hit_rate": getattr(choices, OWN_TIERS[device]) / choices.total} if choices.total else {}
+    return {"expert_hit_rate": shares[OWN_TIERS[device]]} if (shares := _shares(choices)) else {}
+
+
+def _shares(choices: "ByTier") -> dict[str, float] | None:
+    return {tier: count / choices.total for tier, count in asdict(choices).items()} if choices.total else None
 
 
 def _read_rate(traffic: "Traffic") -> float | None:

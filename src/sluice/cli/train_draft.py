@@ -6,16 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from sluice.cli import terminal
 from sluice.cli.options import Device, Json, Threads, Verbose, panel, setting_flag
-from sluice.commands.train.recipe import Recipe
+from sluice.commands.train.recipe import PANEL, Recipe
 
 if TYPE_CHECKING:
     from sluice.commands.train.run import Summary
 
 SHOWN_DEPTHS = 8
-_flag = panel("Training")
+_flag = panel(PANEL)
 
 
 def train_draft(
+    *,
     model: Annotated[str, setting_flag("model", help="The model to draft for.")],
     output: Annotated[
         str, _flag("-o", "--output", metavar="FOLDER", help="A new or empty folder, or one to resume.")
@@ -24,27 +25,7 @@ def train_draft(
         str | None,
         _flag("--prompts", metavar="FILE", help="JSONL, or one prompt a line (built-in ones, mostly code)."),
     ] = None,
-    minutes: Annotated[
-        float,
-        _flag("--minutes", metavar="N", help=f"The time for it all, over all runs ({Recipe.minutes:g})."),
-    ] = Recipe.minutes,
-    answer_share: Annotated[
-        float,
-        _flag("--answer-share", metavar="X", help=f"Share of the time for answers ({Recipe.answer_share})."),
-    ] = Recipe.answer_share,
-    max_tokens: Annotated[
-        int, _flag("--max-tokens", metavar="N", help=f"Tokens an answer may have ({Recipe.max_tokens}).")
-    ] = Recipe.max_tokens,
-    layers: Annotated[
-        int, _flag("--layers", metavar="N", help=f"The draft's layers ({Recipe.layers}).")
-    ] = Recipe.layers,
-    block_size: Annotated[
-        int,
-        _flag("--block-size", metavar="N", help=f"The anchor and the tokens after it ({Recipe.block_size})."),
-    ] = Recipe.block_size,
-    seed: Annotated[
-        int, _flag("--seed", metavar="N", help=f"Of the prompts, first weights and batches ({Recipe.seed}).")
-    ] = Recipe.seed,
+    recipe: Recipe,
     quant: Annotated[str | None, setting_flag("quant")] = None,
     context: Annotated[
         str | None, setting_flag("context", help="Tokens of a prompt and its answer (1024).")
@@ -56,14 +37,6 @@ def train_draft(
     verbose: Verbose = False,
 ) -> None:
     """Train a draft on a model's own answers, for --draft. Run it again to resume."""
-    recipe = Recipe(
-        minutes=minutes,
-        answer_share=answer_share,
-        max_tokens=max_tokens,
-        layers=layers,
-        block_size=block_size,
-        seed=seed,
-    )
 
     from sluice.commands.train.run import train
 
@@ -79,10 +52,7 @@ def train_draft(
         threads=threads,
         kv_quant=kv_quant,
     )
-    if as_json:
-        terminal.print_json(asdict(summary))
-    else:
-        print(terminal.table(_rows(summary)))
+    terminal.print_result(asdict(summary), _rows(summary), as_json)
 
 
 def _rows(summary: "Summary") -> dict[str, str]:

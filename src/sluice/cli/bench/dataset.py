@@ -1,14 +1,14 @@
 """`sluice bench --dataset`: decode speed on real prompts, without a draft and with it."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
-from sluice.cli import report, terminal
+from sluice.cli import terminal
 from sluice.cli.options import DraftedModelOptions, load_engine, panel
 from sluice.util.options import option
 
 if TYPE_CHECKING:
-    from sluice import Engine
     from sluice.commands.bench.speedup import Comparison, Task
 
 NEW_TOKENS = 256
@@ -43,22 +43,9 @@ def bench_dataset(
 
     new_tokens = NEW_TOKENS if new_tokens is None else new_tokens
     task = Task(conversations, new_tokens, batch, options.temperature or 0.0, bool(options.reasoning))
-
-    def load(model: str, **settings: Any) -> "Engine":
-        engine = load_engine(model, **settings)
-        if verbose and not engine.draft:
-            report.note_layer_times(engine)
-        return engine
-
-    result = compare(task, name, settings, load)
-    if as_json:
-        terminal.print_json({"model": name, "dataset": dataset} | _fields(task, result))
-    else:
-        print(
-            terminal.table(
-                {"Model": name, "Back end": result.plain.description} | _rows(dataset, task, result)
-            )
-        )
+    result = compare(task, name, settings, partial(load_engine, timed=verbose))
+    rows = {"Model": name, "Back end": result.plain.description} | _rows(dataset, task, result)
+    terminal.print_result({"model": name, "dataset": dataset} | _fields(task, result), rows, as_json)
 
 
 def _fields(task: "Task", result: "Comparison") -> dict[str, Any]:

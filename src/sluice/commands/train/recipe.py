@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from sluice.util.arguments import MAX_SEED, real_number, whole_number
+from sluice.util.options import option
 
+PANEL = "Training"
 SHORTEST_MINUTES = 0.001
 MAX_LAYERS = 16
 MAX_BLOCK = 64
@@ -11,12 +13,12 @@ MAX_BLOCK = 64
 
 @dataclass(frozen=True)
 class Recipe:
-    minutes: float = 10.0
-    answer_share: float = 0.35
-    max_tokens: int = 256
-    layers: int = 5
-    block_size: int = 16
-    seed: int = 0
+    minutes: float = option(PANEL, "N", "The time for it all, over all runs ({default}).", default=10)
+    answer_share: float = option(PANEL, "X", "Share of the time for answers ({default}).", default=0.35)
+    max_tokens: int = option(PANEL, "N", "Tokens an answer may have ({default}).", default=256)
+    layers: int = option(PANEL, "N", "The draft's layers ({default}).", default=5)
+    block_size: int = option(PANEL, "N", "The anchor and the tokens after it ({default}).", default=16)
+    seed: int = option(PANEL, "N", "Of the prompts, first weights and batches ({default}).", default=0)
 
     def __post_init__(self) -> None:
         real_number("--minutes", self.minutes, SHORTEST_MINUTES)

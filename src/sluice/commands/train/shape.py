@@ -61,7 +61,7 @@ def choose_shape(target: ModelConfig, layers: int, block: int, window: int) -> D
     kv_heads = max(min(FEWEST_KV_HEADS, fewest_heads), ceil_div(fewest_heads, GROUP))
     return DraftShape(
         hidden=hidden,
-        ffn=math.ceil(FFN_RATIO * hidden / FFN_MULTIPLE) * FFN_MULTIPLE,
+        ffn=round_up(FFN_RATIO * hidden, FFN_MULTIPLE),
         layers=layers,
         heads=round_up(fewest_heads, kv_heads),
         kv_heads=kv_heads,
