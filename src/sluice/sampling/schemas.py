@@ -15,6 +15,7 @@ from sluice.sampling.json_schema.normal import normal_form
 from sluice.sampling.json_schema.numbers import is_native_value
 from sluice.sampling.json_schema.rewriting import rewritten
 from sluice.sampling.patterns import Pattern
+from sluice.util.json_values import nests_beyond
 
 FORM_OPTIONS = ("json_schema", "regex", "grammar")
 MAX_DEPTH = 32
@@ -27,7 +28,6 @@ JSON_DEFAULTS = {
     "json_allow_general_unicode_escapes": True,  # Otherwise \u00 could only go on as a control character.
 }
 
-_CONTAINERS = (Mapping, list, tuple)
 _INLINE_SCHEMA = re.compile(r"%json\s*(?=\{)")
 
 Form = dict[str, Any]  # One entry of llguidance's list of grammars, once `with_token_ids` has seen it.
@@ -76,17 +76,8 @@ def either(first: Form, second: Form) -> list[Form]:
 
 
 def check_depth(name: str, value: object) -> None:
-    level: list[Any] = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [
-            item.values() if isinstance(item, Mapping) else item
-            for item in level
-            if isinstance(item, _CONTAINERS)
-        ]
-        if not nested:
-            return
-        level = [member for members in nested for member in members]
-    raise InputError(f"{name} nests objects and lists over {MAX_DEPTH} deep; flatten it with $defs")
+    if nests_beyond(value, MAX_DEPTH):
+        raise InputError(f"{name} nests objects and lists over {MAX_DEPTH} deep; flatten it with $defs")
 
 
 def excerpt(message: object) -> str:

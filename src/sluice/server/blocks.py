@@ -1,7 +1,7 @@
 """Writes a reply as content blocks that are opened, filled and closed, for Messages and Responses."""
 
 import json
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,8 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from sluice.engine.events import End, Event
-from sluice.server.answers import Answer, StreamedResponse, WholeResponse
-from sluice.server.errors import ApiError
+from sluice.server.answers import Answer, StreamedResponse, StreamWriter, WholeResponse
 from sluice.server.http.wire import dumps
 from sluice.server.jobs import Job
 from sluice.server.runs import Run
@@ -41,8 +40,8 @@ class Block:
         return arguments if isinstance(arguments, dict) else None
 
 
-class BlockWriter(ABC):
-    """A `StreamWriter` for one choice, which can also build the non-streaming reply."""
+class BlockWriter(StreamWriter):
+    """A writer for one choice, which can also build the non-streaming reply."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -52,12 +51,6 @@ class BlockWriter(ABC):
         return "".join(map(self._write_one, events))
 
     @abstractmethod
-    def opening(self) -> str: ...
-
-    @abstractmethod
-    def keep_alive(self) -> str: ...
-
-    @abstractmethod
     def block_opening(self, block: Block) -> str: ...
 
     @abstractmethod
@@ -65,12 +58,6 @@ class BlockWriter(ABC):
 
     @abstractmethod
     def block_closing(self, block: Block) -> str: ...
-
-    @abstractmethod
-    def closing(self) -> str: ...
-
-    @abstractmethod
-    def failure(self, error: ApiError) -> str: ...
 
     @abstractmethod
     def whole(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from sluice.engine.engine import Engine
+from sluice.kernels.offload.usage import Tiers
 from sluice.server.recovery import Recovery
 from sluice.server.runs import Run
 
@@ -39,48 +40,34 @@ _TRAFFIC_COUNTERS = {
 }
 
 
-class _EngineCollector(Collector):
-    def __init__(self, engine: Engine, recovery: Recovery) -> None:
-        self._engine, self._recovery = engine, recovery
+def _health(recovery: Recovery) -> Iterator[Metric]:
+    yield GaugeMetricFamily("sluice_engine_up", "0 while the engine is down", recovery.check() is None)
+    yield CounterMetricFamily("sluice_engine_failures", "Failures of the engine", recovery.failures)
+    loads = CounterMetricFamily("sluice_engine_reloads", "Loads after a failure", labels=["outcome"])
+    loads.add_metric(["loaded"], recovery.loads)
+    loads.add_metric(["failed"], recovery.failed_loads)
+    yield loads
 
-    def collect(self) -> list[Metric]:
-        status = self._engine.status()
-        return [
-            *self._health(),
-            *(
-                family(f"sluice_{name}", meaning, getattr(status, field))
-                for family, fields in (
-                    (GaugeMetricFamily, _STATUS_GAUGES),
-                    (CounterMetricFamily, _STATUS_COUNTERS),
-                )
-                for field, (name, meaning) in fields.items()
-            ),
-            *self._tiers(),
-        ]
 
-    def _health(self) -> Iterator[Metric]:
-        recovery = self._recovery
-        yield GaugeMetricFamily("sluice_engine_up", "0 while the engine is down", recovery.check() is None)
-        yield CounterMetricFamily("sluice_engine_failures", "Failures of the engine", recovery.failures)
-        loads = CounterMetricFamily("sluice_engine_reloads", "Loads after a failure", labels=["outcome"])
-        loads.add_metric(["loaded"], recovery.loads)
-        loads.add_metric(["failed"], recovery.failed_loads)
-        yield loads
+def _read(
+    source: object, family: Callable[..., Metric], fields: dict[str, tuple[str, str]]
+) -> Iterator[Metric]:
+    for field, (name, meaning) in fields.items():
+        yield family(f"sluice_{name}", meaning, getattr(source, field))
 
-    def _tiers(self) -> Iterator[Metric]:
-        tiers = self._engine.tiers()
-        sizes = GaugeMetricFamily("sluice_weight_bytes", "Weights that a tier has room for", labels=["tier"])
-        choices = CounterMetricFamily(
-            "sluice_expert_choices", "Routers' choices, by where the expert was", labels=["tier"]
-        )
-        for family, figures in ((sizes, tiers.weight_bytes), (choices, tiers.traffic.choices)):
-            for tier, figure in asdict(figures).items():
-                family.add_metric([tier], figure)
-            yield family
-        for field, (name, meaning) in _TRAFFIC_COUNTERS.items():
-            yield CounterMetricFamily(f"sluice_{name}", meaning, getattr(tiers.traffic, field))
-        if tiers.reader:
-            yield InfoMetricFamily("sluice_disk_reader", "How the disk is read", {"method": tiers.reader})
+
+def _tiers(tiers: Tiers) -> Iterator[Metric]:
+    sizes = GaugeMetricFamily("sluice_weight_bytes", "Weights that a tier has room for", labels=["tier"])
+    choices = CounterMetricFamily(
+        "sluice_expert_choices", "Routers' choices, by where the expert was", labels=["tier"]
+    )
+    for family, figures in ((sizes, tiers.weight_bytes), (choices, tiers.traffic.choices)):
+        for tier, figure in asdict(figures).items():
+            family.add_metric([tier], figure)
+        yield family
+    yield from _read(tiers.traffic, CounterMetricFamily, _TRAFFIC_COUNTERS)
+    if tiers.reader:
+        yield InfoMetricFamily("sluice_disk_reader", "How the disk is read", {"method": tiers.reader})
 
 
 @dataclass(frozen=True)
@@ -96,13 +83,11 @@ def as_text(families: list[Metric]) -> bytes:
 
 
 class Metrics:
-    def __init__(self, engine: Engine, recovery: Recovery, admitted: Callable[[], int]) -> None:
+    def __init__(self, engine: Engine, recovery: Recovery) -> None:
+        self._engine, self._recovery = engine, recovery
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        registry.register(_EngineCollector(engine, recovery))
-        Gauge("sluice_answers_due", "Answers admitted and not ended", registry=registry).set_function(
-            admitted
-        )
+        self.due = Gauge("sluice_answers_due", "Answers admitted and not ended", registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"sluice_{name}", meaning, labels, registry=registry)
@@ -125,7 +110,14 @@ class Metrics:
         self._per_token = seconds("time_per_token", "An answer's mean time between tokens")
 
     def collect(self) -> list[Metric]:
-        return list(self._registry.collect())
+        status = self._engine.status()
+        return [
+            *self._registry.collect(),
+            *_health(self._recovery),
+            *_read(status, GaugeMetricFamily, _STATUS_GAUGES),
+            *_read(status, CounterMetricFamily, _STATUS_COUNTERS),
+            *_tiers(self._engine.tiers()),
+        ]
 
     def count_response(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -95,7 +94,7 @@ class Run:
             kept if any(generation.kept_tokens for generation in firsts) else None,
         )
 
-    async def start(self, engine: Engine, waker: Waker, starters: Executor, scorers: Executor) -> None:
+    def start(self, engine: Engine, waker: Waker, starters: Executor, scorers: Executor) -> None:
         """Starts the job in the background, so a stream can send keep-alives. `news` raises any failure."""
         self._starting = asyncio.create_task(self._start(engine, waker, starters, scorers))
 
@@ -103,9 +102,9 @@ class Run:
         """Starts the job. Compression has its own threads, so that it never holds up other requests."""
         loop = asyncio.get_running_loop()
         try:
-            rest = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
-            if rest is not None and not self._cancelled:
-                self._turn = turn = loop.run_in_executor(scorers, rest)
+            is_slow = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
+            if is_slow and not self._cancelled:
+                self._turn = turn = loop.run_in_executor(scorers, self._submit, engine, waker)
                 await asyncio.wait([turn])  # An abort cancels this without waiting for the scorer.
                 if not turn.cancelled():
                     turn.result()
@@ -114,23 +113,21 @@ class Run:
         self._starting = None
         self._news.set()
 
-    def _start_unless_slow(self, engine: Engine, waker: Waker) -> Callable[[], None] | None:
-        """Starts the job unless it was aborted. If it compresses, returns a function that starts it."""
+    def _start_unless_slow(self, engine: Engine, waker: Waker) -> bool:
+        """Prepares the job unless it was aborted. Returns True if it compresses, and else submits it."""
         if self._cancelled:
-            return None
-        prepared = self._prepared = self.job.prepare(engine)
+            return False
+        self._prepared = self.job.prepare(engine)
+        if not (is_slow := any(prompt.compresses for prompt in self._prepared)):
+            self._submit(engine, waker)
+        return is_slow
 
-        def start() -> None:
-            self.generations = self.job.start(engine, prepared)
-            for generation in self.generations:
-                generation.notify(partial(waker.wake, self._news))
-                if self._cancelled:
-                    generation.cancel()
-
-        if any(prompt.compresses for prompt in prepared):
-            return start
-        start()
-        return None
+    def _submit(self, engine: Engine, waker: Waker) -> None:
+        self.generations = self.job.start(engine, self._prepared)
+        for generation in self.generations:
+            generation.notify(partial(waker.wake, self._news))
+            if self._cancelled:
+                generation.cancel()
 
     async def news(self, deadline: float | None = None) -> list[tuple[int, list[Event]]]:
         """Waits for events and returns all of them, by choice. Raises an error that ended a choice.

@@ -41,7 +41,8 @@ class Service:
         self._scorers = ThreadPoolExecutor(SCORERS, "sluice-compress")
         self._closing = False
         self.recovery = Recovery(engine, reloads=reloads)
-        self.metrics = Metrics(engine, self.recovery, admitted=lambda: self._admitted)
+        self.metrics = Metrics(engine, self.recovery)
+        self.metrics.due.set_function(lambda: self._admitted)
 
     @staticmethod
     def of(request: HTTPConnection) -> "Service":
@@ -69,7 +70,7 @@ class Service:
         watcher = asyncio.create_task(_abort_on_disconnect(run, receive))
         try:
             await self._await_reload(watcher)
-            await run.start(self.engine, self._waker, self._starters, self._scorers)
+            run.start(self.engine, self._waker, self._starters, self._scorers)
             yield run
         except Exception:
             self.check_health()

@@ -23,8 +23,9 @@ class Transcript:
             self._turn("assistant")[1].setdefault("reasoning_content", []).append(text)
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
-        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-        self._turn("assistant")[0].setdefault("tool_calls", []).append(call)
+        self._turn("assistant")[0].setdefault("tool_calls", []).append(
+            function_call(call_id, name, arguments)
+        )
         self._unanswered[call_id] = name
 
     def add_result(self, call_id: str | None, text: str, name: str | None = None) -> None:
@@ -62,6 +63,10 @@ def function_tool(
     schema = parameters or {"type": "object", "properties": {}}
     function = {"name": name, **described, "parameters": schema, **({"strict": True} if strict else {})}
     return {"type": "function", "function": function}
+
+
+def function_call(call_id: str | None, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def function_choice(name: str) -> dict[str, Any]:

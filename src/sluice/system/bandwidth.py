@@ -5,10 +5,11 @@ import hashlib
 import json
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from sluice.errors import CapacityError, InputError
-from sluice.system import card_probe, disk_probe
+from sluice.system import disk_probe
 from sluice.system.memory import total_ram
 from sluice.system.processors import detect_cpu
 from sluice.util.cache_folder import cache_folder, write_whole
@@ -25,10 +26,10 @@ def ram_bandwidth(threads: int, *, fresh: bool = False) -> float:
     if threads < 1:
         raise InputError(f"threads is {threads} but must be at least 1")
     subject = ("ram", str(detect_cpu()), round(total_ram() / 2**30), threads)
-    if not fresh and (known := _recall(subject)):
-        return known
     try:
-        return _remember(subject, native.measure_ram(threads, RAM_PROBE_BYTES, RAM_PROBE_SECONDS))
+        return _cached(
+            subject, lambda: native.measure_ram(threads, RAM_PROBE_BYTES, RAM_PROBE_SECONDS), fresh
+        )
     except (MemoryError, RuntimeError) as error:
         raise CapacityError(
             f"the system refuses {threads} threads or {RAM_PROBE_BYTES >> 20} MiB to measure its memory; "
@@ -51,18 +52,20 @@ def disk_bandwidth(path: Path, *, fresh: bool = False) -> float:
 
 def pcie_bandwidth(*, fresh: bool = False) -> float:
     """Return the speed of copies from pinned memory to the current CUDA card."""
-    subject = ("pcie", detect_cpu().model, *card_probe.identify_card())
-    if not fresh and (known := _recall(subject)):
-        return known
-    return _remember(subject, card_probe.measure_pcie())
+    from sluice.system import card_probe
+
+    return _cached(("pcie", detect_cpu().model, *card_probe.identify_card()), card_probe.measure_pcie, fresh)
 
 
 def vram_bandwidth(*, fresh: bool = False) -> float:
     """Return the speed at which the current CUDA card reads its own memory."""
-    subject = ("vram", *card_probe.identify_card())
-    if not fresh and (known := _recall(subject)):
-        return known
-    return _remember(subject, card_probe.measure_vram())
+    from sluice.system import card_probe
+
+    return _cached(("vram", *card_probe.identify_card()), card_probe.measure_vram, fresh)
+
+
+def _cached(subject: tuple[object, ...], measure: Callable[[], float], fresh: bool) -> float:
+    return (not fresh and _recall(subject)) or _remember(subject, measure())
 
 
 def _recall(subject: tuple[object, ...]) -> float | None:

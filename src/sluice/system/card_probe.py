@@ -1,8 +1,10 @@
-"""Measures the current CUDA card's PCIe and VRAM bandwidth. Torch is imported only inside the functions."""
+"""Measures the current CUDA card's PCIe and VRAM bandwidth. Importing this loads torch."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from sluice.errors import CapacityError, DeviceError, one_line
 
@@ -14,8 +16,6 @@ RUNS_A_ROUND = 8
 
 
 def identify_card() -> tuple[object, ...]:
-    import torch
-
     if not torch.cuda.is_available():
         raise DeviceError("there is no CUDA card to measure; use --device cpu")
     card: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
@@ -24,8 +24,6 @@ def identify_card() -> tuple[object, ...]:
 
 @contextmanager
 def _measuring() -> Iterator[None]:
-    import torch
-
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -41,8 +39,6 @@ def _measuring() -> Iterator[None]:
 
 @_measuring()
 def measure_pcie() -> float:
-    import torch
-
     from sluice.kernels.cuda.runtime.driver import Driver
 
     host = Driver().pinned_bytes(PINNED_BYTES).fill_(1)
@@ -52,16 +48,12 @@ def measure_pcie() -> float:
 
 @_measuring()
 def measure_vram() -> float:
-    import torch
-
     rows = torch.ones(VRAM_BYTES // 4, dtype=torch.float32, device="cuda").view(-1, ROW_FLOATS)
     return VRAM_BYTES / _seconds(lambda: rows.sum(dim=1))
 
 
 def _seconds(run: Callable[[], object]) -> float:
     """Return the seconds that one call of `run` takes in the fastest round."""
-    import torch
-
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(ROUNDS + 1)]
     marks[0].record()
     for mark in marks[1:]:

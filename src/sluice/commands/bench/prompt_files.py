@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sluice.errors import InputError, one_line
+from sluice.util.json_values import parsed_or_none
 from sluice.util.text_files import text_lines
 
 GZIP_MAGIC = b"\x1f\x8b"
@@ -61,10 +62,7 @@ def _is_json(path: Path, first_line: str) -> bool:
 
 def _array(lines: list[str]) -> dict[str, Any]:
     """Returns the entries of a file that is one JSON array, and an empty mapping for any other file."""
-    try:
-        whole = json.loads("".join(lines))
-    except (ValueError, RecursionError):
-        return {}
+    whole = parsed_or_none("".join(lines))
     return {f"entry {at}": entry for at, entry in enumerate(whole, 1)} if isinstance(whole, list) else {}
 
 

@@ -5,7 +5,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from itertools import chain
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -14,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from sluice.server.errors import ApiError, Disconnected, missing
 from sluice.server.service import Service
 from sluice.text.template.messages import well_formed
+from sluice.util.json_values import nests_beyond
 
 MAX_BODY_BYTES = 32 << 20
 MAX_TEXT_BYTES = 8 << 20  # the limit on the body without its attachments, unless prompts are compressed
@@ -89,22 +89,13 @@ def _parse(raw: bytearray) -> dict[str, Any]:
         raise ApiError(400, f"the body is not JSON in UTF-8 ({error}); send a JSON object") from None
     if not isinstance(body, dict):
         raise ApiError(400, f"the body is {body!r:.40}; send a JSON object")
-    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH:
-        _check_depth(body)
+    if raw.count(b"[") + raw.count(b"{") > MAX_DEPTH and nests_beyond(body, MAX_DEPTH, dict):
+        raise _too_deep()
     return well_formed(body) if _SURROGATE.search(raw) else body
 
 
 def _too_deep() -> ApiError:
     return ApiError(400, f"the body is nested over {MAX_DEPTH} levels deep; flatten it")
-
-
-def _check_depth(body: dict[str, Any]) -> None:
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        members = chain.from_iterable(value.values() if type(value) is dict else value for value in level)
-        if not (level := [member for member in members if type(member) in (dict, list)]):
-            return
-    raise _too_deep()
 
 
 def _finite(number: str) -> float:

@@ -13,6 +13,7 @@ from sluice.server.http.wire import dumps, finite
 from sluice.server.openai.chat_fields import read_chat
 from sluice.server.openai.envelopes import ChunkWriter, envelope
 from sluice.server.runs import Run
+from sluice.server.transcript import function_call
 from sluice.text.parsers.replies import CallArguments, CallStart, Content, Part, Reasoning, Reply
 
 router = APIRouter()
@@ -38,7 +39,9 @@ def _choice(run: Run, index: int, answer: Answer) -> dict[str, Any]:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
         message["content"] = reply.content or None
-        message["tool_calls"] = [_call(call.id, call.name, call.arguments) for call in reply.tool_calls]
+        message["tool_calls"] = [
+            function_call(call.id, call.name, call.arguments) for call in reply.tool_calls
+        ]
     logprobs = _logprobs(map(_entry, answer.scores))
     return {
         "index": index,
@@ -85,13 +88,9 @@ def _delta(part: Part) -> str:
         case Reasoning():
             return f'{{"reasoning_content":{dumps(part.text)}}}'
         case CallStart():
-            return dumps({"tool_calls": [{"index": part.index, **_call(part.id, part.name, "")}]})
+            return dumps({"tool_calls": [{"index": part.index, **function_call(part.id, part.name, "")}]})
         case CallArguments():
             return dumps({"tool_calls": [{"index": part.index, "function": {"arguments": part.text}}]})
-
-
-def _call(identifier: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _finish_reason(end: End, *, called: bool) -> str:

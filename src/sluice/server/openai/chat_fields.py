@@ -12,6 +12,7 @@ from sluice.server.fields.generation import GenerationFields
 from sluice.server.fields.template import TemplateFields, Thinking
 from sluice.server.http.bodies import Fields, Items
 from sluice.server.jobs import Job
+from sluice.server.transcript import function_call
 
 _REFUSED = {
     "audio": "leave it out",
@@ -94,8 +95,7 @@ def _as_function_call(call: dict[str, Any]) -> dict[str, Any]:
     """Turns a call of a free-text tool, from a conversation that began elsewhere, into a function call."""
     match call:
         case {"type": "custom", "custom": {"name": name, "input": text}}:
-            function = {"name": name, "arguments": json.dumps({"input": text}, ensure_ascii=False)}
-            return {"id": call.get("id"), "type": "function", "function": function}
+            return function_call(call.get("id"), name, json.dumps({"input": text}, ensure_ascii=False))
     return call
 
 

@@ -1,11 +1,11 @@
 """Checks OpenAI's chat messages and brings them to one form."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from sluice.errors import InputError
+from sluice.util.json_values import parsed_or_none
 
 Message = dict[str, Any]
 
@@ -94,8 +94,5 @@ def _checked_call(call: Any) -> dict[str, Any]:
 
 def _parsed(arguments: str | Mapping[str, Any]) -> Mapping[str, Any]:
     """Parse a past call's arguments. Invalid ones are wrapped, since refusing them would end the chat."""
-    try:
-        parsed = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        parsed = None
+    parsed = parsed_or_none(arguments) if isinstance(arguments, str) else arguments
     return parsed if isinstance(parsed, Mapping) else {"arguments": arguments}

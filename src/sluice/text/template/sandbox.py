@@ -60,8 +60,7 @@ def compile_template(source: str, title: str) -> Callable[[Mapping[str, Any]], s
         problem = f"line {error.lineno}: {one_line(error.message)}"
         raise ModelError(f"{title} is not valid ({problem}); {REPLACE}") from None
     except (SyntaxError, RecursionError) as error:  # Python raises these as it compiles Jinja's output.
-        problem = one_line(error)
-        raise ModelError(f"{title} is not valid ({problem}); {REPLACE}") from None
+        raise ModelError(f"{title} is not valid ({one_line(error)}); {REPLACE}") from None
 
     def render(variables: Mapping[str, Any]) -> str:
         try:

@@ -40,12 +40,6 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
 
 
-def spelled(text: str, controls: Mapping[str, int]) -> str:
-    """Return Lark for `text`, in which a tag that is a control token is named by its id."""
-    pieces = filter(None, TAG.split(text)) if any(tag in text for tag in controls) else [text]
-    return " ".join(f"<[{controls[piece]}]>" if piece in controls else literal(piece) for piece in pieces)
-
-
 def counted_text(schema: Schema, closer: str) -> str:
     """Return a terminal for text without `closer` within the schema's lengths, or "" if it bounds none."""
     low, high = (
@@ -79,7 +73,10 @@ class Rules:
         return "\n".join([f"start: {start}", *self.lines])
 
     def spelled(self, text: str) -> str:
-        return spelled(text, self.controls)
+        """Return Lark for `text`, in which a tag that is a control token is named by its id."""
+        ids = self.controls
+        pieces = filter(None, TAG.split(text)) if any(tag in text for tag in ids) else [text]
+        return " ".join(f"<[{ids[piece]}]>" if piece in ids else literal(piece) for piece in pieces)
 
     def text_through(self, tag: str) -> str:
         """Return the rule for free text and then `tag`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from sluice.text.tool_calls.argument_rules import ANY, ArgumentRules, Rules, literal, spelled
+from sluice.text.tool_calls.argument_rules import ANY, ArgumentRules, Rules, literal
 from sluice.text.tool_calls.syntaxes import NAME, SHORT_ID, TAG, Element, Syntax, marks, numbered_id
 from sluice.text.tool_calls.tools import Tool
 
@@ -36,8 +36,8 @@ class CallGrammars:
             return self._bare_call()
         rules = Rules(self.controls)
         named = self._named(rules, self.tools.values())
-        openings = " | ".join(self._spelled(opening + self._lead) for opening in self._openings)
-        return rules.grammar(f"({openings}) {named} {self._rest(named)}")
+        openings = " | ".join(rules.spelled(opening + self._lead) for opening in self._openings)
+        return rules.grammar(f"({openings}) {named} {self._rest(rules, named)}")
 
     @cached_property
     def text_and_calls(self) -> str:
@@ -47,7 +47,7 @@ class CallGrammars:
             return self._text_or_bare_call(rules)
         named = self._named(rules, self._only_strict)
         starts = " | ".join(self._text_before(opening + self._lead, rules) for opening in self._openings)
-        rest = self._rest(named) if syntax.closing else ""
+        rest = self._rest(rules, named) if syntax.closing else ""
         mention = f"| {_NO_NAME}" if syntax.name_follows_tag else ""
         return rules.grammar(f"(({starts}) ({named} {rest} {mention}))* {ANY}")
 
@@ -66,24 +66,24 @@ class CallGrammars:
         """Return the text that comes before the name in every call."""
         return self.syntax.head(NAME).partition(NAME)[0]
 
-    def _rest(self, named: str) -> str:
+    def _rest(self, rules: Rules, named: str) -> str:
         """Return the rule for all that follows the first call."""
-        more = f"({self._spelled(self.syntax.between + self._lead)} {named}){{0,{MAX_CALLS - 1}}}"
-        return f"{more if self.parallel else ''} {self._spelled(self.syntax.closing)}"
+        more = f"({rules.spelled(self.syntax.between + self._lead)} {named}){{0,{MAX_CALLS - 1}}}"
+        return f"{more if self.parallel else ''} {rules.spelled(self.syntax.closing)}"
 
     def _named(self, rules: Rules, tools: Iterable[Tool]) -> str:
         """Return the rule for one call, from its name to its end."""
         syntax, calls = self.syntax, []
-        after_name = self._spelled(syntax.head(NAME).partition(NAME)[2])
+        after_name = rules.spelled(syntax.head(NAME).partition(NAME)[2])
         if syntax.id_tag:
-            after_name = f"({self._spelled(syntax.id_tag)} {_ID})? {after_name}"
+            after_name = f"({rules.spelled(syntax.id_tag)} {_ID})? {after_name}"
         for tool in tools:
             name = numbered_id(tool.name, _INDEX) if syntax.numbered else tool.name
             written = " /[0-9]{1,4}/ ".join(map(literal, name.split(_INDEX)))
             calls.append(f"{written} {after_name} {self._arguments(rules, tool)}")
         key = literal(f', "{syntax.id_key}": "')
         label = rf'({key} {_ID} "\"")?' if syntax.id_key else ""
-        return rules.define(f"({' | '.join(calls)}) {label} {self._spelled(syntax.tail)}")
+        return rules.define(f"({' | '.join(calls)}) {label} {rules.spelled(syntax.tail)}")
 
     def _arguments(self, rules: Rules, tool: Tool) -> str:
         body, notation = self.syntax.body, self.syntax.notation
@@ -94,7 +94,7 @@ class CallGrammars:
         """Return the rule for free text and then `start`. Text may mention a tag without becoming a call."""
         first, *later = marks(start)
         if first in self.controls:
-            return f"{ANY}? {self._spelled(start)}"
+            return f"{ANY}? {rules.spelled(start)}"
         if isinstance(self.syntax.body, Element):  # Models leave out any tag before the last one.
             return rules.define(f"{ANY} {literal(marks(start)[-1])}", lazy=True)
         signs = [first]
@@ -103,7 +103,7 @@ class CallGrammars:
         found = re.match(r"\s*".join(map(re.escape, signs)), start)
         assert found is not None
         trigger = rules.define(f"{ANY} {f' {_BLANKS} '.join(map(literal, signs))}", lazy=True)
-        return f"{trigger} {self._spelled(start[found.end() :])}"
+        return f"{trigger} {rules.spelled(start[found.end() :])}"
 
     def _bare_call(self) -> str:
         """Return the grammar of one bare call, with the lexemes of a JSON answer that starts in the same way.
@@ -128,7 +128,4 @@ class CallGrammars:
             for name, tool in zip(names, strict, strict=True)
         )
         text = rules.define(f"{ANY} & ~({lead} ({' | '.join(names)}) {ANY})", "TEXT")
-        return rules.grammar(f'{self._spelled(self.syntax.other_opener)}? ({calls}) "}}" | {text}')
-
-    def _spelled(self, text: str) -> str:
-        return spelled(text, self.controls)
+        return rules.grammar(f'{rules.spelled(self.syntax.other_opener)}? ({calls}) "}}" | {text}')

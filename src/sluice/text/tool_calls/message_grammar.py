@@ -29,7 +29,7 @@ class MessageGrammars(CallGrammars):
     @cached_property
     def text_and_calls(self) -> str:
         rules = Rules(self.controls)
-        turns = [f"{self._any_of(self.headers.answers)} {ANY}?"]
+        turns = [f"{self._any_of(rules, self.headers.answers)} {ANY}?"]
         if self.tools:
             aside = self._message(rules, self.headers.aside)
             turns.append(f"({aside})? {self._calls(rules, self._only_strict)}")
@@ -40,7 +40,7 @@ class MessageGrammars(CallGrammars):
         """Return the grammar of a reply whose answer, unless it calls tools, obeys the grammar ANSWER."""
         rules = Rules(self.controls)
         calls = [self._calls(rules, self.tools.values())] if self.tools else []
-        return self._reply(rules, f"{self._any_of(self.headers.answers)} @{ANSWER}", *calls)
+        return self._reply(rules, f"{self._any_of(rules, self.headers.answers)} @{ANSWER}", *calls)
 
     def _reply(self, rules: Rules, *turns: str) -> str:
         reasoning = f"({self._message(rules, self.headers.reasoning)})?" if self.may_reason else ""
@@ -48,20 +48,20 @@ class MessageGrammars(CallGrammars):
 
     def _message(self, rules: Rules, header: str) -> str:
         """Return the rule for a message of free text, and for the role that opens the next."""
-        return f"{self._spelled(header)} {rules.text_through(self.headers.end)} {self._spelled(ROLE)}"
+        return f"{rules.spelled(header)} {rules.text_through(self.headers.end)} {rules.spelled(ROLE)}"
 
     def _calls(self, rules: Rules, tools: Iterable[Tool]) -> str:
         syntax, headers = self.syntax, self.headers
         call = rules.define(
             " | ".join(
-                f"{self._any_of(header.replace(NAME, tool.name) for header in headers.calls)} "
-                f"{self._spelled(syntax.opening + syntax.head(tool.name))} {self._arguments(rules, tool)} "
-                f"{self._spelled(syntax.tail + syntax.closing)}"
+                f"{self._any_of(rules, [each.replace(NAME, tool.name) for each in headers.calls])} "
+                f"{rules.spelled(syntax.opening + syntax.head(tool.name))} {self._arguments(rules, tool)} "
+                f"{rules.spelled(syntax.tail + syntax.closing)}"
                 for tool in tools
             )
         )
-        more = f"({self._spelled(headers.end + ROLE)} {call}){{0,{MAX_CALLS - 1}}}"
+        more = f"({rules.spelled(headers.end + ROLE)} {call}){{0,{MAX_CALLS - 1}}}"
         return f"{call} {more}" if self.parallel and headers.parallel else call
 
-    def _any_of(self, texts: Iterable[str]) -> str:
-        return f"({' | '.join(map(self._spelled, texts))})"
+    def _any_of(self, rules: Rules, texts: Iterable[str]) -> str:
+        return f"({' | '.join(map(rules.spelled, texts))})"

@@ -7,6 +7,7 @@ from sluice.text.parsers.scanner import Scanner, Sink, Step
 from sluice.text.tool_calls.json_arguments import quoted, repaired, scalar
 from sluice.text.tool_calls.syntaxes import NAME, Element, Syntax, marks
 from sluice.text.tool_calls.tools import JSON_TYPES, Parameter, Tool
+from sluice.util.json_values import parsed_or_none
 
 _KINDS = {"[": "array", "{": "object", '"': "string"}
 _LITERAL = re.compile(r"""[\[{]\s*['"].*[\]}]""", re.DOTALL)
@@ -100,13 +101,5 @@ def _typed(text: str, parameter: Parameter) -> str:
     kind, value = _KINDS.get(source[:1], ""), None
     if kind and (kind in types or "string" not in types):
         is_meant = "string" not in types or (parameter.is_typed and _LITERAL.fullmatch(source))
-        value = repaired(source) if is_meant or _is_json(source) else None
+        value = repaired(source) if is_meant or parsed_or_none(source) is not None else None
     return value or quoted(text)
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return False
-    return True
