@@ -23,7 +23,7 @@ from quantized_files import LINEAR, mxfp4, save
 from safetensors.torch import load_file
 
 WEIGHTS = "model.safetensors"
-TEXT = Path(__file__).parents[2] / "docs" / "internals" / "architecture.md"
+TEXT = Path(__file__).parents[1] / "data" / "sample.txt"
 
 
 def make(maker, source, folder):
