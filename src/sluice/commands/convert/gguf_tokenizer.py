@@ -140,7 +140,7 @@ def _pre_tokenizer(
 
 def _merges_reach_all(vocabulary: Vocabulary, model: dict[str, Any], merges: list[list[str]]) -> bool:
     """Tell whether merging makes every token of its spelling, so that `ignore_merges` changes nothing."""
-    merging = models.BPE(model["vocab"], list(map(tuple, merges)), cache_capacity=0)
+    merging = models.BPE(model["vocab"], [(left, right) for left, right in merges], cache_capacity=0)
     added = vocabulary.backend.get_added_tokens_decoder()
     return all(index in added or len(merging.tokenize(token)) == 1 for token, index in model["vocab"].items())
 
