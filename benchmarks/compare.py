@@ -6,7 +6,7 @@
     python benchmarks/compare.py cuda --rows qwen3.5-9b
     python benchmarks/compare.py cuda --rows "a3b decode 128" --vram 8G --llama-flags="-ncmoe 32 -t 15"
     python benchmarks/compare.py cuda --rows gemma gpt-oss glimmer --discard
-    python benchmarks/compare.py cuda --as rtx-3090 rtx-5090 --rows 27b --profile
+    python benchmarks/compare.py cuda --as rtx-3090 rtx-5090 --rows qwen3.8-27b --profile
 
 GPU floors are tokens a second on one H100 80 GB. CPU floors are ratios to llama.cpp on two threads, and
 the engines take turns there so that both meet the same noise. Missing model files are written with
@@ -231,7 +231,8 @@ def main() -> None:
     arguments = parse_arguments()
     if arguments.cards:
         prompts = projected.select(arguments.cards, arguments.rows)
-        print(*projected.table(prompts, arguments.models, profile=arguments.profile), sep="\n")
+        for line in projected.table(prompts, arguments.models, profile=arguments.profile):
+            print(line, flush=True)
         return
     selected = select(arguments.device, arguments.rows)
     budgets = {name: size for name in ("vram", "ram") if (size := getattr(arguments, name)) is not None}
@@ -242,10 +243,6 @@ def main() -> None:
     if budgets:
         selected = [replace(row, floor=None) for row in selected]
     programs = None if arguments.no_llama_cpp else find_programs(arguments.llama_cpp)
-    lines = []
-    for shape in dict.fromkeys(row.shape for row in selected):
-        rows = [row for row in selected if row.shape == shape]
-        lines += shape_lines(rows, arguments, programs, budgets)
 
     machine = sluice.hardware()
     on_gpu = arguments.device == "cuda" and machine.gpus
@@ -258,7 +255,11 @@ def main() -> None:
     if programs and arguments.llama_flags:
         conditions.append(f"llama.cpp with {shlex.join(arguments.llama_flags)}")
     print(f"{'; '.join(conditions)}; median of {arguments.repeats}.\n")
-    print(HEADER, "|---" * (HEADER.count("|") - 1) + "|", *lines, sep="\n")
+    print(HEADER, "|---" * (HEADER.count("|") - 1) + "|", sep="\n")
+    for shape in dict.fromkeys(row.shape for row in selected):
+        rows = [row for row in selected if row.shape == shape]
+        for line in shape_lines(rows, arguments, programs, budgets):
+            print(line, flush=True)  # A later row's failure then loses none of the earlier ones.
 
 
 if __name__ == "__main__":
