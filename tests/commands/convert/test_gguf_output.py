@@ -101,6 +101,17 @@ def test_an_mtp_head_is_the_last_block_from_any_source(tiny_pair, tmp_path, thro
     torch.testing.assert_close(found, head)
 
 
+@pytest.mark.parametrize("quant", [None, "fp4"])
+def test_an_mtp_head_has_no_scale_tensors(tiny_pair, tmp_path, quant):
+    tiny_drafts.add_mtp(*tiny_pair("qwen3_5"), folder := tmp_path / "with head")
+    source = folder if quant else converted(folder, tmp_path / "stream", quant="fp4")
+    path = converted(source, tmp_path / "model.gguf", quant=quant)
+    scales = [tensor.name for tensor in gguf.GGUFReader(path).tensors if tensor.name.endswith(".scale")]
+    assert scales and not [name for name in scales if name.startswith("blk.3.")]
+    found, expected = (values(each)["mtp.blk.0.attn_output.weight"] for each in (path, source))
+    assert (found - expected).norm() < (0.1 if quant else 0.01) * expected.norm()
+
+
 def test_deepseeks_head_is_left_out_aloud(tiny_pair, tmp_path):
     tiny_drafts.add_mtp(*tiny_pair("deepseek_v3"), tmp_path / "with head")
     with pytest.warns(RuntimeWarning, match="MTP head is left out"):
@@ -327,6 +338,8 @@ def test_llama_cpp_gives_the_same_logits(tiny_pair, tmp_path, variant, quant):
     folder, model = tiny_pair(variant)
     if variant.startswith(("qwen3_5", "deepseek")):
         tiny_drafts.add_mtp(folder, model, folder := tmp_path / "with head")
+    if variant == "phi3":  # llama.cpp looks for Phi-3's own tokens in any model that is named so.
+        folder = shutil.copytree(folder, tmp_path / "model")
     if quant == "fp4" and not FAMILIES[model.config.model_type].gguf.applies_scales:
         with pytest.raises(InputError, match="second scale"):
             converted(folder, tmp_path / "model.gguf", quant=quant)

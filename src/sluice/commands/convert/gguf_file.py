@@ -19,7 +19,7 @@ from sluice.checkpoint.hyperparameters import SAMPLING_KEYS
 from sluice.checkpoint.recipes import Recipe
 from sluice.commands.convert.gguf_settings import USE_STREAM, Metadata, hyperparameters
 from sluice.commands.convert.gguf_tokenizer import tokenizer_metadata
-from sluice.commands.convert.gguf_types import check_recipe, in_ggml_types
+from sluice.commands.convert.gguf_types import check_recipe, head_in_ggml_types, in_ggml_types
 from sluice.commands.convert.sink import Sink, bytes_by_type
 from sluice.commands.convert.stream import layer_order
 from sluice.commands.convert.tiled_heads import with_tiled_heads
@@ -56,7 +56,7 @@ class GgufWriter:
         layout.write(body, config)
         layout.write(head, head_config(config))
         weights = in_ggml_types(body, family, recipe, layout.by_stored_name(importance(checkpoint), config))
-        for name, weight in in_ggml_types(head, family, recipe, {}).items():
+        for name, weight in head_in_ggml_types(head, family, recipe).items():
             weights[f"blk.{len(config.layers)}.{name.removeprefix('blk.0.')}"] = weight
         weights |= divisors
         self._weights = {name: weights[name] for name in sorted(weights, key=layer_order)}

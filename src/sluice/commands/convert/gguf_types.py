@@ -7,13 +7,14 @@ matrix has one scale. INT4 is Q4_0 where every zero point is 8.
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sluice.checkpoint.quantized.blocks import with_factors
-from sluice.checkpoint.recipes import Recipe
+from sluice.checkpoint.recipes import RECIPES, Recipe
 from sluice.errors import InputError, ModelError
 from sluice.quant.decoders.bits import half, runs, single
 from sluice.quant.encode import reencoded
@@ -74,6 +75,15 @@ def in_ggml_types(
         else:
             stored[name] = _q4_0(name, weight) if weight.format is INT4 else weight
     return stored
+
+
+def head_in_ggml_types(head: Weights, family: Family, recipe: Recipe | None) -> Weights:
+    """llama.cpp refuses an MTP head's `.scale` tensors unless it drafts, so such matrices are rounded."""
+    unscaled = replace(family, gguf=replace(family.gguf, applies_scales=False))
+    if recipe is None:
+        scaled = {name: decoded(weight) for name, weight in head.items() if weight.format in SCALED}
+        head = head | RECIPES["q8_0"].apply(scaled)
+    return in_ggml_types(head, unscaled, recipe, {})
 
 
 def in_small_blocks(weight: Weight) -> Weight:
