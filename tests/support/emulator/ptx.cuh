@@ -83,6 +83,7 @@ inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 inline u32 __float_as_uint(float value) { return __builtin_bit_cast(u32, value); }
 inline u32 or_of_three(u32 a, u32 b, u32 c) { return a | b | c; }
 inline u32 and_or(u32 value, u32 mask, u32 other) { return (value & mask) | other; }
+inline u32 select_bits(u32 value, u32 mask, u32 other) { return (value & mask) | (other & ~mask); }
 
 inline u32 __byte_perm(u32 a, u32 b, u32 selector) {
   u32 result = 0;

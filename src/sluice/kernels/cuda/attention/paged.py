@@ -30,6 +30,7 @@ SPLIT_ROWS = 512  # rows times KV splits that the scratch memory holds
 MAX_PARTIAL_FLOATS = 8 << 20
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 128
+MAX_APART_BLOCKS = 2  # So few blocks have so many splits each that merging them needs a kernel of its own.
 APART_FINENESS = 2  # Splits that another kernel merges may be this many times as short, and as many.
 MERGE_THREADS = 128
 MERGE_LOADS = 16  # partial results that a thread of that kernel reads at once
@@ -117,7 +118,9 @@ class Attention:
         rows, spans, block_heads = len(step.rows), _likely_spans(step), _block_heads(spec)
         most = self._card.multiprocessors // (spec.heads // block_heads)  # query tiles that run at once
         crowded = rows >= CROWDED_TOKENS * max(1, spans) and ceil_div(rows, MMA_SIZE // block_heads) <= most
-        return choose_shape(self._card, cache.shape, rows <= MAX_FUSED_ROWS, spans <= most, crowded)
+        shape = choose_shape(self._card, cache.shape, rows <= MAX_FUSED_ROWS, spans <= most, crowded)
+        few = rows * (spec.heads // block_heads) <= MAX_APART_BLOCKS
+        return replace(shape, merges_apart=True) if few else shape
 
     def _attend(
         self,

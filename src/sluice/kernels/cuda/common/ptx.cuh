@@ -103,6 +103,13 @@ DEVICE u32 and_or(u32 value, u32 mask, u32 other) {
   return result;
 }
 
+// Takes the bits of `value` where `mask` is set, and elsewhere those of `other`, in one instruction.
+DEVICE u32 select_bits(u32 value, u32 mask, u32 other) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(value), "r"(mask), "r"(other));
+  return result;
+}
+
 // Computes a | b | c. The compiler would turn a long chain of plain ORs into a tree, which keeps all their
 // inputs in registers.
 DEVICE u32 or_of_three(u32 a, u32 b, u32 c) {

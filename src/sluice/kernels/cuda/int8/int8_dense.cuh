@@ -14,6 +14,7 @@ struct Arguments {
   ExpandedTile* panel;
   float4* partials;
   int* finished;
+  const float* squares;  // [strips, STRIP_COLUMNS], each token's sum of squares over a strip
   int first_row_block, row_blocks, whole_tiles, splits;
   float epsilon;  // that of the inputs' norm
 

@@ -68,6 +68,8 @@ class Int8Shape:
 EXPANDED = Int8Shape(96, warps=8, resident_blocks=1, stage_tokens=96, stages=2, tiles=2, expanded=True)
 # With fewer tokens, writing and reading the panel takes longer than decoding the weights for each tile.
 MIN_EXPANDED_TOKENS = 513
+STAGGERED = Int8Shape(256, warps=8, resident_blocks=1, stage_tokens=64, stages=4, staggered=True)
+MIN_STAGGERED_ITEMS = 96  # With fewer tokens for each expert, most of such a tile would be empty.
 
 
 def takes_formats(formats: Iterable[Format]) -> bool:
@@ -85,19 +87,17 @@ def takes(gemm: Gemm) -> bool:
 def dense_shapes(card: Card, tokens: int) -> list[Int8Shape]:
     """Return the shapes that are worth timing, with the likeliest first."""
     # Turing has no asynchronous copies, so there several small blocks must hide each other's waits.
-    small, large = (
-        _small_shape(card, 128),
-        Int8Shape(256, warps=8, resident_blocks=1, stage_tokens=64, stages=4, staggered=True),
-    )
+    small = _small_shape(card, 128)
     if tokens <= small.tile_tokens:  # The cost of merging split tiles depends on the card's L2 cache.
         return [replace(small, most_splits=splits) for splits in (MAX_SPLITS, 4, 2)]
-    decoding = [small] if card.capability < 80 else [large, small]
+    decoding = [small] if card.capability < 80 else [STAGGERED, small]
     return decoding if tokens < MIN_EXPANDED_TOKENS else [EXPANDED, decoding[0]]
 
 
 def grouped_shapes(card: Card, items: float) -> list[Int8Shape]:
     """Return the shapes worth timing for experts that each get `items` tokens on average."""
-    return [_small_shape(card, 128 if items > 40 else 64)]
+    small = _small_shape(card, 128 if items > 40 else 64)
+    return [STAGGERED, small] if items > MIN_STAGGERED_ITEMS and card.capability >= 80 else [small]
 
 
 def _small_shape(card: Card, tile_tokens: int) -> Int8Shape:
@@ -138,7 +138,7 @@ def _round(
 
     `slot_widths` is for the GLUs of experts: a routed one's width, the slots per token, and the last
     slot's width. Their columns mean something else for each expert, so they are not equalized.
-    If `fused`, the matmul must divide by the norm. `blockwise` is as in `grouped.is_blockwise`.
+    If `fused`, the matmul must divide by the norm, and finds its squares in place of the inputs' factors. `blockwise` is as in `grouped.is_blockwise`.
     """
     tokens, width = x.shape
     codes, weight_factors, input_factors, counters = Arena(buffer).take_all(_inputs_layout(tokens, width))
@@ -186,7 +186,7 @@ def dense_launches(
     file_rows: bool = False,
     rounded: bool = False,
 ) -> list[Launch]:
-    """Return a GEMM's launches, which overwrite the bytes `buffer` and, in an expanded shape, `panel`.
+    """Return a GEMM's launches, which overwrite the bytes `buffer` and `panel`.
 
     With `file_rows`, the matrices' data are rows in the file's layout. If the inputs are `rounded` already,
     by the launches for other matrices, they are used again.
@@ -195,7 +195,10 @@ def dense_launches(
     fused = gemm.tokens <= MAX_FUSED_TOKENS and (norm is None or starts_from_zero)
     rounding, inputs = _round(x, norm, buffer, fused=fused)
     launches = [] if rounded else rounding
-    counters, spare = Arena(buffer).take_all(_inputs_layout(*x.shape))[-1], buffer[inputs_bytes(*x.shape) :]
+    *_, squares, counters = Arena(buffer).take_all(_inputs_layout(*x.shape))
+    spare = buffer[inputs_bytes(*x.shape) :]
+    if panel is not None and not shape.expanded:  # The sums of split tiles go wherever there is more room.
+        spare = max(spare, panel, key=len)
     ragged = file_rows and gemm.columns % STRIP_COLUMNS > 0
     weights = gemm.macros | {"FILE_ROWS": file_rows, "RAGGED": ragged}
     expansion = Module.of(
@@ -217,7 +220,7 @@ def dense_launches(
     for part in _parts(gemm, shape, panel):
         whole, split, splits = _split(card, shape, len(part) * token_tiles, gemm.row_strips, len(spare))
         sizes = part.start, len(part), whole, splits, float(norm.epsilon if norm else 0)
-        arguments = gemm.arguments(x, shape.block_rows), inputs, panel, spare, counters, *sizes
+        arguments = gemm.arguments(x, shape.block_rows), inputs, panel, spare, counters, squares, *sizes
         if shape.expanded:
             launches.append(
                 Launch(expansion, "expand_int8", (gemm.row_strips, len(part), 1), threads, arguments)

@@ -6,7 +6,7 @@
 // `choose_factors` gives a block 256 columns, and a warp every eighth sampled token. `round_inputs` gives a
 // block one token, and four lanes 256 of its columns at a time. With few tokens, a launch takes longer than
 // either, so `choose_and_round` does both for 256 columns of some tokens. Its blocks see no whole row, and so
-// leave the division by the norm to the matmul.
+// leave the division by the norm to the matmul, and for that each token's sum of squares in `input_factors`.
 #include "int8_rounding.cuh"
 
 constexpr int FACTOR_THREADS = STRIP_COLUMNS, FACTOR_WARPS = FACTOR_THREADS / WARP;
@@ -120,7 +120,7 @@ struct InputShare {
   }
 
   // Rounds the values into `place`, unless that is null. The whole warp must call it.
-  DEVICE void round(RoundedStrip* place, float strip_squares = 0) const {
+  DEVICE void round(RoundedStrip* place) const {
     const float stretch = STRIP_LENGTH * rsqrtf(reduce_lanes<ROW_LANES>(energy, Sum()));
     const RoundedShare share = rotate_and_round(
         [&](int group) {
@@ -132,7 +132,7 @@ struct InputShare {
 #pragma unroll
     for (int i = 0; i < LANE_VECTORS; i++) place->codes[RoundedStrip::place(i)] = share.codes[i];
     // The two unnormalized rotations multiply the dot product by LANE_COLUMNS.
-    if (own_chunk() == 0) at<float4>(&place->scale) = {share.scale / (stretch * LANE_COLUMNS), strip_squares};
+    if (own_chunk() == 0) at<float4>(&place->scale) = {share.scale / (stretch * LANE_COLUMNS)};
   }
 };
 
@@ -147,7 +147,9 @@ KERNEL(choose_and_round, FACTOR_THREADS, 1, Arguments) {
   __syncthreads();
   if (!rounds) return;
   share.multiply(&factors[0].x);
-  share.round(active ? args.place(row, blockIdx.x) : nullptr, reduce_lanes<ROW_LANES>(share.squares, Sum()));
+  share.round(active ? args.place(row, blockIdx.x) : nullptr);
+  const float squares = reduce_lanes<ROW_LANES>(share.squares, Sum());
+  if (NORMED && active && own_chunk() == 0) args.input_factors[blockIdx.x * STRIP_COLUMNS + row] = squares;
 }
 
 KERNEL(round_inputs, ROUND_THREADS, 4, Arguments) {

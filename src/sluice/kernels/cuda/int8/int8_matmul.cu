@@ -67,10 +67,10 @@ DEVICE void start_sums(const Gemm& gemm, const Matrix& matrix, const Work& work,
 // Returns the reciprocal norm of the tile's token with this thread's number.
 DEVICE float norm_factor(const Arguments& args, const Work& work) {
   static_assert(!DIVIDES || TILE_TOKENS <= THREADS);
-  const RoundedStrip* own = args.inputs.strips + work.first_token + min(int(threadIdx.x), work.tokens - 1);
+  const float* own = args.squares + work.first_token + min(int(threadIdx.x), work.tokens - 1);
   float squares = 0;
-#pragma unroll 8
-  for (int strip = 0; strip < args.strips(); strip++) squares += own[strip * args.inputs.tokens].squares;
+#pragma unroll 16
+  for (int strip = 0; strip < args.strips(); strip++) squares += own[strip * STRIP_COLUMNS];
   return rsqrtf(squares / args.gemm.columns + args.epsilon);
 }
 

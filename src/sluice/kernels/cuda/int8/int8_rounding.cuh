@@ -24,7 +24,6 @@ struct RoundedShare {
 struct RoundedStrip {
   uint4 codes[ROW_LANES * LANE_VECTORS];
   float scale;
-  float squares;  // the sum over these columns, where it is left to the matmul to divide by the norm
 
   static DEVICE int place(int vector) { return vector / 2 * 2 * ROW_LANES + 2 * own_chunk() + vector % 2; }
 };

@@ -5,13 +5,14 @@
 // `close_experts` gives a block 16 outputs of one token, and its warps the strips of all the slots' down
 // rows, so that the sum over experts stays in the block.
 //
-//   GATE, UP, DOWN                         the formats of the routed experts
-//   SHARED_GATE, SHARED_UP, SHARED_DOWN    the formats of the shared expert
-//   BIASED                                 the routed experts have biases
-//   PREFETCHES                             a warp prefetches its next strips into L2
+//   OPENS                         which of the two kernels is compiled
+//   UPPER, LOWER                  the formats of the routed experts' gate and up, or both that of down
+//   SHARED_UPPER, SHARED_LOWER    the same for the shared expert
+//   BIASED                        the routed experts have biases
+//   WARPS, RESIDENT_BLOCKS        a block's warps, and how many blocks must fit a multiprocessor
 #include "glu.cuh"
-#include "stack.cuh"
 #include "step.cuh"
+#include "strip_ring.cuh"
 
 struct Experts {
   Stack gate, up, down;
@@ -41,8 +42,29 @@ DEVICE void multiply_strip(float (&sums)[4], const Upper& upper, const Lower& lo
   }
 }
 
+TABLE uint4 ZERO_BLOCK[ROW_LANES] = {};
+
+// Scaling each weight would take most of MXFP4's time, so its blocks' sums are scaled. The mma's token 2c has
+// the inputs of the blocks in each row's lane c, and zeros elsewhere. So that lane gets its own block's sums.
+DEVICE void multiply_strip(float (&sums)[4], const Blockwise<MXFP4>& upper, const Blockwise<MXFP4>& lower,
+                           const half* x, int strip, int columns) {
+  const bool gives_inputs = lane_index() / ROW_LANES == 2 * own_chunk();
+  float upper_sum = 0, lower_sum = 0;
+#pragma unroll
+  for (int block = 0; block < 2; block++) {
+    const int column = strip * STRIP_COLUMNS + (block * ROW_LANES + own_chunk()) * GROUP_COLUMNS;
+    const uint4* inputs = gives_inputs && column < columns ? &at<uint4>(x + column) : ZERO_BLOCK;
+    float own[4] = {};
+#pragma unroll
+    for (int i = 0; i < ROW_LANES; i++)
+      multiply_group(own, upper.shrunk(block * ROW_LANES + i), lower.shrunk(block * ROW_LANES + i), inputs[i]);
+    upper_sum += own[0] * upper.scales[block], lower_sum += own[2] * lower.scales[block];
+  }
+  sums[0] += reduce_lanes<ROW_LANES>(upper_sum, Sum()) * Mxfp4Blocks::SHRINKAGE;
+  sums[2] += reduce_lanes<ROW_LANES>(lower_sum, Sum()) * Mxfp4Blocks::SHRINKAGE;
+}
+
 // Gives thread t < 16 the block's total for upper row t, or lower row t - 8.
-template <int WARPS>
 DEVICE float total_of_warps(float upper, float lower) {
   __shared__ float of_warp[WARPS][2 * STRIP_ROWS];
   if (lane_index() % ROW_LANES < 2)
@@ -57,18 +79,30 @@ DEVICE float total_of_warps(float upper, float lower) {
   return total;
 }
 
+#if OPENS
 template <class Gate, class Up>
 DEVICE void open_expert(const Experts& experts, int expert, const half* x, float (&sums)[4]) {
   const int row = blockIdx.x * STRIP_ROWS + lane_index() / ROW_LANES;
   const StackRow<Gate> gate(experts.gate, expert, row);
   const StackRow<Up> up(experts.up, expert, row);
-  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += OPEN_WARPS) {
-    if (PREFETCHES) gate.prefetch(strip + OPEN_WARPS), up.prefetch(strip + OPEN_WARPS);
-    multiply_strip(sums, gate.gather(strip), up.gather(strip), x, strip, experts.gate.columns);
+  const int strips = experts.gate.row_strips();
+  StripRing ring;
+  const auto fetch = [&](int strip) {
+    if (strip < strips) ring.fetch(gate, up, strip);
+    ring.commit();
+  };
+#pragma unroll
+  for (int stage = 0; stage < STAGES; stage++) fetch(warp_index() + stage * WARPS);
+  for (int strip = warp_index(); strip < strips; strip += WARPS) {
+    Gate upper;
+    Up lower;
+    ring.arrive(), ring.take(gate, up, strip, upper, lower), ring.release();
+    fetch(strip + STAGES * WARPS);
+    multiply_strip(sums, upper, lower, x, strip, experts.gate.columns);
   }
 }
 
-KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
+KERNEL(open_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
   await_earlier_kernels();
   allow_next_kernel();  // only now, so that `close_experts` finds the routes written when it starts
   const int slot = blockIdx.y, token = blockIdx.z, first_row = blockIdx.x * STRIP_ROWS;
@@ -84,10 +118,10 @@ KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
     const float* biases = threadIdx.x < STRIP_ROWS ? args.gate_biases : args.up_biases;
     bias = biases[choice * experts.gate.rows + first_row + threadIdx.x % STRIP_ROWS];
   }
-  if (!shared || (same_format<GATE, SHARED_GATE> && same_format<UP, SHARED_UP>))
-    open_expert<GATE, UP>(experts, shared ? 0 : place, x, sums);
-  else open_expert<SHARED_GATE, SHARED_UP>(experts, 0, x, sums);
-  const float total = total_of_warps<OPEN_WARPS>(sums[0], sums[2]) + bias;
+  if (!shared || (same_format<UPPER, SHARED_UPPER> && same_format<LOWER, SHARED_LOWER>))
+    open_expert<UPPER, LOWER>(experts, shared ? 0 : place, x, sums);
+  else open_expert<SHARED_UPPER, SHARED_LOWER>(experts, 0, x, sums);
+  const float total = total_of_warps(sums[0], sums[2]) + bias;
   if (warp_index() > 0) return;
   const float up = __shfl_xor_sync(ALL_LANES, total, STRIP_ROWS);
   if (threadIdx.x < STRIP_ROWS)
@@ -95,61 +129,81 @@ KERNEL(open_experts, OPEN_WARPS* WARP, OPEN_RESIDENT_BLOCKS, Arguments) {
         to_half<SATURATES>(glu(total, up));
 }
 
+#else
 DEVICE int close_row() { return blockIdx.x * 2 * STRIP_ROWS + lane_index() / ROW_LANES; }
 
-// Prefetches one of the routed experts' strips. The whole warp must call it, each lane with its slot's place.
-DEVICE void prefetch_item(const Stack& down, int place, int item) {
-  const int expert = __shfl_sync(ALL_LANES, place, item / down.row_strips()), strip = item % down.row_strips();
-  if (expert == PADDING) return;
-  StackRow<DOWN>(down, expert, close_row()).prefetch(strip);
-  StackRow<DOWN>(down, expert, close_row() + STRIP_ROWS).prefetch(strip);
-}
+// One strip of one slot's down rows. Lane s of the warp has the `place` of slot s, and all must construct it.
+struct Item {
+  int slot, strip, expert;
 
-template <class Down>
-DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, int slot, int strip,
-                        float (&sums)[4]) {
-  const int row = close_row();
-  const Down upper = StackRow<Down>(down, expert, row).gather(strip);
-  const Down lower = StackRow<Down>(down, expert, row + STRIP_ROWS).gather(strip);
-  await_earlier_kernels();
-  multiply_strip(sums, upper, lower, args.opened + (blockIdx.y * args.slots + slot) * args.opened_stride,
-                 strip, down.columns);
-}
+  DEVICE Item(const Arguments& args, int place, int number) {
+    const int expert_strips = args.routed.down.row_strips();
+    slot = min(number / expert_strips, args.used), strip = number - slot * expert_strips;
+    expert = __shfl_sync(ALL_LANES, place, slot);
+  }
 
-KERNEL(close_experts, CLOSE_WARPS* WARP, CLOSE_RESIDENT_BLOCKS, Arguments) {
+  // Calls `use` with the lane's two rows, unless the expert is not on the card.
+  template <class Use>
+  DEVICE void with_rows(const Arguments& args, Use use) const {
+    if (expert == PADDING) return;
+    const Stack& down = slot == args.used ? args.shared.down : args.routed.down;
+    const int upper = close_row(), lower = upper + STRIP_ROWS;
+    if (slot < args.used || same_format<UPPER, SHARED_UPPER>)
+      use(UPPER(), StackRow<UPPER>(down, expert, upper), StackRow<UPPER>(down, expert, lower), down.columns);
+    else
+      use(SHARED_UPPER(), StackRow<SHARED_UPPER>(down, expert, upper), StackRow<SHARED_UPPER>(down, expert, lower),
+          down.columns);
+  }
+};
+
+KERNEL(close_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
   allow_next_kernel();
   if (args.places) await_earlier_kernels();  // with offloaded experts, the graph also writes weights
   // Lane s holds slot s. The routes bypass L1, which may still hold an earlier layer's.
-  const int token = blockIdx.y, lane = lane_index();
+  const int token = blockIdx.y, lane = lane_index(), rows = args.routed.down.rows;
   const int choice = lane < args.used ? __ldcg(args.choices + token * args.used + lane) : 0;
   const float weight = lane <= args.used ? __ldcg(args.weights + token * (args.used + 1) + lane) : 0;
   const bool padding = __shfl_sync(ALL_LANES, choice, 0) == PADDING;
   const int place = lane < args.used ? place_of(args.places, choice) : 0;
-  const int expert_strips = args.routed.down.row_strips(), routed_strips = args.used * expert_strips;
+  const int routed_strips = args.used * args.routed.down.row_strips();
   const int strips = padding ? 0 : routed_strips + (args.slots - args.used) * args.shared.down.row_strips();
 
-  float upper = 0, lower = 0;
-  for (int item = warp_index(); item < strips; item += CLOSE_WARPS) {
-    if (PREFETCHES && item + CLOSE_WARPS < routed_strips)
-      prefetch_item(args.routed.down, place, item + CLOSE_WARPS);
-    const bool shared = item >= routed_strips;
-    const int slot = shared ? args.used : item / expert_strips, strip = item - slot * expert_strips;
-    const int expert = __shfl_sync(ALL_LANES, place, slot);
-    if (expert == PADDING) continue;
-    float sums[4] = {};
-    if (BIASED && !shared && strip == 0) {
-      const int rows = args.routed.down.rows, row = close_row();
-      const float* biases = args.down_biases + __shfl_sync(ALL_LANES, choice, slot) * rows;
-      sums[0] = biases[row], sums[2] = biases[min(row + STRIP_ROWS, rows - 1)];
+  StripRing ring;
+  const auto fetch = [&](int number) {
+    if (STAGES > 0 && number < strips) {
+      const Item item(args, place, number);
+      item.with_rows(args, [&](auto, auto upper, auto lower, int) { ring.fetch(upper, lower, item.strip); });
     }
-    if (!shared || same_format<DOWN, SHARED_DOWN>)
-      close_strip<DOWN>(args, shared ? args.shared.down : args.routed.down, expert, slot, strip, sums);
-    else close_strip<SHARED_DOWN>(args, args.shared.down, expert, slot, strip, sums);
-    const float share = __shfl_sync(ALL_LANES, weight, slot);
+    ring.commit();
+  };
+#pragma unroll
+  for (int stage = 0; stage < STAGES; stage++) fetch(warp_index() + stage * WARPS);
+
+  float upper = 0, lower = 0;
+  if (BIASED && !padding)
+    for (int slot = warp_index(); slot < args.used; slot += WARPS) {
+      const float* biases = args.down_biases + __shfl_sync(ALL_LANES, choice, slot) * rows;
+      const float share = __shfl_sync(ALL_LANES, place == PADDING ? 0.0f : weight, slot);
+      upper += share * biases[close_row()], lower += share * biases[min(close_row() + STRIP_ROWS, rows - 1)];
+    }
+  for (int number = warp_index(); number < strips; number += WARPS) {
+    const Item item(args, place, number);
+    const half* x = args.opened + (token * args.slots + item.slot) * args.opened_stride;
+    float sums[4] = {};
+    ring.arrive();
+    item.with_rows(args, [&](auto upper_share, auto upper_row, auto lower_row, int columns) {
+      auto lower_share = upper_share;
+      ring.take(upper_row, lower_row, item.strip, upper_share, lower_share);
+      await_earlier_kernels();
+      multiply_strip(sums, upper_share, lower_share, x, item.strip, columns);
+    });
+    ring.release(), fetch(number + STAGES * WARPS);
+    const float share = __shfl_sync(ALL_LANES, weight, item.slot);
     upper += share * sums[0], lower += share * sums[2];
   }
   await_earlier_kernels();
-  const float total = total_of_warps<CLOSE_WARPS>(upper, lower);
-  const int row = blockIdx.x * 2 * STRIP_ROWS + threadIdx.x, rows = args.routed.down.rows;
+  const float total = total_of_warps(upper, lower);
+  const int row = blockIdx.x * 2 * STRIP_ROWS + threadIdx.x;
   if (threadIdx.x < 2 * STRIP_ROWS && row < rows) atomicAdd(args.out + u64(token) * rows + row, total);
 }
+#endif

@@ -1,6 +1,6 @@
 """Launches for an MoE layer: `route.cu`, then `experts.cu` for a few tokens or `grouped.cu` for more."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from sluice.kernels.cuda.runtime.driver import Card, Driver
 from sluice.kernels.cuda.runtime.launch import Call, Launch, Module
 from sluice.kernels.cuda.runtime.scratch import Scratch
 from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
-from sluice.kernels.operands import Router, Routes
+from sluice.kernels.operands import Router, Routes, Stack
 from sluice.kernels.shapes import ExpertShape
 from sluice.kernels.step import StepBuffers
 from sluice.util.arena import Layout
@@ -28,13 +28,30 @@ ROUTED_ONLY, ALL_EXPERTS, SHARED_ONLY = range(3)  # which experts a sort gives t
 OPEN_WARPS, OPEN_RESIDENT_BLOCKS = 4, 5
 MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 4  # for each multiprocessor
 CLOSE_ROWS = 2 * STRIP_ROWS
+COPY_BYTES, SECTOR_BYTES = 16, 32
 
 
-class GemvShape(NamedTuple):
-    """A launch shape of `experts.cu`, with the blocks of `close_experts` that must fit a multiprocessor."""
+class Blocks(NamedTuple):
+    """The launch shape of a kernel of `experts.cu`, in the macros that it and `strip_ring.cuh` describe."""
 
-    close_blocks: int = 1
-    prefetches: bool = False
+    warps: int
+    resident_blocks: int
+    stages: int = 0
+
+    def ring_bytes(self, stacks: Sequence[Stack]) -> int:
+        """A decoder may read a few bytes past its row, so the last row has some to spare."""
+        return self.stages and self.warps * self.stages * CLOSE_ROWS * _row_pitch(stacks) + COPY_BYTES
+
+    def macros(self, stacks: Sequence[Stack]) -> dict[str, int]:
+        return {name.upper(): size for name, size in self._asdict().items()} | {
+            "ROW_PITCH": _row_pitch(stacks)
+        }
+
+
+def _row_pitch(stacks: Sequence[Stack]) -> int:
+    """Rows start an odd number of sectors apart, so that neighbours use other banks of shared memory."""
+    most = max(stack.format.row_bytes(STRIP_COLUMNS) for stack in stacks) + COPY_BYTES - 1
+    return (ceil_div(most, SECTOR_BYTES) | 1) * SECTOR_BYTES
 
 
 def items_per_expert(op: Moe) -> float:
@@ -81,20 +98,30 @@ def choose(x: Tensor, logits: Tensor, router: Router, step: StepBuffers, routes:
 
 
 def gemv_variants(driver: Driver, scratch: Scratch, op: Moe) -> Variants[Moe]:
-    """This kernel reads an expert again for each token, so it cannot win once experts have several.
-
-    If a token's outputs need more blocks than there are multiprocessors, a second shape makes the blocks so
-    small that they all run at once. It is the first guess for ragged rows, whose last strips waste loads.
-    """
+    """This kernel reads an expert again for each token, so it cannot win once experts have several."""
     if op.tokens > 1 and items_per_expert(op) > 2:
         return {}
-    shapes = {"": GemvShape()}
-    blocks = ceil_div(op.out.shape[1], CLOSE_ROWS * driver.card.multiprocessors)
-    if blocks > 1:
-        spread = {"spread": GemvShape(min(blocks, MAX_CLOSE_BLOCKS), prefetches=True)}
+    card, sizes, strips = driver.card, op.sizes, _down_strips(op)
+    # A token's blocks should all run at once, since a second wave would leave most of the card idle.
+    crowded = sizes.used * sizes.width // STRIP_ROWS > OPEN_RESIDENT_BLOCKS * card.multiprocessors
+    opening = Blocks(OPEN_WARPS, OPEN_RESIDENT_BLOCKS + crowded)
+    resident = min(ceil_div(op.out.shape[1], CLOSE_ROWS * card.multiprocessors), MAX_CLOSE_BLOCKS)
+    shapes = {"": (opening, Blocks(_even(strips, MAX_CLOSE_WARPS), 1))}
+    if resident > 1:
+        spread = {"spread": (opening, Blocks(_even(strips, MAX_CLOSE_WARPS // resident), resident))}
         ragged = any(stack.columns % STRIP_COLUMNS for stack in stacks_of(op.routed))
         shapes = spread | shapes if ragged else shapes | spread
-    return {name: partial(_each_by_itself, scratch, shape) for name, shape in shapes.items()}
+    return {name: partial(_each_by_itself, scratch, *pair) for name, pair in shapes.items()}
+
+
+def _down_strips(op: Moe) -> int:
+    sizes = op.sizes
+    return sizes.used * ceil_div(sizes.width, STRIP_COLUMNS) + ceil_div(sizes.shared_width, STRIP_COLUMNS)
+
+
+def _even(strips: int, most_warps: int) -> int:
+    """Return the fewest warps that need no more turns for the strips than `most_warps` would."""
+    return ceil_div(strips, ceil_div(strips, most_warps))
 
 
 class Grouped(NamedTuple):
@@ -156,35 +183,24 @@ def grouped_calls(
     yield Launch(DISPATCH, "add_results", (rows, 1, 1), ADD_THREADS, adding)
 
 
-def _each_by_itself(scratch: Scratch, shape: GemvShape, op: Moe) -> list[Launch]:
+def _each_by_itself(scratch: Scratch, opening: Blocks, closing: Blocks, op: Moe) -> list[Launch]:
     routes, routed, shared = op.routes, op.routed, op.shared or op.routed
     used, hidden_size = op.sizes.used, op.out.shape[1]
     opened = scratch.borrow(op_layout(op.sizes, op.tokens, hidden_size))[0]
     rows, slots, width = opened.shape
-    downs = [routed.down] * used + [shared.down] * (slots - used)
-    strips = sum(ceil_div(down.columns, STRIP_COLUMNS) for down in downs)
-    close_warps = ceil_div(strips, ceil_div(strips, MAX_CLOSE_WARPS // shape.close_blocks))
-    opening = grouped.operand_macros(("GATE", "UP"), (routed.gate, routed.up, shared.gate, shared.up))
-    closing = grouped.operand_macros(("DOWN",), (routed.down, shared.down))
-    macros: dict[str, int | str] = {
-        "GLU": routed.glu,
-        "BIASED": routed.biases is not None,
-        "PREFETCHES": shape.prefetches,
-        "OPEN_WARPS": OPEN_WARPS,
-        "OPEN_RESIDENT_BLOCKS": OPEN_RESIDENT_BLOCKS,
-        "CLOSE_WARPS": close_warps,
-        "CLOSE_RESIDENT_BLOCKS": shape.close_blocks,
-    }
-    # The two are the same module, unless the rows of only one kernel are ragged.
-    opener, closer = (
-        Module.of("experts.cu", **macros | opening | closing | own) for own in (opening, closing)
-    )
     stacks = map(grouped.stack_argument, (*stacks_of(routed), *stacks_of(shared)))
     biases = (routed.biases.gate, routed.biases.up, routed.biases.down) if routed.biases else (None,) * 3
     tensors = routes.inputs, routes.choices, op.places, routes.weights, opened, op.out
     arguments = *stacks, *biases, *tensors, used, slots, width
-    close_grid = ceil_div(hidden_size, CLOSE_ROWS), rows, 1
+
+    def launch(kernel: str, blocks: Blocks, grid: tuple[int, int, int], *own: Stack) -> Launch:
+        macros = grouped.operand_macros(("UPPER", "LOWER"), own) | blocks.macros(own)
+        job = {"OPENS": kernel == "open_experts", "GLU": routed.glu, "BIASED": routed.biases is not None}
+        module = Module.of("experts.cu", **macros, **job)
+        return Launch(module, kernel, grid, blocks.warps * WARP, arguments, blocks.ring_bytes(own))
+
+    ups, downs = (routed.gate, routed.up, shared.gate, shared.up), (routed.down,) * 2 + (shared.down,) * 2
     return [
-        Launch(opener, "open_experts", (width // STRIP_ROWS, slots, rows), OPEN_WARPS * WARP, arguments),
-        Launch(closer, "close_experts", close_grid, close_warps * WARP, arguments),
+        launch("open_experts", opening, (width // STRIP_ROWS, slots, rows), *ups),
+        launch("close_experts", closing, (ceil_div(hidden_size, CLOSE_ROWS), rows, 1), *downs),
     ]

@@ -113,25 +113,48 @@ struct MXFP4 : Sized<STRIP_GROUPS * 17> {
       scales[group / 4] |= u32(row.read<u8>(group * BLOCK_BYTES)) << group % 4 * 8;
   }
 
-  DEVICE void gather_blocks(const FileRow& row) {
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      const OwnBlock<BLOCK_BYTES> block(row, i);
-      const u32 scale = block.scales() >> 24;
-      scales[i] = scale | scale << 8 | scale << 16 | scale << 24;
-#pragma unroll
-      for (int chunk = 0; chunk < ROW_LANES; chunk++)
-        codes.set(i * ROW_LANES + chunk, block.nibbles(chunk % 2), chunk / 2);
-    }
+  // Returns the scale whose byte is at bit `from` of `word`.
+  static DEVICE float power(u32 word, int from) {
+    constexpr int EXPONENT_AT = 23;
+    return fminf(__uint_as_float(moved(word, from, EXPONENT_AT) & INFINITY_BITS), HALF_MAX);
   }
 
   DEVICE uint4 decode(int group) const {
-    constexpr int EXPONENT_AT = 23;
-    const auto power = [&](int of) {
-      return fminf(__uint_as_float(moved(scales[of / 4], of % 4 * 8, EXPONENT_AT) & INFINITY_BITS), HALF_MAX);
-    };
-    const u32 two_scales = to_pair(power(group & ~1), power(group | 1));
+    const u32 word = scales[group / 4];
+    const u32 two_scales = to_pair(power(word, (group & 2) * 8), power(word, (group % 4 | 1) * 8));
     return scale_chunk(codes.e2m1_chunk(group), pair_repeat(two_scales, group % 2));
+  }
+};
+
+// MXFP4 as `Blockwise` reads it from a stack. Integer instructions set the speed of that, so this uses no
+// table: a code's bits, put in float16's places, are its value over 2^14, subnormals included.
+struct Mxfp4Blocks : Sized<MXFP4::FILE_BYTES> {
+  static constexpr float SHRINKAGE = 16384;
+  uint2 halves[2][2];  // In each word, the bytes of the second and the third column have changed places.
+  float scales[2];
+
+  DEVICE void gather(const FileRow& row) {
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const OwnBlock<MXFP4::BLOCK_BYTES, 0x3120> block(row, i);
+      halves[i][0] = block.nibbles(0), halves[i][1] = block.nibbles(1);
+      scales[i] = MXFP4::power(block.scales(), 24);
+    }
+  }
+
+  // Gives a chunk's values without their scale, and divided by SHRINKAGE.
+  DEVICE uint4 shrunk(int group) const {
+    constexpr u32 CODE_BITS = 0x8e00 * BOTH;
+    const auto bytes = [&](u32 word) {
+      return group & 2 ? select_bits(word, BYTE_SIGNS, word >> 3) : select_bits(word << 4, BYTE_SIGNS, word << 1);
+    };
+    const u32 a = bytes(halves[group / 4][group % 2].x), b = bytes(halves[group / 4][group % 2].y);
+    return {a << 8 & CODE_BITS, a & CODE_BITS, b << 8 & CODE_BITS, b & CODE_BITS};
+  }
+
+  DEVICE uint4 decode(int group) const {
+    const uint4 values = scale_chunk(shrunk(group), to_pair(SHRINKAGE, SHRINKAGE));
+    return scale_chunk(values, pair_repeat(to_pair(scales[0], scales[1]), group / 4));
   }
 };
 

@@ -156,9 +156,11 @@ struct FileRow {
   }
 };
 
-// One of the lane's two blocks of a `Blockwise` share: a header, and then 16 bytes of nibbles.
-template <int BYTES>
+// One of the lane's two blocks of a `Blockwise` share: a header, and then 16 bytes of nibbles. The bytes of
+// each word come in ORDER.
+template <int BYTES, u32 ORDER = 0x3210>
 struct OwnBlock {
+  static_assert(BYTES % 4 || ORDER == 0x3210);
   static constexpr int WORDS = (BYTES + 3) / 4, HEADER_WORDS = WORDS - 4;
   u32 words[WORDS];  // The block ends with the last word, so the first may start with other bytes.
   bool present;      // If the row ends before the block, `words` hold the strip's first block instead.
@@ -168,7 +170,7 @@ struct OwnBlock {
     present = row.whole || offset < row.size;
     const u8* start = row.bytes + (present ? offset : 0);
     const int skew = BYTES % 4 ? reinterpret_cast<u64>(start) % 4 : 0;
-    const u32 order = 0x3210 + 0x1111 * (skew + BYTES - 4 * (WORDS - 1));
+    const u32 order = ORDER + 0x1111 * (skew + BYTES - 4 * (WORDS - 1));
     u32 before = 0;
 #pragma unroll
     for (int i = 0; i < WORDS; i++) {
