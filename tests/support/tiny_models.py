@@ -163,7 +163,7 @@ def _seeded_norm(name, noise, config):
         unscaled = config.model_type.startswith("gemma4")  # Its scores are not divided by the head's size.
         return weight * SCORE_DEVIATION**0.5 * (len(weight) ** -0.25 if unscaled else 1)
     if name.endswith(SANDWICH_NORMS) and config.model_type.startswith(("gemma", "muse_glimmer")):
-        return weight * BRANCH_GAIN * (0.25 if config.model_type.startswith("gemma") else 1)
+        return weight * BRANCH_GAIN * (0.25 if config.model_type.startswith("gemma") else 0.5)
     if name == "model.norm.weight":
         # Random signs keep a tied model from always predicting the token it has just read.
         weight = weight * noise.roll(1).sign() * LOGIT_DEVIATION / (config.hidden_size**0.5 * 0.25)

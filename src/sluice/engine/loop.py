@@ -209,7 +209,7 @@ class Loop:
             request.error = error
             self._scheduler.finish(request, "cancelled")
         schedule = self._scheduler.schedule(step_in_flight=previous is not None)
-        ends = (request.kv.length + request.unsettled for request, _ in schedule.assignments)
+        ends = (request.state.kv.length + request.unsettled for request, _ in schedule.assignments)
         self._rotary.reach(max(ends, default=0))
         if schedule.tree_size > 1:
             self._in_flight = self._launch_trees(schedule, previous)
@@ -253,7 +253,7 @@ class Loop:
                 if not self._survived_reads():
                     break
                 self._read_failure = None
-                if request.kv.length == request.length:
+                if request.state.kv.length == request.length:
                     self._scheduler.finish(request, "length")
             first_row += len(span.tokens)
         return InFlightStep(launch, sampling, masks, only_decodes=step.rows == len(sampling))

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from sluice.cache.groups import SequenceState
 from sluice.cache.keys import PrefixKey
-from sluice.cache.kv import KvSequence
 from sluice.kernels.step import MAX_TREE_TOKENS, Span
 from sluice.runtime.logprobs import Score
 from sluice.runtime.mask_job import MaskJob
@@ -84,10 +83,6 @@ class Request:
     solo_tokens: int = 0  # The masks of this many more tokens are computed apart from other requests'.
     detached_tokens: int = 0  # The masks of this many more tokens are computed between its steps.
     mask_job: MaskJob | None = None  # the job that computes the next of those masks
-
-    @property
-    def kv(self) -> KvSequence:
-        return self.state.kv
 
     @cached_property
     def prompt_key(self) -> PrefixKey:

@@ -16,7 +16,7 @@ QUESTION_SHARE = 8  # Within those limits, the question is one part in this many
 def plan_snapshots(request: Request, branch_point: int) -> list[DueSnapshot]:
     """`branch_point` is where the prompt first differs from that of another conversation."""
     shared, turns = {request.snapshot_positions.opening, branch_point}, turn_points(request)
-    previous, due = request.kv.length, []
+    previous, due = request.state.kv.length, []
     if question := _before_question(request, max(previous, *shared)):
         # A conversation that is under way keeps its slots for its own next turn.
         (shared if previous <= request.snapshot_positions.opening else turns).add(question)

@@ -64,7 +64,9 @@ class Speculator:
             return PLAIN
         load = self._backend.bucket(len(requests))
         size = self._budgeted(self._budget, load) if self._budget else self._choose(load)
-        room = self.runner.workspace.sizes.context - max(each.kv.length + each.unsettled for each in requests)
+        room = self.runner.workspace.sizes.context - max(
+            each.state.kv.length + each.unsettled for each in requests
+        )
         return size if size <= room else PLAIN
 
     def floor(self, size: int) -> float:
