@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 from int8_rounding import TINY, channel_factors, rotated_and_rounded
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad
 
 from sluice import Engine, InputError, SluiceError
 from sluice.cli.text_input import read_text
@@ -30,7 +30,8 @@ from sluice.engine import loaded
 from sluice.kernels.cuda.int8.int8_gemm import takes_formats
 from sluice.kernels.operands import Experts, Matrix, Norm, Routes
 from sluice.kernels.reference.backend import ReferenceBackend
-from sluice.kernels.reference.ops import normalize, stacked
+from sluice.kernels.reference.ops import activate, normalize, stacked
+from sluice.kernels.shapes import Glu
 from sluice.kernels.step import PADDING
 from sluice.quant.formats import Format
 
@@ -78,12 +79,15 @@ class RoundingBackend(ReferenceBackend):
         norm: Norm | None = None,
         bias: Tensor | None = None,
         accumulate: bool = False,
+        precise: bool = True,
     ) -> None:
         store = out.add_ if accumulate else out.copy_
         self._calls.append(lambda: store(torch.cat(self._dense(x, matrices, norm), 1) + _or_zero(bias)))
 
-    def gated_linear(self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None) -> None:
-        self._calls.append(lambda: out.copy_(_swiglu(*self._dense(x, (gate, up), norm))))
+    def gated_linear(
+        self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None, glu: Glu = Glu.SWIGLU
+    ) -> None:
+        self._calls.append(lambda: out.copy_(activate(glu, *self._dense(x, (gate, up), norm))))
 
     def experts(self, routes: Routes, routed: Experts, shared: Experts | None, out: Tensor) -> None:
         def add() -> None:
@@ -110,15 +114,14 @@ class RoundingBackend(ReferenceBackend):
             for stack in (experts.gate, experts.up)
         )
         down = self._chosen(experts.down.format, len(step))
-        return down(_swiglu(gates, ups), stacked(experts.down, number), None)
+        if biases := experts.biases:
+            gates, ups = gates + biases.gate[number], ups + biases.up[number]
+        result = down(activate(experts.glu, gates, ups), stacked(experts.down, number), None)
+        return result + biases.down[number] if biases else result
 
 
 def _or_zero(bias: Tensor | None) -> Tensor | int:
     return 0 if bias is None else bias
-
-
-def _swiglu(gates: Tensor, ups: Tensor) -> Tensor:
-    return silu(gates) * ups
 
 
 def simulated_engine(model: str | Path, matmul: Matmul, **settings: Any) -> Engine:

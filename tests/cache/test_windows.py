@@ -146,6 +146,19 @@ def test_layers_may_differ_in_their_heads_and_their_windows(tight, tmp_path, mon
     assert agrees(engine.logits(LONG), logits_of(model, LONG))
 
 
+@pytest.mark.parametrize("device", engines.DEVICES)
+@pytest.mark.parametrize("pair", ["gemma4"], indirect=True)
+def test_most_of_a_prompt_skips_the_layers_that_share_kv(pair, device, monkeypatch):
+    with engines.load(pair[0], device) as engine:
+        runner, depths, prompt = engine._loaded.loop._runner, [], LONG[:280]
+        recording = runner.recording
+        monkeypatch.setattr(runner, "recording", lambda work: (depths.append(work.key), recording(work))[1])
+        ask(engine, pair[1], prompt, tokens=2)
+        (skipping, *_, layers), (last, *_, all_layers) = depths[:2]
+        assert skipping >= 276 and last <= 4 and (layers, all_layers) == (3, 5)
+        assert agrees(engine.logits(prompt), logits_of(pair[1], prompt))
+
+
 def test_the_plan_holds_a_window_and_not_the_context(tmp_path):
     tiny_models.build("sliding", tmp_path, max_position_embeddings=1 << 17)
     planned = plan_model(tmp_path, device="cpu", context=1 << 17, max_batch=1)

@@ -10,7 +10,7 @@ from engines import GREEDY, assert_follows, finished, in_each_mode, paused, rand
 from squeezing import squeezed
 
 import sluice
-from sluice.text import ChatTemplate
+from sluice.text.template.template import Template
 from sluice.text.tokenizer.turn_cache import TurnCache
 
 PROMPT = random_tokens(20)
@@ -94,7 +94,7 @@ def test_reloading_mends_an_engine_whose_file_was_touched(tiny_model, tmp_path):
 def test_a_huge_prompt_is_refused_without_rendering_or_tokenizing_it(load, monkeypatch, text):
     engine = load("cpu")
     monkeypatch.delattr(TurnCache, "encode")
-    monkeypatch.delattr(ChatTemplate, "render")
+    monkeypatch.delattr(Template, "render")
     for use in (engine.generate, engine.logits, lambda text: engine.chat([("user", text)])):
         with pytest.raises(sluice.ContextError, match=r"about \d+ tokens, too many for a context of 1024"):
             use(text)

@@ -106,7 +106,9 @@ def conversion(request, tiny_pair, tmp_path_factory):
         twin = tiny_models.write_gguf(model, work / "twin.gguf", "F32")
     if variant == MISTRAL_SMALL:
         folder = as_mistral_small(folder, model, work / "model")
-    path = llama_tools.convert(folder, work / f"{variant}.gguf", "--outtype", "f32", *options)
+    # llama.cpp looks for Phi's own tokens in any file whose name says phi3.
+    options = "--outtype", "f32", "--model-name", "tiny", *options
+    path = llama_tools.convert(folder, work / f"{variant}.gguf", *options)
     with closing(ModelFile(path)) as file:
         header = read_header(file)
     assert {tensor.name.split(".")[-2] for tensor in header.tensors} & MERGED == merged

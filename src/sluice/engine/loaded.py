@@ -49,6 +49,9 @@ from sluice.system import resident_ram
 from sluice.text import load_text
 from sluice.util.progress import progress
 
+# Skipping layers for one part in this many of a full prompt chunk saves more time than another step takes.
+UNSAMPLED_SHARE = 8
+
 
 class LoadedModel:
     """Closing `loop` frees the whole model."""
@@ -133,8 +136,9 @@ class LoadedModel:
             )
             memory = CacheManager(groups, plan.chunk_tokens)
             admit = partial(_admit, sampler, speculator, dict.fromkeys(checkpoint.suppressed_ids, -math.inf))
+            unsampled = backend.preferred_rows // UNSAMPLED_SHARE if runner.skips_layers else math.inf
             scheduler = Scheduler(
-                memory, plan.max_batch, plan.chunk_tokens, admit, backend.cut_multiple, speculator
+                memory, plan.max_batch, plan.chunk_tokens, admit, backend.cut_multiple, speculator, unsampled
             )
             self.loop = Loop(
                 scheduler,

@@ -243,6 +243,7 @@ class Loop:
             masks.begin if masks else None,
             scored=[output for output, request in enumerate(sampling) if request.top_logprobs is not None],
             timed=any(request.timed for request in sampling),
+            whole=any(request.max_tokens == 0 for request, _ in assignments),
         )
         if pending_rows:
             pending_rows.add(assignments)

@@ -7,6 +7,7 @@ When pages run out, cached prefixes go first, and then the youngest request wait
 to RAM; otherwise, or once that is full too, they are computed again.
 """
 
+import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -41,8 +42,14 @@ class Scheduler:
         on_admit: Callable[[Request, int], None],
         cut_multiple: int = 1,
         speculator: Speculator | None = None,
+        min_unsampled: float = math.inf,
     ) -> None:
-        """`on_admit` is told each request that takes a slot, and the slot. See `Backend.cut_multiple`."""
+        """`on_admit` is told each request that takes a slot, and the slot. See `Backend.cut_multiple`.
+
+        Some models run fewer layers in a step that samples nothing. A prompt's last chunk is then cut just
+        before its end, if it has at least `min_unsampled` tokens.
+        """
+        self._min_unsampled = min_unsampled
         self._cut_multiple, self._speculator = cut_multiple, speculator
         self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
@@ -213,16 +220,19 @@ class Scheduler:
         self._overtaken = 0 if overdue or not reading else self._overtaken + 1
         for request in reading:
             urgent = not assignments or (overdue and request in oldest)
-            if count := self._span_length(request, room, urgent=urgent):
+            may_skip = request.max_tokens > 0 and not any(span.slot is not None for _, span in assignments)
+            if count := self._span_length(request, room, urgent=urgent, may_skip=may_skip):
                 span = self._take_span(request, count)
                 assignments.append((request, span))
                 room -= len(span.tokens)
         return assignments
 
-    def _span_length(self, request: Request, room: int, *, urgent: bool) -> int:
+    def _span_length(self, request: Request, room: int, *, urgent: bool, may_skip: bool) -> int:
         """Choose a chunk's length. A cut falls where the answer does not depend on how short `room` was."""
         end = self._memory.chunk_end(request)
         wanted = self._outstanding(request) if end is None else end - request.state.kv.length
+        if may_skip and end is None and self._min_unsampled <= wanted <= room:
+            room = wanted - 1
         if wanted <= room or self._cut_multiple == 1:
             return min(wanted, room)
         return max(0, min(room, wanted - 2)) // self._cut_multiple * self._cut_multiple or room * urgent

@@ -81,13 +81,21 @@ class Runner:
         self._launches = self._recorded = 0
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.handoff = HandOff(backend)
+        self._prompt_layers = model.config.stateful_layers  # A step without outputs runs only so many.
 
-    def step(self, rows: int, outputs: int, *, masked: bool = False) -> Work:
+    @property
+    def skips_layers(self) -> bool:
+        return self._prompt_layers < len(self._model.layers)
+
+    def step(self, rows: int, outputs: int, *, masked: bool = False, whole: bool = False) -> Work:
+        """A `whole` step runs every layer even if it has no outputs, so that `read_hidden` may follow it."""
+        layers = len(self._model.layers) if outputs or whole else self._prompt_layers
+
         def every_stage() -> None:
-            for _, stage in self._stages(rows, outputs, masked):
+            for _, stage in self._stages(rows, outputs, masked, layers):
                 stage()
 
-        return Work((rows, outputs, masked), every_stage)
+        return Work((rows, outputs, masked, layers), every_stage)
 
     def recording(self, work: Work) -> Recording:
         """Return the work's recording, from a cache of the most recently used."""
@@ -110,17 +118,18 @@ class Runner:
         *,
         scored: Collection[int] = (),
         timed: bool = False,
+        whole: bool = False,
     ) -> Launch:
         """Start `step`. The launch before the previous one must have been waited for.
 
         `fill_masks` runs on the hand-off's worker while the layers do, when earlier steps' tokens are
         known, and sets one mask for each output. `scored` are the outputs whose log-probabilities are
-        wanted. `timed` runs and times the stages one at a time.
+        wanted. `timed` runs and times the stages one at a time. `whole` is as for `step`.
         """
         bucket = self._backend.bucket
         rows, outputs, masked = bucket(step.rows), bucket(step.outputs), fill_masks is not None
         (upload, tokens, scores), recorded = self._host_buffers[self._next_turn()], self._recorded
-        recording = self.recording(self.step(rows, outputs, masked=masked))
+        recording = self.recording(self.step(rows, outputs, masked=masked, whole=whole))
         self._upload(step, rows, upload)
         if fill_masks is not None:
             self.handoff.expect(partial(fill_masks, self._masks.numpy()[: step.outputs], None))
@@ -171,7 +180,7 @@ class Runner:
         self.recording(Work(rows, lambda: self._model.project(self._backend, picked, logits)))()
         return logits
 
-    def _forward(self, batch: Batch, masked: bool) -> list[Stage]:
+    def _forward(self, batch: Batch, masked: bool, depth: int | None = None) -> list[Stage]:
         def embed() -> None:
             if masked:
                 self.handoff.signal()
@@ -181,10 +190,10 @@ class Runner:
             run_layers([self._model.layers[index]], batch)
             self._after_layer(index, batch)
 
-        layers = range(len(self._model.layers))
+        layers = range(len(self._model.layers))[:depth]
         return [("embedding", embed), *((f"layer {index}", partial(run, index)) for index in layers)]
 
-    def _stages(self, rows: int, outputs: int, masked: bool) -> list[Stage]:
+    def _stages(self, rows: int, outputs: int, masked: bool, depth: int | None = None) -> list[Stage]:
         ops, model = self._backend, self._model
         step = self._layout.views(self._step, rows, outputs)
         batch, picked, logits = Batch(self._space, step), self._picked[:outputs], self._logits[:outputs]
@@ -199,7 +208,7 @@ class Runner:
             ops.sample(logits, step, self._sampler, self._masks[:outputs] if masked else None, self._tokens)
             self._after_sampling(batch)
 
-        stages = self._forward(batch, masked)
+        stages = self._forward(batch, masked, depth)
         return [*stages, ("output", head), ("sampling", sample)] if outputs else stages
 
     def _time(self, stages: list[Stage]) -> list[tuple[str, float]]:

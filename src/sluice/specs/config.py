@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import cache
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from sluice.kernels.backend import HEAD_MULTIPLE
@@ -111,6 +112,12 @@ class ModelConfig:
         """The fewest tokens that any layer attends to."""
         return min([self.max_context, *(block.window for block in self.blocks(Attending) if block.window)])
 
+    @property
+    def stateful_layers(self) -> int:
+        """The layers that a token must pass if no logits follow it. Any others only read earlier ones' KV."""
+        shared = takewhile(_keeps_nothing, reversed(self.layers))
+        return len(self.layers) - len(list(shared))
+
     def tensors(self) -> Shapes:
         hidden, draft = self.hidden_size, self.dflash or self.mtp
         table = (self.vocabulary, hidden)
@@ -122,6 +129,12 @@ class ModelConfig:
         for layer, block in self.numbered(Block):
             shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.tensors(hidden).items()}
         return shapes
+
+
+def _keeps_nothing(layer: Iterable[Block]) -> bool:
+    return not any(
+        block.state_values or (isinstance(block, Attending) and block.kv_values) for block in layer
+    )
 
 
 def block_limits(configs: Iterable[ModelConfig]) -> dict[str, Any]:

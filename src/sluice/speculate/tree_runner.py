@@ -36,6 +36,7 @@ class TreeRunner(Runner):
         """`spaces` are the target's and any of the drafter's. With `lookup`, matches add to the trees."""
         super().__init__(spaces[0], model, limits, sampler)
         self.drafter, self._spaces, self._lookup = drafter, spaces, lookup
+        self._prompt_layers = max([self._prompt_layers, *(layer + 1 for layer in drafter.taps)])
         self.workspace = DraftWorkspace(
             sizes, spaces[0], spaces[-1], self._picked, self._logits, sampler, spare
         )

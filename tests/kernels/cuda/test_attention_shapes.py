@@ -60,9 +60,9 @@ def test_wide_heads_stay_in_registers(shapes):
         assert [shape for shape, over in zip(shapes, pool.map(excess, shapes), strict=True) if over] == []
 
 
-@pytest.mark.parametrize(("window", "splits"), [(0, 64), (1024, 9), (128, 1)])
+@pytest.mark.parametrize(("window", "splits"), [(0, 33), (1024, 9), (128, 1)])
 def test_only_the_keys_in_a_window_are_split(window, splits):
-    spec = AttentionSpec(8, 1, 64, 1.0, torch.empty(1, 2, 32), window=window)
+    spec = AttentionSpec(32, 4, 64, 1.0, torch.empty(1, 2, 32), window=window)
     assert attend_launch(90, spec, 1).grid[2] == splits
 
 

@@ -15,7 +15,7 @@ from sluice.quant.formats import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
 
 # It beats skinny_gemm.cu where rows are long and a block can prefetch much while the previous kernel runs.
 LIKELY_SHARED_BYTES, LIKELY_COLUMNS = 200 << 10, 2048
-MAX_BLOCK_ITEMS = 256
+MAX_BLOCK_ITEMS = 512
 
 # In these formats it is also faster for large matrices. Formats with fewer bits take too long to decode.
 LARGE_FORMATS, SMALL_BLOCK_ITEMS = {Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K}, 64

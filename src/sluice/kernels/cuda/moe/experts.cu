@@ -11,8 +11,8 @@
 //   BIASED                        the routed experts have biases
 //   WARPS, RESIDENT_BLOCKS        a block's warps, and how many blocks must fit a multiprocessor
 #include "glu.cuh"
+#include "stack.cuh"
 #include "step.cuh"
-#include "strip_ring.cuh"
 
 struct Experts {
   Stack gate, up, down;
@@ -85,21 +85,8 @@ DEVICE void open_expert(const Experts& experts, int expert, const half* x, float
   const int row = blockIdx.x * STRIP_ROWS + lane_index() / ROW_LANES;
   const StackRow<Gate> gate(experts.gate, expert, row);
   const StackRow<Up> up(experts.up, expert, row);
-  const int strips = experts.gate.row_strips();
-  StripRing ring;
-  const auto fetch = [&](int strip) {
-    if (strip < strips) ring.fetch(gate, up, strip);
-    ring.commit();
-  };
-#pragma unroll
-  for (int stage = 0; stage < STAGES; stage++) fetch(warp_index() + stage * WARPS);
-  for (int strip = warp_index(); strip < strips; strip += WARPS) {
-    Gate upper;
-    Up lower;
-    ring.arrive(), ring.take(gate, up, strip, upper, lower), ring.release();
-    fetch(strip + STAGES * WARPS);
-    multiply_strip(sums, upper, lower, x, strip, experts.gate.columns);
-  }
+  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += WARPS)
+    multiply_strip(sums, gate.gather(strip), up.gather(strip), x, strip, experts.gate.columns);
 }
 
 KERNEL(open_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
@@ -132,29 +119,16 @@ KERNEL(open_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
 #else
 DEVICE int close_row() { return blockIdx.x * 2 * STRIP_ROWS + lane_index() / ROW_LANES; }
 
-// One strip of one slot's down rows. Lane s of the warp has the `place` of slot s, and all must construct it.
-struct Item {
-  int slot, strip, expert;
-
-  DEVICE Item(const Arguments& args, int place, int number) {
-    const int expert_strips = args.routed.down.row_strips();
-    slot = min(number / expert_strips, args.used), strip = number - slot * expert_strips;
-    expert = __shfl_sync(ALL_LANES, place, slot);
-  }
-
-  // Calls `use` with the lane's two rows, unless the expert is not on the card.
-  template <class Use>
-  DEVICE void with_rows(const Arguments& args, Use use) const {
-    if (expert == PADDING) return;
-    const Stack& down = slot == args.used ? args.shared.down : args.routed.down;
-    const int upper = close_row(), lower = upper + STRIP_ROWS;
-    if (slot < args.used || same_format<UPPER, SHARED_UPPER>)
-      use(UPPER(), StackRow<UPPER>(down, expert, upper), StackRow<UPPER>(down, expert, lower), down.columns);
-    else
-      use(SHARED_UPPER(), StackRow<SHARED_UPPER>(down, expert, upper), StackRow<SHARED_UPPER>(down, expert, lower),
-          down.columns);
-  }
-};
+template <class Down>
+DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, int slot, int strip,
+                        float (&sums)[4]) {
+  const int row = close_row();
+  const Down upper = StackRow<Down>(down, expert, row).gather(strip);
+  const Down lower = StackRow<Down>(down, expert, row + STRIP_ROWS).gather(strip);
+  await_earlier_kernels();
+  multiply_strip(sums, upper, lower, args.opened + (blockIdx.y * args.slots + slot) * args.opened_stride,
+                 strip, down.columns);
+}
 
 KERNEL(close_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
   allow_next_kernel();
@@ -165,19 +139,8 @@ KERNEL(close_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
   const float weight = lane <= args.used ? __ldcg(args.weights + token * (args.used + 1) + lane) : 0;
   const bool padding = __shfl_sync(ALL_LANES, choice, 0) == PADDING;
   const int place = lane < args.used ? place_of(args.places, choice) : 0;
-  const int routed_strips = args.used * args.routed.down.row_strips();
+  const int expert_strips = args.routed.down.row_strips(), routed_strips = args.used * expert_strips;
   const int strips = padding ? 0 : routed_strips + (args.slots - args.used) * args.shared.down.row_strips();
-
-  StripRing ring;
-  const auto fetch = [&](int number) {
-    if (STAGES > 0 && number < strips) {
-      const Item item(args, place, number);
-      item.with_rows(args, [&](auto, auto upper, auto lower, int) { ring.fetch(upper, lower, item.strip); });
-    }
-    ring.commit();
-  };
-#pragma unroll
-  for (int stage = 0; stage < STAGES; stage++) fetch(warp_index() + stage * WARPS);
 
   float upper = 0, lower = 0;
   if (BIASED && !padding)
@@ -186,19 +149,16 @@ KERNEL(close_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
       const float share = __shfl_sync(ALL_LANES, place == PADDING ? 0.0f : weight, slot);
       upper += share * biases[close_row()], lower += share * biases[min(close_row() + STRIP_ROWS, rows - 1)];
     }
-  for (int number = warp_index(); number < strips; number += WARPS) {
-    const Item item(args, place, number);
-    const half* x = args.opened + (token * args.slots + item.slot) * args.opened_stride;
+  for (int item = warp_index(); item < strips; item += WARPS) {
+    const bool shared = item >= routed_strips;
+    const int slot = shared ? args.used : item / expert_strips, strip = item - slot * expert_strips;
+    const int expert = __shfl_sync(ALL_LANES, place, slot);
+    if (expert == PADDING) continue;
     float sums[4] = {};
-    ring.arrive();
-    item.with_rows(args, [&](auto upper_share, auto upper_row, auto lower_row, int columns) {
-      auto lower_share = upper_share;
-      ring.take(upper_row, lower_row, item.strip, upper_share, lower_share);
-      await_earlier_kernels();
-      multiply_strip(sums, upper_share, lower_share, x, item.strip, columns);
-    });
-    ring.release(), fetch(number + STAGES * WARPS);
-    const float share = __shfl_sync(ALL_LANES, weight, item.slot);
+    if (!shared || same_format<UPPER, SHARED_UPPER>)
+      close_strip<UPPER>(args, shared ? args.shared.down : args.routed.down, expert, slot, strip, sums);
+    else close_strip<SHARED_UPPER>(args, args.shared.down, expert, slot, strip, sums);
+    const float share = __shfl_sync(ALL_LANES, weight, slot);
     upper += share * sums[0], lower += share * sums[2];
   }
   await_earlier_kernels();

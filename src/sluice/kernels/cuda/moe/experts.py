@@ -1,6 +1,6 @@
 """Launches for an MoE layer: `route.cu`, then `experts.cu` for a few tokens or `grouped.cu` for more."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -28,30 +28,13 @@ ROUTED_ONLY, ALL_EXPERTS, SHARED_ONLY = range(3)  # which experts a sort gives t
 OPEN_WARPS, OPEN_RESIDENT_BLOCKS = 4, 5
 MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 4  # for each multiprocessor
 CLOSE_ROWS = 2 * STRIP_ROWS
-COPY_BYTES, SECTOR_BYTES = 16, 32
 
 
 class Blocks(NamedTuple):
-    """The launch shape of a kernel of `experts.cu`, in the macros that it and `strip_ring.cuh` describe."""
+    """The launch shape of a kernel of `experts.cu`."""
 
     warps: int
-    resident_blocks: int
-    stages: int = 0
-
-    def ring_bytes(self, stacks: Sequence[Stack]) -> int:
-        """A decoder may read a few bytes past its row, so the last row has some to spare."""
-        return self.stages and self.warps * self.stages * CLOSE_ROWS * _row_pitch(stacks) + COPY_BYTES
-
-    def macros(self, stacks: Sequence[Stack]) -> dict[str, int]:
-        return {name.upper(): size for name, size in self._asdict().items()} | {
-            "ROW_PITCH": _row_pitch(stacks)
-        }
-
-
-def _row_pitch(stacks: Sequence[Stack]) -> int:
-    """Rows start an odd number of sectors apart, so that neighbours use other banks of shared memory."""
-    most = max(stack.format.row_bytes(STRIP_COLUMNS) for stack in stacks) + COPY_BYTES - 1
-    return (ceil_div(most, SECTOR_BYTES) | 1) * SECTOR_BYTES
+    resident: int  # the blocks that must fit a multiprocessor
 
 
 def items_per_expert(op: Moe) -> float:
@@ -98,13 +81,17 @@ def choose(x: Tensor, logits: Tensor, router: Router, step: StepBuffers, routes:
 
 
 def gemv_variants(driver: Driver, scratch: Scratch, op: Moe) -> Variants[Moe]:
-    """This kernel reads an expert again for each token, so it cannot win once experts have several."""
+    """This kernel reads an expert again for each token, so it cannot win once experts have several.
+
+    If a token's outputs need more blocks than there are multiprocessors, a second shape makes the blocks so
+    small that they all run at once. It is the first guess for ragged rows, whose last strips waste loads.
+    """
     if op.tokens > 1 and items_per_expert(op) > 2:
         return {}
     card, sizes, strips = driver.card, op.sizes, _down_strips(op)
-    # A token's blocks should all run at once, since a second wave would leave most of the card idle.
-    crowded = sizes.used * sizes.width // STRIP_ROWS > OPEN_RESIDENT_BLOCKS * card.multiprocessors
-    opening = Blocks(OPEN_WARPS, OPEN_RESIDENT_BLOCKS + crowded)
+    # One more resident block leaves fewer registers, which pays only if it saves a second wave of blocks.
+    blocks = ceil_div(sizes.used * sizes.width, STRIP_ROWS * card.multiprocessors)
+    opening = Blocks(OPEN_WARPS, OPEN_RESIDENT_BLOCKS + (blocks == OPEN_RESIDENT_BLOCKS + 1))
     resident = min(ceil_div(op.out.shape[1], CLOSE_ROWS * card.multiprocessors), MAX_CLOSE_BLOCKS)
     shapes = {"": (opening, Blocks(_even(strips, MAX_CLOSE_WARPS), 1))}
     if resident > 1:
@@ -194,10 +181,16 @@ def _each_by_itself(scratch: Scratch, opening: Blocks, closing: Blocks, op: Moe)
     arguments = *stacks, *biases, *tensors, used, slots, width
 
     def launch(kernel: str, blocks: Blocks, grid: tuple[int, int, int], *own: Stack) -> Launch:
-        macros = grouped.operand_macros(("UPPER", "LOWER"), own) | blocks.macros(own)
-        job = {"OPENS": kernel == "open_experts", "GLU": routed.glu, "BIASED": routed.biases is not None}
-        module = Module.of("experts.cu", **macros, **job)
-        return Launch(module, kernel, grid, blocks.warps * WARP, arguments, blocks.ring_bytes(own))
+        module = Module.of(
+            "experts.cu",
+            OPENS=kernel == "open_experts",
+            **grouped.operand_macros(("UPPER", "LOWER"), own),
+            GLU=routed.glu,
+            BIASED=routed.biases is not None,
+            WARPS=blocks.warps,
+            RESIDENT_BLOCKS=blocks.resident,
+        )
+        return Launch(module, kernel, grid, blocks.warps * WARP, arguments)
 
     ups, downs = (routed.gate, routed.up, shared.gate, shared.up), (routed.down,) * 2 + (shared.down,) * 2
     return [

@@ -41,12 +41,10 @@ struct StackRow {
     bytes = stack.data + u64(matrix) * stack.stride + u64(min(row, stack.rows - 1)) * size;
   }
 
-  DEVICE Format gather(int strip) const { return gather(strip, bytes + strip * Format::FILE_BYTES); }
-
-  // Reads the strip from a copy at `first`, which must be aligned as the original is.
-  DEVICE Format gather(int strip, const u8* first) const {
+  DEVICE Format gather(int strip) const {
+    const int offset = strip * Format::FILE_BYTES;
     Format share;
-    share.gather({first, size - strip * Format::FILE_BYTES, lane_index() % ROW_LANES * CHUNK, !RAGGED});
+    share.gather({bytes + offset, size - offset, lane_index() % ROW_LANES * CHUNK, !RAGGED});
     return share;
   }
 
