@@ -137,7 +137,8 @@ def _measure(
             terminal.note(f"Measuring {quant}, {number + 1} of {len(quants)}.")
         own_peak = number == 0 or forget_peak_ram()
         start = time.perf_counter()
-        with load_engine(name, **sizes | given | {"quant": quant}) as engine:
+        chosen: dict[str, Any] = sizes | given | {"quant": quant}
+        with load_engine(name, **chosen) as engine:
             loading = {"load_s": time.perf_counter() - start}
             result = tool.bench(engine, workload, repeats or tool.REPEATS)
             fields = _fields(engine, result) | loading | ({} if own_peak else {"peak_ram_mb": None})
