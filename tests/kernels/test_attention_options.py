@@ -32,6 +32,9 @@ CASES = {
     "wide prefill": ((8, 2, 512, 64), GLOBAL, [(30, 66), (9, 1)]),
     "wide window": ((2, 1, 512, 256), SINKS | {"window": 40, "gated": True}, [(150, 3)]),
     "wide shared decode": ((8, 1, 512, 64), GLOBAL | SHARED, [(140, 1), (31, 2)]),
+    "one kv head decode": ((4, 1, 256, 128), {"normed": True, "window": 512}, [(900, 1)]),
+    "one kv head pair": ((4, 1, 80, 16), SINKS, [(700, 1), (3, 1)]),
+    "two kv heads decode": ((32, 2, 128, 0), {"normed": True, "gated": True}, [(1300, 1)]),
     "sinks decode": ((4, 2, 64, 32), SINKS, [(700, 1), (0, 1), (5, 3)]),
     "sinks tree": ((4, 2, 64, 32), SINKS | {"window": 20}, [(60, TREE), (3, 2)]),
     "sinks prefill": ((4, 2, 64, 32), SINKS, [(500, 70), (0, 3)]),
@@ -52,6 +55,9 @@ EMULATED = [
     ("wide decode", "q8"),
     ("wide prefill", "q4"),
     ("shared decode", "q8"),
+    ("one kv head decode", "q4"),
+    ("one kv head pair", "q4"),
+    ("two kv heads decode", "q8"),
 ]
 
 LAYERS = {

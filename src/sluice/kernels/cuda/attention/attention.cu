@@ -6,7 +6,8 @@
 // rows and keys, with WARP_TILES tiles of 16 rows each: decoding divides the keys, a prompt the rows.
 //
 // A long context is split over blocks (split-KV). Each leaves a partial result, and the last one merges them.
-// With MERGES_APART, another kernel does (merge_splits.cuh). With SINKS, a complete row adds its sink.
+// With MERGES_APART, another kernel does (merge_splits.cuh). With SINKS, a head's sink joins its softmax
+// after that merge.
 //
 // With FUSED, a block takes the step's own keys from the QKV matmul's output, and stores those of its own
 // tokens. It can then fetch older keys while that matmul still runs. Without it, `prepare_heads` comes first.
@@ -92,8 +93,8 @@ DEVICE void fetch_cached(const Arguments& args, const Work& work, Operands& shar
   commit_copies();
 }
 
-// Adds the keys and values of a tile that this step produces. The last warps take them first, since the first
-// warps are busy with the queries.
+// Adds the keys and values of a tile that this step produces, which with SHARES_KV are in the cache already.
+// The last warps take them first, since the first warps are busy with the queries.
 DEVICE void fetch_fresh(const Arguments& args, const Work& work, Operands& shared, int tile) {
 #if FUSED
   if (tile >= work.end_tile) return;
@@ -104,7 +105,9 @@ DEVICE void fetch_fresh(const Arguments& args, const Work& work, Operands& share
     const int key = first_key + item / 2, kind = item % 2, token = key - work.span.past,
               row = work.span.first_row + token;
     const auto in_tile = [&] { return shared.stages[stage_of(work, tile)].kv_entry(kind, key % KEY_TILE); };
-    const auto in_cache = [&] { return args.heads.cached(args.heads.rows[row].kv_entry, kind, work.kv_head); };
+    const auto in_cache = [&] {
+      return args.heads.cached(args.heads.rows[row].kv_entry, kind, work.kv_head);
+    };
     if (SHARES_KV) {
       if (!exists) return;
       const int last_column = first_column + WIDE * WARP_CHUNK_COLUMNS;
@@ -162,7 +165,8 @@ DEVICE const Tile& take_tile(const Arguments& args, const Work& work, Operands& 
 #endif
 }
 
-// Adds up the warps' parts of a WIDE head's scores.
+// Adds up the warps' parts of a WIDE head's scores. With ALTERNATES, it also awaits the tile's values and
+// starts to fetch the next keys.
 DEVICE void complete_scores(const Arguments& args, const Work& work, Operands& shared, int tile,
                             ScoreParts::Scores& scores) {
 #if WIDE

@@ -1,5 +1,5 @@
-// One warp's flash attention for 16 query rows, with float16 sums in the tensor cores. A GeForce computes those
-// twice as fast as float32 sums. No float16 sum outlives a tile of KEY_TILE keys, and none can overflow:
+// One warp's flash attention for 16 query rows, with float16 sums in the tensor cores. A GeForce computes
+// those twice as fast as float32 sums. No float16 sum outlives a tile of KEY_TILE keys, or can overflow:
 //
 // - Every partial sum of a score is watched. If one is too large to be precise, the warp computes the tile's
 //   scores again with float32 sums, and keeps to those for as long as its scores stay large.
@@ -83,7 +83,8 @@ struct HalfSumAttention {
 #pragma unroll
       for (int n = 0; n < KEY_TILE / 8; n += 2) {
         const uint4 k = key_operands(keys, n * 8, step);
-        mma_half(pairs[n], q.x, q.y, q.z, q.w, k.x, k.y), mma_half(pairs[n + 1], q.x, q.y, q.z, q.w, k.z, k.w);
+        mma_half(pairs[n], q.x, q.y, q.z, q.w, k.x, k.y),
+            mma_half(pairs[n + 1], q.x, q.y, q.z, q.w, k.z, k.w);
         seen = or_of_three(or_of_three(seen, pairs[n][0], pairs[n][1]), pairs[n + 1][0], pairs[n + 1][1]);
       }
     }
@@ -165,8 +166,8 @@ struct HalfSumAttention {
 #pragma unroll
     for (int column = 0; column < WARP_VALUES; column += MMA_SIZE) {
       u32 means[2][2] = {};
-      // These zeros depend on earlier columns' results. Without that, ptxas puts off all the additions until it
-      // runs out of registers.
+      // These zeros depend on earlier columns' results. Without that, ptxas puts off all the additions until
+      // it runs out of registers.
       if (PACING && column >= PACING) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {

@@ -1,5 +1,5 @@
-// The kernel that follows attention if it MERGES_APART. Many wide partial results take one block longer to
-// merge than they took all the blocks to compute, so this spreads them over the card.
+// The kernel that follows attention if it MERGES_APART. With WIDE heads or very many splits, one block takes
+// longer to merge the partial results than all the blocks took to compute them, so this spreads that work.
 //
 // The grid is (a token's columns, query tiles, TILE_TOKENS). `ways` neighbouring lanes share four columns,
 // and divide the splits between them.

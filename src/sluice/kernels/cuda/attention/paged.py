@@ -30,8 +30,9 @@ SPLIT_ROWS = 512  # rows times KV splits that the scratch memory holds
 MAX_PARTIAL_FLOATS = 8 << 20
 MAX_SPLITS = 64
 MIN_SPLIT_KEYS = 128
-MAX_APART_BLOCKS = 2  # So few blocks have so many splits each that merging them needs a kernel of its own.
-APART_FINENESS = 2  # Splits that another kernel merges may be this many times as short, and as many.
+# A step with up to this many blocks before it is split gets so many splits that a second kernel merges them.
+MAX_APART_BLOCKS = 2
+APART_FINENESS = 2  # That kernel multiplies MAX_SPLITS by this, and divides MIN_SPLIT_KEYS by it.
 MERGE_THREADS = 128
 MERGE_LOADS = 16  # partial results that a thread of that kernel reads at once
 CROWDED_TOKENS = 8
@@ -168,7 +169,7 @@ class Attention:
 
     def _splits(self, shape: Shape, window: int, rows: int, likely_blocks: int) -> int:
         keys, fineness = self.limits.context, _fineness(shape)
-        if window:  # It may straddle one more tile, which is no reason to split a short window.
+        if window:  # A window may straddle one more tile, but a short one is not split for that.
             keys = min(keys, window + shape.key_tile * (window > MIN_SPLIT_KEYS))
         to_fill_card = shape.resident * self._card.multiprocessors // likely_blocks
         most = min(MAX_SPLITS * fineness, ceil_div(keys * fineness, MIN_SPLIT_KEYS))

@@ -35,7 +35,8 @@ DEVICE void norm_row(const HalfNorm& norm, int row) {
   const float scale = rsqrtf(reduce_block<THREADS>(squares, Sum()) / norm.columns + norm.epsilon);
 #pragma unroll
   for (int i = 0; i < HELD; i++)
-    if (first + i * STEP < norm.columns) values[i].times(weights[i].times(scale)).store(out + first + i * STEP);
+    if (first + i * STEP < norm.columns)
+      values[i].times(weights[i].times(scale)).store(out + first + i * STEP);
   for (int column = first + HELD * STEP; column < norm.columns; column += STEP)
     Chunk::load(x + column).times(Chunk::load(norm.weight + column).times(scale)).store(out + column);
 }

@@ -40,7 +40,9 @@ DEVICE u32 pair_negate(u32 a) {
 DEVICE u32 pair_largest_magnitude(u32 a, u32 b) {
 #if __CUDA_ARCH__ >= 800
   u32 largest;
-  asm("{.reg .b32 a, b; abs.f16x2 a, %1; abs.f16x2 b, %2; max.f16x2 %0, a, b;}" : "=r"(largest) : "r"(a), "r"(b));
+  asm("{.reg .b32 a, b; abs.f16x2 a, %1; abs.f16x2 b, %2; max.f16x2 %0, a, b;}"
+      : "=r"(largest)
+      : "r"(a), "r"(b));
   return largest;
 #else
   return max(a & 0x7fff0000, b & 0x7fff0000) | max(a & 0x7fff, b & 0x7fff);
@@ -397,7 +399,7 @@ DEVICE void await_copies() {
 // engine (TMA) does them, and counts each round on an mbarrier that `prepare_rounds` has initialized.
 
 // On sm_120, a copy to `shared::cluster` compiles to a slow call into the driver, for which the driver sets
-// gigabytes of VRAM aside. NVRTC has known the other form since 12.8, which is also the first to know that card.
+// gigabytes of VRAM aside. NVRTC knows the other form from 12.8 on, as it does that card.
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
 #define BULK_COPY "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
 #else
@@ -406,7 +408,8 @@ DEVICE void await_copies() {
 
 DEVICE void prepare_rounds(u64* counter, int warps) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(counter)), "r"(warps) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(counter)), "r"(warps)
+               : "memory");
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
@@ -416,7 +419,8 @@ DEVICE void prepare_rounds(u64* counter, int warps) {
 DEVICE void copy_run(u8* shared, const u8* global, int bytes, u64* counter) {
 #if __CUDA_ARCH__ >= 900
   if (threadIdx.x % 32 || bytes == 0) return;
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)), "r"(bytes)
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(counter)),
+               "r"(bytes)
                : "memory");
   asm volatile(BULK_COPY " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)), "l"(global), "r"(bytes),
                "r"(shared_address(counter))

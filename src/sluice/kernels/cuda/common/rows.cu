@@ -38,7 +38,8 @@ KERNEL(soft_cap, THREADS, 1, CapArguments) {
     if (first + i * THREADS < args.columns) values[i] = logits[first + i * THREADS];
 #pragma unroll
   for (int i = 0; i < CAP_VALUES; i++)
-    if (first + i * THREADS < args.columns) logits[first + i * THREADS] = args.cap * tanhf(values[i] * inverse);
+    if (first + i * THREADS < args.columns)
+      logits[first + i * THREADS] = args.cap * tanhf(values[i] * inverse);
 }
 
 struct BiasArguments {

@@ -138,7 +138,8 @@ def _round(
 
     `slot_widths` is for the GLUs of experts: a routed one's width, the slots per token, and the last
     slot's width. Their columns mean something else for each expert, so they are not equalized.
-    If `fused`, the matmul must divide by the norm, and finds its squares in place of the inputs' factors.
+    If `fused`, there is one launch. The matmul must then divide by any norm, from the sums of squares that
+    take the place of the inputs' factors.
     `blockwise` is as in `grouped.is_blockwise`.
     """
     tokens, width = x.shape

@@ -5,8 +5,9 @@
 //
 // `choose_factors` gives a block 256 columns, and a warp every eighth sampled token. `round_inputs` gives a
 // block one token, and four lanes 256 of its columns at a time. With few tokens, a launch takes longer than
-// either, so `choose_and_round` does both for 256 columns of some tokens. Its blocks see no whole row, and so
-// leave the division by the norm to the matmul, and for that each token's sum of squares in `input_factors`.
+// either, so `choose_and_round` does both for 256 columns of 32 tokens. Its blocks see no whole row, so the
+// matmul divides by the norm. For that, `input_factors` gets each token's sum of squares over each strip,
+// which limits the step to STRIP_COLUMNS tokens.
 #include "int8_rounding.cuh"
 
 constexpr int FACTOR_THREADS = STRIP_COLUMNS, FACTOR_WARPS = FACTOR_THREADS / WARP;

@@ -1,7 +1,8 @@
 // A GEMM of dense quantized weights and a prompt's tokens, on INT8 tensor cores (see int8_tile.cuh).
 //
 //   OUTPUT    how the results are written: see `Output`
-//   DIVIDES   the inputs are yet to be divided by their norm (see int8_inputs.cu), and there is no bias
+//   DIVIDES   the inputs are yet to be divided by their norm (see int8_inputs.cu); there is then no bias
+//             and no residual
 //
 // A block takes one tile of rows and tokens. The tiles that would leave the last wave of blocks partly empty
 // are split along the columns (split-K) instead, among several blocks each.

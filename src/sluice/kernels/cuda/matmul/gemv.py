@@ -43,7 +43,7 @@ class GemvShape:
 
 
 def is_likely(card: Card, op: Matmul, long_step: bool) -> bool:
-    """Predict from H100 timings whether this kernel is faster. It is not for a vocabulary-sized matrix."""
+    """Predict from H100 timings whether this kernel is faster. It is not for the largest matrices."""
     quick = all(matrix.format in LARGE_FORMATS for matrix in op.matrices)
     items = max(each.share(card.multiprocessors) * each.row_strips for each in op.gemms)
     roomy = card.shared_bytes >= LIKELY_SHARED_BYTES and op.columns >= LIKELY_COLUMNS

@@ -6,7 +6,7 @@
 constexpr float E4M3_MAX = 448.0f;
 constexpr int ROW_THREADS = 256;  // threads of a block that takes one token
 
-// The destination of a matrix's results. For GATE they are a GLU's up projection, and its gates are there.
+// The destination of a matrix's results. With GATE they are a GLU's up projection, and `out` has its gates.
 struct Target {
   enum Kind { STORE, STORE_FLOATS, ADD, GATE };
   void* out;  // float32 for STORE_FLOATS and ADD, and otherwise float16

@@ -41,7 +41,8 @@ KERNEL(sort_items, SORT_THREADS, 1, SortArguments) {
     if (const int choice = args.choices[i]; choice != PADDING) atomicAdd(ends + choice, 1);
   __syncthreads();
 
-  const int chosen = ends[expert], place = chosen && args.tiled != SHARED_ONLY ? place_of(args.places, expert) : PADDING;
+  const int chosen = ends[expert],
+            place = chosen && args.tiled != SHARED_ONLY ? place_of(args.places, expert) : PADDING;
   const int count = place == PADDING ? 0 : chosen;
   int routed_items, routed_tiles;
   const int first = ends[expert] = sum_before(chosen, routed_items);

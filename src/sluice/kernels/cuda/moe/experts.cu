@@ -44,8 +44,9 @@ DEVICE void multiply_strip(float (&sums)[4], const Upper& upper, const Lower& lo
 
 TABLE uint4 ZERO_BLOCK[ROW_LANES] = {};
 
-// Scaling each weight would take most of MXFP4's time, so its blocks' sums are scaled. The mma's token 2c has
-// the inputs of the blocks in each row's lane c, and zeros elsewhere. So that lane gets its own block's sums.
+// Scaling each weight would take most of MXFP4's time, so each block's sum is scaled instead. An `mma` adds
+// across a row's four lanes, which hold different blocks, so its spare tokens keep them apart: token 2c has
+// only the inputs of lane c's block, and lane c is the one that receives that token's sums.
 DEVICE void multiply_strip(float (&sums)[4], const Blockwise<MXFP4>& upper, const Blockwise<MXFP4>& lower,
                            const half* x, int strip, int columns) {
   const bool gives_inputs = lane_index() / ROW_LANES == 2 * own_chunk();
@@ -57,7 +58,8 @@ DEVICE void multiply_strip(float (&sums)[4], const Blockwise<MXFP4>& upper, cons
     float own[4] = {};
 #pragma unroll
     for (int i = 0; i < ROW_LANES; i++)
-      multiply_group(own, upper.shrunk(block * ROW_LANES + i), lower.shrunk(block * ROW_LANES + i), inputs[i]);
+      multiply_group(own, upper.shrunk(block * ROW_LANES + i), lower.shrunk(block * ROW_LANES + i),
+                     inputs[i]);
     upper_sum += own[0] * upper.scales[block], lower_sum += own[2] * lower.scales[block];
   }
   sums[0] += reduce_lanes<ROW_LANES>(upper_sum, Sum()) * Mxfp4Blocks::SHRINKAGE;

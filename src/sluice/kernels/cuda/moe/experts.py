@@ -26,7 +26,7 @@ SORT_THREADS, ADD_THREADS = 1024, 256
 TILE_FIELDS = 4
 ROUTED_ONLY, ALL_EXPERTS, SHARED_ONLY = range(3)  # which experts a sort gives tiles
 OPEN_WARPS, OPEN_RESIDENT_BLOCKS = 4, 5
-MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 4  # for each multiprocessor
+MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 4  # the most of `close_experts` on one multiprocessor
 CLOSE_ROWS = 2 * STRIP_ROWS
 
 

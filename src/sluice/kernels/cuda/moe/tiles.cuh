@@ -8,7 +8,7 @@ constexpr int SHARED_EXPERT = -1;
 // Up to a block's worth of the items that chose one matrix: entries `first` and on of the sorted list.
 struct alignas(16) Tile {
   int matrix, first, count;
-  int expert;  // it differs from `matrix` if experts are offloaded
+  int expert;  // its number or SHARED_EXPERT; `matrix` is an offloaded expert's place in VRAM
 
   DEVICE bool shared() const { return expert == SHARED_EXPERT; }
 };
@@ -17,8 +17,8 @@ struct alignas(16) Tile {
 struct Biases {
   const float *upper, *lower;
 
-  // Starts a lane's sums from the biases of its neighbouring outputs, of which `first` is the first. A tile of
-  // rows gives the lane one output if IS_GATED, and otherwise two.
+  // Starts a lane's sums from the biases of its neighbouring outputs, of which `first` is the first. A tile
+  // of rows gives the lane one output if IS_GATED, and otherwise two.
   template <bool IS_GATED, int ROW_TILES, int GROUPS>
   DEVICE void start(float (&sums)[ROW_TILES][GROUPS][4], int expert, int rows, int first) const {
     if (first >= rows) return;

@@ -119,10 +119,12 @@ struct TableCodes : LaneField<STRIP_GROUPS> {
 
   // Decodes a chunk of E2M1 values. The table has only their magnitudes, and their signs are copied.
   DEVICE uint4 e2m1_chunk(int group) const {
-    constexpr u32 SMALL = 0x3e3c3800, LARGE = 0x46444240;  // float16's high bytes of 0, 0.5, 1, 1.5, 2, 3, 4, 6
+    // These are the high bytes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 as float16.
+    constexpr u32 SMALL = 0x3e3c3800, LARGE = 0x46444240;
     const u32 word = words[group], within = word & 0x77777777;
     const u32 a = and_or(__byte_perm(word << 4, word, 0x5140), BYTE_SIGNS, pick_bytes(SMALL, LARGE, within));
-    const u32 b = and_or(__byte_perm(word << 4, word, 0x7362), BYTE_SIGNS, pick_bytes(SMALL, LARGE, within >> 16));
+    const u32 b =
+        and_or(__byte_perm(word << 4, word, 0x7362), BYTE_SIGNS, pick_bytes(SMALL, LARGE, within >> 16));
     return {__byte_perm(a, 0, 0x2404), __byte_perm(b, 0, 0x2404), __byte_perm(a, 0, 0x3414),
             __byte_perm(b, 0, 0x3414)};
   }

@@ -126,8 +126,9 @@ struct MXFP4 : Sized<STRIP_GROUPS * 17> {
   }
 };
 
-// MXFP4 as `Blockwise` reads it from a stack. Integer instructions set the speed of that, so this uses no
-// table: a code's bits, put in float16's places, are its value over 2^14, subnormals included.
+// MXFP4 as `Blockwise` reads it from a stack. Integer instructions limit its speed, so it uses no table. A
+// code's sign, exponent and mantissa bits, moved to their places in a float16, give its value over 2^14.
+// That makes 0.5 a subnormal, so nothing that takes these values may flush subnormals to zero.
 struct Mxfp4Blocks : Sized<MXFP4::FILE_BYTES> {
   static constexpr float SHRINKAGE = 16384;
   uint2 halves[2][2];  // In each word, the bytes of the second and the third column have changed places.
@@ -146,7 +147,8 @@ struct Mxfp4Blocks : Sized<MXFP4::FILE_BYTES> {
   DEVICE uint4 shrunk(int group) const {
     constexpr u32 CODE_BITS = 0x8e00 * BOTH;
     const auto bytes = [&](u32 word) {
-      return group & 2 ? select_bits(word, BYTE_SIGNS, word >> 3) : select_bits(word << 4, BYTE_SIGNS, word << 1);
+      return group & 2 ? select_bits(word, BYTE_SIGNS, word >> 3)
+                       : select_bits(word << 4, BYTE_SIGNS, word << 1);
     };
     const u32 a = bytes(halves[group / 4][group % 2].x), b = bytes(halves[group / 4][group % 2].y);
     return {a << 8 & CODE_BITS, a & CODE_BITS, b << 8 & CODE_BITS, b & CODE_BITS};

@@ -1,7 +1,7 @@
 // Looks up the rows of an embedding table of format FORMAT, which lies in pinned RAM in the file's layout.
 //
-// A block takes up to BLOCK_STRIPS strips' width of one token's row. It copies those bytes to shared memory in
-// aligned vectors, which all cross PCIe at once, and then four lanes decode each strip's width.
+// A block takes up to BLOCK_STRIPS strips' width of one token's row. It copies those bytes to shared memory
+// in aligned vectors, which all cross PCIe at once, and then four lanes decode each strip's width.
 #include "formats.cuh"
 #include "step.cuh"
 
@@ -29,7 +29,8 @@ KERNEL(embed_from_host, THREADS, 1, Arguments) {
   uint4 held[THREAD_VECTORS] = {};
 #pragma unroll
   for (int i = 0; i < THREAD_VECTORS; i++)
-    if (int(i * THREADS + threadIdx.x) * VECTOR_BYTES < skew + size) held[i] = load_once(source + i * THREADS);
+    if (int(i * THREADS + threadIdx.x) * VECTOR_BYTES < skew + size)
+      held[i] = load_once(source + i * THREADS);
 #pragma unroll
   for (int i = 0; i < THREAD_VECTORS; i++) vectors[i * THREADS + threadIdx.x] = held[i];
   __syncthreads();

@@ -123,7 +123,7 @@ DEVICE void store_strip(Format& share, u8* strip, int lane) {
   share.each_field([&](auto& field) { field.store(strip, lane), strip += field.BYTES; });
 }
 
-TABLE u32 ZERO_WORDS[3] = {};
+TABLE u32 ZERO_WORDS[3] = {};  // what `eight_bytes` loads beyond the end of a row
 
 // The file's bytes for one row of a strip. Beyond the matrix they read as zero, which decodes to zero.
 struct FileRow {
