@@ -22,6 +22,11 @@ from sluice.kernels.cuda.runtime.launch import Conditional, Launch, Module
 from sluice.kernels.cuda.runtime.repeats import Purpose, RepeatedBlocks
 
 LAYERS = 7
+SHARING = {  # Half of these layers read the KV of two others.
+    "num_hidden_layers": 12,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 4,
+    "num_kv_shared_layers": 6,
+}
 
 
 class ListingDriver(EmulatedDriver):
@@ -45,7 +50,9 @@ def deep_model(tmp_path_factory):
     @functools.cache
     def build(variant):
         folder = tmp_path_factory.mktemp(variant)
-        tiny_models.build(variant, folder, num_hidden_layers=LAYERS)
+        tiny_models.build(
+            variant, folder, **SHARING if variant == "gemma4" else {"num_hidden_layers": LAYERS}
+        )
         return folder
 
     return build
@@ -89,6 +96,7 @@ def described(call):
         ("llama", 90, {"quant": "q8_0"}),
         ("qwen3_5_moe", 75, {"quant": "q8_0", "draft": "self", "tree_budget": 3}),
         ("deepseek_v3", 120, {}),
+        ("gemma4", 90, {}),
     ],
 )
 def test_copied_blocks_are_what_listing_them_would_give(

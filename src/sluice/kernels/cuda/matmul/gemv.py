@@ -15,7 +15,7 @@ from sluice.quant.formats import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
 
 # It beats skinny_gemm.cu where rows are long and a block can prefetch much while the previous kernel runs.
 LIKELY_SHARED_BYTES, LIKELY_COLUMNS = 200 << 10, 2048
-MAX_BLOCK_ITEMS = 512
+MAX_BLOCK_ITEMS, MAX_HEAD_ITEMS = 512, 256
 
 # In these formats it is also faster for large matrices. Formats with fewer bits take too long to decode.
 LARGE_FORMATS, SMALL_BLOCK_ITEMS = {Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K}, 64
@@ -47,7 +47,8 @@ def is_likely(card: Card, op: Matmul, long_step: bool) -> bool:
     quick = all(matrix.format in LARGE_FORMATS for matrix in op.matrices)
     items = max(each.share(card.multiprocessors) * each.row_strips for each in op.gemms)
     roomy = card.shared_bytes >= LIKELY_SHARED_BYTES and op.columns >= LIKELY_COLUMNS
-    return roomy and items <= (MAX_BLOCK_ITEMS if quick else SMALL_BLOCK_ITEMS)
+    most = MAX_HEAD_ITEMS if op.precise else MAX_BLOCK_ITEMS
+    return roomy and items <= (most if quick else SMALL_BLOCK_ITEMS)
 
 
 def variants(driver: Driver, scratch: Scratch, op: Matmul) -> Variants[Matmul]:
