@@ -61,6 +61,22 @@ def test_convert_states_gemma_4s_merges_and_token_types(tiny_model, tmp_path):
     assert vocabulary_from_gguf(written).backend.encode("a ab a").tokens == ["a", "▁", "ab", "▁a"]
 
 
+def test_gemma_4_gets_one_bos_and_its_turn_markers_whatever_its_files_say(tmp_path):
+    """Its instruct models ask for no BOS, and a fine-tuned model's GGUF may not flag the markers."""
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "<bos>", "<|turn>", "<turn|>", "▁", "a"]
+    kinds = [Kind.BYTE] * 256 + [Kind.CONTROL] + [Kind.NORMAL] * 4
+    keys = {"model": "gemma4", "tokens": tokens, "token_type": [*map(int, kinds)], "merges": []}
+    keys |= {"bos_token_id": 256, "add_bos_token": False}
+    from_gguf = vocabulary_from_gguf(Fields("it", {f"tokenizer.ggml.{key}": keys[key] for key in keys}))
+    from_gguf.backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<bos>"}))
+    for vocabulary in (from_gguf, vocabulary_from_folder(tmp_path)):
+        tokenizer = Tokenizer(vocabulary, len(tokens), frozenset())
+        assert tokenizer.encode("<|turn>a") == tokenizer.encode("<bos><|turn>a") == [256, 257, 260]
+        assert tokenizer.encode("<bos>a", special=False) == [256, 260]
+        assert stops_of(tokenizer) == {"<turn|>"}
+
+
 def test_a_sentencepiece_model_like_gemma_3s_encodes_as_the_library_does(tiny_model, tmp_path):
     """It adds no space, and its runs of white space and its HTML tags are user-defined pieces."""
     with (tmp_path / "tokenizer.model").open("wb") as file:

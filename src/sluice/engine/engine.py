@@ -119,10 +119,11 @@ class Engine:
 
     # Tokens and logits
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """Return the text's tokens. `special` adds the BOS if the model wants one."""
         if not isinstance(text, str):
             raise InputError(f"{text!r:.80} is not text; give a string")
-        return self._loaded.tokenizer.encode(text)
+        return self._loaded.tokenizer.encode(text, special=special)
 
     def encode_chat(self, messages: Iterable[Message], **options: Any) -> list[int]:
         """Return the prompt that `chat` would make without compression. It may exceed the context."""

@@ -25,10 +25,10 @@ ALWAYS_COUNTED = 1 << 19
 router = APIRouter()
 
 
-def text_tokens(engine: Engine, text: str) -> list[int]:
+def text_tokens(engine: Engine, text: str, *, special: bool = True) -> list[int]:
     if len(text) > ALWAYS_COUNTED:
         intake_of(engine).prepare_prompts([text], {})
-    return engine.encode(text)
+    return engine.encode(text, special=special)
 
 
 def chat_tokens(engine: Engine, messages: list[dict[str, Any]], options: dict[str, Any]) -> list[int]:
@@ -63,7 +63,7 @@ def _tokenize(engine: Engine, body: dict[str, Any]) -> Response:
     else:
         text = _Text.model_validate(body)
         with_begin_token = body.get("prompt") is not None if text.special is None else text.special
-        tokens = text_tokens(engine, text.prompt)[0 if with_begin_token else len(engine.encode("")) :]
+        tokens = text_tokens(engine, text.prompt, special=with_begin_token)
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": engine.context})
 
 

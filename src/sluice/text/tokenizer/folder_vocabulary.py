@@ -12,7 +12,7 @@ from sluice.text.tokenizer import bpe
 from sluice.text.tokenizer.bpe import BYTE_OF, SPACE, Kind
 from sluice.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
 from sluice.text.tokenizer.sentencepiece_file import Pieces, read_pieces
-from sluice.text.tokenizer.vocabulary import Vocabulary
+from sluice.text.tokenizer.vocabulary import Vocabulary, needs_bos
 from sluice.util.fields import REDOWNLOAD, Fields
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -47,7 +47,7 @@ def vocabulary_from_folder(folder: Path) -> Vocabulary:
             f"{folder / 'tokenizer.json'} is missing; put the model's tokenizer beside its weights"
         )
 
-    if not settings.flag("add_bos_token", bool(bos_ids)):
+    if not (settings.flag("add_bos_token", bool(bos_ids)) or needs_bos(backend)):
         bos_ids = []
     elif not bos_ids and (bos := backend.token_to_id(roles.get("bos_token", ""))) is not None:
         bos_ids = [bos]

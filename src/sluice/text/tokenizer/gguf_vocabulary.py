@@ -12,7 +12,7 @@ from sluice.text.tokenizer.pre_tokenizers import (
     PreTokenizer,
     recognized_family,
 )
-from sluice.text.tokenizer.vocabulary import TURN_MARKER, Vocabulary
+from sluice.text.tokenizer.vocabulary import TURN_MARKER, Vocabulary, needs_bos
 from sluice.util.fields import Fields
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
     }
     # An id of -1 means none.
     role_ids = {role: index for role, index in role_ids.items() if index < len(tokens)}
-    wants_bos = stated.flag("add_bos_token", bos) and "bos_token" in role_ids
+    wants_bos = (stated.flag("add_bos_token", bos) or needs_bos(backend)) and "bos_token" in role_ids
     return Vocabulary(
         backend,
         bos_ids=(role_ids["bos_token"],) if wants_bos else (),

@@ -15,7 +15,7 @@ from sluice.errors import InputError
 from sluice.text.tokenizer.bpe import BYTE_OF, SPACE
 from sluice.text.tokenizer.escaping import Escaper
 from sluice.text.tokenizer.turn_cache import TurnCache
-from sluice.text.tokenizer.vocabulary import Vocabulary, control_tokens, message_ends, turn_ends
+from sluice.text.tokenizer.vocabulary import Vocabulary, control_tokens, message_ends, needs_bos, turn_ends
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 LONG_TEXT = 1000  # A text of this many characters goes through the turn cache.
@@ -55,6 +55,7 @@ class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, size: int, stated_stops: frozenset[int]) -> None:
         self._backend = backend = vocabulary.backend
         self._bos_ids = list(vocabulary.bos_ids)
+        self._may_spell_bos = needs_bos(backend)  # A text written for the model's own tokenizer does.
         self._size = size
         bare, spaced = (backend.encode(text, add_special_tokens=False) for text in ("a", " a"))
         self._lacks_second_space = vocabulary.always_prefixed and bare.ids == spaced.ids
@@ -85,7 +86,8 @@ class Tokenizer:
             ids = self._backend.encode(text, add_special_tokens=False).ids
         else:
             ids = self._turns.encode(text)
-        ids = self._bos_ids + ids if special else ids
+        if special and not (self._may_spell_bos and ids[:1] == self._bos_ids):
+            ids = self._bos_ids + ids
         self._check_embedded(max(ids, default=0))
         return ids
 

@@ -42,7 +42,9 @@ MARKUP = frozenset(
         *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
     }
 )
-TURN_MARKER = re.compile(r"<[|｜]/?\w.*[|｜]>")
+GEMMA_4_TURN = "<|turn>"
+GEMMA_MARKERS = frozenset({GEMMA_4_TURN, "<turn|>", "<start_of_turn>", "<end_of_turn>"})
+TURN_MARKER = re.compile("|".join([r"<[|｜]/?\w.*[|｜]>", *map(re.escape, sorted(GEMMA_MARKERS))]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +53,11 @@ class Vocabulary:
     bos_ids: tuple[int, ...]  # the BOS, if the model wants one before plain text
     roles: Mapping[str, str]  # the spellings that templates know as bos_token, eos_token and so on
     always_prefixed: bool = False  # True if SentencePiece adds its space even to text that starts with one.
+
+
+def needs_bos(backend: tokenizers.Tokenizer) -> bool:
+    """Gemma 4 writes nonsense without a BOS, although the files of its instruct models ask for none."""
+    return backend.token_to_id(GEMMA_4_TURN) is not None
 
 
 def control_tokens(added: Mapping[int, tokenizers.AddedToken]) -> dict[int, tokenizers.AddedToken]:
