@@ -21,7 +21,8 @@ from sluice.checkpoint.files import ModelFile
 from sluice.checkpoint.gguf.header import read_header
 
 STREAM = Path(__file__).parents[1] / "data" / "stream-v1"
-VARIANTS = ["llama3", "qwen3_5_moe", "deepseek_v3", "phi3", "ministral3", "glm4_moe_lite", "qwen3_next"]
+LATER = ["phi3", "ministral3", "glm4_moe_lite", "qwen3_next", "gemma4", "gpt_oss"]
+VARIANTS = ["llama3", "qwen3_5_moe", "deepseek_v3", *LATER]
 KINDS = gguf.GGUFValueType
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -97,7 +98,7 @@ def test_the_fields_of_a_gguf_header(gguf_file):
     fuzz(path, damage, 80)
 
 
-@pytest.mark.parametrize("variant", ["version 1", "phi3", "ministral3", "glm4_moe_lite", "qwen3_next"])
+@pytest.mark.parametrize("variant", ["version 1", *LATER])
 def test_a_manifest_with_the_right_checksum(tiny_model, tmp_path, variant):
     folder, unsigned = tmp_path / "model", "0" * 64
     if variant == "version 1":

@@ -6,7 +6,7 @@ from typing import Any
 from sluice.kernels.shapes import CLAMP_LIMIT, CLAMP_SLOPE, Glu
 from sluice.specs import readers
 from sluice.specs.blocks import Moe
-from sluice.specs.config import ModelConfig
+from sluice.specs.config import OUTPUT, ModelConfig
 from sluice.specs.family import Family, Gguf, stated_biases, tiny
 from sluice.specs.transforms import (
     FUSED_QKV,
@@ -75,6 +75,7 @@ GPT_OSS = Family(
             Renamed("post_attention_norm.weight", "ffn_norm.weight"),
         ),
         optional_tensors=("attn_output.bias",),
+        required_tensors=(OUTPUT, "blk.0.attn_output.bias"),
     ),
     # With this base YaRN's range is whole numbers, so llama.cpp, which always truncates it, can be compared.
     tiny=tiny(

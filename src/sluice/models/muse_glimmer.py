@@ -6,7 +6,7 @@ from typing import Any
 from sluice.models import gemma3
 from sluice.specs import readers
 from sluice.specs.blocks import Attention, Block
-from sluice.specs.config import ModelConfig
+from sluice.specs.config import OUTPUT, ModelConfig
 from sluice.specs.family import Family, Gguf, tiny
 from sluice.specs.rope import DEFAULT_THETA, Rope
 from sluice.specs.transforms import Accepted, Fused, InterleavedRope, Layout, Mapped
@@ -90,6 +90,7 @@ MUSE_GLIMMER = Family(
         written=_written,
         implemented=(readers.WINDOW_PATTERN,),
         layout=Layout(Accepted(Fused("attn_qkv", Attention, _qkv)), InterleavedRope()),
+        required_tensors=(OUTPUT,),
     ),
     tiny=tiny(
         128, 4, 1, 64, num_hidden_layers=3, intermediate_size=224, sliding_window=48, qk_scale_factor=2.2,

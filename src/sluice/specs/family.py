@@ -36,6 +36,7 @@ class Gguf:
 
     # These say what llama.cpp can run, so that conversion writes nothing that it would misread.
     optional_tensors: tuple[str, ...] = ()  # any of attn_output.bias and the tensors of RoPE's divisors
+    required_tensors: tuple[str, ...] = ()  # those that it must have, although the family's configs need not
     applies_scales: bool = False  # whether it multiplies matrices by their `.scale` tensors
     tiled_heads: bool = False  # whether it expects DeltaNet's value heads in the tiled order
     holds_mtp: bool = False  # whether it accepts a file that has an MTP head

@@ -150,6 +150,8 @@ def test_a_stream_without_a_rope_rule(tmp_path):
         ("gemma3", {"query_pre_attn_scalar": 100}, "`scale`"),
         ("gemma4", {"num_kv_shared_layers": 1, "use_double_wide_mlp": False}, "KV caches of other layers"),
         ("gpt_oss", {"rope_parameters": {**YARN, "truncate": True}}, "`rope` `frequencies`"),
+        ("gpt_oss", {"tie_word_embeddings": True}, "lacks output.weight"),
+        ("gpt_oss", {"attention_bias": False}, "lacks blk.0.attn_output.bias"),
         ("muse_glimmer", {"post_norm_eps": 1e-5}, "`post_norm`"),
         ("muse_glimmer", {"layer_rope_theta": [1e4] * 3}, "`rope` `frequencies`"),
     ],

@@ -49,6 +49,10 @@ class GgufWriter:
         check_recipe(recipe, family)
         if "blk.0.attn_output.bias" in body and "attn_output.bias" not in family.gguf.optional_tensors:
             raise ModelError(f"GGUF's {family.gguf_name} has no place for attn_output.bias; {USE_STREAM}")
+        if missing := [name for name in family.gguf.required_tensors if name not in body]:
+            raise ModelError(
+                f"the model lacks {missing[0]}, which GGUF's {family.gguf_name} needs; {USE_STREAM}"
+            )
         settings, divisors = hyperparameters(checkpoint.name, config, mtp_layers=int(bool(head)))
         self._metadata = settings | _description(checkpoint) | tokenizer_metadata(checkpoint)
 
