@@ -74,6 +74,7 @@ def test_activations_beyond_float16s_range(tmp_path, variant, device):
     ("variant", "overrides"),
     [
         ("gemma3", {"num_hidden_layers": 2, "query_pre_attn_scalar": 100, "final_logit_softcapping": 5.0}),
+        ("gemma3", {"num_hidden_layers": 2, "sliding_window": 1 << 31}),
         ("gemma4", {"attention_k_eq_v": True, "use_double_wide_mlp": False}),
         ("gemma4_moe", {"hidden_size_per_layer_input": 32}),
     ],

@@ -12,6 +12,7 @@ from sluice.util.fields import Fields
 
 MAX_LAYERS = 4096
 MAX_HEAD_SIZE = 4096
+MAX_WINDOW = 1 << 30  # No sequence fills it, and kernels can add a position to it in 32 bits.
 FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"
 WINDOW_PATTERN = "attention.sliding_window_pattern"
 
@@ -54,7 +55,8 @@ def attention(stated: Fields, *, partial_rotary: bool = False, query_gain: bool 
 
 def sliding(stated: Fields, block: Attention) -> Attention:
     """Give the block the config's sliding window, if there is one."""
-    return replace(block, window=stated.integer("sliding_window", 0, low=0, high=MAX_CONTEXT))
+    window = stated.integer("sliding_window", 0, low=0, high=MAX_CONTEXT)
+    return replace(block, window=min(window, MAX_WINDOW))
 
 
 def mlp(stated: Fields) -> Mlp:
