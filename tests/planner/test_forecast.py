@@ -151,6 +151,17 @@ def test_kv_overflows_only_into_the_ram_that_it_is_allowed(predict):
     assert plan.placement is None and plan.cache.staged and plan.host_parts["KV cache"] <= 3 * GIB
 
 
+def test_idle_prefixes_give_way_if_that_keeps_weights_off_the_disk(predict):
+    gpt_oss_120b = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+    gpt_oss_120b["quantization_config"]["modules_to_not_convert"] = ["model.layers.*.self_attn", "lm_head"]
+    lean, stated, short = (
+        predict(gpt_oss_120b, gpu="rtx-3090", quant=None, **limits).plan
+        for limits in ({"ram": "64G"}, {"ram": "64G", "cache_ram": "5G"}, {"ram": "48G"})
+    )
+    assert not lean.reads_disk and 0 < lean.host_parts["KV cache"] < 2 * GIB
+    assert all(plan.reads_disk and plan.host_parts["KV cache"] > 3 * GIB for plan in (stated, short))
+
+
 def test_idle_prefixes_get_a_bounded_share_of_ram(predict):
     sizes = [
         predict(LLAMA_8B, gpu="h100", **each).plan.host_parts.get("KV cache", 0)

@@ -235,9 +235,18 @@ class _Planner:
             return self._plan_tiers(sizes, self._placer.place(None, room(sizes)))
         ram = self._ram.spare(self._host_need(sizes, room(sizes)))
         share = max(ram // CONVENIENCE_SHARE, (ram - self._placer.movable_bytes) // IDLE_SHARE)
-        for choice in (self._with_idle_ram(sizes, ram, share, left(sizes) // 2), sizes):
-            if self._host_need(choice, room(choice)) <= self._ram.total:
-                return self._beside_card(choice, room(choice))
+
+        def plan(choice: Sizes) -> MemoryPlan | None:
+            fits = self._host_need(choice, room(choice)) <= self._ram.total
+            return self._beside_card(choice, room(choice)) if fits else None
+
+        def with_idle(part: int) -> MemoryPlan | None:
+            return plan(self._with_idle_ram(sizes, ram, part, left(sizes) // 2))
+
+        if usual := with_idle(share) or plan(sizes):
+            # Idle KV gives way where that spares the weights from the disk.
+            leaner = (with_idle(part) for part in (share // 2, share // 4, 0) if usual.reads_disk)
+            return next((each for each in leaner if each and not each.reads_disk), usual)
         # RAM is short, so as many weights as possible must stay on the card.
         return self._beside_card(self._smallest, self._device.total - self._unmoved_bytes(self._smallest))
 
