@@ -28,7 +28,9 @@ def random_tensor(
         return np.zeros(shape, np.float32)
     if FACTORS.search(name):
         factors = (1 + rng.standard_normal(shape, dtype=np.float32) / 10) * np.float32(gain)
-        return gguf.quantize(factors * rng.choice(np.array([-1, 1], np.float32), shape) if gain < 0 else factors, kind)
+        return gguf.quantize(
+            factors * rng.choice(np.array([-1, 1], np.float32), shape) if gain < 0 else factors, kind
+        )
     if name == "rope_freqs.weight":
         return np.where(np.arange(shape[0]) < TURNED_SHARE * shape[0], 1, UNTURNED).astype(np.float32)
     if name.endswith("ssm_a"):
