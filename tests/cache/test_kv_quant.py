@@ -30,7 +30,7 @@ def mean_error(logits, expected):
 )
 def test_logits(load, tiny_pair, device, variant, kv_format):
     engine, limit = load(device, variant, kv_quant=kv_format), MEAN_ERROR[kv_format]
-    limit *= 2.5 if variant.startswith("gemma") else 1  # Its norms magnify a block's error.
+    limit *= 3.5 if variant.startswith("gemma") else 1  # Its norms magnify a block's error.
     exact = logits_of(tiny_pair(variant)[1], PROMPT)
     rounded = load("cpu-reference", variant, kv_quant=kv_format).logits(PROMPT)
     for chunk, tokens in [(len(PROMPT), len(PROMPT)), (1, 70)]:

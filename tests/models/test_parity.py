@@ -59,7 +59,7 @@ def test_tiny_models(tiny_pair, tmp_path, variant, container, mode):
     with engines.load(path, mode) as engine:
         assert_agrees(engine, expected, "whole")
         for prompt, logits in zip(BATCH, logits_in_one_batch(engine, BATCH), strict=True):
-            assert agrees(logits, logits_of(model, prompt)), f"{len(prompt)} tokens in a batch"
+            assert agrees(logits, logits_of(model, prompt), engine), f"{len(prompt)} tokens in a batch"
         assert_answers_follow(engine, model, [PROMPT[:100]], 40)
         assert_answers_follow(engine, model, BATCH, 12)
         for chunk in CHUNKS:

@@ -129,7 +129,7 @@ def test_on_a_card_every_placement_agrees_with_transformers(
     with squeezed(files(variant, container), mode, **shares) as engine:
         assert_agrees(engine, expected, "streamed")
         for prompt, logits in zip(PROMPTS, logits_in_one_batch(engine, PROMPTS), strict=True):
-            assert agrees(logits, logits_of(oracle, prompt))
+            assert agrees(logits, logits_of(oracle, prompt), engine)
         for prompt, answer in zip(PROMPTS, answers(engine, 12), strict=True):
             assert_follows(oracle, prompt, answer)
         for chunk, tokens in ((70, 200), (13, 70), (1, 20)):

@@ -48,7 +48,7 @@ def expected_scores(model, tokens, queries, budget=None):
         streams = model.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     total = torch.zeros(len(queries), len(tokens))
     positions = torch.arange(len(tokens))
-    shape = (3, 1, -1) if model.config.model_type.startswith("qwen3_5") else (1, -1)
+    shape = (3, 1, -1) if model.config.model_type.startswith(("qwen3_5", "qwen3_vl")) else (1, -1)
     cos, sin = model.model.rotary_emb(streams[0], positions.expand(shape))
     angles = torch.ones_like(cos), torch.zeros_like(sin)
 
