@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.tensor_names import prompt_part
 from sluice.commands.bench.throughput import Workload
 from sluice.specs.blocks import Attending, Attention, Block, Moe
 from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, OUTPUT
@@ -46,6 +47,8 @@ def step_bytes(checkpoint: Checkpoint, workload: Workload) -> float:
 
 def token_flops(checkpoint: Checkpoint, workload: Workload) -> float:
     """Return the operations of a mean token of the prompt, in the layers' matmuls and in attention."""
+    passed, config = prompt_part(dict(checkpoint.weights), checkpoint.config)
+    checkpoint = replace(checkpoint, weights=passed, config=config)
     weights = sum(
         math.prod(weight.shape) * (_chosen(checkpoint) if name.endswith(ROUTED) else 1)
         for name, weight in checkpoint.weights.items()

@@ -74,7 +74,10 @@ def whole_model(step: Sequence[Cost], shape: Shape) -> list[Cost]:
     """Scale a step's costs to the whole model. Layers lie between `embed` and `gather`, outputs after."""
     kernels = [cost.name.partition(" ")[0] for cost in step]
     first, end = kernels.index("embed") + 1, kernels.index("gather") if "gather" in kernels else len(step)
-    layers = (cost.times(shape.layers / cut(shape).layers) for cost in step[first:end])
+    whole, part = shape.layers, cut(shape).layers
+    if "gather" not in kernels:  # Such a step skips the layers that share KV.
+        whole, part = shape.own_kv_layers, cut(shape).own_kv_layers
+    layers = (cost.times(whole / part) for cost in step[first:end])
     outputs = (cost.times(shape.vocabulary / cut(shape).vocabulary) for cost in step[end:])
     return [*step[:first], *layers, *outputs]
 

@@ -114,16 +114,19 @@ def test_a_cut_keeps_whole_periods_and_some_shared_kv(tmp_path, monkeypatch, cap
 
 
 def test_the_limits_follow_windows_and_shared_kv_and_leave_out_the_per_layer_table(hollow):
-    """E4B has 35 layers with a window of 512 and 7 global ones, and 3.97 billion weights in its layers."""
+    """E4B has 35 layers with a window of 512 and 7 global ones. A prompt passes through 20 and 4 of them."""
     with closing(open_checkpoint(hollow("gemma-4-e4b"))) as model:
         table = model.weights["per_layer_token_embd.weight"].nbytes
         assert limits.weight_bytes(model) == sum(each.nbytes for each in model.weights.values()) - table
         cached = limits.step_bytes(model, Workload(new_tokens=2, depth=9999)) - limits.weight_bytes(model)
         assert cached == (35 * 512 * 256 + 7 * 10000 * 512) * 2 * 2 * 2
-        scores = 4 * 8 * (35 * 256 * 384 + 7 * 512 * 512)  # A quarter of the window is unfilled, on average.
+        scores = 4 * 8 * (20 * 256 * 384 + 4 * 512 * 512)  # A quarter of the window is unfilled, on average.
         attending = limits.token_flops(model, Workload(1024)) - limits.token_flops(model, Workload(1))
         assert attending == pytest.approx(scores, rel=2e-3)
-        assert limits.token_flops(model, Workload(1)) == pytest.approx(2 * 3.97e9, rel=2e-3)
+        attention = 2560 * (2 * 8 + 2 * 2) * (20 * 256 + 4 * 512)
+        feed_forward, per_layer = 24 * 3 * 2560 * 10240, (2 * 24 + 42) * 2560 * 256
+        weights = attention + feed_forward + per_layer
+        assert limits.token_flops(model, Workload(1)) == pytest.approx(2 * weights, rel=2e-3)
 
 
 def test_the_limits_count_the_dense_block_whole_beside_the_chosen_experts(hollow):
@@ -139,7 +142,7 @@ def test_a_projected_row_fits_the_card_and_has_a_share_of_int8_for_its_floor(hol
     (row,) = projected.select(["rtx-3090"], [name])
     assert projected.planned(row, hollow(name)).speed.prefill_tok_s > 0
     assert row.int8_share == (0.18 if SHAPES[name].experts else 0.45)
-    active = {"gemma-4-e4b": 3.97e9, "gemma-4-31b": 29.3e9, "gpt-oss-20b": 3.03e9}[name]
+    active = {"gemma-4-e4b": 2.31e9, "gemma-4-31b": 29.3e9, "gpt-oss-20b": 3.03e9}[name]
     whole_rate = projected.int8_speed(CARDS["rtx-3090"], hollow(name), row.workload)
     assert 0.85 < whole_rate / (285e12 / 2 / active) < 1  # Attention takes the rest.
     assert projected.table_line(replace(row, floor=900), 899, 1).endswith("% of INT8) | **no** |")

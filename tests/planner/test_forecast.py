@@ -50,6 +50,11 @@ def test_per_layer_embeddings_stay_in_ram_and_shared_layers_have_no_cache(predic
     assert plan.dry_run.page_bytes == 4 * 64 * (2 * 2 * 512 * 2)  # Only four global layers of seven store KV.
 
 
+def test_a_prompts_estimate_leaves_out_the_layers_that_share_kv(predict):
+    sharing, own = (predict(GEMMA_E4B | {"num_kv_shared_layers": n}, gpu="3090").speed for n in (18, 0))
+    assert sharing.prefill_tok_s / own.prefill_tok_s == pytest.approx(42 / 24, rel=0.1)
+
+
 @pytest.mark.parametrize("name", ["RTX 5090", "5090", "rtx_5090", " NVIDIA GeForce RTX-5090 "])
 def test_a_card_is_found_however_it_is_spelled(name):
     assert find_card(name) is CARDS["rtx-5090"]

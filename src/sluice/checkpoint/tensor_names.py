@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 from sluice.errors import ModelError
 from sluice.quant import views
 from sluice.quant.weight import Weight
+from sluice.specs.config import ModelConfig
 from sluice.specs.transforms import Weights, in_layers
 from sluice.util.fields import REDOWNLOAD
 
@@ -88,6 +90,12 @@ def without_layers(weights: Weights, layers: range) -> Weights:
         return not (match := _LAYER.match(name)) or int(match[1]) not in layers
 
     return {name: weight for name, weight in weights.items() if kept(name)}
+
+
+def prompt_part(weights: Weights, config: ModelConfig) -> tuple[Weights, ModelConfig]:
+    """Leave out the last layers that a prompt's tokens skip, if the model has any."""
+    kept, layers = config.stateful_layers, config.layers
+    return without_layers(weights, range(kept, len(layers))), replace(config, layers=layers[:kept])
 
 
 def head_in_layer(weights: Weights, layer: int) -> Weights:

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 
 from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.tensor_names import prompt_part
 from sluice.kernels.cuda.runtime.driver import Card
 from sluice.kernels.cuda.table import GEFORCE_SHARED_BYTES, HALF, prefill_setting
 from sluice.kernels.offload.usage import ByTier
@@ -114,7 +115,8 @@ class _Work:
         # row passes through the head.
         embedding = weights[EMBEDDING].nbytes if OUTPUT in weights else 0
         self._dense = _without(plan.dense, embedding + plan.context * plan.dry_run.target.position_bytes)
-        multiplied = weights.keys() - {EMBEDDING, LAYER_EMBEDDING, OUTPUT}
+        in_prompt, self._prompt_config = prompt_part(dict(weights), config)
+        multiplied = in_prompt.keys() - {EMBEDDING, LAYER_EMBEDDING, OUTPUT}
         sizes = {name: math.prod(weights[name].shape) for name in multiplied if not name.endswith(".bias")}
         self._routed_weights = sum(size for name, size in sizes.items() if name.endswith(ROUTED_SUFFIX))
         self._dense_weights = sum(sizes.values()) - self._routed_weights
@@ -152,7 +154,7 @@ class _Work:
         dense, experts, kernels = self._dense, self._plan.experts, self._kernels
         touched = 1 - (1 - self._chosen) ** rows
         disk_bytes = dense.disk + touched * experts.disk
-        attending = self._config.blocks(Attending)
+        attending = self._prompt_config.blocks(Attending)
         attention_flops = sum(block.flops(start, rows, on_gpu=self._on_gpu) for block in attending)
         routed_flops = 2 * rows * self._chosen * self._routed_weights
         if not self._on_gpu:
@@ -164,7 +166,7 @@ class _Work:
         computing = max(dense_flops / kernels.dense / self._gpu_flops, dense.total / self._vram)
         computing += (attention_flops / kernels.attention + routed_flops / kernels.experts) / self._gpu_flops
         computing += (kernels.unpacked_bytes * self._dense_weights + touched * experts.total) / self._vram
-        computing += len(self._config.layers) * kernels.layer_seconds
+        computing += len(self._prompt_config.layers) * kernels.layer_seconds
         host_bytes = dense.ram + touched * experts.ram + disk_bytes
         return max(computing, host_bytes / min(self._pcie, self._ram), disk_bytes / self._disk)
 
