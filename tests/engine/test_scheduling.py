@@ -268,3 +268,19 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(load, mode):
         short = engine.stream_batch([random_tokens(30, seed) for seed in range(150)], max_tokens=2, **GREEDY)
     served_before = sum(finished(each).token_times[0] < finished(long).token_times[0] for each in short)
     assert 0 < served_before < 75
+
+
+def test_progress_and_totals_advance_as_steps_end(load, mode):
+    engine, prompt, read = load(mode), random_tokens(200), []
+    limit_chunks(engine, 64)
+    runner = engine._loaded.loop._runner
+    launch = runner.launch
+    with paused(engine):
+        first = engine.stream(prompt, max_tokens=5, **GREEDY)
+        runner.launch = lambda *given, **named: (read.append(first.read_tokens), launch(*given, **named))[1]
+    first.wait()
+    assert read == sorted(read) and len(set(read)) == 5 and (read[0], read[-1]) == (0, 200)
+    again = finished(engine.stream([*prompt[:-1], 1, 2, 3], max_tokens=4, **GREEDY))
+    assert again.cached_tokens and again.read_tokens == 202
+    status = engine.status()
+    assert (status.prefill_tokens, status.decode_tokens) == (200 + 202 - again.cached_tokens, 9)

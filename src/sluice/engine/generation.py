@@ -138,6 +138,11 @@ class Generation:
         return self._request.cached_tokens
 
     @property
+    def read_tokens(self) -> int:
+        """The number of prompt tokens that are in the cache so far, `cached_tokens` included."""
+        return self._request.read_tokens
+
+    @property
     def finish_reason(self) -> str | None:
         """Why the answer ended (stop, length or cancelled), or None while it is being generated."""
         reason = self._request.finish_reason

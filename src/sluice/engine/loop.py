@@ -21,7 +21,7 @@ from sluice.engine.scheduler import Schedule, Scheduler
 from sluice.engine.status import Status
 from sluice.errors import DeviceError, InputError, ModelError, SluiceError
 from sluice.kernels.backend import NO_TOKEN
-from sluice.kernels.step import Step
+from sluice.kernels.step import Span, Step
 from sluice.layers.rotary import LazyRotaryTables
 from sluice.runtime.logprobs import read_score
 from sluice.runtime.masking import Masker, StepMasks, Unseen
@@ -43,6 +43,7 @@ class InFlightStep:
     masks: StepMasks | None
     tree_size: int = 1
     only_decodes: bool = True
+    chains: Sequence[Assignment] = ()
     void: set[Request] = field(default_factory=set)  # requests that were restarted after the launch
 
     def failure(self, row: int) -> BaseException | None:
@@ -96,6 +97,7 @@ class Loop:
         self._stopped: SluiceError | None = None
         self._read_failure: ModelError | None = None  # The next successful step clears it.
         self._in_flight: InFlightStep | None = None
+        self._prefill_tokens = self._decode_tokens = 0
         self._masker = Masker(vocabulary, partial(self._inbox.put, lambda: None))
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="sluice-loop", daemon=True)
@@ -129,9 +131,13 @@ class Loop:
     def status(self) -> Status:
         self.check_process()
         with self._lock:  # The scheduler exists until `_stopped` is set.
-            if self._stopped:
-                return Status(self._stopped)
-            return replace(self._scheduler.status(), failure=self._read_failure)
+            status = Status() if self._stopped else self._scheduler.status()
+        return replace(
+            status,
+            failure=self.failure,
+            prefill_tokens=self._prefill_tokens,
+            decode_tokens=self._decode_tokens,
+        )
 
     def check_process(self) -> None:
         """Raise in a child of `fork`, which has none of the engine's threads."""
@@ -254,10 +260,12 @@ class Loop:
                 if not self._survived_reads():
                     break
                 self._read_failure = None
+                self._count_read(request, span)
                 if request.state.kv.length == request.length:
                     self._scheduler.finish(request, "length")
             first_row += len(span.tokens)
-        return InFlightStep(launch, sampling, masks, only_decodes=step.rows == len(sampling))
+        chains = [(request, span) for request, span in assignments if request.max_tokens]
+        return InFlightStep(launch, sampling, masks, only_decodes=step.rows == len(sampling), chains=chains)
 
     def _launch_trees(self, schedule: Schedule, previous: InFlightStep | None) -> InFlightStep:
         speculator, size = self._speculator, schedule.tree_size
@@ -286,6 +294,8 @@ class Loop:
                 return
         self._survived_reads()
         now = time.perf_counter()
+        for request, span in step.chains:
+            self._count_read(request, span)
         paths = step.launch.read()[: len(step.sampling)]
         if self._speculator:
             recorded = any(each.launch.recorded for each in (step, self._in_flight) if each)
@@ -303,6 +313,11 @@ class Loop:
                 self._scheduler.restart(request)
                 if self._in_flight:
                     self._in_flight.void.add(request)
+
+    def _count_read(self, request: Request, span: Span) -> None:
+        if (count := min(len(span.tokens), len(request.prompt) - span.past)) > 0:
+            self._prefill_tokens += count
+            request.read_tokens = span.past + count
 
     def _follow(self, request: Request, path: Sampled, step: InFlightStep, now: float) -> None:
         in_tree = step.tree_size > 1
@@ -340,6 +355,7 @@ class Loop:
         else:
             request.token_times.append(now)
             request.generated.append(token)
+            self._decode_tokens += 1
             if finder := request.stop_finder:
                 finder.push(token)
             if finder and finder.stop_string is not None:

@@ -171,7 +171,7 @@ class Scheduler:
             self._too_long = request
             return False
         if not (request.generated or swapped_in or request.restarted):
-            request.cached_tokens = request.state.kv.length
+            request.cached_tokens = request.read_tokens = request.state.kv.length
         request.slot = self._free_slots.pop()
         self.running.append(request)
         self._on_admit(request, request.slot)

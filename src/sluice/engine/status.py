@@ -25,3 +25,5 @@ class Status:
     ram_states: int = 0
     spilled_pages: int = 0  # KV pages moved to RAM since loading
     restored_pages: int = 0
+    prefill_tokens: int = 0  # prompt tokens computed since loading, which leaves out cached ones
+    decode_tokens: int = 0  # tokens generated since loading

@@ -68,6 +68,7 @@ class Request:
     first_sampled_at: float | None = None
     steps: int = 0  # the number of steps that gave it tokens
     cached_tokens: int = 0
+    read_tokens: int = 0
     hidden: list[Tensor] = field(default_factory=list)
     stage_seconds: list[list[tuple[str, float]]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
