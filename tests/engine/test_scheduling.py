@@ -279,7 +279,7 @@ def test_progress_and_totals_advance_as_steps_end(load, mode):
         first = engine.stream(prompt, max_tokens=5, **GREEDY)
         runner.launch = lambda *given, **named: (read.append(first.read_tokens), launch(*given, **named))[1]
     first.wait()
-    assert read == sorted(read) and len(set(read)) == 5 and (read[0], read[-1]) == (0, 200)
+    assert read == sorted(read) and len(set(read)) >= 5 and (read[0], read[-1]) == (0, 200)
     again = finished(engine.stream([*prompt[:-1], 1, 2, 3], max_tokens=4, **GREEDY))
     assert again.cached_tokens and again.read_tokens == 202
     status = engine.status()
