@@ -103,7 +103,7 @@ def test_a_huge_prompt_is_refused_without_rendering_or_tokenizing_it(load, monke
 
 def test_a_reload_does_not_count_the_growth_of_the_process_twice(tiny_model, monkeypatch):
     resident = 300 << 20
-    for module in ("planner.budget", "engine.loaded"):
+    for module in ("planner.sharing", "planner.budget"):
         monkeypatch.setattr(f"sluice.{module}.resident_ram", lambda: resident)
     with sluice.Engine(tiny_model("llama3"), device="cpu") as engine:
         before = engine._loaded.plan.parts["runtime"]

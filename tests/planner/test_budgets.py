@@ -22,7 +22,7 @@ import sluice
 from sluice.checkpoint import open_checkpoint
 from sluice.kernels.cpu.backend import CpuBackend
 from sluice.kernels.cuda.backend import CudaBackend
-from sluice.planner.budget import Host
+from sluice.planner.budget import CrowdedError, Held, Host
 from sluice.planner.cards import CARDS, DescribedDriver
 from sluice.planner.plan import make_plan
 from sluice.settings import check_settings
@@ -52,15 +52,39 @@ def files(tmp_path_factory):
 def planner(files):
     checkpoints = {name: open_checkpoint(path) for name, path in files.items()}
 
-    def plan(name, device, **limits):
+    def plan(name, device, others=None, **limits):
         settings = replace(check_settings({"context": 2048, "threads": 2, **limits}), device=device)
-        card = DescribedDriver(CARDS["rtx-3060"].card, 12 * GIB)
+        card = DescribedDriver(CARDS["rtx-3060"].card, 12 * GIB - (others.vram if others else 0))
         backend = CudaBackend(card, 2) if device == "cuda" else CpuBackend(2)
-        return make_plan(checkpoints[name], backend, settings, Host(300 * MIB, 64 * GIB))
+        host = Host(300 * MIB + (others.ram if others else 0), 64 * GIB, others)
+        return make_plan(checkpoints[name], backend, settings, host)
 
     yield plan
     for checkpoint in checkpoints.values():
         checkpoint.close()
+
+
+@pytest.mark.parametrize(("device", "cap"), [("cuda", {}), ("cuda", {"vram": 9000}), ("cpu", {"ram": 9000})])
+def test_beside_others_a_model_runs_as_it_would_alone_or_not_at_all(planner, device, cap):
+    settings, outcomes = {"context": None, "cache_tokens": "auto", **cap}, []
+    alone = planner("dense", device, Held(0, 0), **settings)
+    for held in range(GIB // 2, 9 * GIB, GIB):
+        try:
+            plan = planner("dense", device, Held(held * (device == "cuda"), held), **settings)
+        except CrowdedError:
+            outcomes.append(False)
+            continue
+        outcomes.append(True)
+        assert (plan.context, plan.placement, plan.cache.staged) == (alone.context, None, 0)
+        assert plan.chunk_tokens >= min(alone.chunk_tokens, 512)
+        assert plan.total + held * (device == "cuda") <= alone.budget
+    assert outcomes[0] and not outcomes[-1] and outcomes == sorted(outcomes, reverse=True)
+
+
+def test_a_model_that_cannot_run_alone_does_not_ask_for_room(planner):
+    with pytest.raises(sluice.CapacityError, match="raise --ram") as refusal:
+        planner("dense", "cpu", Held(0, 100 * MIB), ram="500M")
+    assert not isinstance(refusal.value, CrowdedError)
 
 
 def advice(error):

@@ -27,6 +27,8 @@ from sluice.engine.loaded import LoadedModel
 from sluice.engine.status import Status
 from sluice.errors import DeviceError, InputError, SluiceError
 from sluice.kernels.offload.usage import Tiers
+from sluice.planner.plan import MemoryPlan
+from sluice.planner.sharing import Process
 from sluice.runtime.request import Request
 from sluice.runtime.runner import Runner
 from sluice.sampling.options import resolve_sampling
@@ -248,7 +250,7 @@ class Engine:
         self._unload = weakref.finalize(self, self._current.loop.close)
 
     def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
-        return LoadedModel(model, settings, replaces=self._current)
+        return LoadedModel(model, settings, process=self._current and self._current.process)
 
     def _hidden_states(self, loaded: LoadedModel, prompts: Iterable[Prompt]) -> list[Tensor]:
         """Prefill the prompts, and return the chunks that `Runner.read_hidden` gives for each in turn."""
@@ -262,6 +264,23 @@ class Engine:
         for generation in submit(self, loaded, requests):
             _complete(generation, None)
         return [chunk for request in requests for chunk in request.hidden]
+
+
+class SharedEngine(Engine):
+    """One of several engines that share the memory of `process`. It is not public API."""
+
+    def __init__(self, process: Process, model: str, **settings: Any) -> None:
+        self._process = process
+        super().__init__(model, **settings)
+
+    def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
+        if settings.device == "cuda" and torch.cuda.is_initialized():
+            _check_cuda_context()
+        return LoadedModel(model, settings, process=self._process)
+
+    @property
+    def plan(self) -> MemoryPlan:
+        return self._loaded.plan
 
 
 def _check_cuda_context() -> None:

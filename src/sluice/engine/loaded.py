@@ -31,8 +31,8 @@ from sluice.layers.parameters import Parameters
 from sluice.layers.rotary import LazyRotaryTables
 from sluice.layers.sparse_shapes import Sparsity
 from sluice.offload import setup
-from sluice.planner.budget import this_host
-from sluice.planner.plan import HOST_GROWTH_BYTES, MemoryPlan, make_plan
+from sluice.planner.plan import MemoryPlan, make_plan
+from sluice.planner.sharing import Process
 from sluice.quant.encode import encoding_threads
 from sluice.runtime.cache_manager import CacheManager
 from sluice.runtime.request import Request
@@ -45,7 +45,6 @@ from sluice.speculate.choice import Draft
 from sluice.speculate.drafter import Drafter
 from sluice.speculate.speculator import Speculator
 from sluice.speculate.tree_runner import TreeRunner
-from sluice.system import resident_ram
 from sluice.text import load_text
 from sluice.util.progress import progress
 
@@ -62,12 +61,9 @@ class LoadedModel:
         settings: Settings,
         plain_runner: Callable[..., Runner] = Runner,
         *,
-        replaces: "LoadedModel | None" = None,
+        process: Process | None = None,
     ) -> None:
-        # Every plan allows for the process to grow. On a reload it has grown, which must not count twice.
-        resident = resident_ram()
-        self._first_resident: int = replaces._first_resident if replaces else resident
-        grown = min(max(0, resident - self._first_resident), HOST_GROWTH_BYTES[settings.device])
+        self.process = process or Process()
         with (
             sparsity_source(model, settings) as source,
             closing(open_model(model, settings)) as checkpoint,
@@ -83,7 +79,8 @@ class LoadedModel:
             closers.callback(backend.close)
 
             def planned() -> MemoryPlan:
-                return make_plan(checkpoint, backend, settings, this_host(grown), draft=draft, scorer=scoring)
+                plan = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
+                return self.process.fit(plan, settings.device)
 
             sparsity, self.sparsity = None, None
             if source:

@@ -14,18 +14,28 @@ HEADROOM_BYTES = {"VRAM": 256 * MIB, "RAM": 1024 * MIB}
 HEADROOM_SHARE = {"VRAM": 64, "RAM": 16}
 
 
+class CrowdedError(CapacityError):
+    """A model would run, but not beside the others that the process holds."""
+
+
+@dataclass(frozen=True)
+class Held:
+    vram: int
+    ram: int
+
+
 @dataclass(frozen=True)
 class Host:
     """The process's resident size, and all the RAM that it could have, in bytes."""
 
     resident: int
     capacity: int
+    others: Held | None = None  # what other models hold, in a process that may hold several
 
 
-def this_host(grown: int = 0) -> Host:
-    """Measure this host. `grown` bytes of the process are already in a plan's allowance for growth."""
+def this_host() -> Host:
     resident = resident_ram()
-    return Host(resident - grown, resident + available_ram())
+    return Host(resident, resident + available_ram())
 
 
 def mebibytes(size: int) -> int:

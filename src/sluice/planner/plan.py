@@ -14,15 +14,16 @@ from sluice.kernels.offload.usage import ByTier
 from sluice.kernels.operands import Limits
 from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS
 from sluice.offload.placement import Placement, Placer
-from sluice.planner.budget import Budget, Host, mebibytes, nonzero, this_host
+from sluice.planner.budget import Budget, CrowdedError, Held, Host, mebibytes, nonzero, this_host
 from sluice.planner.cache_plan import MIN_SNAPSHOTS, CachePlanner, longest_chunk
-from sluice.planner.default_context import plan_default_context
+from sluice.planner.default_context import FLOORS, plan_default_context
 from sluice.planner.dry_run import CacheSizes, DryRun
 from sluice.planner.footprint import Footprint, Sizes
 from sluice.settings import Settings
 from sluice.sparsity.setup import kept_neurons
 from sluice.specs.blocks import Moe
 from sluice.speculate.choice import Draft
+from sluice.util.rounding import ceil_div
 from sluice.util.units import MIB
 
 DEFAULT_MAX_BATCH = 32
@@ -31,7 +32,9 @@ MIN_OUTPUTS = 32  # `Engine.logits` gets this many rows of logits, so that it is
 SMALL_TREE_ROWS = 32  # the rows of a speculative step where memory is short
 
 # A cache of "auto" size holds this many full contexts, if they fit half of the spare memory.
+# Where other models may need the memory, it grows only to the context of a coding agent.
 MAX_AUTO_CONTEXTS = {"cpu": 4, "cuda": 32}
+SHARED_AUTO_TOKENS = FLOORS[0]
 
 # The process grows by this much after planning, for the tokenizer, staging buffers and Python.
 HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
@@ -101,6 +104,16 @@ class MemoryPlan:
     def total(self) -> int:
         return sum(self.parts.values())
 
+    @property
+    def vram_bytes(self) -> int:
+        return self.total if self.device == "cuda" else 0
+
+    @property
+    def ram_bytes(self) -> int:
+        """The RAM that the model adds to the process."""
+        parts = self.host_parts if self.device == "cuda" else self.parts
+        return sum(parts.values()) - parts["runtime"] + HOST_GROWTH_BYTES[self.device]
+
 
 def make_plan(
     checkpoint: Checkpoint,
@@ -114,6 +127,7 @@ def make_plan(
     """Plan the memory. If `host` is given, it stands in for this machine.
 
     If not all fits the device, a long context's KV leaves before weights: it costs nothing until it is used.
+    Beside other models, a model gets the context that it would have alone, or else raises `CrowdedError`.
     """
     capacity, longest = backend.device_capacity(), checkpoint.config.max_context
     stated = _stated_context(checkpoint, settings, on_card=capacity is not None)
@@ -124,12 +138,15 @@ def make_plan(
     used_experts = max((moe.shape.used for moe in checkpoint.config.blocks(Moe)), default=0)
     placer = Placer(dry_run.target, backend, used_experts)
     machine = host or this_host()
+    others = machine.others or Held(0, 0)
+    alone = replace(machine, resident=machine.resident - others.ram)
+    whole_card = None if capacity is None else capacity + others.vram
     least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
 
     def planners(context: int) -> Iterator[_Planner]:
         sized = dry_run.with_context(context)
         for rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
-            yield _Planner(checkpoint, sized, scoring, placer, backend, settings, machine, capacity, rows)
+            yield _Planner(checkpoint, sized, scoring, placer, backend, settings, alone, whole_card, rows)
 
     def plan(context: int) -> MemoryPlan:
         for planner in planners(context):
@@ -141,7 +158,17 @@ def make_plan(
     def roomy_plan(context: int) -> MemoryPlan | None:
         return next(filter(None, map(_Planner.roomy, planners(context))), None)
 
-    return plan(stated) if stated else plan_default_context(longest, plan, roomy_plan)
+    own = plan(stated) if stated else plan_default_context(longest, plan, roomy_plan)
+    if not others.ram:
+        return own
+    if capacity is not None and others.vram:  # The capacity includes a runtime's bytes, which others now use.
+        capacity -= backend.runtime_bytes()
+    rest = replace(settings, vram=settings.vram and max(1, settings.vram - others.vram))
+    sized = dry_run.with_context(own.context)
+    crowded = _Planner(checkpoint, sized, scoring, placer, backend, rest, machine, capacity, own.tree_rows)
+    if beside := crowded.at_full_speed():
+        return beside
+    raise CrowdedError(f"{checkpoint.name} does not fit beside the models that are loaded")
 
 
 class _Planner:
@@ -165,7 +192,7 @@ class _Planner:
         )
         if capacity is not None:
             self._device = Budget("VRAM", capacity, settings.vram, VRAM_MARGIN_BYTES)
-        self._on_card = capacity is not None
+        self._on_card, self._shared = capacity is not None, host.others is not None
         self._caches = CachePlanner(dry_run, settings)
         process = host.resident + HOST_GROWTH_BYTES[settings.device]
         self._footprint = Footprint(dry_run, scorer, self._caches, backend, self._on_card, process, tree_rows)
@@ -214,6 +241,12 @@ class _Planner:
         """Return the resident plan, if it leaves the margin and the headroom that a cache must."""
         plan = self.resident()
         return plan if plan and self._device.spare(plan.total) else None
+
+    def at_full_speed(self) -> MemoryPlan | None:
+        """Return the resident plan, if memory does not shorten its prompt chunks."""
+        roomy = self._device.spare(self._total(self._smallest)) >= self._most_working_bytes
+        in_ram = self._footprint.host_total(self._smallest)
+        return self.resident() if roomy and self._ram.spare(in_ram) else None
 
     def tiered(self) -> MemoryPlan:
         """Return a plan that offloads some weights. Whatever else takes memory takes it from them."""
@@ -308,6 +341,8 @@ class _Planner:
         if not (self._settings.roomy_cache and page_bytes) or sizes.tokens < self._cache_tokens:
             return sizes
         contexts = min(sizes.max_batch, MAX_AUTO_CONTEXTS[self._settings.device])
+        if self._shared:
+            contexts = min(contexts, ceil_div(SHARED_AUTO_TOKENS, sizes.limits.context))
         pages = min((contexts - 1) * pages_for(sizes.limits.context), allowance(sizes) // page_bytes)
         return replace(sizes, tokens=sizes.tokens + pages * PAGE_TOKENS)
 
