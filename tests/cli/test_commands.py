@@ -8,7 +8,6 @@ import shutil
 import sys
 import threading
 from itertools import pairwise
-from typing import NamedTuple
 
 import pytest
 from shortening import QUESTION, document
@@ -20,28 +19,6 @@ from sluice.util.text_files import PIECE_CHARACTERS
 
 GREEDY = ("--temp", 0, "--max-tokens", 8)
 TEXT = "The river runs through the gate.\nGrüße, 你好 🙂\n"
-
-
-class Result(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.code == 0, self.err
-        return json.loads(self.out)
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin=b""):
-        data = stdin.encode() if isinstance(stdin, str) else stdin
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(data))))
-        capsys.readouterr()
-        return Result(main([str(argument) for argument in arguments]), *capsys.readouterr())
-
-    return run
 
 
 @pytest.fixture(scope="module")

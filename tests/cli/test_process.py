@@ -5,6 +5,7 @@ import os
 import re
 import select
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -75,7 +76,7 @@ def test_an_interrupted_generate_exits_quietly(model):
 class Terminal:
     """A command on a pseudo-terminal that is its controlling one, so that Ctrl-C is a signal."""
 
-    def __init__(self, command):
+    def __init__(self, command, state):
         self._master, slave = os.openpty()
         self._unread = self.transcript = ""
 
@@ -83,7 +84,8 @@ class Terminal:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
             os.login_tty(slave)
 
-        environment = ENVIRONMENT | {"PROMPT_TOOLKIT_NO_CPR": "1"}
+        environment = ENVIRONMENT | {"PROMPT_TOOLKIT_NO_CPR": "1", "XDG_STATE_HOME": str(state)}
+        environment.pop("SLUICE_HISTORY", None)
         self.process = subprocess.Popen(command, env=environment, preexec_fn=attach)
         os.close(slave)
 
@@ -110,9 +112,9 @@ class Terminal:
         os.close(self._master)
 
 
-def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model, request):
+def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model, request, tmp_path):
     pytest.importorskip("prompt_toolkit")
-    terminal = Terminal([*SLUICE, *always(model, "z")])
+    terminal = Terminal([*SLUICE, *always(model, "z")], tmp_path)
     request.addfinalizer(terminal.close)
 
     terminal.type("Hello\r")
@@ -133,3 +135,33 @@ def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model, request):
     terminal.type("\x04")
     assert terminal.process.wait(PATIENCE_SECONDS) == 0
     assert "Traceback" not in terminal.transcript
+
+
+def test_lines_are_kept_between_runs_and_a_model_cannot_steer_the_terminal(model, request, tmp_path):
+    escapes = [*SLUICE, *always(model, "ě")]  # the token of the byte 0x1B
+    first = Terminal(escapes, tmp_path)
+    request.addfinalizer(first.close)
+    first.type("/set max_tokens 3\r")
+    first.type("Hello\r")
+    first.expect("␛␛␛\r\n")
+    first.type("\x04")
+    assert first.process.wait(PATIENCE_SECONDS) == 0 and "\x1b\x1b" not in first.transcript
+    assert stat.S_IMODE((tmp_path / "sluice" / "history").stat().st_mode) == 0o600
+
+    second = Terminal(escapes, tmp_path)
+    request.addfinalizer(second.close)
+    second.type("")
+    second.expect(">")
+    second.press("\x1b[A")
+    second.expect("Hello")
+    second.press("\x15/bye\r")
+    assert second.process.wait(PATIENCE_SECONDS) == 0
+
+
+def test_the_line_history_can_be_turned_off(tmp_path, monkeypatch):
+    from sluice.cli.line_editor import line_history
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("SLUICE_HISTORY", "OFF")
+    (history := line_history()).append_string("Secret")
+    assert history.get_strings() == ["Secret"] and not list(tmp_path.iterdir())

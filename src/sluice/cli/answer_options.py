@@ -7,10 +7,11 @@ from typing import Any
 from sluice.cli.text_input import read_text, typed_text
 from sluice.errors import InputError
 from sluice.sampling.schemas import check_form
-from sluice.util.arguments import whole_number
-from sluice.util.options import option
+from sluice.util.arguments import flag, whole
+from sluice.util.options import option, options_of
 
 TOOL_MODES = ("auto", "none", "required")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # `sluice.text` is slow to import.
 FORM, REASONING = "Form of the answer", "Reasoning"
 
 
@@ -46,40 +47,47 @@ class AnswerForm:
         return {name: value for name, value in options.items() if value is not None}
 
 
+def _effort(name: str, given: object) -> str:
+    if (effort := str(given).lower()) not in EFFORTS:
+        raise InputError(f"{name} is {given!r:.80}; give one of {', '.join(EFFORTS)}")
+    return effort
+
+
 @dataclass(frozen=True)
 class ReasoningOptions:
     """The fields are named as the options of `Engine.chat` are."""
 
-    reasoning: bool | None = option(REASONING, None, "Switch reasoning (the template's default).")
+    reasoning: bool | None = option(REASONING, None, "Switch reasoning (the template's default).", flag)
     reasoning_effort: str | None = option(
-        REASONING,
-        "LEVEL",
-        "none, minimal, low, medium, high, xhigh or max; the template gets the nearest it knows.",
+        REASONING, "LEVEL", f"{', '.join(EFFORTS)}; the template gets the nearest it knows.", _effort
     )
-    reasoning_budget: int | None = option(REASONING, "N", "End the reasoning after N tokens (no limit).")
+    reasoning_budget: int | None = option(
+        REASONING, "N", "End the reasoning after N tokens (no limit).", whole(0)
+    )
 
     def keywords(self, raw: bool = False) -> dict[str, Any]:
         """Check the values now, so that a mistake does not wait for a download and a load."""
-        from sluice.text.template.chat_options import ChatOptions
-
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if raw and given:
             raise InputError(
                 "reasoning needs the chat template, which --raw turns off; leave one of them out"
             )
-        ChatOptions.of(given)
-        whole_number("--reasoning-budget", given.get("reasoning_budget", 0), 0)
-        return given
+        table = options_of(ReasoningOptions)
+        return {
+            name: table[name].check(f"--{name.replace('_', '-')}", value) for name, value in given.items()
+        }
 
 
-def _json(flag: str, source: str | None) -> Any:
+def _json(spelling: str, source: str | None) -> Any:
     if source is None:
         return None
     inline = source.lstrip().startswith(("{", "["))
     try:
         value = json.loads(typed_text(source) if inline else read_text(source))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{flag if inline else source} is not valid JSON ({error}); correct it") from None
+        raise InputError(
+            f"{spelling if inline else source} is not valid JSON ({error}); correct it"
+        ) from None
     if value is None:
         raise InputError(f"{source} holds only null; correct it")
     return value

@@ -2,36 +2,41 @@
 
 import re
 import sys
-from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import typer
 
-from sluice.cli import report, terminal, tiers
+from sluice.cli import chat_settings, report, terminal
 from sluice.cli.answer_options import ReasoningOptions
+from sluice.cli.conversation import Conversation
+from sluice.cli.engine_session import EngineSession, settings_for
 from sluice.cli.options import DEFAULT_MODEL, DraftedModelOptions, Json, SamplingOptions, System, Verbose
+from sluice.cli.saved_chats import SavedChats
+from sluice.cli.session import Display, Figures, Session
 from sluice.cli.text_input import standard_input_lines, typed_text
-from sluice.errors import ContextError, InputError
-from sluice.sampling.options import MAX_TOKENS
+from sluice.errors import InputError, SluiceError
 
-if TYPE_CHECKING:
-    from sluice import Engine, Generation
-
-EXITS = ("exit", "quit", "/exit", "/quit")
+EXITS = ("exit", "quit", "/exit", "/quit", "/bye")
+COMMAND = re.compile(r"/[\w?!-]+(?!\S)")  # A path such as /usr/bin does not match.
 HELP = {
+    "/set": "list the settings",
+    "/set NAME VALUE": "change one, as in /set temperature 0.2; `default` undoes it",
+    "/set system TEXT": "change the system prompt",
+    "/set think on|off": "switch reasoning, or give an effort such as low",
+    "/model NAME": "go on with another model",
+    "/save FILE": "write the conversation and its settings; /save! replaces any file",
+    "/load FILE": "go on with a saved conversation",
     "/stats": "speed of the last answer, context in use, memory and hit rates",
     "/clear": "forget the conversation",
     "/help": "this list",
-    "exit": "leave; so does Ctrl-D",
+    "/bye": "leave; so do exit and Ctrl-D",
+    "//word": "send a message that starts with /word",
     "Ctrl-C": "stop the answer, or discard the line being typed",
     "Up, Ctrl-R": "recall and search earlier lines",
     "Alt-Enter": "start a new line within a message",
 }
-ANSWER_SHARE = 1 / 4  # Earlier turns leave this share of the context free, unless `max_tokens` needs less.
-
-Turn = tuple[str, str]  # a message of the user, and its answer
 
 
 def chat(
@@ -45,191 +50,184 @@ def chat(
     """Chat with a model: SmolLM2-360M-Instruct, unless -m names another."""
     if model["model"] is None:
         model["model"] = DEFAULT_MODEL
-    options = sampling.keywords() | reasoning.keywords()
-    interactive = sys.stdin is not None and sys.stdin.isatty()
-    with model.load() as engine:
-        if not engine.has_chat_template:
-            raise InputError(
-                f"{model['model']} has no chat template; use an instruct model, give one with "
-                "--chat-template, or use `sluice generate --raw`"
-            )
-        conversation = Conversation(engine, options, system, sys.stderr if as_json else sys.stdout)
-        if interactive:
-            terminal.note(f"{model['model']} on {engine.description}. /help lists commands; exit leaves.")
-        if interactive or verbose:
-            report.note_draft(engine)
-        if verbose:
-            report.note_layer_times(engine)
+    conversation = Conversation(system and typed_text(system), sampling.keywords() | reasoning.keywords())
+    settings = model.keywords()
+    first = settings.pop("model")
 
-        refused = False
-        for line in _typed_lines() if interactive else standard_input_lines():
-            if (line := line.strip()).lower() in EXITS:
-                break
-            try:
-                conversation.handle(line, verbose=verbose)
-            except InputError as error:
-                terminal.error(str(error))
-                refused = True
-        if as_json:
-            terminal.print_json(conversation.fields())
-    if refused and not interactive:
-        raise typer.Exit(2)
+    def session_of(name: str) -> Session:
+        return EngineSession(name, settings_for(name, first, settings))
+
+    Chat(first, session_of, conversation, as_json=as_json, verbose=verbose).run()
 
 
-class Conversation:
+class Chat:
     """Acts on each line that the user gives: a command, or a message to answer."""
 
-    def __init__(self, engine: "Engine", options: dict[str, Any], system: str | None, output: TextIO) -> None:
-        self._engine = engine
-        self._options = options
-        self._output = output
-        self._history = History(None if system is None else typed_text(system))
-        self._answers: list[Generation] = []
+    def __init__(
+        self,
+        model: str,
+        session_of: Callable[[str], Session],
+        conversation: Conversation,
+        *,
+        as_json: bool = False,
+        verbose: bool,
+    ) -> None:
+        self._session_of, self._session = session_of, session_of(model)
+        self._conversation = conversation
+        self._as_json, self._verbose = as_json, verbose
+        self._output = sys.stderr if as_json else sys.stdout
+        self._interactive = sys.stdin is not None and sys.stdin.isatty()
+        self._files = SavedChats()
+        self._answers: list[Figures] = []
 
-    def handle(self, line: str, *, verbose: bool) -> None:
-        match line.lower():
-            case "":
-                pass
-            case "/help":
+    def run(self) -> None:
+        """The chat outlives a failed line, so that it can still be saved. A piped one fails at its end."""
+        code = 0
+        try:
+            self._session.load()
+            if self._interactive:
+                terminal.note(f"{self._whereabouts} /help lists commands; /bye leaves.")
+            if self._interactive or self._verbose:
+                self._session.note_setup(verbose=self._verbose)
+            for line in self._lines():
+                try:
+                    self._handle(line)
+                except SluiceError as error:
+                    terminal.error(str(error))
+                    code = code or (2 if isinstance(error, InputError) else 1)
+                except KeyboardInterrupt:
+                    if not self._interactive:
+                        raise
+                    terminal.note("\nStopped.")
+        finally:
+            self._session.release()
+        if self._as_json:
+            terminal.print_json(self._fields())
+        if code and not self._interactive:
+            raise typer.Exit(code)
+
+    def _lines(self) -> Iterator[str]:
+        if self._interactive:
+            from sluice.cli.line_editor import typed_lines
+
+        for line in map(str.strip, typed_lines() if self._interactive else standard_input_lines()):
+            if line.lower() in EXITS:
+                return
+            if line:
+                yield line
+
+    def _handle(self, line: str) -> None:
+        if not COMMAND.match(line):
+            escaped = line.startswith("/") and COMMAND.match(line, 1)
+            return self._answer(line[1:] if escaped else line)
+        match chat_settings.first_word(line):
+            case "/help" | "/?", _:
                 self._show(terminal.table(HELP))
-            case "/stats":
+            case "/stats", "":
                 self._show(self._stats())
-            case "/clear":
-                self._history.clear()
-                self._answers = []
+            case "/clear", "":
+                self._begin(Conversation(self._conversation.system, self._conversation.options))
+                self._files = SavedChats()
                 terminal.note("The conversation is cleared.")
-            case word if re.fullmatch("/[a-z]+", word):
-                raise InputError(f"{line} is not a command; /help lists them")
-            case _:
-                self._answer(line)
-                if verbose:
-                    terminal.note(report.answer_summary(self._answers[-1]))
-
-    def fields(self) -> dict[str, Any]:
-        return {
-            "messages": self._history.transcript,
-            "answers": list(map(report.answer_fields, self._answers)),
-            "dropped_turns": self._history.dropped,
-        }
+            case "/set", "":
+                self._show(terminal.table(chat_settings.rows(self._conversation)))
+            case "/set", words:
+                name = chat_settings.change(self._conversation, words)
+                terminal.note(f"{name}: {chat_settings.rows(self._conversation)[name]}")
+            case "/model", "":
+                self._show(self._whereabouts)
+            case "/model", name:
+                self._switch(chat_settings.unquoted(name))
+            case ("/save" | "/save!" | "/load") as command, "":
+                raise InputError(f"{command} needs a file, as in {command} chat.json")
+            case ("/save" | "/save!") as command, name:
+                self._save(chat_settings.unquoted(name), replace=command == "/save!")
+            case "/load", name:
+                self._load(chat_settings.unquoted(name))
+            case command, _:
+                fault = "takes nothing after it" if command in (*HELP, *EXITS) else "is not a command"
+                raise InputError(f"{command} {fault}; see /help, or start with /{command} to send it as text")
 
     def _answer(self, text: str) -> None:
-        dropped_before = self._history.dropped
+        conversation, session, question = self._conversation, self._session, {"role": "user", "content": text}
+        dropped_before = conversation.dropped
         try:
-            answer = self._history.ask(self._engine, text, self._options)
-        except InputError as error:
-            if not self._answers:
+            answer = conversation.ask(session, question)
+        except SluiceError as error:
+            if not conversation.turns:
                 raise
-            raise InputError(f"{error} (the conversation so far is kept)") from error
+            raise _with_aside(error, "the conversation so far is kept") from error
 
-        if count := self._history.dropped - dropped_before:
-            turns = "turn" if count == 1 else f"{count:,} turns"
-            full = f"The context of {self._engine.context:,} tokens is full"
-            terminal.note(f"{full}, so the chat dropped its oldest {turns}.")
-        report.note_if_compressed(answer)
-        shown = []
+        if count := conversation.dropped - dropped_before:
+            full = f"The context of {session.context:,} tokens is full"
+            terminal.note(f"{full}, so the chat dropped its oldest {_turns(count).removeprefix('1 ')}.")
+        display = Display(self._output)
+        with suppress(KeyboardInterrupt):
+            display.show(answer)
+        conversation.turns.append((question, display.message))
+        self._answers.append(figures := answer.end())
+        report.note_ending(figures, session, summary=self._verbose)
+
+    def _switch(self, name: str) -> None:
+        """The old model is freed first, or the new one would be planned for the memory that it leaves."""
         try:
-            for piece in answer:
-                shown.append(piece)
-                self._show(piece, end="")
-        except KeyboardInterrupt:
-            answer.cancel()
-            answer.wait()
-        self._show("")
-        self._history.add(text, "".join(shown))
-        self._answers.append(answer)
-        report.note_if_cut_short(self._engine, answer)
+            session = self._session_of(name)
+            session.check()
+            self._session.release()
+            session.load()
+        except Exception as error:
+            raise _with_aside(error, f"the chat goes on with {self._session.name}") from error
+        self._session = session
+        self._conversation.dropped = 0  # This context may be longer.
+        if self._conversation.options.pop("logit_bias", None):
+            terminal.note("Left out, as given for another model's tokens: --logit-bias.")
+        terminal.note(self._whereabouts)
+
+    def _save(self, name: str, *, replace: bool) -> None:
+        path = self._files.save(name, self._conversation, self._session.name, replace=replace)
+        terminal.note(f"Saved {_turns(len(self._conversation.turns))} in {path}.")
+
+    def _load(self, name: str) -> None:
+        conversation, model = self._files.load(name)
+        conversation.options["logit_bias"] = self._conversation.options.get("logit_bias")
+        self._begin(conversation)
+        other = f" It was saved with another model: /model {model}" * (model != self._session.name)
+        terminal.note(f"Loaded {_turns(len(conversation.turns))}.{other}")
+        if self._interactive and conversation.turns:
+            question, answer = conversation.turns[-1]
+            terminal.note(f"> {question['content']}\n{answer['content']}")
+
+    def _begin(self, conversation: Conversation) -> None:
+        self._conversation, self._answers = conversation, []
 
     def _stats(self) -> str:
         last = self._answers[-1] if self._answers else None
-        used = report.context_used(last) if last else 0
-        usage = self._engine.tiers()
         rows = {
-            "Back end": self._engine.description,
-            **report.draft_row(self._engine),
             "Last answer": report.answer_summary(last) if last else "none yet",
-            "Context": f"{used:,} of {self._engine.context:,} tokens",
-            **report.spill_row(self._engine),
-            "Peak memory": report.peak_memory_summary(self._engine),
-            **tiers.weight_rows(usage),
+            "Context": f"{last.context_used if last else 0:,} of {self._session.context:,} tokens",
         }
-        return terminal.table(rows) + tiers.traffic_section("Since loading", usage.traffic)
+        return self._session.stats(rows)
 
-    def _show(self, text: str, end: str = "\n") -> None:
-        print(text, end=end, file=self._output, flush=True)
-
-
-class History:
-    """The turns of a chat, of which the oldest are dropped when the context is full.
-
-    The system message always stays, and turns go whole, so the roles alternate as templates require. Dropping
-    a turn changes the start of the prompt, so all the rest has to be computed again. Half of the history
-    therefore goes at once, and the turns that follow find their prefix in the cache.
-    """
-
-    def __init__(self, system: str | None) -> None:
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: list[Turn] = []
-        self.dropped = 0  # how many of the first turns the model no longer sees
+    def _fields(self) -> dict[str, Any]:
+        return {
+            "messages": self._conversation.transcript,
+            "answers": [answer.json_fields for answer in self._answers],
+            "dropped_turns": self._conversation.dropped,
+        }
 
     @property
-    def transcript(self) -> list[dict[str, str]]:
-        """Every message, the dropped ones included."""
-        return self._messages(self._turns)
+    def _whereabouts(self) -> str:
+        return f"{self._session.name} on {self._session.description}."
 
-    def add(self, question: str, answer: str) -> None:
-        self._turns.append((question, answer))
-
-    def clear(self) -> None:
-        self._turns, self.dropped = [], 0
-
-    def ask(self, engine: "Engine", question: str, options: Mapping[str, Any]) -> "Generation":
-        """Start the answer. A question that does not fit even alone is refused, and drops nothing.
-
-        Only the engine knows how long a prompt is once it is compressed, so each history is simply tried.
-        """
-        room = min(options.get("max_tokens", MAX_TOKENS.default), int(engine.context * ANSWER_SHARE))
-        kept = self._turns[self.dropped :]
-        while True:
-            messages = [*self._messages(kept), {"role": "user", "content": question}]
-            try:
-                answer = engine.stream_chat(messages, **options)
-            except ContextError:
-                if not kept:
-                    raise
-            else:
-                if not kept or report.tokens_read(answer) + room <= engine.context:
-                    self.dropped = len(self._turns) - len(kept)
-                    return answer
-                answer.cancel()
-            kept = _newer_half(kept)
-
-    def _messages(self, turns: Sequence[Turn]) -> list[dict[str, str]]:
-        return self._opening + [
-            {"role": role, "content": content}
-            for turn in turns
-            for role, content in zip(("user", "assistant"), turn, strict=True)
-        ]
+    def _show(self, text: str) -> None:
+        terminal.write(text, self._output)
 
 
-def _newer_half(turns: list[Turn]) -> list[Turn]:
-    """Return the newest turns that hold no more than half of the characters."""
-    ends = list(accumulate(len(question) + len(answer) for question, answer in turns))
-    return turns[bisect_left(ends, ends[-1] / 2) + 1 :]
+def _with_aside(error: Exception, aside: str) -> SluiceError:
+    return (InputError if isinstance(error, InputError) else SluiceError)(
+        f"{str(error) or repr(error)} ({aside})"
+    )
 
 
-def _typed_lines() -> Iterator[str]:
-    """Yield lines from an editor with history. It draws on standard error, so answers can be redirected."""
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
-
-    keys = KeyBindings()
-    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    editor: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=create_output(sys.stderr))
-    while True:
-        try:
-            yield typed_text(editor.prompt())
-        except KeyboardInterrupt:
-            terminal.note("Type exit or press Ctrl-D to leave.")
-        except EOFError:
-            return
+def _turns(count: int) -> str:
+    return "1 turn" if count == 1 else f"{count:,} turns"

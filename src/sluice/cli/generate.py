@@ -10,7 +10,9 @@ import typer
 
 from sluice.cli import report, terminal, tiers
 from sluice.cli.answer_options import AnswerForm, ReasoningOptions
+from sluice.cli.engine_session import EngineAnswer
 from sluice.cli.options import DraftedModelOptions, Json, SamplingOptions, System, Verbose
+from sluice.cli.session import Display, Session
 from sluice.cli.text_input import (
     STANDARD_INPUT,
     has_input,
@@ -67,7 +69,6 @@ def generate(
         else:
             opening = [] if system is None else [("system", typed_text(system))]
             answer = engine.stream_chat([*opening, ("user", text)], **options)
-        report.note_if_compressed(answer)
         if as_json:
             answer.wait()
             choices = (engine.tiers().traffic - before).choices
@@ -75,12 +76,8 @@ def generate(
         elif formed:
             _print_reply(answer)
         else:
-            for piece in answer:
-                print(piece, end="", flush=True)
-            print(flush=True)
-        report.note_if_cut_short(engine, answer)
-        if verbose or sys.stderr.isatty():
-            terminal.note(report.answer_summary(answer))
+            Display(sys.stdout).show(EngineAnswer(answer))
+        report.note_ending(EngineAnswer(answer).end(), engine, summary=verbose or sys.stderr.isatty())
         if verbose:
             report.note_draft(engine)
             report.note_layer_times(engine)
@@ -91,9 +88,9 @@ def _print_reply(answer: "Generation") -> None:
     answer.wait()
     reply = answer.reply
     if reply.content or not reply.tool_calls:
-        print(reply.content)
+        terminal.write(reply.content)
     for call in reply.tool_calls:
-        print(json.dumps(asdict(call), ensure_ascii=False))
+        terminal.write(json.dumps(asdict(call), ensure_ascii=False))
 
 
 class Prompt:
@@ -102,7 +99,8 @@ class Prompt:
     It is checked before the model loads, and read afterwards, when it is known how much can fit.
     """
 
-    def __init__(self, arguments: Sequence[str]) -> None:
+    def __init__(self, arguments: Sequence[str], *, patient: bool = False) -> None:
+        """If `patient`, a pipe is waited for even without a "-"."""
         texts = [argument for argument in arguments if argument != STANDARD_INPUT]
         if len(texts) > 1:
             raise InputError(
@@ -110,21 +108,22 @@ class Prompt:
                 "put -m before a model, and quotes around text with spaces"
             )
         self._typed = typed_text(texts[0]) if texts else ""
-        self._waits = STANDARD_INPUT in arguments
+        self._expects = STANDARD_INPUT in arguments
+        self._waits = self._expects or (patient and input_is_redirected())
         if not self._typed and self._piped() is False:
             raise _empty()
 
-    def read(self, engine: "Engine") -> str:
+    def read(self, model: "Engine | Session") -> str:
         if (piped := self._piped()) is None:
             terminal.note(SILENT_PIPE)
-        text = _piped_text(engine).removesuffix("\n") if piped else ""
+        text = _piped_text(model).removesuffix("\n") if piped else ""
         if not self._typed:
             if not text:
                 raise _empty()
             return text
         if text := text.rstrip():
             return f"{text}\n\n{self._typed}"
-        if self._waits:
+        if self._expects:
             terminal.note("Standard input holds no text, so the prompt is answered without it.")
         return self._typed
 
@@ -133,12 +132,12 @@ class Prompt:
         return (self._waits or input_is_redirected()) and has_input(wait=self._waits)
 
 
-def _piped_text(engine: "Engine") -> str:
-    if (most := engine.max_prompt_characters) is None:
+def _piped_text(model: "Engine | Session") -> str:
+    if (most := model.max_prompt_characters) is None:
         return read_text(STANDARD_INPUT)
     if len(text := read_start(STANDARD_INPUT, most + 1)) > most:
         raise ContextError(
-            f"standard input has over {most:,} characters, too many for a context of {engine.context}; "
+            f"standard input has over {most:,} characters, too many for a context of {model.context}; "
             "shorten it or raise --context"
         )
     return text

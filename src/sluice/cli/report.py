@@ -8,6 +8,7 @@ from sluice.util.units import MIB
 
 if TYPE_CHECKING:
     from sluice import Engine, Generation
+    from sluice.cli.session import Figures, Session
 
 
 def answer_fields(answer: "Generation") -> dict[str, Any]:
@@ -17,29 +18,29 @@ def answer_fields(answer: "Generation") -> dict[str, Any]:
     return fields | ({} if answer.tokens_per_step is None else {"tokens_per_step": answer.tokens_per_step})
 
 
-def answer_summary(answer: "Generation") -> str:
+def answer_summary(answer: "Figures") -> str:
     kept = "" if answer.kept_tokens is None else f"{answer.kept_tokens:,} kept, "
     parts = [f"{answer.prompt_tokens:,} prompt tokens ({kept}{answer.cached_tokens:,} cached)"]
     if answer.ttft_s is not None:
         parts.append(f"first token in {answer.ttft_s:.3f} s")
     speed = "" if answer.decode_tok_s is None else f" at {answer.decode_tok_s:,.1f} tok/s"
-    parts.append(f"{len(answer.token_ids):,} new tokens{speed}")
+    parts.append(f"{answer.new_tokens:,} new tokens{speed}")
     if answer.tokens_per_step is not None:
         parts.append(f"{answer.tokens_per_step:.2f} tokens per step")
     return ", ".join(parts)
 
 
-def tokens_read(answer: "Generation") -> int:
-    return answer.kept_tokens or answer.prompt_tokens
-
-
-def context_used(answer: "Generation") -> int:
-    return tokens_read(answer) + len(answer.token_ids)
-
-
-def note_if_compressed(answer: "Generation") -> None:
+def note_ending(answer: "Figures", model: "Engine | Session", *, summary: bool) -> None:
+    """Say if the prompt was compressed, and why an answer did not end by itself."""
     if answer.kept_tokens is not None:
         terminal.note(f"Compressed: kept {answer.kept_tokens:,} of {answer.prompt_tokens:,} prompt tokens.")
+    if answer.finish_reason == "length":
+        if answer.context_used >= (context := model.context):
+            terminal.note(f"The answer was cut short: the context of {context:,} tokens is full; raise -c.")
+        else:
+            terminal.note(f"The answer was cut short: it reached --max-tokens ({answer.new_tokens:,}).")
+    if summary:
+        terminal.note(answer_summary(answer))
 
 
 def spill_row(engine: "Engine") -> dict[str, str]:
@@ -59,18 +60,6 @@ def draft_row(engine: "Engine") -> dict[str, str]:
 def note_draft(engine: "Engine") -> None:
     if engine.draft:
         terminal.note(f"Draft: {engine.draft}.")
-
-
-def note_if_cut_short(engine: "Engine", answer: "Generation") -> None:
-    """Say why an answer did not end by itself."""
-    if answer.finish_reason != "length":
-        return
-    if context_used(answer) >= engine.context:
-        terminal.note(
-            f"The answer was cut short: the context of {engine.context:,} tokens is full; raise -c."
-        )
-    else:
-        terminal.note(f"The answer was cut short: it reached --max-tokens ({len(answer.token_ids):,}).")
 
 
 def peak_memory_fields(engine: "Engine") -> dict[str, float | None]:

@@ -6,20 +6,36 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TextIO
+
+# A terminal obeys control characters, so it is shown their pictures. A carriage return could hide a line.
+_HARMLESS = (
+    {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"}
+    | dict.fromkeys(range(0x7F, 0xA0), "\ufffd")
+    | {ord("\r"): ""}
+)
 
 
-def note(text: str) -> None:
+def write(text: str, stream: TextIO | None = None, end: str = "\n") -> None:
+    """Print text that Sluice did not write, such as a model's. A file or a pipe gets it unchanged."""
+    stream = stream or sys.stdout
+    print(_harmless(text, stream), end=end, file=stream, flush=True)
+
+
+def note(text: str, end: str = "\n") -> None:
     """Say something about the work, dimmed where the terminal allows."""
-    print(_styled(text, "2"), file=sys.stderr, flush=True)
+    print(_styled(_harmless(text, sys.stderr), "2"), end=end, file=sys.stderr, flush=True)
 
 
 def error(message: str) -> None:
-    print(_styled("error:", "1;31"), *message.splitlines(), file=sys.stderr, flush=True)
+    print(
+        _styled("error:", "1;31"), *_harmless(message, sys.stderr).splitlines(), file=sys.stderr, flush=True
+    )
 
 
 def warning(message: Warning | str, *where: object) -> None:
     """Print a warning. This replaces `warnings.showwarning`, which adds a line of source."""
-    print(_styled("warning:", "1;33"), message, file=sys.stderr, flush=True)
+    print(_styled("warning:", "1;33"), _harmless(str(message), sys.stderr), file=sys.stderr, flush=True)
 
 
 def print_json(fields: Mapping[str, object]) -> None:
@@ -44,6 +60,10 @@ def columns(rows: Sequence[Mapping[str, str]]) -> str:
 
 def section(title: str, rows: Mapping[str, str]) -> str:
     return f"{title}\n" + table({f"  {label}": value for label, value in rows.items()})
+
+
+def _harmless(text: str, stream: TextIO) -> str:
+    return text.translate(_HARMLESS) if stream.isatty() else text
 
 
 def _styled(text: str, code: str) -> str:

@@ -1,0 +1,127 @@
+"""A session with a model that this process loads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from sluice.cli import report, terminal, tiers
+from sluice.cli.options import load_engine
+from sluice.cli.session import Figures, Message, Piece
+from sluice.errors import InputError
+
+if TYPE_CHECKING:
+    from sluice import Engine, Generation
+
+# These settings suit only the model that they were given with.
+MODELS_OWN = ("chat_template", "draft", "draft_quant", "tree_budget")
+
+
+class EngineSession:
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        self.name, self._settings = name, settings
+        self._loaded: Engine | None = None
+
+    @property
+    def description(self) -> str:
+        return self._engine.description
+
+    @property
+    def context(self) -> int:
+        return self._engine.context
+
+    @property
+    def max_prompt_characters(self) -> int | None:
+        return self._engine.max_prompt_characters
+
+    def check(self) -> None:
+        from sluice.checkpoint import open_checkpoint
+
+        open_checkpoint(self.name).close()
+
+    def load(self) -> None:
+        if not self._engine.has_chat_template:
+            self.release()
+            raise InputError(
+                f"{self.name} has no chat template; use an instruct model, give one with "
+                "--chat-template, or use `sluice generate --raw`"
+            )
+
+    def release(self) -> None:
+        if self._loaded is not None:
+            self._loaded.close()
+        self._loaded = None
+
+    def ask(self, messages: Sequence[Message], options: Mapping[str, Any]) -> "EngineAnswer":
+        return EngineAnswer(self._engine.stream_chat(messages, **options))
+
+    def note_setup(self, *, verbose: bool) -> None:
+        report.note_draft(self._engine)
+        if verbose:
+            report.note_layer_times(self._engine)
+
+    def stats(self, rows: Mapping[str, str]) -> str:
+        engine = self._engine
+        usage = engine.tiers()
+        rows = {
+            "Back end": engine.description,
+            **report.draft_row(engine),
+            **rows,
+            **report.spill_row(engine),
+            "Peak memory": report.peak_memory_summary(engine),
+            **tiers.weight_rows(usage),
+        }
+        return terminal.table(rows) + tiers.traffic_section("Since loading", usage.traffic)
+
+    @property
+    def _engine(self) -> "Engine":
+        if self._loaded is None:
+            self._loaded = load_engine(self.name, **self._settings)
+        return self._loaded
+
+
+class EngineAnswer:
+    def __init__(self, generation: "Generation") -> None:
+        self._generation = generation
+
+    def __iter__(self) -> Iterator[Piece]:
+        from sluice.events import Content, End, Reasoning
+
+        wakeups: SimpleQueue[None] = SimpleQueue()
+        self._generation.notify(partial(wakeups.put, None))
+        while True:
+            wakeups.get()
+            for event in self._generation.poll():
+                if isinstance(event, Content | Reasoning):
+                    yield Piece(event.text, isinstance(event, Reasoning))
+                elif isinstance(event, End):
+                    self._generation.wait()
+                    return
+
+    @property
+    def tokens_read(self) -> int:
+        return self._generation.kept_tokens or self._generation.prompt_tokens
+
+    def end(self) -> Figures:
+        answer = self._generation
+        answer.cancel()
+        answer.wait()
+        return Figures(
+            answer.prompt_tokens,
+            answer.kept_tokens,
+            answer.cached_tokens,
+            len(answer.token_ids),
+            answer.finish_reason,
+            answer.ttft_s,
+            answer.decode_tok_s,
+            answer.tokens_per_step,
+            report.answer_fields(answer),
+        )
+
+
+def settings_for(name: str, first: str, settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the settings for the model `name` in a chat that began with the model `first`."""
+    if name == first or not (own := [each for each in MODELS_OWN if each in settings]):
+        return settings
+    terminal.note(f"Left out, as given for {first}: --{', --'.join(own).replace('_', '-')}.")
+    return {each: value for each, value in settings.items() if each not in own}
