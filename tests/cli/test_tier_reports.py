@@ -11,6 +11,7 @@ import torch
 from model_shapes import SHAPES
 from prometheus_client.parser import text_string_to_metric_families
 from random_model import write_model
+from servers import pool_of
 
 import sluice
 from sluice.cli import main, tiers
@@ -108,7 +109,7 @@ def test_the_commands_show_a_tiered_model(run, tight):
 def test_the_metrics_are_the_engines_figures(tight, model):
     with sluice.Engine(model, context=CONTEXT, device="cpu", ram=tight()[-1], prefetch=False) as engine:
         engine.generate("Hi", max_tokens=3)
-        text, usage = as_text(Service(engine, 0).metrics.collect()).decode(), engine.tiers()
+        text, usage = as_text(Service(pool_of(engine), 0).metrics.collect()).decode(), engine.tiers()
     samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
     found = {
         (sample.name.removeprefix("sluice_"), *sample.labels.values()): sample.value for sample in samples

@@ -26,6 +26,8 @@ from sluice.kernels.offload.usage import ByTier, Tiers
 from sluice.server.http.access import Access
 from sluice.server.http.hosting import HttpServer
 from sluice.server.http.listener import listen, url_of
+from sluice.server.models.pool import ModelPool
+from sluice.server.models.served import ServedModel, short_name
 from sluice.server.service import Service
 
 try:
@@ -100,7 +102,16 @@ class Server:
 @contextmanager
 def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu", variables=None):
     """Run `sluice serve`. The server also has its `process`, and `log()` for what that has written."""
-    command = [sys.executable, *program, "serve", "-m", model, "--port", 0, "--threads", 1]
+    command = [
+        sys.executable,
+        *program,
+        "serve",
+        *(["-m", model] if model else []),
+        "--port",
+        0,
+        "--threads",
+        1,
+    ]
     environment = ENVIRONMENT | ({"SLUICE_API_KEY": key} if key else {}) | (variables or {})
     with ExitStack() as cleanup:
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
@@ -128,7 +139,7 @@ class ScriptedGeneration:
     """Gives the events it is fed, one a poll if they are fed before it starts."""
 
     prompt_tokens, cached_tokens, ttft_s, decode_tok_s, token_ids = 11, 3, 0.01, None, ()
-    steps, tokens_per_step, kept_tokens = 0, None, None
+    steps, tokens_per_step, kept_tokens, read_tokens, submitted_at = 0, None, None, 3, 0.0
 
     def __init__(self, prompt, options, events):
         self.prompt, self.options, self.cancelled = prompt, options, False
@@ -158,7 +169,7 @@ class ScriptedEngine:
     If `script` is an exception, it is raised instead. `failure` is what `status` reports.
     """
 
-    name, context, compress = "scripted", 4096, None
+    name, context, compress, device = "scripted", 4096, None, "cpu"
 
     def __init__(self):
         self.script, self.started, self.failure = [End("stop", 0)], [], None
@@ -192,13 +203,18 @@ class ScriptedEngine:
         return Status(self.failure, max_batch=2)
 
 
+def pool_of(engine):
+    served = ServedModel(short_name(engine.name), engine.name, (), {"compress": engine.compress})
+    return ModelPool.of(engine, served)
+
+
 @contextmanager
-def scripted(key=None, origins=(), max_queue=8, drain=0, engine=None):
+def scripted(key=None, origins=(), max_queue=8, drain=0, engine=None, pool=None):
     """Run the real app and HTTP server on a thread here. The server has its `engine` and `host`."""
     engine, ready = engine or ScriptedEngine(), threading.Event()
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(listen("127.0.0.1", 0))
-        host = HttpServer(Service(engine, max_queue), Access(key, origins), drain, ready.set)
+        host = HttpServer(Service(pool or pool_of(engine), max_queue), Access(key, origins), drain, ready.set)
         thread = threading.Thread(target=host.run, args=([listener],), daemon=True)
         thread.start()
         cleanup.callback(thread.join, PATIENCE_SECONDS)

@@ -14,6 +14,7 @@ from sluice.util.options import Option, option, options_of
 GREEDY_BELOW = 1e-5  # Dividing by a smaller temperature could overflow.
 MAX_ADJUSTMENT = 1_000_000
 MAX_ID_DIGITS = 18
+LARGEST_VOCABULARY = 2**31  # This stands in for the size of a model that is not loaded yet.
 PANEL = "Sampling"
 MAX_TOKENS = Option(PANEL, "N", "New tokens an answer may have ({default}).", whole(1), int, 2048)
 _adjustment = real(-MAX_ADJUSTMENT, MAX_ADJUSTMENT)

@@ -15,13 +15,13 @@ from sluice.engine.events import Event, Logprob
 from sluice.server.errors import ApiError, as_api_error
 from sluice.server.http.wire import json_pieces, json_response
 from sluice.server.jobs import Job
+from sluice.server.request_log import Entry
 from sluice.server.runs import Run
 from sluice.server.service import Service
 
 SILENCE_SECONDS = 5.0  # After this long, a stream sends its headers or a keep-alive.
 WRITE_CHARACTERS = 1 << 16
 _STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Otherwise nginx would hold the events back.
 )
@@ -76,7 +76,8 @@ class WholeResponse(Response):
         self._job, self._render = job, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with Service.of(HTTPConnection(scope)).run(self._job, receive) as run:
+        request = HTTPConnection(scope)
+        async with Service.of(request).run(self._job, request, receive) as run:
             answers = [Answer() for _ in range(self._job.choices)]
             while not run.done:
                 for choice, events in await run.news():
@@ -122,19 +123,25 @@ class StreamWriter(Protocol):
 class StreamedResponse(Response):
     """An event stream. Its headers wait briefly for the first event, so most errors get an HTTP status."""
 
-    def __init__(self, job: Job, writer: Callable[[Run], StreamWriter]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        writer: Callable[[Run], StreamWriter],
+        media_type: str = "text/event-stream; charset=utf-8",
+    ) -> None:
         super().__init__()
-        self._job, self._writer = job, writer
+        self._job, self._writer, self._type = job, writer, (b"content-type", media_type.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        begun, now = False, asyncio.get_running_loop().time
+        request, begun, now = HTTPConnection(scope), False, asyncio.get_running_loop().time
         deadline = now() + SILENCE_SECONDS
         try:
-            async with Service.of(HTTPConnection(scope)).run(self._job, receive) as run:
+            async with Service.of(request).run(self._job, request, receive) as run:
                 news = await run.news(deadline)
                 writer = self._writer(run)
                 text = writer.opening()
-                await send({"type": "http.response.start", "status": 200, "headers": _stream_headers(run)})
+                headers = [self._type, *_stream_headers(run)]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
                 begun = True
                 while True:
                     for choice, events in news:
@@ -151,7 +158,8 @@ class StreamedResponse(Response):
         except Exception as error:
             if not begun:
                 raise
-            text += writer.failure(as_api_error(error))
+            Entry.of(request).error = failure = as_api_error(error)
+            text += writer.failure(failure)
         await send(_body(text, more=False))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable
 from typing import Any
+from urllib.parse import quote
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
@@ -14,7 +15,10 @@ from sluice.server.anthropic import routes as anthropic
 from sluice.server.errors import ApiError, as_api_error, openai_error
 from sluice.server.http.access import Access
 from sluice.server.http.wire import json_response
+from sluice.server.ollama import routes as ollama
 from sluice.server.openai import chat, completions
+from sluice.server.page import routes as page
+from sluice.server.request_log import ENTRY_KEY, Entry
 from sluice.server.responses import routes as responses
 from sluice.server.service import Service
 
@@ -25,7 +29,10 @@ ROUTERS = (
     tokens.router,
     responses.router,
     anthropic.router,
+    ollama.router,
+    page.router,
 )
+OPEN_PATHS, OPEN_PREFIX = (housekeeping.HEALTH_PATH, "/"), "/page/assets/"  # These need no API key.
 
 _ERROR_HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -45,7 +52,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
 
 
 async def _no_route(request: Request, fault: Any) -> Response:
-    asked = f"{request.method} {request.scope['path']:.80}"
+    asked = f"{request.method} {quote(request.scope['path']):.80}"
     remedy = (
         f"use {fault.headers['Allow']}"
         if fault.status_code == 405
@@ -58,13 +65,19 @@ async def _no_route(request: Request, fault: Any) -> Response:
 def _error_response(request: HTTPConnection, error: ApiError, headers: dict[str, str] | None) -> Response:
     """Returns the error in the format of the request's protocol."""
     shape = anthropic.anthropic_error if anthropic.is_anthropic(request) else openai_error
+    shape = ollama.ollama_error if request.scope["path"].startswith(ollama.PREFIX) else shape
+    Entry.of(request).error = error
     response = json_response(shape(error), error.status)
     response.headers.update(headers or {})
     return response
 
 
+def _route(scope: Scope) -> str:
+    return getattr(scope.get("route"), "path", "other")
+
+
 class Gate:
-    """Handles access checks, CORS, metrics and errors for every request.
+    """Handles access checks, CORS, metrics, errors and the log for every request.
 
     This is plain ASGI middleware for speed, since every write of a stream goes through it.
     """
@@ -76,14 +89,15 @@ class Gate:
         if scope["type"] != "http":  # Ray Serve sends lifespan events.
             return await self._app(scope, receive, send)
         request, begun = HTTPConnection(scope), False
+        entry = scope[ENTRY_KEY] = Entry()
 
         def marked_send(message: Message) -> Awaitable[None]:
             nonlocal begun
             if not begun:
                 begun = True
                 message["headers"] = [*message["headers"], *self._cors_headers(request)]
-                route = getattr(scope.get("route"), "path", "other")
-                Service.of(request).metrics.count_response(route, message["status"])
+                entry.status = message["status"]
+                Service.of(request).metrics.count_response(_route(scope), entry.status)
             return send(message)
 
         try:
@@ -94,6 +108,8 @@ class Gate:
             refusal = as_api_error(error)
             response = _error_response(request, refusal, _ERROR_HEADERS.get(refusal.status))
             await response(scope, receive, marked_send)
+        finally:
+            entry.write(scope["method"], _route(scope))
 
     def _choose(self, request: HTTPConnection) -> ASGIApp:
         headers = request.headers
@@ -106,7 +122,7 @@ class Gate:
                 "access-control-max-age": "600",
             }
             return Response(status_code=204, headers=allowed)
-        if request.scope["path"] != housekeeping.OPEN_PATH:
+        if (path := request.scope["path"]) not in OPEN_PATHS and not path.startswith(OPEN_PREFIX):
             self._access.check_key(headers)
         return self._app
 

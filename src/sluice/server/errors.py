@@ -1,6 +1,7 @@
 """The errors with which a request is refused or fails, in any protocol."""
 
 import logging
+import traceback
 from typing import Any
 
 from sluice.errors import ContextError, InputError, SluiceError
@@ -11,11 +12,22 @@ CONTEXT_FULL = "context_length_exceeded"
 
 
 class ApiError(Exception):
-    """An error with an HTTP status. `code` names the cause for programs, and `param` the field at fault."""
+    """An error with an HTTP status. `code` names the cause for programs, and `param` the field at fault.
 
-    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
+    If the message `quotes` the request, or may, the log leaves its quotations out.
+    """
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        *,
+        quotes: bool = True,
+    ) -> None:
         super().__init__(message)
-        self.status, self.message, self.code, self.param = status, message, code, param
+        self.status, self.message, self.code, self.param, self.quotes = status, message, code, param, quotes
 
 
 class Disconnected(ApiError):
@@ -23,6 +35,10 @@ class Disconnected(ApiError):
 
     def __init__(self) -> None:
         super().__init__(499, "the client closed the connection")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down; try again later", "shutting_down")
 
 
 def missing(param: str) -> ApiError:
@@ -34,14 +50,16 @@ def unsupported(param: str, what: str, remedy: str = "leave it out") -> ApiError
 
 
 def as_api_error(error: BaseException) -> ApiError:
-    """Converts any error for the client. An unexpected one is logged, and its text is not sent."""
+    """Converts an error for the client. An unexpected one may quote anything, so only its place is logged."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, ContextError):
         return ApiError(400, str(error), CONTEXT_FULL)
     if isinstance(error, SluiceError):
         return ApiError(400 if isinstance(error, InputError) else 500, str(error))
-    log.error("a request failed", exc_info=error)
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("a request failed\nTraceback (most recent call last):\n%s%s", frames, type(error).__name__)
+    log.debug("its error was %r", error)
     return ApiError(500, f"unexpected {type(error).__name__}; the server's log has the traceback")
 
 

@@ -1,5 +1,7 @@
-"""The routes that describe the server: its health, its model and its metrics."""
+"""The routes that describe the server: its health, its models, what is loaded, and its metrics."""
 
+import math
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,14 +10,17 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from sluice.server.http.wire import json_response
 from sluice.server.metrics import as_text
+from sluice.server.models.resident import Resident
+from sluice.server.models.served import ServedModel
 from sluice.server.service import Service
 
-OPEN_PATH = "/health"  # the only route that needs no API key
+HEALTH_PATH = "/health"
+_COUNTS = ("running", "waiting", "prefill_tokens", "decode_tokens", "used_pages", "total_pages")
 
 router = APIRouter()
 
 
-@router.api_route(OPEN_PATH, methods=["GET", "HEAD"])
+@router.api_route(HEALTH_PATH, methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
     Service.of(request).check_health()
     return json_response({"status": "ok"})
@@ -23,15 +28,26 @@ async def health(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
-    entry = _model(Service.of(request))
-    page = {"has_more": False, "first_id": entry["id"], "last_id": entry["id"]}
-    return json_response({"object": "list", "data": [entry], **page})
+    service = Service.of(request)
+    entries = [_model(service, each, name) for each in await service.models.served() for name in each.names]
+    ids = [entry["id"] for entry in entries] or [None]
+    page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    return json_response({"object": "list", "data": entries, **page})
 
 
 @router.get("/v1/models/{name:path}")
-async def model(request: Request) -> Response:
-    """Returns the loaded model for any name, just as a request for an answer does."""
-    return json_response(_model(Service.of(request)))
+async def model(request: Request, name: str) -> Response:
+    service = Service.of(request)
+    served = await service.models.find(name)
+    return json_response(_model(service, served, served.name))
+
+
+@router.get("/status")
+async def status(request: Request) -> Response:
+    pool = Service.of(request).models
+    loading = pool.loading and {"name": pool.loading, "share": pool.loaded_share}
+    only = pool.models.only and {"name": pool.models.only.name, "location": pool.models.only.location}
+    return json_response({"models": list(map(_status, pool.residents)), "loading": loading, "only": only})
 
 
 @router.get("/metrics")
@@ -39,17 +55,35 @@ async def metrics(request: Request) -> Response:
     return Response(as_text(await Service.of(request).figures()), media_type=CONTENT_TYPE_LATEST)
 
 
-def _model(service: Service) -> dict[str, Any]:
-    """Returns the model's entry, with the fields of both OpenAI's and Anthropic's formats."""
+def _model(service: Service, served: ServedModel, name: str) -> dict[str, Any]:
+    """Returns the fields of both OpenAI's and Anthropic's formats. The context is chosen by a load."""
+    resident = service.models.resident(served)
+    context = resident.engine.context if resident else None
     return {
-        "id": service.model,
+        "id": name,
         "object": "model",
         "created": service.started_at,
         "owned_by": "sluice",
         "type": "model",
-        "display_name": service.model,
+        "display_name": name,
         "created_at": datetime.fromtimestamp(service.started_at, UTC).isoformat(),
         "lifecycle": "active",
-        "max_input_tokens": service.engine.context,
-        "max_model_len": service.engine.context,
+        "max_input_tokens": context,
+        "max_model_len": context,
+    }
+
+
+def _status(resident: Resident) -> dict[str, Any]:
+    engine, status, expiry = resident.engine, resident.engine.status(), resident.expires_at
+    return {
+        "name": resident.served.name,
+        "location": resident.served.location,
+        "device": engine.device,
+        "context": engine.context,
+        "vram_bytes": resident.vram_bytes,
+        "ram_bytes": resident.ram_bytes,
+        "weight_bytes": asdict(engine.tiers().weight_bytes),
+        "requests": resident.users,
+        **{name: getattr(status, name) for name in _COUNTS},
+        "expires_at": None if expiry == math.inf else expiry,
     }

@@ -1,13 +1,14 @@
 """The internal request to which every protocol is translated."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sluice.engine.engine import Engine
 from sluice.engine.generation import Generation
 from sluice.engine.intake import intake_of
 from sluice.engine.prompts import PreparedPrompt
+from sluice.server.models.served import ServedModel
 
 MAX_CHOICES = 128
 _SEEDS = 2**64
@@ -26,10 +27,15 @@ class Job:
     prompts: Sequence[str | list[int]] = ()
     n: int = 1
     only_reads: bool = False
+    keep_alive: float | None = None  # the seconds that the model stays loaded afterwards
 
     @property
     def choices(self) -> int:
         return self.n * (len(self.prompts) or 1)
+
+    def with_defaults(self, served: ServedModel) -> "Job":
+        options = served.options(self.options, chat=self.messages is not None)
+        return replace(self, options={**self.options, **options})
 
     def prepare(self, engine: Engine) -> list[PreparedPrompt]:
         """Prepare the prompts that all choices share. Each says whether it needs the compression scorer."""

@@ -1,14 +1,15 @@
 """Prometheus metrics. They are updated when a request ends or read at a scrape, never once per token."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from sluice.engine.engine import Engine
 from sluice.kernels.offload.usage import Tiers
+from sluice.server.models.pool import ModelPool
+from sluice.server.models.resident import Resident
 from sluice.server.recovery import Recovery
 from sluice.server.runs import Run
 
@@ -70,6 +71,31 @@ def _tiers(tiers: Tiers) -> Iterator[Metric]:
         yield InfoMetricFamily("sluice_disk_reader", "How the disk is read", {"method": tiers.reader})
 
 
+def _of_model(resident: Resident) -> list[Metric]:
+    status = resident.engine.status()
+    return [
+        *_health(resident.recovery),
+        *_read(status, GaugeMetricFamily, _STATUS_GAUGES),
+        *_read(status, CounterMetricFamily, _STATUS_COUNTERS),
+        *_tiers(resident.engine.tiers()),
+    ]
+
+
+def labelled(families: list[Metric], **labels: str) -> list[Metric]:
+    for family in families:
+        family.samples = [sample._replace(labels=sample.labels | labels) for sample in family.samples]
+    return families
+
+
+def merged(groups: Iterable[list[Metric]]) -> list[Metric]:
+    """Join the samples of the families that have the same name."""
+    families: dict[str, Metric] = {}
+    for family in (each for group in groups for each in group):
+        if families.setdefault(family.name, family) is not family:
+            families[family.name].samples += family.samples
+    return list(families.values())
+
+
 @dataclass(frozen=True)
 class _Collected(Collector):
     families: list[Metric]
@@ -83,8 +109,8 @@ def as_text(families: list[Metric]) -> bytes:
 
 
 class Metrics:
-    def __init__(self, engine: Engine, recovery: Recovery) -> None:
-        self._engine, self._recovery = engine, recovery
+    def __init__(self, pool: ModelPool) -> None:
+        self._pool = pool
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.due = Gauge("sluice_answers_due", "Answers admitted and not ended", registry=registry)
@@ -110,13 +136,17 @@ class Metrics:
         self._per_token = seconds("time_per_token", "An answer's mean time between tokens")
 
     def collect(self) -> list[Metric]:
-        status = self._engine.status()
+        """Where several models are served, the figures of each loaded one have its name as a label."""
+        pool = self._pool
+        models = (
+            _of_model(each) if pool.models.only else labelled(_of_model(each), model=each.served.name)
+            for each in pool.residents
+        )
         return [
             *self._registry.collect(),
-            *_health(self._recovery),
-            *_read(status, GaugeMetricFamily, _STATUS_GAUGES),
-            *_read(status, CounterMetricFamily, _STATUS_COUNTERS),
-            *_tiers(self._engine.tiers()),
+            CounterMetricFamily("sluice_model_loads", "Models loaded for a request", pool.loads),
+            CounterMetricFamily("sluice_model_unloads", "Models unloaded", pool.unloads),
+            *merged(models),
         ]
 
     def count_response(self, route: str, status: int) -> None:

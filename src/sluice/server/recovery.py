@@ -21,8 +21,9 @@ class Recovery:
     after the last reload is over, so a server that nobody calls does not load a broken file again and again.
     """
 
-    def __init__(self, engine: Engine, *, reloads: bool) -> None:
-        self._engine, self._reloads = engine, reloads
+    def __init__(self, engine: Engine, *, reloads: bool, replaced: bool = False) -> None:
+        """An engine that is `replaced` is unloaded by its pool, which loads another when it needs one."""
+        self._engine, self._reloads, self._replaced = engine, reloads, replaced
         self._cause: str | None = None  # why the engine is down
         self._load: asyncio.Task[None] | None = None
         self._pause, self._last_load = 0.0, -math.inf
@@ -69,15 +70,23 @@ class Recovery:
             log.error("error: %s", self._error().message)
 
     def _error(self) -> ApiError:
-        remedy = "the server will load the model again" if self._reloads else "this process must be restarted"
-        return ApiError(503, f"the engine is down, and {remedy}: {self._cause}", "engine_failed")
+        returns = self._reloads or self._replaced
+        remedy = "the server will load the model again" if returns else "this process must be restarted"
+        return ApiError(
+            503, f"the engine is down, and {remedy}: {self._cause}", "engine_failed", quotes=False
+        )
 
 
 def _reload(engine: Engine) -> None:
-    gc.unfreeze()  # The old model's objects were frozen at the start, and could never be collected.
     try:
         engine.reload()
         engine.prepare_grammars()
     finally:
-        gc.collect()
-        gc.freeze()
+        collect_frozen()
+
+
+def collect_frozen() -> None:
+    """A model's objects are frozen after its load, and could otherwise never be collected."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

@@ -1,21 +1,27 @@
 """Tracks a running job on the event loop, which the engine's thread wakes when there are new tokens."""
 
 import asyncio
+import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from sluice.engine.engine import Engine
 from sluice.engine.events import End, Event
 from sluice.engine.generation import Generation
 from sluice.engine.prompts import PreparedPrompt
 from sluice.server.jobs import Job
+from sluice.server.models.served import ServedModel
 
 # Writing to many streams after every step of a fast card would keep the GIL from the engine's threads. So
 # after each round of wake-ups there is a pause, in which tokens gather for the next write.
 PAUSE_SECONDS_PER_STREAM, MAX_PAUSE_SECONDS = 0.0004, 0.008
+
+Ready = Callable[[], Awaitable[Engine]]  # It returns once the model is loaded.
 
 
 class Waker:
@@ -66,15 +72,16 @@ class Usage:
 
 
 class Run:
-    def __init__(self, job: Job, model: str) -> None:
-        self.job, self.model = job, model
+    def __init__(self, job: Job, served: ServedModel) -> None:
+        self.job, self.model = job.with_defaults(served), served.name
+        self.load_seconds = 0.0  # how long it waited for its model
         self.generations: list[Generation] = []
         self.ends: dict[int, End] = {}  # end events, by choice
         self._news = asyncio.Event()
         self._error: BaseException | None = None
         self._cancelled = False
         self._starting: asyncio.Task[None] | None = None
-        self._turn: asyncio.Future[None] | None = None  # the job's turn on a compression thread
+        self._turn: asyncio.Future[Any] | None = None  # the wait for the model, or for a compression thread
         self._prepared: list[PreparedPrompt] = []
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -94,24 +101,31 @@ class Run:
             kept if any(generation.kept_tokens for generation in firsts) else None,
         )
 
-    def start(self, engine: Engine, waker: Waker, starters: Executor, scorers: Executor) -> None:
+    def start(self, ready: Ready, waker: Waker, starters: Executor, scorers: Executor) -> None:
         """Starts the job in the background, so a stream can send keep-alives. `news` raises any failure."""
-        self._starting = asyncio.create_task(self._start(engine, waker, starters, scorers))
+        self._starting = asyncio.create_task(self._start(ready, waker, starters, scorers))
 
-    async def _start(self, engine: Engine, waker: Waker, starters: Executor, scorers: Executor) -> None:
+    async def _start(self, ready: Ready, waker: Waker, starters: Executor, scorers: Executor) -> None:
         """Starts the job. Compression has its own threads, so that it never holds up other requests."""
-        loop = asyncio.get_running_loop()
+        loop, began = asyncio.get_running_loop(), time.perf_counter()
         try:
-            is_slow = await loop.run_in_executor(starters, self._start_unless_slow, engine, waker)
-            if is_slow and not self._cancelled:
-                self._turn = turn = loop.run_in_executor(scorers, self._submit, engine, waker)
-                await asyncio.wait([turn])  # An abort cancels this without waiting for the scorer.
-                if not turn.cancelled():
-                    turn.result()
+            if engine := await self._unless_cancelled(ready):
+                self.load_seconds = time.perf_counter() - began
+                if await loop.run_in_executor(starters, self._start_unless_slow, engine, waker):
+                    submit = partial(loop.run_in_executor, scorers, self._submit, engine, waker)
+                    await self._unless_cancelled(submit)
         except Exception as error:
             self.abort(error)
         self._starting = None
         self._news.set()
+
+    async def _unless_cancelled(self, begin: Callable[[], Awaitable[Any]]) -> Any:
+        """Returns the result of the work, or None as soon as the run is cancelled."""
+        if self._cancelled:
+            return None
+        self._turn = turn = asyncio.ensure_future(begin())
+        await asyncio.wait([turn])
+        return None if turn.cancelled() else turn.result()
 
     def _start_unless_slow(self, engine: Engine, waker: Waker) -> bool:
         """Prepares the job unless it was aborted. Returns True if it compresses, and else submits it."""

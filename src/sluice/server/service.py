@@ -1,86 +1,103 @@
-"""Shares the engine between the routes: it admits jobs, starts them and cancels them."""
+"""Shares the models between the routes: it admits jobs, starts them and cancels them."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
+from typing import TypeVar
 
 from prometheus_client.core import Metric
 from starlette.requests import HTTPConnection
 from starlette.types import Receive
 
 from sluice.engine.engine import Engine
-from sluice.server.errors import ApiError, Disconnected
+from sluice.planner.plan import DEFAULT_MAX_BATCH
+from sluice.server.errors import ApiError, Disconnected, shutting_down
 from sluice.server.jobs import MAX_CHOICES, Job
 from sluice.server.metrics import Metrics
-from sluice.server.recovery import Recovery
+from sluice.server.models.pool import Lease, ModelPool
+from sluice.server.models.served import ServedModel
+from sluice.server.request_log import Entry, report_prefill
 from sluice.server.runs import Run, Waker
 
 STARTERS = 8  # threads that render, tokenize and compile; bodies use others, so a refusal never waits
 SCORERS = 2  # threads that compress: one can tokenize while the other scores
 POLL_SECONDS = 0.05
-RELOAD_WAIT_SECONDS = 60.0  # the longest that a request waits while the model is being reloaded
-_SHUTTING_DOWN = "the server is shutting down; try again later", "shutting_down"
+RELOAD_WAIT_SECONDS = 60.0  # the longest that a request waits while a failed engine is being reloaded
+
+Result = TypeVar("Result")
 
 
 class Service:
     """The server's state. Only the event loop may use it."""
 
-    def __init__(self, engine: Engine, max_queue: int, *, reloads: bool = True) -> None:
-        self.engine = engine
-        self.model = _short_name(engine.name)
-        self.compresses = engine.compress is not None
+    def __init__(self, models: ModelPool, max_queue: int) -> None:
+        self.models, self._max_queue = models, max_queue
         self.started_at = int(time.time())
-        self._capacity = engine.status().max_batch + max_queue
         self._admitted = 0
         self._runs: set[Run] = set()
         self._starters = ThreadPoolExecutor(STARTERS, "sluice-start")
         self._scorers = ThreadPoolExecutor(SCORERS, "sluice-compress")
         self._closing = False
-        self.recovery = Recovery(engine, reloads=reloads)
-        self.metrics = Metrics(engine, self.recovery)
+        self.metrics = Metrics(models)
         self.metrics.due.set_function(lambda: self._admitted)
 
     @staticmethod
     def of(request: HTTPConnection) -> "Service":
         return request.app.state.service
 
-    @property
-    def description(self) -> str:
-        return f"{self.engine.description}, with a context of {self.engine.context:,} tokens"
-
     async def figures(self) -> list[Metric]:
         return self.metrics.collect()
 
     def check_health(self) -> None:
         if self._closing:
-            raise ApiError(503, *_SHUTTING_DOWN)
-        if error := self.recovery.check():
+            raise shutting_down()
+        if error := self.models.failure():
             raise error
 
+    async def model_of(self, request: HTTPConnection) -> ServedModel:
+        """Returns the model that the request's body names."""
+        entry = Entry.of(request)
+        served = await self.models.find(entry.asked_model)
+        entry.model = served.name
+        return served
+
+    async def call(self, request: HTTPConnection, work: Callable[[Engine, ServedModel], Result]) -> Result:
+        """Runs `work` in a worker thread, with the request's model loaded."""
+        async with self.models.use(await self.model_of(request)) as resident:
+            return await asyncio.to_thread(work, resident.engine, resident.served)
+
     @asynccontextmanager
-    async def run(self, job: Job, receive: Receive) -> AsyncIterator[Run]:
+    async def run(self, job: Job, request: HTTPConnection, receive: Receive) -> AsyncIterator[Run]:
         """Admits and starts `job`, and cancels it when its client disconnects or the block is left."""
-        self._admit(job)
-        run = Run(job, self.model)
+        served = await self.model_of(request)
+        self._check_room(job)
+        lease = self.models.lease(served, job.keep_alive)
+        self._admitted += job.choices
+        run = Run(job, served)
         self._runs.add(run)
-        watcher = asyncio.create_task(_abort_on_disconnect(run, receive))
+        tasks = map(asyncio.create_task, (_abort_on_disconnect(run, receive), report_prefill(run)))
+        watchers = list(tasks)
         try:
-            await self._await_reload(watcher)
-            run.start(self.engine, self._waker, self._starters, self._scorers)
+            run.start(partial(self._engine, lease), self._waker, self._starters, self._scorers)
             yield run
         except Exception:
-            self.check_health()
+            if self._closing:
+                raise shutting_down() from None
+            if (resident := lease.held) and (error := resident.recovery.check()):
+                raise error from None
             raise
         finally:
-            watcher.cancel()
+            for watcher in watchers:
+                watcher.cancel()
             run.cancel()
             self._runs.remove(run)
             self._admitted -= job.choices
             self.metrics.count_run(run)
+            Entry.of(request).note_run(run)
+            self.models.release(lease)
 
     async def drain(self, seconds: float) -> None:
         """Admits no more jobs, and gives the running ones `seconds` to finish."""
@@ -92,41 +109,35 @@ class Service:
     def close(self) -> None:
         """Ends every job with an error, and admits no more."""
         self._closing = True
+        self.models.close()
         for run in self._runs:
-            run.abort(ApiError(503, *_SHUTTING_DOWN))
+            run.abort(shutting_down())
 
-    async def _await_reload(self, watcher: "asyncio.Task[None]") -> None:
+    async def _engine(self, lease: Lease) -> Engine:
+        resident = await lease.resident()
+        resident.recovery.check()  # This may start a reload, which the job then waits for.
         deadline = time.monotonic() + RELOAD_WAIT_SECONDS
-        while self.recovery.loading and not self._closing and time.monotonic() < deadline:
-            if watcher.done():
-                raise Disconnected
+        while resident.recovery.loading and time.monotonic() < deadline:
             await asyncio.sleep(POLL_SECONDS)
-        if error := self.recovery.check():
+        if error := resident.recovery.check():
             raise error
+        return resident.engine
 
     @cached_property
     def _waker(self) -> Waker:
         return Waker()
 
-    def _admit(self, job: Job) -> None:
+    def _check_room(self, job: Job) -> None:
         if self._closing:
-            raise ApiError(503, *_SHUTTING_DOWN)
-        self.recovery.check()  # This may start a reload, which the job then waits for.
-        if job.choices > (most := min(MAX_CHOICES, self._capacity)):
+            raise shutting_down()
+        batches = sum(resident.max_batch for resident in self.models.residents)
+        capacity = (batches or DEFAULT_MAX_BATCH) + self._max_queue
+        if job.choices > (most := min(MAX_CHOICES, capacity)):
             message = f"the request asks for {job.choices} answers; ask for {most} at most"
             raise ApiError(400, message, "invalid_value", "n")
-        if self._admitted + job.choices > self._capacity:
+        if self._admitted + job.choices > capacity:
             message = f"the queue is full, with {self._admitted} answers due; try again, or raise --max-queue"
             raise ApiError(429, message, "queue_full")
-        self._admitted += job.choices
-
-
-def _short_name(model: str) -> str:
-    """Returns the model name that clients see: a hub model's full name, or the last part of a path."""
-    path = Path(model).expanduser()
-    if not path.exists():
-        return model
-    return path.stem if path.is_file() else path.resolve().name
 
 
 async def _abort_on_disconnect(run: Run, receive: Receive) -> None:

@@ -43,6 +43,12 @@ def forget_peak_ram(root: Path = ROOT) -> bool:
     return True
 
 
+def release_free_ram() -> None:
+    """Hand freed memory back to the system. Only glibc keeps it, and only glibc has this function."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _group_limits(root: Path) -> list[tuple[int, int]]:
     """Return each memory limit that a control group sets, and how many of its bytes are free."""
     limits = []

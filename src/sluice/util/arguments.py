@@ -11,6 +11,9 @@ from sluice.errors import InputError
 from sluice.util.options import Check
 
 MAX_SEED = 2**32 - 1  # the largest --seed of `moeify` and `train-draft`
+MAX_SECONDS = 10**9  # A longer time counts as for ever.
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
 
 
 def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
@@ -54,6 +57,21 @@ def whole(low: int, high: float = math.inf) -> Check:
 
 def real(low: float, high: float = math.inf) -> Check:
     return partial(real_number, low=low, high=high)
+
+
+def parse_duration(name: str, given: object) -> float:
+    """Return the seconds in a number, or in text such as "1h30m". A negative time is for ever."""
+    text = str(given).strip().lower()
+    units = "|".join(_SECONDS)
+    if isinstance(given, Real) and not isinstance(given, bool) and not math.isnan(min(given, MAX_SECONDS)):
+        seconds = float(max(-1, min(given, MAX_SECONDS)))
+    elif len(text) < 80 and re.fullmatch(rf"[-+]?(({_NUMBER}({units}))+|{_NUMBER})", text):
+        parts = re.findall(rf"({_NUMBER})({units})?", text)
+        seconds = sum(float(number) * _SECONDS[unit or "s"] for number, unit in parts)
+        seconds *= -1 if text.startswith("-") else 1
+    else:
+        raise InputError(f"{name} is {given!r:.80}; give seconds or a time such as 30m, or -1 for ever")
+    return seconds if 0 <= seconds < MAX_SECONDS else math.inf
 
 
 def parse_context(context: object) -> int | None:

@@ -10,6 +10,17 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 _display: "ContextVar[Progress | None]" = ContextVar("display", default=None)
+_listener: ContextVar[Callable[[str, float], None] | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def progress_reported(listener: Callable[[str, float], None]) -> Iterator[None]:
+    """Within the block, pass each bar's label and finished share to `listener` instead of drawing it."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @contextmanager
@@ -18,6 +29,17 @@ def progress(label: str, total: int, *, announce: bool = False) -> Iterator[Call
 
     Only a terminal gets the bar. Elsewhere, `announce` prints the label once instead.
     """
+    if listener := _listener.get():
+        done = 0
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            listener(label, min(1.0, done / max(1, total)))
+
+        yield advance
+        return
+
     display = _display.get()
     if display is None and not sys.stderr.isatty():
         if announce:

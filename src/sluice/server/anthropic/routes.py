@@ -13,8 +13,7 @@ from sluice.server.errors import CONTEXT_FULL, ApiError
 from sluice.server.http.bodies import read_body
 from sluice.server.http.wire import json_response, sse
 from sluice.server.runs import Run
-from sluice.server.service import Service
-from sluice.server.tokens import chat_tokens
+from sluice.server.tokens import count_chat
 from sluice.text.parsers.replies import CallStart, Content, Reasoning
 
 PATH = "/v1/messages"
@@ -50,12 +49,8 @@ async def messages(request: Request) -> Response:
 
 @router.post(f"{PATH}/count_tokens")
 async def count_tokens(request: Request) -> Response:
-    engine = Service.of(request).engine
-
-    def count(body: dict[str, Any]) -> int:
-        return len(chat_tokens(engine, *Prompt.model_validate(body).chat()))
-
-    return json_response({"input_tokens": await read_body(request, count)})
+    tokens = await count_chat(request, lambda body: Prompt.model_validate(body).chat())
+    return json_response({"input_tokens": tokens})
 
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:

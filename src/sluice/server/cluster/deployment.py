@@ -34,7 +34,7 @@ class Replicas:
     def __init__(self, handle: DeploymentHandle) -> None:
         self._handle = handle
 
-    def describe(self) -> list[tuple[str, str]]:
+    def describe(self) -> list[str]:
         """Returns each replica's model name and a description of what it runs on."""
         return self._handle.broadcast("describe").results()
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prometheus_client.core import Metric
 from ray import serve
@@ -11,10 +11,15 @@ from starlette.types import ASGIApp
 
 from sluice.engine.engine import Engine
 from sluice.errors import DeviceError
+from sluice.planner.sharing import Process
 from sluice.server.app import create_app
 from sluice.server.cluster.placement import Placement
 from sluice.server.http.access import Access
 from sluice.server.http.hosting import favour_the_engine
+from sluice.server.metrics import labelled, merged
+from sluice.server.models.loading import description, open_engine
+from sluice.server.models.pool import ModelPool
+from sluice.server.models.served import ServedModel
 from sluice.server.service import Service
 
 PATIENCE_SECONDS = 5  # A replica that takes longer fails a metrics scrape, or is stopped by force.
@@ -22,7 +27,8 @@ PATIENCE_SECONDS = 5  # A replica that takes longer fails a metrics scrape, or i
 
 @dataclass(frozen=True)
 class ReplicaSpec:
-    load: Callable[..., Engine]  # It takes defaults for the engine's keywords.
+    served: ServedModel
+    on_loaded: Callable[[Engine], None]
     folder: str  # the working directory, for relative paths
     access: Access
     max_queue: int
@@ -36,11 +42,7 @@ class _ReplicaService(Service):
         answers = await peers.broadcast("figures").results_async(
             timeout_s=PATIENCE_SECONDS, return_exceptions=True
         )
-        merged: dict[str, Metric] = {}
-        for family in (each for answer in answers if isinstance(answer, list) for each in answer):
-            if merged.setdefault(family.name, family) is not family:
-                merged[family.name].samples += family.samples
-        return list(merged.values())
+        return merged(answer for answer in answers if isinstance(answer, list))
 
 
 @serve.ingress()
@@ -51,9 +53,11 @@ class Replica:
         with suppress(OSError):  # Another machine may lack the folder, and need no relative path.
             os.chdir(spec.folder)
         threads = max(1, default_threads() // placement.per_machine)
-        engine = spec.load(device=placement.device, threads=threads)
-        self._service = _ReplicaService(engine, spec.max_queue, reloads=False)  # Ray replaces it instead.
-        self._access = spec.access
+        settings = {"device": placement.device, "threads": threads, **spec.served.settings}
+        spec.on_loaded(engine := open_engine(Process(), replace(spec.served, settings=settings)))
+        pool = ModelPool.of(engine, spec.served, reloads=False)  # Ray replaces a failed replica instead.
+        self._service = _ReplicaService(pool, spec.max_queue)
+        self._access, self._description = spec.access, description(engine)
         favour_the_engine()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -61,18 +65,15 @@ class Replica:
 
     async def check_health(self) -> None:
         """Raises if the engine is down, which makes Ray Serve replace the replica."""
-        if failure := self._service.recovery.check():
+        if failure := self._service.models.failure():
             raise DeviceError(failure.message)
 
     async def drain(self, seconds: float) -> None:
         await self._service.drain(seconds)
 
-    async def describe(self) -> tuple[str, str]:
-        return self._service.model, self._service.description
+    async def describe(self) -> str:
+        return self._description
 
     async def figures(self) -> list[Metric]:
-        label = {"replica": serve.get_replica_context().replica_id.unique_id}
-        families = self._service.metrics.collect()
-        for family in families:
-            family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
-        return families
+        replica = serve.get_replica_context().replica_id.unique_id
+        return labelled(self._service.metrics.collect(), replica=replica)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from starlette.requests import ClientDisconnect, Request
 
 from sluice.server.errors import ApiError, Disconnected, missing
+from sluice.server.request_log import Entry
 from sluice.server.service import Service
 from sluice.text.template.messages import well_formed
 from sluice.util.json_values import nests_beyond
@@ -42,13 +43,14 @@ class Fields(BaseModel):
 
 async def read_body(request: Request, translate: Callable[[dict[str, Any]], Result]) -> Result:
     """Runs `translate` on the parsed body in a worker thread. A `ValidationError` becomes a 400."""
-    raw, compresses = await _receive(request), Service.of(request).compresses
+    raw, compresses = await _receive(request), Service.of(request).models.models.compresses
 
     def work() -> Result:
         if len(raw) > MAX_TEXT_BYTES and not compresses:
             attached = sum(found.end() - found.start() for found in _ATTACHMENT.finditer(raw))
             _check_size(len(raw) - attached, MAX_TEXT_BYTES)
         body = _parse(raw)
+        Entry.of(request).asked_model = body.get("model")
         try:
             return translate(body)
         except ValidationError as error:

@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -109,7 +108,10 @@ def _spelling(token: bytes) -> str:
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    fields, job, prompts = await read_body(request, partial(_read, Service.of(request).engine))
+    fields, job = await read_body(request, _read)
+    prompts = [prompt for prompt in job.prompts if isinstance(prompt, str)]
+    if len(prompts) < len(job.prompts):
+        prompts = await Service.of(request).call(request, lambda engine, _: _texts(engine, fields, job))
 
     def choices() -> list[_Choice]:  # This is called once the job is admitted, which bounds n.
         return [_Choice(fields, prompt) for prompt in prompts for _ in range(job.n)]
@@ -119,18 +121,21 @@ async def completions(request: Request) -> Response:
     return WholeResponse(job, lambda run, answers: _completion(run, choices(), answers))
 
 
-def _read(engine: Engine, body: dict[str, Any]) -> tuple[_CompletionFields, Job, list[str]]:
-    """Returns the fields, the job, and the prompts as text if the reply needs that."""
+def _read(body: dict[str, Any]) -> tuple[_CompletionFields, Job]:
     fields = _CompletionFields.model_validate(body)
-    job, needed = fields.job(), fields.echo or fields.logprobs is not None
+    return fields, fields.job()
+
+
+def _texts(engine: Engine, fields: _CompletionFields, job: Job) -> list[str]:
+    """Returns the prompts as text, if the reply needs that."""
+    needed = fields.echo or fields.logprobs is not None
     longest = max((len(prompt) for prompt in job.prompts if isinstance(prompt, list)), default=0)
     if longest > engine.context and not engine.compress:  # Refuse before checking millions of ids.
         intake_of(engine).check_length(longest)
-    texts = [
+    return [
         prompt if isinstance(prompt, str) else engine.decode(prompt) if needed else ""
         for prompt in job.prompts
     ]
-    return fields, job, texts
 
 
 def _completion(run: Run, choices: list[_Choice], answers: list[Answer]) -> dict[str, Any]:

@@ -14,8 +14,7 @@ from sluice.server.http.wire import json_response, sse
 from sluice.server.responses.request import Prompt, ResponseRequest, refuse_unsupported, translate
 from sluice.server.responses.tools import CUSTOM_ARGUMENT, Custom
 from sluice.server.runs import Run
-from sluice.server.service import Service
-from sluice.server.tokens import chat_tokens
+from sluice.server.tokens import Chat, count_chat
 from sluice.text.parsers.replies import CallStart, Content, Reasoning
 
 router = APIRouter()
@@ -38,13 +37,11 @@ async def responses(request: Request) -> Response:
 
 @router.post("/v1/responses/input_tokens")
 async def input_tokens(request: Request) -> Response:
-    engine = Service.of(request).engine
-
-    def count(body: dict[str, Any]) -> int:
+    def read(body: dict[str, Any]) -> Chat:
         refuse_unsupported(body)
-        return len(chat_tokens(engine, *Prompt.model_validate(body).chat()))
+        return Prompt.model_validate(body).chat()
 
-    return json_response({"object": "response.input_tokens", "input_tokens": await read_body(request, count)})
+    return json_response({"object": "response.input_tokens", "input_tokens": await count_chat(request, read)})
 
 
 class ResponseWriter(BlockWriter):

@@ -1,0 +1,102 @@
+"""Reads the models of `serve` from its flags and its TOML file, and checks them before anything is loaded."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sluice.errors import InputError
+from sluice.sampling.options import LARGEST_VOCABULARY, MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
+from sluice.server.models.served import REASONING_OPTIONS, ServedModel, ServedModels, called, short_name
+from sluice.settings import SETTINGS, check_settings
+from sluice.text.parsers.stops import check_stops
+from sluice.text.template.chat_options import ChatOptions
+from sluice.util.arguments import check_names, parse_duration, whole_number
+from sluice.util.text_files import file_text
+
+DEFAULT_KEEP_ALIVE_SECONDS = 1800.0
+MAX_CHARACTERS = 1 << 20
+_BUDGETS = ("vram", "ram")
+_SETTINGS = [name for name in SETTINGS if name not in _BUDGETS]
+_DEFAULTS = [*SAMPLING_OPTIONS, "max_tokens", "stop", *REASONING_OPTIONS]
+_PATHS = ("model", "draft", "compress", "chat_template", "calib_data")
+
+
+def served_models(given: Sequence[str], config: str | None, common: ServedModel) -> ServedModels:
+    """`given` are the values of -m, and `common` holds the other flags, which a model's table overrides."""
+    configured = list(_configured(config, common)) if config is not None else []
+    if not given:
+        return ServedModels(configured, lambda: _local(common), common.settings)
+    return ServedModels([_named(model, configured, common) for model in given])
+
+
+def _named(model: str, configured: list[ServedModel], common: ServedModel) -> ServedModel:
+    """-m names a table, or else a model. A table with that model's name and no `model` key applies to it."""
+    if found := called(model, configured):
+        return found
+    table = called(name := short_name(model), [each for each in configured if each.name == each.location])
+    return replace(table or common, name=name, location=model)
+
+
+def _local(common: ServedModel) -> list[ServedModel]:
+    from sluice.catalog import local_models
+
+    return [replace(common, name=each.name, location=each.location) for each in local_models()]
+
+
+def _configured(path: str, common: ServedModel) -> Iterator[ServedModel]:
+    if len(text := file_text(path, MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
+        raise InputError(f"{path} is over {MAX_CHARACTERS:,} characters long; give a TOML file of models")
+    try:
+        document = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML ({error}); correct it") from None
+    tables = document.pop("models", {})
+    if document or not isinstance(tables, dict):
+        stray = next(iter(document), "models")
+        raise InputError(f'{path} has the key {stray!r:.80}; give only tables such as [models."NAME"]')
+    for name, table in tables.items():
+        try:
+            yield _model(name, table, Path(path).expanduser().parent, common)
+        except InputError as error:
+            raise InputError(f"{path}, model {name!r:.80}: {error}") from None
+
+
+def _model(name: str, table: object, folder: Path, common: ServedModel) -> ServedModel:
+    if not isinstance(table, dict) or not name.strip():
+        raise InputError('it is not a table with a name; begin it with [models."NAME"]')
+    given = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if budget := next((key for key in _BUDGETS if key in given), None):
+        raise InputError(f"all models share one {budget.upper()} budget; give it as --{budget}")
+    if any(isinstance(value, dict) for key, value in given.items() if key != "logit_bias"):
+        raise InputError('it holds another table; put quotes around a name with dots: [models."qwen3.5:9b"]')
+    check_names("key", given, ["model", "aliases", "keep_alive", *_SETTINGS, *_DEFAULTS])
+    given |= {key: _beside(folder, given[key]) for key in _PATHS if key in given}
+    location, aliases = given.get("model", name), given.get("aliases", [])
+    aliases = aliases if isinstance(aliases, list) else [aliases]
+    if not all(isinstance(each, str) and each.strip() for each in (location, *aliases)):
+        raise InputError("model and aliases take names; give each in quotes")
+    settings = {**common.settings, **{key: given[key] for key in _SETTINGS if key in given}}
+    defaults = {**common.defaults, **{key: given[key] for key in _DEFAULTS if key in given}}
+    check_settings(settings)
+    _check_defaults(defaults)
+    keep_alive = parse_duration("keep_alive", given["keep_alive"]) if "keep_alive" in given else None
+    return ServedModel(
+        name, location, aliases, settings, defaults, common.keep_alive if keep_alive is None else keep_alive
+    )
+
+
+def _beside(folder: Path, value: Any) -> Any:
+    """A relative path starts at the file's folder."""
+    if isinstance(value, list):
+        return [_beside(folder, each) for each in value]
+    return str(folder / value) if isinstance(value, str) and value and (folder / value).exists() else value
+
+
+def _check_defaults(defaults: Mapping[str, Any]) -> None:
+    resolve_sampling(defaults, {}, LARGEST_VOCABULARY)
+    MAX_TOKENS.resolve("max_tokens", defaults.get("max_tokens"))
+    check_stops(defaults.get("stop", ()))
+    ChatOptions.of(defaults)
+    whole_number("reasoning_budget", defaults.get("reasoning_budget", 0), 0)

@@ -1,0 +1,81 @@
+"""Loads and unloads an engine of the server. All of it is slow, and runs off the event loop."""
+
+import asyncio
+import gc
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from sluice.checkpoint import open_checkpoint
+from sluice.components import chosen_draft, chosen_scorer
+from sluice.engine.engine import Engine, SharedEngine
+from sluice.errors import InputError
+from sluice.planner.sharing import Process
+from sluice.server.errors import log
+from sluice.server.models.served import ServedModel, ServedModels
+from sluice.server.recovery import collect_frozen
+from sluice.settings import check_settings
+from sluice.speculate.choice import FILE
+from sluice.system.memory import release_free_ram
+from sluice.util.progress import progress_reported
+
+REPORT_SECONDS = 5.0
+
+
+def checked(models: ServedModels) -> list[ServedModel]:
+    """Return all the models. Whatever has to be downloaded is fetched now, so that no request does it."""
+    for served in models.named:
+        settings = check_settings(served.settings)
+        with (
+            closing(open_checkpoint(served.location)) as checkpoint,
+            chosen_draft(checkpoint, settings),
+            chosen_scorer(settings),
+        ):
+            pass
+    if models.discovered_settings is not None:
+        settings = check_settings(models.discovered_settings)
+        if settings.draft and settings.draft.kind == FILE:
+            raise InputError(
+                "a draft's file suits one model; give it with -m, or in that model's --config table"
+            )
+        with chosen_scorer(settings):
+            pass
+    return asyncio.run(models.all())
+
+
+def open_engine(process: Process, served: ServedModel) -> Engine:
+    engine = SharedEngine(process, served.location, **{"cache_tokens": "auto", **served.settings})
+    try:
+        engine.prepare_grammars()
+    except BaseException:
+        engine.close()
+        raise
+    return engine
+
+
+def load(process: Process, served: ServedModel, report: Callable[[float], None]) -> Engine:
+    log.info("Loading %s.", served.name)
+    started = logged = time.monotonic()
+
+    def advance(label: str, share: float) -> None:
+        nonlocal logged
+        report(share)
+        if (now := time.monotonic()) >= logged + REPORT_SECONDS:
+            logged = now
+            log.info("%s: %.0f%%.", label, 100 * share)
+
+    with progress_reported(advance):
+        engine = open_engine(process, served)
+    gc.freeze()  # A full collection would otherwise visit the whole vocabulary.
+    log.info("Loaded %s in %.1f s on %s.", served.name, time.monotonic() - started, description(engine))
+    return engine
+
+
+def unload(engine: Engine) -> None:
+    engine.close()
+    collect_frozen()
+    release_free_ram()
+
+
+def description(engine: Engine) -> str:
+    return f"{engine.description}, with a context of {engine.context:,} tokens"
