@@ -61,7 +61,7 @@ def test_an_engine_that_dies_is_loaded_again_and_then_ctrl_c(puppet, tmp_path):
         assert waiting.recv(100).startswith(b"HTTP/1.1 503")
     assert puppet.http.post(TEXT, json={"prompt": "c"}).status_code == 200
     assert puppet.metric("sluice_engine_up") == puppet.metric("sluice_engine_failures_total") == 1
-    assert puppet.log().count("the card fell out") == puppet.log().count("is loaded again") == 1
+    assert puppet.log().count(" error: ") == puppet.log().count("is loaded again") == 1
 
     puppet.process.send_signal(signal.SIGINT)
     assert puppet.process.wait(servers.PATIENCE_SECONDS) == 130

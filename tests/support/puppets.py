@@ -8,9 +8,10 @@ import servers
 # number in `after` wait. The first step to find `fail` takes it away and raises.
 PROGRAM = """
 import os, pathlib, sys, time
-from sluice.cli import main, serve
+from sluice.cli import main
+from sluice.server.models import loading
 
-folder, load = pathlib.Path(sys.argv[1]), serve._load
+folder, load = pathlib.Path(sys.argv[1]), loading.open_engine
 
 def load_puppet(*arguments, **keywords):
     from sluice.runtime.runner import Runner
@@ -31,7 +32,7 @@ def load_puppet(*arguments, **keywords):
         print(os.getpid(), file=engines)
     return load(*arguments, **keywords)
 
-serve._load = load_puppet
+loading.open_engine = load_puppet
 sys.exit(main(sys.argv[2:]))
 """
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from sluice.server.http.access import Access
     from sluice.server.models.served import ServedModels
 
+DEFAULT_KEEP_ALIVE_SECONDS = 1800.0
+
 
 @dataclass(frozen=True)
 class ServerOptions:
@@ -84,8 +86,6 @@ def serve(
 ) -> None:
     """Serve models over HTTP, with the OpenAI, Anthropic and Ollama APIs and a chat page."""
     from sluice.server.http.access import Access
-    from sluice.server.models.config import DEFAULT_KEEP_ALIVE_SECONDS, served_models
-    from sluice.server.models.served import ServedModel
 
     given = model["model"] or []
     settings = model.settings() | ({} if options.max_batch is None else {"max_batch": options.max_batch})
@@ -108,6 +108,9 @@ def serve(
         access = Access(key, options.cors_origin or (), loopback=is_loopback(listener))
         if key is None and not is_loopback(listener):
             terminal.note("There is no --api-key, so anyone who can reach this port can use the model.")
+        from sluice.server.models.config import served_models
+        from sluice.server.models.served import ServedModel
+
         common = ServedModel("", "", (), settings, defaults | reasoning.keywords(), keep_alive)
         models = served_models(given, options.config, common)
         (_serve_on_ray if options.ray else _serve_here)(models, options, listener, access, verbose)

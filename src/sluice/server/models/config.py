@@ -15,7 +15,6 @@ from sluice.text.template.chat_options import ChatOptions
 from sluice.util.arguments import check_names, parse_duration, whole_number
 from sluice.util.text_files import file_text
 
-DEFAULT_KEEP_ALIVE_SECONDS = 1800.0
 MAX_CHARACTERS = 1 << 20
 _BUDGETS = ("vram", "ram")
 _SETTINGS = [name for name in SETTINGS if name not in _BUDGETS]
