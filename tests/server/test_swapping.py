@@ -1,0 +1,79 @@
+"""A real server with three models and room for one, under clients that alternate and disconnect."""
+
+import random
+import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import servers
+from backends import needs_gpu
+
+import sluice
+
+VARIANTS = ("llama3", "qwen3_5", "gemma3")  # full attention, recurrent state and sliding windows
+SWAPS, WARM_SWAPS, CLIENTS = 200, 40, 6
+MOST_GROWTH = 8 << 20
+TEXT = "/v1/completions"
+ASK = {"prompt": "The sluice", "max_tokens": 8, "temperature": 0, "ignore_eos": True, "cache_prompt": False}
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    root = tmp_path_factory.mktemp("swapping")
+    return [shutil.copytree(tiny_model(variant), root / variant) for variant in VARIANTS]
+
+
+def serve(folders, *flags, **keywords):
+    others = [word for folder in folders[1:] for word in ("-m", folder)]
+    return servers.serve(folders[0], *others, "--context", 512, "--max-batch", 4, *flags, **keywords)
+
+
+def text(server, model):
+    response = server.http.post(TEXT, json=ASK | {"model": model})
+    assert response.status_code == 200, response.text
+    return response.json()["choices"][0]["text"]
+
+
+def test_models_that_fit_stay_loaded_together_and_answer_as_they_do_alone(folders):
+    with serve(folders) as server, ThreadPoolExecutor(3) as clients:
+        texts = list(clients.map(lambda name: text(server, name), VARIANTS))
+        loaded = server.http.get("/status").json()["models"]
+        assert sorted(each["name"] for each in loaded) == sorted(VARIANTS)
+        assert all(each["ram_bytes"] > each["weight_bytes"]["ram"] > 0 for each in loaded)
+    for folder, served in zip(folders, texts, strict=True):
+        with sluice.Engine(folder, device="cpu") as engine:
+            assert engine.generate(ASK["prompt"], max_tokens=8, temperature=0, ignore_eos=True) == served
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the server reports its memory only on Linux")
+@pytest.mark.parametrize(
+    ("device", "limit"),
+    [("cpu", ("--ram", "750M")), pytest.param("cuda", ("--vram", "1500M"), marks=needs_gpu)],
+)
+def test_two_hundred_swaps_lose_no_answer_and_no_memory(folders, device, limit):
+    with serve(folders, *limit, device=device) as server:
+        expected = {name: text(server, name) for name in VARIANTS}
+        assert len(set(expected.values())) == 3 and server.metric("sluice_model_unloads_total") == 2
+
+        def visit(seed, swaps):
+            choose = random.Random(seed)
+            while server.metric("sluice_model_unloads_total") < swaps:
+                name = choose.choice(VARIANTS)
+                if choose.random() < 0.7:
+                    assert text(server, name) == expected[name]
+                    continue
+                with server.post_unread(TEXT, ASK | {"model": name, "stream": True, "max_tokens": 400}):
+                    time.sleep(choose.uniform(0, 0.3))
+
+        def memory_after(swaps):
+            with ThreadPoolExecutor(CLIENTS) as clients:
+                list(clients.map(visit, range(swaps, swaps + CLIENTS), [swaps] * CLIENTS))
+            assert [text(server, name) for name in VARIANTS] == list(expected.values())
+            server.wait_until_idle()
+            return server.metric("process_resident_memory_bytes")
+
+        warm = memory_after(WARM_SWAPS)
+        assert memory_after(SWAPS) - warm < MOST_GROWTH
+        assert server.metric("sluice_answers_total", finish_reason="error") == 0
