@@ -23,9 +23,9 @@ from model_tensors import Dimensions, draft_tensors
 from random_model import MAX_THREADS, Piece, add_settings, add_vocabulary, aligned, byte_words, stored_bytes
 from random_weights import TYPES
 
+from sluice.catalog.safetensors_header import LENGTH_BYTES
+from sluice.catalog.shards import CONFIG, SINGLE
 from sluice.checkpoint.drafts.dflash_model import TENSOR_NAMES
-from sluice.checkpoint.safetensors.header import LENGTH_BYTES
-from sluice.checkpoint.shards import CONFIG, SINGLE
 from sluice.checkpoint.tensor_names import GLOBAL_MODULES, LAYER_MODULES
 
 MAX_PIECE = 1 << 23  # the most weights that one thread writes at a time

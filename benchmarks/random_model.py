@@ -21,8 +21,8 @@ from model_shapes import GEMMA_4, GEMMAS, GLIMMER, SHAPES, Shape, Sliding
 from model_tensors import EXPERT_MIX, MIX, ROUTED, Dimensions, tensors, usual_quant
 from random_weights import TYPES, random_tensor
 
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import read_header
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import read_header
 from sluice.errors import InputError
 from sluice.kernels.shapes import ExpertShape, MlaShape
 from sluice.specs.config import EMBEDDING, OUTPUT_NORM

@@ -11,9 +11,9 @@ import tiny_models
 import torch
 from refusals import refusal
 
+from sluice.catalog import gguf_header
+from sluice.catalog.files import ModelFile
 from sluice.checkpoint import open_checkpoint
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf import header as gguf_header
 from sluice.commands.convert.tiled_heads import with_tiled_heads
 from sluice.errors import ModelError
 from sluice.models import FAMILIES

@@ -21,8 +21,8 @@ from drafting import FEW_TOKENS, answer, follow_sizes, watch_drafts
 from huggingface_hub import constants
 from refusals import refusal
 
+from sluice.catalog.hub.names import HubName, parse_hub_name
 from sluice.checkpoint import meta_checkpoint, mtp_head, open_checkpoint, open_draft
-from sluice.checkpoint.hub.names import HubName, parse_hub_name
 from sluice.planner.forecast import forecast
 from sluice.quant.weight import Weight
 from sluice.text import load_text
@@ -226,7 +226,6 @@ def test_a_long_header_takes_few_requests_and_carries_the_token(hub, tiny_pair, 
 
 def test_a_header_that_cannot_be_read_is_explained(gguf_hub):
     hub, whole = gguf_hub, gguf_hub.files["tiny-F16.gguf"]
-    assert "has several GGUF files" in refusal(REPO, meta_checkpoint)
     for data, problem in [(whole[:2000], "truncated"), (whole[:-99], "truncated"), (b"PK\3\4", "not a GGUF")]:
         hub.files["tiny-F16.gguf"] = data
         assert problem in refusal(f"{REPO}:F16", meta_checkpoint)
@@ -446,9 +445,8 @@ def test_a_loose_match_in_the_cache_is_announced(gguf_hub, capsys):
     assert format_of(f"{REPO}:tiny-Q4_0.gguf") == "Q4_0"
 
 
-@pytest.mark.parametrize("name", [REPO, f"{REPO}:Q4"])
-def test_the_quants_on_offer_are_listed(gguf_hub, name):
-    assert refusal(name).endswith("BF16, F16, Q4_0, Q8_0, UD-Q4_0")
+def test_the_quants_on_offer_are_listed(gguf_hub):
+    assert refusal(f"{REPO}:Q4").endswith("BF16, F16, Q4_0, Q8_0, UD-Q4_0")
     assert not gguf_hub.fetched
 
 

@@ -12,7 +12,7 @@ import transformers
 from plans import plan_model
 
 from sluice.checkpoint import meta_checkpoint
-from sluice.checkpoint.files import WeightFiles
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.errors import CapacityError
 from sluice.kernels.reference.backend import ReferenceBackend
 from sluice.layers.decoder import Decoder

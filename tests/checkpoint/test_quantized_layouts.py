@@ -10,7 +10,7 @@ import torch
 from quantized_files import LAYOUTS, assert_holds, opened_module
 from refusals import refusal
 
-from sluice.checkpoint.files import ModelFile
+from sluice.catalog.files import ModelFile
 from sluice.checkpoint.quantized import modules, transposed
 from sluice.checkpoint.quantized.settings import read_quantization
 from sluice.errors import ModelError

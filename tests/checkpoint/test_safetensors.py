@@ -11,7 +11,7 @@ import torch
 from refusals import refusal
 from safetensors.torch import load_file, save_file
 
-from sluice.checkpoint import files, open_checkpoint
+from sluice.checkpoint import open_checkpoint, weight_files
 from sluice.errors import InputError, ModelError
 from sluice.text import load_text
 
@@ -90,8 +90,8 @@ def test_shards_open_by_folder_by_any_shard_and_without_an_index(tiny_model, sha
 
 def test_a_read_shared_among_threads_gives_the_same_bytes(folder, monkeypatch):
     expected = weights_of(folder)
-    monkeypatch.setattr(files, "MIN_THREAD_BYTES", 1001)
-    monkeypatch.setattr(files.os, "cpu_count", lambda: 7)
+    monkeypatch.setattr(weight_files, "MIN_THREAD_BYTES", 1001)
+    monkeypatch.setattr(weight_files.os, "cpu_count", lambda: 7)
     assert_same(weights_of(folder), expected)
 
 

@@ -12,9 +12,9 @@ import torch
 from draft_files import edited, restate
 from refusals import refusal
 
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import read_header
 from sluice.checkpoint import meta_checkpoint, open_checkpoint
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import read_header
 from sluice.checkpoint.hyperparameters import describe_gguf, describe_json
 from sluice.specs.blocks import Attending, Moe
 from sluice.util.fields import Fields

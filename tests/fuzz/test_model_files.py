@@ -17,8 +17,8 @@ from mutations import damaged_bytes, damaged_document
 from seeds import blaming, seeds
 
 import sluice
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import read_header
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import read_header
 
 STREAM = Path(__file__).parents[1] / "data" / "stream-v1"
 LATER = ["phi3", "ministral3", "glm4_moe_lite", "qwen3_next", "gemma4", "gpt_oss"]

@@ -22,8 +22,8 @@ from engines import on_each_device
 from parity import PROMPT, assert_agrees, logits_of
 from safetensors.torch import save_file
 
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import read_header
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import read_header
 
 ROOT = Path(__file__).parents[2]
 MAKERS = [path for folder in (ROOT, ROOT.parent) for path in folder.glob("shared/tools/make_gguf.py")]

@@ -3,8 +3,8 @@
 import pytest
 
 from sluice import ModelError
-from sluice.checkpoint.hub.download import Purpose, find
-from sluice.checkpoint.hub.names import HubName
+from sluice.catalog.hub.download import Purpose, find
+from sluice.catalog.hub.names import HubName
 
 
 def fetch(repo):

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.quantized.modules import Repacker
 from sluice.checkpoint.quantized.settings import read_quantization
 from sluice.checkpoint.safetensors.header import read_entries
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.util.fields import Fields
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

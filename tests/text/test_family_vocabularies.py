@@ -17,9 +17,9 @@ from templates import from_llama_cpp
 from tokenizers import AddedToken, decoders, normalizers
 from transformers.tokenization_utils_base import generate_merges
 
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import read_header
 from sluice.checkpoint import open_checkpoint
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import read_header
 from sluice.commands.convert.gguf_tokenizer import PROBE, tokenizer_metadata
 from sluice.text import load_text
 from sluice.text.tokenizer.bpe import Kind

@@ -9,11 +9,11 @@ import pytest
 import tiny_models
 from templates import SMALL, calling, chat_of, from_llama_cpp, published, tool
 
+from sluice.catalog.templates import GGUF_KEY, named_templates
 from sluice.checkpoint import open_checkpoint
 from sluice.errors import InputError, SluiceError
 from sluice.text import load_text
 from sluice.text.template.capabilities import EFFORTS
-from sluice.text.template.sources import GGUF_KEY, named_templates
 from sluice.util.fields import Fields
 
 ASK = [{"role": "user", "content": "Go."}]

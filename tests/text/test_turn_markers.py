@@ -9,9 +9,9 @@ import pytest
 import sentencepiece
 from templates import table_of
 
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import read_header
 from sluice.checkpoint import open_checkpoint
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import read_header
 from sluice.commands.convert.gguf_tokenizer import PROBE, tokenizer_metadata
 from sluice.text import Tokenizer
 from sluice.text.tokenizer.bpe import Kind

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from sluice.catalog.architectures import text_settings, typed_settings
 from sluice.checkpoint.quantized.settings import read_quantization
 from sluice.checkpoint.unimplemented import (
     GGUF_NEUTRAL,
@@ -54,13 +55,6 @@ PER_LAYER_KEYS = (
     "expert_feed_forward_length",
     "expert_used_count",
 )
-SAMPLING_KEYS = {
-    "temperature": "temp",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "penalty_repeat",
-}
 
 
 @dataclass(frozen=True)
@@ -70,11 +64,6 @@ class Description:
     mtp_layers: range  # the numbers of the MTP heads that files store as further layers
 
 
-def text_settings(stated: Fields) -> Fields:
-    """A multimodal model nests the settings of its text model."""
-    return stated.section("text_config") if "text_config" in stated else stated
-
-
 def ties_embedding(stated: Fields, family: Family) -> bool:
     key = "tie_word_embeddings"
     flags = [settings.flag(key, False) for settings in (stated, text_settings(stated)) if key in settings]
@@ -82,8 +71,7 @@ def ties_embedding(stated: Fields, family: Family) -> bool:
 
 
 def describe_json(stated: Fields) -> Description:
-    text = text_settings(stated)
-    typed = text if "model_type" in text else stated
+    text, typed = text_settings(stated), typed_settings(stated)
     name = typed.text("model_type")
     family = next((family for family in FAMILIES.values() if name in family.model_types), None)
     if family is None:
@@ -136,21 +124,6 @@ def _same_in_every_layer(stated: Fields, but: Container[str]) -> Fields:
 def suppressed_ids(stated: Fields, config: ModelConfig) -> frozenset[int]:
     """Read generation_config.json or a GGUF's tokenizer keys. Ids beyond the vocabulary mean nothing."""
     return frozenset(each for each in stated.token_ids("suppress_tokens") if 0 <= each < config.vocabulary)
-
-
-def sampling_from_json(generation: Fields) -> dict[str, float]:
-    return {name: _setting(generation, name) for name in SAMPLING_KEYS if name in generation}
-
-
-def sampling_from_gguf(metadata: Fields) -> dict[str, float]:
-    stated = metadata.under("general.sampling")
-    return {name: _setting(stated, key) for name, key in SAMPLING_KEYS.items() if key in stated}
-
-
-def _setting(stated: Fields, key: str) -> float:
-    """Some models switch a setting off with -1, and GGUF's float32 turns 0.6 into 0.60000002."""
-    value = max(round(stated.number(key, above=-math.inf), 6), 0.0)
-    return int(value) if key == "top_k" else value
 
 
 def _choose_from(names: Iterable[str]) -> str:

@@ -7,27 +7,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sluice.checkpoint.drafts import roles
-from sluice.checkpoint.drafts.dflash_model import dflash_gguf, dflash_meta, dflash_safetensors
-from sluice.checkpoint.drafts.dflash_settings import (
-    cannot_run_alone,
-    dflash_config,
-    gguf_settings,
-    json_settings,
-)
-from sluice.checkpoint.drafts.small_draft import fitted
-from sluice.checkpoint.files import PICKLE_REMEDY, ModelFile, WeightFiles, read_json
-from sluice.checkpoint.gguf import side_files
-from sluice.checkpoint.gguf.header import GgufHeader
-from sluice.checkpoint.gguf.model import gguf_headers, mtp_gguf, open_gguf
-from sluice.checkpoint.hub import download
-from sluice.checkpoint.hub.names import parse_hub_name
-from sluice.checkpoint.hyperparameters import describe_json
-from sluice.checkpoint.meta import meta_config
-from sluice.checkpoint.recipes import Recipe, find_recipe
-from sluice.checkpoint.record import Checkpoint
-from sluice.checkpoint.safetensors.model import open_safetensors
-from sluice.checkpoint.shards import (
+from sluice.catalog import ollama, roles, side_files
+from sluice.catalog.files import PICKLE_REMEDY, ModelFile, read_json
+from sluice.catalog.gguf_header import GgufHeader
+from sluice.catalog.hub.download import Purpose
+from sluice.catalog.names import NAMING, resolve
+from sluice.catalog.presets import SAMPLING_KEYS
+from sluice.catalog.shards import (
     CONFIG,
     FILE_SUFFIXES,
     PICKLE_SUFFIXES,
@@ -36,11 +22,27 @@ from sluice.checkpoint.shards import (
     safetensors_shards,
     with_suffix,
 )
+from sluice.checkpoint.drafts.dflash_model import dflash_gguf, dflash_meta, dflash_safetensors
+from sluice.checkpoint.drafts.dflash_settings import (
+    cannot_run_alone,
+    dflash_config,
+    gguf_settings,
+    json_settings,
+)
+from sluice.checkpoint.drafts.small_draft import fitted
+from sluice.checkpoint.gguf.model import gguf_headers, mtp_gguf, open_gguf, shard_headers
+from sluice.checkpoint.hyperparameters import describe_json, gguf_family
+from sluice.checkpoint.meta import meta_config
+from sluice.checkpoint.quantized.settings import read_quantization
+from sluice.checkpoint.recipes import Recipe, find_recipe
+from sluice.checkpoint.record import Checkpoint
+from sluice.checkpoint.safetensors.model import open_safetensors
+from sluice.checkpoint.stream.manifest import read_manifest
 from sluice.checkpoint.stream.model import lacks_files, meta_stream, open_stream, stream_folder
-from sluice.errors import InputError, ModelError, unreadable
+from sluice.checkpoint.unimplemented import refuse_folded_folder
+from sluice.checkpoint.weight_files import WeightFiles
+from sluice.errors import ModelError, unreadable
 from sluice.util.fields import Fields
-
-NAMING = "name a .gguf file, a model's folder, or a hub model as OWNER/REPO or OWNER/REPO:QUANT"
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,18 @@ class _Request:
             raise cannot_run_alone(self.name, json_settings(stated))
         return self.target
 
-    def check(self, stated: Fields) -> None:
+    def check(self, settings: Path) -> None:
+        """Refuse what a manifest or a config.json shows will not run."""
+        if settings.name != CONFIG:
+            read_manifest(settings.parent)
+            return
+        stated = read_json(settings)
         if target := self.dflash_target(stated):
             dflash_config(self.name, json_settings(stated), target)
         else:
             describe_json(stated)
+        refuse_folded_folder(settings.parent)
+        read_quantization(stated, settings.parent)
 
 
 def open_checkpoint(model: str | os.PathLike[str], *, quant: str | None = None) -> Checkpoint:
@@ -99,6 +108,8 @@ def _open_named(
     path = _find(request, planning=meta)
     if not isinstance(path, Path):
         return _meta_gguf(request, path)
+    if ollama.is_manifest(path):
+        return _open_quantized(request, path)
     with _reading(path):
         stream = stream_folder(path)
         if meta and stream and lacks_files(stream, [file.name for file in stream.iterdir()]):
@@ -121,17 +132,8 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _find(request: _Request, *, planning: bool) -> Path | list[GgufHeader]:
-    name = request.name
-    if not name.strip() or "\0" in name:
-        raise InputError(f"{name!r} is not a model's name; {NAMING}")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown ~user)
-    with _reading(path):
-        if "://" not in name and path.exists():
-            return path
-    if (model := parse_hub_name(name)) is None:
-        raise ModelError(f"{name} does not exist; {NAMING}")
-    with _reading(path):
-        return download.find(model, download.Purpose(planning, request.target is not None, request.check))
+    purpose = Purpose(planning, request.target is not None, request.check, gguf_family)
+    return resolve(request.name, purpose)
 
 
 def _meta_gguf(request: _Request, headers: list[GgufHeader]) -> Checkpoint:
@@ -198,6 +200,8 @@ def _quantized(checkpoint: Checkpoint, recipe: Recipe | None) -> Checkpoint:
 
 
 def _open(request: _Request, path: Path, files: WeightFiles) -> Checkpoint:
+    if ollama.is_manifest(path):
+        return _open_ollama(request, path, files)
     if folder := stream_folder(path):
         return open_stream(request.name, folder, files)
     if path.is_dir():
@@ -211,6 +215,13 @@ def _open(request: _Request, path: Path, files: WeightFiles) -> Checkpoint:
     if suffix in PICKLE_SUFFIXES and files.open(path).opening().startswith((b"PK", b"\x80")):
         raise ModelError(f"{path} is a pickled checkpoint. {PICKLE_REMEDY}")
     return _open_gguf(request, path, files)
+
+
+def _open_ollama(request: _Request, manifest: Path, files: WeightFiles) -> Checkpoint:
+    model = ollama.read_model(manifest)
+    checkpoint = _from_headers(request, model.shards[0], shard_headers(model.shards, files), files)
+    stored = {name: value for name, value in model.preset.options.items() if name in SAMPLING_KEYS}
+    return replace(checkpoint, sampling={**checkpoint.sampling, **stored}, preset=model.preset)
 
 
 def _open_folder(request: _Request, folder: Path, files: WeightFiles) -> Checkpoint:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from sluice.checkpoint.hyperparameters import describe_json, text_settings, ties_embedding
+from sluice.catalog.architectures import text_settings
+from sluice.checkpoint.hyperparameters import describe_json, ties_embedding
 from sluice.checkpoint.quantized.implied import implied_formats
 from sluice.checkpoint.quantized.settings import KEYS, Quantization, read_quantization
 from sluice.checkpoint.recipes import Recipe

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sluice.catalog.presets import Preset
 from sluice.quant.weight import Weight
 from sluice.specs.config import ModelConfig
 from sluice.util.fields import Fields
@@ -33,6 +34,7 @@ class Checkpoint:
     # This reads all the weights and compares their checksums. It is None if the format has none.
     verify: Callable[[], None] | None = field(default=None, repr=False)
     suppressed_ids: frozenset[int] = frozenset()  # the tokens that the model must never generate
+    preset: Preset = field(default_factory=Preset, repr=False)  # Its options include those in `sampling`.
 
     @property
     def from_config(self) -> bool:

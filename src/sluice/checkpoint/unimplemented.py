@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from sluice.catalog.shards import HADAMARD_MANIFEST
 from sluice.errors import ModelError
 from sluice.specs.blocks import Attending, Attention
 from sluice.specs.config import ModelConfig
@@ -17,7 +18,6 @@ from sluice.util.fields import Fields
 
 Neutral = Mapping[str, tuple[Any, ...]]
 
-HADAMARD_MANIFEST = "hadamard_packing.json"
 OTHER_MODEL = "choose a model without that setting"
 OFF, UNSCALED = (0,), (0, 1)  # llama.cpp writes 0 for a factor that a model does not have.
 

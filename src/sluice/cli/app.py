@@ -14,6 +14,7 @@ from sluice.cli import (
     convert,
     generate,
     hardware,
+    models,
     moeify,
     perplexity,
     plan,
@@ -30,6 +31,10 @@ COMMANDS = (
     chat.chat,
     generate.generate,
     serve.serve,
+    models.pull,
+    models.list_,
+    models.show,
+    models.rm,
     bench.bench,
     convert.convert,
     convert.verify,
@@ -72,7 +77,7 @@ def _build() -> Any:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_top_level)
     for command in COMMANDS:
-        app.command()(with_groups(command))
+        app.command(command.__name__.strip("_").replace("_", "-"))(with_groups(command))
     return typer.main.get_command(app)
 
 

@@ -21,7 +21,12 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGEST_VOCABULARY = 2**31
-_MODEL = Option(MODEL, "MODEL", "A folder, a .gguf file, OWNER/REPO or OWNER/REPO:QUANT.", alias="-m")
+_MODEL = Option(
+    MODEL,
+    "MODEL",
+    "A name from `sluice list`, a folder, a .gguf file, OWNER/REPO or OWNER/REPO:QUANT.",
+    alias="-m",
+)
 _LOADING = {"model": _MODEL, **SETTINGS}
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from sluice.catalog.roles import MisplacedDraftError
 from sluice.checkpoint import Checkpoint, meta_checkpoint, open_checkpoint
-from sluice.checkpoint.drafts.roles import MisplacedDraftError
 from sluice.errors import ModelError
 from sluice.specs.blocks import Attending
 

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from sluice.catalog.templates import DEFAULT, TOOL_USE, named_templates
 from sluice.checkpoint import Checkpoint
 from sluice.text.template.chat import ChatTemplate
-from sluice.text.template.sources import DEFAULT, TOOL_USE, assumed_template, given_template, named_templates
+from sluice.text.template.sources import assumed_template, given_template
 from sluice.text.tokenizer.folder_vocabulary import vocabulary_from_folder
 from sluice.text.tokenizer.gguf_vocabulary import vocabulary_from_gguf
 from sluice.text.tokenizer.tokenizer import TextStream, Tokenizer
@@ -37,6 +38,7 @@ def load_text(
         tokenizer,
         tool_source=named.get(TOOL_USE),
         assumed=assumed is not None,
+        preset=checkpoint.preset,
         grammar_schema=grammar_schema,
     )
     if template_file is not None:

@@ -21,6 +21,7 @@ from random_blocks import random_blocks
 from refusals import refusal
 from squeezing import squeezed
 
+from sluice.catalog.templates import named_templates
 from sluice.checkpoint import meta_checkpoint, open_checkpoint, open_draft
 from sluice.checkpoint.stream import config as stream_config
 from sluice.checkpoint.stream.version_1 import upgraded
@@ -33,7 +34,6 @@ from sluice.quant.weight import Weight
 from sluice.specs.blocks import Attending, Attention, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
 from sluice.specs.config import ModelConfig
 from sluice.specs.rope import Rope
-from sluice.text.template.sources import named_templates
 from sluice.util.fields import Fields
 
 VERSION_1 = Path(__file__).parents[2] / "data" / "stream-v1"

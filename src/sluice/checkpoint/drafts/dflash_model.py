@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from sluice.checkpoint.drafts import roles
+from sluice.catalog import roles
+from sluice.catalog.gguf_header import GgufHeader
 from sluice.checkpoint.drafts.dflash_settings import (
     dflash_config,
     gguf_settings,
@@ -12,8 +13,6 @@ from sluice.checkpoint.drafts.dflash_settings import (
     with_spread_layers,
 )
 from sluice.checkpoint.drafts.small_draft import differ_by_padding
-from sluice.checkpoint.files import WeightFiles
-from sluice.checkpoint.gguf.header import GgufHeader
 from sluice.checkpoint.gguf.model import gguf_weights
 from sluice.checkpoint.meta import absent_weights, as_if_stored, stored_format
 from sluice.checkpoint.quantized.modules import Repacker
@@ -24,6 +23,7 @@ from sluice.checkpoint.safetensors.header import read_entries
 from sluice.checkpoint.safetensors.model import renamed_weights
 from sluice.checkpoint.tensor_names import is_text_tensor
 from sluice.checkpoint.unimplemented import refuse_other_attention
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.errors import ModelError
 from sluice.quant.weight import Weight
 from sluice.specs.config import EMBEDDING, OUTPUT, ModelConfig

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from sluice.checkpoint.drafts.roles import MisplacedDraftError
+from sluice.catalog.roles import MisplacedDraftError
 from sluice.checkpoint.drafts.small_draft import differ_by_padding
 from sluice.checkpoint.hyperparameters import GGUF_KEYS, rope_from_gguf
 from sluice.checkpoint.record import Checkpoint

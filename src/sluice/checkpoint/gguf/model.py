@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from sluice.catalog.gguf_header import GgufHeader, TensorEntry, read_header
+from sluice.catalog.presets import sampling_from_gguf
+from sluice.catalog.roles import FIRST_NORM
+from sluice.catalog.shards import all_shards, require_shards
 from sluice.checkpoint.drafts.mtp import mtp_head, read_head
-from sluice.checkpoint.drafts.roles import FIRST_NORM
-from sluice.checkpoint.files import WeightFiles
-from sluice.checkpoint.gguf.header import GgufHeader, TensorEntry, read_header
-from sluice.checkpoint.hyperparameters import describe_gguf, gguf_family, sampling_from_gguf, suppressed_ids
+from sluice.checkpoint.hyperparameters import describe_gguf, gguf_family, suppressed_ids
 from sluice.checkpoint.quantized.gguf_scales import apply_scales
 from sluice.checkpoint.record import Checkpoint
-from sluice.checkpoint.shards import all_shards, require_shards
 from sluice.checkpoint.tensor_names import (
     gguf_name,
     head_in_layer,
@@ -26,6 +26,7 @@ from sluice.checkpoint.tensor_names import (
     without_layers,
 )
 from sluice.checkpoint.unimplemented import refuse_folded_gguf
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.errors import ModelError
 from sluice.quant import views
 from sluice.quant.formats import GGML_TYPES, Format
@@ -107,8 +108,15 @@ def gguf_headers(path: Path, files: WeightFiles) -> list[GgufHeader]:
         raise ModelError(
             f"{path} is one of {count} shards; restore their names, NAME-00001-of-{count:05}.gguf and on"
         )
+    return shard_headers(paths, files, named)
+
+
+def shard_headers(paths: list[Path], files: WeightFiles, known: GgufHeader | None = None) -> list[GgufHeader]:
+    """Read the shards' headers, of which one may be `known`, and check that they belong together."""
     require_shards(paths)
-    headers = [named if named and shard == path else read_header(files.open(shard)) for shard in paths]
+    headers = [
+        known if known and path == known.file.path else read_header(files.open(path)) for path in paths
+    ]
     for number, header in enumerate(headers):
         if header.metadata.integer("split.no", 0, low=0) != number:
             raise ModelError(f"{header.file.path} does not belong with the shards beside it; {REDOWNLOAD}")

@@ -8,7 +8,6 @@ from functools import partial
 
 from torch import Tensor
 
-from sluice.checkpoint.files import WeightFiles
 from sluice.checkpoint.quantized import row_major, transposed
 from sluice.checkpoint.quantized.blocks import BadValuesError, pack
 from sluice.checkpoint.quantized.layout import Layout, Parts
@@ -16,6 +15,7 @@ from sluice.checkpoint.quantized.schemes import Holding, Widening, holding
 from sluice.checkpoint.quantized.settings import Quantization
 from sluice.checkpoint.safetensors.header import Entry, Stored
 from sluice.checkpoint.tensor_names import EXPERT_NUMBER
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.quant import views
 from sluice.quant.weight import Weight
 

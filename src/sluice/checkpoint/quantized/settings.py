@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sluice.checkpoint.files import read_json
+from sluice.catalog.files import read_json
+from sluice.catalog.shards import QUANTIZER_FILES
 from sluice.checkpoint.quantized.schemes import FP8_SCHEME, MXFP4_SCHEME, NVFP4_SCHEME, Kind, Scheme
 from sluice.checkpoint.safetensors.header import OTHER_RELEASE
 from sluice.util.fields import Fields
 
 KEYS = ("quantization_config", "compression_config")
-# Tools that leave config.json alone put their settings in these files, each of which implies a method.
-SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 GPTQ_BITS = (4, 8, 2, 3)
 EVERYTHING, HEAD = "*", "lm_head"
@@ -70,7 +69,7 @@ def read_quantization(stated: Fields, folder: Path | None = None) -> Quantizatio
     """Read config.json and, for the keys that it lacks, the side files in `folder`."""
     nested = stated, stated.section("text_config")
     found = [settings.section(key) for settings in nested for key in KEYS if key in settings][:1]
-    for name, method in SIDE_FILES.items():
+    for name, method in QUANTIZER_FILES.items():
         if folder and (folder / name).exists():
             side = read_json(folder / name)
             side = side.section("quantization") if "quantization" in side else side

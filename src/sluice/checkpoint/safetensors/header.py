@@ -1,6 +1,5 @@
-"""Parses the safetensors container, which has a length, a JSON table of tensors, then their bytes."""
+"""Checks the entries of a safetensors header, and reads the tensors that they describe."""
 
-import json
 import math
 import reprlib
 from collections.abc import Callable
@@ -12,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from sluice.checkpoint.files import MAX_HEADER_BYTES, ModelFile, WeightFiles
-from sluice.checkpoint.shards import require_shards
+from sluice.catalog.files import ModelFile
+from sluice.catalog.safetensors_header import read_table
+from sluice.catalog.shards import require_shards
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.errors import ModelError
 from sluice.quant.formats import BF16, F16, F32
 from sluice.quant.weight import Weight
@@ -27,7 +28,6 @@ RAW_TYPES: dict[str, np.dtype] = {
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 32, 64)},
 }
 OTHER_RELEASE = "use the model's GGUF, or its unquantized safetensors with -q"
-LENGTH_BYTES = 8
 MAX_DIMENSIONS = 8
 
 
@@ -96,20 +96,8 @@ def read_entries(paths: list[Path], files: WeightFiles) -> list[Entry]:
 
 
 def _entries(file: ModelFile, files: WeightFiles) -> list[Entry]:
-    file.opening()
-    length = int.from_bytes(file.read(0, LENGTH_BYTES), "little")
-    if length > MAX_HEADER_BYTES:
-        raise file.damaged(f"it is not safetensors, as its header claims a length of {length:,} bytes")
-    if LENGTH_BYTES + length > file.size:
-        raise file.truncated(LENGTH_BYTES + length)
-    try:
-        table = json.loads(file.read(LENGTH_BYTES, length))
-    except (ValueError, RecursionError):
-        table = None
-    if not isinstance(table, dict):
-        raise file.damaged("its header is not a JSON table of tensors")
-    table.pop("__metadata__", None)
-    tensors = {name: partial(_stored, file, LENGTH_BYTES + length, name, table[name]) for name in table}
+    table, data_offset = read_table(file)
+    tensors = {name: partial(_stored, file, data_offset, name, table[name]) for name in table}
     return [Entry(name, file.path, partial(_weight, files, each), each) for name, each in tensors.items()]
 
 

@@ -7,21 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sluice.checkpoint.drafts import roles
+from sluice.catalog import roles
+from sluice.catalog.architectures import text_settings
+from sluice.catalog.files import read_json
+from sluice.catalog.presets import sampling_from_json
+from sluice.catalog.shards import CONFIG, GENERATION_CONFIG
 from sluice.checkpoint.drafts.mtp import read_head
-from sluice.checkpoint.files import WeightFiles, read_json
-from sluice.checkpoint.hyperparameters import (
-    describe_json,
-    sampling_from_json,
-    suppressed_ids,
-    text_settings,
-    ties_embedding,
-)
+from sluice.checkpoint.hyperparameters import describe_json, suppressed_ids, ties_embedding
 from sluice.checkpoint.quantized.modules import Repacker
 from sluice.checkpoint.quantized.settings import read_quantization
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.safetensors.header import Entry, read_entries
-from sluice.checkpoint.shards import CONFIG
 from sluice.checkpoint.tensor_names import (
     gguf_name,
     head_in_layer,
@@ -31,6 +27,7 @@ from sluice.checkpoint.tensor_names import (
     without_layers,
 )
 from sluice.checkpoint.unimplemented import refuse_folded_folder
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.errors import ModelError
 from sluice.quant import views
 from sluice.quant.weight import Weight
@@ -70,7 +67,7 @@ def open_safetensors(name: str, stated: Fields, paths: list[Path], files: Weight
     elif OUTPUT not in weights:
         raise ModelError(f"{folder} has no lm_head.weight, though {CONFIG} does not tie it; {REDOWNLOAD}")
 
-    generation = read_json(folder / "generation_config.json", optional=True)
+    generation = read_json(folder / GENERATION_CONFIG, optional=True)
     stop_ids = frozenset().union(*(each.token_ids("eos_token_id") for each in (stated, text, generation)))
     sampling = sampling_from_json(generation)
     checkpoint = Checkpoint(

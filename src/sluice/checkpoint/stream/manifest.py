@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sluice.checkpoint.files import read_text
-from sluice.checkpoint.hyperparameters import SAMPLING_KEYS, sampling_from_json
+from sluice.catalog.files import read_text
+from sluice.catalog.presets import SAMPLING_KEYS, sampling_from_json
+from sluice.catalog.shards import MANIFEST
 from sluice.checkpoint.stream.config import UPGRADE, config_from_json, config_to_json, refuse_unknown_keys
 from sluice.checkpoint.stream.version_1 import upgraded
 from sluice.errors import ModelError
@@ -21,10 +22,9 @@ from sluice.quant.formats import FORMATS, Format
 from sluice.specs.config import ModelConfig
 from sluice.util.fields import MAX_COUNT, REDOWNLOAD, Fields
 
-MANIFEST = "sluice.json"
 FORMAT, VERSION = "sluice", 2
 WEIGHTS_SUFFIX = ".blocks"
-GGUF_TOKENIZER = "tokenizer.gguf.json"  # the `tokenizer.*` keys of a GGUF's metadata
+
 
 KEYS = ("format", "version", "sha256", "config", "sampling", "stop_ids", "files", "tensors", "mtp_tensors")
 SUPPRESSED = "suppressed_ids"  # This key came later, so it is written only if there are any.

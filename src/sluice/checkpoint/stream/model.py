@@ -7,17 +7,17 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from sluice.checkpoint.files import ModelFile, WeightFiles, read_json
+from sluice.catalog.files import ModelFile, read_json
+from sluice.catalog.shards import GGUF_TOKENIZER, MANIFEST
 from sluice.checkpoint.meta import absent_weights
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.stream.manifest import (
-    GGUF_TOKENIZER,
-    MANIFEST,
     WEIGHTS_SUFFIX,
     FileEntry,
     TensorEntry,
     read_manifest,
 )
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.quant import views
 from sluice.quant.formats import F32
 from sluice.quant.weight import Weight

@@ -16,10 +16,10 @@ from types import FrameType
 
 from filelock import lock_descriptor
 
-from sluice.checkpoint.files import read_json
-from sluice.checkpoint.gguf.header import MAGIC
-from sluice.checkpoint.shards import CONFIG, INDEX, TOKENIZER_FILES
-from sluice.checkpoint.stream.manifest import GGUF_TOKENIZER, MANIFEST, WEIGHTS_SUFFIX
+from sluice.catalog.files import read_json
+from sluice.catalog.gguf_header import MAGIC
+from sluice.catalog.shards import CONFIG, GGUF_TOKENIZER, INDEX, MANIFEST, TOKENIZER_FILES
+from sluice.checkpoint.stream.manifest import WEIGHTS_SUFFIX
 from sluice.errors import CapacityError, InputError, ModelError, SluiceError
 from sluice.util.atomic import publish
 from sluice.util.units import MIB

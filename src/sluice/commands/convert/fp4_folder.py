@@ -15,14 +15,15 @@ import torch
 from torch.nn.functional import pad
 
 from sluice.calibrate import InputStatistics
+from sluice.catalog.files import read_bytes, read_json
+from sluice.catalog.shards import CONFIG
 from sluice.checkpoint import Checkpoint
-from sluice.checkpoint.files import WeightFiles, read_bytes, read_json
 from sluice.checkpoint.hyperparameters import describe_json
 from sluice.checkpoint.quantized.settings import HEAD, KEYS
 from sluice.checkpoint.safetensors.header import Entry, Stored, read_entries
 from sluice.checkpoint.safetensors.model import repacker_for
-from sluice.checkpoint.shards import CONFIG
 from sluice.checkpoint.tensor_names import gguf_name, is_text_tensor
+from sluice.checkpoint.weight_files import WeightFiles
 from sluice.commands.convert.destination import GENERATION_CONFIG, PROCESSOR_FILES, QUANTIZATION
 from sluice.commands.convert.fp4_layouts import Fp4Layout, module_tensors, settings
 from sluice.commands.convert.safetensors_files import Described, Group, Shards, json_bytes

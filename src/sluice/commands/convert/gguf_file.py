@@ -13,9 +13,9 @@ import numpy as np
 from gguf import GGUFValueType
 from torch import Tensor
 
+from sluice.catalog.presets import SAMPLING_KEYS
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.drafts.mtp import head_config
-from sluice.checkpoint.hyperparameters import SAMPLING_KEYS
 from sluice.checkpoint.recipes import Recipe
 from sluice.commands.convert.gguf_settings import USE_STREAM, Metadata, hyperparameters
 from sluice.commands.convert.gguf_tokenizer import tokenizer_metadata

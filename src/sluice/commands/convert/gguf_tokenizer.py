@@ -7,10 +7,10 @@ from typing import Any
 
 from tokenizers import models
 
+from sluice.catalog.templates import DEFAULT, GGUF_KEY, named_templates
 from sluice.checkpoint import Checkpoint
 from sluice.commands.convert.gguf_settings import USE_STREAM, Metadata
 from sluice.errors import ModelError
-from sluice.text.template.sources import DEFAULT, GGUF_KEY, named_templates
 from sluice.text.tokenizer import bpe
 from sluice.text.tokenizer.bpe import SPACE, Kind
 from sluice.text.tokenizer.folder_vocabulary import vocabulary_from_folder

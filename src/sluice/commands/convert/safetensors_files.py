@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sluice.checkpoint.safetensors.header import LENGTH_BYTES, RAW_TYPES
-from sluice.checkpoint.shards import INDEX, SINGLE
+from sluice.catalog.safetensors_header import LENGTH_BYTES
+from sluice.catalog.shards import INDEX, SINGLE
+from sluice.checkpoint.safetensors.header import RAW_TYPES
 from sluice.commands.convert.sink import FILE_BYTES, Sink
 
 

@@ -10,12 +10,11 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from sluice.catalog.files import read_bytes, read_json
+from sluice.catalog.shards import GGUF_TOKENIZER, MANIFEST, TOKENIZER_FILES
+from sluice.catalog.templates import named_templates
 from sluice.checkpoint import Checkpoint
-from sluice.checkpoint.files import read_bytes, read_json
-from sluice.checkpoint.shards import TOKENIZER_FILES
 from sluice.checkpoint.stream.manifest import (
-    GGUF_TOKENIZER,
-    MANIFEST,
     UNSIGNED,
     WEIGHTS_SUFFIX,
     FileEntry,
@@ -26,7 +25,6 @@ from sluice.checkpoint.stream.manifest import (
 from sluice.commands.convert.sink import FILE_BYTES, Sink, bytes_by_type
 from sluice.errors import ModelError
 from sluice.quant.weight import Weight
-from sluice.text.template.sources import named_templates
 from sluice.util.fields import Fields
 from sluice.util.rounding import round_up
 

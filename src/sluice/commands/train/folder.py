@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from sluice.checkpoint.shards import CONFIG, SINGLE
+from sluice.catalog.shards import CONFIG, SINGLE
 from sluice.commands.train.answers import Answers
 from sluice.commands.train.network import Network, published_config, published_tensors
 from sluice.commands.train.shape import DraftShape

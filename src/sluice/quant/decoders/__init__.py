@@ -21,8 +21,11 @@ NVFP4_BYTES = 36
 IQ1_SHIFT = 0.125
 
 
-def plain(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _plain(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
     return lambda blocks: blocks.contiguous().view(dtype).float()
+
+
+f32, f16, bf16, f8_e4m3 = map(_plain, (torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn))
 
 
 def _e2m1(codes: Tensor) -> Tensor:

@@ -5,8 +5,10 @@ from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
+from sluice.catalog.presets import Preset
 from sluice.errors import InputError
 from sluice.text.parsers.headers import ROLE
 from sluice.text.parsers.replies import PlainParser, Reply, ReplyParser
@@ -48,6 +50,7 @@ class ChatTemplate:
         *,
         tool_source: str | None = None,
         assumed: bool = False,
+        preset: Preset = Preset(),  # noqa: B008 (it is frozen)
         grammar_schema: Callable[[Any], Any] = lambda schema: schema,
     ) -> None:
         """`tool_source` serves requests with tools. `assumed` says that `source` is not the model's own."""
@@ -57,7 +60,7 @@ class ChatTemplate:
         )
         self._plain, self._with_tools = plain or with_tools, with_tools or plain
         self.available = self._plain is not None
-        self._model, self._assumed = model, assumed
+        self._model, self._assumed, self._preset = model, assumed, preset
         self._tokenizer = tokenizer
         self._grammar_schema = grammar_schema
 
@@ -79,7 +82,7 @@ class ChatTemplate:
         template prints.
         """
         try:
-            checked = list(map(checked_message, messages))
+            checked = _with_preset(list(map(checked_message, messages)), self._preset)
             check_size("\n".join(each["content"] for each in checked if each["role"] in ("user", "tool")))
             chosen = ChatOptions.of(options)
             template = self._with_tools if chosen.shown else self._plain
@@ -169,6 +172,13 @@ class ChatTemplate:
 
     def _escaped(self, value: Any) -> Any:
         return map_text(self._tokenizer.escape, value)
+
+
+def _with_preset(messages: list[Message], preset: Preset) -> list[Message]:
+    """Put the stored messages after the opening system messages, or else after the stored system prompt."""
+    own = list(takewhile(lambda message: message["role"] == "system", messages))
+    system = [{"role": "system", "content": preset.system}] if preset.system and not own else []
+    return messages and [*own, *map(checked_message, [*system, *preset.messages]), *messages[len(own) :]]
 
 
 def _parser(

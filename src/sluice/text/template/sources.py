@@ -1,15 +1,8 @@
-"""Finds chat templates in a folder's files, a GGUF's metadata or a file that the user names."""
+"""Supplies a chat template that is not the model's own: the user's file, or an assumed one."""
 
-from pathlib import Path
-
-from sluice.checkpoint.files import read_json, read_text
 from sluice.errors import InputError
 from sluice.text.tokenizer.vocabulary import Vocabulary
-from sluice.util.fields import Fields
 from sluice.util.text_files import file_text
-
-DEFAULT, TOOL_USE = "default", "tool_use"
-GGUF_KEY = "tokenizer.chat_template"
 
 _CHATML = r"""{% for turn in messages %}
 {% if turn.role == 'tool' %}
@@ -29,12 +22,6 @@ _CHATML = r"""{% for turn in messages %}
 _CHATML_REASONING = r"{{ '<think>\n\n</think>\n\n' if enable_thinking is false }}"
 
 
-def named_templates(source: Path | Fields) -> dict[str, str]:
-    """Return the Jinja source of each template in a folder or a GGUF's metadata, by its name."""
-    named = _from_folder(source) if isinstance(source, Path) else _from_gguf(source)
-    return {name: text for name, text in named.items() if text}
-
-
 def given_template(path: str) -> str:
     """Return the text of a template file. Any text is valid Jinja, so it must also mention the messages."""
     text = file_text(path)
@@ -49,26 +36,3 @@ def assumed_template(vocabulary: Vocabulary, stop_ids: frozenset[int]) -> str | 
     if start is None or end not in stop_ids:
         return None
     return _CHATML if think is None else _CHATML + _CHATML_REASONING
-
-
-def _from_gguf(metadata: Fields) -> dict[str, str]:
-    further = {
-        key.removeprefix(f"{GGUF_KEY}."): key for key in metadata.values if key.startswith(f"{GGUF_KEY}.")
-    }
-    return {name: metadata.text(key, "") for name, key in {**further, DEFAULT: GGUF_KEY}.items()}
-
-
-def _from_folder(folder: Path) -> dict[str, str]:
-    """As in transformers, template files take the place of all templates in the tokenizer's settings."""
-    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (default := folder / "chat_template.jinja").exists():
-        files[DEFAULT] = default
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    settings = read_json(folder / "tokenizer_config.json", optional=True)
-    if "chat_template" not in settings:  # A multimodal model may keep it with its processor.
-        settings = read_json(folder / "chat_template.json", optional=True)
-    if type(settings.get("chat_template")) is list:
-        entries = (Fields(settings.source, entry) for entry in settings.array("chat_template", dict))
-        return {entry.text("name"): entry.text("template") for entry in entries}
-    return {DEFAULT: settings.text("chat_template", "")}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tokenizers
 
-from sluice.checkpoint.files import read_json, read_text
+from sluice.catalog.files import read_json, read_text
 from sluice.errors import ModelError
 from sluice.text.tokenizer import bpe
 from sluice.text.tokenizer.bpe import BYTE_OF, SPACE, Kind

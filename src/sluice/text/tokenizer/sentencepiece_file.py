@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sluice.checkpoint.files import read_bytes
+from sluice.catalog.files import read_bytes
 from sluice.errors import ModelError
 from sluice.text.tokenizer.bpe import Kind
 from sluice.util.fields import REDOWNLOAD

@@ -4,22 +4,15 @@ import json
 import os
 import stat
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 
-from torch import Tensor
-
 from sluice.errors import ModelError, unreadable
-from sluice.quant.formats import Format
-from sluice.quant.weight import Location, SourceFile, Weight
 from sluice.util.fields import REDOWNLOAD, Fields
-from sluice.util.rounding import ceil_div
 
 MAX_HEADER_BYTES = 256 << 20
 READ_THREADS = 8
-MIN_THREAD_BYTES = 2 << 20
 PICKLE_REMEDY = (
     "Sluice never opens pickles, as they can run code; use the model's safetensors or GGUF release"
 )
@@ -40,8 +33,7 @@ class ModelFile:
         except OSError as error:
             raise unreadable(path, error) from error
         status = os.fstat(self._file.fileno())
-        self.size = status.st_size
-        self.source = SourceFile(path.absolute(), status.st_size, status.st_mtime_ns)
+        self.absolute_path, self.size, self.modified_ns = path.absolute(), status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
         self._file.close()
@@ -99,59 +91,6 @@ class ModelFile:
         return ModelError(f"{self.path} is damaged: {problem}; {REDOWNLOAD}")
 
 
-class WeightFiles:
-    """One checkpoint's open files, and the threads that share its large reads."""
-
-    def __init__(self) -> None:
-        self._files: list[ModelFile] = []
-        self._threads = min(READ_THREADS, os.cpu_count() or 1)
-        self._pool = ThreadPoolExecutor(self._threads, "sluice-read")
-
-    def open(self, path: Path) -> ModelFile:
-        self._files.append(ModelFile(path))
-        return self._files[-1]
-
-    @property
-    def paths(self) -> list[Path]:
-        return [file.path for file in self._files]
-
-    def close(self) -> None:
-        self._pool.shutdown()
-        for file in self._files:
-            file.close()
-
-    def forget_pages(self) -> None:
-        for file in self._files:
-            file.forget_pages()
-
-    def weight(self, file: ModelFile, offset: int, format: Format, shape: tuple[int, ...]) -> Weight:
-        row_bytes = format.row_bytes(shape[-1])
-
-        def fill(first_row: int, out: Tensor) -> None:
-            self._read(file, offset + first_row * row_bytes, out.view(-1).numpy().data)
-
-        weight = Weight(format, shape, fill, lambda row: Location(file.source, offset + row * row_bytes))
-        if offset + weight.nbytes > file.size:
-            raise file.truncated(offset + weight.nbytes)
-        return weight
-
-    def share(self, work: Callable[[int], None], items: Sequence[int]) -> None:
-        """Do `work` for each item on the reading threads. It may read a `ModelFile`, but no `Weight`."""
-        futures = [self._pool.submit(work, item) for item in items[1:]]
-        try:
-            for item in items[:1]:
-                work(item)
-        finally:
-            wait(futures)
-        for future in futures:
-            future.result()
-
-    def _read(self, file: ModelFile, offset: int, out: memoryview) -> None:
-        """One core copies from the page cache at a fraction of the memory's speed, so use several."""
-        share = max(MIN_THREAD_BYTES, ceil_div(len(out), self._threads))
-        self.share(lambda at: file.read_into(offset + at, out[at : at + share]), range(0, len(out), share))
-
-
 def read_bytes(path: Path) -> bytes:
     with closing(ModelFile(path)) as file:
         file.opening()
@@ -178,3 +117,16 @@ def read_json(path: Path, *, optional: bool = False) -> Fields:
     if not isinstance(values, dict):
         raise ModelError(f"{path} does not hold a JSON object; {REDOWNLOAD}")
     return Fields(str(path), values)
+
+
+def paths_under(folder: Path, depth: int) -> Iterator[Path]:
+    """Yield the files, and any broken links, down to `depth`. Hidden and unreadable ones are passed over."""
+    try:
+        names = sorted(os.listdir(folder))  # noqa: PTH208
+    except (OSError, ValueError):
+        return
+    for path in (folder / name for name in names if not name.startswith(".")):
+        if not os.path.isdir(path):  # noqa: PTH112 (pathlib's raises where permission is denied)
+            yield path
+        elif depth > 1:
+            yield from paths_under(path, depth - 1)

@@ -1,10 +1,12 @@
 """Parses the GGUF container, which has metadata, then a table of tensors, then their aligned bytes."""
 
+import re
 import struct
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from sluice.checkpoint.files import MAX_HEADER_BYTES, ModelFile
+from sluice.catalog.files import MAX_HEADER_BYTES, ModelFile
 from sluice.errors import ModelError
 from sluice.util.fields import MAX_COUNT, Fields
 from sluice.util.rounding import round_up
@@ -15,6 +17,8 @@ MAX_ENTRIES = 1 << 20
 MAX_ITEMS = 1 << 22  # the most in one array; the longest real ones, of merges, have half a million
 MAX_DIMENSIONS = 4
 READ_AHEAD = 1 << 16
+LONG_ARRAY = 1024
+RUN, SHORT_STRING = 128, 128  # Skimming passes this many strings at once, if each has under this many bytes.
 
 STRING, ARRAY = 8, 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -36,7 +40,8 @@ class GgufHeader:
     data_offset: int
 
 
-def read_header(file: ModelFile) -> GgufHeader:
+def read_header(file: ModelFile, *, skim: bool = False) -> GgufHeader:
+    """With `skim`, long arrays such as the vocabulary are passed over, and their keys have None."""
     if not MAGIC.startswith(file.opening()[: len(MAGIC)]):
         raise ModelError(f"{file.path} is not a GGUF file; name a .gguf file or a folder of safetensors")
     cursor = _Cursor(file, len(MAGIC))
@@ -46,10 +51,17 @@ def read_header(file: ModelFile) -> GgufHeader:
         raise ModelError(f"{file.path} is {kind}; use a little-endian file of version 2 or 3")
     tensor_count = cursor.count("Q", "tensors", MAX_ENTRIES)
     key_count = cursor.count("Q", "metadata keys", MAX_ENTRIES)
-    metadata = Fields(str(file.path), {cursor.string(): cursor.value() for _ in range(key_count)})
+    metadata = Fields(str(file.path), {cursor.string(): cursor.value(skim) for _ in range(key_count)})
     tensors = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.integer("general.alignment", 32)
     return GgufHeader(file, metadata, tensors, round_up(cursor.at, alignment))
+
+
+@cache
+def _run_of_strings() -> re.Pattern[bytes]:
+    """A pattern with one branch for each length walks a vocabulary several times as fast as a loop."""
+    branches = (rb"\x%02x.{%d}" % (length, 7 + length) for length in range(SHORT_STRING))
+    return re.compile(rb"(?:(?=.\0{7})(?:%b)){%d}" % (b"|".join(branches), RUN), re.DOTALL)
 
 
 class _Cursor:
@@ -106,17 +118,35 @@ class _Cursor:
         return self._strings(1)[0]
 
     def _values(self, kind: int, count: int) -> list[Any]:
-        if kind == STRING:
-            return self._strings(count)
+        return self._strings(count) if kind == STRING else list(self._scalars(self._code(kind), count))
+
+    def _code(self, kind: int) -> str:
         if kind not in SCALARS:
             raise self._file.damaged(f"its header has a value of unknown type {kind}")
-        return list(self._scalars(SCALARS[kind], count))
+        return SCALARS[kind]
 
-    def value(self) -> Any:
+    def _skip_strings(self, count: int) -> None:
+        skip = _run_of_strings().match
+        for _ in range(count // RUN):
+            self._load(min(self.at + RUN * (8 + SHORT_STRING), self._file.size))
+            if run := skip(self._data, self.at):
+                self.at = run.end()
+            else:
+                self._strings(RUN)
+        self._strings(count % RUN)
+
+    def value(self, skim: bool) -> Any:
         kind = self.scalar("I")
-        if kind == ARRAY:
-            return self._values(self.scalar("I"), self.count("Q", "items in one array", MAX_ITEMS))
-        return self._values(kind, 1)[0]
+        if kind != ARRAY:
+            return self._values(kind, 1)[0]
+        kind, count = self.scalar("I"), self.count("Q", "items in one array", MAX_ITEMS)
+        if not skim or count <= LONG_ARRAY:
+            return self._values(kind, count)
+        if kind == STRING:
+            self._skip_strings(count)
+        else:
+            self.at += count * struct.calcsize(f"<{self._code(kind)}")
+        return None
 
     def tensor(self) -> TensorEntry:
         name = self.string()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from urllib.parse import parse_qs
 
-from sluice.checkpoint.shards import FILE_SUFFIXES, with_suffix
+from sluice.catalog.shards import FILE_SUFFIXES, with_suffix
 from sluice.errors import ModelError
 
 MAIN = "main"

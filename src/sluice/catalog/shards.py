@@ -4,13 +4,23 @@ import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 
-from sluice.checkpoint.files import read_json
+from sluice.catalog.files import read_json
 from sluice.errors import ModelError
 from sluice.util.fields import REDOWNLOAD
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+MANIFEST = "sluice.json"  # This marks a folder in the streaming format.
+GGUF_TOKENIZER = "tokenizer.gguf.json"  # the `tokenizer.*` keys of a GGUF's metadata
+GENERATION_CONFIG = "generation_config.json"
+HADAMARD_MANIFEST = "hadamard_packing.json"
+# Tools that leave config.json alone put their settings in these files, each of which implies a method.
+QUANTIZER_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 FILE_SUFFIXES = (".gguf", ".safetensors", ".json", *PICKLE_SUFFIXES)
 # These sets of files each hold a vocabulary, and the best comes first.
@@ -20,6 +30,14 @@ TOKENIZER_SETTINGS = (
     *("chat_template.jinja", "chat_template.json"),
 )
 TOKENIZER_FILES = (*(name for names in VOCABULARIES for name in names), *TOKENIZER_SETTINGS)
+SETTINGS_FILES = (
+    CONFIG,
+    GENERATION_CONFIG,
+    GGUF_TOKENIZER,
+    HADAMARD_MANIFEST,
+    *QUANTIZER_FILES,
+    *TOKENIZER_FILES,
+)
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}(?P<tail>-of-(?P<count>\d{5})\.\w+)", re.IGNORECASE)
 

@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from sluice.checkpoint.drafts.roles import is_whole_model
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import GgufHeader, read_header
-from sluice.checkpoint.shards import all_shards, unsharded_stem, with_suffix
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import GgufHeader, read_header
+from sluice.catalog.roles import is_whole_model
+from sluice.catalog.shards import all_shards, unsharded_stem, with_suffix
 from sluice.errors import ModelError
 
 _DRAFTS = "mtp|dflash|eagle3|dspark"
 _DRAFT_WORD = re.compile(rf"(?<![a-z])({_DRAFTS})(?![a-z])", re.IGNORECASE)
 _SIDE_WORD = re.compile(rf"{_DRAFT_WORD.pattern}|mmproj|imatrix", re.IGNORECASE)
 _SIDE_NAME = re.compile(rf"mmproj|(^|/)({_DRAFTS}|imatrix)(?![a-z])[^/]*$", re.IGNORECASE)
-_QUANT = re.compile(r"(?<![a-z0-9])(ud-)?([it]?q\d|b?fp?\d|(mx|nv)fp\d)\w*", re.IGNORECASE)
+QUANT = re.compile(r"(?<![a-z0-9])(ud-)?([it]?q\d|b?fp?\d|(mx|nv)fp\d)\w*", re.IGNORECASE)
 
 HoldsModel = Callable[[str], bool]
 
@@ -49,7 +49,7 @@ def is_ordinary(name: str) -> bool:
 
 def _is_side_file(name: str) -> bool:
     """A model that was quantized with an importance matrix may say so, but it also gives its type."""
-    return bool(_SIDE_NAME.search(name)) or ("imatrix" in name.lower() and not _QUANT.search(name))
+    return bool(_SIDE_NAME.search(name)) or ("imatrix" in name.lower() and not QUANT.search(name))
 
 
 def models_among(files: Iterable[str], holds_model: HoldsModel) -> Iterator[str]:
@@ -62,7 +62,7 @@ def offered_models(files: list[str], holds_model: HoldsModel) -> list[str]:
     verdicts: dict[str, bool] = {}
 
     def like_its_series(name: str) -> bool:
-        series = _QUANT.sub("", unsharded_stem(name))
+        series = QUANT.sub("", unsharded_stem(name))
         if series not in verdicts:
             verdicts[series] = holds_model(name)
         return verdicts[series]
@@ -84,7 +84,7 @@ def holds_model_in(folder: Path) -> HoldsModel:
     def holds_model(name: str) -> bool:
         try:
             with closing(ModelFile(folder / name)) as file:
-                return shows_model(read_header(file))
+                return shows_model(read_header(file, skim=True))
         except ModelError:  # A damaged file must not hide a sound model beside it.
             return False
 

@@ -3,15 +3,18 @@
 import struct
 from pathlib import Path
 
-from sluice.checkpoint.files import ModelFile
-from sluice.checkpoint.gguf.header import GgufHeader, read_header
+from sluice.catalog.files import ModelFile
+from sluice.catalog.gguf_header import GgufHeader, read_header
 from sluice.errors import ModelError
-from sluice.quant.weight import SourceFile
 
 FIRST_BYTES = 128 << 10  # enough for a shard that has no vocabulary
 MAX_AHEAD_BYTES = 4 << 20
 TIMEOUT_S = 30
 ONE = struct.pack("<f", 1)
+
+
+class NoRangesError(ModelError):
+    """The hub, which is probably a mirror, sends only whole files."""
 
 
 def fetch_header(repo: str, name: str, revision: str) -> GgufHeader:
@@ -36,7 +39,7 @@ class _HubFile(ModelFile):
         self._url = hf_hub_url(repo, name, revision=revision)
         self._start = bytearray()
         self._fetch(FIRST_BYTES)
-        self.source = SourceFile(self.path, self.size, modified_ns=0)
+        self.absolute_path, self.modified_ns = self.path, 0
 
     def close(self) -> None:
         self._closed = True
@@ -72,9 +75,9 @@ class _HubFile(ModelFile):
             span, _, size = response.headers.get("Content-Range", "").partition("/")
             # A server that ignores the range would send the whole model.
             if not size.isdecimal() or span != f"bytes {start}-{min(end, int(size)) - 1}":
-                raise ModelError(
+                raise NoRangesError(
                     f"the hub does not send parts of {self.path}, so its header cannot be read alone; "
-                    "download the file with `hf download`, and plan again"
+                    "download the file with `sluice pull`, and plan again"
                 )
             self._start += response.read()
         self.size = int(size)

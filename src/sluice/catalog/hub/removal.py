@@ -1,0 +1,70 @@
+"""Removes one model from the Hugging Face cache, and nothing that another model or program needs."""
+
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from sluice.catalog.files import paths_under
+from sluice.catalog.hub import cache
+from sluice.catalog.shards import MANIFEST, SETTINGS_FILES, all_shards, named_template_files, with_suffix
+
+
+def remove(root: Path, locations: Iterable[Path]) -> int:
+    """Remove a model's weights from its snapshots in the repository `root`, and return the bytes freed."""
+    freed, blobs = 0, set()
+    for location in locations:
+        commit, *inner = location.relative_to(root / "snapshots").parts
+        folder, partials = root / "snapshots" / commit, cache.partial_files(root)
+        names = (
+            all_shards("/".join(inner))
+            if inner
+            else _weights({*cache.file_names(folder), *partials.values()})
+        )
+        freed += sum(_delete(path) for path, name in partials.items() if name in names)
+        for path in (folder / name for name in names):
+            if path.is_symlink():
+                blobs.add(_blob_of(path))
+            freed += _delete(path)
+    left = list(paths_under(root / "snapshots", cache.DEPTH))
+    names = ["/".join(path.relative_to(root / "snapshots").parts[1:]) for path in left]
+    only_settings = not set(names) - {*SETTINGS_FILES, *named_template_files(names)}
+    kept = {_blob_of(path) for path in left if path.is_symlink()}
+    # A link that leads out of the repository's own blobs leads to a file of the user's.
+    freed += sum(_delete_blob(blob) for blob in blobs - kept if blob.parent == (root / "blobs").resolve())
+    if only_settings and {path.name for path in paths_under(root / "blobs", 1)} <= {
+        blob.name for blob in kept
+    }:
+        freed += sum(map(_delete_blob, paths_under(root / "blobs", 1)))
+        if not root.is_symlink():
+            shutil.rmtree(root)
+    return freed
+
+
+def _weights(names: set[str]) -> list[str]:
+    own = [name for name in names if "/" not in name]
+    return [MANIFEST, *with_suffix(own, ".safetensors", ".safetensors.index.json", ".blocks")]
+
+
+def _blob_of(link: Path) -> Path:
+    """Follow one link only, as a blob may itself be a link."""
+    target = link.parent / link.readlink()
+    return target.parent.resolve() / target.name
+
+
+def _delete(path: Path) -> int:
+    size = path.stat().st_size if path.is_file() and not path.is_symlink() else 0
+    path.unlink(missing_ok=True)
+    return size
+
+
+def _delete_blob(blob: Path) -> int:
+    """A linked blob lies in a store that all repositories share, whose references the hub's client counts."""
+    if not (blob.is_symlink() and blob.exists()):
+        return _delete(blob)
+    from huggingface_hub import DeleteCacheStrategy
+
+    shared, size, nothing = blob.resolve(), blob.stat().st_size, frozenset[Path]()
+    DeleteCacheStrategy(
+        size, frozenset([blob]), nothing, nothing, nothing, cache_dir=cache.cache_root().resolve()
+    ).execute()
+    return 0 if shared.exists() else size
