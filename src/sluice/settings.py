@@ -26,7 +26,9 @@ MAX_BATCH = 256
 MAX_THREADS = 1024
 DEFAULT_KEEP = 0.2
 DEFAULT_COMPRESS_ABOVE = 4096  # tokens
+DEFAULT_PROMPT_CACHE_GIB = 16
 MODEL, KV_CACHE, SERVER = "Model", "KV cache", "Server"  # the panels of `--help`
+PROMPT_CACHE = "Prompt cache on disk"
 SPECULATION, COMPRESSION = "Speculative decoding", "Prompt compression (lossy)"
 RECIPES = "fp16, fp8, fp4, mxfp4, int8, int4, int2, q8_0, q6_k, q5_k, q4_k, q3_k or q2_k"
 _NEEDS_SCORER = {"needs": "compress", "refusal": "is a setting of compression; name a model with --compress"}
@@ -146,6 +148,15 @@ class Settings:
         KV_CACHE, "SIZE", "RAM for what leaves VRAM; 0 is none (up to 8G).", partial(parse_size, zero=True)
     )
     max_batch: int | None = option(SERVER, "N", "Answers generated at once (32).", whole(1, MAX_BATCH), int)
+
+    prompt_cache: str | None = option(
+        PROMPT_CACHE, "DIR", "Keep conversations' state here, to resume them after a restart (off).",
+        _location("the path of a folder"),
+    )
+    prompt_cache_size: int | None = option(
+        PROMPT_CACHE, "SIZE", f"Its limit, over all models ({DEFAULT_PROMPT_CACHE_GIB}G).", parse_size,
+        needs="prompt_cache", refusal="limits a folder; name one with --prompt-cache",
+    )
 
     draft: "DraftChoice | None" = option(
         SPECULATION, "DRAFT",

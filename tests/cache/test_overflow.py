@@ -1,6 +1,7 @@
 """KV pages and recurrent states that leave a card for RAM give the same tokens as those that never moved."""
 
 import random
+import threading
 
 import drivers
 import engines
@@ -11,7 +12,7 @@ from engines import GREEDY, finished, paused, random_tokens
 
 import sluice
 from sluice.cache import storage
-from sluice.cache.keys import PrefixKey
+from sluice.cache.disk_prefixes import DiskPrefixes
 from sluice.kernels.backend import Backend
 
 FAMILIES = ["llama3", "qwen3_5", "deepseek_v3", "sliding"]
@@ -187,15 +188,35 @@ def test_an_overflow_that_cannot_work_is_refused(on_card, settings, message):
 
 @idle_modes
 @pytest.mark.parametrize("variant", ["mistral", "sliding", "qwen3_5"])
-def test_a_prefix_is_exported_from_ram_too(on_card, tiny_pair, mode, variant):
-    first, second = (on_card(mode, variant, context=256, max_batch=1) for _ in range(2))
-    prompts = [random_tokens(200, seed) for seed in range(5)]
+def test_a_prefix_is_saved_to_disk_from_ram_too(on_card, tiny_pair, tmp_path, monkeypatch, mode, variant):
+    settings = {"context": 256, "max_batch": 1, "prompt_cache": tmp_path}
+    first, second = (on_card(mode, variant, **settings) for _ in range(2))
+    prompts, released, save = (
+        [random_tokens(200, seed) for seed in range(5)],
+        threading.Event(),
+        DiskPrefixes.save,
+    )
+    monkeypatch.setattr(
+        DiskPrefixes, "save", lambda *given, **named: released.wait() and save(*given, **named)
+    )
     for prompt in prompts:
         answer(first, prompt)
     assert first.status().ram_pages
-    key = PrefixKey.of(prompts[0][:-1])
-    exported = engines.exported_prefix(first, key)
-    assert second._loaded.loop.call(lambda _: engines.scheduler_of(second)._memory.restore(key, exported))
+    released.set()
+    engines.await_saved(first)
     again = answer(second, prompts[0])
-    assert again.cached_tokens == 199
+    assert again.cached_tokens >= 192
     engines.assert_follows(tiny_pair(variant)[1], prompts[0], again.token_ids)
+
+
+@live_modes
+@pytest.mark.parametrize("variant", ["llama3", "qwen3_5"])
+def test_a_context_larger_than_the_card_resumes_from_disk(on_card, tmp_path, mode, variant):
+    small = SMALL | {"prompt_cache": tmp_path} | ({"cache_tokens": 128} if variant == "qwen3_5" else {})
+    first, second = (on_card(mode, variant, **small) for _ in range(2))
+    prompt = random_tokens(440)
+    prompt += [*answer(first, prompt).token_ids, 5, 6]
+    engines.await_saved(first)
+    got, want = (answer(engine, prompt, logprobs=0) for engine in (second, first))
+    assert got.cached_tokens >= 440 and second.status().ram_pages >= 2
+    assert (got.cached_tokens, scored(got)) == (want.cached_tokens, scored(want))

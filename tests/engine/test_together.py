@@ -246,3 +246,18 @@ def test_every_mix_gives_the_references_tokens_and_frees_its_pages(tiny_pair, va
                 replay(engine.context, *request)
     print(dict(happened))
     assert expected <= set(happened) or len(seeds(count)) < count
+
+
+@pytest.mark.parametrize("mode", ["cpu-overlapped", pytest.param("cuda", marks=needs_gpu)])
+def test_so_does_a_mix_that_resumes_from_disk(tiny_pair, variant, replay, tmp_path, mode):
+    """The second engine is asked much the same as the first. The disk's threads make each run differ."""
+    for seed in seeds(2):
+        setup = draw_setup(seed, mode, variant)
+        setup.settings["prompt_cache"] = tmp_path / str(seed)
+        for _ in range(2):
+            with blaming(seed, setup), loaded(tiny_pair, variant, mode, setup) as engine:
+                (callers := Callers(engine, seed)).run()
+                engines.assert_nothing_leaked(engine)
+                for request in callers.asked:
+                    replay(engine.context, *request)
+        assert any(setup.settings["prompt_cache"].rglob("*.kv"))

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from contextlib import contextmanager
 
 import backends
@@ -103,13 +104,10 @@ def paused(engine):
         released.set()
 
 
-def exported_prefix(engine, key):
-    def export(runner):
-        return scheduler_of(engine)._memory.export(
-            key, [each.shape for each in runner._space.caches.values()]
-        )
-
-    return engine._loaded.loop.call(export)
+def await_saved(engine):
+    """Wait until the prompt cache on disk has written all that has been published."""
+    while engine._loaded.loop.call(lambda _: bool(scheduler_of(engine).prompt_cache._unsaved)):
+        time.sleep(0.002)
 
 
 def assert_nothing_leaked(engine):

@@ -1,11 +1,12 @@
 """Changes a model's caches together: KV pages, the pages of sliding windows, and recurrent state."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from sluice.cache.kv import KvCache, KvSequence, KvSnapshot
+from sluice.cache.pieces import END, Piece, StateLayout
 from sluice.cache.pool import Pool
 from sluice.cache.recurrent import RecurrentSequence, RecurrentSlots
 from sluice.kernels.cache import CacheShape
@@ -37,27 +38,27 @@ class Snapshot:
         return self.tables[0].length
 
 
-@dataclass(frozen=True)
-class ExportedState:
-    """A snapshot's bytes on the host. Only the same model, draft, KV format and back end can restore them."""
-
-    length: int
-    pages: Sequence[Sequence[list[Tensor]]]  # for each page table, the pages that the next token needs
-    recurrent: list[Tensor] | None
-
-
 class CacheGroups:
     def __init__(
-        self, kv: KvCache, windows: Sequence[KvCache] = (), slots: RecurrentSlots | None = None
+        self,
+        kv: KvCache,
+        windows: Sequence[KvCache] = (),
+        slots: RecurrentSlots | None = None,
+        shapes: Collection[CacheShape] = (),
     ) -> None:
-        self.kv, self.windows, self.slots = kv, windows, slots
+        """Only `export` needs `shapes`, which are those of the model's caches and the draft's."""
+        self.kv, self.windows, self.slots, self._shapes = kv, windows, slots, shapes
         self.tables = [kv, *windows]
         self.pools: list[Pool] = [each.pool for each in (*self.tables, slots) if each]
+        self.layout = StateLayout(
+            tuple(cache.pool.item_bytes for cache in self.tables),
+            tuple(cache.window for cache in self.tables),
+            slots.pool.item_bytes if slots else 0,
+        )
 
     @property
     def resumes_anywhere(self) -> bool:
-        """Whether a snapshot serves all of its prefixes, as it does if every layer has full attention."""
-        return not (self.windows or self.slots)
+        return self.layout.resumes_anywhere
 
     def start(self) -> SequenceState:
         return SequenceState(windows=[KvSequence() for _ in self.windows])
@@ -95,24 +96,18 @@ class CacheGroups:
         if self.slots:
             self.slots.release(holder.recurrent)
 
-    def export(self, snapshot: Snapshot, length: int, shapes: Collection[CacheShape]) -> ExportedState:
-        pairs = zip(self.tables, snapshot.tables, strict=True)
-        pages = [cache.export(own, length, shapes) for cache, own in pairs]
-        return ExportedState(length, pages, self.slots.pool.read(snapshot.recurrent) if self.slots else None)
+    def export(self, snapshot: Snapshot, piece: Piece, out: Tensor) -> None:
+        """Copy a piece of the snapshot to `out`, which is bytes on the host."""
+        pages, state = self.divide(piece, out)
+        for table, page in pages.items():
+            self.tables[table].export(snapshot.tables[table], piece.length, page, self._shapes)
+        if self.slots and len(state):
+            self.slots.pool.read(snapshot.recurrent, state)
 
-    def load(
-        self, exported: ExportedState, reserve: Callable[[KvCache, KvSequence, int], bool]
-    ) -> SequenceState | None:
-        """Give an exported state pages of its own, or return None if `reserve` finds no room for them."""
-        state = self.start()
-        for cache, own, pages in zip(self.tables, state.tables, exported.pages, strict=True):
-            own.dropped = cache.passed(exported.length)
-            own.length = own.dropped * PAGE_TOKENS
-            for page in pages:
-                count = min(PAGE_TOKENS, exported.length - own.length)
-                if not reserve(cache, own, count):
-                    self.release(state)
-                    return None
-                cache.pool.write(own.pages[-1], page)
-                cache.commit(own, count)
-        return state
+    def divide(self, piece: Piece, flat: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+        """Divide a piece's bytes into its page of each table, and its recurrent state, which may be empty."""
+        if piece.table != END:
+            return {piece.table: flat}, flat[:0]
+        sizes = self.layout.page_bytes if piece.length % PAGE_TOKENS else ()
+        *pages, state = flat.split([*sizes, self.layout.state_bytes])
+        return dict(enumerate(pages)), state

@@ -44,6 +44,16 @@ class PrefixKey:
     def head(self, length: int) -> "PrefixKey":
         return PrefixKey(self.ids[: length * ID_BYTES], self.salts, self.digests[: length // PAGE_TOKENS])
 
+    def digest(self, length: int) -> bytes:
+        """Return a digest of the first `length` tokens and their salts, even where they end inside a page."""
+        start = length // PAGE_TOKENS * PAGE_TOKENS
+        before = self.digests[start // PAGE_TOKENS - 1] if start else b""
+        if start == length:
+            return before
+        salts = sorted(each for each in self.salts.items() if start <= each[0] < length)
+        own = self.ids[start * ID_BYTES : length * ID_BYTES]
+        return hashlib.sha256(repr((before, own, salts)).encode()).digest()
+
     def agrees_until(self, other: "PrefixKey", length: int) -> bool:
         """Say whether the keys share their first `length` tokens. One digest tells most keys apart."""
         last = slice(max(0, length // PAGE_TOKENS - 1), length // PAGE_TOKENS)

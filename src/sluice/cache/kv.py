@@ -17,6 +17,11 @@ def pages_for(tokens: int) -> int:
     return ceil_div(tokens, PAGE_TOKENS)
 
 
+def passed_pages(window: int, length: int) -> int:
+    """Count the leading pages that no token after the first `length` needs. A full page always stays."""
+    return max(0, length - max(window, PAGE_TOKENS)) // PAGE_TOKENS if window else 0
+
+
 @dataclass
 class KvSequence:
     """A sequence of `length` committed tokens. Any pages beyond them are reserved for a step to write."""
@@ -98,8 +103,7 @@ class KvCache:
         return places[:1] * sequence.dropped + places if sequence.dropped else places
 
     def passed(self, length: int) -> int:
-        """Count the leading pages that no token after the first `length` needs. A full page always stays."""
-        return max(0, length - max(self.window, PAGE_TOKENS)) // PAGE_TOKENS if self.window else 0
+        return passed_pages(self.window, length)
 
     def slide(self, sequence: KvSequence) -> bool:
         """Release the pages that the sequence's window has passed. Return False if there are none."""
@@ -134,18 +138,21 @@ class KvCache:
                 self.pool.leave(page)
             self.pool.drop(page)
 
-    def export(self, snapshot: KvSnapshot, length: int, shapes: Collection[CacheShape]) -> list[list[Tensor]]:
-        """Copy the pages that the token after the first `length` needs to the host.
+    def export(self, snapshot: KvSnapshot, length: int, out: Tensor, shapes: Collection[CacheShape]) -> None:
+        """Copy the page that has the last of the first `length` tokens to the host.
 
         The rest of a partly filled page is cleared, because it may hold another conversation's KV.
         """
-        needed = snapshot.pages[self.passed(length) - snapshot.dropped : pages_for(length) - snapshot.dropped]
-        pages, by_page = list(map(self.pool.read, needed)), {shape.page: shape for shape in shapes}
-        for part in pages[-1] if length % PAGE_TOKENS else ():
-            shape = by_page[part.shape[-3], part.shape[-2], part.shape[-1]]
+        parts = self.pool.read(snapshot.pages[pages_for(length) - 1 - snapshot.dropped], out)
+        for part in parts if length % PAGE_TOKENS else ():
+            shape = next(shape for shape in shapes if shape.page == part.shape[-3:])
             for codes_or_scales in part.tensor_split([PAGE_TOKENS * shape.format.code_bytes(shape.size)], -1):
                 codes_or_scales[..., codes_or_scales.shape[-1] // PAGE_TOKENS * (length % PAGE_TOKENS) :] = 0
-        return pages
+
+    def append(self, sequence: KvSequence, count: int, page: Tensor) -> None:
+        """Commit `count` reserved tokens that start a page, with what `export` gave for that page."""
+        self.pool.write(sequence.pages[sequence.held // PAGE_TOKENS], page)
+        self.commit(sequence, count)
 
     def _change(self, sequence: KvSequence, count: int) -> _Change:
         pages, place, copied = sequence.pages, self.pool.place, self._shared_end(sequence)

@@ -34,6 +34,7 @@ class Pool:
         self._free, self._free_ram = list(range(storage.places)), list(range(storage.ram_places))
         self._idle: OrderedDict[int, None] = OrderedDict()  # unused items on the device, in eviction order
         self._used_in_ram: set[int] = set()
+        self.item_bytes = storage.place_bytes
         self.spilled = self.restored = 0
         storage.set_ram_in_use(False)
 
@@ -63,11 +64,13 @@ class Pool:
         """Pin more RAM, towards enough for every idle item to move there. Return False once there is."""
         return self._storage.pin_towards(self.in_ram + len(self._idle) - len(self._free))
 
-    def read(self, item: int) -> list[Tensor]:
-        return self._storage.read(self._places[item])
+    def read(self, item: int, out: Tensor) -> list[Tensor]:
+        """Copy an item's bytes to the host, and return their views as the item's part of each tensor."""
+        self._storage.read(self._places[item], out)
+        return self._storage.parts(out) if self.item_bytes else []
 
-    def write(self, item: int, parts: Sequence[Tensor]) -> None:
-        self._storage.write(self._places[item], parts)
+    def write(self, item: int, flat: Tensor) -> None:
+        self._storage.write(self._places[item], flat)
 
     # References
 

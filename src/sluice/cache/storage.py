@@ -31,9 +31,10 @@ class Storage:
         self._segments: list[list[Tensor]] = []  # A segment has `[places, layers, ...]` for each tensor.
         self._readers: list[RamPages] = []
         self._sizes = [tensor[:, 0].nbytes for tensor in tensors]
-        self._place_bytes = sum(self._sizes)  # It is 0 for the full pages of a model whose layers all slide.
-        if self.ram_places and self._place_bytes:
-            self._segment_places = max(1, SEGMENT_BYTES // self._place_bytes)
+        self.place_bytes = sum(self._sizes)  # It is 0 for the full pages of a model whose layers all slide.
+        self._bounce = torch.empty(0, dtype=torch.uint8)
+        if self.ram_places and self.place_bytes:
+            self._segment_places = max(1, SEGMENT_BYTES // self.place_bytes)
             self._bounce = torch.empty(BOUNCE_BYTES, dtype=torch.uint8, device=tensors[0].device)
 
     def in_ram(self) -> list[RamPages]:
@@ -48,7 +49,7 @@ class Storage:
 
     def pin_towards(self, places: int) -> bool:
         """Pin one more segment if so many places in RAM need it, and return whether one was pinned."""
-        if not (self.ram_places and self._place_bytes):
+        if not (self.ram_places and self.place_bytes):
             return False
         if len(self._segments) * self._segment_places >= min(places, self.ram_places):
             return False
@@ -57,7 +58,7 @@ class Storage:
 
     def copy(self, source: int, target: int) -> None:
         """Copy one place to another. At least one of the two is on the device."""
-        if min(source, target) >= 0 or not self._place_bytes:
+        if min(source, target) >= 0 or not self.place_bytes:
             for tensor in self._tensors:
                 tensor[:, target].copy_(tensor[:, source])
             return
@@ -66,21 +67,48 @@ class Storage:
             if len(on_device) == 1:
                 ends[1].copy_(ends[0], non_blocking=True)
                 continue
-            bounce = self._bounce[: in_ram.nbytes].view(in_ram.dtype).view(in_ram.shape)
-            ends[1].copy_(bounce.copy_(ends[0], non_blocking=True), non_blocking=True)
+            ends[1].copy_(self._staged(on_device).copy_(ends[0], non_blocking=True), non_blocking=True)
 
-    def read(self, place: int) -> list[Tensor]:
-        """Copy a place's part of each tensor to the host, once the steps and copies under way are done."""
-        if place >= 0 or not self._place_bytes:
-            return [tensor[:, max(place, 0)].to("cpu", copy=True) for tensor in self._tensors]
+    def parts(self, flat: Tensor) -> list[Tensor]:
+        """View a place's bytes on the host as its part of each tensor."""
+        pairs = zip(flat.split(self._sizes), self._tensors, strict=True)
+        return [part.view(tensor.dtype).view(tensor[:, 0].shape) for part, tensor in pairs]
+
+    def read(self, place: int, out: Tensor) -> None:
+        """Copy a place's bytes to the host, once the steps and copies under way are done."""
+        if not self.place_bytes:
+            return
+        if place >= 0:
+            for on_device, on_host in self._runs(place, out):
+                on_host.copy_(self._staged(on_device).copy_(on_device))
+            return
         self._bounce[:1].cpu()  # This waits for the copy that took the place's contents to RAM.
         segment, index = divmod(-1 - place, self._segment_places)
-        return [part[index].clone() for part in self._segment(segment)]
+        for part, in_ram in zip(self.parts(out), self._segment(segment), strict=True):
+            part.copy_(in_ram[index])
 
-    def write(self, place: int, parts: Sequence[Tensor]) -> None:
-        """Fill a place on the device with what `read` gave."""
-        for tensor, part in zip(self._tensors, parts, strict=True):
-            tensor[:, place].copy_(part)
+    def write(self, place: int, flat: Tensor) -> None:
+        """Fill a place on the device with what `read` gave. `flat` may be reused at once."""
+        for on_device, on_host in self._runs(place, flat) if self.place_bytes else ():
+            on_device.copy_(self._staged(on_device).copy_(on_host))
+
+    def _runs(self, place: int, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pair runs of a place's layers with their bytes on the host.
+
+        To copy a strided run to or from a card, PyTorch would allocate VRAM that the plan does not have. So
+        there a run is one layer, or as many as the bounce buffer holds.
+        """
+        for tensor, part in zip(self._tensors, self.parts(flat), strict=True):
+            if len(tensor):
+                whole = tensor.is_cpu and not len(self._bounce)
+                layers = len(tensor) if whole else max(1, len(self._bounce) // tensor[0, 0].nbytes)
+                yield from zip(tensor[:, place].split(layers), part.split(layers), strict=True)
+
+    def _staged(self, run: Tensor) -> Tensor:
+        """Return the bounce buffer in a run's shape, or the run itself if it needs none."""
+        if len(run) == 1 or not len(self._bounce):
+            return run
+        return self._bounce[: run.nbytes].view(run.dtype).view(run.shape)
 
     def _pieces(self, place: int, ram_place: int) -> Iterator[tuple[Tensor, Tensor]]:
         segment, index = divmod(ram_place, self._segment_places)
@@ -94,7 +122,7 @@ class Storage:
         while len(self._segments) <= number:
             count = min(self._segment_places, self.ram_places - len(self._segments) * self._segment_places)
             consequence = "the KV cache that moves there from now on is slower"
-            memory, pinned = pinned_or_pageable(self._ram.allocate, count * self._place_bytes, consequence)
+            memory, pinned = pinned_or_pageable(self._ram.allocate, count * self.place_bytes, consequence)
             parts = zip(memory.view(count, -1).split(self._sizes, 1), self._tensors, strict=True)
             self._segments.append([part.view(t.dtype).view(count, *t[:, 0].shape) for part, t in parts])
             for reader, part in zip(self._readers, self._segments[-1], strict=False):

@@ -250,7 +250,7 @@ class Engine:
         self._unload = weakref.finalize(self, self._current.loop.close)
 
     def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
-        return LoadedModel(model, settings, process=self._current and self._current.process)
+        return LoadedModel(model, settings, process=self._current.process if self._current else None)
 
     def _hidden_states(self, loaded: LoadedModel, prompts: Iterable[Prompt]) -> list[Tensor]:
         """Prefill the prompts, and return the chunks that `Runner.read_hidden` gives for each in turn."""

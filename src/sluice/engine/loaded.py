@@ -11,6 +11,8 @@ from functools import partial
 
 import torch
 
+from sluice.cache.disk_folder import open_root
+from sluice.cache.disk_prefixes import DiskPrefixes
 from sluice.cache.groups import CacheGroups
 from sluice.cache.kv import KvCache
 from sluice.cache.recurrent import RecurrentSlots
@@ -21,7 +23,9 @@ from sluice.compress.scorer import Scorer
 from sluice.compress.sizes import ScorerDryRun, ScorerSizes
 from sluice.engine.calibration import open_model, sparsity_source
 from sluice.engine.loop import BackgroundTasks, Loop
+from sluice.engine.prompt_cache import PromptCache
 from sluice.engine.scheduler import Scheduler
+from sluice.engine.state_identity import state_identity
 from sluice.engine.warm_up import StepSizes, record_masked_steps, starting_libraries, tune, warm_up
 from sluice.errors import CapacityError
 from sluice.kernels.offload.usage import Tiers
@@ -40,13 +44,14 @@ from sluice.runtime.runner import Runner
 from sluice.sampling.grammar import GrammarCompiler
 from sluice.sampling.schemas import loosened
 from sluice.sampling.slots import allocate_sampler, configure_slot
-from sluice.settings import Settings
+from sluice.settings import DEFAULT_PROMPT_CACHE_GIB, Settings, refuse_dependents
 from sluice.speculate.choice import Draft
 from sluice.speculate.drafter import Drafter
 from sluice.speculate.speculator import Speculator
 from sluice.speculate.tree_runner import TreeRunner
 from sluice.text import load_text
 from sluice.util.progress import progress
+from sluice.util.units import GIB
 
 # Skipping layers for one part in this many of a full prompt chunk saves more time than another step takes.
 UNSAMPLED_SHARE = 8
@@ -64,6 +69,9 @@ class LoadedModel:
         process: Process | None = None,
     ) -> None:
         self.process = process or Process()
+        if settings.prompt_cache is None:
+            refuse_dependents(settings, "prompt_cache")
+        cache_root = open_root(settings.prompt_cache) if settings.prompt_cache else None
         with (
             sparsity_source(model, settings) as source,
             closing(open_model(model, settings)) as checkpoint,
@@ -86,6 +94,9 @@ class LoadedModel:
             if source:
                 sparsity, self.sparsity = source.fit(planned().dry_run.target.predictor_ranks)
             plan = self.plan = planned()  # This plan counts what fitting the predictors has left in RAM.
+            identity = (
+                state_identity(checkpoint, draft, backend, settings, plan.context) if cache_root else b""
+            )
             self.tokenizer, self.template = load_text(checkpoint, settings.chat_template, loosened)
             if settings.device == "cuda":  # There, this would take longer than the first chat's whole prompt.
                 self.template.warm_up()
@@ -130,12 +141,23 @@ class LoadedModel:
                 KvCache(pages[0], speculator.pending_rows.flush if speculator else None),
                 [KvCache(storage, window=length) for storage, length in lengths],
                 RecurrentSlots(states) if slots else None,
+                {cache.shape for space in spaces for cache in space.caches.values()},
             )
-            memory = CacheManager(groups, plan.chunk_tokens)
+            memory, prompt_cache = CacheManager(groups, plan.chunk_tokens), None
+            if cache_root:
+                limit = settings.prompt_cache_size or DEFAULT_PROMPT_CACHE_GIB * GIB
+                prompt_cache = PromptCache(DiskPrefixes(cache_root, identity, groups.layout, limit), memory)
             admit = partial(_admit, sampler, speculator, dict.fromkeys(checkpoint.suppressed_ids, -math.inf))
             unsampled = backend.preferred_rows // UNSAMPLED_SHARE if runner.skips_layers else math.inf
             scheduler = Scheduler(
-                memory, plan.max_batch, plan.chunk_tokens, admit, backend.cut_multiple, speculator, unsampled
+                memory,
+                plan.max_batch,
+                plan.chunk_tokens,
+                admit,
+                backend.cut_multiple,
+                speculator,
+                unsampled,
+                prompt_cache,
             )
             self.loop = Loop(
                 scheduler,

@@ -101,6 +101,8 @@ class Loop:
         self._masker = Masker(vocabulary, partial(self._inbox.put, lambda: None))
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="sluice-loop", daemon=True)
+        if scheduler.prompt_cache:
+            scheduler.prompt_cache.start(scheduler, self._inbox, self._settle)
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -174,6 +176,7 @@ class Loop:
             self._inbox.put(lambda: None)
 
     def _run(self) -> None:
+        prompt_cache = self._scheduler.prompt_cache
         try:
             while self._stopped is None:
                 if self._scheduler.idle and self._in_flight is None:
@@ -182,12 +185,16 @@ class Loop:
                 self._advance()
             if self._in_flight is not None:
                 self._in_flight.launch.wait()
+            if prompt_cache:
+                prompt_cache.drain()
         except BaseException as error:
             failure = DeviceError(
                 f"the engine failed ({type(error).__name__}: {error}); load the model again"
             )
             failure.__cause__ = error
             self._stop(error if isinstance(error, SluiceError) else failure)
+        if prompt_cache:
+            prompt_cache.close()
         self._read_inbox()
         for request in [*self._scheduler.running, *self._scheduler.waiting]:
             request.error = self._stopped
@@ -225,9 +232,15 @@ class Loop:
             previous, self._in_flight = self._in_flight, None
         if previous is not None:
             self._collect(previous)
-        elif self._in_flight is None and any(request.mask_job for request in self._scheduler.running):
+        elif self._in_flight is None and self._scheduler.awaits_other_threads:
             with contextlib.suppress(Empty):  # A finished mask sends a message, but a cancellation does not.
                 self._inbox.get(timeout=QUIET_SECONDS)()
+
+    def _settle(self) -> None:
+        """Wait for the step in flight, after which the prefix cache holds only finished and sound state."""
+        if self._in_flight is not None:
+            self._in_flight.launch.wait()
+            self._survived_reads()
 
     def _survived_reads(self) -> bool:
         """Return False if a read of weights has failed. That spoils the steps in flight, so they all end."""

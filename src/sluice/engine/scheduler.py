@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from sluice.engine.prompt_cache import PromptCache
 from sluice.engine.status import Status
 from sluice.kernels.step import PAGE_TOKENS, Span, sampled_token
 from sluice.runtime.cache_manager import CacheManager
@@ -43,24 +44,31 @@ class Scheduler:
         cut_multiple: int = 1,
         speculator: Speculator | None = None,
         min_unsampled: float = math.inf,
+        prompt_cache: PromptCache | None = None,
     ) -> None:
         """`on_admit` is told each request that takes a slot, and the slot. See `Backend.cut_multiple`.
 
         Some models run fewer layers in a step that samples nothing. A prompt's last chunk is then cut just
         before its end, if it has at least `min_unsampled` tokens.
         """
-        self._min_unsampled = min_unsampled
+        self._min_unsampled, self.prompt_cache = min_unsampled, prompt_cache
         self._cut_multiple, self._speculator = cut_multiple, speculator
         self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # It is not tried again until a running request leaves.
         self._slots, self._preemptions, self._overtaken = slots, 0, 0
+        self._held_back = False
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
 
     @property
     def idle(self) -> bool:
         return not self.waiting and not self.running
+
+    @property
+    def awaits_other_threads(self) -> bool:
+        """Whether a request waits for a mask or the disk, so that an empty step need not be tried at once."""
+        return self._held_back or any(request.mask_job or request.fetching for request in self.running)
 
     def status(self) -> Status:
         cache, slots, (pages, states) = self._memory.cache, self._memory.groups.slots, self._memory.held()
@@ -86,9 +94,10 @@ class Scheduler:
                 self.finish(request, "cancelled")
         waits = step_in_flight or any(request.awaits_mask for request in self.running)
         ready = [request for request in self.running if self._can_advance(request)]
-        while self.running and not ready and not waits:
+        while not ready and not waits and not all(request.fetching for request in self.running):
             self._preempt(self.running[-1])
             ready = [request for request in self.running if self._can_advance(request)]
+        self._held_back = False
         if self._free_slots and self.waiting:
             ready += filter(self._can_advance, self._admit_waiting())
 
@@ -126,6 +135,12 @@ class Scheduler:
         request.restarted = True
         self.waiting.appendleft(request)
 
+    def requeue(self, request: Request, *, needs_room: bool) -> None:
+        """Admit a request anew after a failed fetch. If it `needs_room`, another must leave first."""
+        self._vacate(request)
+        self.waiting.appendleft(request)
+        self._too_long = request if needs_room and self.running else None
+
     def abandon(self, error: BaseException) -> None:
         """End every running request, and forget the cached prefixes, which the same steps have written."""
         for request in list(self.running):
@@ -140,6 +155,8 @@ class Scheduler:
 
     def _can_advance(self, request: Request) -> bool:
         coming = request.unseen + (request.unsettled > 0)
+        if request.fetching:
+            return False
         if request.awaits_mask or (coming and len(request.generated) + coming >= request.max_tokens):
             return False
         return self._outstanding(request) > 0 and self._memory.reserve(request, self._to_reserve(request))
@@ -163,6 +180,9 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if not self._free_slots or request is self._too_long:
             return False
+        if self.prompt_cache and self.prompt_cache.holds_back(request):
+            self._held_back = True
+            return False
         swapped_in = self._memory.swap_in(request)
         if request.reuse_prefix and not swapped_in:
             self._memory.resume(request)
@@ -170,8 +190,10 @@ class Scheduler:
             (self._memory.swap_out if swapped_in else self._memory.release)(request)
             self._too_long = request
             return False
-        if not (request.generated or swapped_in or request.restarted):
-            request.cached_tokens = request.read_tokens = request.state.kv.length
+        if not swapped_in:
+            request.note_resumed()
+            if self.prompt_cache and request.reuse_prefix:
+                self.prompt_cache.fetch(request)
         request.slot = self._free_slots.pop()
         self.running.append(request)
         self._on_admit(request, request.slot)
@@ -187,6 +209,9 @@ class Scheduler:
         assert request.slot is not None
         if self._speculator:
             self._speculator.pending_rows.flush()
+        if request.fetching:
+            request.fetching = False
+            self._memory.release(request)
         self._free_slots.append(request.slot)
         self.running.remove(request)
         request.slot, self._too_long = None, None

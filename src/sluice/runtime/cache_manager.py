@@ -1,13 +1,16 @@
 """Decides where each request resumes, what it holds, and what it leaves for later ones."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 
-from sluice.cache.groups import CacheGroups, ExportedState, SequenceState, Snapshot
+import numpy as np
+import torch
+
+from sluice.cache.groups import CacheGroups, SequenceState, Snapshot
 from sluice.cache.keys import PrefixKey
 from sluice.cache.kv import KvCache, KvSequence
+from sluice.cache.pieces import Piece
 from sluice.cache.prefixes import PrefixIndex
 from sluice.cache.recurrent import RecurrentSequence
-from sluice.kernels.cache import CacheShape
 from sluice.kernels.step import MAX_TREE_TOKENS, PADDING, PAGE_TOKENS
 from sluice.runtime.request import DueSnapshot, Request
 from sluice.runtime.snapshot_points import plan_snapshots, turn_points
@@ -21,6 +24,8 @@ class CacheManager:
         self._step_tokens = max(chunk_tokens, 2 * MAX_TREE_TOKENS)  # Windows reserve no further ahead.
         self._sliding: set[SequenceState] = set()  # the states that hold pages of windows
         self._swapped: dict[Request, tuple[Snapshot, list[DueSnapshot]]] = {}
+        # It is told each published key, and whether later prompts are likely to resume at its very end.
+        self.on_publish: Callable[[PrefixKey, bool], None] = lambda key, resumable: None
 
     def held(self) -> tuple[int, int]:
         """Count the pages and the recurrent states that are in use but not published."""
@@ -43,11 +48,7 @@ class CacheManager:
         # The last token is always run: its logits are what the next one is drawn from.
         if found := self._prefixes.longest(key.head(request.length - 1)):
             request.state = self.groups.restore(*found)
-        if not self.groups.resumes_anywhere:
-            self._prefer(request, key)
-            if request.keep_prefix:
-                branch_point = self._prefixes.branch_point(key.head(len(request.prompt) - 1))
-                request.snapshots_due = plan_snapshots(request, branch_point)
+        self._plan_snapshots(request, key)
 
     def reserve_pages(self, request: Request, count: int) -> bool:
         state = request.state
@@ -85,7 +86,7 @@ class CacheManager:
         if not slots and before < len(request.prompt) and request.publishes:
             whole = min(request.state.kv.length, len(request.prompt)) // PAGE_TOKENS * PAGE_TOKENS
             if whole > before:  # A prompt's pages serve other requests as soon as they are full.
-                self._publish(request, request.key(), whole)
+                self._publish(request, request.key(), whole, passing=True)
         return route
 
     def commit_pages(self, request: Request, count: int) -> None:
@@ -139,28 +140,63 @@ class CacheManager:
         """Give up something that is idle, towards freeing `pages`. Return False if nothing is left."""
         return self._prefixes.evict(pages) or self._evict_swapped()
 
-    # Moving a prefix to another engine
+    # Moving a prefix to the host, and back
 
-    def export(self, key: PrefixKey, shapes: Collection[CacheShape]) -> ExportedState | None:
-        """Copy the longest cached prefix of `key` to the host, or return None if there is none.
+    def export(self, key: PrefixKey, pieces: Mapping[Piece, np.ndarray]) -> int:
+        """Fill in pieces of `key` up to the first that is no longer cached, and return how many those are."""
+        snapshot, length = self._prefixes.longest(key) or (None, 0)
+        for count, (piece, out) in enumerate(pieces.items()):
+            if snapshot is None or length < (len(key) if piece.table else piece.length):
+                return count
+            self.groups.export(snapshot, piece, torch.from_numpy(out))
+        return len(pieces)
 
-        `shapes` are those of the model's caches and the draft's.
+    def begin_restore(self, request: Request, length: int) -> bool:
+        """Get a request that has just been admitted ready for the pieces of its first `length` tokens.
+
+        It keeps its full pages of full attention. Until `finish_restore`, its state can only be released.
+        This and `restore` return False if running requests leave no room.
         """
-        found = self._prefixes.longest(key)
-        return found and self.groups.export(*found, shapes)
+        state, groups = request.state, self.groups
+        groups.release(SequenceState(KvSequence(), state.windows, state.recurrent))
+        state.windows = [
+            KvSequence([], (n := each.passed(length)) * PAGE_TOKENS, n) for each in groups.windows
+        ]
+        state.recurrent = RecurrentSequence()
+        state.kv.length -= state.kv.length % PAGE_TOKENS  # Admission has made that page its own.
+        empty = 0 if groups.layout.page_bytes[0] else length - length % PAGE_TOKENS - state.kv.length
+        if has_room := self._reserve(self.cache, state.kv, empty):
+            self.cache.commit(state.kv, empty)
+        return has_room
 
-    def restore(self, key: PrefixKey, exported: ExportedState) -> bool:
-        """Publish what `export` gave for `key`. Return False if running requests leave no room for it."""
-        if (state := self.groups.load(exported, self._reserve)) is None:
-            return False
-        slots = self.groups.slots
-        if restored := self._reserve_slot(state.recurrent):
-            if slots and exported.recurrent is not None:
-                slots.pool.write(state.recurrent.target, exported.recurrent)
+    def restore(self, request: Request, pieces: Mapping[Piece, np.ndarray]) -> bool:
+        state, slots = request.state, self.groups.slots
+        for piece, content in pieces.items():
+            pages, recurrent = self.groups.divide(piece, torch.from_numpy(content))
+            for table, page in pages.items():
+                cache, own = self.groups.tables[table], state.tables[table]
+                if not self._reserve(cache, own, count := piece.length - own.length):
+                    return False
+                cache.append(own, count, page)
+            if slots and len(recurrent):
+                if not self._reserve_slot(state.recurrent):
+                    return False
+                slots.pool.write(state.recurrent.target, recurrent)
                 slots.commit(state.recurrent)
-            self._prefixes.publish(key.head(exported.length), state, exported.length, lasting=bool(slots))
-        self.groups.release(state)
-        return restored
+        return True
+
+    def finish_restore(self, request: Request) -> None:
+        key = request.key()
+        self._plan_snapshots(request, key)
+        if request.publishes:
+            self._publish(request, key, request.state.kv.length, lasting=not self.groups.resumes_anywhere)
+
+    def _plan_snapshots(self, request: Request, key: PrefixKey) -> None:
+        if not self.groups.resumes_anywhere:
+            self._prefer(request, key)
+            if request.keep_prefix:
+                branch_point = self._prefixes.branch_point(key.head(len(request.prompt) - 1))
+                request.snapshots_due = plan_snapshots(request, branch_point)
 
     def _reserve(self, cache: KvCache, own: KvSequence, count: int) -> bool:
         """Pages that windows have passed are kept until they are needed, as they let more prefixes resume."""
@@ -196,14 +232,26 @@ class CacheManager:
         return request is not None
 
     def _publish(
-        self, request: Request, key: PrefixKey, length: int, *, shared: bool = False, lasting: bool = False
+        self,
+        request: Request,
+        key: PrefixKey,
+        length: int,
+        *,
+        shared: bool = False,
+        lasting: bool = False,
+        passing: bool = False,
     ) -> None:
-        """Publish the first `length` tokens of the request, whose whole key is `key`."""
+        """Publish the first `length` tokens of the request, whose whole key is `key`.
+
+        A `passing` prefix is only as far as its prompt has been read.
+        """
+        head = key.head(length)
+        self.on_publish(head, not passing)
         if self.groups.resumes_anywhere:
-            self._prefixes.publish(key.head(length), request.state)
+            self._prefixes.publish(head, request.state)
             return
         identity = None if shared else min(turn_points(request))
-        self._prefixes.publish(key.head(length), request.state, identity, lasting=lasting)
+        self._prefixes.publish(head, request.state, identity, lasting=lasting)
         self._prefer(request, key)
 
     def _prefer(self, request: Request, key: PrefixKey) -> None:

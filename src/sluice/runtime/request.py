@@ -81,6 +81,9 @@ class Request:
     unseen: int = 0  # tokens that a launched step will sample, and the host has not read yet
     unsettled: int = 0  # the most KV entries that launched trees may yet add to `kv`
     restarted: bool = False
+    fetching: bool = False  # whether it waits for the prompt cache on disk, and has no valid state till then
+    fetches: int = 0
+    held_since: float | None = None  # when it first waited for that cache's writer
     solo_tokens: int = 0  # The masks of this many more tokens are computed apart from other requests'.
     detached_tokens: int = 0  # The masks of this many more tokens are computed between its steps.
     mask_job: MaskJob | None = None  # the job that computes the next of those masks
@@ -123,6 +126,11 @@ class Request:
     @property
     def awaits_mask(self) -> bool:
         return not self.mask_job.done if self.mask_job else self.detached_tokens > 0
+
+    def note_resumed(self) -> None:
+        """Count the tokens that its state starts with as cached, unless it has run before."""
+        if not (self.generated or self.restarted):
+            self.cached_tokens = self.read_tokens = self.state.kv.length
 
     def wake(self) -> None:
         """Tell the caller about progress. An error in its callback ends only this request."""
