@@ -1,0 +1,133 @@
+"""Describes models in Ollama's terms, for /api/tags, /api/show and /api/ps. All of it reads the disk."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from sluice.catalog import Details, describe
+from sluice.catalog.names import local_path
+from sluice.catalog.ollama import PENALTIES, SAMPLING
+from sluice.errors import SluiceError
+from sluice.server.models.resident import Resident
+from sluice.server.models.served import ServedModel
+from sluice.server.ollama.replies import timestamp
+from sluice.util.arguments import MAX_SECONDS
+
+_PARAMETERS = {  # from our names to Ollama's
+    **{own: name for name, own in SAMPLING.items()},
+    **{name: name for name in (*PENALTIES, "seed", "stop")},
+    "max_tokens": "num_predict",
+}
+
+_path_of = cache(local_path)  # To resolve a name that was given to -m takes a look at every store.
+
+
+def tagged(name: str) -> str:
+    """Apps add the default tag to a name that has none, and then look for it in the list."""
+    return name if ":" in name else f"{name}:latest"
+
+
+def longest_context(served: ServedModel) -> int:
+    return _details(served).context
+
+
+def available(models: Iterable[ServedModel]) -> list[dict[str, Any]]:
+    """Lists each model under every name that it has, the newest first."""
+    described = sorted(((each, _details(each)) for each in models), key=lambda pair: -pair[1].modified)
+    return [
+        _row(name, details) | {"modified_at": timestamp(details.modified), "size": details.size}
+        for served, details in described
+        for name in served.names
+    ]
+
+
+async def loaded(residents: Iterable[Resident]) -> list[dict[str, Any]]:
+    """The figures are taken before any wait, during which a model might be unloaded."""
+    figures = [(each.served, _figures(each)) for each in residents]
+    return await asyncio.to_thread(lambda: [_row(each.name, _details(each)) | own for each, own in figures])
+
+
+def _figures(resident: Resident) -> dict[str, Any]:
+    """Clients say that a model runs partly on the CPU whenever its size is more than its VRAM."""
+    is_all_on_card = resident.vram_bytes and resident.plan and resident.plan.placement is None
+    return {
+        "size": resident.vram_bytes + (0 if is_all_on_card else resident.ram_bytes),
+        "size_vram": resident.vram_bytes,
+        "expires_at": timestamp(min(resident.expires_at, time.time() + MAX_SECONDS)),
+        "context_length": resident.engine.context,
+    }
+
+
+def shown(served: ServedModel, context: int | None) -> dict[str, Any]:
+    """`context` is the engine's, if the model is loaded. Continue fits its prompts to `num_ctx`."""
+    details = _details(served)
+    options = {**details.options, **served.defaults}
+    stated = {_PARAMETERS[name]: value for name, value in options.items() if name in _PARAMETERS}
+    stated["num_ctx"] = context or details.ignored.get("num_ctx")
+    parameters = [
+        (name, json.dumps(each, ensure_ascii=False))
+        for name, value in stated.items()
+        for each in (value if isinstance(value, list) else [value])
+        if each is not None
+    ]
+    modelfile = [f"FROM {tagged(served.name)}", *(f"PARAMETER {name} {value}" for name, value in parameters)]
+    modelfile += [f'SYSTEM """{details.system}"""'] if details.system else []
+    return {
+        "license": details.license,
+        "modelfile": "\n".join(modelfile) + "\n",
+        "parameters": "\n".join(f"{name:<30} {value}" for name, value in parameters),
+        "template": "" if ".Suffix" in details.template else details.template,  # Editors would send a suffix.
+        "system": details.system,
+        "messages": list(details.messages),
+        "details": _summary(details),
+        "model_info": _model_info(details),
+        "capabilities": _capabilities(details),
+        "modified_at": timestamp(details.modified),
+    }
+
+
+def _details(served: ServedModel) -> Details:
+    """A model that is damaged, or not downloaded yet, is still listed. Loading it says what is wrong."""
+    try:
+        return describe(_path_of(served.location))
+    except SluiceError:
+        digest = hashlib.sha256(ascii(served.location).encode()).hexdigest()
+        return Details(format="", family="", parameters=0, quantization="", context=0, digest=digest)
+
+
+def _row(name: str, details: Details) -> dict[str, Any]:
+    return {
+        **dict.fromkeys(("name", "model"), tagged(name)),
+        "digest": details.digest,
+        "details": _summary(details),
+        "capabilities": _capabilities(details),
+    }
+
+
+def _summary(details: Details) -> dict[str, Any]:
+    count = details.parameters
+    return {
+        "parent_model": "",
+        "format": details.format,
+        "family": details.family,
+        "families": [details.family],
+        "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M",
+        "quantization_level": details.quantization,
+    }
+
+
+def _capabilities(details: Details) -> list[str]:
+    return ["completion", *["tools"] * details.tools, *["thinking"] * details.thinking]
+
+
+def _model_info(details: Details) -> dict[str, Any]:
+    """Returns a GGUF's metadata. Other formats get the keys that apps read."""
+    metadata = details.metadata if details.format == "gguf" else {}
+    info = {key: value for key, value in metadata.items() if not key.startswith("tokenizer.chat_template")}
+    info |= {"general.architecture": details.family, "general.parameter_count": details.parameters}
+    info |= {f"{details.family}.context_length": details.context} if details.context else {}
+    return json.loads(json.dumps(info), parse_constant=lambda constant: None)  # JSON has no NaN.
