@@ -54,7 +54,7 @@ def generate(
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off; leave one of them out")
     options = sampling.keywords() | reasoning.keywords(raw) | form.keywords(raw)
-    options["reuse_prefix"] = False  # No prompt follows, so the prefix cache would be of no use.
+    options["reuse_prefix"] = model["prompt_cache"] is not None  # Otherwise no later prompt could use it.
     formed = bool(options.keys() & {*FORM_OPTIONS, "tools"})
     needs_template = system is not None or "tools" in options or bool(reasoning.keywords())
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sluice.cache.disk_prefixes import BATCH_BYTES
 from sluice.compress.sizes import ScorerDryRun, ScorerSizes
 from sluice.kernels.backend import PINNED_BYTES_PER_MAPPING_BYTE, Backend
 from sluice.kernels.operands import Limits
@@ -11,7 +12,7 @@ from sluice.planner.dry_run import CacheSizes, DryRun
 from sluice.runtime.runner import runner_bytes
 from sluice.sampling.slots import sampler_bytes
 
-TABLES = "per-layer embeddings"
+TABLES, PROMPT_BUFFERS = "per-layer embeddings", "prompt cache buffers"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Footprint:
         dry_run, draft, limits = self.dry_run, self.dry_run.draft, sizes.limits
         optional = {"draft": draft.matrix_bytes + draft.float_bytes}
         optional[TABLES] = dry_run.table_bytes // (PINNED_BYTES_PER_MAPPING_BYTE if self.on_card else 1)
+        optional[PROMPT_BUFFERS] = 0 if self.on_card else self._prompt_buffer_bytes
         if self.tree_rows:
             workspace = dry_run.workspace(self.tree_rows, sizes.max_batch)
             optional["speculation"] = dry_run.speculation_bytes(workspace)
@@ -67,6 +69,7 @@ class Footprint:
         if not self.on_card:
             return {}
         optional = {TABLES: self.dry_run.table_bytes, "KV cache": self.caches.ram_bytes(self.cache(sizes))}
+        optional[PROMPT_BUFFERS] = self._prompt_buffer_bytes
         if self.scorer and sizes.scorer:
             optional["scorer"] = self.scorer.host_bytes(sizes.scorer)
         return {"runtime": self.process_bytes, **nonzero(optional)}
@@ -80,3 +83,9 @@ class Footprint:
     def working_bytes(self, sizes: Sizes) -> int:
         parts = self.parts(sizes)
         return parts["activations"] + parts["scratch"]
+
+    @property
+    def _prompt_buffer_bytes(self) -> int:
+        """The prompt cache on disk has one buffer in RAM for reading, and one for writing."""
+        largest_piece = self.dry_run.all_page_bytes + self.dry_run.state_bytes
+        return 2 * max(BATCH_BYTES, largest_piece) if self.caches.settings.prompt_cache else 0
