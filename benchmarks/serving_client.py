@@ -53,7 +53,7 @@ def serving(flags: Sequence[str]) -> Iterator[int]:
 def stream_together(port: int, route: str, bodies: Sequence[dict[str, Any]]) -> list[Answer]:
     """Send the requests at once, each on a connection of its own. Nothing is parsed until all have ended."""
     streamed = {"model": "any", "stream": True, "stream_options": {"include_usage": True}}
-    requests = [_request("POST", route, json.dumps(body | streamed).encode()) for body in bodies]
+    requests = [_request("POST", route, json.dumps(streamed | body).encode()) for body in bodies]
 
     async def exchange() -> list[tuple[float, list[tuple[float, bytes]]]]:
         async with asyncio.timeout(ANSWER_S):

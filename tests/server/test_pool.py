@@ -23,7 +23,7 @@ pytestmark = servers.ALLOW_TEXT_COMPLETIONS
 
 
 class Machine:
-    """It has room for `places` engines. Those of the models in `slow` answer only when the test feeds them."""
+    """It has room for `places` engines. The models in `slow` answer only when the test feeds them."""
 
     def __init__(self, places):
         self.places, self.engines, self.events, self.slow, self.errors = places, {}, [], set(), {}

@@ -45,7 +45,7 @@ def clock(monkeypatch):
     """A clock that stands still until a test moves it. The garbage collector is also left untouched."""
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(recovery, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(recovery, "gc", SimpleNamespace(unfreeze=int, collect=int, freeze=int))
+    monkeypatch.setattr(recovery, "collect_frozen", int)
     return clock
 
 

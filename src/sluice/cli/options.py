@@ -11,16 +11,16 @@ import typer
 import sluice
 from sluice.cli import report, tiers
 from sluice.errors import InputError
-from sluice.sampling.options import MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
+from sluice.sampling.options import LARGEST_VOCABULARY, MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
 from sluice.settings import KV_CACHE, MODEL, RECIPES, SERVER, SETTINGS
 from sluice.util.arguments import parse_context
+from sluice.util.collector import importing_torch
 from sluice.util.options import Option
 
 if TYPE_CHECKING:
     from sluice import Engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-LARGEST_VOCABULARY = 2**31
 _MODEL = Option(
     MODEL,
     "MODEL",
@@ -132,7 +132,9 @@ def _parse_bias(entry: str) -> tuple[int, float]:
 
 def load_engine(model: str, *, timed: bool = False, **settings: Any) -> "Engine":
     """With `timed`, also show the time of each layer, unless the engine has a draft."""
-    engine = sluice.Engine(model, **settings)
+    with importing_torch():
+        engine_type = sluice.Engine
+    engine = engine_type(model, **settings)
     tiers.note_placement(engine)
     if timed and not engine.draft:
         report.note_layer_times(engine)

@@ -21,6 +21,7 @@ from sluice.sampling.options import MAX_TOKENS
 from sluice.server.http.listener import is_loopback, listen, url_of
 from sluice.settings import SERVER
 from sluice.util.arguments import parse_duration, real_number, whole_number
+from sluice.util.collector import importing_torch
 from sluice.util.options import option
 
 if TYPE_CHECKING:
@@ -108,8 +109,10 @@ def serve(
         access = Access(key, options.cors_origin or (), loopback=is_loopback(listener))
         if key is None and not is_loopback(listener):
             terminal.note("There is no --api-key, so anyone who can reach this port can use the model.")
-        from sluice.server.models.config import served_models
-        from sluice.server.models.served import ServedModel
+        with importing_torch():
+            import sluice.server.app  # noqa: F401
+            from sluice.server.models.config import served_models
+            from sluice.server.models.served import ServedModel
 
         common = ServedModel("", "", (), settings, defaults | reasoning.keywords(), keep_alive)
         models = served_models(given, options.config, common)

@@ -1,13 +1,13 @@
 """Detects that the engine has failed, reports it, and reloads the model."""
 
 import asyncio
-import gc
 import math
 import time
 
 from sluice.engine.engine import Engine
 from sluice.errors import DeviceError, SluiceError, one_line
 from sluice.server.errors import ApiError, log
+from sluice.util.collector import collect_frozen
 
 FIRST_PAUSE_SECONDS = 1.0  # the pause between two reloads, which doubles with each
 LONGEST_PAUSE_SECONDS = 60.0
@@ -83,10 +83,3 @@ def _reload(engine: Engine) -> None:
         engine.prepare_grammars()
     finally:
         collect_frozen()
-
-
-def collect_frozen() -> None:
-    """A model's objects are frozen after its load, and could otherwise never be collected."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()

@@ -21,7 +21,7 @@ from sluice.kernels.cuda.mla import absorbed
 from sluice.kernels.cuda.moe import experts
 from sluice.kernels.cuda.ops import Matmul, Moe, Op
 from sluice.kernels.cuda.recurrent import delta_net
-from sluice.kernels.cuda.runtime.driver import Driver, gc_paused
+from sluice.kernels.cuda.runtime.driver import Driver
 from sluice.kernels.cuda.runtime.launch import Call, Launch, Module
 from sluice.kernels.cuda.runtime.preload import preload, start_cublas
 from sluice.kernels.cuda.runtime.repeats import Purpose, RepeatedBlocks
@@ -63,6 +63,7 @@ from sluice.kernels.step import MAX_TREE_TOKENS, StepBuffers
 from sluice.quant.formats import Q4_0, Q4_K, Q5_K, Q8_0
 from sluice.quant.weight import Weight
 from sluice.util.arena import Layout, aligned
+from sluice.util.collector import gc_paused
 from sluice.util.rounding import ceil_div, round_up
 
 if TYPE_CHECKING:

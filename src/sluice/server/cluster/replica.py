@@ -17,7 +17,7 @@ from sluice.server.cluster.placement import Placement
 from sluice.server.http.access import Access
 from sluice.server.http.hosting import favour_the_engine
 from sluice.server.metrics import labelled, merged
-from sluice.server.models.loading import description, open_engine
+from sluice.server.models.loading import description, preload
 from sluice.server.models.pool import ModelPool
 from sluice.server.models.served import ServedModel
 from sluice.server.service import Service
@@ -54,7 +54,7 @@ class Replica:
             os.chdir(spec.folder)
         threads = max(1, default_threads() // placement.per_machine)
         settings = {"device": placement.device, "threads": threads, **spec.served.settings}
-        spec.on_loaded(engine := open_engine(Process(), replace(spec.served, settings=settings)))
+        spec.on_loaded(engine := preload(Process(), replace(spec.served, settings=settings)))
         pool = ModelPool.of(engine, spec.served, reloads=False)  # Ray replaces a failed replica instead.
         self._service = _ReplicaService(pool, spec.max_queue)
         self._access, self._description = spec.access, description(engine)

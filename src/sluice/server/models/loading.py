@@ -13,10 +13,10 @@ from sluice.errors import InputError
 from sluice.planner.sharing import Process
 from sluice.server.errors import log
 from sluice.server.models.served import ServedModel, ServedModels
-from sluice.server.recovery import collect_frozen
 from sluice.settings import check_settings
 from sluice.speculate.choice import FILE
 from sluice.system.memory import release_free_ram
+from sluice.util.collector import collect_frozen
 from sluice.util.progress import progress_reported
 
 REPORT_SECONDS = 5.0
@@ -44,12 +44,13 @@ def checked(models: ServedModels) -> list[ServedModel]:
 
 
 def open_engine(process: Process, served: ServedModel) -> Engine:
-    engine = SharedEngine(process, served.location, **{"cache_tokens": "auto", **served.settings})
-    try:
-        engine.prepare_grammars()
-    except BaseException:
-        engine.close()
-        raise
+    return SharedEngine(process, served.location, **{"cache_tokens": "auto", **served.settings})
+
+
+def preload(process: Process, served: ServedModel) -> Engine:
+    """No request waits for this load, so it also does what would delay the first one with a schema."""
+    engine = open_engine(process, served)
+    engine.prepare_grammars()
     return engine
 
 

@@ -75,7 +75,7 @@ class ModelPool:
 
     def preload(self, served: ServedModel) -> Engine:
         """Load the first model, before the event loop runs."""
-        return self._add(served, loading.open_engine(self._process, served)).engine
+        return self._add(served, loading.preload(self._process, served)).engine
 
     def start(self) -> None:
         """Start the keep-alive time of a model that was loaded before the event loop ran."""

@@ -6,7 +6,6 @@ on their way to a long step use a second one.
 
 import contextlib
 import ctypes
-import gc
 import os
 import platform
 import re
@@ -14,7 +13,7 @@ import statistics
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -35,6 +34,7 @@ from sluice.kernels.cuda.runtime.launch import (
     active,
     may_start_early,
 )
+from sluice.util.collector import gc_paused
 
 DEPENDENT_LAUNCH_CAPABILITY = 90
 SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10}  # what code for an older card may assume
@@ -45,7 +45,6 @@ MAX_HOLD_SECONDS, FASTEST_CLOCK_HZ = 0.05, 3e9  # bounds for the kernel that del
 
 _ONE_POINTER = ctypes.c_char_p * 1
 _loaded: dict[tuple[int, str, Module], Any] = {}  # modules are small, and stay for the life of the process
-_gc_states: list[bool] = []
 _capturing = threading.Lock()  # Synchronizing the context on any thread invalidates a capture under way.
 
 
@@ -365,19 +364,6 @@ def bind_calls(driver: Driver, calls: Sequence[PlainCall]) -> list[Callable[[], 
     if len(nodes) == len(calls):
         return [driver.graph(nodes)]
     return [driver.bind(call) if isinstance(call, Launch | HostCall) else call for call in calls]
-
-
-@contextlib.contextmanager
-def gc_paused() -> Iterator[None]:
-    """Pause the garbage collector. If threads overlap, the last to leave restores what the first found."""
-    collects = gc.isenabled()
-    gc.disable()
-    _gc_states.append(collects)
-    try:
-        yield
-    finally:
-        if _gc_states.pop():
-            gc.enable()
 
 
 def _choose_target(name: str, own: int, requested: str | None) -> str:
