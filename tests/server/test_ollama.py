@@ -102,10 +102,10 @@ def test_the_default_is_a_stream_of_lines(server):
 
 
 def test_the_time_of_an_answer_is_that_between_its_first_and_last_tokens(server, monkeypatch):
-    assert server.ollama.chat("any", HI).eval_duration == 1  # not 0, by which apps would divide
     monkeypatch.setattr(servers.ScriptedGeneration, "decode_tok_s", 8.0)
-    server.engine.script = REPLY
-    assert server.ollama.chat("any", HI).eval_duration == 2 * 10**9
+    for end in End("length", 17), End("stop", 17, "a stop string"), End("stop", 16):
+        server.engine.script = [end]
+        assert server.ollama.chat("any", HI).eval_duration == 2 * 10**9
 
 
 def test_a_call_that_was_cut_off_is_left_out(server):

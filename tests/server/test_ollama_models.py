@@ -20,6 +20,7 @@ HI = [{"role": "user", "content": "Hi"}]
 def write_store(store, weights):
     """Store the weights as tiny:latest, with parameters and a system prompt, and return its digest."""
     parameters = {"temperature": 0.25, "repeat_penalty": 1.1, "stop": ["a b", "c"], "num_ctx": 512}
+    parameters["num_predict"] = 5
     contents = {"model": weights, "params": json.dumps(parameters).encode(), "system": b"Be brief."}
     (store / "blobs").mkdir()
     layers = []
@@ -70,6 +71,7 @@ def test_models_are_listed_under_tagged_names_and_shown_without_being_loaded(ser
     shown = server.ollama.show("tiny")
     assert [line.split(maxsplit=1) for line in shown.parameters.splitlines()] == [
         *(["temperature", "0.25"], ["repeat_penalty", "1.1"]),
+        ["num_predict", "5"],
         *(["stop", '"a b"'], ["stop", '"c"'], ["num_ctx", "512"]),
     ]
     assert (shown.modelinfo["llama.context_length"], shown.capabilities) == (
@@ -116,6 +118,14 @@ def test_an_empty_request_loads_or_unloads_and_keep_alive_sets_the_expiry(server
     reply = server.ollama.generate("tiny", "Hi", options={"num_predict": 3, "stop": ["¤"]}, keep_alive=0)
     assert reply.total_duration >= reply.load_duration + reply.prompt_eval_duration + reply.eval_duration
     wait_until(lambda: "tiny:latest" not in loaded(server))
+
+
+def test_a_models_stored_system_prompt_is_the_default(server):
+    stored, same, shorter = (
+        server.ollama.generate("tiny", "Hi", system=system, options={"num_predict": 1}).prompt_eval_count
+        for system in (None, "Be brief.", "Be.")
+    )
+    assert stored == same > shorter
 
 
 def test_a_trained_model_calls_a_tool_and_reads_its_result(server):

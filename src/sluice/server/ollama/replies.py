@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
-from sluice.engine.events import Event, Logprob
+from sluice.engine.events import End, Event, Logprob
+from sluice.engine.generation import Generation
 from sluice.server.answers import Answer
 from sluice.server.blocks import Block, BlockWriter
 from sluice.server.errors import ApiError
@@ -110,12 +111,11 @@ class LineWriter(BlockWriter):
 
     def _summary(self) -> dict[str, Any]:
         asked, usage, generation = self._asked, self.run.usage, self.run.generations[0]
-        speed = generation.decode_tok_s
         seconds = {
             "total_duration": time.perf_counter() - self._arrived,
             "load_duration": self.run.load_seconds,
             "prompt_eval_duration": generation.ttft_s or 0,
-            "eval_duration": (usage.completion - 1) / speed if speed else 0,
+            "eval_duration": _decoding_seconds(generation, self.run.ends[0]),
         }
         # Apps divide by the durations, so none is 0.
         summary: dict[str, Any] = {name: max(1, round(each * NANOSECONDS)) for name, each in seconds.items()}
@@ -129,6 +129,14 @@ class LineWriter(BlockWriter):
             answer = Message(role="assistant", content=self._text(Content))
             summary["context"] = context.pack([*asked.messages, answer])
         return summary
+
+
+def _decoding_seconds(generation: Generation, end: End) -> float:
+    """Returns the time from the first token to the last. A stop token is taken to need the mean time."""
+    if not (speed := generation.decode_tok_s):
+        return time.perf_counter() - generation.submitted_at - (generation.ttft_s or 0)
+    has_stop_token = end.finish_reason == "stop" and end.stop_string is None
+    return (end.tokens - 1 + has_stop_token) / speed
 
 
 def whole_reply(asked: Asked, arrived: float, run: Run, answers: list[Answer]) -> dict[str, Any]:

@@ -22,13 +22,15 @@ VERSION = "0.24.0"  # the release of Ollama that these routes follow, which apps
 
 _NO_EMBEDDINGS = "Sluice does not compute embeddings; send those requests to a server that does"
 _BY_CONFIG = "give one a name and options of its own in the file of `sluice serve --config`"
+_BY_UPLOAD = "use `hf upload`, or `ollama push` with Ollama's own server"
 _REFUSED = {
     "POST pull": "a request cannot download a model; run `sluice pull MODEL` on the server's machine",
     "DELETE delete": "a request cannot delete a model; run `sluice rm MODEL` on the server's machine",
     "POST create": f"a request cannot create a model; {_BY_CONFIG}",
     "POST blobs/{digest}": f"a request cannot upload a model; {_BY_CONFIG}",
     "POST copy": f"a request cannot copy a model; {_BY_CONFIG}",
-    "POST push": "a request cannot publish a model; use `hf upload`, or `ollama push` with Ollama's server",
+    "POST push": f"a request cannot publish a model; {_BY_UPLOAD}",
+    "POST me": f"Sluice has no accounts; to publish a model, {_BY_UPLOAD}",
     "POST embed": _NO_EMBEDDINGS,
     "POST embeddings": _NO_EMBEDDINGS,
 }

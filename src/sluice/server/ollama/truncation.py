@@ -49,7 +49,7 @@ class TruncatingJob(Job):
             return prepared(0)
         cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]
         dropped = len(messages) - len(_from(messages, cut))
-        log.warning("Dropping the oldest %d messages to fit a context of %d tokens", dropped, engine.context)
+        log.warning("Dropping the oldest %d messages to fit a context of %d tokens.", dropped, engine.context)
         return prepared(cut)
 
 
