@@ -101,12 +101,6 @@ async def version() -> Response:
     return json_response({"version": VERSION})
 
 
-@router.head("/")
-async def heartbeat() -> Response:
-    """The `ollama` command, and many apps, ask this before anything else."""
-    return Response()
-
-
 def _refuse(route: str, message: str) -> None:
     async def refusal() -> Response:
         raise ApiError(400, message, quotes=False)
