@@ -37,7 +37,9 @@ MIXES = {
     **{10: "Q2_K", 11: "Q3_K_S", 12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S"},
     **{17: "Q5_K_M", 18: "Q6_K", 21: "Q2_K_S", 22: "IQ3_XS", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M"},
 }
-_REASONS = re.compile(r"</?think>|\[THINK\]|<\|channel|thinking|reasoning_(effort|strength)", re.IGNORECASE)
+_REASONS = re.compile(
+    r"</?think>|\[THINK\]|<\|channel|thinking|\.Think|reasoning_(effort|strength)", re.IGNORECASE
+)
 _NOT_WEIGHTS = re.compile(r"(scales?(_inv|_2)?|zeros|zero_point|g_idx|weight_shape)$")
 
 

@@ -1,11 +1,12 @@
 """Turns the name that a user gives a model into a path, and downloads the model if it is not here."""
 
 import os
+import sys
 from difflib import get_close_matches
 from pathlib import Path
 from typing import cast
 
-from sluice.catalog import local, ollama
+from sluice.catalog import local
 from sluice.catalog.details import describe
 from sluice.catalog.gguf_header import GgufHeader
 from sluice.catalog.hub import download
@@ -33,9 +34,10 @@ def resolve(name: str, purpose: download.Purpose) -> Path | list[GgufHeader]:
 def pulled(name: str) -> local.Entry:
     """Download a hub model unless some store has it, and return it under the name that is listed."""
     path = local.locate(name)
-    if path and ollama.is_manifest(path):
-        describe(path)  # It may be incomplete, which only Ollama can mend.
-    if path is None:
+    if path:
+        describe(path)  # Ollama's may be incomplete, which only Ollama can mend.
+        print(f"{name} is already here.", file=sys.stderr)
+    else:
         if (model := parse_hub_name(name)) is None:
             raise ModelError(
                 f"{name} is not a model of the Hugging Face hub; name one as OWNER/REPO or OWNER/REPO:QUANT, "

@@ -25,6 +25,9 @@ SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")} |
 }
 PENALTIES = ("presence_penalty", "frequency_penalty")
 MAX_SEED = 2**63 - 1
+_NO_TEMPLATE = re.compile(
+    r"\s*\{\{[-\s]*\.Prompt[-\s]*\}\}\s*"
+)  # This stands in where Ollama has code for it.
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 
 
@@ -85,7 +88,8 @@ def read_model(manifest: Path) -> OllamaModel:
 
     parameters = read_json(files("params")[-1]) if "params" in layers else Fields(name, {})
     options, ignored = _options(parameters)
-    preset = Preset(options, ignored, text("system"), _messages(name, text("messages")), text("template"))
+    template = "" if _NO_TEMPLATE.fullmatch(template := text("template")) else template
+    preset = Preset(options, ignored, text("system"), _messages(name, text("messages")), template)
     return OllamaModel(
         files("model"), preset, text("license"), hashlib.sha256(read_bytes(manifest)).hexdigest()
     )

@@ -24,7 +24,7 @@ class Preset:
     ignored: Mapping[str, Any] = field(default_factory=dict)  # the other parameters, under Ollama's names
     system: str = ""
     messages: tuple[Mapping[str, str], ...] = ()  # These open every conversation.
-    go_template: str = ""
+    go_template: str = ""  # the chat template for weights that have none in Jinja
 
 
 def sampling_from_json(generation: Fields) -> dict[str, float]:

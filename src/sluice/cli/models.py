@@ -122,7 +122,7 @@ def _description(name: str, path: Path, details: "Details") -> str:
         "Parameters": _count(details.parameters),
         "Weights": f"{details.quantization}, {details.format}, {readable_size(details.size)}",
         "Context": details.context and f"{details.context:,} tokens",
-        "Template": ", ".join(ability for ability, has in abilities.items() if has) or "none",
+        "Template": ", ".join(ability for ability, has in abilities.items() if has) or "none stored",
         "Licence": textwrap.shorten(details.license.strip().partition("\n\n")[0], 80, placeholder="..."),
         "Modified": _day(details.modified),
         "Location": str(path),

@@ -26,19 +26,28 @@ def load_text(
     """
     source = checkpoint.text
     vocabulary = vocabulary_from_folder(source) if isinstance(source, Path) else vocabulary_from_gguf(source)
-    tokenizer = Tokenizer(vocabulary, checkpoint.config.vocabulary, checkpoint.stop_ids)
+    preset = checkpoint.preset
+    tokenizer = Tokenizer(
+        vocabulary, checkpoint.config.vocabulary, checkpoint.stop_ids, preset.options.get("stop", ())
+    )
     named = named_templates(source) if template_file is None else {DEFAULT: given_template(template_file)}
     # Ollama keeps its templates outside its GGUFs, whereas a folder without one holds a base model.
     is_bare = not isinstance(source, Path) and not named.keys() & {DEFAULT, TOOL_USE}
-    assumed = assumed_template(vocabulary, checkpoint.stop_ids) if is_bare else None
+    assumed, roles, in_go = "", vocabulary.roles, is_bare and bool(preset.go_template)
+    fallback: str | None = None
+    if in_go:  # Such a template leaves the BOS to the tokenizer.
+        fallback, roles = preset.go_template, roles if vocabulary.bos_ids else {}
+    elif is_bare:
+        assumed, fallback = assumed_template(vocabulary, checkpoint.stop_ids)
     template = ChatTemplate(
         checkpoint.name if template_file is None else template_file,
-        named.get(DEFAULT, assumed),
-        vocabulary.roles,
+        named.get(DEFAULT, fallback),
+        roles,
         tokenizer,
         tool_source=named.get(TOOL_USE),
-        assumed=assumed is not None,
-        preset=checkpoint.preset,
+        assumed=assumed,
+        in_go=in_go,
+        preset=preset,
         grammar_schema=grammar_schema,
     )
     if template_file is not None:

@@ -27,7 +27,7 @@ SWITCHES = ("enable_thinking", "thinking")  # the templates' names for the `reas
 
 Variables = Mapping[str, Any]
 
-_VARIABLE = re.compile(r"\b(?:reasoning|thinking)_(?:effort|strength|level)\b")
+_VARIABLE = re.compile(r"\b(?:reasoning|thinking)_(?:effort|strength|level)\b|\bThinkLevel\b")
 _FLAG = re.compile(r"\b(minimal|low|medium)_effort\b")  # Such a flag selects one level below the usual.
 _SPELLINGS = {**{effort: effort for effort in EFFORTS}, "no_think": "none"}
 _USUAL = ("low", "medium", "high")

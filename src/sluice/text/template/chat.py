@@ -49,13 +49,14 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         *,
         tool_source: str | None = None,
-        assumed: bool = False,
+        assumed: str = "",
+        in_go: bool = False,
         preset: Preset = Preset(),  # noqa: B008 (it is frozen)
         grammar_schema: Callable[[Any], Any] = lambda schema: schema,
     ) -> None:
-        """`tool_source` serves requests with tools. `assumed` says that `source` is not the model's own."""
+        """`tool_source` serves requests with tools. `assumed` names a `source` that is only a guess."""
         plain, with_tools = (
-            Template(f"the chat template of {model}", text, roles, tokenizer) if text else None
+            Template(f"the chat template of {model}", text, roles, tokenizer, in_go=in_go) if text else None
             for text in (source, tool_source)
         )
         self._plain, self._with_tools = plain or with_tools, with_tools or plain
@@ -98,7 +99,7 @@ class ChatTemplate:
                 "or use an instruct model or `sluice generate --raw`"
             )
         if self._assumed:
-            template.warn(f"{self._model} has no Jinja chat template, so Sluice assumes ChatML")
+            template.warn(f"{self._model} has no Jinja chat template, so Sluice assumes {self._assumed}")
         if chosen.effort:
             variables = {**nearest_level(template.effort_levels, chosen.effort), **variables}
 

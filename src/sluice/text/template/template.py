@@ -1,4 +1,4 @@
-"""One Jinja chat template, and what Sluice has found out about it."""
+"""One chat template, and what Sluice has found out about it."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -26,9 +26,11 @@ _ASKED = {"messages": [{"role": "user", "content": "probe_user"}]}
 class Template:
     """A template is compiled and probed on first use, so a model with a broken one still completes text."""
 
-    def __init__(self, title: str, source: str, roles: Mapping[str, str], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, title: str, source: str, roles: Mapping[str, str], tokenizer: Tokenizer, *, in_go: bool = False
+    ) -> None:
         self.title = title  # the template's name in errors and warnings
-        self._source = source
+        self._source, self._in_go = source, in_go
         self._variables = {**roles, "documents": None, "add_generation_prompt": True}
         self._tokenizer = tokenizer
         self._reported: set[str] = set()
@@ -90,6 +92,7 @@ class Template:
 
     @cached_property
     def _compiled(self) -> Callable[[Mapping[str, Any]], str]:
-        from sluice.text.template.sandbox import compile_template  # Jinja is slow to import.
+        from sluice.text.template import sandbox  # Jinja is slow to import.
+        from sluice.text.template.go import conversation
 
-        return compile_template(self._source, self.title)
+        return (conversation if self._in_go else sandbox).compile_template(self._source, self.title)

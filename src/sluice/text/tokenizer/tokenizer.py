@@ -50,9 +50,14 @@ class TextStream:
 
 
 class Tokenizer:
-    """`size` is the number of embedding rows, which need not be the number of tokens."""
+    """`size` is the number of embedding rows, which need not be the number of tokens.
 
-    def __init__(self, vocabulary: Vocabulary, size: int, stated_stops: frozenset[int]) -> None:
+    Those of `stop_texts` that spell a control token make it a stop token.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, size: int, stated_stops: frozenset[int], stop_texts: Sequence[str] = ()
+    ) -> None:
         self._backend = backend = vocabulary.backend
         self._bos_ids = list(vocabulary.bos_ids)
         self._may_spell_bos = needs_bos(backend)  # A text written for the model's own tokenizer does.
@@ -75,6 +80,7 @@ class Tokenizer:
             stops.add(eos)
         ends = frozenset(index for index in stops if 0 <= index < size)
         self.stop_ids = ends - {ids[spelling] for spelling in message_ends(ids.keys())}
+        self.stop_ids |= {ids[text] for text in stop_texts if ids.get(text, size) < size}
         self._turns = TurnCache(backend, ends & self.control_ids)
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:

@@ -1,13 +1,7 @@
 """Hub names, through the real client and a small hub on this machine."""
 
-import hashlib
 import json
-import re
-import socket
-import threading
-from contextlib import closing, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from contextlib import closing
 
 import engines
 import pytest
@@ -19,6 +13,7 @@ from conversions import converted
 from draft_files import decoded, edited
 from drafting import FEW_TOKENS, answer, follow_sizes, watch_drafts
 from huggingface_hub import constants
+from mock_hub import PROPOSED, REPO
 from refusals import refusal
 
 from sluice.catalog.hub.names import HubName, parse_hub_name
@@ -26,85 +21,6 @@ from sluice.checkpoint import meta_checkpoint, mtp_head, open_checkpoint, open_d
 from sluice.planner.forecast import forecast
 from sluice.quant.weight import Weight
 from sluice.text import load_text
-
-REPO = "owner/tiny"
-COMMIT, PROPOSED = "a" * 40, "b" * 40
-COMMITS = {"main": COMMIT, COMMIT: COMMIT, "refs/pr/7": PROPOSED, PROPOSED: PROPOSED}
-ROUTE = re.compile(rf"(/api/models)?/{REPO}(/(revision|resolve)/(?P<revision>[^/]+)(/(?P<name>.+))?)?")
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
-        route = ROUTE.fullmatch(urlsplit(self.path).path)
-        if hub.failure and path.startswith(hub.failing):
-            return self.answer(*hub.failure)
-        if route is None:
-            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        revision, name = unquote(route["revision"] or "main"), unquote(route["name"] or "")
-        if revision not in COMMITS:
-            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
-        commit = COMMITS[revision]
-        files = hub.files if commit == COMMIT else hub.proposed_files
-        if not name:
-            listing = {"id": REPO, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-            return self.answer(200, {}, json.dumps(listing).encode())
-        if name not in files:
-            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
-        if "Range" in self.headers and hub.sends_ranges:
-            return self.answer_range(files[name])
-        hub.fetched.add(name)
-        etag = hashlib.sha256(files[name]).hexdigest()
-        return self.answer(200, {"ETag": f'"{etag}"', "X-Repo-Commit": commit}, files[name])
-
-    do_HEAD = do_GET
-
-    def answer_range(self, data):
-        """As the hub does, it first redirects to a signed address."""
-        if not urlsplit(self.path).query:
-            return self.answer(302, {"Location": f"{self.path}?signed"})
-        first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
-        part = data[first : last + 1]
-        self.server.parts.append((len(part), self.headers["Authorization"]))
-        return self.answer(206, {"Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(data)}"}, part)
-
-    def answer(self, status, headers, body=b""):
-        self.send_response(status)
-        for key, value in {**headers, "Content-Length": str(len(body))}.items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            with suppress(ConnectionError):  # A client may leave without reading.
-                self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        """Keeps standard error for what Sluice prints."""
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.requests, server.fetched, server.failure = {}, [], set(), None
-        server.failing, server.proposed_files, server.parts, server.sends_ranges = "/", {}, [], True
-        endpoint, resolve = f"http://127.0.0.1:{server.server_port}", socket.getaddrinfo
-
-        def resolve_only_the_server(host, port, *arguments, **options):
-            if (host, port) != server.server_address:
-                pytest.fail(f"the client tried to reach {host}:{port}")
-            return resolve(host, port, *arguments, **options)
-
-        file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(socket, "getaddrinfo", resolve_only_the_server)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def contents(folder):
@@ -297,7 +213,7 @@ def test_an_address_picks_its_file_and_revision_and_then_needs_no_hub(gguf_hub, 
 
 
 def test_safetensors_in_a_subfolder_come_with_every_template(safetensors_hub):
-    templates = dict.fromkeys(["chat_template.json", "additional_chat_templates/tool_use.jinja"], b"{}")
+    templates = {"chat_template.json": b"{}", "additional_chat_templates/tool_use.jinja": b"{{ tools }}"}
     hub = safetensors_hub
     hub.files = {f"final/{name}": data for name, data in (hub.files | templates).items()}
     assert format_of(f"hf.co/{REPO}/tree/main/final") == "F32" and hub.fetched == set(hub.files)
