@@ -11,7 +11,7 @@ from conversions import converted
 from model_stores import MANIFEST_TYPE, blob, manifest, write
 from refusals import refusal
 
-from sluice.catalog import architectures, describe, details, find_local, local_models, ollama
+from sluice.catalog import architectures, describe, details, find_local, gguf_summary, local_models, ollama
 from sluice.catalog.files import ModelFile
 from sluice.catalog.gguf_header import read_header
 from sluice.checkpoint import meta_checkpoint, open_checkpoint
@@ -128,6 +128,7 @@ def test_ollamas_names_come_from_every_store_and_registry(stores, gguf, shards, 
     assert "did you mean qwen3.5:9b?" in refusal("qwen3.5")
     with closing(meta_checkpoint("qwen3.5:9b")) as planned:
         assert planned.name == "qwen3.5:9b" and not planned.is_meta
+        assert [path.parent.name for path in planned.paths] == ["blobs"]
     assert stores.contents() == before
 
 
@@ -225,3 +226,16 @@ def test_skimming_passes_over_a_large_vocabulary_and_nothing_else(tmp_path):
         whole.metadata.values | skipped,
         whole.data_offset,
     )
+
+
+def test_a_long_header_is_walked_once_until_its_file_changes(stores, gguf, tmp_path, monkeypatch):
+    path = write(tmp_path / "x.gguf", gguf(general__description="long " * 300_000))
+    first = describe(path)
+    with monkeypatch.context() as patch:
+        patch.delattr(gguf_summary, "read_header")
+        assert describe(path) == first
+    [entry] = (tmp_path / "sluice/headers").iterdir()
+    entry.write_text("[1]")
+    assert describe(path) == first
+    path.write_bytes(path.read_bytes()[:-99])
+    assert "truncated" in refusal(path, describe)

@@ -10,6 +10,7 @@ from refusals import refusal
 
 from sluice.catalog import find_local, local_models
 from sluice.catalog.hub import quants
+from sluice.catalog.local import entries
 from sluice.catalog.names import pulled
 from sluice.catalog.removing import removable
 from sluice.system.processors import Gpu
@@ -121,7 +122,7 @@ def interrupt(hub, name, monkeypatch):
 @pytest.mark.parametrize("sends_ranges", [True, False])
 def test_an_interrupted_download_resumes(offer, monkeypatch, capsys, sends_ranges):
     interrupt(offer, f"{REPO}:F16", monkeypatch)
-    assert not local_models()
+    assert not local_models() and "unfinished" in str(entries()[0].examine())
     offer.sends_ranges = sends_ranges
     assert pulled(REPO).path.read_bytes() == offer.files["tiny-F16.gguf"]
     assert offer.resumed == [500_000] * sends_ranges and "its download has begun" in capsys.readouterr().err

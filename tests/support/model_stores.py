@@ -18,6 +18,7 @@ class Stores:
         self.home.mkdir()
         monkeypatch.setenv("HOME", str(self.home))
         monkeypatch.setenv("HF_HUB_CACHE", str(self.cache))
+        monkeypatch.setenv("SLUICE_CACHE", str(folder / "sluice"))
         monkeypatch.delenv("OLLAMA_MODELS", raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(self.cache))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -7,14 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from sluice.catalog import ollama, roles, side_files
 from sluice.catalog.architectures import check_config, check_metadata, text_settings, typed_settings
 from sluice.catalog.files import ModelFile, read_json
-from sluice.catalog.gguf_header import read_header
+from sluice.catalog.gguf_summary import summary_of
 from sluice.catalog.hub.cache import vocabulary_files
 from sluice.catalog.presets import sampling_from_gguf, sampling_from_json
 from sluice.catalog.safetensors_header import read_table
@@ -29,7 +28,6 @@ from sluice.catalog.shards import (
 )
 from sluice.catalog.templates import DEFAULT, named_templates
 from sluice.errors import ModelError, unreadable
-from sluice.quant.formats import GGML_TYPES
 from sluice.util.fields import REDOWNLOAD, Fields
 
 # These values of `general.file_type` name a mix of types. Any other file is named by its commonest type.
@@ -96,35 +94,9 @@ def _of_ollama(manifest: Path) -> Details:
     )
 
 
-@dataclass(frozen=True)
-class _Shard:
-    metadata: Fields
-    tensors: frozenset[str]
-    counts: Counter[str]  # the weights of each type
-
-
-@lru_cache(maxsize=256)
-def _shard(path: Path, size: int, modified_ns: int) -> _Shard:
-    """The size and the time only key the cache, which spares a server that lists its models often."""
-    with closing(ModelFile(path)) as file:
-        header, counts = read_header(file, skim=True), Counter[str]()
-        for entry in header.tensors:
-            if (format := GGML_TYPES.get(entry.ggml_type)) is None:
-                raise ModelError(
-                    f"{path} has weights of type {entry.ggml_type}, which Sluice does not run; choose another"
-                )
-            count = math.prod(entry.shape)
-            counts[format.name] += count
-            if (end := header.data_offset + entry.offset + format.row_bytes(count)) > file.size:
-                raise file.truncated(end)
-    return _Shard(header.metadata, frozenset(entry.name for entry in header.tensors), counts)
-
-
 def _of_gguf(paths: list[Path]) -> Details:
     require_shards(paths)
-    if not paths[0].exists():
-        raise ModelError(f"{paths[0]} is missing; {REDOWNLOAD}")
-    shards = [_shard(path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    shards = list(map(summary_of, paths))
     metadata, tensors = shards[0].metadata, frozenset().union(*(shard.tensors for shard in shards))
     if roles.holds_dflash(metadata.source, metadata, tensors) or roles.holds_only_mtp(tensors):
         raise ModelError(f"{paths[0]} is a draft, not a whole model; pass it with --draft")

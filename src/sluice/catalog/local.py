@@ -44,6 +44,8 @@ class Entry(NamedTuple):
         try:
             return describe(self.path)
         except ModelError as error:
+            if self.source == "hub" and cache.partials_of(self.path):
+                return ModelError(f"its download is unfinished; `sluice pull {self.name}` resumes it")
             return error
 
     def model(self, details: Details) -> LocalModel:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sluice.catalog import local
-from sluice.catalog.hub import cache
 from sluice.catalog.hub.removal import remove
 from sluice.catalog.names import unknown_name
 from sluice.errors import ModelError
@@ -17,8 +16,7 @@ class Removable(NamedTuple):
 
     def remove(self) -> int:
         """Return the bytes freed."""
-        root = cache.cache_root()
-        return remove(root / self.locations[0].relative_to(root).parts[0], self.locations)
+        return remove(self.locations)
 
 
 def removable(name: str) -> Removable:

@@ -184,7 +184,8 @@ def _open_quantized(request: _Request, path: Path) -> Checkpoint:
     except BaseException:
         files.close()
         raise
-    folders = [folder for folder in (path, stream_folder(path), checkpoint.text) if isinstance(folder, Path)]
+    named = None if ollama.is_manifest(path) else path  # A manifest holds neither weights nor a vocabulary.
+    folders = [folder for folder in (named, stream_folder(path), checkpoint.text) if isinstance(folder, Path)]
     return _quantized(
         replace(checkpoint, paths=tuple(dict.fromkeys([*folders, *files.paths]))), request.recipe
     )

@@ -53,7 +53,7 @@ def list_(
     models, others = [], {}
     for entry, details in survey(entries()):
         if isinstance(details, ModelError):
-            others[entry.name] = str(details)
+            others[entry.name] = re.sub(rf"^{re.escape(str(entry.path))}(/|: | )", "", str(details))
         else:
             facts = {name: getattr(details, name) for name in ("family", "parameters", "quantization")}
             models.append(asdict(entry.model(details)) | facts)

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from sluice.catalog.files import paths_under, read_text
 from sluice.catalog.hub.names import MAIN
 from sluice.catalog.hub.tags import named_models
-from sluice.catalog.shards import VOCABULARIES
+from sluice.catalog.shards import VOCABULARIES, all_shards, with_suffix
 from sluice.errors import ModelError
 
 DEPTH = 8
@@ -51,6 +51,22 @@ def partial_files(root: Path) -> dict[Path, str]:
     """Return a repository's unfinished downloads, with the names of their files."""
     paths = (path for path in paths_under(root / "blobs", 1) if path.name.endswith(PARTIAL))
     return {path: unquote(path.name.removesuffix(PARTIAL).partition(".")[2]) for path in paths}
+
+
+def placed(location: Path) -> tuple[Path, Path, str]:
+    """Return the repository and the snapshot of a path in the cache, and its name there, which may be ""."""
+    repo, _, commit, *inner = location.relative_to(cache_root()).parts
+    return cache_root() / repo, cache_root() / repo / "snapshots" / commit, "/".join(inner)
+
+
+def partials_of(location: Path) -> list[Path]:
+    """Return the unfinished downloads of the model whose first GGUF, or whose folder, is at `location`."""
+    root, _, first = placed(location)
+    return [
+        path
+        for path, name in partial_files(root).items()
+        if (name in all_shards(first) if first else not with_suffix([name], ".gguf"))
+    ]
 
 
 def snapshots(repo: str, root: Path) -> Iterator[tuple[str, Path]]:

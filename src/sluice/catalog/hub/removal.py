@@ -1,7 +1,6 @@
 """Removes one model from the Hugging Face cache, and nothing that another model or program needs."""
 
 import shutil
-from collections.abc import Iterable
 from pathlib import Path
 
 from sluice.catalog.files import paths_under
@@ -9,19 +8,13 @@ from sluice.catalog.hub import cache
 from sluice.catalog.shards import MANIFEST, SETTINGS_FILES, all_shards, named_template_files, with_suffix
 
 
-def remove(root: Path, locations: Iterable[Path]) -> int:
-    """Remove a model's weights from its snapshots in the repository `root`, and return the bytes freed."""
+def remove(locations: list[Path]) -> int:
+    """Remove a model's weights from these snapshots of one repository, and return the bytes freed."""
     freed, blobs = 0, set()
     for location in locations:
-        commit, *inner = location.relative_to(root / "snapshots").parts
-        folder, partials = root / "snapshots" / commit, cache.partial_files(root)
-        names = (
-            all_shards("/".join(inner))
-            if inner
-            else _weights({*cache.file_names(folder), *partials.values()})
-        )
-        freed += sum(_delete(path) for path, name in partials.items() if name in names)
-        for path in (folder / name for name in names):
+        root, folder, first = cache.placed(location)
+        freed += sum(map(_delete, cache.partials_of(location)))
+        for path in (folder / name for name in (all_shards(first) if first else _weights(folder))):
             if path.is_symlink():
                 blobs.add(_blob_of(path))
             freed += _delete(path)
@@ -31,17 +24,15 @@ def remove(root: Path, locations: Iterable[Path]) -> int:
     kept = {_blob_of(path) for path in left if path.is_symlink()}
     # A link that leads out of the repository's own blobs leads to a file of the user's.
     freed += sum(_delete_blob(blob) for blob in blobs - kept if blob.parent == (root / "blobs").resolve())
-    if only_settings and {path.name for path in paths_under(root / "blobs", 1)} <= {
-        blob.name for blob in kept
-    }:
+    unlinked = {path.name for path in paths_under(root / "blobs", 1)} - {blob.name for blob in kept}
+    if only_settings and not unlinked:  # An unlinked blob may be a download that is under way.
         freed += sum(map(_delete_blob, paths_under(root / "blobs", 1)))
-        if not root.is_symlink():
-            shutil.rmtree(root)
+        shutil.rmtree(root / "snapshots" if root.is_symlink() else root)
     return freed
 
 
-def _weights(names: set[str]) -> list[str]:
-    own = [name for name in names if "/" not in name]
+def _weights(folder: Path) -> list[str]:
+    own = [path.name for path in paths_under(folder, 1)]
     return [MANIFEST, *with_suffix(own, ".safetensors", ".safetensors.index.json", ".blocks")]
 
 
