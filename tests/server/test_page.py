@@ -350,7 +350,8 @@ def test_hostile_text_stays_text_even_without_the_policy(server, visit, remote):
     ]
     markdown = [
         f'![a" onerror="window.ran = 1]({remote.url}/picture)',
-        f'[![nested][ref]]({remote.url}/"onfocus="window.ran=1 \'a" autofocus x="\')\n\n[ref]: {remote.url}/ref',
+        f'[![nested][ref]]({remote.url}/"onfocus="window.ran=1 \'a" autofocus x="\')',
+        f"[ref]: {remote.url}/ref",
         f'```"><img/src={remote.url}/language>\n</code></pre>{tags[0]}\n```',
         f"| {tags[0]} |\n|---|\n| last |",
     ]
@@ -411,6 +412,10 @@ def test_two_tabs_follow_each_other_and_lose_nothing_when_they_cross(server, vis
     stale = visit(server, beside=first, script=deaf)
     expect(stale.text).to_have_text("B")
     first.ask(server, "from the first", "C")
+    first.button("Chat settings").click()
+    first.page.get_by_label("Title").fill("renamed")
+    first.button("Done").click()
+    first.stored()
     stale.ask(server, "from the stale", "D")
     assert stale.stored() == [*"ABCD", "from the first", "from the second", "from the stale", "start"]
     expect(first.page.get_by_text("1 / 2")).to_be_visible()
@@ -418,7 +423,7 @@ def test_two_tabs_follow_each_other_and_lose_nothing_when_they_cross(server, vis
     server.engine.script = [Content("E")]
     first.send("running")
     expect(first.text).to_have_text("E")
-    second.delete("start")
+    second.delete("renamed")
     expect(first.questions).to_have_count(0)
     servers.wait_until(lambda: server.engine.started[-1].cancelled)
     assert first.stored() == []

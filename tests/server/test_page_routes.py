@@ -137,6 +137,11 @@ def test_only_web_and_mail_addresses_become_links(address):
     assert not [attributes for _, attributes in Parsed(html_of(text)).tags if attributes]
 
 
+@pytest.mark.parametrize("formula", [r"\(a*b*c\)", "\\[\n\\{x\\} <b> y\n\\]", r"$$a \\ _b_$$"])
+def test_a_formula_keeps_every_character(formula):
+    assert Parsed(html_of(f"So {formula}, for $5.")).text == f"So {formula}, for $5.\n"
+
+
 def test_bad_and_costly_texts_are_refused_and_the_next_one_is_rendered(server, monkeypatch):
     assert servers.refusal(post(server, 7)).param == "text"
     assert "200,000" in servers.refusal(post(server, "a" * 200_001), 413).message

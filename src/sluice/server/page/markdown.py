@@ -11,6 +11,7 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from pygments import token as kinds  # type: ignore[import-untyped]
 from pygments.lexers import get_lexer_by_name  # type: ignore[import-untyped]
@@ -18,6 +19,7 @@ from pygments.util import ClassNotFound  # type: ignore[import-untyped]
 
 MAX_HTML_CHARACTERS = 8 << 20  # A short text can refer to a long address many times.
 _SAFE_LINK = re.compile(r"(https?://|mailto:).{1,2000}", re.IGNORECASE)
+_FORMULA = re.compile(r"\\\(.{1,2000}?\\\)|\\\[.{1,2000}?\\\]|\$\$.{1,2000}?\$\$", re.DOTALL)
 _COLOURS = (
     (kinds.Comment.Preproc, "keyword"),
     (kinds.Comment, "comment"),
@@ -72,7 +74,17 @@ class _Parser(MarkdownIt):
         return _SAFE_LINK.fullmatch(url) is not None
 
 
+def _formula(state: StateInline, silent: bool) -> bool:
+    """Shows LaTeX as code. As Markdown it would lose backslashes, asterisks and underscores."""
+    if found := _FORMULA.match(state.src, state.pos, state.posMax):
+        if not silent:
+            state.push("code_inline", "code", 0).content = found[0]
+        state.pos = found.end()
+    return found is not None
+
+
 _PARSER = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Html)
+_PARSER.inline.ruler.before("escape", "formula", _formula)
 
 
 def _anchor(address: object) -> str:

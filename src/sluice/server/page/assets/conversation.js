@@ -1,10 +1,11 @@
 // A conversation, as it is stored. Its messages form a tree: editing or regenerating adds a version beside the
-// old one and removes nothing. `leaf` is the last message of the branch on show.
+// old one and removes nothing. `leaf` is the last message of the branch on show, and `edited` is when the
+// title, the model or the settings last changed.
 
 /** Returns an empty conversation with the model and settings of `like`. */
 export function newConversation(like) {
   const { model = "", system = "", options = {} } = like ?? {};
-  return { id: newId(), title: "", saved: 0, model, system, options: { ...options }, messages: [], leaf: null };
+  return { id: newId(), title: "", edited: 0, model, system, options: { ...options }, messages: [], leaf: null };
 }
 
 /** Adds a message after the one with the id `parent`, and shows its branch. */
@@ -46,8 +47,8 @@ export function merge(conversation, other) {
     if (!mine) conversation.messages.push(message);
     else if (message.revision > mine.revision) Object.assign(mine, message);
   }
-  if (other.saved > conversation.saved) {
-    for (const name of ["title", "saved", "model", "system", "options"]) conversation[name] = other[name];
+  if (other.edited > conversation.edited) {
+    for (const name of ["title", "edited", "model", "system", "options"]) conversation[name] = other[name];
   }
   follow(conversation, conversation.leaf);
 }

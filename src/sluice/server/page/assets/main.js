@@ -21,7 +21,8 @@ const turnActions = {
   resume: (message) => reply(message.parent, message),
   showVersion(message) {
     follow(current, message.id);
-    changed();
+    store.save(current);
+    show();
     focusVersions(message);
   },
 };
@@ -29,7 +30,8 @@ const turnActions = {
 function show() {
   for (const [conversation, run] of running) if (store.isDeleted(conversation)) run.stop();
   if (store.isDeleted(current)) return open();
-  history.replaceState(null, "", current.messages.length ? `#${current.id}` : location.pathname);
+  const hash = current.messages.length ? `#${current.id}` : "";
+  if (hash !== location.hash) history.replaceState(null, "", location.pathname + hash);
   document.title = current.title ? `${current.title} – Sluice` : "Sluice";
   showModels(current);
   showSidebar(current);
@@ -47,7 +49,8 @@ function open(id) {
   scrollToEnd();
 }
 
-function changed() {
+function edited() {
+  current.edited = Date.now();
   store.save(current);
   show();
 }
@@ -84,15 +87,15 @@ open(location.hash.slice(1));
 loadModels(show);
 
 $("#new-chat").onclick = newChat;
-$("#open-settings").onclick = () => openSettings(current, changed);
+$("#open-settings").onclick = () => openSettings(current, edited);
 $("#open-status").onclick = openStatus;
 $("#server-problem button").onclick = () => loadModels(show);
 $("#model").onchange = ({ target }) => {
   current.model = target.value;
-  changed();
+  edited();
 };
-window.onhashchange = () => {
-  open(location.hash.slice(1));
+window.onhashchange = ({ newURL }) => {
+  open(new URL(newURL).hash.slice(1));
   focusComposer();
 };
 window.onbeforeunload = (event) => {

@@ -4,7 +4,7 @@ import { fetchJson } from "./api.js";
 import { $, closeFromBackdrop, element, sleep } from "./dom.js";
 
 const POLL_MS = 1000;
-const [CHART_SAMPLES, CHART_HEIGHT] = [60, 20]; // the chart's viewBox
+const CHART_SAMPLES = 60;
 const TIERS = { vram: "Weights in VRAM", ram: "Weights in RAM", disk: "Weights on disk" };
 const dialog = $("#status");
 let polling = false;
@@ -19,7 +19,7 @@ export async function openStatus() {
       const now = { ...(await fetchJson("status")), at: performance.now() };
       const rates = now.models.map((model) => ratesOf(model, now.at, before));
       if (before) history.push(rates.reduce((sum, { decode }) => sum + decode, 0));
-      history.splice(0, history.length - CHART_SAMPLES - 1);
+      history.splice(0, history.length - CHART_SAMPLES);
       drawModels(now, rates);
       before = now;
     } catch (error) {
@@ -49,12 +49,13 @@ function ratesOf(model, at, before) {
   return { decode: rate("decode_tokens"), prefill: rate("prefill_tokens") };
 }
 
+/** The chart's own units are percentages. */
 function drawChart(history) {
   $("#throughput").textContent = history.length ? number(history.at(-1)) : "–";
-  const [top, left] = [Math.max(1, ...history), CHART_SAMPLES + 1 - history.length];
-  const points = history.map((rate, at) => `${left + at},${CHART_HEIGHT * (1 - rate / top)}`).join(" ");
+  const [top, steps] = [Math.max(1, ...history), Math.max(1, history.length - 1)];
+  const points = history.map((rate, at) => `${(100 * at) / steps},${100 * (1 - rate / top)}`).join(" ");
   $("#chart polyline").setAttribute("points", points);
-  $("#chart polygon").setAttribute("points", `${left},${CHART_HEIGHT} ${points} ${CHART_SAMPLES},${CHART_HEIGHT}`);
+  $("#chart polygon").setAttribute("points", history.length > 1 ? `0,100 ${points} 100,100` : "");
 }
 
 function drawModels({ models, loading }, rates) {
@@ -73,7 +74,7 @@ function card(model, { decode, prefill }) {
   });
   const memory = ["vram", "ram"].filter((tier) => model[`${tier}_bytes`]);
   const facts = {
-    "Memory in all": memory.map((tier) => `${bytes(model[`${tier}_bytes`])} ${tier.toUpperCase()}`).join(", ") || "–",
+    "Total memory": memory.map((tier) => `${bytes(model[`${tier}_bytes`])} ${tier.toUpperCase()}`).join(", ") || "–",
     Device: model.device,
     Context: `${number(model.context)} tokens`,
     "KV cache": `${number((100 * model.used_pages) / (model.total_pages || 1))}% used`,

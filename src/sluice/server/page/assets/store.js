@@ -34,7 +34,6 @@ export async function load(listener) {
 /** Stores a conversation, merged with what other tabs have stored. One that cannot be stored stays in memory. */
 export async function save(conversation) {
   if (!conversation.messages.length || isDeleted(conversation)) return;
-  conversation.saved = Date.now();
   conversations.set(conversation.id, conversation);
   const done = await transact("readwrite", (table) => {
     table.get(conversation.id).onsuccess = ({ target: { result } }) => {

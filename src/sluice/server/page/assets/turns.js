@@ -63,7 +63,8 @@ export function answerTurn(message, actions) {
   const again = iconButton("again", "Regenerate", () => actions.regenerate(message));
   const switcher = versionSwitcher(actions);
   const facts = element("span", { className: "facts" });
-  const row = element("div", { className: "actions" }, switcher.node, copyButton(message), again, facts);
+  const copier = copyButton(message);
+  const row = element("div", { className: "actions" }, switcher.node, copier, again, facts);
   const node = element("article", { className: "assistant", ariaLabel: "Answer" }, reasoning, body.node, waiting, ending, row);
   let shown;
 
@@ -75,7 +76,7 @@ export function answerTurn(message, actions) {
     const thinking = live && !message.content;
     reasoning.hidden = !message.reasoning;
     reasoning.classList.toggle("live", thinking);
-    setText(label, thinking ? "Thinking…" : `Thought for ${seconds(message.reasoningMs ?? 0)}`);
+    setText(label, thinking ? "Thinking…" : `Thought for ${message.reasoningMs >= 1000 ? seconds(message.reasoningMs) : "a moment"}`);
     if (reasoning.open) thoughts.show(message.reasoning, thinking);
     body.show(message.content, live);
     waiting.hidden = !live || run.begun;
@@ -85,6 +86,7 @@ export function answerTurn(message, actions) {
     ending.hidden = live || !reason.textContent;
     ending.classList.toggle("failed", message.ending === "failed");
     row.hidden = live;
+    copier.hidden = !message.content;
     again.disabled = remedy.disabled = Boolean(run);
     switcher.update(message, versions, run);
     setText(facts, describeSpeed(message));
