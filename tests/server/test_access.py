@@ -61,7 +61,7 @@ def test_only_health_and_preflights_need_no_key(locked):
 
 @pytest.mark.parametrize(
     "origin",
-    ["http://localhost:3000", "https://127.0.0.1", "http://[::1]:80", "https://chat.example", "app://notes"],
+    ["http://localhost:3000", "https://127.0.0.1", "http://[::1]:80", "https://chat.example", "tauri://a"],
 )
 def test_local_and_listed_origins_are_allowed(unlocked, origin):
     response = post(unlocked, origin=origin)
@@ -87,6 +87,15 @@ def test_another_origin_starts_no_work(unlocked, origin):
         assert refusal(response, 403).code == "origin_not_allowed"
         assert "access-control-allow-origin" not in response.headers
     assert len(unlocked.engine.started) == before
+
+
+def test_the_servers_own_page_may_call_it_unless_its_name_could_be_rebound(unlocked, locked):
+    by_address, by_name = (
+        {"host": host, "origin": f"http://{host}"} for host in ("192.0.2.1:80", "pc.example")
+    )
+    assert post(unlocked, **by_address).status_code == 200
+    assert refusal(post(unlocked, **by_name), 403).code == "origin_not_allowed"
+    assert post(locked, **by_name, authorization="Bearer sesame").status_code == 200
 
 
 def test_a_rebound_host_name_is_refused(unlocked):

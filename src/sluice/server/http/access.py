@@ -14,6 +14,7 @@ from sluice.server.errors import ApiError
 _AUTHORITY = r"(?P<host>\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?"
 _HOST = re.compile(_AUTHORITY, re.ASCII)
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://(?:{_AUTHORITY})?", re.ASCII)
+_APP_SCHEMES = ("app://", "tauri://", "vscode-file://", "vscode-webview://")  # No web page has these.
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 
 
@@ -29,16 +30,23 @@ class Access:
     def allows(self, origin: str) -> bool:
         origin = origin.lower()
         match = _ORIGIN.fullmatch(origin)
-        return bool({"*", origin} & self._origins or (match and match["host"] and _is_local(match["host"])))
+        is_local = match and (origin.startswith(_APP_SCHEMES) or (match["host"] and _is_local(match["host"])))
+        return bool(is_local or {"*", origin} & self._origins)
 
     def check_caller(self, headers: Headers) -> None:
         """Refuses a foreign origin or host before any work, since CORS alone would only hide the answer."""
-        if (origin := headers.get("origin")) is not None and not self.allows(origin):
+        origin, host = headers.get("origin"), headers.get("host", "localhost")
+        if origin is not None and not (self.allows(origin) or self._is_own_page(origin, host)):
             message = f"pages from {origin!r:.80} may not call this server; allow them with --cors-origin"
             raise ApiError(403, message, "origin_not_allowed")
-        if self._checks_host and not _cannot_be_rebound(host := headers.get("host", "localhost")):
+        if self._checks_host and not _cannot_be_rebound(host):
             message = f"the host {host!r:.80} is not this machine; call 127.0.0.1, or serve with --api-key"
             raise ApiError(403, message, "host_not_allowed")
+
+    def _is_own_page(self, origin: str, host: str) -> bool:
+        """A page could also share the origin by pointing its name here, but it would not have the key."""
+        is_same = origin.lower().partition("://")[2] == host.lower()
+        return is_same and (self._key_digest is not None or _cannot_be_rebound(host))
 
     def check_key(self, headers: Headers) -> None:
         if self._key_digest is None:

@@ -14,7 +14,7 @@ from sluice.server.http.wire import dumps
 from sluice.server.ollama import context
 from sluice.server.ollama.messages import Message
 from sluice.server.ollama.request import Asked, Generate
-from sluice.server.openai.chat import _entry as logprob_entry
+from sluice.server.openai.chat import logprob_entry
 from sluice.server.runs import Run
 from sluice.text.parsers.replies import CallStart, Content, Reasoning
 

@@ -42,7 +42,7 @@ def _choice(run: Run, index: int, answer: Answer) -> dict[str, Any]:
         message["tool_calls"] = [
             function_call(call.id, call.name, call.arguments) for call in reply.tool_calls
         ]
-    logprobs = _logprobs(map(_entry, answer.scores))
+    logprobs = _logprobs(map(logprob_entry, answer.scores))
     return {
         "index": index,
         "message": message,
@@ -75,7 +75,7 @@ class _Writer(ChunkWriter):
                 delta, finish = "{}", _finish_reason(event, called=choice in self._called)
             else:
                 delta, finish = _delta(event), None
-            logprobs = _logprobs(list(map(_entry, scores))) if scores else None
+            logprobs = _logprobs(list(map(logprob_entry, scores))) if scores else None
             text += self.chunk(choice, f'"delta":{delta}', logprobs, finish)
             scores.clear()
         return text
@@ -102,7 +102,7 @@ def _logprobs(entries: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return {"content": entries, "refusal": None}
 
 
-def _entry(score: Logprob) -> dict[str, Any]:
+def logprob_entry(score: Logprob) -> dict[str, Any]:
     return _score(score) | {"top_logprobs": list(map(_score, score.top))}
 
 
