@@ -6,6 +6,7 @@ import pytest
 from templates import table_of
 
 from sluice.catalog import describe
+from sluice.engine.intake import intake_of
 from sluice.text.template.sandbox import compile_template
 from sluice.text.template.sources import assumed_template
 from sluice.text.tokenizer.gguf_vocabulary import vocabulary_from_gguf
@@ -83,3 +84,14 @@ def test_gemma_4s_assumed_turns_are_those_of_its_own_template(system, thinks):
         for source in (assumed_template(vocabulary, frozenset([257]))[1], own)
     )
     assert assumed == expected.removesuffix("<|channel>thought\n<channel|>")  # The small models lack that.
+
+
+def test_stored_stop_strings_limit_and_seed_are_defaults(stores, gguf):
+    stores.ollama("a/latest", gguf(), params={"stop": ["aaa"], "num_predict": 5, "seed": 4, "temperature": 2})
+    with engines.load("a", "cpu") as engine:
+        only_a = {"logit_bias": {engine.encode("a", special=False)[0]: 100}}
+        assert engine.chat(ASK, **only_a) == ""
+        assert engine.chat(ASK, stop=[], **only_a) == "a" * 5
+        assert engine.chat(ASK, stop=["b"], max_tokens=7, **only_a) == "a" * 7
+        assert engine.chat(ASK) == engine.chat(ASK, seed=4) != engine.chat(ASK, seed=5)
+        assert intake_of(engine).longest_answer() == 5

@@ -184,6 +184,9 @@ class ScriptedEngine:
     def _intake(self):
         return self
 
+    def longest_answer(self):
+        return self.context
+
     def prepare_chat(self, messages, options):
         return SimpleNamespace(given=messages, compresses=False, cancelled=threading.Event())
 

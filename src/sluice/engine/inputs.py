@@ -106,14 +106,19 @@ def _prepare(
 
 def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
     """Check the options before any compression, so that a mistake does not wait for the scorer."""
-    loaded = prompt.loaded
+    loaded, stated = prompt.loaded, prompt.loaded.stated_options
     given = {name: value for name, value in options.items() if value is not None}
     if "token_filter" in given and not callable(given["token_filter"]):
         raise InputError(f"token_filter is {given['token_filter']!r:.80}; give a function")
-    max_tokens = MAX_TOKENS.resolve("max_tokens", given.get("max_tokens"))
+    max_tokens = MAX_TOKENS.resolve("max_tokens", given.get("max_tokens", stated.get("max_tokens")))
     logprobs = whole_number("logprobs", given["logprobs"], 0, MAX_TOP) if "logprobs" in given else None
-    sampling = resolve_sampling(given, loaded.stated_sampling, loaded.plan.limits.vocabulary)
-    stops, rules = check_stops(given.get("stop", ())), AnswerRules(given)
+    sampling = resolve_sampling(given, stated, loaded.plan.limits.vocabulary)
+    # The tokenizer has made stop tokens of the model's other stop strings.
+    texts = [text for text in stated.get("stop", ()) if text not in loaded.tokenizer.control_spellings]
+    stops, rules = (
+        check_stops(given.get("stop", () if given.get("ignore_eos") else texts)),
+        AnswerRules(given),
+    )
     stop_ids = frozenset(checked_ids(loaded, given.get("stop_token_ids", ())))
     if len(stop_ids) > MAX_STOP_TOKEN_IDS:
         raise InputError(f"stop_token_ids has {len(stop_ids)} ids; give at most {MAX_STOP_TOKEN_IDS}")

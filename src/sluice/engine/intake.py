@@ -29,6 +29,11 @@ class Intake:
         """Refuse a prompt of this many tokens if it leaves no room for an answer."""
         check_fits(self._loaded(), tokens, answer_tokens=1)
 
+    def longest_answer(self) -> int:
+        """Return the limit that is stored with the model, or else the context."""
+        loaded = self._loaded()
+        return loaded.stated_options.get("max_tokens", loaded.plan.context)
+
     def prepare_chat(self, messages: Iterable[Message], options: Mapping[str, Any]) -> PreparedPrompt:
         return inputs.prepare_chat(self._loaded(), messages, options)
 

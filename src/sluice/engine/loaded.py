@@ -102,7 +102,7 @@ class LoadedModel:
                 self.template.warm_up()
             self._grammars: GrammarCompiler | None = None
             self._grammar_lock = threading.Lock()
-            self.stated_sampling = dict(checkpoint.sampling)
+            self.stated_options = {**checkpoint.sampling, **checkpoint.preset.options}
             self.model, self.settings, scorer = model, settings, None
             self.draft = draft.description if draft else None
             slots, speculator, rotary = plan.state_slots, None, LazyRotaryTables(backend.device)

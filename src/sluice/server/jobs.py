@@ -58,7 +58,7 @@ class Job:
 
     def _options(self, engine: Engine, repeat: int) -> dict[str, Any]:
         given = {name: value for name, value in self.options.items() if value is not None}
-        options = {"max_tokens": engine.context} | given
+        options = {"max_tokens": intake_of(engine).longest_answer()} | given
         if self.only_reads:
             options |= {"max_tokens": 1, "min_tokens": None}  # The run drops this token.
         if repeat and "seed" in options:
