@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sluice.cli.local_server import announced, server_urls
+from sluice.cli.local_server import announced, running_servers
 from sluice.errors import InputError
 
 ANNOUNCER = """
@@ -15,6 +15,10 @@ with announced("http://127.0.0.1:1"):
     print(flush=True)
     input()
 """
+
+
+def server_urls():
+    return [server.url for server in running_servers()]
 
 
 @pytest.fixture(autouse=True)

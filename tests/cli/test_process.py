@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import select
 import signal
 import stat
 import subprocess
@@ -11,13 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from terminals import PATIENCE_SECONDS, Terminal
 
 import sluice
 
 SLUICE = [sys.executable, "-m", "sluice"]
 SEARCH_PATH = [str(Path(sluice.__file__).parents[1]), os.environ.get("PYTHONPATH")]
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, SEARCH_PATH)), "TERM": "xterm"}
-PATIENCE_SECONDS = 120
 LONG_CONTEXT = 65536
 
 
@@ -73,48 +71,9 @@ def test_an_interrupted_generate_exits_quietly(model):
         assert (process.communicate()[1], process.returncode) == (b"", 130)
 
 
-class Terminal:
-    """A command on a pseudo-terminal that is its controlling one, so that Ctrl-C is a signal."""
-
-    def __init__(self, command, state):
-        self._master, slave = os.openpty()
-        self._unread = self.transcript = ""
-
-        def attach():
-            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits it ignored
-            os.login_tty(slave)
-
-        environment = ENVIRONMENT | {"PROMPT_TOOLKIT_NO_CPR": "1", "XDG_STATE_HOME": str(state)}
-        environment.pop("SLUICE_HISTORY", None)
-        self.process = subprocess.Popen(command, env=environment, preexec_fn=attach)
-        os.close(slave)
-
-    def type(self, keys):
-        """Wait for the line editor, which turns bracketed paste on once it reads keys, and type."""
-        self.expect(r"\x1b\[\?2004h")
-        self.press(keys)
-
-    def press(self, keys):
-        os.write(self._master, keys.encode())
-
-    def expect(self, pattern):
-        while not (match := re.search(pattern, self._unread)):
-            assert select.select([self._master], [], [], PATIENCE_SECONDS)[0], self.transcript[-2000:]
-            text = os.read(self._master, 4096).decode(errors="replace")
-            self._unread += text
-            self.transcript += text
-        self._unread = self._unread[match.end() :]
-        return match
-
-    def close(self):
-        self.process.kill()
-        self.process.wait()
-        os.close(self._master)
-
-
 def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model, request, tmp_path):
     pytest.importorskip("prompt_toolkit")
-    terminal = Terminal([*SLUICE, *always(model, "z")], tmp_path)
+    terminal = Terminal([*SLUICE, *always(model, "z")], tmp_path, ENVIRONMENT)
     request.addfinalizer(terminal.close)
 
     terminal.type("Hello\r")
@@ -139,7 +98,7 @@ def test_ctrl_c_at_a_terminal_stops_the_answer_and_not_the_chat(model, request, 
 
 def test_lines_are_kept_between_runs_and_a_model_cannot_steer_the_terminal(model, request, tmp_path):
     escapes = [*SLUICE, *always(model, "ě")]  # the token of the byte 0x1B
-    first = Terminal(escapes, tmp_path)
+    first = Terminal(escapes, tmp_path, ENVIRONMENT)
     request.addfinalizer(first.close)
     first.type("/set max_tokens 3\r")
     first.type("Hello\r")
@@ -148,7 +107,7 @@ def test_lines_are_kept_between_runs_and_a_model_cannot_steer_the_terminal(model
     assert first.process.wait(PATIENCE_SECONDS) == 0 and "\x1b\x1b" not in first.transcript
     assert stat.S_IMODE((tmp_path / "sluice" / "history").stat().st_mode) == 0o600
 
-    second = Terminal(escapes, tmp_path)
+    second = Terminal(escapes, tmp_path, ENVIRONMENT)
     request.addfinalizer(second.close)
     second.type("")
     second.expect(">")

@@ -6,9 +6,8 @@ from typing import Any
 
 from sluice.cli.text_input import read_text, typed_text
 from sluice.errors import InputError
-from sluice.sampling.schemas import check_form
 from sluice.util.arguments import flag, whole
-from sluice.util.options import option, options_of
+from sluice.util.options import option, options_of, spelling
 
 TOOL_MODES = ("auto", "none", "required")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")  # `sluice.text` is slow to import.
@@ -29,6 +28,8 @@ class AnswerForm:
 
     def keywords(self, raw: bool) -> dict[str, Any]:
         """Check the values now, as far as that is possible without the model."""
+        from sluice.sampling.schemas import check_form
+
         if self.json_object and self.json_schema is not None:
             raise InputError("--json-object and --json-schema were given together; give one of them")
         if raw and (self.tools, self.tool_choice) != (None, None):
@@ -73,21 +74,17 @@ class ReasoningOptions:
                 "reasoning needs the chat template, which --raw turns off; leave one of them out"
             )
         table = options_of(ReasoningOptions)
-        return {
-            name: table[name].check(f"--{name.replace('_', '-')}", value) for name, value in given.items()
-        }
+        return {name: table[name].check(spelling(name), value) for name, value in given.items()}
 
 
-def _json(spelling: str, source: str | None) -> Any:
+def _json(name: str, source: str | None) -> Any:
     if source is None:
         return None
     inline = source.lstrip().startswith(("{", "["))
     try:
         value = json.loads(typed_text(source) if inline else read_text(source))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{spelling if inline else source} is not valid JSON ({error}); correct it"
-        ) from None
+        raise InputError(f"{name if inline else source} is not valid JSON ({error}); correct it") from None
     if value is None:
         raise InputError(f"{source} holds only null; correct it")
     return value

@@ -3,7 +3,8 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from inspect import signature
 from itertools import pairwise, takewhile
 from typing import Annotated, Any
 
@@ -18,6 +19,8 @@ from sluice.cli import (
     moeify,
     perplexity,
     plan,
+    ps,
+    run,
     serve,
     terminal,
     train_draft,
@@ -28,6 +31,7 @@ from sluice.commands.version import installed_version
 from sluice.errors import InputError, SluiceError
 
 COMMANDS = (
+    run.run,
     chat.chat,
     generate.generate,
     serve.serve,
@@ -35,6 +39,7 @@ COMMANDS = (
     models.list_,
     models.show,
     models.rm,
+    ps.ps,
     bench.bench,
     convert.convert,
     convert.verify,
@@ -54,10 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     terminal.tolerate_any_output()
     try:
-        app = _build()
         with warnings.catch_warnings():
             warnings.showwarning = terminal.warning  # type: ignore[assignment]
-            code = app.main(_command_first(words, app.commands), "sluice", standalone_mode=False)
+            code = _dispatch(words)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
@@ -73,11 +77,37 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return code or 0
 
 
-def _build() -> Any:
+def _dispatch(words: list[str]) -> int | None:
+    """Typer imports pydantic and builds a validator for every flag, which `run` and `ps` have no time for.
+
+    So they go without it when they have no flags, and otherwise only the command that is named is built.
+    """
+    match words:
+        case ["ps"]:
+            return _call(ps.ps)
+        case ["run", model, *prompt] if not any(word.startswith("-") for word in words):
+            return _call(run.run, model=model, words=prompt)
+    commands = {command.__name__.strip("_").replace("_", "-"): command for command in COMMANDS}
+    app = _build({words[0]: commands[words[0]]} if words and words[0] in commands else commands)
+    return app.main(_command_first(words, app.commands), "sluice", standalone_mode=False)
+
+
+def _call(command: Callable[..., None], **arguments: Any) -> int:
+    flattened = with_groups(command)
+    try:
+        flattened(
+            **{name: each.default for name, each in signature(flattened).parameters.items()} | arguments
+        )
+    except typer.Exit as ending:
+        return ending.exit_code
+    return 0
+
+
+def _build(commands: Mapping[str, Callable[..., None]]) -> Any:
     app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback()(_top_level)
-    for command in COMMANDS:
-        app.command(command.__name__.strip("_").replace("_", "-"))(with_groups(command))
+    for name, command in commands.items():
+        app.command(name)(with_groups(command))
     return typer.main.get_command(app)
 
 

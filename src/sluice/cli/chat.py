@@ -15,7 +15,7 @@ from sluice.cli.engine_session import EngineSession, settings_for
 from sluice.cli.options import DEFAULT_MODEL, DraftedModelOptions, Json, SamplingOptions, System, Verbose
 from sluice.cli.saved_chats import SavedChats
 from sluice.cli.session import Display, Figures, Session
-from sluice.cli.text_input import standard_input_lines, typed_text
+from sluice.cli.text_input import is_interactive, standard_input_lines, typed_text
 from sluice.errors import InputError, SluiceError
 
 EXITS = ("exit", "quit", "/exit", "/quit", "/bye")
@@ -76,9 +76,9 @@ class Chat:
         self._conversation = conversation
         self._as_json, self._verbose = as_json, verbose
         self._output = sys.stderr if as_json else sys.stdout
-        self._interactive = sys.stdin is not None and sys.stdin.isatty()
+        self._interactive = is_interactive()
         self._files = SavedChats()
-        self._answers: list[Figures] = []
+        self._answers: list[Figures | None] = []
 
     def run(self) -> None:
         """The chat outlives a failed line, so that it can still be saved. A piped one fails at its end."""
@@ -203,7 +203,11 @@ class Chat:
     def _stats(self) -> str:
         last = self._answers[-1] if self._answers else None
         rows = {
-            "Last answer": report.answer_summary(last) if last else "none yet",
+            "Last answer": report.answer_summary(last)
+            if last
+            else "stopped"
+            if self._answers
+            else "none yet",
             "Context": f"{last.context_used if last else 0:,} of {self._session.context:,} tokens",
         }
         return self._session.stats(rows)
@@ -211,7 +215,7 @@ class Chat:
     def _fields(self) -> dict[str, Any]:
         return {
             "messages": self._conversation.transcript,
-            "answers": [answer.json_fields for answer in self._answers],
+            "answers": [answer.json_fields for answer in self._answers if answer],
             "dropped_turns": self._conversation.dropped,
         }
 

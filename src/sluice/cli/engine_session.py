@@ -9,6 +9,7 @@ from sluice.cli import report, terminal, tiers
 from sluice.cli.options import load_engine
 from sluice.cli.session import Figures, Message, Piece
 from sluice.errors import InputError
+from sluice.util.options import spelling
 
 if TYPE_CHECKING:
     from sluice import Engine, Generation
@@ -123,5 +124,5 @@ def settings_for(name: str, first: str, settings: Mapping[str, Any]) -> Mapping[
     """Return the settings for the model `name` in a chat that began with the model `first`."""
     if name == first or not (own := [each for each in MODELS_OWN if each in settings]):
         return settings
-    terminal.note(f"Left out, as given for {first}: --{', --'.join(own).replace('_', '-')}.")
+    terminal.note(f"Left out, as given for {first}: {', '.join(map(spelling, own))}.")
     return {each: value for each, value in settings.items() if each not in own}

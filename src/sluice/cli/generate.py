@@ -22,7 +22,6 @@ from sluice.cli.text_input import (
     typed_text,
 )
 from sluice.errors import ContextError, InputError
-from sluice.sampling.schemas import FORM_OPTIONS
 
 if TYPE_CHECKING:
     from sluice import Engine, Generation
@@ -50,7 +49,9 @@ def generate(
     verbose: Verbose = False,
 ) -> None:
     """Answer one prompt."""
-    prompt = Prompt(arguments or ())
+    from sluice.sampling.schemas import FORM_OPTIONS
+
+    prompt = Prompt(arguments or (), "generate")
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off; leave one of them out")
     options = sampling.keywords() | reasoning.keywords(raw) | form.keywords(raw)
@@ -99,8 +100,11 @@ class Prompt:
     It is checked before the model loads, and read afterwards, when it is known how much can fit.
     """
 
-    def __init__(self, arguments: Sequence[str], *, patient: bool = False) -> None:
+    def __init__(self, arguments: Sequence[str], command: str, *, patient: bool = False) -> None:
         """If `patient`, a pipe is waited for even without a "-"."""
+        self._empty = InputError(
+            f"the prompt is empty; give some text as PROMPT or pipe it in, and see `sluice {command} --help`"
+        )
         texts = [argument for argument in arguments if argument != STANDARD_INPUT]
         if len(texts) > 1:
             raise InputError(
@@ -111,7 +115,7 @@ class Prompt:
         self._expects = STANDARD_INPUT in arguments
         self._waits = self._expects or (patient and input_is_redirected())
         if not self._typed and self._piped() is False:
-            raise _empty()
+            raise self._empty
 
     def read(self, model: "Engine | Session") -> str:
         if (piped := self._piped()) is None:
@@ -119,7 +123,7 @@ class Prompt:
         text = _piped_text(model).removesuffix("\n") if piped else ""
         if not self._typed:
             if not text:
-                raise _empty()
+                raise self._empty
             return text
         if text := text.rstrip():
             return f"{text}\n\n{self._typed}"
@@ -141,9 +145,3 @@ def _piped_text(model: "Engine | Session") -> str:
             "shorten it or raise --context"
         )
     return text
-
-
-def _empty() -> InputError:
-    return InputError(
-        "the prompt is empty; give some text as PROMPT or pipe it in, and see `sluice generate --help`"
-    )

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sluice.errors import InputError
@@ -24,9 +25,14 @@ DEFAULT_PORT = 8080
 VERSION = 1
 
 
+class Server(NamedTuple):
+    url: str
+    folder: str | None = None  # where its relative paths start, if that is known
+
+
 @contextmanager
 def announced(url: str) -> Iterator[None]:
-    """Let `server_urls` find the server at `url` while the block runs."""
+    """Let `running_servers` find the server at `url` while the block runs."""
     with ExitStack() as cleanup:
         try:
             (folder := _folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -34,7 +40,8 @@ def announced(url: str) -> Iterator[None]:
             cleanup.callback(os.close, descriptor)
             cleanup.callback(Path(name).unlink, missing_ok=True)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            os.write(descriptor, json.dumps({"version": VERSION, "url": _reachable(url)}).encode())
+            record = {"version": VERSION, "url": _reachable(url), "folder": str(Path.cwd())}
+            os.write(descriptor, json.dumps(record).encode())
         except OSError as error:
             warnings.warn(
                 f"cannot record this server in {folder} ({error.strerror}); "
@@ -44,11 +51,11 @@ def announced(url: str) -> Iterator[None]:
         yield
 
 
-def server_urls() -> list[str]:
+def running_servers() -> list[Server]:
     """Return the server that $SLUICE_HOST names, or else those that this user is running on this machine."""
     if named := named_url():
-        return [named]
-    return sorted(filter(None, map(_live_url, _folder().glob("*.json"))))
+        return [Server(named)]
+    return sorted(filter(None, map(_live_server, _folder().glob("*.json"))))
 
 
 def named_url() -> str | None:
@@ -74,8 +81,8 @@ def _reachable(url: str) -> str:
     return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
-def _live_url(path: Path) -> str | None:
-    """Return the address in a record of this user's that is held, and remove a stale one."""
+def _live_server(path: Path) -> Server | None:
+    """Return the server of a record of this user's that is held, and remove a stale one."""
     with suppress(OSError), path.open("rb") as record:
         # A record is written only once it is locked, so an empty one may be about to be.
         if os.fstat(record.fileno()).st_uid != os.getuid() or not (content := record.read()):
@@ -84,8 +91,8 @@ def _live_url(path: Path) -> str | None:
             fcntl.flock(record, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             match parsed_or_none(content.decode(errors="replace")):
-                case {"version": version, "url": str(url)} if version == VERSION:
-                    return url
+                case {"version": version, "url": str(url), "folder": str(folder)} if version == VERSION:
+                    return Server(url, folder)
         else:
             path.unlink()
     return None

@@ -30,8 +30,10 @@ def answer_summary(answer: "Figures") -> str:
     return ", ".join(parts)
 
 
-def note_ending(answer: "Figures", model: "Engine | Session", *, summary: bool) -> None:
+def note_ending(answer: "Figures | None", model: "Engine | Session", *, summary: bool) -> None:
     """Say if the prompt was compressed, and why an answer did not end by itself."""
+    if answer is None:
+        return
     if answer.kept_tokens is not None:
         terminal.note(f"Compressed: kept {answer.kept_tokens:,} of {answer.prompt_tokens:,} prompt tokens.")
     if answer.finish_reason == "length":

@@ -41,8 +41,8 @@ class Answer(Protocol):
     def tokens_read(self) -> int:
         """The prompt's length after any compression."""
 
-    def end(self) -> Figures:
-        """Stop the answer if it is still going."""
+    def end(self) -> Figures | None:
+        """Stop the answer if it is still going. A server gives no figures for one that was stopped."""
 
 
 class Session(Protocol):

@@ -36,6 +36,10 @@ def standard_input_lines() -> Iterator[str]:
     return text_lines(_standard_input(), source_name(STANDARD_INPUT))
 
 
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
 def input_is_redirected() -> bool:
     return sys.stdin is not None and not sys.stdin.isatty()
 

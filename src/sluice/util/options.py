@@ -37,5 +37,9 @@ def option(*arguments: Any, **keywords: Any) -> Any:
     return field(kw_only=True, metadata={Option: Option(*arguments, **keywords)})
 
 
+def spelling(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def options_of(table: type) -> dict[str, Option]:
     return {entry.name: entry.metadata[Option] for entry in fields(table) if entry.metadata}
