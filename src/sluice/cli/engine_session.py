@@ -86,7 +86,8 @@ class EngineAnswer:
         self._generation = generation
 
     def __iter__(self) -> Iterator[Piece]:
-        from sluice.events import Content, End, Reasoning
+        from sluice.engine.events import End
+        from sluice.text.parsers.replies import Content, Reasoning
 
         wakeups: SimpleQueue[None] = SimpleQueue()
         self._generation.notify(partial(wakeups.put, None))
