@@ -1,5 +1,6 @@
 """The model files that the benchmarks write once and then keep."""
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -23,6 +24,17 @@ def random_file(name: str, folder: Path, vocabulary: Path | None = None, shape: 
         words = borrowed_words(vocabulary) if vocabulary else None
         write_model(shape or SHAPES[name], path, quant=QUANTS[name], words=words)
     return path
+
+
+def add_model_flags(parser: argparse.ArgumentParser, shape: str) -> None:
+    """Add the device, and the flags that choose between a user's model and a random one of `shape`."""
+    parser.add_argument("device", choices=("cpu", "cuda"))
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--model", type=Path, metavar="GGUF", help=f"in place of the random {shape}")
+    source("--vocabulary", type=Path, metavar="GGUF", help="give the random model this file's tokens")
+    parser.add_argument(
+        "--models", type=Path, default="build/models", metavar="DIR", help="default %(default)s"
+    )
 
 
 def hollow_file(name: str, folder: Path) -> Path:

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from compare import log
-from model_files import random_file
+from model_files import add_model_flags, random_file
 from serving_client import serving, stream_together
 
 import sluice
@@ -151,11 +151,7 @@ def long_prompt(engine: sluice.Engine, tokens: int, number: int) -> list[int]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("device", choices=("cpu", "cuda"))
-    source = parser.add_mutually_exclusive_group().add_argument
-    source("--model", type=Path, metavar="GGUF", help=f"in place of the random {SHAPE}")
-    source("--vocabulary", type=Path, metavar="GGUF", help="give the random model this file's tokens")
-    add("--models", type=Path, default="build/models", metavar="DIR", help="default %(default)s")
+    add_model_flags(parser, SHAPE)
     add("--threads", type=int, help="CPU threads")
     add("--new-tokens", type=int, default=128, help="default %(default)s")
     add("--prompt-tokens", type=int, default=4096, help="default %(default)s")

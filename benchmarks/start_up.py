@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 from pathlib import Path
 
-from model_files import random_file
+from model_files import add_model_flags, random_file
 from serving_client import API_KEY, HOST, serving, stream_together
 
 from sluice.errors import SluiceError
@@ -46,20 +46,21 @@ def first_output(command: Sequence[str], **variables: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
-    add("device", choices=("cpu", "cuda"))
-    source = parser.add_mutually_exclusive_group().add_argument
-    source("--model", type=Path, metavar="GGUF", help=f"in place of the random {SHAPE}")
-    source("--vocabulary", type=Path, metavar="GGUF", help="give the random model this file's tokens")
-    add("--models", type=Path, default="build/models", metavar="DIR", help="default %(default)s")
+    add_model_flags(parser, SHAPE)
     add("--limit", default="8G", metavar="SIZE", help="the server's memory (%(default)s)")
     add("--repeats", type=int, default=5, help="default %(default)s")
     arguments = parser.parse_args()
     model = (arguments.model or random_file(SHAPE, arguments.models, arguments.vocabulary)).resolve()
     print(f"{model.name} on {arguments.device}; median of {arguments.repeats}.\n\n{HEADER}")
 
-    def row(wait: str, floor: float, measure: Callable[[], float]) -> None:
+    def row(wait: str, floor: float, measure: Callable[[], float], *, loads: bool = False) -> None:
+        """The floor of a row that `loads` the model is a card's."""
         seconds = statistics.median([measure() for _ in range(1 + arguments.repeats)][1:])
-        print(f"| {wait} | {seconds:.2f} | {floor} | {'yes' if seconds <= floor else '**no**'} |", flush=True)
+        verdict = f"{floor} | {'yes' if seconds <= floor else '**no**'}"
+        print(
+            f"| {wait} | {seconds:.2f} | {'|' if loads and arguments.device == 'cpu' else verdict} |",
+            flush=True,
+        )
 
     generate = (
         *SLUICE,
@@ -72,7 +73,12 @@ def main() -> None:
         "Hello",
         *GREEDY,
     )
-    row("First token, beyond `import torch`", 1.2, lambda: first_output(generate) - first_output(BARE_IMPORT))
+    row(
+        "First token, beyond `import torch`",
+        1.2,
+        lambda: first_output(generate) - first_output(BARE_IMPORT),
+        loads=True,
+    )
     row("`sluice list`", 0.5, lambda: first_output((*SLUICE, "list", "--json")))
     row("`sluice show`", 0.5, lambda: first_output((*SLUICE, "show", str(model))))
 
@@ -91,7 +97,7 @@ def main() -> None:
                 (answer,) = stream_together(port, "/v1/completions", [body])
                 return answer.ended - answer.sent
 
-            row("A swap, to the first token", 1.5, swap)
+            row("A swap, to the first token", 1.5, swap, loads=True)
             server = {"SLUICE_HOST": f"{HOST}:{port}", "SLUICE_API_KEY": API_KEY}
             run = (*SLUICE, "run", "a", "Hello", *GREEDY)
             row("`sluice run` with a server, to the first token", 0.6, lambda: first_output(run, **server))

@@ -47,6 +47,18 @@ def test_models_that_fit_stay_loaded_together_and_answer_as_they_do_alone(folder
             assert engine.generate(ASK["prompt"], max_tokens=8, temperature=0, ignore_eos=True) == served
 
 
+def test_a_conversation_resumes_from_disk_after_a_swap(folders, tmp_path):
+    with serve(folders, "--ram", "800M", "--prompt-cache", tmp_path) as server:
+        ask = ASK | {"prompt": list(range(10, 310)), "cache_prompt": True}
+        first, again = (
+            [server.http.post(TEXT, json=ask | {"model": name}).json() for name in VARIANTS] for _ in range(2)
+        )
+        assert server.metric("sluice_model_unloads_total") == 5
+    assert [each["choices"] for each in first] == [each["choices"] for each in again]
+    cached = [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in first + again]
+    assert cached[:3] == [0, 0, 0] and min(cached[3:]) >= 256
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the server reports its memory only on Linux")
 @pytest.mark.parametrize(
     ("device", "limit"),

@@ -115,6 +115,8 @@ def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu", varia
     environment = ENVIRONMENT | ({"SLUICE_API_KEY": key} if key else {}) | (variables or {})
     with ExitStack() as cleanup:
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
+        if device == "cpu":  # The server records its address there, where `sluice run` would find it.
+            environment = {"SLUICE_CACHE": str(path.parent)} | environment
         output = cleanup.enter_context(path.open("wb"))
         words = map(str, [*command, "--device", device, *flags])
         process = subprocess.Popen(words, env=environment, stdout=output, stderr=output)

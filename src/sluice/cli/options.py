@@ -15,7 +15,7 @@ from sluice.sampling.options import LARGEST_VOCABULARY, MAX_TOKENS, SAMPLING_OPT
 from sluice.settings import KV_CACHE, MODEL, RECIPES, SERVER, SETTINGS
 from sluice.util.arguments import parse_context
 from sluice.util.collector import importing_torch
-from sluice.util.options import Option
+from sluice.util.options import Option, spelling
 
 if TYPE_CHECKING:
     from sluice import Engine
@@ -46,15 +46,11 @@ def setting_flag(name: str, **changes: Any) -> Any:
     return _flag(name, replace(_LOADING[name], **changes))
 
 
-def _spelling(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _flag(name: str, option: Option) -> Any:
     negatable = option.metavar is None and option.default is not False
-    spelling = _spelling(name) + f"/{_spelling(f'no_{name}')}" * negatable
+    names = spelling(name) + f"/{spelling(f'no_{name}')}" * negatable
     help = option.help.replace("{default}", str(option.default))
-    return panel(option.panel)(*filter(None, [option.alias, spelling]), metavar=option.metavar, help=help)
+    return panel(option.panel)(*filter(None, [option.alias, names]), metavar=option.metavar, help=help)
 
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
@@ -78,7 +74,7 @@ class TableFlags(dict[str, Any]):
         given = {name: value for name, value in self.items() if value not in (None, [])}
         for name, option in self.table.items():
             if option.needs and option.needs not in given:
-                refuse_given({_spelling(name): self[name]}, f"without {_spelling(option.needs)}")
+                refuse_given({spelling(name): self[name]}, f"without {spelling(option.needs)}")
         return given
 
 

@@ -11,6 +11,7 @@ from sluice.cli import terminal
 from sluice.cli.local_server import Server, named_url, running_servers
 from sluice.cli.server_client import Client
 from sluice.errors import SluiceError
+from sluice.util.arguments import name_key
 
 
 class Served(NamedTuple):
@@ -69,10 +70,11 @@ class _Offer:
     def named(self, name: str) -> Served | None:
         """/v1/models may have to search the disk, so it is asked last."""
         for model in self._located:
-            if _key(model["name"]) == _key(name):
+            if name_key(model["name"]) == name_key(name):
                 return self._served(model["name"])
         return next(
-            (self._served(each["id"]) for each in self._listed if _key(each["id"]) == _key(name)), None
+            (self._served(each["id"]) for each in self._listed if name_key(each["id"]) == name_key(name)),
+            None,
         )
 
     @cached_property
@@ -89,7 +91,3 @@ class _Offer:
 
     def _served(self, name: str) -> Served:
         return Served(self._server, name, name in self._loaded)
-
-
-def _key(name: str) -> str:
-    return name.strip().casefold().removesuffix(":latest")

@@ -59,6 +59,11 @@ def real(low: float, high: float = math.inf) -> Check:
     return partial(real_number, low=low, high=high)
 
 
+def name_key(name: str) -> str:
+    """Two names of a served model are the same if their keys are."""
+    return name.strip().casefold().removesuffix(":latest")
+
+
 def parse_duration(name: str, given: object) -> float:
     """Return the seconds in a number, or in text such as "1h30m". A negative time is for ever."""
     text = str(given).strip().lower()

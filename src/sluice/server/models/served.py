@@ -10,6 +10,7 @@ from typing import Any
 from sluice.errors import InputError
 from sluice.server.errors import ApiError
 from sluice.text.template.capabilities import SWITCHES
+from sluice.util.arguments import name_key
 
 MAX_LISTED = 40  # the names in an error
 REASONING_OPTIONS = ("reasoning", "reasoning_effort", "reasoning_budget")
@@ -79,10 +80,6 @@ class ServedModels:
         if name in (None, ""):
             raise ApiError(400, f"model is missing; {remedy}", "missing_required_parameter", "model")
         raise ApiError(404, f"model {name!r:.120} not found; {remedy}", "model_not_found", "model")
-
-
-def name_key(name: str) -> str:
-    return name.strip().casefold().removesuffix(":latest")
 
 
 def called(name: str, models: Iterable[ServedModel]) -> ServedModel | None:
