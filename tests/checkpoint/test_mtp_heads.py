@@ -66,7 +66,6 @@ def test_a_head_is_arranged_as_a_layer_of_its_model_is(tiny_pair, with_head, tmp
     }
     torch.testing.assert_close(weights, expected, rtol=0, atol=0)
     assert head.config == replace(target.config, layers=(target.config.layers[layer],), mtp=head.config.mtp)
-    assert head.config.mtp.normed_feedback == oracle.is_qwen
 
     from_gguf, gguf_weights, _ = head_of(tiny_drafts.write_mtp_gguf(oracle, tmp_path / "model.gguf"))
     torch.testing.assert_close(gguf_weights, expected, rtol=0, atol=0)

@@ -3,35 +3,23 @@
 They are read in mid-answer, after its memory has been through prompt chunks, plain steps and accepted paths.
 """
 
+from itertools import product
+
 import engines
+import llama_head
+import llama_tools
 import pytest
 import tiny_drafts
 import tiny_models
 import torch
 from backends import needs_gpu
-from drafting import FEW_TOKENS, answer, dflash_for, follow_sizes, watch_drafts, with_mtp
-from engines import GREEDY, limit_chunks, on_each_device, random_tokens
+from drafting import answer, dflash_for, drafts_of, of_size, with_mtp
+from engines import GREEDY, on_each_device, random_tokens
 
 from sluice.engine.teacher import Teacher
 from sluice.kernels.step import parents_of
 
 TOLERANCE = 0.08  # The logits deviate by 2.5.
-PROMPT = random_tokens(50) + [11, 12, 13, 12, 11, 11, 13] * 2
-
-
-def drafts_of(engine, sizes, tokens=70):
-    limit_chunks(engine, 30)
-    follow_sizes(engine, sizes)
-    seen = watch_drafts(engine)
-    generation = answer(engine, PROMPT, max_tokens=tokens, **FEW_TOKENS)
-    assert len(seen) >= 3
-    return [(texts[0], logits, trees[0]) for texts, logits, trees in seen if len(trees[0])], generation
-
-
-def of_size(seen, size):
-    found = [(text, logits) for text, logits, tree in seen if len(tree) == size]
-    assert len(found) >= 3
-    return found
 
 
 def authors_block(draft, target, text, block):
@@ -106,10 +94,30 @@ def test_an_mtp_head_equals_a_transformers_layer(tiny_pair, device, variant):
     for text, logits in of_size(seen, 3):  # Their chains are two deep.
         states = target.model(torch.tensor([text[:-1]])).last_hidden_state[0]
         first = head(states, text[1:])[-1:]
-        states = torch.cat([states, head.norm(first) if head.is_qwen else first])
+        states = torch.cat([states, head.norm(first)])
         guesses = head.logits(first)[0].topk(2).indices.tolist()  # These may nearly tie.
         wanted = [head.logits(head(states, [*text[1:], guess])[-1]) for guess in guesses]
         assert min((logits[0] - each).abs().max() for each in wanted) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("variant", "apart"),
+    [
+        *product(("qwen3_5", "qwen3_5_moe", "qwen3_next", "glm4_moe_lite"), (False, True)),
+        ("deepseek_v3", False),
+    ],
+)
+def test_an_mtp_head_drafts_as_in_llama_cpp(tiny_pair, tmp_path, variant, apart):
+    llama_tools.program("llama-debug")
+    (folder, oracle), model = with_mtp(tiny_pair, variant), tmp_path / "x.gguf"
+    if variant == "deepseek_v3":  # llama.cpp runs this head, but its converter leaves it out.
+        tiny_drafts.write_mtp_gguf(oracle, model)
+    else:
+        llama_tools.convert(folder, model, "--outtype", "f32", *["--no-mtp"] * apart)
+    head = apart and llama_tools.convert(folder, tmp_path / "mtp-x.gguf", "--outtype", "f32", "--mtp")
+    with engines.load(model if apart else folder, "cpu", draft=[head or "mtp", "lookup"]) as engine:
+        seen = drafts_of(engine, [16, 4, 16, 1, 1, 4])[0]
+    llama_head.assert_same_drafts(model, head, of_size(seen, 4), 3, TOLERANCE)
 
 
 @on_each_device

@@ -6,13 +6,14 @@ import random
 
 import tiny_drafts
 import torch
-from engines import GREEDY, finished, random_tokens
+from engines import GREEDY, finished, limit_chunks, random_tokens
 
 from sluice.kernels.drafting import MAX_CANDIDATES
 from sluice.kernels.step import parents_of
 
 # A model that may only say these repeats itself unpredictably, so lookup branches and is often right.
 FEW_TOKENS = {**GREEDY, "logit_bias": dict.fromkeys((11, 12, 13), 30)}
+PROMPT = random_tokens(50) + [11, 12, 13, 12, 11, 11, 13] * 2
 
 
 @functools.cache
@@ -130,3 +131,18 @@ def _ranks_along(rows, rest):
 def answer(engine, prompt, **options):
     prompt = random_tokens(prompt) if isinstance(prompt, int) else prompt
     return finished(engine.stream(prompt, **options))
+
+
+def drafts_of(engine, sizes, tokens=70):
+    limit_chunks(engine, 30)
+    follow_sizes(engine, sizes)
+    seen = watch_drafts(engine)
+    generation = answer(engine, PROMPT, max_tokens=tokens, **FEW_TOKENS)
+    assert len(seen) >= 3
+    return [(texts[0], logits, trees[0]) for texts, logits, trees in seen if len(trees[0])], generation
+
+
+def of_size(seen, size):
+    found = [(text, logits) for text, logits, tree in seen if len(tree) == size]
+    assert len(found) >= 3
+    return found

@@ -29,7 +29,7 @@ def source():
     return folder.absolute()
 
 
-def _run(*command, **options):
+def run(*command, **options):
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
@@ -64,14 +64,14 @@ def convert(folder, path, *options, tiny=True):
 
 def quantize(path, kind):
     quantized = path.with_stem(kind)
-    _run(program("llama-quantize"), "--allow-requantize", path, quantized, kind, "2")
+    run(program("llama-quantize"), "--allow-requantize", path, quantized, kind, "2")
     return quantized
 
 
 def tokenize(path, text):
     file = path.with_suffix(".txt")
     file.write_bytes(text.encode())
-    return json.loads(_run(program("llama-tokenize"), "-m", path, "-f", file, "--ids", "--no-escape"))
+    return json.loads(run(program("llama-tokenize"), "-m", path, "-f", file, "--ids", "--no-escape"))
 
 
 def last_logits(path, text):
@@ -79,7 +79,7 @@ def last_logits(path, text):
     with tempfile.TemporaryDirectory() as folder:
         settings = "-t", "2", "-c", "512", "-fa", "off", "--no-warmup", "--tensor-filter", "^$"
         saving = "--save-logits", "--logits-output-dir", folder
-        _run(program("llama-debug"), "-m", path, "-p", text, *settings, *saving)
+        run(program("llama-debug"), "-m", path, "-p", text, *settings, *saving)
         stem = Path(folder) / f"llamacpp-{path.stem}"
         tokens, logits = np.fromfile(f"{stem}-tokens.bin", np.int32), np.fromfile(f"{stem}.bin", np.float32)
     return tokens.tolist(), torch.from_numpy(logits)
@@ -95,7 +95,7 @@ def scored_window(path, text, size):
         (file := Path(folder) / "text.txt").write_bytes(text.encode())
         settings = "-t", "2", "-c", str(size), "-b", str(size), "--chunks", "1", "-fa", "off", "--no-warmup"
         saved = Path(folder) / "saved"
-        _run(program("llama-perplexity"), "-m", path, "-f", file, *settings, "--save-all-logits", saved)
+        run(program("llama-perplexity"), "-m", path, "-f", file, *settings, "--save-all-logits", saved)
         words = np.fromfile(saved, np.int32, offset=len("_logits_"))
     vocabulary, tokens, rows = words[1], words[3 : 3 + size], words[3 + size :].reshape(size // 2 - 1, -1)
     scale, least = np.hsplit(rows[:, :2].view(np.float32), 2)

@@ -84,22 +84,22 @@ class FewerLayers(_Chain):
 
 
 class MtpHead(_Chain):
-    """One more layer, whose input is the target's last hidden state at a position and the next token."""
+    """One more layer, whose input is the target's last hidden state at a position and the next token.
+
+    That state has passed the final norm. For deeper guesses it is the head's own, after the head's norm.
+    """
 
     absorbs = True
     lookahead = 1
 
     def __init__(self, parameters: Parameters, target: Decoder) -> None:
-        config = parameters.config
-        assert config.mtp is not None
-        hidden = self.carried = config.hidden_size
+        hidden = self.carried = parameters.config.hidden_size
         self.taps, self._target = (len(target.layers) - 1,), target
         (self._layer,) = build_layers(parameters)
         self._token_norm = parameters.norm("nextn.enorm.weight")
         self._state_norm = parameters.norm("nextn.hnorm.weight")
         self._join = parameters.matmul("nextn.eh_proj.weight")
         self._norm = parameters.norm("nextn.shared_head_norm.weight")
-        self._feedback_norm = self._norm if config.mtp.normed_feedback else None
         self._states = parameters.activation("taps", hidden, torch.float32)
         self._joined = parameters.activation("gated", 2 * hidden)
         parameters.check_all_used()
@@ -119,7 +119,7 @@ class MtpHead(_Chain):
         ops, step = workspace.ops, batch.step
         if depth == 0:
             ops.drafting.carry(workspace.carried, step.outputs, batch.hidden, to_slots=False)
-        norm = self._feedback_norm if depth else self._target.norm
+        norm = self._norm if depth else self._target.norm
         ops.drafting.place(batch.hidden, batch.view(self._states), norm=norm)
         self._enter(batch, step, workspace.history)
         run_layers([self._layer], batch)
