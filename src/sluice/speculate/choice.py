@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sluice.checkpoint import Checkpoint, mtp_head, open_draft
+from sluice.checkpoint.drafts.quantized_cache import quantized
+from sluice.checkpoint.recipes import find_recipe
 from sluice.errors import InputError, ModelError
 from sluice.layers.decoder import Decoder
 from sluice.layers.parameters import Parameters
@@ -100,7 +102,14 @@ def opened_draft(
     elif choice.kind == FILE:
         if choice.path.isalpha() and not Path(choice.path).exists():
             raise ModelError(f"{choice.path} does not exist; {NAMING}")
-        with closing(open_draft(choice.path, target, quant=quant, meta=meta)) as checkpoint:
+        with closing(_open_file(choice.path, target, quant, meta=meta)) as checkpoint:
             yield Draft(choice, checkpoint)
     else:
         yield Draft(choice, mtp_head(target) if choice.kind == MTP else None)
+
+
+def _open_file(name: str, target: Checkpoint, quant: str | None, *, meta: bool) -> Checkpoint:
+    if quant is None or meta or target.is_meta:
+        return open_draft(name, target, quant=quant, meta=meta)
+    recipe = find_recipe(quant)
+    return quantized(open_draft(name, target), recipe)
