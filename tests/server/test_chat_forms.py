@@ -212,9 +212,8 @@ def saying(content):
         ({"n": 10**30}, "n"),
         ({"stop": ["a", 7]}, "stop[1]"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-        ({"prompt": "a", "suffix": "b"}, "suffix"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
-        ({"prompt": "a", "echo": True, "logprobs": 0}, "echo"),
+        ({"prompt": "a", "suffix": "b", "echo": True, "logprobs": 0}, "suffix"),
     ],
 )
 def test_a_refusal_names_its_field(server, fields, param):

@@ -244,7 +244,6 @@ def test_options_reach_the_engine(server, fields, options):
         ({"think": "hard"}, "think is 'hard'; give true, false or one of"),
         ({"keep_alive": "soon"}, "keep_alive is 'soon'; give seconds"),
         ({"top_logprobs": 21}, "top_logprobs is 21"),
-        ({"suffix": "}"}, "fill-in-the-middle"),
         ({"template": "{{ .System }}"}, "a Go template is not supported"),
         ({"raw": True, "system": "Be brief."}, "a raw prompt cannot have"),
     ],

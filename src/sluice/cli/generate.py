@@ -44,6 +44,12 @@ def generate(
     reasoning: ReasoningOptions,
     form: AnswerForm,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    suffix: Annotated[
+        str | None,
+        typer.Option(
+            "--suffix", metavar="TEXT", help="Fill in the middle, between the prompt and this text."
+        ),
+    ] = None,
     system: System = None,
     as_json: Json = False,
     verbose: Verbose = False,
@@ -51,11 +57,17 @@ def generate(
     """Answer one prompt."""
     from sluice.sampling.schemas import FORM_OPTIONS
 
-    prompt = Prompt(arguments or (), "generate")
+    prompt = Prompt(arguments or (), "generate", exact=suffix is not None)
+    if suffix is not None:
+        if system is not None or reasoning.keywords() or (form.tools, form.tool_choice) != (None, None):
+            raise InputError("--suffix uses no chat template; leave out --system, tools and reasoning")
+        raw = True
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off; leave one of them out")
     options = sampling.keywords() | reasoning.keywords(raw) | form.keywords(raw)
     options["reuse_prefix"] = model["prompt_cache"] is not None  # Otherwise no later prompt could use it.
+    if suffix is not None:
+        options["suffix"] = typed_text(suffix)
     formed = bool(options.keys() & {*FORM_OPTIONS, "tools"})
     needs_template = system is not None or "tools" in options or bool(reasoning.keywords())
 
@@ -100,8 +112,11 @@ class Prompt:
     It is checked before the model loads, and read afterwards, when it is known how much can fit.
     """
 
-    def __init__(self, arguments: Sequence[str], command: str, *, patient: bool = False) -> None:
-        """If `patient`, a pipe is waited for even without a "-"."""
+    def __init__(
+        self, arguments: Sequence[str], command: str, *, patient: bool = False, exact: bool = False
+    ) -> None:
+        """If `patient`, a pipe is waited for even without a "-". An `exact` prompt keeps its white space."""
+        self._exact = exact
         self._empty = InputError(
             f"the prompt is empty; give some text as PROMPT or pipe it in, and see `sluice {command} --help`"
         )
@@ -114,13 +129,16 @@ class Prompt:
         self._typed = typed_text(texts[0]) if texts else ""
         self._expects = STANDARD_INPUT in arguments
         self._waits = self._expects or (patient and input_is_redirected())
-        if not self._typed and self._piped() is False:
+        if not (self._typed or (exact and texts)) and self._piped() is False:
             raise self._empty
 
     def read(self, model: "Engine | Session") -> str:
         if (piped := self._piped()) is None:
             terminal.note(SILENT_PIPE)
-        text = _piped_text(model).removesuffix("\n") if piped else ""
+        text = _piped_text(model) if piped else ""
+        if self._exact:
+            return text + self._typed
+        text = text.removesuffix("\n")
         if not self._typed:
             if not text:
                 raise self._empty

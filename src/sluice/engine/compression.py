@@ -14,6 +14,7 @@ from sluice.text.tokenizer.counting import guess_tokens
 from sluice.util.arguments import optional_flag
 
 COMPRESSION_OPTIONS = ("compress", "keep")
+WHOLE_PROMPT_OPTIONS = ("prompt_logprobs", "suffix")  # A prompt with one of these is never compressed.
 DOUBT = 1.25  # the largest factor by which an estimate of a length is assumed to be wrong
 SAFE_GUESS = 2  # A prompt guessed to be this many times too long is scored while its tokens are counted.
 ADVISED_FILL = 0.9  # The `keep` that an error advises fills this share of the room, so that it surely fits.
@@ -24,6 +25,10 @@ def compression_policy(loaded: LoadedModel, options: Mapping[str, Any]) -> tuple
     asked = optional_flag(options, "compress")
     keep = None if options.get("keep") is None else check_keep(options["keep"])
     if asked is False or keep == 1:
+        return 1, 0
+    if whole := [name for name in WHOLE_PROMPT_OPTIONS if options.get(name) is not None]:
+        if asked or keep:
+            raise InputError(f"a prompt with {whole[0]} cannot be compressed; leave out compress and keep")
         return 1, 0
     if loaded.compressor is None:
         if asked or keep:

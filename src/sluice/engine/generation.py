@@ -1,16 +1,45 @@
 """The caller's side of a request: its text as it arrives, its token counts and its timings."""
 
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from sluice.engine.events import End, Event, Logprob
 from sluice.engine.loop import Loop
 from sluice.errors import SluiceError
+from sluice.runtime.logprobs import Score
 from sluice.runtime.request import Request
 from sluice.text import Tokenizer
 from sluice.text.parsers.replies import Part, PlainParser, Reply, ReplyParser
 from sluice.text.parsers.stops import AnswerText
 from sluice.text.template.chat_prompt import ChatPrompt
+
+
+def _logprob(tokenizer: Tokenizer, token: int, score: Score) -> Logprob:
+    spell = tokenizer.token_bytes
+    top = tuple(map(Logprob, score.top_ids, map(spell, score.top_ids), score.top_logprobs))
+    return Logprob(token, spell(token), score.logprob, top)
+
+
+class _PromptLogprobs(Sequence[Logprob]):
+    """An entry is made when it is read, as a long prompt's would take many times the memory of its scores."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self._request, self._tokenizer = request, tokenizer
+        self._length = 0 if request.prompt_top_logprobs is None else 1 + len(request.prompt_scores)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(self._length)[index]
+        if isinstance(at, range):
+            return [self[each] for each in at]
+        token = self._request.prompt[at]
+        if at == 0:
+            return Logprob(token, self._tokenizer.token_bytes(token), math.nan)
+        return _logprob(self._tokenizer, token, self._request.prompt_scores[at - 1])
 
 
 class Generation:
@@ -108,6 +137,17 @@ class Generation:
         return list(map(self._logprob, range(min(len(request.scores), len(request.generated)))))
 
     @property
+    def prompt_logprobs(self) -> Sequence[Logprob]:
+        """The prompt's tokens that are scored so far. Nothing predicts the first, so its value is NaN."""
+        return _PromptLogprobs(self._request, self._tokenizer)
+
+    @property
+    def stop_logprob(self) -> Logprob | None:
+        """The log-probability of the stop token that ended the answer, if `logprobs` were asked for."""
+        token, scores = self._request.stop_token, self._request.scores
+        return _logprob(self._tokenizer, token, scores[-1]) if token is not None and scores else None
+
+    @property
     def stop_string(self) -> str | None:
         self._decode()
         return self._stream.stop_string
@@ -201,13 +241,7 @@ class Generation:
         return parser.push(text)
 
     def _logprob(self, index: int) -> Logprob:
-        spell, token, score = (
-            self._tokenizer.token_bytes,
-            self._request.generated[index],
-            self._request.scores[index],
-        )
-        top = tuple(map(Logprob, score.top_ids, map(spell, score.top_ids), score.top_logprobs))
-        return Logprob(token, spell(token), score.logprob, top)
+        return _logprob(self._tokenizer, self._request.generated[index], self._request.scores[index])
 
     def _decode(self) -> bool:
         """Detokenize the new tokens, and return whether the answer has ended."""

@@ -10,12 +10,13 @@ from torch import Tensor
 from sluice.engine.answer_rules import RULE_OPTIONS, AnswerRules
 from sluice.engine.compression import COMPRESSION_OPTIONS, CompressiblePrompt, compression_policy
 from sluice.engine.loaded import LoadedModel
-from sluice.engine.prompts import PreparedPrompt, RenderedPrompt, check_fits, refuse_oversized
+from sluice.engine.prompts import PreparedPrompt, RenderedPrompt, check_fits, prepare_infill, refuse_oversized
 from sluice.errors import InputError
 from sluice.runtime.logprobs import MAX_TOP
 from sluice.runtime.request import Request
 from sluice.sampling import schemas
 from sluice.sampling.options import MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
+from sluice.text.infill import Gap
 from sluice.text.parsers.stops import AnswerText, check_stops
 from sluice.text.template.chat_prompt import CHAT_OPTIONS
 from sluice.util.arguments import check_names, whole_number
@@ -29,6 +30,7 @@ _OPTIONS = (
     "stop",
     "stop_token_ids",
     "logprobs",
+    "prompt_logprobs",
     "ignore_eos",
     "reuse_prefix",
     "keep_prefix",
@@ -90,7 +92,12 @@ def prepare_chat(
 
 
 def prepare_prompt(loaded: LoadedModel, prompt: Prompt, options: Mapping[str, Any]) -> PreparedPrompt:
-    check_names("option", options, _OPTIONS)
+    check_names("option", options, (*_OPTIONS, "suffix"))
+    if (suffix := options.get("suffix")) is not None:
+        if not (isinstance(prompt, str) and isinstance(suffix, str)):
+            raise InputError("filling in the middle takes text; give the prompt and the suffix as strings")
+        compression_policy(loaded, options)
+        return prepare_infill(loaded, Gap(prompt, suffix))
     return _prepare(loaded, options, prompt if isinstance(prompt, str) else checked_ids(loaded, prompt), None)
 
 
@@ -110,8 +117,15 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
     given = {name: value for name, value in options.items() if value is not None}
     if "token_filter" in given and not callable(given["token_filter"]):
         raise InputError(f"token_filter is {given['token_filter']!r:.80}; give a function")
-    max_tokens = MAX_TOKENS.resolve("max_tokens", given.get("max_tokens", stated.get("max_tokens")))
-    logprobs = whole_number("logprobs", given["logprobs"], 0, MAX_TOP) if "logprobs" in given else None
+    logprobs, prompt_logprobs = (
+        whole_number(name, given[name], 0, MAX_TOP) if name in given else None
+        for name in ("logprobs", "prompt_logprobs")
+    )
+    limit = given.get("max_tokens", stated.get("max_tokens"))
+    if prompt_logprobs is not None and type(limit) is int and limit == 0:
+        max_tokens = prompt.answer_tokens = 0
+    else:
+        max_tokens = MAX_TOKENS.resolve("max_tokens", limit)
     sampling = resolve_sampling(given, stated, loaded.plan.limits.vocabulary)
     # The tokenizer has made stop tokens of the model's other stop strings.
     texts = [text for text in stated.get("stop", ()) if text not in loaded.tokenizer.control_spellings]
@@ -124,12 +138,14 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
         raise InputError(f"stop_token_ids has {len(stop_ids)} ids; give at most {MAX_STOP_TOKEN_IDS}")
     if rules.min_tokens > max_tokens:
         raise InputError(f"min_tokens is {rules.min_tokens} and max_tokens is {max_tokens}; raise max_tokens")
-    tokens, chat, original_tokens = prompt.encoded()
+    tokens, chat, original_tokens, infill = prompt.encoded()
     has_form = rules.has_form(chat)
     if rules.has_grammar(chat) or not given.get("ignore_eos"):
         stop_ids |= loaded.tokenizer.stop_ids  # A grammar can end an answer only with one of these.
-    # An answer under a grammar is detokenized by itself, not as a continuation of the prompt.
-    context, reasoning = None if has_form else tokens, chat.reasoning if chat else None
+        stop_ids |= infill.stop_ids if infill else frozenset()
+    # An answer under a grammar, or in a gap, is detokenized by itself and not as the prompt's continuation.
+    context = None if has_form or (infill and infill.opens_gap) else tokens
+    reasoning = chat.reasoning if chat else None
     new_text = partial(AnswerText, loaded.tokenizer, context, stops, reasoning, rules.min_tokens)
     request = Request(
         tokens,
@@ -145,12 +161,16 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
         stop_finder=new_text() if stops else None,
         reader=new_text(),
         top_logprobs=logprobs,
+        prompt_top_logprobs=prompt_logprobs,
         original_tokens=original_tokens,
     )
     if original_tokens:
         request.submitted_at = prompt.prepared_at
-    if chat and (loaded.plan.state_slots or loaded.plan.limits.windows) and request.reuse_prefix:
-        request.snapshot_positions = chat.snapshot_positions()
+    if (loaded.plan.state_slots or loaded.plan.limits.windows) and request.reuse_prefix:
+        if chat:
+            request.snapshot_positions = chat.snapshot_positions()
+        elif infill:
+            request.snapshot_positions = infill.snapshot_positions
     return request
 
 

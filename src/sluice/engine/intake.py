@@ -4,11 +4,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sluice.engine import inputs
+from sluice.engine.compression import compression_policy
 from sluice.engine.generation import Generation
 from sluice.engine.inputs import Message, Prompt
 from sluice.engine.loaded import LoadedModel
-from sluice.engine.prompts import PreparedPrompt, check_fits
+from sluice.engine.prompts import PreparedPrompt, check_fits, prepare_infill
 from sluice.runtime.request import Request
+from sluice.text.infill import Gap
 from sluice.text.template.chat_prompt import ChatPrompt
 
 if TYPE_CHECKING:
@@ -40,6 +42,12 @@ class Intake:
     def prepare_prompts(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> list[PreparedPrompt]:
         loaded, given = self._loaded(), inputs.as_list(prompts, "a list of prompts")
         return [inputs.prepare_prompt(loaded, prompt, options) for prompt in given]
+
+    def prepare_infill(self, gap: Gap, options: Mapping[str, Any]) -> PreparedPrompt:
+        """Prepare an editor's prompt, which is cut to fit the context."""
+        loaded = self._loaded()
+        compression_policy(loaded, {**options, "suffix": gap.suffix})
+        return prepare_infill(loaded, gap, options["max_tokens"])
 
     def start(self, prompts: Sequence[PreparedPrompt], options: Mapping[str, Any]) -> list[Generation]:
         """Start an answer to each prompt, all at once. The prompts are one conversation or raw prompts."""

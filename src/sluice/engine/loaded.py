@@ -49,7 +49,9 @@ from sluice.speculate.choice import Draft
 from sluice.speculate.drafter import Drafter
 from sluice.speculate.speculator import Speculator
 from sluice.speculate.tree_runner import TreeRunner
-from sluice.text import load_text
+from sluice.text import load_text, read_vocabulary
+from sluice.text.infill import Infill
+from sluice.text.infill_markers import find_markers
 from sluice.util.progress import progress
 from sluice.util.units import GIB
 
@@ -97,7 +99,12 @@ class LoadedModel:
             identity = (
                 state_identity(checkpoint, draft, backend, settings, plan.context) if cache_root else b""
             )
-            self.tokenizer, self.template = load_text(checkpoint, settings.chat_template, loosened)
+            vocabulary = read_vocabulary(checkpoint)
+            self.tokenizer, self.template = load_text(
+                checkpoint, settings.chat_template, loosened, vocabulary
+            )
+            markers = find_markers(checkpoint, vocabulary.backend.token_to_id)
+            self.infill = Infill(markers, self.tokenizer) if markers else None
             if settings.device == "cuda":  # There, this would take longer than the first chat's whole prompt.
                 self.template.warm_up()
             self._grammars: GrammarCompiler | None = None

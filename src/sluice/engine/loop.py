@@ -7,6 +7,7 @@ With a draft, a step may give a sequence a path of several tokens. Without one, 
 
 import contextlib
 import copy
+import math
 import os
 import threading
 import time
@@ -32,6 +33,7 @@ from sluice.speculate.speculator import Speculator
 Result = TypeVar("Result")
 
 QUIET_SECONDS = 0.1  # Idle work starts after this pause, so that it does not delay a prompt follow-up.
+NOT_FINITE = "no token has a finite logit; the weights are damaged (download them again)"
 
 
 @dataclass(frozen=True)
@@ -262,23 +264,40 @@ class Loop:
             masks.begin if masks else None,
             scored=[output for output, request in enumerate(sampling) if request.top_logprobs is not None],
             timed=any(request.timed for request in sampling),
-            whole=any(request.max_tokens == 0 for request, _ in assignments),
+            whole=any(request.max_tokens == 0 or request.scores_prompt for request, _ in assignments),
         )
+        self._score_prompts(assignments)
         if pending_rows:
             pending_rows.add(assignments)
         first_row = 0
         for request, span in assignments:
             if request.max_tokens == 0:
-                request.hidden.append(self._runner.read_hidden(first_row, len(span.tokens)))
+                if request.prompt_top_logprobs is None:
+                    request.hidden.append(self._runner.read_hidden(first_row, len(span.tokens)))
                 if not self._survived_reads():
                     break
                 self._read_failure = None
                 self._count_read(request, span)
                 if request.state.kv.length == request.length:
-                    self._scheduler.finish(request, "length")
+                    self._scheduler.finish(request, "cancelled" if request.error else "length")
             first_row += len(span.tokens)
         chains = [(request, span) for request, span in assignments if request.max_tokens]
         return InFlightStep(launch, sampling, masks, only_decodes=step.rows == len(sampling), chains=chains)
+
+    def _score_prompts(self, assignments: list[Assignment]) -> None:
+        """Score prompts by the step just launched. One that is computed again keeps the scores it has."""
+        first_row = 0
+        for request, span in assignments:
+            if (top := request.prompt_top_logprobs) is not None:
+                known = len(request.prompt_scores)
+                if tokens := request.prompt[known + 1 : span.past + len(span.tokens) + 1]:
+                    rows = self._runner.score(first_row + known - span.past, tokens)
+                    scores = [read_score(words, top) for words in rows]
+                    if any(math.isnan(score.logprob) for score in scores):
+                        request.error = ModelError(NOT_FINITE)
+                    request.prompt_scores += scores
+                    request.wake()
+            first_row += len(span.tokens)
 
     def _launch_trees(self, schedule: Schedule, previous: InFlightStep | None) -> InFlightStep:
         speculator, size = self._speculator, schedule.tree_size
@@ -350,10 +369,7 @@ class Loop:
                 request.scores.append(read_score(step.launch.scores[output], request.top_logprobs))
             request.error = request.error or step.failure(output)
             if token == NO_TOKEN and request.error is None:
-                request.error = ModelError(
-                    "no token has a finite logit; the weights are damaged (download them again) "
-                    "or every token is banned"
-                )
+                request.error = ModelError(f"{NOT_FINITE} or every token is banned")
             self._deliver(request, token, now)
             if request.finish_reason is not None:
                 return

@@ -68,12 +68,10 @@ class PromptCache:
     def fetch(self, request: Request) -> None:
         """Start looking for more of an admitted request's tokens than it has. It waits in the meantime."""
         known = request.state.kv.length
-        if request.length - known > MIN_TOKENS and request.fetches < MAX_FETCHES:
+        if request.skippable - known >= MIN_TOKENS and request.fetches < MAX_FETCHES:
             request.fetches += 1
             request.fetching = True
-            job = partial(
-                self._fetch, request, request.fetches, request.key().head(request.length - 1), known
-            )
+            job = partial(self._fetch, request, request.fetches, request.key().head(request.skippable), known)
             threading.Thread(target=job, name="sluice-prompt-fetch", daemon=True).start()
 
     def holds_back(self, request: Request) -> bool:

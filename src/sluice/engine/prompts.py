@@ -2,12 +2,14 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from sluice.engine.loaded import LoadedModel
 from sluice.errors import ContextError, InputError
 from sluice.sampling.grammar import Grammar
+from sluice.text.infill import Gap, InfillPrompt
 from sluice.text.template.chat_prompt import ChatPrompt
 from sluice.text.tokenizer.counting import count_beyond
 
@@ -20,6 +22,7 @@ class Encoded(NamedTuple):
     tokens: list[int]
     chat: ChatPrompt | None = None
     original_tokens: int | None = None  # the prompt's length before compression, if it was compressed
+    infill: InfillPrompt | None = None
 
 
 class RenderedPrompt:
@@ -58,6 +61,8 @@ class PreparedPrompt:
     """A prompt that several answers may share. Only one thread may use it at a time."""
 
     compresses = False  # whether the first call of `encoded` waits for the compression scorer
+    truncated = False  # whether text was left out so that it fits the context
+    answer_tokens = 1  # the room that it must leave in the context
 
     def __init__(self, rendered: RenderedPrompt, prepared_at: float, whole: Encoded | None = None) -> None:
         """`whole` is the tokenized prompt. Without it, the prompt is tokenized when that is first needed."""
@@ -69,7 +74,7 @@ class PreparedPrompt:
 
     def encoded(self) -> Encoded:
         """Return the tokens that the model will read, or raise if they leave no room for an answer."""
-        check_fits(self.loaded, len(self._whole.tokens), answer_tokens=1)
+        check_fits(self.loaded, len(self._whole.tokens), self.answer_tokens)
         return self._whole
 
     @property
@@ -77,6 +82,27 @@ class PreparedPrompt:
         if self._tokenized is None:  # Python 3.11's `cached_property` would make all prompts share a lock.
             self._tokenized = self._rendered.encode()
         return self._tokenized
+
+
+def prepare_infill(loaded: LoadedModel, gap: Gap, answer_tokens: int | None = None) -> PreparedPrompt:
+    """With `answer_tokens`, the text is cut to leave about that much of the context, and is not refused."""
+    started, context = time.perf_counter(), loaded.plan.context
+    if loaded.infill is None:
+        raise InputError(
+            f"{loaded.plan.model} has no fill-in-the-middle tokens, so it cannot take a suffix; "
+            "use a model that has them, such as Qwen or Granite"
+        )
+    if answer_tokens is None:
+        refuse_oversized(loaded, gap.prefix + gap.suffix)
+        infill = loaded.infill.prompt(gap)
+    else:
+        refuse_oversized(loaded, gap.typed)
+        infill = loaded.infill.fitted(gap, context, answer_tokens)
+    prompt = PreparedPrompt(
+        RenderedPrompt(loaded, infill.tokens), started, Encoded(infill.tokens, infill=infill)
+    )
+    prompt.truncated = infill.truncated
+    return prompt
 
 
 def refuse_oversized(loaded: LoadedModel, text: str, keep: float = 1) -> None:

@@ -169,7 +169,8 @@ class Scheduler:
     def _admit_waiting(self) -> Iterator[Request]:
         leaders = [request for request in self.running if request.state.kv.length < len(request.prompt)]
         for request in list(self.waiting):
-            if request.reuse_prefix and any(_leads(leader, request) for leader in leaders):
+            may_follow = request.reuse_prefix and not request.scores_prompt
+            if may_follow and any(_leads(leader, request) for leader in leaders):
                 continue
             if not self._admit(request):
                 return

@@ -45,8 +45,7 @@ class CacheManager:
     def resume(self, request: Request) -> None:
         """Start the request at the longest prefix of its tokens that it can continue from."""
         key = request.key()
-        # The last token is always run: its logits are what the next one is drawn from.
-        if found := self._prefixes.longest(key.head(request.length - 1)):
+        if found := self._prefixes.longest(key.head(request.skippable)):
             request.state = self.groups.restore(*found)
         self._plan_snapshots(request, key)
 

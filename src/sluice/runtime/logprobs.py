@@ -1,4 +1,4 @@
-"""Log-probabilities of sampled tokens, found on the device so that only a few numbers reach the host."""
+"""Log-probabilities of tokens, found on the device so that only a few numbers reach the host."""
 
 from array import array
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from torch import Tensor
 
 MAX_TOP = 20
 BLOCK_ROWS = 8  # Scoring this many rows at a time bounds the temporary memory.
-WORDS = 1 + 2 * MAX_TOP  # the sampled token's value, the likeliest tokens' values, and their ids
+WORDS = 1 + 2 * MAX_TOP  # the scored token's value, the likeliest tokens' values, and their ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,15 +21,15 @@ class Score:
     top_logprobs: "array[float]"
 
 
-def start_scoring(logits: Tensor, tokens: Tensor, rows: Collection[int], host: Tensor) -> None:
-    """Begin to fill the given rows of `host`, which is int32 `[outputs, WORDS]`."""
+def start_scoring(logits: Tensor, tokens: Tensor, rows: Collection[int], out: Tensor) -> None:
+    """Begin to fill the given rows of `out`, which is int32 `[outputs, WORDS]`."""
     for first in sorted({row // BLOCK_ROWS * BLOCK_ROWS for row in rows}):
         here = slice(first, min(first + BLOCK_ROWS, max(rows) + 1))
         values = logits[here].log_softmax(-1)
         sampled = values.gather(1, tokens[here, None].long().clamp(0, values.shape[1] - 1))
         best, ids = values.topk(MAX_TOP)
         words = torch.cat([sampled.view(torch.int32), best.view(torch.int32), ids.int()], 1)
-        host[here].copy_(words, non_blocking=True)
+        out[here].copy_(words, non_blocking=True)
 
 
 def rehearse(vocabulary: int, device: torch.device) -> None:

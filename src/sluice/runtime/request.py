@@ -34,7 +34,7 @@ class DueSnapshot(NamedTuple):
 
 @dataclass(eq=False)
 class Request:
-    """With `max_tokens` 0 nothing is sampled, and the prompt's final hidden states are collected instead."""
+    """With `max_tokens` 0 nothing is sampled. The prompt is scored, or else its hidden states are kept."""
 
     prompt: list[int]
     sampling: Sampling
@@ -50,6 +50,7 @@ class Request:
     stop_finder: AnswerText | None = None  # the loop's own decoding of the text, if there are stop strings
     reader: AnswerText | None = None  # the caller's decoding, unless no text is generated
     top_logprobs: int | None = None
+    prompt_top_logprobs: int | None = None  # If it is given, the prompt is scored.
     timed: bool = False
     original_tokens: int | None = None  # the prompt's length before it was compressed
 
@@ -64,6 +65,7 @@ class Request:
     generated: list[int] = field(default_factory=list)
     stop_token: int | None = None
     scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)  # Entry i is that of the prompt's token i + 1.
     token_times: list[float] = field(default_factory=list)
     first_sampled_at: float | None = None
     steps: int = 0  # the number of steps that gave it tokens
@@ -107,6 +109,16 @@ class Request:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.generated)
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether some of the prompt's tokens are still to be scored."""
+        return self.prompt_top_logprobs is not None and len(self.prompt_scores) < len(self.prompt) - 1
+
+    @property
+    def skippable(self) -> int:
+        """How many leading tokens may come from a cache. The logits after the next one are needed."""
+        return len(self.prompt_scores) if self.scores_prompt else self.length - 1
 
     @property
     def publishes(self) -> bool:

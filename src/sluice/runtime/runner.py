@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -88,7 +88,7 @@ class Runner:
         return self._prompt_layers < len(self._model.layers)
 
     def step(self, rows: int, outputs: int, *, masked: bool = False, whole: bool = False) -> Work:
-        """A `whole` step runs every layer even if it has no outputs, so that `read_hidden` may follow it."""
+        """A `whole` step runs every layer even if it has no outputs, so that all its rows can be read."""
         layers = len(self._model.layers) if outputs or whole else self._prompt_layers
 
         def every_stage() -> None:
@@ -150,8 +150,20 @@ class Runner:
 
     def project(self, hidden: Tensor) -> Tensor:
         """Return logits on the host for at most `limits.outputs` rows from `read_hidden`."""
-        self._picked[: len(hidden)].copy_(hidden)
-        return self._project_picked(self._backend.bucket(len(hidden)))[: len(hidden)].to("cpu", copy=True)
+        return self._project(hidden).to("cpu", copy=True)
+
+    def score(self, first_row: int, tokens: Sequence[int]) -> Tensor:
+        """Score each token by one row of the last launch. Return host rows for `logprobs.read_score`.
+
+        The rows pass through the step's own buffer of logits, as many at a time as that holds.
+        """
+        device, most = self._backend.device, len(self._picked)
+        targets = torch.tensor(tokens, dtype=torch.int32, device=device)
+        words = torch.empty(len(tokens), logprobs.WORDS, dtype=torch.int32, device=device)
+        hidden = self._space.hidden[first_row : first_row + len(tokens)]
+        for rows, wanted, out in zip(hidden.split(most), targets.split(most), words.split(most), strict=True):
+            logprobs.start_scoring(self._project(rows), wanted, range(len(rows)), out)
+        return words.cpu()
 
     def take_read_failure(self) -> str | None:
         return self._backend.take_read_failure()
@@ -174,6 +186,10 @@ class Runner:
     def _upload(self, step: Step, rows: int, staging: Tensor) -> None:
         size = self._layout.write(step, staging.numpy(), rows)
         self._step[:size].copy_(staging[:size], non_blocking=True)
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        self._picked[: len(hidden)].copy_(hidden)
+        return self._project_picked(self._backend.bucket(len(hidden)))[: len(hidden)]
 
     def _project_picked(self, rows: int) -> Tensor:
         picked, logits = self._picked[:rows], self._logits[:rows]

@@ -1,10 +1,11 @@
 """The internal request to which every protocol is translated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sluice.engine.engine import Engine
+from sluice.engine.events import End, Event
 from sluice.engine.generation import Generation
 from sluice.engine.intake import intake_of
 from sluice.engine.prompts import PreparedPrompt
@@ -12,6 +13,8 @@ from sluice.server.models.served import ServedModel
 
 MAX_CHOICES = 128
 _SEEDS = 2**64
+
+Trimmer = Callable[[list[Event]], list[Event]]
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,10 @@ class Job:
             raise
         return [generation for of_prompt in zip(*rounds, strict=True) for generation in of_prompt]
 
+    def trimmer(self, generation: Generation) -> Trimmer:
+        """Return a filter of one choice's events. It may end the choice early, by adding an `End`."""
+        return _without_answer if self.only_reads else lambda events: events
+
     def _options(self, engine: Engine, repeat: int) -> dict[str, Any]:
         given = {name: value for name, value in self.options.items() if value is not None}
         options = {"max_tokens": intake_of(engine).longest_answer()} | given
@@ -64,3 +71,7 @@ class Job:
         if repeat and "seed" in options:
             options["seed"] = (options["seed"] + repeat) % _SEEDS
         return options
+
+
+def _without_answer(events: list[Event]) -> list[Event]:
+    return [End("length", 0, error=event.error) for event in events if isinstance(event, End)]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -14,12 +14,13 @@ from sluice.engine.engine import Engine
 from sluice.engine.events import End, Event
 from sluice.engine.generation import Generation
 from sluice.engine.prompts import PreparedPrompt
-from sluice.server.jobs import Job
+from sluice.server.jobs import Job, Trimmer
 from sluice.server.models.served import ServedModel
 
 # Writing to many streams after every step of a fast card would keep the GIL from the engine's threads. So
 # after each round of wake-ups there is a pause, in which tokens gather for the next write.
 PAUSE_SECONDS_PER_STREAM, MAX_PAUSE_SECONDS = 0.0004, 0.008
+PROMPT_SCORES_AT_ONCE = 128  # Writing this many tokens' log-probabilities holds up the other streams briefly.
 
 Ready = Callable[[], Awaitable[Engine]]  # It returns once the model is loaded.
 
@@ -75,6 +76,8 @@ class Run:
     def __init__(self, job: Job, served: ServedModel) -> None:
         self.job, self.model = job.with_defaults(served), served.name
         self.load_seconds = 0.0  # how long it waited for its model
+        self.context = 0  # the model's, once it is loaded
+        self.prepared: list[PreparedPrompt] = []
         self.generations: list[Generation] = []
         self.ends: dict[int, End] = {}  # end events, by choice
         self._news = asyncio.Event()
@@ -82,7 +85,8 @@ class Run:
         self._cancelled = False
         self._starting: asyncio.Task[None] | None = None
         self._turn: asyncio.Future[Any] | None = None  # the wait for the model, or for a compression thread
-        self._prepared: list[PreparedPrompt] = []
+        self._trimmers: list[Trimmer] = []
+        self._scores_given = Counter[int]()  # the number of its prompt's log-probabilities, by choice
         self._alarm: asyncio.TimerHandle | None = None
 
     @property
@@ -131,13 +135,14 @@ class Run:
         """Prepares the job unless it was aborted. Returns True if it compresses, and else submits it."""
         if self._cancelled:
             return False
-        self._prepared = self.job.prepare(engine)
-        if not (is_slow := any(prompt.compresses for prompt in self._prepared)):
+        self.prepared, self.context = self.job.prepare(engine), engine.context
+        if not (is_slow := any(prompt.compresses for prompt in self.prepared)):
             self._submit(engine, waker)
         return is_slow
 
     def _submit(self, engine: Engine, waker: Waker) -> None:
-        self.generations = self.job.start(engine, self._prepared)
+        self.generations = self.job.start(engine, self.prepared)
+        self._trimmers = list(map(self.job.trimmer, self.generations))
         for generation in self.generations:
             generation.notify(partial(waker.wake, self._news))
             if self._cancelled:
@@ -145,6 +150,8 @@ class Run:
 
     async def news(self, deadline: float | None = None) -> list[tuple[int, list[Event]]]:
         """Waits for events and returns all of them, by choice. Raises an error that ended a choice.
+
+        The log-probabilities of a prompt that is scored come before its answer's.
 
         It always waits for a wake-up first, so a stream that is never short of events lets others run. If the
         event loop's clock passes `deadline` first, the result is empty.
@@ -166,18 +173,38 @@ class Run:
     def _poll(self) -> list[tuple[int, list[Event]]]:
         if self._error is not None:
             raise self._error
-        found = []
+        found: list[tuple[int, list[Event]]] = []
+        scores_prompts = self.job.options.get("prompt_logprobs") is not None
         for choice, generation in enumerate(self.generations):
-            if choice in self.ends or not (events := generation.poll()):
+            if choice in self.ends:
                 continue
-            if self.job.only_reads and not (events := _without_answer(events)):
+            if scores_prompts:
+                is_scored = generation.steps or generation.finish_reason
+                if scores := self._prompt_scores(choice):
+                    return [*found, (choice, scores)]
+                if not is_scored:
+                    continue
+            if not (events := self._trimmers[choice](generation.poll())):
                 continue
             if isinstance(end := events[-1], End):
                 self.ends[choice] = end
+                generation.cancel()
                 if end.error is not None:
                     raise end.error
+                # Evaluation harnesses drop the last entry as the answer's, even if that was a stop token.
+                if scores_prompts and (stop := generation.stop_logprob):
+                    events.insert(-1, stop)
             found.append((choice, events))
         return found
+
+    def _prompt_scores(self, choice: int) -> list[Event]:
+        """Returns the next few log-probabilities of a choice's prompt, and asks for another round."""
+        given = self._scores_given[choice]
+        scores = self.generations[choice].prompt_logprobs[given : given + PROMPT_SCORES_AT_ONCE]
+        if scores:
+            self._scores_given[choice] += len(scores)
+            asyncio.get_running_loop().call_soon(self._news.set)
+        return list(scores)
 
     def abort(self, error: BaseException) -> None:
         """Stops the work, and makes `news` raise `error`."""
@@ -192,11 +219,7 @@ class Run:
             self._alarm = None
         if self._turn is not None:
             self._turn.cancel()
-        for prompt in self._prepared:
+        for prompt in self.prepared:
             prompt.cancelled.set()
         for generation in self.generations:
             generation.cancel()
-
-
-def _without_answer(events: list[Event]) -> list[Event]:
-    return [End("length", 0, error=event.error) for event in events if isinstance(event, End)]

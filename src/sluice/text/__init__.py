@@ -11,21 +11,27 @@ from sluice.text.template.sources import assumed_template, given_template
 from sluice.text.tokenizer.folder_vocabulary import vocabulary_from_folder
 from sluice.text.tokenizer.gguf_vocabulary import vocabulary_from_gguf
 from sluice.text.tokenizer.tokenizer import TextStream, Tokenizer
+from sluice.text.tokenizer.vocabulary import Vocabulary
 
-__all__ = ["ChatTemplate", "TextStream", "Tokenizer", "load_text"]
+__all__ = ["ChatTemplate", "TextStream", "Tokenizer", "load_text", "read_vocabulary"]
+
+
+def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    source = checkpoint.text
+    return vocabulary_from_folder(source) if isinstance(source, Path) else vocabulary_from_gguf(source)
 
 
 def load_text(
     checkpoint: Checkpoint,
     template_file: str | None = None,
     grammar_schema: Callable[[Any], Any] = lambda schema: schema,
+    vocabulary: Vocabulary | None = None,
 ) -> tuple[Tokenizer, ChatTemplate]:
     """Load the tokenizer and chat template. `template_file` replaces the model's own, and is tried at once.
 
     A caller that uses tool-call grammars passes `sampling.schemas.loosened` as `grammar_schema`.
     """
-    source = checkpoint.text
-    vocabulary = vocabulary_from_folder(source) if isinstance(source, Path) else vocabulary_from_gguf(source)
+    source, vocabulary = checkpoint.text, vocabulary or read_vocabulary(checkpoint)
     preset = checkpoint.preset
     tokenizer = Tokenizer(
         vocabulary, checkpoint.config.vocabulary, checkpoint.stop_ids, preset.options.get("stop", ())

@@ -67,7 +67,7 @@ _FEATURES = {
     "skip_special_tokens": _Feature("control tokens are listed in logprobs, so ask for those", _one_of(True)),
     "include_reasoning": _Feature("drop the reasoning in the client, or turn it off", _one_of(True)),
     "truncate_prompt_tokens": _Feature("shorten the prompt in the client, or serve with --compress"),
-    "prompt_logprobs": _Feature("score a prompt with `sluice perplexity`", _one_of()),
+    "prompt_logprobs": _Feature("ask /v1/completions for echo with logprobs", _one_of()),
     "logprob_token_ids": _Feature(_LOGPROBS),
     "return_token_ids": _Feature("ask /tokenize"),
     "return_tokens_as_token_ids": _Feature("ask /tokenize"),

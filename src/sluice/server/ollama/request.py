@@ -132,7 +132,8 @@ class Generate(Asked):
 
     @property
     def is_raw(self) -> bool:
-        return self.raw or bool(self.template)
+        """Whether the prompt goes through no chat template."""
+        return self.raw or bool(self.template or self.suffix)
 
     @cached_property
     def messages(self) -> list[Message]:
@@ -144,17 +145,15 @@ class Generate(Asked):
         return [*earlier, Message(role="user", content=self.prompt, images=self.images)]
 
     def job(self, longest_context: Callable[[], int]) -> Job | None:
-        if self.suffix:
-            remedy = "write the model's fill-in-the-middle tokens in the prompt, and set raw"
-            raise unsupported("suffix", "suffix", remedy)
         if self.template and not _BARE_TEMPLATE.fullmatch(self.template):
             raise unsupported("template", "a Go template", "write the whole prompt yourself, and set raw")
-        if self.is_raw and (self.system or self.context):
+        if self.is_raw and not self.suffix and (self.system or self.context):
             message = "a raw prompt cannot have a system prompt or a context; write them in the prompt"
             raise ApiError(400, message, "invalid_value", "raw")
         refuse_attached(self.messages[-1].notes, "images")
-        if not self.prompt:
+        if not (self.prompt or self.suffix):
             return None
         if self.is_raw:
-            return Job(self._options(), prompts=[self.prompt], keep_alive=self.keep_alive)
+            options = self._options() | ({"suffix": self.suffix} if self.suffix else {})
+            return Job(options, prompts=[self.prompt], keep_alive=self.keep_alive)
         return self._chat_job(self.messages, [], longest_context)

@@ -1,7 +1,8 @@
 """Serves /v1/completions, which continues prompts as they are, with no chat template."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -44,28 +45,36 @@ class _CompletionFields(GenerationFields):
             return given
         raise ValueError("give a string, a list of token ids, or a list of those")
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
+
     def job(self) -> Job:
-        if self.suffix:
-            raise unsupported("suffix", "suffix", "write the model's fill-in-the-middle tokens in the prompt")
         if self.best_of > self.n:
             raise unsupported("best_of", "best_of above n", "ask for n answers and choose among them")
-        if self.echo and self.logprobs is not None:
-            raise unsupported("echo", "echo with logprobs", "score a prompt with `sluice perplexity`")
+        if self.scores_prompt and self.suffix:
+            raise unsupported("suffix", "suffix beside echo and logprobs", "leave one of them out")
         if not self.add_special_tokens and any(isinstance(prompt, str) for prompt in self.prompt):
             raise unsupported("add_special_tokens", "text without the model's begin token", "send token ids")
         options = self.options() | {"logprobs": self.logprobs}
         if not self.states_limit:
             options["max_tokens"] = DEFAULT_MAX_TOKENS
-        return Job(options, prompts=self.prompt, n=self.n)
+        if self.suffix:
+            options["suffix"] = self.suffix
+        if self.scores_prompt:
+            options["prompt_logprobs"] = self.logprobs
+        only_echoes = self.echo and not self.scores_prompt and options["max_tokens"] == 0
+        return Job(options, prompts=self.prompt, n=self.n, only_reads=only_echoes)
 
 
 class _Choice:
     """Turns a choice's events into text and log-probabilities. Offsets count from the prompt's start."""
 
-    def __init__(self, fields: _CompletionFields, prompt: str) -> None:
-        self._echo = prompt if fields.echo else ""
-        self._scored = fields.logprobs is not None
-        self._offset = len(prompt)
+    def __init__(self, fields: _CompletionFields, prompt: str, prompt_tokens: Callable[[], int]) -> None:
+        self._prompt, self._echo = prompt, prompt if fields.echo else ""
+        self._scored, self._prompt_tokens = fields.logprobs is not None, prompt_tokens
+        self._opens_with_prompt = fields.scores_prompt  # whether the next score is the prompt's first
+        self._prompt_left, self._offset = 0, 0 if fields.scores_prompt else len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def read(self, events: list[Event]) -> tuple[str, str | None]:
@@ -78,16 +87,31 @@ class _Choice:
         """Returns the `logprobs` object. Each member is lazy, and iterates over `scores` again."""
         if not self._scored:
             return None
+        unscored, self._opens_with_prompt = int(self._opens_with_prompt), False
+        if unscored:
+            self._prompt_left = self._prompt_tokens()
+
+        def values(value_of: Callable[[Logprob], object]) -> Iterator[object]:
+            yield from [None] * unscored  # Nothing predicts the prompt's first token.
+            yield from map(value_of, islice(scores, unscored, None))
+
         return {
             "tokens": (_spelling(score.token) for score in scores),
-            "token_logprobs": (finite(score.logprob) for score in scores),
-            "top_logprobs": map(_top, scores),
+            "token_logprobs": values(lambda score: finite(score.logprob)),
+            "top_logprobs": values(_top),
             "text_offset": map(self._advance, scores),
         }
 
     def _advance(self, score: Logprob) -> int:
-        offset = self._offset
-        self._offset += len(self._decoder.decode(score.token))
+        offset, piece = self._offset, self._decoder.decode(score.token)
+        if not self._prompt_left:
+            self._offset += len(piece)
+            return offset
+        self._prompt_left -= 1
+        # The tokenizer may have added a begin token or a space, or normalized the text.
+        forms = (each for each in (piece, piece.removeprefix(" ")) if self._prompt.startswith(each, offset))
+        end = offset + len(next(forms, piece if offset else ""))
+        self._offset = min(end, len(self._prompt)) if self._prompt_left else len(self._prompt)
         return offset
 
 
@@ -113,12 +137,17 @@ async def completions(request: Request) -> Response:
     if len(prompts) < len(job.prompts):
         prompts = await Service.of(request).call(request, lambda engine, _: _texts(engine, fields, job))
 
-    def choices() -> list[_Choice]:  # This is called once the job is admitted, which bounds n.
-        return [_Choice(fields, prompt) for prompt in prompts for _ in range(job.n)]
+    def choices(run: Run) -> list[_Choice]:  # This is called once the job is admitted, which bounds n.
+        def choice(index: int) -> _Choice:
+            return _Choice(fields, prompts[index // job.n], lambda: run.generations[index].prompt_tokens)
+
+        return list(map(choice, range(job.choices)))
 
     if fields.stream:
-        return StreamedResponse(job, lambda run: _Writer(run, choices(), fields.stream_options.include_usage))
-    return WholeResponse(job, lambda run, answers: _completion(run, choices(), answers))
+        return StreamedResponse(
+            job, lambda run: _Writer(run, choices(run), fields.stream_options.include_usage)
+        )
+    return WholeResponse(job, lambda run, answers: _completion(run, choices(run), answers))
 
 
 def _read(body: dict[str, Any]) -> tuple[_CompletionFields, Job]:
