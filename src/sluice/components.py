@@ -3,11 +3,12 @@
 from contextlib import AbstractContextManager
 
 from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.recipes import find_recipe
 from sluice.compress.choice import opened_scorer
 from sluice.errors import DeviceError
 from sluice.kernels.backend import Backend
 from sluice.settings import Settings, refuse_dependents, unmet_need
-from sluice.speculate.choice import FILE, Draft, opened_draft
+from sluice.speculate.choice import AUTO, FILE, Draft, opened_draft
 
 
 def chosen_draft(
@@ -15,10 +16,17 @@ def chosen_draft(
 ) -> AbstractContextManager[Draft | None]:
     if not settings.draft:
         refuse_dependents(settings, "draft")
-    elif settings.draft_quant is not None and settings.draft.kind != FILE:
+    elif settings.draft_quant is not None and settings.draft.kind not in (FILE, AUTO):
         raise unmet_need("draft_quant")
-    quant = settings.quant if settings.draft_quant is None else settings.draft_quant
-    return opened_draft(settings.draft, checkpoint, quant, meta=meta)
+    return opened_draft(settings.draft, checkpoint, draft_quant(settings), meta=meta)
+
+
+def draft_quant(settings: Settings) -> str | None:
+    """Return the recipe for a draft's file. It is checked here, as auto may find no file to apply it to."""
+    if settings.draft_quant is None:
+        return settings.quant
+    find_recipe(settings.draft_quant)
+    return settings.draft_quant
 
 
 def chosen_scorer(settings: Settings, *, meta: bool = False) -> AbstractContextManager[Checkpoint | None]:

@@ -160,7 +160,7 @@ class Settings:
 
     draft: "DraftChoice | None" = option(
         SPECULATION, "DRAFT",
-        "A draft's path or hub name, lookup, mtp or self. Give it twice to add lookup to another.",
+        "auto, none, a path or hub name, lookup, mtp or self (none). Give it twice to add lookup to another.",
         _draft, list[str],
     )
     draft_quant: str | None = option(

@@ -123,7 +123,9 @@ class EngineAnswer:
 
 def settings_for(name: str, first: str, settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the settings for the model `name` in a chat that began with the model `first`."""
-    if name == first or not (own := [each for each in MODELS_OWN if each in settings]):
+    suits_any = str(settings.get("draft")).strip().lower() in ("auto", "none")
+    own = [each for each in MODELS_OWN if each in settings and (each == "chat_template" or not suits_any)]
+    if name == first or not own:
         return settings
     terminal.note(f"Left out, as given for {first}: {', '.join(map(spelling, own))}.")
     return {each: value for each, value in settings.items() if each not in own}

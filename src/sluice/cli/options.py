@@ -106,6 +106,10 @@ class DraftedModelOptions(ModelOptions):
 
     table: ClassVar = {name: each for name, each in _LOADING.items() if each.panel != SERVER}
 
+    @property
+    def drafts(self) -> bool:
+        return any(name.strip().lower() != "none" for name in self["draft"] or ())
+
 
 class SamplingOptions(TableFlags):
     table: ClassVar = {**SAMPLING_OPTIONS, "max_tokens": MAX_TOKENS}

@@ -61,7 +61,7 @@ def plan(
     if memory.host_parts:
         sections.append(_memory("RAM", memory.host_parts, memory.host_budget))
     print(*sections, _speed(result), sep="\n\n")
-    if model["draft"]:
+    if memory.tree_rows:
         print(UNDRAFTED)
     if result.needs_converting:
         terminal.note("Quantized safetensors are not read from disk as they are; run `sluice convert` first.")
@@ -84,6 +84,7 @@ def _fields(result: "Forecast") -> dict[str, Any]:
     scorer = memory.scorer
     rates = {name: asdict(rate) for name, rate in result.rates.items()}
     return {name: getattr(memory, name) for name in PLAN_FIELDS} | {
+        "draft": memory.dry_run.draft_name,
         "host_products": memory.host_matmuls,
         "dense": asdict(memory.dense),
         "experts": asdict(memory.experts),
@@ -100,6 +101,8 @@ def _overview(result: "Forecast") -> str:
     memory = result.plan
     sharing = f"shared by up to {memory.max_batch} sequences" if memory.max_batch > 1 else "for one sequence"
     rows = {"Model": memory.model}
+    if draft := memory.dry_run.draft_name:
+        rows["Draft"] = draft
     if result.assumed_format:
         rows["Format"] = f"{result.assumed_format} assumed, as there is only a config (-q chooses another)"
     rows |= {

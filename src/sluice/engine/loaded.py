@@ -35,6 +35,7 @@ from sluice.layers.parameters import Parameters
 from sluice.layers.rotary import LazyRotaryTables
 from sluice.layers.sparse_shapes import Sparsity
 from sluice.offload import setup
+from sluice.planner.auto_draft import settled_draft
 from sluice.planner.plan import MemoryPlan, make_plan
 from sluice.planner.sharing import Process
 from sluice.quant.encode import encoding_threads
@@ -77,9 +78,10 @@ class LoadedModel:
         with (
             sparsity_source(model, settings) as source,
             closing(open_model(model, settings)) as checkpoint,
-            chosen_draft(checkpoint, settings) as draft,
+            chosen_draft(checkpoint, settings) as named,
             chosen_scorer(settings) as scoring,
             encoding_threads(settings.threads),
+            ExitStack() as opened,
             ExitStack() as cleanup,
             torch.inference_mode(False),  # The loop's thread could not write to inference tensors.
         ):
@@ -88,14 +90,15 @@ class LoadedModel:
             closers = cleanup.enter_context(ExitStack())  # The loop takes these over.
             closers.callback(backend.close)
 
-            def planned() -> MemoryPlan:
+            def planned(draft: Draft | None) -> MemoryPlan:
                 plan = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
                 return self.process.fit(plan, settings.device)
 
+            draft = opened.enter_context(settled_draft(named, checkpoint, settings, planned))
             sparsity, self.sparsity = None, None
             if source:
-                sparsity, self.sparsity = source.fit(planned().dry_run.target.predictor_ranks)
-            plan = self.plan = planned()  # This plan counts what fitting the predictors has left in RAM.
+                sparsity, self.sparsity = source.fit(planned(draft).dry_run.target.predictor_ranks)
+            plan = self.plan = planned(draft)  # This plan counts what fitting the predictors has left in RAM.
             identity = (
                 state_identity(checkpoint, draft, backend, settings, plan.context) if cache_root else b""
             )

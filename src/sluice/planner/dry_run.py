@@ -58,6 +58,7 @@ class DryRun:
         kept_neurons: int | None = None,
     ) -> None:
         self._backend, self.context, self.speculates = backend, context, draft is not None
+        self.draft_name = draft.description if draft else None
         self._sparsity = Sparsity(kept_neurons) if kept_neurons else None
         if self._sparsity:
             require_dense_blocks(checkpoint)

@@ -11,6 +11,7 @@ from sluice.components import chosen_draft, chosen_scorer, create_backend
 from sluice.errors import CapacityError, DeviceError, InputError
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.runtime.driver import Card, Driver
+from sluice.planner.auto_draft import settled_draft
 from sluice.planner.budget import Host, this_host
 from sluice.planner.cards import (
     NO_CARD,
@@ -23,6 +24,7 @@ from sluice.planner.cards import (
 )
 from sluice.planner.plan import MemoryPlan, make_plan
 from sluice.settings import check_settings
+from sluice.speculate.choice import Draft
 from sluice.system import bandwidth, resident_ram
 from sluice.system.devices import why_no_card
 from sluice.util.arguments import real_number
@@ -160,10 +162,15 @@ class Machine:
         host = Host(resident, ram) if ram else None
         with (
             closing(backend),
-            chosen_draft(checkpoint, settings, meta=True) as draft,
+            chosen_draft(checkpoint, settings, meta=True) as named,
             chosen_scorer(settings, meta=True) as scorer,
         ):
-            return make_plan(checkpoint, backend, settings, host, draft=draft, scorer=scorer)
+
+            def plan(draft: Draft | None) -> MemoryPlan:
+                return make_plan(checkpoint, backend, settings, host, draft=draft, scorer=scorer)
+
+            with settled_draft(named, checkpoint, settings, plan, meta=True) as draft:
+                return plan(draft)
 
 
 def _device(

@@ -18,8 +18,8 @@ from sluice.speculate.drafter import Drafter
 from sluice.speculate.workspace import MAX_STOP_TOKENS
 from sluice.text import Tokenizer, load_text
 
-LOOKUP, MTP, SELF, FILE = "lookup", "mtp", "self", "file"
-NAMING = "give a draft's path or hub name, lookup, mtp or self, or one of those and lookup"
+AUTO, NONE, LOOKUP, MTP, SELF, FILE = "auto", "none", "lookup", "mtp", "self", "file"
+NAMING = "give a draft's path or hub name, lookup, mtp or self, one of those and lookup, auto or none"
 MIN_SHARED_TOKENS = 0.98  # This share of ids must match, as a base model may spell chat markers otherwise.
 
 
@@ -39,10 +39,14 @@ def parse_draft(given: object) -> DraftChoice | None:
             raise InputError(f"draft is {given!r:.80}; {NAMING}")
         word = name.strip().lower() if isinstance(name, str) else None
         choices.append(
-            DraftChoice(word) if word in (LOOKUP, MTP, SELF) else DraftChoice(FILE, os.fspath(name))
+            DraftChoice(word)
+            if word in (AUTO, NONE, LOOKUP, MTP, SELF)
+            else DraftChoice(FILE, os.fspath(name))
         )
-    if not choices:
+    if set(choices) <= {DraftChoice(NONE)}:
         return None
+    if DraftChoice(NONE) in choices:
+        raise InputError("draft names both none and a drafter; leave one of them out")
     lookup, others = DraftChoice(LOOKUP) in choices, set(choices) - {DraftChoice(LOOKUP)}
     if len(others) > 1:
         raise InputError(f"draft names {len(others)} drafters; {NAMING}")
@@ -96,7 +100,10 @@ class Draft:
 def opened_draft(
     choice: DraftChoice | None, target: Checkpoint, quant: str | None, *, meta: bool = False
 ) -> Iterator[Draft | None]:
-    """With `meta`, which is for planning, the draft's weights are not downloaded."""
+    """With `meta`, which is for planning, the draft's weights are not downloaded.
+
+    Auto opens nothing here, since the planner settles it.
+    """
     if choice is None:
         yield None
     elif choice.kind == FILE:

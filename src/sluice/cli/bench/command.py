@@ -59,7 +59,7 @@ def bench(
         flags |= {"-n": new_tokens, "--batch": batch, "--cache-tokens": model["cache_tokens"]}
         flags |= {
             "--dataset": real.dataset,
-            "--draft": model["draft"] or None,
+            "--draft": model.drafts or None,
             "--sparsity": model["sparsity"],
         }
         refuse_given(flags | dataset_flags, "with --report")
@@ -84,7 +84,7 @@ def bench(
     counterparts = baseline.counterparts(quants, counts) if baseline else []
 
     runs, summaries = zip(*_measure(model, quants, workload, repeats, verbose), strict=True)
-    if model["draft"]:
+    if model.drafts:
         terminal.note(RANDOM_TOKENS)
     verdict = baseline and Verdict(baseline.name, list(zip(counterparts, runs, strict=True)), tolerance)
     if as_json:
@@ -123,7 +123,7 @@ def _measure(
 
     given = model.keywords()
     name, context = given.pop("model"), given.get("context")
-    sizes: dict[str, Any] = tool.engine_sizes([workload], drafted=bool(model["draft"]))
+    sizes: dict[str, Any] = tool.engine_sizes([workload], drafted=model.drafts)
     sizes["cache_tokens"] = "auto" if context == 0 else max(sizes["cache_tokens"], context or 0)
     if len(quants) > 1:
         for named in filter(None, quants):

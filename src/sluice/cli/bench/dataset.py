@@ -36,6 +36,8 @@ def bench_dataset(
     from sluice.commands.bench.datasets import load_dataset
 
     settings = model.keywords()
+    if not model.drafts:
+        settings.pop("draft", None)
     name, dataset = settings.pop("model"), str(options.dataset)
     conversations = load_dataset(dataset)[: options.limit]
 
