@@ -145,6 +145,7 @@ class ReleasedGil {
 using WithoutGil = nb::call_guard<ReleasedGil>;
 
 void bind_drafting(nb::module_& module, nb::class_<Recording>& recording);
+void bind_encoding(nb::class_<Recording>& recording);
 void bind_disk(nb::module_& module);
 void bind_store(nb::module_& module, nb::class_<Recording>& recording);
 

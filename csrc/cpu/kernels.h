@@ -44,6 +44,9 @@ struct Norm {
 // Mirrors `Glu` in kernels/shapes.py.
 enum class Glu { kSwiGlu, kGeGlu, kClamped };
 
+// Mirrors `Unary` in kernels/encoding.py.
+enum class Unary { kNone, kGelu, kTanh };
+
 // One row of the RMSNorm op. Its input is `first_norm(first) + second_norm(second)`, or `first` alone.
 struct NormRow {
   const float *first, *second;  // `second` may be null
@@ -152,6 +155,7 @@ struct AttentionTile {
   const uint8_t *keys, *values;  // this head's keys and values in page 0
   size_t page_bytes;
   const int32_t* pages;
+  size_t row_bytes = 0;  // if nonzero, there are no pages: keys and values are float32 rows this far apart
 };
 
 // The softmax-weighted values over a part of the keys, not yet divided by the sum of the weights.
@@ -237,10 +241,12 @@ struct Kernels {
   void (*to_floats)(const float* x, int columns, Norm norm, FloatBlock* out, int stride);
   void (*store)(const float* result, const float* bias, bool accumulate, const Destination& to);
   void (*store_gated)(Glu glu, const float* gate, const float* up, const Destination& to);
+  void (*store_activated)(Unary unary, const float* result, const float* bias, const Destination& to);
   void (*geglu)(const float* gates, const float* ups, int count, float gate_scale, float* out);
   void (*add_scaled)(const float* x, int count, float factor, float* sums);
   void (*normalize)(const float* x, int columns, Norm norm, float* out);
   void (*rms_norm)(const NormRow& row, float scale);
+  void (*layer_norm)(float* x, int columns, Norm norm, const float* bias);
   void (*sigmoids)(const float* x, int count, float* out);
   float (*triple_dot)(const float* a, const float* b, const float* c, int count);
 

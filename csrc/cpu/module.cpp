@@ -216,6 +216,7 @@ NB_MODULE(_native, module) {
   bind_ops(recording);
   bind_row_ops(recording);
   bind_drafting(module, recording);
+  bind_encoding(recording);
   bind_disk(module);
   bind_store(module, recording);
   nb::class_<Player>(module, "Player")

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "ops/encoding.h"
 #include "ops/ops.h"
 #include "ops/sparse.h"
 
@@ -19,6 +20,7 @@ struct Reservation {
       : threads(thread_count) {
     include(Matmul::scratch(rows, width));
     include(PagedAttention::scratch(threads));
+    include(PackedAttention::scratch());
     include(Sample::scratch(vocabulary));
     if (delta) include(DeltaNet::scratch(rows, *delta));
     if (experts) include(Route::scratch(rows, hidden_size, *experts));

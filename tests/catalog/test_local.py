@@ -81,7 +81,7 @@ def test_what_is_unfinished_damaged_or_no_language_model_hides_nothing(stores, g
         "only/config": {"config.json": safetensors["config.json"]},
         "bad/config": safetensors | {"config.json": b"[1"},
         "bad/table": safetensors | {"model.safetensors": struct.pack("<Q", 8) + b'{"a": 1}'},
-        "other/family": restated(safetensors, model_type="bert")
+        "other/family": restated(safetensors, model_type="mpnet")
         | {"x.gguf": gguf(general__architecture="rwkv")},
         "other/task": restated(safetensors, architectures=["LlamaForSequenceClassification"]),
         "other/mlx": restated(safetensors, quantization={"bits": 4}),

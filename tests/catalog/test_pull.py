@@ -101,8 +101,8 @@ def test_what_would_not_run_is_not_downloaded(hub, gguf, safetensors):
     hub.files = {"x-Q8_0.gguf": gguf(general__architecture="rwkv"), "x-F16.gguf": gguf(llama__pooling_type=1)}
     assert "'rwkv'" in refusal(f"{REPO}:Q8_0", pulled) and "'rwkv'" in refusal(f"{REPO}:Q8_0")
     assert "embedding model" in refusal(f"{REPO}:F16", pulled)
-    hub.files = safetensors | {"config.json": b'{"model_type": "bert"}'}
-    assert "'bert'" in refusal(REPO, pulled) and hub.fetched == {"config.json"}
+    hub.files = safetensors | {"config.json": b'{"model_type": "mpnet"}'}
+    assert "'mpnet'" in refusal(REPO, pulled) and hub.fetched == {"config.json"}
     assert "`ollama pull`" in refusal("qwen3.5:9b", pulled)
 
 

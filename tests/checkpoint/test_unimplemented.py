@@ -178,7 +178,6 @@ def test_untruncated_yarn_is_followed(tmp_path):
         ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
         ("qwen3_vl_moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is 50.0"),
-        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is True"),
         ("gemma3", {"hidden_activation": "gelu"}, "hidden_activation is 'gelu'"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config is {"),

@@ -104,7 +104,7 @@ def assert_encodes_as(tokenizer, encode, texts=TEXTS):
     ends = [tokenizer.token_bytes(end).decode() for end in tokenizer.stop_ids & tokenizer.control_ids]
     conversation = "".join(text + end for text in texts for end in ends * 2 or [""])
     for long in (conversation * 4, conversation * 4 + " more"):  # the second has cached turns
-        assert tokenizer._turns.encode(long) == tokenizer._backend.encode(long, add_special_tokens=False).ids
+        assert tokenizer._turns.encode(long) == tokenizer.backend.encode(long, add_special_tokens=False).ids
 
 
 def unsplit_bpe():

@@ -46,7 +46,7 @@ SLUICE_INLINE int block_after(const AttentionTile& tile, int first) {
 // Returns a prefetcher for the KV block after the one at `first`. Its few scales are prefetched at once.
 SLUICE_INLINE Lookahead next_block(const AttentionTile& tile, int first, int steps) {
   const int next = block_after(tile, first);
-  if (next >= tile.end) return {nullptr, nullptr, 0, steps};
+  if (next >= tile.end || tile.row_bytes) return {nullptr, nullptr, 0, steps};
   const KvLayout& layout = tile.layout;
   const size_t codes = page_of(tile, next) + next % kPageTokens * layout.code_bytes;
   const size_t scales = page_of(tile, next) + layout.scales_at + next % kPageTokens * layout.scale_bytes;
@@ -59,7 +59,14 @@ SLUICE_INLINE Lookahead next_block(const AttentionTile& tile, int first, int ste
 inline void read_block(const AttentionTile& tile, const uint8_t* head_page, int first, uint64_t path,
                        float* block) {
   const int size = tile.layout.size, written = lesser(kKeyBlock, tile.end - first);
-  read_kv_entries(tile.layout, head_page + page_of(tile, first), first % kPageTokens, written, block);
+  if (tile.row_bytes) {
+    for (int key = 0; key < written; ++key) {
+      const auto* row = reinterpret_cast<const float*>(head_page + (first + key) * tile.row_bytes);
+      for (int at = 0; at < size; at += kLanes) store(block + key * size + at, load(row + at));
+    }
+  } else {
+    read_kv_entries(tile.layout, head_page + page_of(tile, first), first % kPageTokens, written, block);
+  }
   std::memset(block + written * size, 0, (kKeyBlock - written) * size * sizeof(float));
 
   for (int key = tile.past, held = key; path && key < first + kKeyBlock;

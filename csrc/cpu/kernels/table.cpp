@@ -1,6 +1,7 @@
 // The kernel table of one instruction set. The build compiles this file once for each value of SLUICE_ISA.
 #include "kernels/attention.h"
 #include "kernels/delta_trees.h"
+#include "kernels/encoding.h"
 #include "kernels/file_rows.h"
 #include "kernels/float_matmul.h"
 #include "kernels/formats/floats.h"
@@ -99,10 +100,12 @@ constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
   kernels.to_floats = to_float_blocks;
   kernels.store = store_result;
   kernels.store_gated = store_gated;
+  kernels.store_activated = store_activated;
   kernels.geglu = geglu_row;
   kernels.add_scaled = add_scaled;
   kernels.normalize = normalize;
   kernels.rms_norm = rms_norm;
+  kernels.layer_norm = layer_norm;
   kernels.sigmoids = sigmoids;
   kernels.triple_dot = triple_dot;
   kernels.choose_neurons = choose_neurons;

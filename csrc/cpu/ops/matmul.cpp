@@ -73,6 +73,8 @@ void Matmul::into(Machine& machine, float* output) const {
     if (gated) {
       multiply(matrices[1], results.second);
       machine.kernels.store_gated(glu, results.first, results.second, to);
+    } else if (unary != Unary::kNone) {
+      machine.kernels.store_activated(unary, results.first, bias ? bias + row : nullptr, to);
     } else {
       machine.kernels.store(results.first, bias ? bias + offset + row : nullptr, accumulate, to);
     }

@@ -101,6 +101,7 @@ struct Matmul {
   bool accumulate, gated;
   float* out;
   Glu glu = Glu::kSwiGlu;
+  Unary unary = Unary::kNone;  // follows the bias, in a matmul of one matrix that is not offloaded
 
   static Scratch scratch(int tokens, int columns);
   int width() const;

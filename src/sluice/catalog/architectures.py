@@ -3,15 +3,17 @@
 The families themselves import torch, so their names are repeated here. A test keeps the two the same.
 """
 
+from sluice.catalog.readout import DECODER, ENCODER_ARCHITECTURES, gguf_readout, states_encoder
 from sluice.errors import ModelError
 from sluice.util.fields import Fields
 
-OTHER_FAMILY, WRITES_TEXT = "choose a model of another family", "choose a model that writes text"
+OTHER_FAMILY = "choose a model of another family"
 GENERATING = (
     "ForCausalLM",
     "ForConditionalGeneration",
     "ForMultimodalLM",
 )  # endings of transformers' classes
+ENCODING = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
 MODEL_TYPES = frozenset(
     {
         *("deepseek_v3", "kimi_k2", "glm4_moe_lite", "gpt_oss", "muse_glimmer", "muse_glimmer_text", "phi3"),
@@ -44,11 +46,13 @@ def typed_settings(stated: Fields) -> Fields:
 
 def check_config(stated: Fields) -> None:
     """Refuse a config.json that is not that of a language model of a known family."""
-    if (typed := typed_settings(stated)).text("model_type") not in MODEL_TYPES:
+    typed, encodes = typed_settings(stated), states_encoder(stated)
+    if typed.text("model_type") not in MODEL_TYPES and not encodes:
         raise typed.unsupported("model_type", OTHER_FAMILY)
     classes = stated.array("architectures", str, [])
-    if classes and not any(name.endswith(GENERATING) for name in classes):
-        raise stated.unsupported("architectures", WRITES_TEXT)
+    endings = GENERATING + (ENCODING if encodes or typed.get("model_type") == DECODER else ())
+    if classes and not any(name.endswith(endings) for name in classes):
+        raise stated.unsupported("architectures", "choose a model that writes text, embeds or reranks")
     if "quantization" in stated:
         raise ModelError(f"{stated.source} is that of an MLX model, which Sluice does not run; choose a GGUF")
 
@@ -56,7 +60,11 @@ def check_config(stated: Fields) -> None:
 def check_metadata(metadata: Fields) -> None:
     """Refuse a GGUF that is not a language model of a known family."""
     name = metadata.text("general.architecture")
-    if metadata.get(f"{name}.pooling_type"):
-        raise ModelError(f"{metadata.source} is an embedding model; {WRITES_TEXT}")
-    if name not in GGUF_ARCHITECTURES:
+    if name not in GGUF_ARCHITECTURES | ENCODER_ARCHITECTURES:
         raise metadata.unsupported("general.architecture", OTHER_FAMILY)
+    if metadata.get(f"{name}.pooling_type") and not gguf_readout(metadata):
+        raise other_embedder(metadata.source)
+
+
+def other_embedder(name: str) -> ModelError:
+    return ModelError(f"{name} is an embedding model that Sluice does not run; {OTHER_FAMILY}")

@@ -11,11 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from sluice.catalog import ollama, roles, side_files
-from sluice.catalog.architectures import check_config, check_metadata, text_settings, typed_settings
+from sluice.catalog.architectures import (
+    check_config,
+    check_metadata,
+    other_embedder,
+    text_settings,
+    typed_settings,
+)
 from sluice.catalog.files import ModelFile, read_json
 from sluice.catalog.gguf_summary import summary_of
 from sluice.catalog.hub.cache import vocabulary_files
 from sluice.catalog.presets import sampling_from_gguf, sampling_from_json
+from sluice.catalog.readout import MODULES, Task, folder_readout, gguf_readout, task_of
 from sluice.catalog.safetensors_header import read_table
 from sluice.catalog.shards import (
     CONFIG,
@@ -48,6 +55,7 @@ class Details:
     parameters: int
     quantization: str
     context: int  # the longest that the model states, or 0
+    task: Task = "generate"
     size: int = 0
     modified: float = 0
     digest: str = ""  # 64 hexadecimal digits that change when the model does
@@ -101,7 +109,7 @@ def _of_gguf(paths: list[Path]) -> Details:
     if roles.holds_dflash(metadata.source, metadata, tensors) or roles.holds_only_mtp(tensors):
         raise ModelError(f"{paths[0]} is a draft, not a whole model; pass it with --draft")
     check_metadata(metadata)
-    if roles.FIRST_NORM not in tensors or metadata.integer("split.count", 0, low=0) > len(paths):
+    if not roles.has_first_layer(tensors) or metadata.integer("split.count", 0, low=0) > len(paths):
         raise ModelError(f"{paths[0]} is only part of a model; name the model's main file")
     family, counts = (
         metadata.text("general.architecture"),
@@ -113,6 +121,7 @@ def _of_gguf(paths: list[Path]) -> Details:
         parameters=counts.total(),
         quantization=MIXES.get(metadata.integer("general.file_type", 0, low=0)) or _commonest(counts),
         context=metadata.integer(f"{family}.context_length", 0, high=1 << 32),
+        task=task_of(gguf_readout(metadata, tensors)),
         options=sampling_from_gguf(metadata),
         license=metadata.text("general.license", ""),
         metadata=metadata.values,
@@ -138,12 +147,14 @@ def _of_safetensors(folder: Path, names: set[str], paths: list[Path]) -> Details
     if roles.states_dflash(str(folder), stated):
         raise ModelError(f"{folder} is a draft, not a whole model; pass it with --draft")
     check_config(stated)
-    if "modules.json" in names:  # sentence-transformers lists its pooling there.
-        raise ModelError(f"{folder} is an embedding model; choose a model that writes text")
+    readout = folder_readout(folder, stated)
+    if MODULES in names and not readout:
+        raise other_embedder(str(folder))
     require_shards(paths)
     if not vocabulary_files(names):
         raise ModelError(f"{folder} has no tokenizer; {REDOWNLOAD}")
     text = text_settings(stated)
+    context = text.integer("max_position_embeddings", 0, high=1 << 32)
     quantized = (stated if "quantization_config" in stated else text).section("quantization_config")
     counts = sum((_stored_counts(path, quantized) for path in paths), Counter[str]())
     details = Details(
@@ -151,7 +162,8 @@ def _of_safetensors(folder: Path, names: set[str], paths: list[Path]) -> Details
         family=typed_settings(stated).text("model_type"),
         parameters=counts.total(),
         quantization=quantized.text("quant_method", "").upper() or _commonest(counts),
-        context=text.integer("max_position_embeddings", 0, high=1 << 32),
+        context=readout.context(context) if readout else context,
+        task=task_of(readout),
         options=sampling_from_json(read_json(folder / GENERATION_CONFIG, optional=True)),
         metadata=stated.values,
     )

@@ -106,14 +106,18 @@ def read_text(path: Path) -> str:
         raise ModelError(f"{path} is not UTF-8 text; {REDOWNLOAD}") from None
 
 
+def read_json_value(path: Path) -> object:
+    text = read_text(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON ({error}); correct it, or {REDOWNLOAD}") from None
+
+
 def read_json(path: Path, *, optional: bool = False) -> Fields:
     if optional and not path.exists():
         return Fields(str(path), {})
-    text = read_text(path)
-    try:
-        values = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON ({error}); correct it, or {REDOWNLOAD}") from None
+    values = read_json_value(path)
     if not isinstance(values, dict):
         raise ModelError(f"{path} does not hold a JSON object; {REDOWNLOAD}")
     return Fields(str(path), values)

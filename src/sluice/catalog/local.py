@@ -11,6 +11,7 @@ from sluice.catalog import lmstudio, ollama
 from sluice.catalog.details import Details, describe
 from sluice.catalog.hub import cache, quants
 from sluice.catalog.hub.names import OLLAMAS_DEFAULT_TAG
+from sluice.catalog.readout import Task
 from sluice.errors import ModelError
 
 Source = Literal["hub", "ollama", "lmstudio"]
@@ -31,6 +32,7 @@ class LocalModel:
     location: str  # a path that `Engine` opens in place, with what is stored beside it
     size: int
     modified: float
+    task: Task = "generate"
 
 
 class Entry(NamedTuple):
@@ -49,7 +51,9 @@ class Entry(NamedTuple):
             return error
 
     def model(self, details: Details) -> LocalModel:
-        return LocalModel(self.name, self.source, str(self.path), details.size, details.modified)
+        return LocalModel(
+            self.name, self.source, str(self.path), details.size, details.modified, details.task
+        )
 
 
 def entries() -> list[Entry]:

@@ -11,6 +11,7 @@ from sluice.catalog.details import describe
 from sluice.catalog.gguf_header import GgufHeader
 from sluice.catalog.hub import download
 from sluice.catalog.hub.names import parse_hub_name
+from sluice.catalog.modules import fetch_modules
 from sluice.errors import InputError, ModelError, unreadable
 
 NAMING = (
@@ -21,8 +22,13 @@ NAMING = (
 
 def resolve(name: str, purpose: download.Purpose) -> Path | list[GgufHeader]:
     """A path that exists comes first, then a local model's name, and then the hub."""
-    if path := existing_path(name) or local.locate(name):
-        return path
+    found = existing_path(name) or local.locate(name) or _from_hub(name, purpose)
+    if isinstance(found, Path) and not purpose.planning:
+        fetch_modules(found)
+    return found
+
+
+def _from_hub(name: str, purpose: download.Purpose) -> Path | list[GgufHeader]:
     if (model := parse_hub_name(name)) is None:
         raise unknown_name(name, "does not exist", NAMING)
     try:
@@ -44,6 +50,7 @@ def pulled(name: str) -> local.Entry:
                 "or get one of Ollama's library with `ollama pull`, after which it works here too"
             )
         path = cast(Path, download.find(model, download.Purpose()))
+    fetch_modules(path)
     return next((entry for entry in local.entries() if entry.path == path), local.Entry(name, "hub", path))
 
 

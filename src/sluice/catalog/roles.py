@@ -8,6 +8,7 @@ from sluice.util.fields import Fields
 
 DFLASH_DIALECTS = ("dflash", "dflash-draft", "qwen35-dflash-draft")  # values of `general.architecture`
 FIRST_NORM = "blk.0.attn_norm.weight"  # A file of MTP heads lacks this tensor.
+FIRST_POST_NORM = "blk.0.attn_output_norm.weight"  # BERT has this in its place.
 
 EAGLE, MEDUSA, DSPARK = "an EAGLE draft", "a set of Medusa heads", "a DSpark draft"
 MTP, SPECULATOR = "an MTP head without its model", "a draft in the layout of a speculator"
@@ -78,6 +79,10 @@ def holds_dflash(name: str, metadata: Fields, tensors: Collection[str]) -> bool:
     return False
 
 
+def has_first_layer(tensors: Collection[str]) -> bool:
+    return FIRST_NORM in tensors or FIRST_POST_NORM in tensors
+
+
 def holds_only_mtp(tensors: Collection[str]) -> bool:
     return FIRST_NORM not in tensors and any(".nextn." in tensor for tensor in tensors)
 
@@ -87,7 +92,7 @@ def is_whole_model(metadata: Fields, tensors: Collection[str]) -> bool:
     architecture = metadata.text("general.architecture", "")
     if _accessory(metadata) or re.search("|".join(["dflash", *NAMES.values()]), architecture, re.IGNORECASE):
         return False
-    return FIRST_NORM in tensors or metadata.integer("split.count", 0, low=0) > 1
+    return has_first_layer(tensors) or metadata.integer("split.count", 0, low=0) > 1
 
 
 def _accessory(metadata: Fields) -> str | None:

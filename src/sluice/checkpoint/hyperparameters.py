@@ -13,7 +13,7 @@ from sluice.checkpoint.unimplemented import (
     refuse_other_attention,
     refuse_unimplemented,
 )
-from sluice.models import FAMILIES
+from sluice.models import ENCODERS, FAMILIES
 from sluice.specs.config import ModelConfig
 from sluice.specs.family import Family
 from sluice.specs.readers import gguf_layer_count, layer_count
@@ -73,9 +73,10 @@ def ties_embedding(stated: Fields, family: Family) -> bool:
 def describe_json(stated: Fields) -> Description:
     text, typed = text_settings(stated), typed_settings(stated)
     name = typed.text("model_type")
-    family = next((family for family in FAMILIES.values() if name in family.model_types), None)
+    encoders = (family for family in ENCODERS.values() if family.mark(text))
+    family = next((family for family in (*encoders, *FAMILIES.values()) if name in family.model_types), None)
     if family is None:
-        raise typed.unsupported("model_type", _choose_from(FAMILIES))
+        raise typed.unsupported("model_type", _choose_from([*FAMILIES, *ENCODERS]))
     read_quantization(stated)  # This refuses a method that does not run.
     text = Fields(text.source, {**JSON_DEFAULTS, **family.defaults, **text.values, "model_type": family.name})
     refuse_unimplemented(text, JSON_NEUTRAL, family.implemented)
@@ -86,11 +87,12 @@ def describe_json(stated: Fields) -> Description:
 def gguf_family(metadata: Fields) -> Family:
     """Find the file's family. If several share its architecture, one whose mark the file has comes first."""
     name = metadata.text("general.architecture")
-    marks = [(family, family.gguf.names[name]) for family in FAMILIES.values() if name in family.gguf.names]
+    families = *FAMILIES.values(), *ENCODERS.values()
+    marks = [(family, family.gguf.names[name]) for family in families if name in family.gguf.names]
     for family, mark in sorted(marks, key=lambda pair: pair[1] is None):
         if mark is None or mark(metadata.under(name)):
             return family
-    names = (name for family in FAMILIES.values() for name in family.gguf.names)
+    names = (name for family in families for name in family.gguf.names)
     raise metadata.unsupported("general.architecture", _choose_from(names))
 
 

@@ -13,6 +13,7 @@ from sluice.catalog.gguf_header import GgufHeader
 from sluice.catalog.hub.download import Purpose
 from sluice.catalog.names import NAMING, resolve
 from sluice.catalog.presets import SAMPLING_KEYS
+from sluice.catalog.readout import states_encoder
 from sluice.catalog.shards import (
     CONFIG,
     FILE_SUFFIXES,
@@ -43,6 +44,28 @@ from sluice.checkpoint.unimplemented import refuse_folded_folder
 from sluice.checkpoint.weight_files import WeightFiles
 from sluice.errors import ModelError, unreadable
 from sluice.util.fields import Fields
+
+
+@dataclass(frozen=True)
+class Located(os.PathLike[str]):
+    """A model that has been found. Given this, `open_checkpoint` also opens one that writes no text."""
+
+    name: str
+    path: Path
+
+    def __fspath__(self) -> str:
+        return self.name
+
+
+class WritesNoTextError(ModelError):
+    """An embedding model or a reranker was named. Whoever can use one opens `model`."""
+
+    def __init__(self, model: Located) -> None:
+        super().__init__(
+            f"{model.name} embeds or reranks, and writes no text; use it with `sluice embed` or "
+            "`sluice serve`, or name another model here"
+        )
+        self.model = model
 
 
 @dataclass(frozen=True)
@@ -105,9 +128,17 @@ def _open_named(
     model: str | os.PathLike[str], quant: str | None, *, meta: bool, target: Checkpoint | None = None
 ) -> Checkpoint:
     request = _Request(os.fspath(model), None if quant is None else find_recipe(quant), target)
+    if isinstance(model, Located):
+        return _open_quantized(request, model.path)
     path = _find(request, planning=meta)
-    if not isinstance(path, Path):
-        return _meta_gguf(request, path)
+    checkpoint = _open_found(request, path, meta) if isinstance(path, Path) else _meta_gguf(request, path)
+    if checkpoint.readout:
+        checkpoint.close()
+        raise WritesNoTextError(Located(request.name, path if isinstance(path, Path) else path[0].file.path))
+    return checkpoint
+
+
+def _open_found(request: _Request, path: Path, meta: bool) -> Checkpoint:
     if ollama.is_manifest(path):
         return _open_quantized(request, path)
     with _reading(path):
@@ -120,6 +151,8 @@ def _open_named(
     stated = read_json(config)
     if target := request.dflash_target(stated):
         return dflash_meta(request.name, stated, config, request.recipe, target)
+    if states_encoder(stated):
+        raise WritesNoTextError(Located(request.name, path))
     return meta_config(request.name, stated, config, request.recipe)
 
 

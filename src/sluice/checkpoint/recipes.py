@@ -12,12 +12,15 @@ from sluice.quant.encode import reencoded
 from sluice.quant.formats import BF16, F16, IQ4_NL, NVFP4_64, NVFP4_256, Q4_0, Q5_0, Q5_1, Q8_0, Format
 from sluice.quant.weight import Weight
 from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, LAYER_PROJECTION, OUTPUT
+from sluice.specs.encoders import CLASSIFIER, POOLER, POSITIONS, TOKEN_TYPES
 
 # Routers and DeltaNet's convolution, decay and write strength are small and sensitive, so they are spared.
 SENSITIVE = tuple(
     f".{name}.weight"
     for name in ("ffn_gate_inp", "ffn_gate_inp_shexp", "ssm_conv1d", "ssm_alpha", "ssm_beta", "ssm_ba")
 )
+# So are an encoder's small tables and its classifier.
+SENSITIVE += (POSITIONS, TOKEN_TYPES, f"{POOLER}.weight", f"{CLASSIFIER}.weight")
 VALUES = ("attn_v", "attn_v_b", "attn_kv_a_mqa")
 KEYS = ("attn_k", "attn_k_b")
 PER_LAYER_INPUTS = ("inp_gate", "proj")

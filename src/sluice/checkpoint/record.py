@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sluice.catalog.presets import Preset
+from sluice.catalog.readout import Readout
 from sluice.quant.weight import Weight
 from sluice.specs.config import ModelConfig
 from sluice.util.fields import Fields
@@ -35,6 +36,10 @@ class Checkpoint:
     verify: Callable[[], None] | None = field(default=None, repr=False)
     suppressed_ids: frozenset[int] = frozenset()  # the tokens that the model must never generate
     preset: Preset = field(default_factory=Preset, repr=False)  # Its options include those in `sampling`.
+    readout: Readout | None = None  # It is set if the model embeds or reranks.
+    scorer: Weight | None = field(
+        default=None, repr=False
+    )  # the matrix that gives a reranking decoder's logits
 
     @property
     def from_config(self) -> bool:

@@ -6,16 +6,21 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 
+from sluice.catalog.readout import Task
+from sluice.checkpoint.loader import Located, WritesNoTextError
+from sluice.embedding.embedder import Embeddings, Ranking
 from sluice.engine.answer_rules import rehearse_grammars
+from sluice.engine.embedders import LoadedEmbedder, load_embedder
 from sluice.engine.generation import Generation
 from sluice.engine.inputs import (
     Message,
     Prompt,
+    as_list,
     chat_content,
     checked_ids,
     checked_prompt,
@@ -40,6 +45,8 @@ from sluice.util.arguments import check_names
 
 TIMED_STEPS = 5
 
+ABILITIES = {"generate": "writes text", "embed": "gives embeddings", "rerank": "reranks documents"}
+
 Callback = Callable[[str], object]
 
 
@@ -54,7 +61,8 @@ class Engine:
         check_settings(settings)
         self._settings = settings
         self._lock = threading.RLock()
-        self._current: LoadedModel | None = None
+        self._current: LoadedModel | LoadedEmbedder | None = None
+        self._device_given = False
         self._unload: Callable[[], object] = lambda: None
         if model is not None:
             self.load(model)
@@ -66,6 +74,7 @@ class Engine:
             raise InputError(f"model is {model!r:.80}; give a path or a hub name")
         with self._lock:
             self.close()
+            self._device_given = (self._settings | settings).get("device") is not None
             self._take(model, checked)
         return self
 
@@ -75,7 +84,7 @@ class Engine:
         If that raises, the model's properties can still be read, and `reload` may be tried again.
         """
         with self._lock:
-            loaded = self._loaded
+            loaded = self._model
             self._unload()
             if loaded.settings.device == "cuda":
                 _check_cuda_context()
@@ -119,13 +128,45 @@ class Engine:
         """Start one generation for each prompt, all at once."""
         return self._intake.start(self._intake.prepare_prompts(prompts, options), options)
 
+    # Embedding and reranking
+
+    def embed(
+        self,
+        inputs: Iterable[Prompt],
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        normalize: bool | None = None,
+        cancelled: threading.Event | None = None,
+    ) -> Embeddings:
+        """Return a vector for each text or list of token ids. docs/guides/embeddings.md has the options."""
+        loaded, items = self._embedder("embed"), as_list(inputs, "a list of texts or of lists of token ids")
+        given = [
+            each if isinstance(each, str) else checked_ids(cast(LoadedModel, loaded), each) for each in items
+        ]
+        return loaded.embed(given, dimensions, truncate, normalize, cancelled)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        cancelled: threading.Event | None = None,
+    ) -> Ranking:
+        """Score how well each document answers the query."""
+        loaded = self._embedder("rerank")
+        return loaded.rerank(query, as_list(documents, "a list of documents"), truncate, cancelled)
+
     # Tokens and logits
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """Return the text's tokens. `special` adds the BOS if the model wants one."""
+        """Return the text's tokens. `special` adds any BOS, or what an embedding model puts around a text."""
         if not isinstance(text, str):
             raise InputError(f"{text!r:.80} is not text; give a string")
-        return self._loaded.tokenizer.encode(text, special=special)
+        if isinstance(loaded := self._model, LoadedEmbedder):
+            return loaded.framer.encode(text, special=special)
+        return loaded.tokenizer.encode(text, special=special)
 
     def encode_chat(self, messages: Iterable[Message], **options: Any) -> list[int]:
         """Return the prompt that `chat` would make without compression. It may exceed the context."""
@@ -138,7 +179,7 @@ class Engine:
 
     def prepare_grammars(self) -> None:
         """Do the set-up that would otherwise delay the first answer with a schema or grammar."""
-        if (loaded := self._loaded).tokenizer.stop_ids:
+        if isinstance(loaded := self._model, LoadedModel) and loaded.tokenizer.stop_ids:
             rehearse_grammars(loaded)
             loaded.record_masked_steps()
 
@@ -166,58 +207,67 @@ class Engine:
 
     @property
     def name(self) -> str:
-        return self._loaded.plan.model
+        return self._model.plan.model
+
+    @property
+    def task(self) -> Task:
+        loaded = self._model
+        return loaded.readout.task if isinstance(loaded, LoadedEmbedder) else "generate"
 
     @property
     def context(self) -> int:
-        return self._loaded.plan.context
+        return self._model.plan.context
 
     @property
     def max_prompt_characters(self) -> int | None:
-        """The length beyond which no text fits the context, or None if prompts may be compressed."""
-        return None if self.compress else self.context * self._loaded.tokenizer.longest_token
+        """The length beyond which no text fits the context, or None if inputs may be shortened."""
+        if self.compress or self.task != "generate":
+            return None
+        return self.context * self._loaded.tokenizer.longest_token
 
     @property
     def vocabulary_size(self) -> int:
-        return self._loaded.plan.limits.vocabulary
+        return self._model.plan.limits.vocabulary
 
     @property
     def device(self) -> str:
-        return self._loaded.plan.device
+        return self._model.plan.device
 
     @property
     def description(self) -> str:
-        return self._loaded.backend.description
+        return self._model.backend.description
 
     @property
     def draft(self) -> str | None:
-        return self._loaded.draft
+        return self._model.draft
 
     @property
     def compress(self) -> str | None:
         """The model that scores prompts for compression."""
-        return self._loaded.settings.compress
+        return self._model.settings.compress
 
     @property
     def sparsity(self) -> SparsityProfile | None:
         """The loss from skipping neurons in each layer, measured on held-out calibration text."""
-        return self._loaded.sparsity
+        return self._model.sparsity
 
     @property
     def has_chat_template(self) -> bool:
-        return self._loaded.template.available
+        return self.task == "generate" and self._loaded.template.available
 
     @property
     def failure(self) -> SluiceError | None:
         """The error that stopped the engine, or the failed read of weights that ended its last step."""
-        return self._loaded.loop.failure
+        loaded = self._model
+        return loaded.loop.failure if isinstance(loaded, LoadedModel) else loaded.status().failure
 
     def status(self) -> Status:
-        return self._loaded.loop.status()
+        loaded = self._model
+        return loaded.loop.status() if isinstance(loaded, LoadedModel) else loaded.status()
 
     def tiers(self) -> Tiers:
         """Return where the weights are, and the traffic between VRAM, RAM and the disk."""
-        return self._loaded.tiers()
+        return self._model.tiers()
 
     def layer_times(self) -> list[tuple[str, float]]:
         """Return the seconds of each stage, run alone, of a one-token step at the start of a sequence."""
@@ -231,14 +281,28 @@ class Engine:
 
     def peak_memory(self) -> tuple[int | None, int]:
         """Return the bytes of VRAM that the process holds (None on the CPU) and its peak bytes of RAM."""
-        return self._loaded.backend.device_usage(), peak_ram()
+        return self._model.backend.device_usage(), peak_ram()
 
     @property
-    def _loaded(self) -> LoadedModel:
+    def _model(self) -> LoadedModel | LoadedEmbedder:
         loaded = self._current
         if loaded is None:
             raise InputError("no model is loaded; pass one to Engine(...) or call load(...)")
         return loaded
+
+    @property
+    def _loaded(self) -> LoadedModel:
+        if not isinstance(loaded := self._model, LoadedModel):
+            raise self._unable("generate")
+        return loaded
+
+    def _embedder(self, task: Task) -> LoadedEmbedder:
+        if not isinstance(loaded := self._model, LoadedEmbedder) or loaded.readout.task != task:
+            raise self._unable(task)
+        return loaded
+
+    def _unable(self, task: Task) -> InputError:
+        return InputError(f"{self.name} only {ABILITIES[self.task]}; use a model that {ABILITIES[task]}")
 
     @property
     def _intake(self) -> Intake:
@@ -246,8 +310,25 @@ class Engine:
         return Intake(self, lambda: self._loaded)
 
     def _take(self, model: str | os.PathLike[str], settings: Settings) -> None:
-        self._current = self._open(model, settings)
-        self._unload = weakref.finalize(self, self._current.loop.close)
+        loaded: LoadedModel | LoadedEmbedder
+        try:
+            loaded = (
+                self._embedder_at(model, settings)
+                if isinstance(model, Located)
+                else self._open(model, settings)
+            )
+        except WritesNoTextError as found:
+            if found.model.name != os.fspath(model):  # It was named as the draft or the scorer.
+                raise
+            loaded = self._embedder_at(found.model, settings)
+        self._current = loaded
+        self._unload = weakref.finalize(
+            self, loaded.loop.close if isinstance(loaded, LoadedModel) else loaded.close
+        )
+
+    def _embedder_at(self, model: Located, settings: Settings) -> LoadedEmbedder:
+        process = self._current.process if self._current else Process()
+        return load_embedder(model, settings, process, shared=False, device_given=self._device_given)
 
     def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
         return LoadedModel(model, settings, process=self._current.process if self._current else None)
@@ -278,9 +359,12 @@ class SharedEngine(Engine):
             _check_cuda_context()
         return LoadedModel(model, settings, process=self._process)
 
+    def _embedder_at(self, model: Located, settings: Settings) -> LoadedEmbedder:
+        return load_embedder(model, settings, self._process, shared=True, device_given=self._device_given)
+
     @property
     def plan(self) -> MemoryPlan:
-        return self._loaded.plan
+        return self._model.plan
 
 
 def _check_cuda_context() -> None:

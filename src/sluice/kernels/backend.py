@@ -16,6 +16,7 @@ from torch import Tensor
 from sluice.errors import CapacityError
 from sluice.kernels.cache import Cache, CacheShape
 from sluice.kernels.drafting import DraftOps
+from sluice.kernels.encoding import EncoderOps
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -65,6 +66,7 @@ class Backend(ABC):
     device: torch.device
     description: str
     drafting: DraftOps
+    encoding: EncoderOps | None = None  # It is None if the back end runs no encoders.
     activation_dtype: torch.dtype = torch.float32
     asynchronous = False  # whether a recording returns before its work is done
     preferred_rows = 512  # the prompt chunk beyond which prefill gets no faster

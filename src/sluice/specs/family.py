@@ -51,6 +51,7 @@ class Family:
     mtp: MtpConfig | None = None  # It is set if the family's files may hold an MTP head.
 
     # These describe its safetensors.
+    respelled: Callable[[str], str | None] = lambda name: name  # It runs first, and None drops a tensor.
     tensor_names: Mapping[str, str] = field(default_factory=dict)  # from its own modules to GGUF's names
     layout: Layout = field(default_factory=Layout)
     biased: Callable[[Fields], tuple[str, ...]] = stated_biases  # the matrices of a layer that have a bias

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from sluice.catalog.gguf_header import GgufHeader, TensorEntry, read_header
 from sluice.catalog.presets import sampling_from_gguf
-from sluice.catalog.roles import FIRST_NORM
+from sluice.catalog.readout import gguf_readout
+from sluice.catalog.roles import FIRST_NORM, FIRST_POST_NORM
 from sluice.catalog.shards import all_shards, require_shards
 from sluice.checkpoint.drafts.mtp import mtp_head, read_head
 from sluice.checkpoint.hyperparameters import describe_gguf, gguf_family, suppressed_ids
 from sluice.checkpoint.quantized.gguf_scales import apply_scales
+from sluice.checkpoint.readouts import with_readout
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.tensor_names import (
     gguf_name,
@@ -47,7 +49,7 @@ def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFil
     family = gguf_family(metadata)  # This comes first, since an unknown family may explain other faults.
     stored = gguf_weights(headers, files, family.gguf.own_scales)
     weights = {tensor: weight for tensor, weight in stored.items() if not tensor.startswith(OLLAMA_EXTRAS)}
-    for needed in (EMBEDDING, FIRST_NORM):
+    for needed in (EMBEDDING, FIRST_POST_NORM if FIRST_POST_NORM in weights else FIRST_NORM):
         if needed not in weights:
             raise ModelError(
                 f"{path} has no {needed}, so it is not a whole model; name the model's main file"
@@ -71,6 +73,7 @@ def open_gguf(name: str, path: Path, headers: list[GgufHeader], files: WeightFil
         name, config, weights, sampling, stop_ids, metadata, files.close, files.forget_pages
     )
     checkpoint = replace(checkpoint, suppressed_ids=suppressed_ids(metadata.under("tokenizer.ggml"), config))
+    checkpoint = with_readout(checkpoint, gguf_readout(metadata, weights), files)
     return replace(checkpoint, mtp_weights=mtp_weights) if family.mtp else checkpoint
 
 

@@ -11,11 +11,13 @@ from sluice.catalog import roles
 from sluice.catalog.architectures import text_settings
 from sluice.catalog.files import read_json
 from sluice.catalog.presets import sampling_from_json
+from sluice.catalog.readout import folder_readout
 from sluice.catalog.shards import CONFIG, GENERATION_CONFIG
 from sluice.checkpoint.drafts.mtp import read_head
 from sluice.checkpoint.hyperparameters import describe_json, suppressed_ids, ties_embedding
 from sluice.checkpoint.quantized.modules import Repacker
 from sluice.checkpoint.quantized.settings import read_quantization
+from sluice.checkpoint.readouts import with_readout
 from sluice.checkpoint.record import Checkpoint
 from sluice.checkpoint.safetensors.header import Entry, read_entries
 from sluice.checkpoint.tensor_names import (
@@ -44,7 +46,8 @@ def open_safetensors(name: str, stated: Fields, paths: list[Path], files: Weight
     refuse_folded_folder(folder)
     described, text = describe_json(stated), text_settings(stated)
     family, config = described.family, described.config
-    entries = read_entries(paths, files)
+    readout, stored = folder_readout(folder, stated), read_entries(paths, files)
+    entries = [replace(entry, name=key) for entry in stored if (key := family.respelled(entry.name))]
     roles.check_tensors(name, (entry.name for entry in entries), dflash=False)
     names, repacker = family.tensor_names, repacker_for(family, stated, folder, files)
     text_entries = (entry for entry in entries if is_text_tensor(entry.name))
@@ -64,7 +67,7 @@ def open_safetensors(name: str, stated: Fields, paths: list[Path], files: Weight
     _add_constants(weights, family.constants(text), config, folder)
     if ties_embedding(stated, family):
         _tie(weights)
-    elif OUTPUT not in weights:
+    elif OUTPUT not in weights and not readout:
         raise ModelError(f"{folder} has no lm_head.weight, though {CONFIG} does not tie it; {REDOWNLOAD}")
 
     generation = read_json(folder / GENERATION_CONFIG, optional=True)
@@ -74,6 +77,7 @@ def open_safetensors(name: str, stated: Fields, paths: list[Path], files: Weight
         name, config, weights, sampling, stop_ids, folder, files.close, files.forget_pages
     )
     checkpoint = replace(checkpoint, suppressed_ids=suppressed_ids(generation, config))
+    checkpoint = with_readout(checkpoint, readout, files)
     return replace(checkpoint, mtp_weights=mtp_weights) if family.mtp else checkpoint
 
 

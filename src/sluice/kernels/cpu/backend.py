@@ -20,6 +20,7 @@ from sluice.kernels.cache import Cache
 from sluice.kernels.cpu import sparse
 from sluice.kernels.cpu.arena import HugePages
 from sluice.kernels.cpu.drafting import CpuDraftOps
+from sluice.kernels.cpu.encoding import CpuEncoderOps
 from sluice.kernels.cpu.operands import Tape, meta_experts, padded_rows
 from sluice.kernels.cpu.shapes import (
     check_attention,
@@ -92,6 +93,7 @@ class CpuBackend(Backend):
         self._reserved: tuple[native.Player, Limits] | None = None
         self._open_tape: Tape | None = None
         self.drafting = CpuDraftOps(lambda: self._tape)
+        self.encoding = CpuEncoderOps(lambda: self._tape)
 
     def matrix_bytes(self, weight: Weight) -> int:
         return padded_rows(weight.rows) * weight.row_bytes

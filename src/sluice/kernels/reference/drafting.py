@@ -1,8 +1,6 @@
 """The ops of speculative decoding in float32. Those on trees are in `trees.py`."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,20 +10,10 @@ from sluice.kernels.drafting import Candidates, DraftOps, Paths, Roots, Sequence
 from sluice.kernels.operands import AttentionSpec, DeltaSpec, Norm, SamplerState, Setting
 from sluice.kernels.reference import delta_net, trees
 from sluice.kernels.reference.ops import normalize, store_heads
+from sluice.kernels.reference.recording import Recorder, recorded
 from sluice.kernels.reference.sampling import gumbel_noise
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PADDING, StepBuffers
-
-Op = TypeVar("Op", bound=Callable[..., None])
-
-
-def _recorded(op: Op) -> Op:
-    """Make a call of this method add its body to the recording, which runs it on each replay."""
-
-    def record(self: "ReferenceDraftOps", *arguments: Any, **keywords: Any) -> None:
-        self._add(partial(op, self, *arguments, **keywords))
-
-    return cast(Op, record)
 
 
 def _shared_out(scores: Tensor, like: Tensor) -> Tensor:
@@ -33,14 +21,11 @@ def _shared_out(scores: Tensor, like: Tensor) -> Tensor:
     return scores.log_softmax(-1) + like.logsumexp(-1, keepdim=True)
 
 
-class ReferenceDraftOps(DraftOps):
-    def __init__(self, add: Callable[[Callable[[], object]], None]) -> None:
-        self._add = add
-
+class ReferenceDraftOps(Recorder, DraftOps):
     def trace_floats(self, shape: DeltaShape) -> int:
         return delta_net.state_floats(shape)
 
-    @_recorded
+    @recorded
     def place(
         self,
         x: Tensor,
@@ -54,12 +39,12 @@ class ReferenceDraftOps(DraftOps):
         row = 0 if first_row is None else int(first_row[0])
         out[row : row + len(x), column : column + x.shape[1]] = normalize(x, norm) * scale
 
-    @_recorded
+    @recorded
     def carry(self, x: Tensor, outputs: Tensor, out: Tensor, *, to_slots: bool) -> None:
         rows, slots = outputs[outputs[:, 1] != PADDING].T
         out[slots if to_slots else rows] = x[rows if to_slots else slots]
 
-    @_recorded
+    @recorded
     def store_keys(
         self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
     ) -> None:
@@ -68,7 +53,7 @@ class ReferenceDraftOps(DraftOps):
         keys, values = heads.unflatten(1, (2, spec.kv_heads, -1)).unbind(1)
         store_heads(keys, values, spec, cache, step.rows[used])
 
-    @_recorded
+    @recorded
     def convolve(self, x: Tensor, base: Tensor, offsets: Tensor, side: int, block: int, out: Tensor) -> None:
         lags, columns = base.shape[1:]
         offsets = offsets.unflatten(1, (2, lags, -1))[:, side]
@@ -91,7 +76,7 @@ class ReferenceDraftOps(DraftOps):
     ) -> None:
         self._add(partial(trees.lay_chains, roots, candidates, step, depth, count, filler, lag, spare))
 
-    @_recorded
+    @recorded
     def rank(
         self, logits: Tensor, roots: Roots, state: SamplerState, depth: int, cap: float, out: Candidates
     ) -> None:
@@ -113,7 +98,7 @@ class ReferenceDraftOps(DraftOps):
                     tokens = tokens[order]
                 out.tokens[root, at], out.scores[root, at, 0] = tokens, scores
 
-    @_recorded
+    @recorded
     def pair(
         self,
         candidates: Candidates,
@@ -167,7 +152,7 @@ class ReferenceDraftOps(DraftOps):
     def keep_kv_entries(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
         self._add(partial(trees.keep_kv_entries, cache, step, paths))
 
-    @_recorded
+    @recorded
     def keep_states(
         self, traces: Tensor, shape: DeltaShape, states: Tensor, step: StepBuffers, paths: Paths
     ) -> None:

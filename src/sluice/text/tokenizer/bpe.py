@@ -49,7 +49,7 @@ def byte_level(
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     backend.decoder = decoders.ByteLevel()
-    _add_literals(backend, tokens, kinds)
+    add_literals(backend, tokens, kinds)
     return backend
 
 
@@ -109,7 +109,7 @@ def _with_byte_fallback(
         scheme = "first" if space_prefix else "never"
         backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
     backend.decoder = decoders.Replace(SPACE, " ")
-    _add_literals(backend, tokens, kinds)
+    add_literals(backend, tokens, kinds)
     return backend
 
 
@@ -143,7 +143,7 @@ def _ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
     return {token: index for index, token in enumerate(tokens) if token and kinds[index] != Kind.UNUSED}
 
 
-def _add_literals(backend: tokenizers.Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:
+def add_literals(backend: tokenizers.Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:
     """Register the added tokens, which are found by their spelling before the pre-tokenizer runs."""
     literal = {Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED}
     rules = (rule for sign, rule in _STRIPPING.items() if holds(tokens, *sign))

@@ -79,18 +79,25 @@ def _added_tokens(settings: Fields) -> Table:
     return added
 
 
-def _from_json(path: Path, added: Table) -> tokenizers.Tokenizer:
+def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
+    if not path.exists():
+        raise ModelError(f"{path} is missing; put the model's tokenizer beside its weights")
     text = read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing more specific.
         raise ModelError(f"{path} is not a valid tokenizer ({error}); {REDOWNLOAD}") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _from_json(path: Path, added: Table) -> tokenizers.Tokenizer:
+    backend = read_tokenizer(path)
     if not backend.decoder or not any(
         backend.decoder.decode(["a", f"{space}a"]) == "a a" for space in f"Ġ{SPACE}"
     ):
         raise ModelError(f"{path} is neither byte-level BPE nor SentencePiece; use the model's own tokenizer")
-    backend.no_truncation()
-    backend.no_padding()
     for index, (spelling, kind) in sorted(added.items()):  # Some are listed only in tokenizer_config.json.
         if backend.token_to_id(spelling) is None and index == backend.get_vocab_size():
             backend.add_tokens(

@@ -34,14 +34,14 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
     tokens = stated.array("tokens", str)
     kinds = [  # Older converters left turn markers as normal tokens.
         Kind.CONTROL if kind == Kind.NORMAL and TURN_MARKER.fullmatch(token) else kind
-        for token, kind in zip(tokens, _per_token(stated, "token_type", int, 1, len(tokens)), strict=True)
+        for token, kind in zip(tokens, per_token(stated, "token_type", int, 1, len(tokens)), strict=True)
     ]
     role_ids, space_prefix = {}, False
     if "gemma4" in (stated.text("model"), stated.text("pre", "")):  # Ollama may call the model llama.
         # Its scores are placeholders.
         backend, bos = bpe.character_level(tokens, kinds, stated.array("merges", str)), True
     elif stated.text("model") == "llama":
-        scores = _per_token(stated, "scores", float, 0.0, len(tokens))
+        scores = per_token(stated, "scores", float, 0.0, len(tokens))
         space_prefix = stated.flag("add_space_prefix", True)
         backend = bpe.sentencepiece(tokens, kinds, scores, space_prefix=space_prefix)
         role_ids, bos = dict(SENTENCEPIECE_ROLES), True
@@ -90,7 +90,7 @@ def _pre_tokenizer(stated: Fields) -> PreTokenizer:
     return replace(pre_tokenizer, nfc=stated.flag("normalizer.nfc", pre_tokenizer.nfc))
 
 
-def _per_token(stated: Fields, key: str, kind: type[T], default: T, count: int) -> list[T]:
+def per_token(stated: Fields, key: str, kind: type[T], default: T, count: int) -> list[T]:
     values = stated.array(key, kind, [default] * count)
     if len(values) != count:
         raise stated.invalid(key, f"one value for each of {count:,} tokens")

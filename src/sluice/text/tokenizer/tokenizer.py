@@ -58,7 +58,7 @@ class Tokenizer:
     def __init__(
         self, vocabulary: Vocabulary, size: int, stated_stops: frozenset[int], stop_texts: Sequence[str] = ()
     ) -> None:
-        self._backend = backend = vocabulary.backend
+        self.backend = backend = vocabulary.backend
         self._bos_ids = list(vocabulary.bos_ids)
         self._may_spell_bos = needs_bos(backend)  # A text written for the model's own tokenizer does.
         self._size = size
@@ -85,11 +85,11 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """Tokenize text, which may spell control tokens. `special` adds the BOS if the model wants one."""
-        _check_characters(text)
+        check_characters(text)
         if self._lacks_second_space and text.startswith((" ", SPACE)):
             text = " " + text  # The library adds its space only where there is none.
         if len(text) < LONG_TEXT:
-            ids = self._backend.encode(text, add_special_tokens=False).ids
+            ids = self.backend.encode(text, add_special_tokens=False).ids
         else:
             ids = self._turns.encode(text)
         if special and not (self._may_spell_bos and ids[:1] == self._bos_ids):
@@ -100,13 +100,13 @@ class Tokenizer:
     def count(self, texts: Sequence[str]) -> int:
         """Count the tokens of all the texts together. They are tokenized in parallel, and nothing is kept."""
         for text in texts:
-            _check_characters(text)
-        return sum(map(len, self._backend.encode_batch_fast(texts, add_special_tokens=False)))
+            check_characters(text)
+        return sum(map(len, self.backend.encode_batch_fast(texts, add_special_tokens=False)))
 
     @cached_property
     def longest_token(self) -> int:
         """Return an upper bound on the number of characters in one token."""
-        return max(map(len, self._backend.get_vocab()))
+        return max(map(len, self.backend.get_vocab()))
 
     def locate(self, texts: Sequence[str]) -> list[Located]:
         """Return the tokens of plain texts and where each starts. A control token's spelling stays text.
@@ -115,12 +115,12 @@ class Tokenizer:
         `encode` gives.
         """
         for text in texts:
-            _check_characters(text)
+            check_characters(text)
         seams = [[0, *_seams(text), len(text)] for text in texts]
         pieces = [
             self.escape(text[a:b]) for text, own in zip(texts, seams, strict=True) for a, b in pairwise(own)
         ]
-        found = map(self._located, pieces, self._backend.encode_batch(pieces, add_special_tokens=False))
+        found = map(self._located, pieces, self.backend.encode_batch(pieces, add_special_tokens=False))
         located = []
         for own in seams:
             ids, starts = zip(*islice(found, len(own) - 1), strict=True)
@@ -139,7 +139,7 @@ class Tokenizer:
 
     def _check_embedded(self, token: int) -> None:
         if token >= self._size:
-            spelling = self._backend.id_to_token(token)
+            spelling = self.backend.id_to_token(token)
             raise InputError(
                 f"the model has no embedding for its token {spelling!r}; leave that out of the text"
             )
@@ -179,7 +179,7 @@ class Tokenizer:
             raise InputError(f"{token} is not a token of this model; ids run from 0 to {self._size - 1}")
         if token in self._controls or (self._byte_level and token in self._literals):
             return self._literals[token].encode()
-        spelling = self._backend.id_to_token(token) or ""
+        spelling = self.backend.id_to_token(token) or ""
         if self._byte_level:
             try:
                 return bytes(map(BYTE_OF.__getitem__, spelling))
@@ -189,7 +189,7 @@ class Tokenizer:
         return bytes.fromhex(byte[1]) if byte else spelling.replace(SPACE, " ").encode()
 
 
-def _check_characters(text: str) -> None:
+def check_characters(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
