@@ -25,10 +25,10 @@ def drafts_for(model: str, names: Collection[str]) -> list[str]:
 
     def rank(file: str) -> tuple[int, bool, bool]:
         quant = label(file).upper()
-        return KINDS.index(_kind(file)), quant != label(model).upper(), quant != USUAL_QUANT
+        return KINDS.index(draft_kind(file)), quant != label(model).upper(), quant != USUAL_QUANT
 
     return sorted(
-        (file for file in files if _kind(file) and (alone or _series(file) == _series(model))), key=rank
+        (file for file in files if draft_kind(file) and (alone or _series(file) == _series(model))), key=rank
     )
 
 
@@ -44,12 +44,12 @@ def stored_drafts(model: Path) -> Iterator[Path]:
             yield from (folder / name for name in drafts_for(model.name, names))
 
 
-def _kind(file: str) -> str:
+def draft_kind(file: str) -> str:
     prefix = _PREFIX.match(file.rpartition("/")[2])
     return prefix[1].lower() if prefix else ""
 
 
 def _series(file: str) -> str:
     """Return a file's name without its folder, a draft's prefix, the quantization and any punctuation."""
-    stem = unsharded_stem(file).rpartition("/")[2][len(_kind(file)) :]
+    stem = unsharded_stem(file).rpartition("/")[2][len(draft_kind(file)) :]
     return re.sub(r"[\W_]", "", side_files.QUANT.sub("", stem)).lower()

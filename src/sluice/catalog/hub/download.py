@@ -2,18 +2,20 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sluice.catalog import side_files
 from sluice.catalog.architectures import check_config, check_metadata
+from sluice.catalog.drafts import drafts_for, stored_drafts
 from sluice.catalog.files import PICKLE_REMEDY, READ_THREADS, read_json
 from sluice.catalog.gguf_header import GgufHeader
 from sluice.catalog.hub import cache, quants
-from sluice.catalog.hub.names import HubName
+from sluice.catalog.hub.names import HubName, parse_hub_name
 from sluice.catalog.hub.remote_gguf import NoRangesError, fetch_header
 from sluice.catalog.hub.tags import label, tagged_file
 from sluice.catalog.hub.transfer import RemoteFile, fetch_blobs, remote_file
@@ -68,6 +70,26 @@ def find(model: HubName, purpose: Purpose) -> Path | list[GgufHeader]:
         raise
     except Exception as error:  # The client's transport, and so its errors, differ between releases.
         raise _explained(model, error) from error
+
+
+def fetch_draft(name: str, first: Path) -> None:
+    """Download the best draft for a cached GGUF model, if its repository has any and none is here yet."""
+    from huggingface_hub import constants
+
+    model = parse_hub_name(name)
+    if model is None or constants.HF_HUB_OFFLINE or not with_suffix([first.name], ".gguf"):
+        return
+    if any(stored_drafts(first)):
+        return
+    try:
+        listing = _Listing(replace(model, folder=""))
+        drafts = (all_shards(file) for file in drafts_for(first.name, listing.names))
+        if shards := next(filter(listing.names.issuperset, drafts), None):
+            listing.download_weights(f"{shards[0]} from {model.repo}", shards)
+            print(f"Its draft {shards[0]} is here too, for --draft auto.", file=sys.stderr, flush=True)
+    except Exception as error:  # As in `find`, these are the client's. The model runs without a draft.
+        message = f"no draft could be fetched from {model.repo} ({_first_line(error)}); pull again to retry"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _cached(model: HubName, purpose: Purpose) -> Path | None:
@@ -250,8 +272,11 @@ def _explained(model: HubName, error: Exception) -> ModelError:
             f"cannot save {repo} in {constants.HF_HUB_CACHE}: {error.strerror}; "
             "make room there, or set HF_HOME to another folder"
         )
-    reason = str(error).strip().partition("\n")[0] or type(error).__name__
     return ModelError(
-        f"{repo} is neither a path here nor fully cached, and downloading it failed ({reason}); "
+        f"{repo} is neither a path here nor fully cached, and downloading it failed ({_first_line(error)}); "
         "check the network and try again"
     )
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from sluice.catalog.drafts import draft_kind
 from sluice.catalog.files import paths_under
 from sluice.catalog.hub import cache
 from sluice.catalog.shards import MANIFEST, SETTINGS_FILES, all_shards, named_template_files, with_suffix
@@ -10,14 +11,16 @@ from sluice.catalog.shards import MANIFEST, SETTINGS_FILES, all_shards, named_te
 
 def remove(locations: list[Path]) -> int:
     """Remove a model's weights from these snapshots of one repository, and return the bytes freed."""
-    freed, blobs = 0, set()
+    freed, blobs = 0, set[Path]()
     for location in locations:
         root, folder, first = cache.placed(location)
         freed += sum(map(_delete, cache.partials_of(location)))
-        for path in (folder / name for name in (all_shards(first) if first else _weights(folder))):
-            if path.is_symlink():
-                blobs.add(_blob_of(path))
-            freed += _delete(path)
+        freed += _unlink(
+            [folder / name for name in (all_shards(first) if first else _weights(folder))], blobs
+        )
+    if not any(cache.stored_in("", root)):  # `pull` fetched these, and no name would lead to them now.
+        drafts = [path for path in paths_under(root / "snapshots", cache.DEPTH) if draft_kind(path.name)]
+        freed += _unlink([path for path in drafts if with_suffix([path.name], ".gguf")], blobs)
     left = list(paths_under(root / "snapshots", cache.DEPTH))
     names = ["/".join(path.relative_to(root / "snapshots").parts[1:]) for path in left]
     only_settings = not set(names) - {*SETTINGS_FILES, *named_template_files(names)}
@@ -29,6 +32,12 @@ def remove(locations: list[Path]) -> int:
         freed += sum(map(_delete_blob, paths_under(root / "blobs", 1)))
         shutil.rmtree(root / "snapshots" if root.is_symlink() else root)
     return freed
+
+
+def _unlink(paths: list[Path], blobs: set[Path]) -> int:
+    """Delete these files, and add the blobs that they linked to."""
+    blobs.update(_blob_of(path) for path in paths if path.is_symlink())
+    return sum(map(_delete, paths))
 
 
 def _weights(folder: Path) -> list[str]:
