@@ -52,12 +52,11 @@ def test_the_next_keystroke_resumes_from_the_cache(tiny_pair, tmp_path, device, 
             return answer.prompt_tokens - answer.cached_tokens
 
         prefix, suffix, slack = CORPUS[:400] + "\n", CORPUS[400:], 64 * (variant == "sliding")
-        own = len(engine.encode(prefix)) + len(engine.encode(suffix))
+        before, after = len(engine.encode(prefix)), len(engine.encode(suffix))
         assert computed("", "", "") > 200
-        assert computed(prefix, suffix, "w") <= own + 16 + slack
-        assert computed(prefix, suffix, "wa") <= 3 + slack
-        assert computed(prefix, suffix, "") <= 3 + slack + own * (variant == "qwen3_5")
-        assert computed(prefix + "water\n", suffix, "") <= len(engine.encode(suffix)) + 9 + slack
+        assert computed(prefix, suffix, "w") <= before + after + 16 + slack
+        for line, typed in [("", "wa"), ("", "wat"), ("", ""), ("water\n", ""), ("water\n", "r")]:
+            assert computed(prefix + line, suffix, typed) <= after + 9 + slack
 
         for typed in ("the wa", "the wat", "the w"):
             answer = finished(engine.stream(prefix + typed, suffix="\n", **options))

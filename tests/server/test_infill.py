@@ -60,13 +60,14 @@ def test_llama_vim_warms_the_cache_and_then_asks(server):
         *encode(EXTRA[0]["text"]),
     ]
     others += [SEPARATOR, *encode("filename\n"), PREFIX]
-    own = [*encode("the gate\n"), SUFFIX, *encode("\nis open\n"), MIDDLE, *encode("wa")]
+    after = [SUFFIX, *encode("\nis open\n"), MIDDLE]
+    own = [*encode("the gate\n"), *encode("wa"), *after]
     assert post(server, VIM_WARMS) == {}
     reply = post(server, VIM_ASKS)
     assert list(reply) == VIM_ASKS["response_fields"]
     assert (reply["timings/prompt_n"], reply["tokens_cached"]) == (len(own), len(others + own) + 6)
     assert reply["content"] == server.engine.generate(others + own, temperature=0, max_tokens=6) != ""
-    assert post(server, VIM_ASKS | {"prompt": "wa "})["timings/prompt_n"] == 1
+    assert post(server, VIM_ASKS | {"prompt": "wa "})["timings/prompt_n"] == 1 + len(after)
 
 
 def test_the_whole_reply_has_what_llama_vscode_reads(server):

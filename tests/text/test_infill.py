@@ -135,15 +135,13 @@ def test_an_editors_prompt_is_cut_to_fit_and_keeps_its_start_between_keystrokes(
         infill.fitted(Gap(prefix, suffix, typed, snippets), 1024, 128) for typed in ("x", "x = f(")
     )
     assert first.truncated and 700 < len(first.tokens) <= 1024 - 128
-    assert second.tokens[: len(first.tokens)] == first.tokens
+    shared = spell(first.tokens).index("<fim_suffix>")
+    assert second.tokens[:shared] == first.tokens[:shared]
     assert first.tokens[: len(warm.tokens) - 2] == warm.tokens[:-2] and len(warm.tokens) > 400
     text = infill._tokenizer.decode(first.tokens)
     assert (
         text.startswith("<reponame>myproject\n\n\n--- snippet ---\n\n")
         and "line_305 = 305\n<fim_prefix>" in text
     )
-    assert "line_599 = 599\n<fim_suffix>line_600 = 600\n" in text and spell(first.tokens[-2:]) == [
-        "<fim_middle>",
-        "x",
-    ]
+    assert "line_599 = 599\nx<fim_suffix>line_600 = 600\n" in text
     assert not infill.fitted(Gap(prefix[:99], suffix[:99], "", snippets[:2]), 1024, 128).truncated

@@ -33,7 +33,7 @@ class Snippet(NamedTuple):
 class Gap:
     prefix: str
     suffix: str
-    typed: str = ""  # the start of the middle, which the model continues
+    typed: str = ""  # the line so far, which follows the prefix and is never cut
     snippets: Sequence[Snippet] = ()  # from other files, the oldest first
 
 
@@ -52,21 +52,21 @@ class Infill:
 
     def prompt(self, gap: Gap) -> InfillPrompt:
         """Return the prompt of the whole prefix and suffix, and of nothing else."""
-        return self._joined([], self._encode(gap.prefix, opens=True), self._encode(gap.suffix), [])
+        return self._joined([], self._encode(gap.prefix, opens=True), self._encode(gap.suffix))
 
     def fitted(self, gap: Gap, context: int, answer_tokens: int) -> InfillPrompt:
         """Return an editor's prompt. What is oldest, or furthest from the gap, is left out if need be."""
         others, kept = self._others(gap.snippets, context - min(context // OWN_SHARE, MAX_OWN_TOKENS))
-        most, typed = context * USUAL_CHARACTERS, self._encode(gap.typed)
+        most, typed = context * USUAL_CHARACTERS, self._encode(gap.typed, opens=not gap.prefix)
         prefix, suffix = self._encode(gap.prefix[-most:], opens=True), self._encode(gap.suffix[:most])
         room = context - max(1, min(answer_tokens, context // ANSWER_SHARE))
-        room -= len(self._joined(others, [], [], []).tokens)
+        room -= len(self._joined(others, [], []).tokens)
         truncated = kept < len(gap.snippets) or max(len(gap.prefix), len(gap.suffix)) > most
         if len(prefix) + len(suffix) + len(typed) > room:
             room, truncated = max(0, room - round_up(len(typed) + 1, STRIDE)), True
             suffix = suffix[: max(room // SUFFIX_SHARE, room - len(prefix))]
             prefix = prefix[round_up(max(0, len(prefix) + len(suffix) - room), STRIDE) :]
-        return self._joined(others, prefix, suffix, typed, truncated)
+        return self._joined(others, prefix + typed, suffix, truncated)
 
     def _others(self, snippets: Sequence[Snippet], room: int) -> tuple[list[list[int]], int]:
         """Return the parts that go before the edited file, and the number of snippets among them."""
@@ -86,14 +86,9 @@ class Infill:
         return [heading(repository, PROJECT), *reversed(parts), heading(separator, THIS_FILE)], len(parts)
 
     def _joined(
-        self,
-        others: list[list[int]],
-        prefix: list[int],
-        suffix: list[int],
-        typed: list[int],
-        truncated: bool = False,
+        self, others: list[list[int]], prefix: list[int], suffix: list[int], truncated: bool = False
     ) -> InfillPrompt:
-        """A later prompt is likely to differ after the snippets, in the prefix's last line or in `typed`."""
+        """A later prompt is likely to differ from this one after the snippets, or in the prefix's last line."""
         markers, spell = self._markers, self._tokenizer.token_bytes
         tokens = self._tokenizer.encode("") + [token for part in others for token in part]
         turns = [len(tokens) - len(others[-1])] if others else []
@@ -104,9 +99,8 @@ class Infill:
         tokens += [markers.prefix, *prefix]
         if markers.middle is not None:
             tokens += [markers.suffix, *suffix, markers.middle]
-        positions = SnapshotPositions(turns=(*filter(None, turns), len(tokens)))
-        tokens += typed
-        return InfillPrompt(tokens, markers.ids, tokens[-1] == markers.middle, positions, truncated)
+        positions = SnapshotPositions(turns=tuple(filter(None, turns)))
+        return InfillPrompt(tokens, markers.ids, markers.middle is not None, positions, truncated)
 
     def _encode(self, text: str, *, opens: bool = False) -> list[int]:
         """Tokenize plain text. SentencePiece puts a space before it only if it `opens` the file."""
