@@ -15,6 +15,7 @@ import convert_hf_to_gguf  # isort: skip (it puts its own copy of the gguf packa
 import torch._dynamo  # noqa: F401 (each fork would otherwise import it, which takes a second)
 from conversion import TEXT_MODEL_MAP, load_all_models
 from conversion.base import ModelBase, TextModel
+from conversion.bert import NomicBertModel
 from conversion.gemma import Gemma3Model, Gemma4UnifiedModel
 from transformers import AutoConfig, AutoTokenizer, Qwen2Tokenizer  # noqa: F401 (these load lazily)
 
@@ -33,6 +34,7 @@ def convert(arguments, tiny, log):
         for model in subclasses(TextModel):
             if "set_vocab" in vars(model) and "impl" not in vars(model).get("__annotations__", ()):
                 model.set_vocab = TextModel._set_vocab_gpt2
+        NomicBertModel._is_tokenizer_xlmroberta = lambda self: False
         # It would cut Gemma's embedding to the tokenizer's size, to which the vocabulary above is not cut.
         modify = Gemma3Model.modify_tensors
         Gemma3Model.modify_tensors = lambda self, data, name, layer: (

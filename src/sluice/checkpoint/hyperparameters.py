@@ -78,6 +78,7 @@ def describe_json(stated: Fields) -> Description:
     if family is None:
         raise typed.unsupported("model_type", _choose_from([*FAMILIES, *ENCODERS]))
     read_quantization(stated)  # This refuses a method that does not run.
+    text = text.updated({usual: text.get(own) for usual, own in family.own_keys.items() if own in text})
     text = Fields(text.source, {**JSON_DEFAULTS, **family.defaults, **text.values, "model_type": family.name})
     refuse_unimplemented(text, JSON_NEUTRAL, family.implemented)
     layers, heads = layer_count(text), text.integer("num_nextn_predict_layers", 0, low=0)

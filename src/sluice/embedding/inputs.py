@@ -59,14 +59,14 @@ class Framer:
     remedy: str = ""  # a further remedy for an input that is too long
 
     def __post_init__(self) -> None:
-        if self._room < 1 + bool(self.frame.between):
+        if self.room < 1 + bool(self.frame.between):
             raise InputError(
                 f"context is {self.context}, but the model adds {self.frame.size} tokens of its own to each "
                 "input; give more"
             )
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         return self.context - self.frame.size
 
     def encode(self, text: str, *, special: bool) -> list[int]:
@@ -75,7 +75,7 @@ class Framer:
 
     def starts(self, texts: Sequence[str]) -> list[list[int]]:
         """Tokenize texts. Of one that cannot fit, only so much is tokenized as shows that."""
-        enough = self._room + UNSETTLED_TOKENS
+        enough = self.room + UNSETTLED_TOKENS
         length = FIRST_TRY_CHARACTERS * enough
         found = self._tokenize([text[:length] for text in texts])
         while rest := [
@@ -87,18 +87,18 @@ class Framer:
         return found
 
     def single(self, what: str, tokens: list[int], truncate: bool) -> Input:
-        if len(tokens) > self._room and not truncate:
+        if len(tokens) > self.room and not truncate:
             raise self._too_long(what)
-        return self._input(what, [*self.frame.before, *tokens[: self._room], *self.frame.after])
+        return self._input(what, [*self.frame.before, *tokens[: self.room], *self.frame.after])
 
     def pair(self, what: str, first: list[int], second: list[int], truncate: bool) -> Input:
         """Truncation takes from the longer text until the two are of one length, and then from both."""
-        if len(first) + len(second) > self._room:
+        if len(first) + len(second) > self.room:
             if not truncate:
                 raise self._too_long(what)
-            half = (self._room + (len(first) > len(second))) // 2
-            first = first[: max(half, self._room - len(second))]
-            second = second[: self._room - len(first)]
+            half = (self.room + (len(first) > len(second))) // 2
+            first = first[: max(half, self.room - len(second))]
+            second = second[: self.room - len(first)]
         start = [*self.frame.before, *first, *self.frame.between]
         return self._input(
             what, [*start, *second, *self.frame.after], len(start) if self.frame.typed else None

@@ -237,8 +237,17 @@ class _LoadedDecoder(LoadedEmbedder):
     def _pairs(
         self, query: str, documents: list[str], truncate: bool, cancelled: threading.Event | None
     ) -> Iterator[Input]:
-        longest = (self.plan.context + 1) * self._tokenizer.longest_token  # No longer text fits.
+        """Truncation cuts the prompt's end, so the query is first cut to half of the room."""
+        escape, room = self._tokenizer.escape, self.framer.room
+        longest = (room + 1) * self._tokenizer.longest_token  # No longer text fits.
+        [start] = self.framer.starts([escape(query[:longest])])
+        short = self._tokenizer.decode(start[: room // 2]) if len(start) > room // 2 else query
+
+        def body(query: str, document: str) -> list[int]:
+            return next(self._starts([escape(RERANK_BODY.format(query[:longest], document))], cancelled))
+
         for number, document in enumerate(documents):
-            body = self._tokenizer.escape(RERANK_BODY.format(query[:longest], document[:longest]))
-            [tokens] = self._starts([body], cancelled)
+            tokens = body(query, document[:longest])
+            if truncate and len(tokens) > room and short != query:
+                tokens = body(short, document[:longest])
             yield self.framer.single(f"document {number} with the query", tokens, truncate)

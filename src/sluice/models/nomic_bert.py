@@ -34,7 +34,6 @@ def _configure(stated: Fields) -> EncoderConfig:
     stated.only("activation_function", "swiglu")
     stated.only("hidden_act", "silu", "swiglu")
     stated.only("rotary_emb_fraction", 1)
-    stated = stated.updated({usual: stated.get(own) for usual, own in OWN_KEYS.items() if own in stated})
     return post_norm_encoder(stated, readers.attention(stated), gated=True)
 
 
@@ -42,6 +41,7 @@ NOMIC_BERT = EncoderFamily(
     model_types=("nomic_bert",),
     configure=_configure,
     defaults={"max_position_embeddings": 2048, "layer_norm_eps": 1e-12, "rope_theta": 1000.0},
+    own_keys=OWN_KEYS,
     respelled=bert.respelled,
     tensor_names={
         **bert.EMBEDDINGS,

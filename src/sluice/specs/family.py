@@ -47,6 +47,7 @@ class Family:
     model_types: tuple[str, ...]  # the values of `model_type` in config.json, of which the first is its name
     configure: Callable[[Fields], ModelConfig]  # A GGUF's metadata is translated to config.json's keys first.
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the keys that config.json may leave out
+    own_keys: Mapping[str, str] = field(default_factory=dict)  # from the usual keys to any that replace them
     implemented: tuple[str, ...] = ()  # the keys that `configure` reads and that other families refuse
     mtp: MtpConfig | None = None  # It is set if the family's files may hold an MTP head.
 

@@ -1,0 +1,124 @@
+#!/usr/bin/env python3
+"""Measure how fast the CPU embeds passages of mixed length, beside llama.cpp and sentence-transformers.
+
+    python benchmarks/embeddings.py --llama-bin llama.cpp/build/bin
+
+Sluice and llama.cpp read the same Q8_0 file, which llama.cpp's converter writes, and sentence-transformers
+runs in float32. Each rival gets the best of several batch sizes. Loading is not counted, and neither is
+llama.cpp's tokenizing. A rival that is not installed is left out.
+"""
+
+import argparse
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import sluice
+from sluice.catalog.names import pulled
+from sluice.system import default_threads
+
+FLOOR = 2  # Sluice must be this many times as fast as each rival.
+TEXT = Path(__file__).parents[1] / "tests/data/sample.txt"
+FEWEST_WORDS, MOST_WORDS = 8, 160  # The longest passage then fits MiniLM's 256 tokens.
+LLAMA_BATCHES, TORCH_BATCHES = (256, 512, 2048), (8, 32)
+
+Run = Callable[[], tuple[float, np.ndarray]]  # It returns the seconds and the vectors.
+
+
+def passages(count: int) -> list[str]:
+    words, chooser = TEXT.read_text(encoding="utf-8").split(), random.Random(0)
+    lengths = (chooser.randint(FEWEST_WORDS, MOST_WORDS) for _ in range(count))
+    return [
+        " ".join(words[(at := chooser.randrange(len(words) - length)) : at + length]) for length in lengths
+    ]
+
+
+def timed(embed: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
+    start, vectors = time.perf_counter(), embed()
+    return time.perf_counter() - start, vectors
+
+
+def output_of(*command: object) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        sys.exit(f"error: {command[0]} failed:\n{done.stderr[-2000:]}")
+    return done
+
+
+def llama_cpp(program: Path, model: Path, texts: Path, threads: int, batch: int) -> tuple[float, np.ndarray]:
+    sizes = "-t", threads, "-c", batch, "-b", batch, "-ub", batch
+    options = "--no-escape", "--embd-output-format", "array", "--perf", "-lv", "4"
+    done = output_of(program, "-m", model, "-f", texts, *sizes, *options)
+    [milliseconds] = re.findall(r"prompt eval time = *([\d.]+) ms", done.stderr)
+    return float(milliseconds) / 1000, np.array(json.loads(done.stdout), np.float32)
+
+
+def sentence_transformers(folder: Path, texts: list[str], threads: int) -> dict[str, Run]:
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(threads)
+    encode = partial(SentenceTransformer(str(folder), device="cpu").encode, texts, normalize_embeddings=True)
+    return {
+        f"sentence-transformers, {size} texts a batch": partial(timed, partial(encode, batch_size=size))
+        for size in TORCH_BATCHES
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", nargs="?", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--passages", type=int, default=1000)
+    parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--llama-bin", type=Path, help="the folder with llama-embedding")
+    parser.add_argument("--llama-source", type=Path, default=Path(sys.prefix, "llama.cpp"))
+    given = parser.parse_args()
+    folder = Path(given.model) if Path(given.model).is_dir() else pulled(given.model).path
+    texts = passages(given.passages)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        file, listed = Path(scratch, "model.gguf"), Path(scratch, "passages.txt")
+        converter = given.llama_source / "convert_hf_to_gguf.py"
+        output_of(sys.executable, converter, folder, "--outtype", "q8_0", "--outfile", file)
+        listed.write_text("\n".join(texts), encoding="utf-8")
+        with sluice.Engine(folder, device="cpu", threads=given.threads) as engine:
+            exact = engine.embed(texts, normalize=True)
+        with sluice.Engine(file, device="cpu", threads=given.threads) as engine:
+            print(f"{len(texts):,} passages, {exact.tokens:,} tokens; {engine.description}")
+            runs: dict[str, Run] = {"Sluice": partial(timed, lambda: engine.embed(texts).vectors)}
+            for size in LLAMA_BATCHES if given.llama_bin else ():
+                run = partial(
+                    llama_cpp, given.llama_bin / "llama-embedding", file, listed, given.threads, size
+                )
+                runs[f"llama.cpp, {size} tokens a batch"] = run
+            if find_spec("sentence_transformers"):
+                runs |= sentence_transformers(folder, texts, given.threads)
+            rounds = [{name: run() for name, run in runs.items()} for _ in range(given.repeats)]
+
+    seconds = {name: float(np.median([each[name][0] for each in rounds])) for name in runs}
+    print(f"\n{'':44}{'Seconds':>8}{'Tokens/s':>10}  Least cosine with float32")
+    for name, taken in seconds.items():
+        cosine = (rounds[0][name][1] * exact.vectors).sum(1).min()
+        print(f"{name:44}{taken:8.2f}{exact.tokens / taken:10,.0f}  {cosine:.5f}")
+    for rival in ("llama.cpp", "sentence-transformers"):
+        if own := [taken for name, taken in seconds.items() if name.startswith(rival)]:
+            print(f"{min(own) / seconds['Sluice']:.2f} times as fast as {rival}; the floor is {FLOOR}.")
+        else:
+            print(f"{rival} was not measured.")
+
+
+if __name__ == "__main__":
+    main()
