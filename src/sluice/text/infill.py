@@ -88,7 +88,7 @@ class Infill:
     def _joined(
         self, others: list[list[int]], prefix: list[int], suffix: list[int], truncated: bool = False
     ) -> InfillPrompt:
-        """A later prompt is likely to differ from this one after the snippets, or in the prefix's last line."""
+        """A later prompt is likely to differ after the snippets, or in the prefix's last line."""
         markers, spell = self._markers, self._tokenizer.token_bytes
         tokens = self._tokenizer.encode("") + [token for part in others for token in part]
         turns = [len(tokens) - len(others[-1])] if others else []
