@@ -57,11 +57,18 @@ def output_of(*command: object) -> subprocess.CompletedProcess[str]:
 
 
 def llama_cpp(program: Path, model: Path, texts: Path, threads: int, batch: int) -> tuple[float, np.ndarray]:
+    """Its log may lose its end, so the time comes from when each batch starts, and only whole rows count."""
     sizes = "-t", threads, "-c", batch, "-b", batch, "-ub", batch
-    options = "--no-escape", "--embd-output-format", "array", "--perf", "-lv", "4"
+    options = "--no-escape", "--embd-output-format", "array", "--log-timestamps", "-lv", "4"
     done = output_of(program, "-m", model, "-f", texts, *sizes, *options)
-    [milliseconds] = re.findall(r"prompt eval time = *([\d.]+) ms", done.stderr)
-    return float(milliseconds) / 1000, np.array(json.loads(done.stdout), np.float32)
+    batches = np.array(
+        re.findall(r"(\d+)\.(\d+)\.(\d+)\.(\d+) I batch_decode: n_tokens = (\d+)", done.stderr), int
+    )
+    if len(batches) < 2:
+        sys.exit("error: llama.cpp logged under two batches; give more --passages")
+    starts, tokens = batches[:, :4] @ (60, 1, 1e-3, 1e-6), batches[:, 4]
+    rows = list(map(json.loads, re.findall(r"\[[^][]+\]", done.stdout)))
+    return (starts[-1] - starts[0]) * tokens.sum() / tokens[:-1].sum(), np.array(rows, np.float32)
 
 
 def sentence_transformers(folder: Path, texts: list[str], threads: int) -> dict[str, Run]:
@@ -111,7 +118,8 @@ def main() -> None:
     seconds = {name: float(np.median([each[name][0] for each in rounds])) for name in runs}
     print(f"\n{'':44}{'Seconds':>8}{'Tokens/s':>10}  Least cosine with float32")
     for name, taken in seconds.items():
-        cosine = (rounds[0][name][1] * exact.vectors).sum(1).min()
+        vectors = rounds[0][name][1]
+        cosine = (vectors * exact.vectors[: len(vectors)]).sum(1).min()
         print(f"{name:44}{taken:8.2f}{exact.tokens / taken:10,.0f}  {cosine:.5f}")
     for rival in ("llama.cpp", "sentence-transformers"):
         if own := [taken for name, taken in seconds.items() if name.startswith(rival)]:

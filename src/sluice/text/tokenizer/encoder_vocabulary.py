@@ -19,6 +19,8 @@ def encoder_tokenizer(source: Path | Fields) -> tokenizers.Tokenizer:
         return read_tokenizer(source / "tokenizer.json")
     stated = source.under("tokenizer.ggml")
     kind, tokens = stated.text("model"), stated.array("tokens", str)
+    if not tokens:
+        raise stated.invalid("tokens", "the model's vocabulary")
     kinds = per_token(stated, "token_type", int, 1, len(tokens))
 
     def special(key: str, default: int) -> tuple[str, int]:
