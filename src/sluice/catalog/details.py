@@ -144,7 +144,7 @@ def _of_folder(folder: Path) -> Details:
 
 def _of_safetensors(folder: Path, names: set[str], paths: list[Path]) -> Details:
     stated = read_json(folder / CONFIG)
-    if roles.states_dflash(str(folder), stated):
+    if roles.states_dflash(str(folder), stated) or roles.is_assistant(stated):
         raise ModelError(f"{folder} is a draft, not a whole model; pass it with --draft")
     check_config(stated)
     readout = folder_readout(folder, stated)

@@ -12,6 +12,7 @@ FIRST_POST_NORM = "blk.0.attn_output_norm.weight"  # BERT has this in its place.
 
 EAGLE, MEDUSA, DSPARK = "an EAGLE draft", "a set of Medusa heads", "a DSpark draft"
 MTP, SPECULATOR = "an MTP head without its model", "a draft in the layout of a speculator"
+ASSISTANT_TYPES, ASSISTANT_GGUF = ("gemma4_assistant", "gemma4_unified_assistant"), "gemma4-assistant"
 REDUCED = "a DFlash draft with a reduced vocabulary"
 # These files lie beside a model. The keys are values of `general.type` or `general.architecture`.
 ACCESSORIES = {
@@ -65,6 +66,11 @@ def states_dflash(name: str, stated: Fields) -> bool:
     return dflash
 
 
+def is_assistant(stated: Fields) -> bool:
+    """Tell whether a config.json or a GGUF's metadata is that of Gemma 4's MTP head."""
+    return stated.get("model_type") in ASSISTANT_TYPES or stated.get("general.architecture") == ASSISTANT_GGUF
+
+
 def holds_dflash(name: str, metadata: Fields, tensors: Collection[str]) -> bool:
     """Tell whether a GGUF is a DFlash draft or a model. Any other draft, or an accessory, is refused."""
     if kind := _accessory(metadata):
@@ -89,6 +95,8 @@ def holds_only_mtp(tensors: Collection[str]) -> bool:
 
 def is_whole_model(metadata: Fields, tensors: Collection[str]) -> bool:
     """Tell whether a GGUF, or its first shard, is a language model and not something made for one."""
+    if is_assistant(metadata):
+        return False
     architecture = metadata.text("general.architecture", "")
     if _accessory(metadata) or re.search("|".join(["dflash", *NAMES.values()]), architecture, re.IGNORECASE):
         return False

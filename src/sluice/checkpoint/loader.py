@@ -23,6 +23,12 @@ from sluice.catalog.shards import (
     safetensors_shards,
     with_suffix,
 )
+from sluice.checkpoint.drafts.assistant import (
+    assistant_config,
+    assistant_gguf,
+    assistant_meta,
+    assistant_safetensors,
+)
 from sluice.checkpoint.drafts.dflash_model import dflash_gguf, dflash_meta, dflash_safetensors
 from sluice.checkpoint.drafts.dflash_settings import (
     cannot_run_alone,
@@ -82,6 +88,17 @@ class _Request:
             raise cannot_run_alone(self.name, json_settings(stated))
         return self.target
 
+    def assistant_target(self, stated: Fields) -> Checkpoint | None:
+        """Return the target if this config.json or GGUF is a Gemma 4 assistant's."""
+        if not roles.is_assistant(stated):
+            return None
+        if self.target is None:
+            raise roles.MisplacedDraftError(
+                f"{self.name} is a Gemma 4 assistant, a draft that cannot run alone; pass it with --draft, "
+                "and its model with -m"
+            )
+        return self.target
+
     def check(self, settings: Path) -> None:
         """Refuse what a manifest or a config.json shows will not run."""
         if settings.name != CONFIG:
@@ -90,6 +107,8 @@ class _Request:
         stated = read_json(settings)
         if target := self.dflash_target(stated):
             dflash_config(self.name, json_settings(stated), target)
+        elif target := self.assistant_target(stated):
+            assistant_config(self.name, stated, target)
         else:
             describe_json(stated)
         refuse_folded_folder(settings.parent)
@@ -151,6 +170,8 @@ def _open_found(request: _Request, path: Path, meta: bool) -> Checkpoint:
     stated = read_json(config)
     if target := request.dflash_target(stated):
         return dflash_meta(request.name, stated, config, request.recipe, target)
+    if target := request.assistant_target(stated):
+        return assistant_meta(request.name, stated, config, request.recipe, target)
     if states_encoder(stated):
         raise WritesNoTextError(Located(request.name, path))
     return meta_config(request.name, stated, config, request.recipe)
@@ -286,6 +307,8 @@ def _open_safetensors(request: _Request, paths: list[Path], files: WeightFiles) 
     stated = read_json(config)
     if target := request.dflash_target(stated):
         return dflash_safetensors(request.name, stated, paths, files, target)
+    if target := request.assistant_target(stated):
+        return assistant_safetensors(request.name, stated, paths, files, target)
     return open_safetensors(request.name, stated, paths, files)
 
 
@@ -299,6 +322,8 @@ def _from_headers(request: _Request, path: Path, headers: list[GgufHeader], file
         if request.target is None:
             raise cannot_run_alone(request.name, gguf_settings(metadata))
         return dflash_gguf(request.name, headers, files, request.target)
+    if target := request.assistant_target(metadata):
+        return assistant_gguf(request.name, headers, files, target)
     if roles.holds_only_mtp(tensors):
         if request.target is None:
             raise roles.does_not_run(str(path), roles.MTP)

@@ -242,6 +242,10 @@ class Parameters:
                 self._rotary[rope] = self.computed(shape, partial(rotary_rows, rope, 0, self._context))
         return self._rotary[rope]
 
+    def borrow_rotary(self, rope: Rope, table: Tensor) -> None:
+        """Let `rotary` give another model's table for this RoPE."""
+        self._rotary[rope.for_context(self._context)] = table
+
     # Memory that steps work in
 
     def activation(

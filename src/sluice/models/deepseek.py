@@ -131,7 +131,7 @@ DEEPSEEK_V3 = Family(
         "routed_scaling_factor": 2.5,
         "num_nextn_predict_layers": 1,
     },
-    mtp=MtpConfig(normed_feedback=False),
+    mtp=MtpConfig(),
     tensor_names={
         "self_attn.q_a_proj": "attn_q_a",
         "self_attn.q_a_layernorm": "attn_q_a_norm",

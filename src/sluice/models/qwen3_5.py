@@ -102,7 +102,7 @@ DENSE = Family(
     model_types=("qwen3_5_text", "qwen3_5"),
     configure=lambda stated: hybrid(stated, lambda layer: readers.mlp(stated)),
     defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4},
-    mtp=MtpConfig(normed_feedback=True),
+    mtp=MtpConfig(),
     tensor_names={
         "linear_attn.in_proj_qkv": "attn_qkv",
         "linear_attn.in_proj_z": "attn_gate",

@@ -57,13 +57,27 @@ class DFlashConfig:
 class MtpConfig:
     """What a multi-token prediction head has besides its layer. It too borrows the embedding and head."""
 
-    normed_feedback: bool  # whether its output is normed before it is fed back for the next guess
-
     def tensors(self, config: "ModelConfig") -> Shapes:
         norms = {
             f"nextn.{name}.weight": (config.hidden_size,) for name in ("enorm", "hnorm", "shared_head_norm")
         }
         return {**norms, "nextn.eh_proj.weight": (config.hidden_size, 2 * config.hidden_size)}
+
+
+@dataclass(frozen=True)
+class AssistantConfig(MtpConfig):
+    """Gemma 4's MTP head is narrower than its target, and has an output matrix of its own."""
+
+    target_size: int  # the target's hidden size
+
+    def tensors(self, config: "ModelConfig") -> Shapes:
+        hidden = config.hidden_size
+        return {
+            "nextn.pre_projection.weight": (hidden, 2 * self.target_size),
+            "nextn.post_projection.weight": (self.target_size, hidden),
+            OUTPUT_NORM: (hidden,),
+            OUTPUT: (config.vocabulary, hidden),
+        }
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ KEPT_END = 8  # One part in this many of the layers, at either end, is never ski
 GOLDEN_RATIO = 0.618034  # The fractions of its multiples favour no period, such as a hybrid's attention's.
 
 
-class _Chain(Drafter, ABC):
+class Chain(Drafter, ABC):
     def propose(self, workspace: DraftWorkspace, roots: Roots, size: int) -> Candidates:
         ops, rows = workspace.ops.drafting, len(roots.step.spans)
         depths = min(size - 1, round(DEPTH_PER_DOUBLING * math.log2(size)))
@@ -34,11 +34,15 @@ class _Chain(Drafter, ABC):
         batch = Batch(self._space(workspace), step)
         for depth in range(depths):
             ops.lay_chains(
-                roots, candidates.tokens, step, depth=depth, lag=self.lookahead, spare=workspace.spare
+                roots, candidates.tokens, step, depth=depth, lag=self._lag(depth), spare=workspace.spare
             )
             self._predict(workspace, batch, depth, logits)
             ops.rank(logits, roots, workspace.sampler, depth, 0.0, candidates)
         return candidates
+
+    def _lag(self, depth: int) -> int:
+        """Return the positions by which a pass's token lies after its row."""
+        return self.lookahead
 
     def _space(self, workspace: DraftWorkspace) -> Workspace:
         return workspace.own
@@ -47,7 +51,7 @@ class _Chain(Drafter, ABC):
     def _predict(self, workspace: DraftWorkspace, batch: Batch, depth: int, logits: Tensor) -> None: ...
 
 
-class SmallerModel(_Chain):
+class SmallerModel(Chain):
     absorbs = True
 
     def __init__(self, parameters: Parameters) -> None:
@@ -62,7 +66,7 @@ class SmallerModel(_Chain):
         self._model.project(workspace.ops, batch.hidden, logits)
 
 
-class FewerLayers(_Chain):
+class FewerLayers(Chain):
     """This reads the target's own cache, and writes only KV entries that verification will write again."""
 
     def __init__(self, target: Decoder) -> None:
@@ -83,7 +87,7 @@ class FewerLayers(_Chain):
         self._target.project(workspace.ops, batch.hidden, logits)
 
 
-class MtpHead(_Chain):
+class MtpHead(Chain):
     """One more layer, whose input is the target's last hidden state at a position and the next token.
 
     That state has passed the final norm. For deeper guesses it is the head's own, after the head's norm.

@@ -12,6 +12,8 @@ from sluice.checkpoint.recipes import find_recipe
 from sluice.errors import InputError, ModelError
 from sluice.layers.decoder import Decoder
 from sluice.layers.parameters import Parameters
+from sluice.specs.config import AssistantConfig
+from sluice.speculate.assistant import Assistant
 from sluice.speculate.chains import FewerLayers, MtpHead, SmallerModel
 from sluice.speculate.dflash import DFlash
 from sluice.speculate.drafter import Drafter
@@ -77,6 +79,8 @@ class Draft:
             return FewerLayers(target) if self.choice.kind == SELF else Drafter()
         if self.is_model:
             return SmallerModel(parameters)
+        if isinstance(self.checkpoint.config.mtp, AssistantConfig):
+            return Assistant(parameters, target)
         return (DFlash if self.checkpoint.config.dflash else MtpHead)(parameters, target)
 
     def check_vocabulary(self, target: Checkpoint, tokenizer: Tokenizer) -> None:
