@@ -1,5 +1,6 @@
 """What --draft auto chooses, and what it says of the drafts that it leaves out."""
 
+import hashlib
 import json
 import shutil
 from contextlib import closing
@@ -106,6 +107,16 @@ def test_any_snapshot_of_the_cached_repository_may_hold_the_draft(stores, files)
     assert chosen("o/r:F16") == "lookup"
     later = stores.hub("o/r", {"mtp-x-Q8_0.gguf": files["mtp"]}, "2" * 40)
     assert chosen("o/r:F16") == f"{later / 'mtp-x-Q8_0.gguf'} and lookup"
+
+
+def test_an_ollama_model_brings_its_draft(stores, files):
+    stores.ollama("plain/latest", files["model"])
+    stores.ollama("drafted/latest", files["model"], draft=files["mtp"])
+    blob = stores.ollama_store / f"blobs/sha256-{hashlib.sha256(files['mtp']).hexdigest()}"
+    assert (chosen("plain"), chosen("drafted")) == ("lookup", f"{blob} and lookup")
+    blob.unlink()
+    with pytest.warns(RuntimeWarning, match="cannot be loaded"):
+        assert chosen("drafted") == "lookup"
 
 
 @pytest.fixture(scope="module")

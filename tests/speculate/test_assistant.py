@@ -114,7 +114,9 @@ def test_its_gguf_drafts_as_its_folder_and_llama_cpp_do(tiny_model, assistant, t
 
 
 def test_sequences_draft_together_as_they_do_alone(load, assistant):
-    engine = load("cpu", "gemma4", draft=assistant("gemma4")[0], tree_budget=3, context=320, cache_tokens=1024)
+    engine = load(
+        "cpu", "gemma4", draft=assistant("gemma4")[0], tree_budget=3, context=320, cache_tokens=1024
+    )
     prompts = [PROMPT[:1], PROMPT[:40], PROMPT * 3]
     seen = watch_drafts(engine)
     for each in engine.stream_batch(prompts, max_tokens=64, **FEW_TOKENS):

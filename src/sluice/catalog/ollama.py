@@ -65,10 +65,7 @@ def _name(manifest: Path) -> str:
 def read_model(manifest: Path) -> OllamaModel:
     """Refuse a model that is incomplete, or that would not answer as it does in Ollama."""
     name, blobs = _name(manifest), manifest.absolute().parents[4] / "blobs"
-    layers: dict[str, list[Fields]] = {}
-    for entry in _gguf_build(read_json(manifest), blobs).array("layers", dict, []):
-        layer = Fields(str(manifest), entry)
-        layers.setdefault(layer.text("mediaType").removeprefix(LAYER), []).append(layer)
+    layers = _layers(manifest, blobs)
     if "adapter" in layers:
         raise ModelError(
             f"{name} has a LoRA adapter, which Sluice cannot apply; merge the adapter into the weights, "
@@ -93,6 +90,20 @@ def read_model(manifest: Path) -> OllamaModel:
     return OllamaModel(
         files("model"), preset, text("license"), hashlib.sha256(read_bytes(manifest)).hexdigest()
     )
+
+
+def draft_blobs(manifest: Path) -> list[Path]:
+    """Return the files of the model's DRAFT, unchecked, since the model runs without them."""
+    blobs = manifest.absolute().parents[4] / "blobs"
+    return [_blob(blobs, layer) for layer in _layers(manifest, blobs).get("draft", ())]
+
+
+def _layers(manifest: Path, blobs: Path) -> dict[str, list[Fields]]:
+    layers: dict[str, list[Fields]] = {}
+    for entry in _gguf_build(read_json(manifest), blobs).array("layers", dict, []):
+        layer = Fields(str(manifest), entry)
+        layers.setdefault(layer.text("mediaType").removeprefix(LAYER), []).append(layer)
+    return layers
 
 
 def _gguf_build(manifest: Fields, blobs: Path) -> Fields:

@@ -3,15 +3,21 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
+from sluice.catalog import ollama
 from sluice.catalog.drafts import stored_drafts
+from sluice.catalog.names import local_path
 from sluice.checkpoint import Checkpoint
+from sluice.checkpoint.drafts.trained import trained_draft
 from sluice.components import draft_quant
 from sluice.errors import CapacityError, ModelError
 from sluice.planner.plan import MemoryPlan
 from sluice.settings import Settings
 from sluice.speculate.choice import AUTO, FILE, LOOKUP, MTP, Draft, DraftChoice, opened_draft
 from sluice.text import load_text
+
+UNLOADABLE = "--draft auto leaves out a draft that cannot be loaded"
 
 Plan = Callable[[Draft | None], MemoryPlan]
 
@@ -43,7 +49,7 @@ def settled_draft(
                         draft.check_vocabulary(target, load_text(target)[0])
                     cost = _cost(plan(draft), least)
                 except (ModelError, CapacityError) as error:
-                    _note(f"--draft auto leaves out a draft that cannot be loaded: {error}")
+                    _note(f"{UNLOADABLE}: {error}")
                     continue
                 if not cost:
                     kept.push(trial.pop_all())
@@ -62,9 +68,21 @@ def _candidates(target: Checkpoint) -> Iterator[DraftChoice]:
         has_head = True
     if has_head:
         yield DraftChoice(MTP, lookup=True)
-    ggufs = [path for path in target.paths if path.suffix.lower() == ".gguf"]
-    for model in (ggufs or target.paths)[:1]:
-        yield from (DraftChoice(FILE, str(path), lookup=True) for path in stored_drafts(model))
+    yield from (DraftChoice(FILE, str(path), lookup=True) for path in _files(target))
+
+
+def _files(target: Checkpoint) -> Iterator[Path]:
+    if not target.paths:  # It is only a config, or a header on the hub.
+        return
+    first = next((path for path in target.paths if path.suffix.lower() == ".gguf"), target.paths[0])
+    yield from stored_drafts(first)
+    try:
+        if first.parent.name == "blobs" and ollama.is_manifest(manifest := local_path(target.name)):
+            yield from ollama.draft_blobs(manifest)[:1]
+        if folder := trained_draft(target):
+            yield folder
+    except ModelError as error:
+        _note(f"{UNLOADABLE}: {error}")
 
 
 def _cost(plan: MemoryPlan, least: MemoryPlan) -> str | None:

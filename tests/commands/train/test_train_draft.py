@@ -52,6 +52,14 @@ def after_step(monkeypatch):
     return use_a_clock_of_steps(monkeypatch)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    """Training notes its draft's folder in the cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLUICE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="module")
 def command(tiny_model, tmp_path_factory):
     prompts = tmp_path_factory.mktemp("prompts") / "prompts.txt"
@@ -84,6 +92,25 @@ def contents(folder):
 
 def summary(capsys):
     return json.loads(capsys.readouterr().out)
+
+
+def test_auto_finds_the_draft_of_these_weights(command, finished, tiny_model, tmp_path):
+    def chosen(model, **settings):
+        with load(model, "cpu", draft="auto", **settings) as engine:
+            return engine.draft.removesuffix(" and lookup")
+
+    assert chosen(tiny_model("llama")) == str(finished)
+    moved = shutil.copytree(tiny_model("llama"), tmp_path / "model")
+    assert command(folder := shutil.copytree(finished, tmp_path / "first")) == 0
+    assert chosen(moved) == chosen(moved, quant="q8_0") == str(folder)
+    assert chosen(tiny_model("llama3")) == "lookup"
+    path = folder / "training/run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"fingerprint": "another model's"}))
+    assert chosen(moved) == "lookup"
+    shutil.rmtree(folder / "training")
+    assert chosen(moved) == str(folder)
+    shutil.rmtree(folder)
+    assert chosen(moved) == "lookup"
 
 
 def test_the_answers_are_the_targets_greedy_ones(finished, tiny_pair):

@@ -71,7 +71,9 @@ def assistant_gguf(
     vocabulary = weights[EMBEDDING].rows if EMBEDDING in weights else target.config.vocabulary
     divisors = {tensor: weights.pop(tensor) for tensor in ROPE_DIVISORS if tensor in weights}
     layers = with_divisors(describe_gguf(as_model, vocabulary).config, divisors, as_model)
-    config = _attached(name, layers, metadata.under(roles.ASSISTANT_GGUF).integer("embedding_length_out"), target)
+    config = _attached(
+        name, layers, metadata.under(roles.ASSISTANT_GGUF).integer("embedding_length_out"), target
+    )
     weights = {tensor: weight for tensor, weight in weights.items() if not tensor.startswith(CLUSTERS)}
     return _checkpoint(name, config, weights, files, target)
 

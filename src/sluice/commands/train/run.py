@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from sluice.checkpoint import Checkpoint, open_checkpoint
+from sluice.checkpoint.drafts.trained import fingerprint, remember
 from sluice.commands.train.answers import Collector
 from sluice.commands.train.batches import Batcher
 from sluice.commands.train.capacity import REMEDY, Capacity, plan_capacity
@@ -26,7 +27,7 @@ from sluice.commands.train.optimizer import Optimizer, rate_factor
 from sluice.commands.train.prompts import PromptSource, open_source
 from sluice.commands.train.recipe import Recipe
 from sluice.commands.train.shape import DraftShape, choose_shape
-from sluice.commands.train.target import fingerprint, read_tables
+from sluice.commands.train.target import read_tables
 from sluice.commands.train.trainer import Trainer
 from sluice.engine.teacher import Teacher
 from sluice.errors import CapacityError, InputError, SluiceError
@@ -79,6 +80,7 @@ def train(
             run = _Run(folder, recipe, shape, began, note)
             if run.answers and run.record.finished_minutes >= recipe.minutes and folder.is_published():
                 note(f"This draft has had its {recipe.minutes:g} minutes; a larger --minutes trains it on.")
+                remember(checkpoint, folder.path)
                 return run.summary(folder.read_seconds())
             with closing(open_checkpoint(model, quant=checked.quant)) as quantized:
                 weight_bytes = sum(weight.nbytes for weight in quantized.weights.values())
@@ -91,6 +93,7 @@ def train(
             with Teacher(model, shape.taps, **settings | sizes) as teacher:
                 run.answer(teacher, source, capacity)
                 run.learn(teacher, checkpoint, capacity)
+            remember(checkpoint, folder.path)
             return run.summary(run.clock.seconds)
 
 

@@ -1,6 +1,5 @@
-"""Reads what training needs from the target's checkpoint: its fingerprint, embedding and LM head."""
+"""Reads what training needs from the target's checkpoint: its embedding and LM head."""
 
-import hashlib
 from dataclasses import dataclass
 
 import torch
@@ -20,16 +19,6 @@ class Tables:
 
     embedding: Tensor
     head: Tensor
-
-
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Hashes every tensor's shape and first row, which tells a model from its fine-tunes at any path."""
-    digest = hashlib.sha256()
-    for name, weight in sorted(checkpoint.weights.items()):
-        row = torch.empty(1, weight.row_bytes, dtype=torch.uint8)
-        weight.fill(0, row)
-        digest.update(f"{name} {weight.shape}".encode() + row.numpy().tobytes())
-    return digest.hexdigest()
 
 
 def read_tables(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Tables:
