@@ -95,6 +95,16 @@ def test_a_draft_that_cannot_be_loaded_gives_way_to_the_next(stores, files):
         assert len(answer(engine, PROMPT, max_tokens=8, **FEW_TOKENS).token_ids) == 8
 
 
+def test_a_draft_that_cannot_be_quantized_leaves_lookup(stores, files):
+    damaged = files["dflash"][:-200_000] + b"\xff" * 200_000
+    folder = stores.lmstudio("maker/x", {"x-F16.gguf": files["model"], "dflash-x.gguf": damaged})
+    with (
+        pytest.warns(RuntimeWarning, match="cannot be loaded: .*quantize"),
+        engines.load(folder, "cpu", draft="auto", draft_quant="q8_0") as engine,
+    ):
+        assert engine.draft == "lookup"
+
+
 @pytest.mark.parametrize("tensor", ["mtp.norm.weight", "mtp.layers.0.self_attn.q_proj.weight"])
 def test_a_damaged_head_leaves_lookup(tiny_pair, tmp_path, tensor):
     folder = retensor(shutil.copytree(with_mtp(tiny_pair, VARIANT)[0], tmp_path / "model"), {tensor: None})

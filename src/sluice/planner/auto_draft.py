@@ -16,6 +16,7 @@ from sluice.planner.plan import MemoryPlan
 from sluice.settings import Settings
 from sluice.speculate.choice import AUTO, FILE, LOOKUP, MTP, Draft, DraftChoice, opened_draft
 from sluice.text import load_text
+from sluice.util.progress import progress
 
 UNLOADABLE = "--draft auto leaves out a draft that cannot be loaded"
 
@@ -48,6 +49,8 @@ def settled_draft(
                     if draft and draft.is_model and not target.is_meta:
                         draft.check_vocabulary(target, load_text(target)[0])
                     cost = _cost(plan(draft), least)
+                    if draft and draft.checkpoint and choice.kind == FILE and not (cost or meta):
+                        _encode(draft.checkpoint)
                 except (ModelError, CapacityError) as error:
                     _note(f"{UNLOADABLE}: {error}")
                     continue
@@ -83,6 +86,15 @@ def _files(target: Checkpoint) -> Iterator[Path]:
             yield folder
     except ModelError as error:
         _note(f"{UNLOADABLE}: {error}")
+
+
+def _encode(draft: Checkpoint) -> None:
+    """Only quantizing shows that a value is damaged. The cache then has the matrices for the load."""
+    computed = [weight for weight in draft.weights.values() if not weight.locate]
+    with progress(f"Preparing {draft.name}", sum(weight.nbytes for weight in computed)) as advance:
+        for weight in computed:
+            weight.read(0, 1)
+            advance(weight.nbytes)
 
 
 def _cost(plan: MemoryPlan, least: MemoryPlan) -> str | None:

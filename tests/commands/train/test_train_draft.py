@@ -101,7 +101,8 @@ def test_auto_finds_the_draft_of_these_weights(command, finished, tiny_model, tm
 
     assert chosen(tiny_model("llama")) == str(finished)
     moved = shutil.copytree(tiny_model("llama"), tmp_path / "model")
-    assert command(folder := shutil.copytree(finished, tmp_path / "first")) == 0
+    folder = shutil.copytree(finished, tmp_path / "first")
+    assert command(folder) == 0
     assert chosen(moved) == chosen(moved, quant="q8_0") == str(folder)
     assert chosen(tiny_model("llama3")) == "lookup"
     path = folder / "training/run.json"

@@ -47,12 +47,12 @@ def assistant_safetensors(
 ) -> Checkpoint:
     config = assistant_config(name, stated, target)
     family = FAMILIES[config.architecture]
-    entries = (
+    used = (
         entry
         for entry in read_entries(paths, files)
         if is_text_tensor(entry.name) and not entry.name.startswith(CLUSTERS)
     )
-    entries = repacker_for(family, stated, paths[0].parent, files).entries(name, entries)
+    entries = repacker_for(family, stated, paths[0].parent, files).entries(name, used)
     weights = renamed_weights(entries, {**family.tensor_names, **TENSOR_NAMES})
     return _checkpoint(name, config, weights, files, target)
 
