@@ -81,7 +81,7 @@ def test_models_are_listed_under_tagged_names_and_shown_without_being_loaded(ser
     assert server.http.post("/api/show", json={"name": "TINY:latest"}).json()["system"] == "Be brief."
     shown = server.ollama.show("granite:latest")
     assert shown.modelinfo[f"{shown.modelinfo['general.architecture']}.context_length"] == 32768
-    assert shown.capabilities == ["completion", "tools"] and not loaded(server)
+    assert shown.capabilities == ["completion", "tools", "insert"] and not loaded(server)
 
 
 def test_a_model_that_is_unknown_or_damaged_is_an_error(server):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sluice.checkpoint import Checkpoint
 from sluice.text.tokenizer.bpe import Kind
+from sluice.text.tokenizer.folder_vocabulary import vocabulary_from_folder
 from sluice.util.fields import Fields
 
 MISTRAL_SUFFIX = "[SUFFIX]"
@@ -63,6 +64,14 @@ def find_markers(checkpoint: Checkpoint, id_of: Callable[[str], int | None]) -> 
         next(iter(separators), None),
         frozenset([*main, *repositories, *separators, *stated(["fim_pad", "eot"]), *spelled(ENDS)]),
     )
+
+
+def has_markers(checkpoint: Checkpoint) -> bool:
+    """Say whether a model that is not loaded can fill in the middle. A GGUF's tokenizer need not be built."""
+    if isinstance(source := checkpoint.text, Path):
+        return find_markers(checkpoint, vocabulary_from_folder(source).backend.token_to_id) is not None
+    ids = {token: index for index, token in enumerate(source.array("tokenizer.ggml.tokens", str))}
+    return find_markers(checkpoint, ids.get) is not None
 
 
 def _stated(metadata: Fields, name: str) -> int | None:

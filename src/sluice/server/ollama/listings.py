@@ -5,16 +5,19 @@ import hashlib
 import json
 import time
 from collections.abc import Iterable
-from functools import cache
+from contextlib import closing
+from functools import cache, lru_cache
 from typing import Any
 
 from sluice.catalog import Details, describe
 from sluice.catalog.names import local_path
 from sluice.catalog.ollama import PENALTIES, SAMPLING
+from sluice.checkpoint import open_checkpoint
 from sluice.errors import SluiceError
 from sluice.server.models.resident import Resident
 from sluice.server.models.served import ServedModel
 from sluice.server.ollama.replies import timestamp
+from sluice.text.infill_markers import has_markers
 from sluice.util.arguments import MAX_SECONDS
 
 _PARAMETERS = {  # from our names to Ollama's
@@ -76,16 +79,18 @@ def shown(served: ServedModel, context: int | None) -> dict[str, Any]:
     ]
     modelfile = [f"FROM {tagged(served.name)}", *(f"PARAMETER {name} {value}" for name, value in parameters)]
     modelfile += [f'SYSTEM """{details.system}"""'] if details.system else []
+    inserts = bool(details.format) and _fills_middle(served.location, details.digest)
+    misleads = ".Suffix" in details.template and not inserts  # Editors would send a suffix.
     return {
         "license": details.license,
         "modelfile": "\n".join(modelfile) + "\n",
         "parameters": "\n".join(f"{name:<30} {value}" for name, value in parameters),
-        "template": "" if ".Suffix" in details.template else details.template,  # Editors would send a suffix.
+        "template": "" if misleads else details.template,
         "system": details.system,
         "messages": list(details.messages),
         "details": _summary(details),
         "model_info": _model_info(details),
-        "capabilities": _capabilities(details),
+        "capabilities": _capabilities(details) + ["insert"] * inserts,
         "modified_at": timestamp(details.modified),
     }
 
@@ -97,6 +102,16 @@ def _details(served: ServedModel) -> Details:
     except SluiceError:
         digest = hashlib.sha256(ascii(served.location).encode()).hexdigest()
         return Details(format="", family="", parameters=0, quantization="", context=0, digest=digest)
+
+
+@lru_cache
+def _fills_middle(location: str, digest: str) -> bool:
+    """This reads the vocabulary, which is too slow for a list of models. `digest` renews the answer."""
+    try:
+        with closing(open_checkpoint(_path_of(location))) as checkpoint:
+            return has_markers(checkpoint)
+    except SluiceError:
+        return False
 
 
 def _row(name: str, details: Details) -> dict[str, Any]:
