@@ -131,7 +131,7 @@ def test_an_error_has_a_status_until_the_stream_begins_and_is_an_event_afterward
 def test_an_unexpected_error_is_logged_and_not_shown(server, caplog):
     server.engine.script = KeyError("a private detail")
     assert "private" not in refusal(server.http.post(CHAT, json={"messages": HELLO}), 500).message
-    assert "a private detail" in caplog.text
+    assert "KeyError" in caplog.text
 
 
 def test_null_means_absent_and_unknown_fields_are_ignored(server):

@@ -289,11 +289,9 @@ def test_a_silent_stream_sends_empty_pieces_and_ends_with_its_client(server, mon
         (lambda client: client.create_blob(__file__), "`sluice serve --config`"),
         (lambda client: client.copy("qwen3", "mine"), "`sluice serve --config`"),
         (lambda client: client.push("mine"), "`hf upload`"),
-        (lambda client: client.embed("any", "Hi"), "does not compute embeddings"),
-        (lambda client: client.embeddings("any", "Hi"), "does not compute embeddings"),
     ],
 )
-def test_routes_that_change_models_or_embed_name_the_remedy(server, ask, words):
+def test_routes_that_change_models_name_the_remedy(server, ask, words):
     with pytest.raises(ollama.ResponseError, match=words) as caught:
         ask(server.ollama)
     assert caught.value.status_code == 400

@@ -13,6 +13,7 @@ import typer
 from sluice.cli import (
     chat,
     convert,
+    embed,
     generate,
     hardware,
     models,
@@ -34,6 +35,7 @@ COMMANDS = (
     run.run,
     chat.chat,
     generate.generate,
+    embed.embed,
     serve.serve,
     models.pull,
     models.list_,

@@ -8,19 +8,18 @@ from itertools import islice
 from typing import Protocol
 
 from starlette.requests import HTTPConnection
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from sluice.engine.events import Event, Logprob
 from sluice.server.errors import ApiError, as_api_error
-from sluice.server.http.wire import json_pieces, json_response
+from sluice.server.http.wire import json_response, long_json_response
 from sluice.server.jobs import Job
 from sluice.server.request_log import Entry
 from sluice.server.runs import Run
 from sluice.server.service import Service
 
 SILENCE_SECONDS = 5.0  # After this long, a stream sends its headers or a keep-alive.
-WRITE_CHARACTERS = 1 << 16
 _STREAM_HEADERS = (
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Otherwise nginx would hold the events back.
@@ -89,17 +88,7 @@ class WholeResponse(Response):
         body = self._render(run, answers)
         if self._job.options.get("logprobs") is None:
             return json_response(body)
-        return StreamingResponse(_in_writes(json_pieces(body)), media_type="application/json")
-
-
-def _in_writes(pieces: Iterator[str]) -> Iterator[str]:
-    text = ""
-    for piece in pieces:
-        text += piece
-        if len(text) >= WRITE_CHARACTERS:
-            yield text
-            text = ""
-    yield text
+        return long_json_response(body)
 
 
 class StreamWriter(Protocol):

@@ -10,7 +10,7 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sluice.server import housekeeping, infill, tokens
+from sluice.server import embeddings, housekeeping, infill, tokens
 from sluice.server.anthropic import routes as anthropic
 from sluice.server.errors import ApiError, as_api_error, openai_error
 from sluice.server.http.access import Access
@@ -27,6 +27,7 @@ ROUTERS = (
     chat.router,
     completions.router,
     infill.router,
+    embeddings.router,
     tokens.router,
     responses.router,
     anthropic.router,

@@ -1,5 +1,6 @@
 """The routes that describe the server: its health, its models, what is loaded, and its metrics."""
 
+import asyncio
 import math
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -11,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from sluice.server.http.wire import json_response
 from sluice.server.metrics import as_text
 from sluice.server.models.resident import Resident
-from sluice.server.models.served import ServedModel
+from sluice.server.models.served import ServedModel, details_of
 from sluice.server.service import Service
 
 HEALTH_PATH = "/health"
@@ -29,7 +30,10 @@ async def health(request: Request) -> Response:
 @router.get("/v1/models")
 async def models(request: Request) -> Response:
     service = Service.of(request)
-    entries = [_model(service, each, name) for each in await service.models.served() for name in each.names]
+    served = await service.models.served()
+    tasks = await asyncio.to_thread(lambda: [details_of(each).task for each in served])
+    pairs = zip(served, tasks, strict=True)
+    entries = [_model(service, each, name) | {"task": task} for each, task in pairs for name in each.names]
     ids = [entry["id"] for entry in entries] or [None]
     page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
     return json_response({"object": "list", "data": entries, **page})

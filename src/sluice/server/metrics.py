@@ -152,6 +152,9 @@ class Metrics:
     def count_response(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
 
+    def count_prompt(self, tokens: int) -> None:
+        self._prompt.inc(tokens)
+
     def count_run(self, run: Run) -> None:
         usage = run.usage
         self._prompt.inc(usage.prompt)

@@ -26,6 +26,7 @@ class Entry:
     began: float = field(default_factory=time.perf_counter)
     asked_model: object = None  # the body's `model`, which is the client's text
     model: str | None = None
+    load_seconds: float = 0.0
     status: int = 499
     error: ApiError | None = None
     figures: list[str] = field(default_factory=list)

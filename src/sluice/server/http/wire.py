@@ -3,16 +3,32 @@
 import json
 from collections.abc import Iterator
 
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 # The output is ASCII, because some clients would take U+2028 or U+0085 for the end of an event's line.
 dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
+WRITE_CHARACTERS = 1 << 16
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def json_response(body: object, status: int = 200) -> Response:
     return Response(dumps(body), status, media_type="application/json")
+
+
+def long_json_response(body: object) -> Response:
+    """Sends a body while a worker thread serializes it. Its long arrays should be iterators."""
+
+    def writes() -> Iterator[str]:
+        text = ""
+        for piece in json_pieces(body):
+            text += piece
+            if len(text) >= WRITE_CHARACTERS:
+                yield text
+                text = ""
+        yield text
+
+    return StreamingResponse(writes(), media_type="application/json")
 
 
 def json_pieces(value: object) -> Iterator[str]:

@@ -4,9 +4,10 @@ import asyncio
 import gc
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from sluice.checkpoint import open_checkpoint
+from sluice.checkpoint.loader import WritesNoTextError
 from sluice.components import chosen_draft, chosen_scorer
 from sluice.engine.engine import Engine, SharedEngine
 from sluice.errors import InputError
@@ -27,6 +28,7 @@ def checked(models: ServedModels) -> list[ServedModel]:
     for served in models.named:
         settings = check_settings(served.settings)
         with (
+            suppress(WritesNoTextError),  # Such a model has no draft, and has been fetched by now.
             closing(open_checkpoint(served.location)) as checkpoint,
             chosen_draft(checkpoint, settings),
             chosen_scorer(settings),

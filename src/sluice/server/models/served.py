@@ -1,19 +1,25 @@
 """The models that a request may name. A name is only ever looked up, so it cannot open a path."""
 
 import asyncio
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sluice.errors import InputError
+from sluice.catalog import Details, describe
+from sluice.catalog.names import local_path
+from sluice.errors import InputError, SluiceError
 from sluice.server.errors import ApiError
 from sluice.text.template.capabilities import SWITCHES
 from sluice.util.arguments import name_key
 
 MAX_LISTED = 40  # the names in an error
 REASONING_OPTIONS = ("reasoning", "reasoning_effort", "reasoning_budget")
+
+path_of = cache(local_path)  # To resolve a name that was given to -m takes a look at every store.
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,15 @@ class ServedModels:
         if name in (None, ""):
             raise ApiError(400, f"model is missing; {remedy}", "missing_required_parameter", "model")
         raise ApiError(404, f"model {name!r:.120} not found; {remedy}", "model_not_found", "model")
+
+
+def details_of(served: ServedModel) -> Details:
+    """A model that is damaged, or not downloaded yet, is still listed. Loading it says what is wrong."""
+    try:
+        return describe(path_of(served.location))
+    except SluiceError:
+        digest = hashlib.sha256(ascii(served.location).encode()).hexdigest()
+        return Details(format="", family="", parameters=0, quantization="", context=0, digest=digest)
 
 
 def called(name: str, models: Iterable[ServedModel]) -> ServedModel | None:

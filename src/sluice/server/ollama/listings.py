@@ -1,21 +1,19 @@
 """Describes models in Ollama's terms, for /api/tags, /api/show and /api/ps. All of it reads the disk."""
 
 import asyncio
-import hashlib
 import json
 import time
 from collections.abc import Iterable
 from contextlib import closing
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
-from sluice.catalog import Details, describe
-from sluice.catalog.names import local_path
+from sluice.catalog import Details
 from sluice.catalog.ollama import PENALTIES, SAMPLING
 from sluice.checkpoint import open_checkpoint
 from sluice.errors import SluiceError
 from sluice.server.models.resident import Resident
-from sluice.server.models.served import ServedModel
+from sluice.server.models.served import ServedModel, details_of, path_of
 from sluice.server.ollama.replies import timestamp
 from sluice.text.infill_markers import has_markers
 from sluice.util.arguments import MAX_SECONDS
@@ -26,8 +24,6 @@ _PARAMETERS = {  # from our names to Ollama's
     "max_tokens": "num_predict",
 }
 
-_path_of = cache(local_path)  # To resolve a name that was given to -m takes a look at every store.
-
 
 def tagged(name: str) -> str:
     """Apps add the default tag to a name that has none, and then look for it in the list."""
@@ -35,12 +31,12 @@ def tagged(name: str) -> str:
 
 
 def longest_context(served: ServedModel) -> int:
-    return _details(served).context
+    return details_of(served).context
 
 
 def available(models: Iterable[ServedModel]) -> list[dict[str, Any]]:
     """Lists each model under every name that it has, the newest first."""
-    described = sorted(((each, _details(each)) for each in models), key=lambda pair: -pair[1].modified)
+    described = sorted(((each, details_of(each)) for each in models), key=lambda pair: -pair[1].modified)
     return [
         _row(name, details) | {"modified_at": timestamp(details.modified), "size": details.size}
         for served, details in described
@@ -51,7 +47,7 @@ def available(models: Iterable[ServedModel]) -> list[dict[str, Any]]:
 async def loaded(residents: Iterable[Resident]) -> list[dict[str, Any]]:
     """The figures are taken before any wait, during which a model might be unloaded."""
     figures = [(each.served, _figures(each)) for each in residents]
-    return await asyncio.to_thread(lambda: [_row(each.name, _details(each)) | own for each, own in figures])
+    return await asyncio.to_thread(lambda: [_row(each.name, details_of(each)) | own for each, own in figures])
 
 
 def _figures(resident: Resident) -> dict[str, Any]:
@@ -67,7 +63,7 @@ def _figures(resident: Resident) -> dict[str, Any]:
 
 def shown(served: ServedModel, context: int | None) -> dict[str, Any]:
     """`context` is the engine's, if the model is loaded. Continue fits its prompts to `num_ctx`."""
-    details = _details(served)
+    details = details_of(served)
     options = {**details.options, **served.defaults}
     stated = {_PARAMETERS[name]: value for name, value in options.items() if name in _PARAMETERS}
     stated["num_ctx"] = context or details.ignored.get("num_ctx")
@@ -95,20 +91,11 @@ def shown(served: ServedModel, context: int | None) -> dict[str, Any]:
     }
 
 
-def _details(served: ServedModel) -> Details:
-    """A model that is damaged, or not downloaded yet, is still listed. Loading it says what is wrong."""
-    try:
-        return describe(_path_of(served.location))
-    except SluiceError:
-        digest = hashlib.sha256(ascii(served.location).encode()).hexdigest()
-        return Details(format="", family="", parameters=0, quantization="", context=0, digest=digest)
-
-
 @lru_cache
 def _fills_middle(location: str, digest: str) -> bool:
     """This reads the vocabulary, which is too slow for a list of models. `digest` renews the answer."""
     try:
-        with closing(open_checkpoint(_path_of(location))) as checkpoint:
+        with closing(open_checkpoint(path_of(location))) as checkpoint:
             return has_markers(checkpoint)
     except SluiceError:
         return False
@@ -136,6 +123,8 @@ def _summary(details: Details) -> dict[str, Any]:
 
 
 def _capabilities(details: Details) -> list[str]:
+    if details.task != "generate":
+        return ["embedding"] * (details.task == "embed")
     return ["completion", *["tools"] * details.tools, *["thinking"] * details.thinking]
 
 

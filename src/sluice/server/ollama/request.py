@@ -55,6 +55,9 @@ def _seconds(keep_alive: Any) -> float:
         raise ValueError(str(error).rpartition("; ")[2]) from None
 
 
+KeepAlive = Annotated[float | None, BeforeValidator(_seconds)]
+
+
 class Options(EngineFields):
     """Those that only tune Ollama's runtime, such as `num_gpu`, are not listed, and so are ignored."""
 
@@ -76,7 +79,7 @@ class Asked(TemplateFields):
     options: Annotated[Options, BeforeValidator(_whole_floats_as_ints)] = Field(default_factory=Options)
     format: Annotated[dict[str, Any] | None, BeforeValidator(_schema)] = None
     think: Annotated[bool | str | None, BeforeValidator(_effort)] = None
-    keep_alive: Annotated[float | None, BeforeValidator(_seconds)] = None
+    keep_alive: KeepAlive = None
     truncate: bool = True
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP)

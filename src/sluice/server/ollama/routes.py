@@ -20,7 +20,6 @@ __all__ = ["PREFIX", "ollama_error", "router"]
 PREFIX = "/api/"
 VERSION = "0.24.0"  # the release of Ollama that these routes follow, which apps check before using a feature
 
-_NO_EMBEDDINGS = "Sluice does not compute embeddings; send those requests to a server that does"
 _BY_CONFIG = "give one a name and options of its own in the file of `sluice serve --config`"
 _BY_UPLOAD = "use `hf upload`, or `ollama push` with Ollama's own server"
 _REFUSED = {
@@ -31,8 +30,6 @@ _REFUSED = {
     "POST copy": f"a request cannot copy a model; {_BY_CONFIG}",
     "POST push": f"a request cannot publish a model; {_BY_UPLOAD}",
     "POST me": f"Sluice has no accounts; to publish a model, {_BY_UPLOAD}",
-    "POST embed": _NO_EMBEDDINGS,
-    "POST embeddings": _NO_EMBEDDINGS,
 }
 
 router = APIRouter()

@@ -4,7 +4,7 @@ import { fetchJson } from "./api.js";
 import { $, element } from "./dom.js";
 
 const [picker, banner] = ["#model", "#server-problem"].map($);
-const NONE = "This server has no models. Get one with “sluice pull”.";
+const NONE = "This server has no models to chat with. Get one with “sluice pull”.";
 let models = [];
 let drawn = "";
 
@@ -12,7 +12,8 @@ export async function loadModels(onLoaded) {
   let problem;
   try {
     const { data } = await fetchJson("v1/models");
-    models = data.map(({ id, max_model_len: context }) => ({ name: id, group: context ? "Loaded" : "Available" }));
+    const writers = data.filter(({ task }) => task === "generate");
+    models = writers.map(({ id, max_model_len: context }) => ({ name: id, group: context ? "Loaded" : "Available" }));
     models.sort((a, b) => b.group.localeCompare(a.group));
     problem = models.length ? "" : NONE;
   } catch (error) {
