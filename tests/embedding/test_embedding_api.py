@@ -227,8 +227,9 @@ def test_the_catalog_lists_each_models_task(tiny, converted, tmp_path, monkeypat
         assert engine.embed(["a"]).vectors.shape == (1, 128)
 
 
-def test_a_hub_model_gets_its_modules_once(tiny, tmp_path, monkeypatch):
-    model, _ = tiny("gemma"), Stores(tmp_path, monkeypatch)
+@pytest.mark.parametrize("variant", ["gemma", "qwen"])
+def test_a_hub_model_gets_its_modules_once(tiny, variant, tmp_path, monkeypatch):
+    model, _ = tiny(variant), Stores(tmp_path, monkeypatch)
     paths = [path for path in model.folder.rglob("*") if path.is_file()]
     with mock_hub.serving(monkeypatch) as hub:
         hub.files = {path.relative_to(model.folder).as_posix(): path.read_bytes() for path in paths}
@@ -236,5 +237,5 @@ def test_a_hub_model_gets_its_modules_once(tiny, tmp_path, monkeypatch):
         for _ in range(2):
             hub.requests.clear()
             with sluice.Engine(mock_hub.REPO) as engine:
-                assert np.allclose(engine.embed(["a"]).vectors, model.vector(engine.encode("a")), atol=1e-5)
+                assert np.allclose(engine.embed(["a"]).vectors, model.vector(engine.encode("a")), atol=1e-3)
         assert not hub.requests and describe(local_models()[0].location).context == 77

@@ -19,6 +19,7 @@ from sluice.catalog.hub.names import HubName, parse_hub_name
 from sluice.catalog.hub.remote_gguf import NoRangesError, fetch_header
 from sluice.catalog.hub.tags import label, tagged_file
 from sluice.catalog.hub.transfer import RemoteFile, fetch_blobs, remote_file
+from sluice.catalog.readout import MODULES
 from sluice.catalog.roles import states_dflash
 from sluice.catalog.shards import (
     CONFIG,
@@ -38,7 +39,7 @@ from sluice.errors import ModelError, SluiceError
 from sluice.util.fields import Fields
 from sluice.util.units import readable_size
 
-SETTINGS = (INDEX, GENERATION_CONFIG, *TOKENIZER_SETTINGS)
+SETTINGS = (INDEX, GENERATION_CONFIG, MODULES, *TOKENIZER_SETTINGS)
 LISTING_TIMEOUT_S = 20
 
 
