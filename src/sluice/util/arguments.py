@@ -64,12 +64,17 @@ def name_key(name: str) -> str:
     return name.strip().casefold().removesuffix(":latest")
 
 
+def _clamp(seconds: float) -> float:
+    """An integer may be too large for a float. NaN stays NaN."""
+    return float(max(min(seconds, MAX_SECONDS), -1))
+
+
 def parse_duration(name: str, given: object) -> float:
     """Return the seconds in a number, or in text such as "1h30m". A negative time is for ever."""
     text = str(given).strip().lower()
     units = "|".join(_SECONDS)
-    if isinstance(given, Real) and not isinstance(given, bool) and not math.isnan(min(given, MAX_SECONDS)):
-        seconds = float(max(-1, min(given, MAX_SECONDS)))
+    if type(given) is not bool and isinstance(given, int | float) and not math.isnan(_clamp(given)):
+        seconds = _clamp(given)
     elif len(text) < 80 and re.fullmatch(rf"[-+]?(({_NUMBER}({units}))+|{_NUMBER})", text):
         parts = re.findall(rf"({_NUMBER})({units})?", text)
         seconds = sum(float(number) * _SECONDS[unit or "s"] for number, unit in parts)
