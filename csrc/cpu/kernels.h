@@ -85,6 +85,8 @@ constexpr int kMaxBookEntries = 2048;
 // nibble of byte i % 4 (the low nibble for the first four weights), and that nibble indexes `levels`.
 struct CodeBook {
   uint32_t entries[kMaxBookEntries];
+  // These are the same entries in 16 bits, with the high half in the gaps of the low one.
+  alignas(kCacheLine) uint16_t folded[kMaxBookEntries];
   int8_t levels[kLevels];
   bool supplied;
 };

@@ -52,6 +52,11 @@ void supply_code_book(const std::string& format, const std::vector<uint32_t>& en
   }
   if (book->supplied) return;
   std::copy(entries.begin(), entries.end(), book->entries);
+  // Entries of eight weights use two bits of each nibble, and those of four use every other nibble.
+  const auto has_eight = [](uint32_t entry) { return entry & 0xf0f0f0f0; };
+  const int gap = std::any_of(entries.begin(), entries.end(), has_eight) ? 2 : 4;
+  std::transform(entries.begin(), entries.end(), book->folded,
+                 [&](uint32_t entry) { return static_cast<uint16_t>(entry | entry >> 16 << gap); });
   std::copy(levels.begin(), levels.end(), book->levels);
   book->supplied = true;
 }

@@ -59,6 +59,9 @@ SLUICE_INLINE int32_t max_lane(Ints x) {
 SLUICE_INLINE Ints gather(const uint32_t* table, Ints at) {
   return _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), at, sizeof *table);
 }
+constexpr int kMostShortsInRegisters = 0;
+template <int Entries>
+Ints look_up_shorts(const uint16_t* table, Ints at);
 
 SLUICE_INLINE Ints splat_byte(int x) { return _mm256_set1_epi8(static_cast<char>(x)); }
 SLUICE_INLINE Ints add_bytes(Ints a, Ints b) { return _mm256_add_epi8(a, b); }

@@ -48,6 +48,19 @@ SLUICE_INLINE Ints gather(const uint32_t* table, Ints at) {
   return _mm512_i32gather_epi32(at, table, sizeof *table);
 }
 
+// A gather takes tens of cycles on AMD's processors, and on Intel's with the microcode against Downfall.
+constexpr int kMostShortsInRegisters = 1024;
+template <int Entries>
+SLUICE_INLINE Ints look_up_shorts(const uint16_t* table, Ints at) {
+  if constexpr (Entries == 64) {
+    return _mm512_permutex2var_epi16(load_ints(table), at, load_ints(table + 32));
+  } else {
+    constexpr int kHalf = Entries / 2;
+    const Ints low = look_up_shorts<kHalf>(table, at), high = look_up_shorts<kHalf>(table + kHalf, at);
+    return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(at, _mm512_set1_epi16(kHalf)), low, high);
+  }
+}
+
 SLUICE_INLINE Ints splat_byte(int x) { return _mm512_set1_epi8(static_cast<char>(x)); }
 SLUICE_INLINE Ints add_bytes(Ints a, Ints b) { return _mm512_add_epi8(a, b); }
 SLUICE_INLINE Ints at_least(Ints x, uint8_t bound) {

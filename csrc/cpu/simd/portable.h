@@ -81,6 +81,12 @@ SLUICE_INLINE Ints gather(const uint32_t* table, Ints at) {
   return Ints{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
 }
 
+// `look_up_shorts` replaces each 16-bit half of `at` by that entry of a table. It exists only for tables that
+// are small enough for a set to permute in its registers.
+constexpr int kMostShortsInRegisters = 0;
+template <int Entries>
+Ints look_up_shorts(const uint16_t* table, Ints at);
+
 // Operations that treat integers as separate unsigned bytes.
 
 using Bytes = Lanes<uint8_t, 4 * kLanes>;

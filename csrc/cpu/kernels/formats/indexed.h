@@ -1,6 +1,6 @@
 // Decoders for the IQ formats, whose codes are indices into a code book.
 //
-// One gather gives every row a grid entry of eight or four weights, as nibbles that index the book's levels.
+// One lookup gives every row a grid entry of eight or four weights, as nibbles that index the book's levels.
 // A weight's sign becomes the fourth bit of its nibble, so one byte shuffle gives its signed value.
 #pragma once
 
@@ -32,15 +32,54 @@ SLUICE_INLINE Ints unpack_signs(Ints packed) {
                             bit_or(bits_of(packed, 14, 7, 16), bits_of(packed, 21, 7, 24))));
 }
 
+constexpr uint32_t kEachShort = 0x00010001;
+
+// Four grid indices. Index i has `Width` bits from byte i of `low` on, and above those `More` bits of the low
+// byte of `high`, which are taken in turn from bit `from`.
+template <int More, int Width = 8>
+struct Indices {
+  Ints low, high = low;
+  int from = 0;
+
+  SLUICE_INLINE Ints one(int i) const {
+    if constexpr (More) return long_index(low, i, high, from + More * i, More);
+    return bits_of(low, 8 * i, Width);
+  }
+
+  // Returns indices i and i + 2 in the halves of each lane.
+  SLUICE_INLINE Ints two(int i) const {
+    const Ints lows = bits_of(low, 8 * i, Width, 0, kEachShort);
+    if constexpr (!More) return lows;
+    const Ints byte = bits_of(high, 0, 8), twice = bit_or(byte, shift_left(byte, 16 - 2 * More));
+    return bit_or(lows, bits_of(twice, from + More * i, More, 8, kEachShort));
+  }
+};
+
 // A grid that holds only magnitudes. The signs are stored in the blocks.
-template <Book Name, class Group>
+template <Book Name, int Entries, class Group>
 class SignedGrid {
  public:
   SLUICE_INLINE SignedGrid() : levels_(code_books[Name].levels) {}
 
-  static SLUICE_INLINE Ints entry(Ints index) { return gather(code_books[Name].entries, index); }
-  static SLUICE_INLINE Ints entries(Ints first, Ints second) {
-    return bit_or(entry(first), shift_left(entry(second), 4));
+  // Returns the entry of eight weights for index i. The compiler shares a lookup with index i + 2.
+  template <class Four>
+  static SLUICE_INLINE Ints entry(const Four& indices, int i) {
+    if constexpr (Entries <= kMostShortsInRegisters) {
+      const Ints two = folded(indices.two(i % 2));
+      return unfold(bits_of(two, 0, 2, 0, 0x11111111), bits_of(two, 2, 2, 0, 0x11111111), i / 2);
+    }
+    return gather(code_books[Name].entries, indices.one(i));
+  }
+
+  // Joins the entries of four weights for indices 2i and 2i + 1.
+  template <class Four>
+  static SLUICE_INLINE Ints entries(const Four& indices, int i) {
+    if constexpr (Entries <= kMostShortsInRegisters) {
+      const Ints even = folded(indices.two(0)), odd = folded(indices.two(1));
+      return unfold(bit_or(field(even, 0, 4), field(odd, 0, 4, 4)),
+                    bit_or(field(even, 4, 4), field(odd, 4, 4, 4)), i);
+    }
+    return bit_or(entry(indices, 2 * i), shift_left(entry(indices, 2 * i + 1), 4));
   }
 
   // Writes the eight weights from `8 * eighth` on in a run of 32. `signs` has one bit per weight of the run.
@@ -53,6 +92,14 @@ class SignedGrid {
   }
 
  private:
+  static SLUICE_INLINE Ints folded(Ints two) { return look_up_shorts<Entries>(code_books[Name].folded, two); }
+
+  // Returns the first or second of two entries, whose low halves are in `lows` and high halves in `highs`.
+  static SLUICE_INLINE Ints unfold(Ints lows, Ints highs, int which) {
+    return which ? bit_or(shift_right(lows, 16), bits_of(highs, 16, 16, 16))
+                 : bit_or(bits_of(lows, 0, 16), shift_left(highs, 16));
+  }
+
   Levels<Group> levels_;
 };
 
@@ -130,7 +177,7 @@ struct IQ2_XXS {
 
   template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
-    const SignedGrid<kBook, Group> grid;
+    const SignedGrid<kBook, 256, Group> grid;
     const Floats unit = multiply(blocks.half(0), splat(1.f / 8));
     SLUICE_KEEP_LOOP
     for (int run = 0; run < 8; ++run) {
@@ -138,7 +185,7 @@ struct IQ2_XXS {
       const Ints signs = unpack_signs(rest);
       Group group;
       SLUICE_UNROLL
-      for (int i = 0; i < 4; ++i) grid.write(grid.entry(bits_of(indices, 8 * i, 8)), signs, i, group);
+      for (int i = 0; i < 4; ++i) grid.write(grid.entry(Indices<0>{indices}, i), signs, i, group);
       group.scale = odd_multiple(unit, rest, 28, 4);
       emit(run, group);
     }
@@ -154,7 +201,7 @@ struct IQ2_XS {
 
   template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
-    const SignedGrid<kBook, Group> grid;
+    const SignedGrid<kBook, 512, Group> grid;
     const Floats unit = multiply(blocks.half(0), splat(1.f / 8));
     SLUICE_KEEP_LOOP
     for (int run = 0; run < 8; ++run) {
@@ -168,7 +215,7 @@ struct IQ2_XS {
         Group group;
         SLUICE_UNROLL
         for (int i = 0; i < 2; ++i)
-          grid.write(grid.entry(bits_of(words[half], 16 * i, 9)), signs, 2 * half + i, group);
+          grid.write(grid.entry(Indices<0, 9>{words[half]}, 2 * i), signs, 2 * half + i, group);
         group.scale = odd_multiple(unit, steps, 4 * half, 4);
         emit(2 * run + half, group);
       }
@@ -184,7 +231,7 @@ struct IQ2_S {
 
   template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
-    const SignedGrid<kBook, Group> grid;
+    const SignedGrid<kBook, 1024, Group> grid;
     const Floats unit = multiply(blocks.half(0), splat(1.f / 8));
     SLUICE_KEEP_LOOP
     for (int run = 0; run < 8; ++run) {
@@ -195,7 +242,7 @@ struct IQ2_S {
         Group group;
         SLUICE_UNROLL
         for (int i = 2 * half; i < 2 * half + 2; ++i)
-          grid.write(grid.entry(long_index(low, i, high, 2 * i, 2)), signs, i, group);
+          grid.write(grid.entry(Indices<2>{low, high}, i), signs, i, group);
         group.scale = odd_multiple(unit, steps, 4 * half, 4);
         emit(2 * run + half, group);
       }
@@ -211,7 +258,7 @@ struct IQ3_XXS {
 
   template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
-    const SignedGrid<kBook, Group> grid;
+    const SignedGrid<kBook, 256, Group> grid;
     const Floats unit = multiply(blocks.half(0), splat(1.f / 4));
     SLUICE_KEEP_LOOP
     for (int run = 0; run < 8; ++run) {
@@ -219,9 +266,8 @@ struct IQ3_XXS {
       Group group;
       SLUICE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const Ints indices = blocks.word(2 + 8 * run + i / 2 * 4);
-        grid.write(grid.entries(bits_of(indices, i % 2 * 16, 8), bits_of(indices, i % 2 * 16 + 8, 8)), signs,
-                   i, group);
+        const Indices<0> indices{blocks.word(2 + 8 * run + i / 2 * 4)};
+        grid.write(grid.entries(indices, i % 2), signs, i, group);
       }
       group.scale = odd_multiple(unit, rest, 28, 4);
       emit(run, group);
@@ -237,7 +283,7 @@ struct IQ3_S {
 
   template <class Blocks, class Emit>
   static SLUICE_INLINE void decode(const Blocks& blocks, const Emit& emit) {
-    const SignedGrid<kBook, Group> grid;
+    const SignedGrid<kBook, 512, Group> grid;
     const Floats unit = blocks.half(0);
     SLUICE_KEEP_LOOP
     for (int run = 0; run < 8; ++run) {
@@ -245,10 +291,8 @@ struct IQ3_S {
       Group group;
       SLUICE_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const Ints low = blocks.word(2 + 8 * run + i / 2 * 4);
-        grid.write(grid.entries(long_index(low, i % 2 * 2, high, 2 * i, 1),
-                                long_index(low, i % 2 * 2 + 1, high, 2 * i + 1, 1)),
-                   signs, i, group);
+        const Indices<1> indices{blocks.word(2 + 8 * run + i / 2 * 4), high, i / 2 * 4};
+        grid.write(grid.entries(indices, i % 2), signs, i, group);
       }
       group.scale = odd_multiple(unit, item<4>(blocks, 106, run), 0, 4);
       emit(run, group);
