@@ -74,7 +74,9 @@ async def embeddings(request: Request) -> Response:
     asked = await read_body(request, _OpenAiInputs.model_validate)
     embed = partial(Engine.embed, inputs=asked.input, dimensions=asked.dimensions, truncate=asked.truncates)
     result = await Service.of(request).encode(request, embed)
-    spelled = map(_base64 if asked.encoding_format == "base64" else np.ndarray.tolist, result.vectors)
+    spelled = (
+        each.tolist() if asked.encoding_format == "float" else _base64(each) for each in result.vectors
+    )
     data = ({"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(spelled))
     return long_json_response({"object": "list", "data": data, **_usage(request, result.tokens)})
 
