@@ -135,6 +135,10 @@ class Settings:
     prefetch: bool = option(
         MODEL, None, "Fetch experts before their router has chosen them (on).", flag, bool, default=True
     )
+    mmproj: str | None = option(
+        MODEL, "FILE", "The GGUF with the model's vision tower (found beside the model).",
+        _location("the path of an mmproj GGUF"),
+    )
 
     kv_quant: "KvFormat" = option(
         KV_CACHE, "NAME", "How keys and values are kept: f16, q8 or q4 (f16).", _kv_format, default="f16"

@@ -93,7 +93,7 @@ def test_rm_refuses_other_programs_models_and_then_removes_nothing(sluice, fille
 
 def test_rm_leaves_siblings_and_shared_blobs(sluice, stores, gguf, shards):
     stores.hub("o/r", {"x-Q8_0.gguf": gguf("F16"), "x-Q4_0.gguf": gguf("Q4_0")}, "1" * 40)
-    stores.hub("o/r", {"x-Q8_0.gguf": gguf(), "x-UD-Q8_0.gguf": gguf(), "mmproj.gguf": b"images"} | shards)
+    stores.hub("o/r", {"x-Q8_0.gguf": gguf(), "x-UD-Q8_0.gguf": gguf(), "imatrix.gguf": b"counts"} | shards)
     stores.hub("o/r", {"x-Q4_0.gguf": gguf("Q4_0")}, "3" * 40, "dev")
     freed = {"o/r:Q8_0": len(gguf("F16")), "o/r:Q5_0": sum(map(len, shards.values())), "o/r:Q4_0": 0}
     removed = sluice("rm", "O/R:q8_0", "o/r:Q5_0", "o/r:Q4_0", "o/r:q4_0", "--json")["removed"]
@@ -101,7 +101,7 @@ def test_rm_leaves_siblings_and_shared_blobs(sluice, stores, gguf, shards):
     assert names() == ["hf.co/o/r/tree/dev:Q4_0", "o/r:UD-Q8_0"]
     sluice("rm", *names())
     cache = scan_cache_dir(stores.cache)
-    assert not cache.warnings and cache.size_on_disk == len(b"images")
+    assert not cache.warnings and cache.size_on_disk == len(b"counts")
 
 
 def test_rm_of_the_last_model_removes_its_repository(sluice, stores, gguf, safetensors):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from sluice.catalog import ollama, roles, side_files
+from sluice.catalog import ollama, projectors, roles, side_files
 from sluice.catalog.architectures import (
     check_config,
     check_metadata,
@@ -67,12 +67,18 @@ class Details:
     license: str = ""
     tools: bool = False  # whether the chat template has a syntax of its own for tools
     thinking: bool = False
+    sees_images: bool = False
     metadata: Mapping[str, Any] = field(default_factory=dict)  # A GGUF's long arrays are None here.
 
 
 def describe(location: str | Path) -> Details:
     """Describe a GGUF file, a model's folder or a manifest of Ollama's."""
     path = Path(location).expanduser()
+    details = _of_path(path)
+    return replace(details, sees_images=details.task == "generate" and projectors.sees_images(path))
+
+
+def _of_path(path: Path) -> Details:
     try:
         if ollama.is_manifest(path):
             return _of_ollama(path)
@@ -136,7 +142,7 @@ def _of_folder(folder: Path) -> Details:
     if shards := safetensors_shards(folder, names):
         return _of_safetensors(folder, names, [folder / shard for shard in shards])
     if len(models := side_files.folder_models(folder, names)) == 1:
-        return describe(folder / models[0])
+        return _of_path(folder / models[0])
     if models:
         raise ModelError(f"{folder} holds {len(models)} GGUF models; name one, such as {folder / models[0]}")
     raise ModelError(f"{folder} holds no model's weights; {REDOWNLOAD}")

@@ -94,8 +94,16 @@ def read_model(manifest: Path) -> OllamaModel:
 
 def draft_blobs(manifest: Path) -> list[Path]:
     """Return the files of the model's DRAFT, unchecked, since the model runs without them."""
+    return _unchecked_blobs(manifest, "draft")
+
+
+def projector_blobs(manifest: Path) -> list[Path]:
+    return _unchecked_blobs(manifest, "projector")
+
+
+def _unchecked_blobs(manifest: Path, kind: str) -> list[Path]:
     blobs = manifest.absolute().parents[4] / "blobs"
-    return [_blob(blobs, layer) for layer in _layers(manifest, blobs).get("draft", ())]
+    return [_blob(blobs, layer) for layer in _layers(manifest, blobs).get(kind, ())]
 
 
 def _layers(manifest: Path, blobs: Path) -> dict[str, list[Fields]]:

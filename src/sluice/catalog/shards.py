@@ -30,6 +30,7 @@ TOKENIZER_SETTINGS = (
     *("chat_template.jinja", "chat_template.json"),
 )
 TOKENIZER_FILES = (*(name for names in VOCABULARIES for name in names), *TOKENIZER_SETTINGS)
+IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 SETTINGS_FILES = (
     CONFIG,
     GENERATION_CONFIG,
@@ -37,6 +38,7 @@ SETTINGS_FILES = (
     HADAMARD_MANIFEST,
     *QUANTIZER_FILES,
     *TOKENIZER_FILES,
+    *IMAGE_SETTINGS,
 )
 
 _SHARD = re.compile(r"(?P<stem>.*)-\d{5}(?P<tail>-of-(?P<count>\d{5})\.\w+)", re.IGNORECASE)

@@ -241,7 +241,8 @@ def _open_quantized(request: _Request, path: Path) -> Checkpoint:
     named = None if ollama.is_manifest(path) else path  # A manifest holds neither weights nor a vocabulary.
     folders = [folder for folder in (named, stream_folder(path), checkpoint.text) if isinstance(folder, Path)]
     return _quantized(
-        replace(checkpoint, paths=tuple(dict.fromkeys([*folders, *files.paths]))), request.recipe
+        replace(checkpoint, paths=tuple(dict.fromkeys([*folders, *files.paths])), location=path),
+        request.recipe,
     )
 
 

@@ -32,6 +32,7 @@ class Checkpoint:
     # This returns the first MTP head's weights, if any. It checks them, so that opening need not.
     mtp_weights: Callable[[], Mapping[str, Weight]] = field(default=dict, repr=False)
     paths: tuple[Path, ...] = field(default=(), repr=False)  # the files and any folder that it is read from
+    location: Path | None = field(default=None, repr=False)  # the file, folder or manifest that was opened
     # This reads all the weights and compares their checksums. It is None if the format has none.
     verify: Callable[[], None] | None = field(default=None, repr=False)
     suppressed_ids: frozenset[int] = frozenset()  # the tokens that the model must never generate

@@ -48,13 +48,15 @@ HEAD_TENSORS = {
 
 _HEAD_COPY = re.compile(r"(nextn\.)?(embed_tokens|shared_head[._]head|lm_head)\.weight")
 _QWEN_HEAD = re.compile(r"(?:model\.)?mtp\.(?:layers\.0\.|(?!layers\.))(?P<tensor>.*)", re.S)
-_HUGGING_FACE = re.compile(r"(?:model\.|language_model\.)*(?:layers\.(?P<layer>\d+)\.)?(?P<tensor>.*)", re.S)
+_HUGGING_FACE = re.compile(
+    r"(?:model\.|language_model\.|text_model\.)*(?:layers\.(?P<layer>\d+)\.)?(?P<tensor>.*)", re.S
+)
 _MODULE = re.compile(r"(?P<module>.+)\.(?P<kind>weight|bias)")
 EXPERT_NUMBER = re.compile(r"(?<=experts)\.\d+")
 _SPLIT_STACK = re.compile(r"^block_sparse_moe(?=\.experts\.\d+\.\w+_proj\.)")  # as quantizers save Granite's
 _NOT_TEXT = re.compile(
-    r"(model\.)?(visual|vision_(tower|adapter|embedder|projection)|audio_tower|embed_(vision|audio)"
-    r"|mm_projector|multi_modal_projector|mtp)\.|.*\.inv_freq$"
+    r"(model\.)?(visual|vision_(tower|model|adapter|embedder|projection)|audio_tower|embed_(vision|audio)"
+    r"|connector|mm_projector|multi_modal_projector|mtp)\.|.*\.inv_freq$"
 )
 _LAYER = re.compile(r"blk\.(\d{1,9})\.")
 _ONE_EXPERT = re.compile(r"(?P<matrix>blk\.\d+\.ffn_(?:gate|up|down))\.(?P<number>\d{1,9})\.weight")

@@ -30,13 +30,13 @@ def pull(
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
-    """Download a model and any draft from the Hugging Face hub, unless they are here, and print its name."""
-    from sluice.catalog.hub.download import fetch_draft
+    """Download a model from the Hugging Face hub, with any draft and vision tower, and print its name."""
+    from sluice.catalog.hub.download import fetch_companions
     from sluice.catalog.names import pulled
 
     entry = pulled(name)
     if entry.source == "hub":
-        fetch_draft(entry.name, entry.path)
+        fetch_companions(entry.name, entry.path)
     if as_json:
         terminal.print_json({"name": entry.name, "source": entry.source, "location": str(entry.path)})
     else:

@@ -42,7 +42,12 @@ def _moe(stated: Fields) -> ModelConfig:
 def rope_sections(config: ModelConfig) -> dict[str, Any]:
     """RoPE's pairs go to time, height and width in turn. For text, all three are the token's position."""
     pairs = max((len(block.rope.frequencies) for block in config.blocks(Attention)), default=0)
-    return {"rope.dimension_sections": [*(len(range(n, pairs, 3)) for n in range(3)), 0]}
+    return {"rope.dimension_sections": [*usual_sections(pairs), 0]}
+
+
+def usual_sections(pairs: int) -> list[int]:
+    """Qwen3-VL, which has 64 pairs, gives its last four to time."""
+    return [24, 20, 20] if pairs == 64 else [len(range(axis, pairs, 3)) for axis in range(3)]
 
 
 QWEN2 = Family(

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from sluice.catalog import side_files
 from sluice.catalog.architectures import check_config, check_metadata
-from sluice.catalog.drafts import drafts_for, stored_drafts
+from sluice.catalog.companions import stored_beside
+from sluice.catalog.drafts import drafts_for
 from sluice.catalog.files import PICKLE_REMEDY, READ_THREADS, read_json
 from sluice.catalog.gguf_header import GgufHeader
 from sluice.catalog.hub import cache, quants
@@ -19,12 +20,14 @@ from sluice.catalog.hub.names import HubName, parse_hub_name
 from sluice.catalog.hub.remote_gguf import NoRangesError, fetch_header
 from sluice.catalog.hub.tags import label, tagged_file
 from sluice.catalog.hub.transfer import RemoteFile, fetch_blobs, remote_file
+from sluice.catalog.projectors import projectors_for
 from sluice.catalog.readout import MODULES
 from sluice.catalog.roles import states_dflash
 from sluice.catalog.shards import (
     CONFIG,
     GENERATION_CONFIG,
     HADAMARD_MANIFEST,
+    IMAGE_SETTINGS,
     INDEX,
     MANIFEST,
     PICKLE_SUFFIXES,
@@ -39,7 +42,8 @@ from sluice.errors import ModelError, SluiceError
 from sluice.util.fields import Fields
 from sluice.util.units import readable_size
 
-SETTINGS = (INDEX, GENERATION_CONFIG, MODULES, *TOKENIZER_SETTINGS)
+SETTINGS = (INDEX, GENERATION_CONFIG, MODULES, *TOKENIZER_SETTINGS, *IMAGE_SETTINGS)
+COMPANIONS = (("draft", drafts_for, "--draft auto"), ("vision tower", projectors_for, "images"))
 LISTING_TIMEOUT_S = 20
 
 
@@ -73,23 +77,28 @@ def find(model: HubName, purpose: Purpose) -> Path | list[GgufHeader]:
         raise _explained(model, error) from error
 
 
-def fetch_draft(name: str, first: Path) -> None:
-    """Download the best draft for a cached GGUF model, if its repository has any and none is here yet."""
+def fetch_companions(name: str, first: Path) -> None:
+    """Download the best draft and mmproj that a cached GGUF model's repository has, unless such are here."""
     from huggingface_hub import constants
 
     model = parse_hub_name(name)
     if model is None or constants.HF_HUB_OFFLINE or not with_suffix([first.name], ".gguf"):
         return
-    if any(stored_drafts(first)):
-        return
+    missing = [
+        (kind, choose, use) for kind, choose, use in COMPANIONS if not any(stored_beside(first, choose))
+    ]
+    listed = functools.cache(lambda: _Listing(replace(model, folder="")))
     try:
-        listing = _Listing(replace(model, folder=""))
-        drafts = (all_shards(file) for file in drafts_for(first.name, listing.names))
-        if shards := next(filter(listing.names.issuperset, drafts), None):
-            listing.download_weights(f"{shards[0]} from {model.repo}", shards)
-            print(f"Its draft {shards[0]} is here too, for --draft auto.", file=sys.stderr, flush=True)
-    except Exception as error:  # As in `find`, these are the client's. The model runs without a draft.
-        message = f"no draft could be fetched from {model.repo} ({_first_line(error)}); pull again to retry"
+        while missing:
+            (kind, choose, use), listing = missing[0], listed()
+            choices = map(all_shards, choose(first.name, listing.names))
+            if shards := next(filter(listing.names.issuperset, choices), None):
+                listing.download_weights(f"{shards[0]} from {model.repo}", shards)
+                print(f"Its {kind} {shards[0]} is here too, for {use}.", file=sys.stderr, flush=True)
+            del missing[0]
+    except Exception as error:  # As in `find`, these are the client's. The model runs without its companions.
+        kinds = " or ".join(kind for kind, *_ in missing)
+        message = f"no {kinds} could be fetched from {model.repo} ({_first_line(error)}); pull again to retry"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from sluice.catalog.drafts import draft_kind
 from sluice.catalog.files import paths_under
 from sluice.catalog.hub import cache
+from sluice.catalog.projectors import is_projector
 from sluice.catalog.shards import MANIFEST, SETTINGS_FILES, all_shards, named_template_files, with_suffix
 
 
@@ -19,8 +20,10 @@ def remove(locations: list[Path]) -> int:
             [folder / name for name in (all_shards(first) if first else _weights(folder))], blobs
         )
     if not any(cache.stored_in("", root)):  # `pull` fetched these, and no name would lead to them now.
-        drafts = [path for path in paths_under(root / "snapshots", cache.DEPTH) if draft_kind(path.name)]
-        freed += _unlink([path for path in drafts if with_suffix([path.name], ".gguf")], blobs)
+        ggufs = (
+            path for path in paths_under(root / "snapshots", cache.DEPTH) if with_suffix([path.name], ".gguf")
+        )
+        freed += _unlink([path for path in ggufs if draft_kind(path.name) or is_projector(path.name)], blobs)
     left = list(paths_under(root / "snapshots", cache.DEPTH))
     names = ["/".join(path.relative_to(root / "snapshots").parts[1:]) for path in left]
     only_settings = not set(names) - {*SETTINGS_FILES, *named_template_files(names)}

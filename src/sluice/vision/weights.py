@@ -1,0 +1,68 @@
+"""A tower's tensors on a device: the types that they are kept in, and the ops that take them by name."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from sluice.quant.formats import BF16, F16, F32
+from sluice.quant.weight import Weight
+
+DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
+EMBEDDINGS = ("v.patch_embd.", "v.position_embd.")
+CLAMPS = ("input_min", "input_max", "output_min", "output_max")
+FIRST_BFLOAT16_CARD = (8, 0)
+
+
+def product_dtype(weights: Iterable[Weight], device: torch.device) -> torch.dtype:
+    """Matmuls take bfloat16 where the device has it, unless the file is in float32.
+
+    float16 is never used, since the activations of some towers exceed its range.
+    """
+    counts = Counter[bool]()
+    for weight in weights:
+        counts[weight.format == F32] += weight.rows * weight.columns
+    return torch.bfloat16 if counts[False] > counts[True] and _has_bfloat16(device) else torch.float32
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":  # A plan may be for a card that is not here.
+        return torch.cuda.is_available() and torch.cuda.get_device_capability(device) >= FIRST_BFLOAT16_CARD
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
+def kept_dtype(name: str, weight: Weight, product: torch.dtype) -> torch.dtype:
+    """A matrix of 16 bits or fewer is kept in 16, even if it has to be widened for each product."""
+    if len(weight.shape) == 1:
+        return torch.float32
+    if product == torch.float32 or name.startswith(EMBEDDINGS):
+        return DTYPES.get(weight.format, torch.float16)
+    return product
+
+
+class Loaded:
+    """Norms and the residual stream are in float32, and matmuls in `dtype`."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.tensors: dict[str, Tensor] = {}
+
+    def load(self, name: str, weight: Weight) -> None:
+        values = weight.read().view(DTYPES[weight.format]) if weight.format in DTYPES else weight.decode()
+        self.tensors[name] = values.view(weight.shape).to(self.device, kept_dtype(name, weight, self.dtype))
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        dtype = torch.float32 if name + "." in EMBEDDINGS else self.dtype
+        bias, low, high, *bounds = (self.tensors.get(f"{name}.{kind}") for kind in ("bias", *CLAMPS))
+        matrix, x = self.tensors[f"{name}.weight"].to(dtype), x if low is None else x.clamp(low, high)
+        y = functional.linear(x.to(dtype), matrix, None if bias is None else bias.to(dtype))
+        return y if low is None else y.clamp(*bounds)
+
+    def norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
+        """Apply a LayerNorm if it has a bias, and else an RMSNorm, which need not have a weight."""
+        weight, bias = self.tensors.get(f"{name}.weight"), self.tensors.get(f"{name}.bias")
+        if bias is None:
+            return functional.rms_norm(x.float(), x.shape[-1:], weight, epsilon)
+        return functional.layer_norm(x.float(), x.shape[-1:], weight, bias, epsilon)
