@@ -21,6 +21,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 SLICE_ROWS = {"cpu": 1024, "cuda": 4096}
+MAX_SCORES = 4 << 20  # Heads are taken together while their scores stay in a processor's cache.
 FLOAT_BYTES = 4
 
 Turns = tuple[Tensor, Tensor]  # cosines and sines, each `[patches, 1, groups, pairs]`
@@ -71,7 +72,8 @@ class Transformer:
         """Bound the stream with its queries, keys and values, one slice's results, and a widened matrix."""
         rows = min(patches, SLICE_ROWS[device.type])
         whole, sliced = patches * (4 * self.width + self.head_size), rows * 4 * (self.neurons + self.width)
-        return FLOAT_BYTES * (whole + sliced + self.neurons * self.width)
+        scores = max(MAX_SCORES, rows * patches) // 2 if device.type == "cpu" else 0
+        return FLOAT_BYTES * (whole + sliced + self.neurons * self.width + scores)
 
     def run(self, weights: Loaded, x: Tensor, turns: Turns | None = None) -> Iterator[None]:
         for layer in range(self.layers):
@@ -81,7 +83,7 @@ class Transformer:
         """Update the float32 stream `[patches, width]` in place."""
         prefix, step = f"v.blk.{layer}.", SLICE_ROWS[x.device.type]
         slices = [slice(first, first + step) for first in range(0, len(x), step)]
-        qkv = x.new_empty(3, 1, self.heads, len(x), self.head_size, dtype=weights.dtype)
+        qkv = x.new_empty(3, self.heads, len(x), self.head_size, dtype=weights.dtype)
         for rows in slices:
             normed = weights.norm(f"{prefix}ln1", x[rows], self.epsilon).to(weights.dtype)
             for part, out in zip("qkv", qkv, strict=True):
@@ -90,12 +92,12 @@ class Transformer:
                     heads = weights.norm(f"{prefix}attn_{part}_norm", heads, self.epsilon)
                 if turns and part != "v":
                     heads = _rotated(heads, turns[0][rows], turns[1][rows])
-                out[0, :, rows] = heads.transpose(0, 1)
+                out[:, rows] = heads.transpose(0, 1)
             yield
         (queries, keys, values), scale = qkv, 1.0 if self.sandwich else self.head_size**-0.5
         for rows in slices:
-            attended = functional.scaled_dot_product_attention(queries[:, :, rows], keys, values, scale=scale)
-            mixed = weights.linear(f"{prefix}attn_out", attended[0].transpose(0, 1).flatten(1))
+            attended = _attended(queries[:, rows], keys, values, scale)
+            mixed = weights.linear(f"{prefix}attn_out", attended.transpose(0, 1).flatten(1))
             self._add(weights, f"{prefix}attn_post_norm", x[rows], mixed)
             self._add(weights, f"{prefix}ffn_post_norm", x[rows], self._mlp(weights, prefix, x[rows]))
             yield
@@ -110,6 +112,26 @@ class Transformer:
 
     def _add(self, weights: Loaded, norm: str, x: Tensor, result: Tensor) -> None:
         x += weights.norm(norm, result, self.epsilon) if self.sandwich else result
+
+
+def _attended(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """All are `[heads, patches, size]`.
+
+    On the CPU, PyTorch's fused attention calls MKL, which uses no bfloat16 instructions on AMD's processors.
+    Its matmuls do.
+    """
+    if not queries.is_cpu or queries.dtype != torch.bfloat16:
+        return functional.scaled_dot_product_attention(queries[None], keys[None], values[None], scale=scale)[
+            0
+        ]
+    shape, out = (queries.shape[1], keys.shape[1]), queries.new_empty(queries.shape)
+    group = min(len(queries), max(1, MAX_SCORES // (shape[0] * shape[1])))
+    buffer = queries.new_empty(group, *shape)
+    for q, k, v, result in zip(*(each.split(group) for each in (queries, keys, values, out)), strict=True):
+        scores = buffer[: len(q)]
+        scores.baddbmm_(q, k.mT, beta=0, alpha=scale)
+        torch.bmm(torch.softmax(scores, -1, out=scores), v, out=result)
+    return out
 
 
 def axial_turns(grid: Tensor, first: Tensor, second: Tensor, *, apart: bool = False) -> Turns:

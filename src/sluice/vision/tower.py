@@ -102,11 +102,12 @@ class Tower(ABC):
 
     def working_bytes(self, device: torch.device) -> int:
         """Bound the memory that the largest image takes, beside the weights."""
-        pixels = 2 * self.max_patches * CHANNELS * self.patch**2
-        results = self.max_rows * self.hidden * (4 + 2 * len(self.taps))
+        results = self.max_rows * self.hidden
+        kept = 2 * self.max_patches * CHANNELS * self.patch**2 + 2 * len(self.taps) * results
         widened = max(math.prod(shape) for name, shape in self.shapes.items() if name != POSITIONS)
-        body = self.body.working_bytes(self.max_patches, device) if self.body else 0
-        return FLOAT_BYTES * (pixels + results + widened) + body
+        projecting = 4 * results + widened + (3 * self.max_patches * self.body.width if self.body else 0)
+        layers = self.body.working_bytes(self.max_patches, device) if self.body else 0
+        return FLOAT_BYTES * kept + max(layers, FLOAT_BYTES * projecting)
 
     def check(self, decoder: Decoder) -> None:
         """Refuse a tower that was made for another model, or whose tensors are not those that it needs."""

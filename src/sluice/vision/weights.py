@@ -55,10 +55,10 @@ class Loaded:
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         dtype = torch.float32 if name + "." in EMBEDDINGS else self.dtype
-        bias, low, high, *bounds = (self.tensors.get(f"{name}.{kind}") for kind in ("bias", *CLAMPS))
-        matrix, x = self.tensors[f"{name}.weight"].to(dtype), x if low is None else x.clamp(low, high)
-        y = functional.linear(x.to(dtype), matrix, None if bias is None else bias.to(dtype))
-        return y if low is None else y.clamp(*bounds)
+        matrix, bias = self.tensors[f"{name}.weight"].to(dtype), self.tensors.get(f"{name}.bias")
+        x = self._clamped(f"{name}.input", x).to(dtype)
+        y = functional.linear(x, matrix, None if bias is None else bias.to(dtype))
+        return self._clamped(f"{name}.output", y)
 
     def norm(self, name: str, x: Tensor, epsilon: float) -> Tensor:
         """Apply a LayerNorm if it has a bias, and else an RMSNorm, which need not have a weight."""
@@ -66,3 +66,8 @@ class Loaded:
         if bias is None:
             return functional.rms_norm(x.float(), x.shape[-1:], weight, epsilon)
         return functional.layer_norm(x.float(), x.shape[-1:], weight, bias, epsilon)
+
+    def _clamped(self, name: str, x: Tensor) -> Tensor:
+        if f"{name}_min" not in self.tensors:
+            return x
+        return x.clamp(self.tensors[f"{name}_min"].to(x.dtype), self.tensors[f"{name}_max"].to(x.dtype))

@@ -111,7 +111,8 @@ class Gemma3(Siglip):
         if stored.maker is Maker.TRANSFORMERS:
             self._change("mm.soft_emb_norm.weight", lambda x: 1 + x, (width,))
         projection = "mm.input_projection.weight"
-        self._change(projection, Tensor.t, stored.shape(projection)[::-1][:2])
+        if len(shape := stored.shape(projection)) == 2:
+            self._change(projection, Tensor.t, shape[::-1])
         self.shapes |= {"mm.soft_emb_norm.weight": (width,), projection: (self.hidden, width)}
 
     def layout(self, width: int, height: int) -> Layout:
