@@ -126,6 +126,16 @@ void bind_ops(nb::class_<Recording>& recording) {
              self.calls.push_back(Matmul{At{x}, tokens, to_norm(norm), to_matrices(self.kernels, matrices),
                                          At{bias}, accumulate, gated, At{out}, to_glu(glu)});
            })
+      .def("add_low_rank",
+           [](Recording& self, Address products, Address reduced, size_t product_stride,
+              size_t reduced_stride, int tokens, const std::vector<MatrixArgument>& ups, Address bias,
+              bool accumulate, bool gated, Address out, int glu) {
+             const LowRank op{At{products}, At{reduced}, product_stride, reduced_stride, tokens,
+                              to_matrices(self.kernels, ups), At{bias}, accumulate, gated, At{out},
+                              to_glu(glu)};
+             self.reserved.check("a low-rank update", op.scratch());
+             self.calls.push_back(op);
+           })
       .def("sparse_mlp",
            [](Recording& self, Address x, int tokens, const NormArgument& norm, Address guesses,
               Address floors, int kept, const StackArgument& gate, const StackArgument& up, Address down,

@@ -113,6 +113,21 @@ struct Matmul {
   void operator()(Machine& machine) const { into(machine, out); }
 };
 
+// Finishes a matmul whose `products` are stored. Each up matrix takes the next columns of `reduced`.
+struct LowRank {
+  const float *products, *reduced;
+  size_t product_stride, reduced_stride;
+  int tokens;
+  std::vector<Matrix> ups;  // these and the remaining fields are as in `Matmul`
+  const float* bias;
+  bool accumulate, gated;
+  float* out;
+  Glu glu;
+
+  Scratch scratch() const;
+  void operator()(Machine& machine) const;
+};
+
 struct GeGlu {
   const float *gates, *ups;
   int rows, columns;

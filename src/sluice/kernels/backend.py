@@ -74,6 +74,7 @@ class Backend(ABC):
     cut_multiple = 1  # A prompt cut into multiples of this, and a rest of two or more, rounds as if whole.
     prediction_rows = math.inf  # the largest step for which `offloaded_experts` uses a prediction
     compiles_kernels = False  # whether the first step of a size may need kernels that `preload` provides
+    adds_low_rank = False  # whether it has the op `add_low_rank`
     short_rows = 64  # In a longer step, the choice of kernels does not depend on the number of sequences.
     neuron_formats: tuple[Format, ...] = (Q4_0, Q8_0)  # the formats that `load_neurons` takes
     store: "OffloadStore | None" = None  # It is set from `attach` until `close`.
@@ -238,6 +239,24 @@ class Backend(ABC):
         self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None, glu: Glu = Glu.SWIGLU
     ) -> None:
         """`out` = `glu(norm(x) @ gate.T, norm(x) @ up.T)`, in `activation_dtype`. `x` is as above."""
+
+    def add_low_rank(
+        self,
+        products: Tensor,
+        reduced: Tensor,
+        ups: Sequence[Matrix],
+        out: Tensor,
+        *,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+        glu: Glu | None = None,
+    ) -> None:
+        """Finish `linear`, or with a `glu` `gated_linear`, from its matrices' float32 `products`.
+
+        To each matrix's products it adds an up matrix times the next columns of `reduced`. Both inputs may
+        be some of the columns of a wider tensor. Only a back end that `adds_low_rank` has this op.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:

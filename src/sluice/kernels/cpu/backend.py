@@ -82,6 +82,7 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     cut_multiple = 6  # the DeltaNet kernel takes chunks of this many tokens, or half as many
     preferred_rows = 288
+    adds_low_rank = True
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         """Use the instruction set `isa`, or else the one in SLUICE_CPU_ISA, or else the best supported."""
@@ -198,6 +199,35 @@ class CpuBackend(Backend):
         if gate.rows != up.rows:
             raise ValueError(f"the gate has {gate.rows} rows and the up matrix {up.rows}")
         self._matmul(x, (gate, up), out, norm, None, accumulate=False, glu=glu)
+
+    def add_low_rank(
+        self,
+        products: Tensor,
+        reduced: Tensor,
+        ups: Sequence[Matrix],
+        out: Tensor,
+        *,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+        glu: Glu | None = None,
+    ) -> None:
+        of, tokens, rows = self._tape.operands, len(out), sum(up.rows for up in ups)
+        if not ups or (glu is not None and [2 * up.rows for up in ups] != [rows, rows]):
+            raise ValueError("an update needs an up matrix, and a gated one needs two of one size")
+        width = rows if glu is None else ups[0].rows
+        self._tape.calls.add_low_rank(
+            of.columns(products, tokens, rows),
+            of.columns(reduced, tokens, sum(up.columns for up in ups)),
+            products.stride(0),
+            reduced.stride(0),
+            tokens,
+            [of.matrix(up, up.columns) for up in ups],
+            of.address(bias, width),
+            accumulate,
+            glu is not None,
+            of.address(out, tokens, width),
+            glu or Glu.SWIGLU,
+        )
 
     def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
         of, (rows, columns) = self._tape.operands, gates.shape

@@ -38,6 +38,7 @@ POLL_SECONDS = 1e-4
 class ReferenceBackend(Backend):
     device = torch.device("cpu")
     description = "PyTorch reference"
+    adds_low_rank = True
 
     def __init__(self) -> None:
         self._calls: list[Callable[[], object]] = []
@@ -94,6 +95,20 @@ class ReferenceBackend(Backend):
         self, x: Tensor, gate: Matrix, up: Matrix, out: Tensor, *, norm: Norm | None, glu: Glu = Glu.SWIGLU
     ) -> None:
         self._calls.append(lambda: out.copy_(ops.gated_linear(x, gate, up, norm, self.matmul, glu)))
+
+    def add_low_rank(
+        self,
+        products: Tensor,
+        reduced: Tensor,
+        ups: Sequence[Matrix],
+        out: Tensor,
+        *,
+        bias: Tensor | None = None,
+        accumulate: bool = False,
+        glu: Glu | None = None,
+    ) -> None:
+        store = out.add_ if accumulate else out.copy_
+        self._calls.append(lambda: store(ops.add_low_rank(products, reduced, ups, bias, glu)))
 
     def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
         self._calls.append(lambda: out.copy_(ops.activate(Glu.GEGLU, gates * gate_scale, ups)))

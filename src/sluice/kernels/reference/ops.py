@@ -74,6 +74,15 @@ def linear(
     return y if bias is None else y + bias
 
 
+def add_low_rank(
+    products: Tensor, reduced: Tensor, ups: Sequence[Matrix], bias: Tensor | None, glu: Glu | None
+) -> Tensor:
+    y = products + torch.cat(list(map(matmul, reduced.split([up.columns for up in ups], 1), ups)), 1)
+    if glu is not None:
+        return activate(glu, *y.chunk(2, 1))
+    return y if bias is None else y + bias
+
+
 def gated_linear(
     x: Tensor, gate: Matrix, up: Matrix, norm: Norm | None, matmul: Matmul = matmul, glu: Glu = Glu.SWIGLU
 ) -> Tensor:
