@@ -94,7 +94,7 @@ def foretell(engine, texts, depths=6):
     def rest_of(text):
         return next((whole[len(text) :] for whole in texts if whole[: len(text)] == text), [])
 
-    def propose(roots, size, floor):
+    def propose(roots, size, *others):
         candidates = runner.drafter.propose(workspace, runner._roots(roots), size)
         tokens, scores = torch.zeros(candidates.tokens.shape), torch.full(candidates.scores.shape, -torch.inf)
         rests = list(map(rest_of, _texts(runner, roots)))
@@ -108,7 +108,7 @@ def foretell(engine, texts, depths=6):
                 -0.01 * (1 + torch.arange(rank + 1)) - 0.001 * choose.random()
             )
         candidates.tokens.copy_(tokens), candidates.scores.copy_(scores)
-        proposal(roots, size, floor)
+        proposal(roots, size, *others)
         step = workspace.step(runner._roots(roots), workspace.sizes.rows, 0)
         for rest, (first, count, *_) in zip(rests, step.spans.tolist(), strict=False):
             ranks.append(_ranks_along(step.rows[first : first + count].cpu(), rest))

@@ -168,7 +168,7 @@ def test_openai_content_parts_and_absent_content_become_text(tiny_model):
         ([{"role": "assistant", "reasoning_content": 5}], "reasoning_content is 5"),
         ([{"content": "Hi"}], "is no message"),
         ([{"role": "user", "content": 5}], "is no message"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url.*is not text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url.*holds no image"),
     ],
 )
 def test_bad_messages_are_refused(tiny_model, messages, problem):

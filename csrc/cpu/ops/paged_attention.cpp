@@ -9,6 +9,7 @@
 // A draft tree's node is decoded with its ancestors' keys read as if they had been accepted, so its result is
 // bit-identical to a plain step's. Nodes share a tile, and so its KV reads, whenever that changes no result.
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 #include <utility>
 
@@ -82,7 +83,7 @@ class Tiles {
     for (int query = 0; query < tile.count; ++query) {
       const int token = (first + query) / group_, head = kv_head * group_ + (first + query) % group_;
       const size_t row = span->first_row + token;
-      const int own_key = op_.step.head_stride ? span->past + token : entries[token].position;
+      const int own_key = place_of(*span, token);
       const int first_key = op_.window ? std::max(0, own_key - op_.window + 1) : 0;
       const int last_key = op_.causal ? own_key : span->past + span->count - 1;
       const size_t at = row * op_.query_stride + head * tile.layout.size;
@@ -113,13 +114,20 @@ class Tiles {
     return *cut;
   }
 
+  // Returns the index of a token's own key among those that it sees. Its position may only select its angles.
+  int place_of(const StepSpan& span, int token) const {
+    if (!op_.step.trees || span.count > kMaxTreeTokens) return span.past + token;
+    const std::bitset<kMaxTreeTokens> path = path_to(op_.step.rows + span.first_row, token);
+    return span.past + static_cast<int>(path.count()) - 1;
+  }
+
   bool is_few(int queries) const { return 2 * queries <= size_; }
 
   // Returns whether plain steps would take all these nodes' queries in turn, over the same key parts.
   bool decode_alike(const StepSpan& span) const {
     int end = 0;
     for (int node = 0; node < span.count; ++node) {
-      end = std::max(end, op_.step.rows[span.first_row + node].position + 1);
+      end = std::max(end, place_of(span, node) + 1);
     }
     static_assert(kLeastPartKeys % kKeyBlock == 0);
     return is_few(group_) && end / kKeyBlock == span.past / kKeyBlock && (!op_.window || end <= op_.window);

@@ -20,13 +20,16 @@ SAFE_GUESS = 2  # A prompt guessed to be this many times too long is scored whil
 ADVISED_FILL = 0.9  # The `keep` that an error advises fills this share of the room, so that it surely fits.
 
 
-def compression_policy(loaded: LoadedModel, options: Mapping[str, Any]) -> tuple[float, int]:
+def compression_policy(
+    loaded: LoadedModel, options: Mapping[str, Any], *, has_images: bool = False
+) -> tuple[float, int]:
     """Return the share of a prompt to keep, 1 for no compression, and the most tokens that stay whole."""
     asked = optional_flag(options, "compress")
     keep = None if options.get("keep") is None else check_keep(options["keep"])
     if asked is False or keep == 1:
         return 1, 0
-    if whole := [name for name in WHOLE_PROMPT_OPTIONS if options.get(name) is not None]:
+    whole = [name for name in WHOLE_PROMPT_OPTIONS if options.get(name) is not None]
+    if whole := whole + ["images"] * has_images:
         if asked or keep:
             raise InputError(f"a prompt with {whole[0]} cannot be compressed; leave out compress and keep")
         return 1, 0

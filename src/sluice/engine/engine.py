@@ -20,6 +20,7 @@ from sluice.engine.generation import Generation
 from sluice.engine.inputs import (
     Message,
     Prompt,
+    add_images,
     as_list,
     chat_content,
     checked_ids,
@@ -40,7 +41,7 @@ from sluice.sampling.options import resolve_sampling
 from sluice.settings import Settings, check_settings
 from sluice.sparsity import SparsityProfile
 from sluice.system import peak_ram
-from sluice.text.template.chat_prompt import CHAT_OPTIONS
+from sluice.text.template.chat_prompt import CHAT_OPTIONS, ChatPrompt
 from sluice.util.arguments import check_names
 
 TIMED_STEPS = 5
@@ -107,15 +108,26 @@ class Engine:
     def generate(
         self, prompt: Prompt, *, callback: Callback | None = None, raw: bool = True, **options: Any
     ) -> str:
-        """Continue `prompt`, passing each piece to `callback`. With `raw=False`, answer it as a chat turn."""
+        """Continue `prompt`, passing each piece to `callback`. With `raw=False`, answer it as a chat turn.
+
+        With `images`, it is always a chat turn, in which they come first.
+        """
         return _complete(self.stream(prompt, raw=raw, **options), callback)
 
     def chat(self, messages: Iterable[Message], *, callback: Callback | None = None, **options: Any) -> str:
         """Answer a conversation of `(role, content)` pairs or OpenAI-style dicts."""
         return _complete(self.stream_chat(messages, **options), callback)
 
-    def stream(self, prompt: Prompt, *, raw: bool = True, **options: Any) -> Generation:
+    def stream(
+        self, prompt: Prompt, *, raw: bool = True, images: Iterable[object] | None = None, **options: Any
+    ) -> Generation:
         """Start what `generate` does, and return as soon as any compression is done."""
+        if images is not None and (sources := as_list(images, "a list of images")):
+            parts = [
+                *({"type": "image", "image": each} for each in sources),
+                {"type": "text", "text": prompt},
+            ]
+            return self.stream_chat([{"role": "user", "content": parts}], **options)
         if raw:
             return self.stream_batch([prompt], **options)[0]
         return self.stream_chat([{"role": "user", "content": prompt}], **options)
@@ -190,18 +202,20 @@ class Engine:
     def logits(self, token_ids: Prompt) -> Tensor:
         """Return float32 logits `[len(token_ids), vocabulary]` on the CPU. Row i predicts token i + 1."""
         tokens = checked_prompt(self._loaded, token_ids, answer_tokens=0)
-        logits, row = torch.empty(len(tokens), self.vocabulary_size, dtype=torch.float32, device="cpu"), 0
-        for block in self.iter_logits(tokens):
-            logits[row : row + len(block)] = block
-            row += len(block)
-        return logits
+        return self._joined(self.iter_logits(tokens), len(tokens))
+
+    def chat_logits(self, messages: Iterable[Message], **options: Any) -> Tensor:
+        """Return `logits` for the prompt that `encode_chat` gives, with its images."""
+        check_names("option", options, CHAT_OPTIONS)
+        loaded = self._loaded
+        chat = loaded.template.prepare(*chat_content(messages, options))
+        chunks = self._hidden_states(loaded, [chat.tokens], chat)
+        return self._joined(_projected(loaded, chunks), len(chat.tokens))
 
     def iter_logits(self, token_ids: Prompt) -> Iterator[Tensor]:
         """Yield the rows of `logits` in consecutive blocks, so that they need not all be held at once."""
         loaded = self._loaded
-        chunks = self._hidden_states(loaded, [token_ids])
-        blocks = [block for chunk in chunks for block in chunk.split(loaded.plan.limits.outputs)]
-        return (loaded.loop.call(partial(Runner.project, hidden=block)) for block in blocks)
+        return _projected(loaded, self._hidden_states(loaded, [token_ids]))
 
     # Properties and diagnostics
 
@@ -254,6 +268,17 @@ class Engine:
     @property
     def has_chat_template(self) -> bool:
         return self.task == "generate" and self._loaded.template.available
+
+    @property
+    def sees_images(self) -> bool:
+        return self.image_refusal is None
+
+    @property
+    def image_refusal(self) -> str | None:
+        """Why a prompt may not have images, with the remedy, or None if it may."""
+        if not isinstance(loaded := self._model, LoadedModel):
+            return str(self._unable("generate"))
+        return vision if isinstance(vision := loaded.template.vision, str) else None
 
     @property
     def failure(self) -> SluiceError | None:
@@ -333,7 +358,16 @@ class Engine:
     def _open(self, model: str | os.PathLike[str], settings: Settings) -> LoadedModel:
         return LoadedModel(model, settings, process=self._current.process if self._current else None)
 
-    def _hidden_states(self, loaded: LoadedModel, prompts: Iterable[Prompt]) -> list[Tensor]:
+    def _joined(self, blocks: Iterable[Tensor], rows: int) -> Tensor:
+        logits, row = torch.empty(rows, self.vocabulary_size, dtype=torch.float32, device="cpu"), 0
+        for block in blocks:
+            logits[row : row + len(block)] = block
+            row += len(block)
+        return logits
+
+    def _hidden_states(
+        self, loaded: LoadedModel, prompts: Iterable[Prompt], chat: ChatPrompt | None = None
+    ) -> list[Tensor]:
         """Prefill the prompts, and return the chunks that `Runner.read_hidden` gives for each in turn."""
         sampling = resolve_sampling({}, {}, loaded.plan.limits.vocabulary)
         requests = [
@@ -342,6 +376,8 @@ class Engine:
             )
             for prompt in prompts
         ]
+        for request in requests:
+            add_images(request, loaded, chat)
         for generation in submit(self, loaded, requests):
             _complete(generation, None)
         return [chunk for request in requests for chunk in request.hidden]
@@ -365,6 +401,11 @@ class SharedEngine(Engine):
     @property
     def plan(self) -> MemoryPlan:
         return self._model.plan
+
+
+def _projected(loaded: LoadedModel, chunks: list[Tensor]) -> Iterator[Tensor]:
+    blocks = [block for chunk in chunks for block in chunk.split(loaded.plan.limits.outputs)]
+    return (loaded.loop.call(partial(Runner.project, hidden=block)) for block in blocks)
 
 
 def _check_cuda_context() -> None:

@@ -13,12 +13,13 @@ from sluice.engine.loaded import LoadedModel
 from sluice.engine.prompts import PreparedPrompt, RenderedPrompt, check_fits, prepare_infill, refuse_oversized
 from sluice.errors import InputError
 from sluice.runtime.logprobs import MAX_TOP
+from sluice.runtime.prompt_images import PromptImages
 from sluice.runtime.request import Request
 from sluice.sampling import schemas
 from sluice.sampling.options import MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
 from sluice.text.infill import Gap
 from sluice.text.parsers.stops import AnswerText, check_stops
-from sluice.text.template.chat_prompt import CHAT_OPTIONS
+from sluice.text.template.chat_prompt import CHAT_OPTIONS, ChatPrompt
 from sluice.util.arguments import check_names, whole_number
 
 MAX_STOP_TOKEN_IDS = 32  # A draft's tables hold 64 stop tokens, including the model's own.
@@ -106,6 +107,8 @@ def _prepare(
 ) -> PreparedPrompt:
     started, (keep, above) = time.perf_counter(), compression_policy(loaded, options)
     rendered = RenderedPrompt(loaded, content, chat, partial(refuse_oversized, loaded, keep=keep))
+    if rendered.chat and rendered.chat.has_images:
+        keep, above = compression_policy(loaded, options, has_images=True)
     if keep < 1:
         return CompressiblePrompt(rendered, started, keep, above)
     return PreparedPrompt(rendered, started, rendered.encode())
@@ -164,6 +167,7 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
         prompt_top_logprobs=prompt_logprobs,
         original_tokens=original_tokens,
     )
+    add_images(request, loaded, chat)
     if original_tokens:
         request.submitted_at = prompt.prepared_at
     if (loaded.plan.state_slots or loaded.plan.limits.windows) and request.reuse_prefix:
@@ -172,6 +176,13 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
         elif infill:
             request.snapshot_positions = infill.snapshot_positions
     return request
+
+
+def add_images(request: Request, loaded: LoadedModel, chat: ChatPrompt | None) -> None:
+    if chat and (runs := chat.tokenize().image_runs):
+        assert loaded.image_encoder is not None
+        request.images = PromptImages(loaded.image_encoder.vision, runs, loaded.image_encoder.start)
+        request.salts = request.images.salted(request.salts)
 
 
 def _salt(salt: object) -> bytes:

@@ -22,6 +22,7 @@ from sluice.compress.compressor import Compressor
 from sluice.compress.scorer import Scorer
 from sluice.compress.sizes import ScorerDryRun, ScorerSizes
 from sluice.engine.calibration import open_model, sparsity_source
+from sluice.engine.image_encoder import ImageEncoder
 from sluice.engine.loop import BackgroundTasks, Loop
 from sluice.engine.prompt_cache import PromptCache
 from sluice.engine.scheduler import Scheduler
@@ -38,6 +39,7 @@ from sluice.offload import setup
 from sluice.planner.auto_draft import settled_draft
 from sluice.planner.plan import MemoryPlan, make_plan
 from sluice.planner.sharing import Process
+from sluice.planner.tower import image_refusal
 from sluice.quant.encode import encoding_threads
 from sluice.runtime.cache_manager import CacheManager
 from sluice.runtime.request import Request
@@ -55,6 +57,7 @@ from sluice.text.infill import Infill
 from sluice.text.infill_markers import find_markers
 from sluice.util.progress import progress
 from sluice.util.units import GIB
+from sluice.vision import open_vision, why_blind
 
 # Skipping layers for one part in this many of a full prompt chunk saves more time than another step takes.
 UNSAMPLED_SHARE = 8
@@ -89,10 +92,13 @@ class LoadedModel:
             backend = self.backend = create_backend(settings)
             closers = cleanup.enter_context(ExitStack())  # The loop takes these over.
             closers.callback(backend.close)
+            vision = open_vision(checkpoint, settings.mmproj)
 
             def planned(draft: Draft | None) -> MemoryPlan:
                 plan = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
-                return self.process.fit(plan, settings.device)
+                return self.process.fit(
+                    partial(plan, image_span=vision.max_span if vision else 0), settings.device
+                )
 
             draft = opened.enter_context(settled_draft(named, checkpoint, settings, planned))
             sparsity, self.sparsity = None, None
@@ -105,6 +111,9 @@ class LoadedModel:
             vocabulary = read_vocabulary(checkpoint)
             self.tokenizer, self.template = load_text(
                 checkpoint, settings.chat_template, loosened, vocabulary
+            )
+            self.template.vision = (
+                (image_refusal(vision, config, plan) or vision) if vision else why_blind(checkpoint)
             )
             markers = find_markers(checkpoint, vocabulary.backend.token_to_id)
             self.infill = Infill(markers, self.tokenizer) if markers else None
@@ -179,6 +188,10 @@ class LoadedModel:
                 idle_work=idle_work,
                 on_exit=closers.close,
             )
+            self.image_encoder = None
+            if vision:
+                self.image_encoder = ImageEncoder(vision, plan, backend, self.loop, settings.threads)
+                closers.callback(self.image_encoder.close)
             cleanup.pop_all()
         with ExitStack() as cleanup:
             cleanup.callback(self.loop.close)

@@ -24,6 +24,7 @@ from sluice.errors import DeviceError, InputError, ModelError, SluiceError
 from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.step import Span, Step
 from sluice.layers.rotary import LazyRotaryTables
+from sluice.runtime.image_steps import StepImages
 from sluice.runtime.logprobs import read_score
 from sluice.runtime.masking import Masker, StepMasks, Unseen
 from sluice.runtime.request import Assignment, Request
@@ -123,6 +124,10 @@ class Loop:
 
         self._post(run)
         return future.result()
+
+    def wake(self) -> None:
+        """Have the loop look again at the requests that wait for another thread."""
+        self._inbox.put(lambda: None)
 
     def work_ahead(self) -> bool:
         """Run one idle task, if any is left. Call it on the loop's thread, with no step in flight."""
@@ -265,6 +270,7 @@ class Loop:
             scored=[output for output, request in enumerate(sampling) if request.top_logprobs is not None],
             timed=any(request.timed for request in sampling),
             whole=any(request.max_tokens == 0 or request.scores_prompt for request, _ in assignments),
+            images=StepImages.of(assignments),
         )
         self._score_prompts(assignments)
         if pending_rows:
@@ -311,6 +317,7 @@ class Loop:
             speculator.floor(size),
             masks.begin if masks else None,
             scored=any(request.top_logprobs is not None for request in requests),
+            images=StepImages.of(schedule.assignments, trees=True),
         )
         return InFlightStep(launch, requests, masks, size)
 

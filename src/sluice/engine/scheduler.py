@@ -5,6 +5,9 @@ token first. Short prompts come next, and chunks of long ones fill the rest of t
 while others wait for their tokens. Every third step starts with the oldest prompt, so that none starves.
 When pages run out, cached prefixes go first, and then the youngest request waits. Beside a card both move
 to RAM; otherwise, or once that is full too, they are computed again.
+
+An image whose rows all see each other is one span, and shares its step only with such images and with
+decoding requests.
 """
 
 import math
@@ -12,6 +15,7 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import filterfalse
 
 from sluice.engine.prompt_cache import PromptCache
 from sluice.engine.status import Status
@@ -67,8 +71,8 @@ class Scheduler:
 
     @property
     def awaits_other_threads(self) -> bool:
-        """Whether a request waits for a mask or the disk, so that an empty step need not be tried at once."""
-        return self._held_back or any(request.mask_job or request.fetching for request in self.running)
+        """Whether a request waits for a mask or an input, so that an empty step need not be tried at once."""
+        return self._held_back or any(request.mask_job or request.awaits_input for request in self.running)
 
     def status(self) -> Status:
         cache, slots, (pages, states) = self._memory.cache, self._memory.groups.slots, self._memory.held()
@@ -92,9 +96,12 @@ class Scheduler:
         for request in [*self.running, *self.waiting]:
             if request.cancelled:
                 self.finish(request, "cancelled")
+            elif request.awaits_images and request.images and (error := request.images.error):
+                request.error = error
+                self.finish(request, "cancelled")
         waits = step_in_flight or any(request.awaits_mask for request in self.running)
         ready = [request for request in self.running if self._can_advance(request)]
-        while not ready and not waits and not all(request.fetching for request in self.running):
+        while not ready and not waits and not all(request.awaits_input for request in self.running):
             self._preempt(self.running[-1])
             ready = [request for request in self.running if self._can_advance(request)]
         self._held_back = False
@@ -156,6 +163,11 @@ class Scheduler:
     def _can_advance(self, request: Request) -> bool:
         coming = request.unseen + (request.unsettled > 0)
         if request.fetching:
+            return False
+        if request.images:  # It waits for a whole chunk's, so that no cut depends on the tower's speed.
+            start = request.state.kv.length
+            request.awaits_images = not request.images.prepare(start, start + self._chunk_tokens)
+        if request.awaits_images:
             return False
         if request.awaits_mask or (coming and len(request.generated) + coming >= request.max_tokens):
             return False
@@ -237,14 +249,16 @@ class Scheduler:
         if decoding:
             room = min(room, max(room // BUSY_SHARE, len(decoding) + MIN_BUSY_TOKENS))
         lengths = (1, room // 2)
-        assignments = [(request, self._take_span(request, 1)) for request in decoding[:room]]
-        room -= len(assignments)
         oldest, overdue = reading[:1], self._overtaken >= MAX_OVERTAKEN
         reading = sorted(reading, key=lambda request: bisect_left(lengths, self._outstanding(request)))
         if overdue:
             reading.sort(key=lambda request: request not in oldest)
         self._overtaken = 0 if overdue or not reading else self._overtaken + 1
-        for request in reading:
+        if reading and _two_way_rows(reading[0]):
+            return self._take_two_way(decoding, reading, room)
+        assignments = [(request, self._take_span(request, 1)) for request in decoding[:room]]
+        room -= len(assignments)
+        for request in filterfalse(_two_way_rows, reading):
             urgent = not assignments or (overdue and request in oldest)
             may_skip = request.max_tokens > 0 and not any(span.slot is not None for _, span in assignments)
             if count := self._span_length(request, room, urgent=urgent, may_skip=may_skip):
@@ -253,9 +267,20 @@ class Scheduler:
                 room -= len(span.tokens)
         return assignments
 
+    def _take_two_way(self, decoding: list[Request], reading: list[Request], room: int) -> list[Assignment]:
+        """The first image is taken even if that leaves no row for a request that decodes."""
+        counts = {reading[0]: (first := _two_way_rows(reading[0]))}
+        counts |= dict.fromkeys(decoding[: self._chunk_tokens - first], 1)
+        for request in reading[1:]:
+            if 0 < (count := _two_way_rows(request)) <= room - sum(counts.values()):
+                counts[request] = count
+        return [(request, self._take_span(request, count)) for request, count in counts.items()]
+
     def _span_length(self, request: Request, room: int, *, urgent: bool, may_skip: bool) -> int:
         """Choose a chunk's length. A cut falls where the answer does not depend on how short `room` was."""
         end = self._memory.chunk_end(request)
+        if request.images and (image := request.images.causal_end(request.state.kv.length)) is not None:
+            end = min(image, end or image)
         wanted = self._outstanding(request) if end is None else end - request.state.kv.length
         if may_skip and end is None and self._min_unsampled <= wanted <= room:
             room = wanted - 1
@@ -277,6 +302,10 @@ class Scheduler:
         source, target = self._memory.commit(request, count)
         pages, *windows = self._memory.page_tables(request, past + count)
         return Span(tokens, past, pages, request.slot if samples else None, None, source, target, windows)
+
+
+def _two_way_rows(request: Request) -> int:
+    return request.images.two_way_rows(request.state.kv.length) if request.images else 0
 
 
 def _leads(leader: Request, follower: Request) -> bool:

@@ -73,7 +73,7 @@ class AttentionSpec:
     below `pairs` turns with i + `pair_distance`, and the others stay as they are. The norms act on each head
     before it is rotated. With a `window`, a token at position p sees only the keys after p - window. If
     `gated`, each output is multiplied by the sigmoid of its gate. Unless `causal`, a token also sees the rest
-    of its span, which is then a chain of at most MAX_TREE_TOKENS.
+    of its span, which is then a chain. Without a window, a position only selects a row of `rotary`.
 
     A head's sink is one more logit in its softmax, which has no value and is not multiplied by `scale`.
 

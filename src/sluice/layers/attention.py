@@ -71,6 +71,8 @@ class AttentionBlock:
         batch.ops.linear(x, self.qkv, batch.view(self.projected), norm=norm, bias=self.qkv_bias)
 
     def _attend(self, batch: Batch) -> Tensor:
-        attended = batch.view(self.attended)
-        batch.ops.attention(batch.view(self.projected), self.spec, *batch.kv(self.cache), attended)
+        attended, spec, (cache, step) = batch.view(self.attended), self.spec, batch.kv(self.cache)
+        if batch.images:
+            spec, step = batch.images.applied(spec, step)
+        batch.ops.attention(batch.view(self.projected), spec, cache, step, attended)
         return attended

@@ -10,6 +10,7 @@ from torch import Tensor
 from sluice.kernels.backend import Backend
 from sluice.kernels.cache import Cache, CacheShape
 from sluice.kernels.drafting import Paths
+from sluice.kernels.operands import AttentionSpec
 from sluice.kernels.step import StepBuffers
 
 
@@ -81,9 +82,26 @@ class Workspace:
 
 
 @dataclass(frozen=True)
+class ImageAttention:
+    """How attention differs in a step that images affect."""
+
+    two_way: str | None  # "all" or "sliding": the layers in which each span's rows all see each other
+    rows: Tensor | None = None  # For M-RoPE, this is the step's table with positions that index `rotary`.
+    rotary: Tensor | None = None
+
+    def applied(self, spec: AttentionSpec, step: StepBuffers) -> tuple[AttentionSpec, StepBuffers]:
+        if self.two_way == "all" or (self.two_way and spec.window):
+            spec = replace(spec, causal=False)
+        if self.rows is None or self.rotary is None:
+            return spec, step
+        return replace(spec, rotary=self.rotary), replace(step, rows=self.rows)
+
+
+@dataclass(frozen=True)
 class Batch:
     space: Workspace
     step: StepBuffers
+    images: ImageAttention | None = None
 
     @property
     def ops(self) -> Backend:

@@ -45,7 +45,10 @@ def build_layers(parameters: Parameters) -> list[Layer]:
 def run_layers(layers: Iterable[Layer], batch: Batch) -> None:
     for layer in layers:
         for block in layer:
-            batch.ops.run_block(block, batch)
+            if batch.images and isinstance(block, AttentionBlock):  # Those alike in text may now differ.
+                block(batch)
+            else:
+                batch.ops.run_block(block, batch)
 
 
 class Decoder:
@@ -58,9 +61,23 @@ class Decoder:
         self.head = parameters.matrix(OUTPUT) if OUTPUT in parameters else self.embedding
         parameters.check_all_used()
 
+    @property
+    def rotary(self) -> Tensor:
+        """The table of the first attention block's RoPE."""
+        blocks = (block for layer in self.layers for block in layer)
+        return next(block.spec.rotary for block in blocks if isinstance(block, AttentionBlock))
+
     def embed(self, batch: Batch, last: Tensor) -> None:
+        self.embed_tokens(batch, last)
+        self.embed_per_layer(batch, last)
+
+    def embed_tokens(self, batch: Batch, last: Tensor) -> None:
         batch.begin()
         self._embed(batch, last)
+
+    def embed_per_layer(self, batch: Batch, last: Tensor) -> None:
+        """Record what follows from the embeddings, once images have replaced any of them."""
+        self._embed.per_layer(batch, last)
 
     def project(self, ops: Backend, hidden: Tensor, logits: Tensor) -> None:
         ops.linear(hidden, (self.head,), logits, norm=self.norm)

@@ -27,6 +27,8 @@ class Embedding:
         batch.ops.embed(self.table, batch.step, last, batch.hidden, self._scale)
         if self._norm:
             batch.ops.rms_norm(batch.hidden, self._norm, batch.hidden)
+
+    def per_layer(self, batch: Batch, last: Tensor) -> None:
         if self._per_layer:
             self._per_layer(batch, last)
 

@@ -13,8 +13,10 @@ from sluice.errors import InputError
 from sluice.planner.estimate import Estimate, Rates, estimate, rates_needed
 from sluice.planner.machine import Machine, Rate
 from sluice.planner.plan import MemoryPlan
+from sluice.planner.tower import TowerPlan, place_tower
 from sluice.settings import check_settings
 from sluice.system import bandwidth
+from sluice.vision import open_vision
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Forecast:
     described: bool  # whether flags describe the machine, so that it is not simply this one
     assumed_format: str | None  # the format of most weights, if there was only a config to go by
     needs_converting: bool = False  # whether the plan reads from disk, which the published files do not allow
+    tower: TowerPlan | None = None  # where a vision tower would go once an image comes
 
 
 def forecast(
@@ -39,7 +42,8 @@ def forecast(
     """`model` may be a config alone. `estimate` explains `prompt`, and `Machine` the other arguments."""
     machine = Machine(choices, gpu, bandwidths or {})
     with closing(meta_checkpoint(model, quant=machine.settings.quant)) as checkpoint:
-        plan = machine.plan(checkpoint)
+        vision = open_vision(checkpoint, machine.settings.mmproj)
+        plan = machine.plan(checkpoint, vision.max_span if vision else 0)
         file = _largest_file(checkpoint)
         rates = {name: machine.rate(name, file) for name in rates_needed(plan)}
         values = Rates(**{name: rate.value for name, rate in rates.items()})
@@ -51,6 +55,7 @@ def forecast(
             machine.described,
             _main_format(checkpoint) if checkpoint.from_config else None,
             checkpoint.repacked and plan.dense.disk + plan.experts.disk > 0,
+            place_tower(vision, plan) if vision else None,
         )
 
 

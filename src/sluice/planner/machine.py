@@ -102,14 +102,14 @@ class Machine:
         threads = self.settings.threads
         return self.card.name if self.card else f"{threads} thread{'s' * (threads > 1)}"
 
-    def plan(self, checkpoint: Checkpoint) -> MemoryPlan:
+    def plan(self, checkpoint: Checkpoint, image_span: int = 0) -> MemoryPlan:
         vram, ram = (self.settings.vram, self.settings.ram) if self.described else (None, None)
         try:
-            return self._plan(checkpoint, vram, ram)
+            return self._plan(checkpoint, image_span, vram, ram)
         except CapacityError:
             # As limits on more memory, the same sizes get a refusal that names the flag to raise.
             if self.described:
-                self._plan(checkpoint, vram and UNENDING, ram and UNENDING)
+                self._plan(checkpoint, image_span, vram and UNENDING, ram and UNENDING)
             raise
 
     def rate(self, name: str, file: Path | None) -> Rate:
@@ -148,7 +148,7 @@ class Machine:
 
         return ISA if self._another else CpuBackend(self.settings.threads).isa
 
-    def _plan(self, checkpoint: Checkpoint, vram: int | None, ram: int | None) -> MemoryPlan:
+    def _plan(self, checkpoint: Checkpoint, image_span: int, vram: int | None, ram: int | None) -> MemoryPlan:
         """Plan with these sizes of memory. Where one is None, this machine's applies."""
         settings, driver = self.settings, self._driver
         if driver and vram:
@@ -167,7 +167,9 @@ class Machine:
         ):
 
             def plan(draft: Draft | None) -> MemoryPlan:
-                return make_plan(checkpoint, backend, settings, host, draft=draft, scorer=scorer)
+                return make_plan(
+                    checkpoint, backend, settings, host, draft=draft, scorer=scorer, image_span=image_span
+                )
 
             with settled_draft(named, checkpoint, settings, plan, meta=True) as draft:
                 return plan(draft)

@@ -3,12 +3,13 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from sluice.cache.kv import pages_for
 from sluice.checkpoint import Checkpoint
 from sluice.compress.sizes import ScorerDryRun, ScorerSizes
-from sluice.errors import InputError
+from sluice.errors import CapacityError, InputError
 from sluice.kernels.backend import Backend
 from sluice.kernels.offload.usage import ByTier
 from sluice.kernels.operands import Limits
@@ -123,11 +124,13 @@ def make_plan(
     *,
     draft: Draft | None = None,
     scorer: Checkpoint | None = None,
+    image_span: int = 0,
 ) -> MemoryPlan:
     """Plan the memory. If `host` is given, it stands in for this machine.
 
     If not all fits the device, a long context's KV leaves before weights: it costs nothing until it is used.
     Beside other models, a model gets the context that it would have alone, or else raises `CrowdedError`.
+    A prompt chunk holds `image_span` tokens, unless that would cost context or move weights to a slower tier.
     """
     capacity, longest = backend.device_capacity(), checkpoint.config.max_context
     stated = _stated_context(checkpoint, settings, on_card=capacity is not None)
@@ -143,13 +146,15 @@ def make_plan(
     whole_card = None if capacity is None else capacity + others.vram
     least = backend.bucket(max(SMALL_TREE_ROWS, (settings.tree_budget or 0) + 1))
 
-    def planners(context: int) -> Iterator[_Planner]:
+    def planners(context: int, chunk: int = 0) -> Iterator[_Planner]:
         sized = dry_run.with_context(context)
         for rows in sorted({MAX_TREE_TOKENS, least}, reverse=True) if draft else [0]:
-            yield _Planner(checkpoint, sized, scoring, placer, backend, settings, alone, whole_card, rows)
+            yield _Planner(
+                checkpoint, sized, scoring, placer, backend, settings, alone, whole_card, rows, chunk
+            )
 
-    def plan(context: int) -> MemoryPlan:
-        for planner in planners(context):
+    def plan(context: int, chunk: int = 0) -> MemoryPlan:
+        for planner in planners(context, chunk):
             if resident := planner.resident():
                 return resident
         planner.let_cache_overflow()
@@ -159,16 +164,25 @@ def make_plan(
         return next(filter(None, map(_Planner.roomy, planners(context))), None)
 
     own = plan(stated) if stated else plan_default_context(longest, plan, roomy_plan)
+    if own.chunk_tokens < (span := min(image_span, own.context)):
+        with suppress(CapacityError, InputError):
+            if _tiers_used(longer := plan(own.context, span)) <= _tiers_used(own):
+                own = longer
     if not others.ram:
         return own
     if capacity is not None and others.vram:  # The capacity includes a runtime's bytes, which others now use.
         capacity -= backend.runtime_bytes()
     rest = replace(settings, vram=settings.vram and max(1, settings.vram - others.vram))
     sized = dry_run.with_context(own.context)
-    crowded = _Planner(checkpoint, sized, scoring, placer, backend, rest, machine, capacity, own.tree_rows)
+    least_sizes = own.tree_rows, min(span, own.chunk_tokens)
+    crowded = _Planner(checkpoint, sized, scoring, placer, backend, rest, machine, capacity, *least_sizes)
     if beside := crowded.at_full_speed():
         return beside
     raise CrowdedError(f"{checkpoint.name} does not fit beside the models that are loaded")
+
+
+def _tiers_used(plan: MemoryPlan) -> int:
+    return 1 + (plan.placement is not None) + plan.reads_disk
 
 
 class _Planner:
@@ -183,6 +197,7 @@ class _Planner:
         host: Host,
         capacity: int | None,
         tree_rows: int,
+        least_chunk: int,
     ) -> None:
         config = checkpoint.config
         self._name, self._backend, self._settings, self._dry_run = checkpoint.name, backend, settings, dry_run
@@ -202,7 +217,7 @@ class _Planner:
         self._batches = _batch_configurations(settings.max_batch, recurrent=dry_run.state_bytes > 0)
         self._scorers = scorer.choices if scorer else [None]
         outputs = backend.bucket(max(MIN_OUTPUTS, tree_rows, settings.max_batch or DEFAULT_MAX_BATCH))
-        limits = dry_run.limits(backend.bucket(max(MIN_CHUNK_TOKENS, outputs)), outputs)
+        limits = dry_run.limits(backend.bucket(max(MIN_CHUNK_TOKENS, least_chunk, outputs)), outputs)
         self._smallest = Sizes(limits, *self._batches[-1], self._cache_tokens, self._scorers[-1])
         self._caches.check(self._footprint.cache(self._smallest), limits.rows)
 

@@ -16,6 +16,7 @@ from sluice.cache.keys import PrefixKey
 from sluice.kernels.step import MAX_TREE_TOKENS, Span
 from sluice.runtime.logprobs import Score
 from sluice.runtime.mask_job import MaskJob
+from sluice.runtime.prompt_images import PromptImages
 from sluice.sampling.constraint import Constraint
 from sluice.sampling.masks import TokenFilter
 from sluice.sampling.options import Sampling
@@ -43,6 +44,7 @@ class Request:
     reuse_prefix: bool = True
     keep_prefix: bool = True
     salts: dict[int, bytes] = field(default_factory=dict)  # See `PrefixKey`.
+    images: PromptImages | None = None
     snapshot_positions: SnapshotPositions = field(default_factory=SnapshotPositions)
     token_filter: TokenFilter | None = None
     constraint: Constraint | None = None
@@ -85,6 +87,7 @@ class Request:
     restarted: bool = False
     fetching: bool = False  # whether it waits for the prompt cache on disk, and has no valid state till then
     fetches: int = 0
+    awaits_images: bool = False  # whether its next chunk has an image that is still being encoded
     held_since: float | None = None  # when it first waited for that cache's writer
     solo_tokens: int = 0  # The masks of this many more tokens are computed apart from other requests'.
     detached_tokens: int = 0  # The masks of this many more tokens are computed between its steps.
@@ -136,6 +139,11 @@ class Request:
         return self.constraint is not None and self.constraint.binds(len(self.generated), MAX_UNSEEN_TOKENS)
 
     @property
+    def awaits_input(self) -> bool:
+        """Whether it waits for the disk or the vision tower, and not for memory."""
+        return self.fetching or self.awaits_images
+
+    @property
     def awaits_mask(self) -> bool:
         return not self.mask_job.done if self.mask_job else self.detached_tokens > 0
 
@@ -158,6 +166,8 @@ class Request:
                 logging.getLogger("sluice").exception("A notify callback failed after its answer had ended")
 
     def end(self, reason: FinishReason) -> None:
+        if self.images:
+            self.images.release()
         self.finish_reason = reason
         self.ended.set()
         self.wake()

@@ -19,6 +19,8 @@ from sluice.layers.batch import Batch, Workspace
 from sluice.layers.decoder import Decoder, run_layers
 from sluice.runtime import logprobs
 from sluice.runtime.handoff import HandOff, Task
+from sluice.runtime.image_steps import TEXT, ImageInputs, ImageKind, StepImages
+from sluice.runtime.stages import Stages, Unrecorded
 from sluice.sampling.masks import mask_words
 
 STEPS_IN_FLIGHT = 2  # One step runs while the next is prepared.
@@ -80,27 +82,29 @@ class Runner:
         ]
         self._launches = self._recorded = 0
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
-        self.handoff = HandOff(backend)
+        self.handoff, self._images = HandOff(backend), ImageInputs(space, model)
         self._prompt_layers = model.config.stateful_layers  # A step without outputs runs only so many.
 
     @property
     def skips_layers(self) -> bool:
         return self._prompt_layers < len(self._model.layers)
 
-    def step(self, rows: int, outputs: int, *, masked: bool = False, whole: bool = False) -> Work:
+    def step(
+        self, rows: int, outputs: int, *, masked: bool = False, whole: bool = False, images: ImageKind = TEXT
+    ) -> Work:
         """A `whole` step runs every layer even if it has no outputs, so that all its rows can be read."""
         layers = len(self._model.layers) if outputs or whole else self._prompt_layers
-
-        def every_stage() -> None:
-            for _, stage in self._stages(rows, outputs, masked, layers):
-                stage()
-
-        return Work((rows, outputs, masked, layers), every_stage)
+        stages = Stages(lambda: (stage for _, stage in self._stages(rows, outputs, masked, layers, images)))
+        key = rows, outputs, masked, layers
+        return Work(key if images == TEXT else (*key, images), stages)
 
     def recording(self, work: Work) -> Recording:
         """Return the work's recording, from a cache of the most recently used."""
         if work.key not in self._recordings:
-            self._recordings[work.key] = self._backend.record(work.ops)
+            ops, backend = work.ops, self._backend
+            self._recordings[work.key] = (
+                ops.record(backend) if isinstance(ops, Stages) else backend.record(ops)
+            )
             self._recorded += 1
             if len(self._recordings) > self.max_recordings:
                 self._recordings.popitem(last=False)
@@ -119,6 +123,7 @@ class Runner:
         scored: Collection[int] = (),
         timed: bool = False,
         whole: bool = False,
+        images: StepImages | None = None,
     ) -> Launch:
         """Start `step`. The launch before the previous one must have been waited for.
 
@@ -129,7 +134,8 @@ class Runner:
         bucket = self._backend.bucket
         rows, outputs, masked = bucket(step.rows), bucket(step.outputs), fill_masks is not None
         (upload, tokens, scores), recorded = self._host_buffers[self._next_turn()], self._recorded
-        recording = self.recording(self.step(rows, outputs, masked=masked, whole=whole))
+        kind = self._images.take(images)
+        recording = self.recording(self.step(rows, outputs, masked=masked, whole=whole, images=kind))
         self._upload(step, rows, upload)
         if fill_masks is not None:
             self.handoff.expect(partial(fill_masks, self._masks.numpy()[: step.outputs], None))
@@ -196,23 +202,37 @@ class Runner:
         self.recording(Work(rows, lambda: self._model.project(self._backend, picked, logits)))()
         return logits
 
-    def _forward(self, batch: Batch, masked: bool, depth: int | None = None) -> list[Stage]:
+    def _forward(
+        self, batch: Batch, masked: bool, depth: int | None = None, images: ImageKind = TEXT
+    ) -> list[Stage]:
+        model, last = self._model, self._sampler.last
+
         def embed() -> None:
             if masked:
                 self.handoff.signal()
-            self._model.embed(batch, self._sampler.last)
+            (model.embed_tokens if images.embeds else model.embed)(batch, last)
 
         def run(index: int) -> None:
-            run_layers([self._model.layers[index]], batch)
+            run_layers([model.layers[index]], batch)
             self._after_layer(index, batch)
 
-        layers = range(len(self._model.layers))[:depth]
-        return [("embedding", embed), *((f"layer {index}", partial(run, index)) for index in layers)]
+        stages: list[Stage] = [("embedding", embed)]
+        if images.embeds:
+            stages.append(("images", Unrecorded(partial(self._images.embed, batch.step))))
+            stages.append(("embedding", partial(model.embed_per_layer, batch, last)))
+        for index in range(len(model.layers))[:depth]:
+            stages.append((f"layer {index}", partial(run, index)))
+            if index < images.deepstack:
+                stages.append(("DeepStack", Unrecorded(partial(self._images.add_deepstack, index))))
+        return stages
 
-    def _stages(self, rows: int, outputs: int, masked: bool, depth: int | None = None) -> list[Stage]:
+    def _stages(
+        self, rows: int, outputs: int, masked: bool, depth: int | None = None, images: ImageKind = TEXT
+    ) -> list[Stage]:
         ops, model = self._backend, self._model
         step = self._layout.views(self._step, rows, outputs)
-        batch, picked, logits = Batch(self._space, step), self._picked[:outputs], self._logits[:outputs]
+        batch = Batch(self._space, step, self._images.attention(images, rows))
+        picked, logits = self._picked[:outputs], self._logits[:outputs]
 
         def head() -> None:
             ops.gather(batch.hidden, step, picked)
@@ -224,7 +244,9 @@ class Runner:
             ops.sample(logits, step, self._sampler, self._masks[:outputs] if masked else None, self._tokens)
             self._after_sampling(batch)
 
-        stages = self._forward(batch, masked, depth)
+        stages = self._forward(batch, masked, depth, images)
+        if images.shifted:
+            stages.insert(0, ("M-RoPE", Unrecorded(partial(self._images.turn, step))))
         return [*stages, ("output", head), ("sampling", sample)] if outputs else stages
 
     def _time(self, stages: list[Stage]) -> list[tuple[str, float]]:

@@ -5,13 +5,16 @@ Each follows its best guess, and the tree also takes the runners-up at every dep
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from sluice.kernels.backend import Ops
 from sluice.kernels.drafting import MAX_CANDIDATES, Candidates, Roots
 from sluice.kernels.step import StepBuffers
-from sluice.layers.batch import Batch, Workspace
+from sluice.layers.batch import Batch, ImageAttention, Workspace
 from sluice.layers.decoder import Decoder, build_layers, run_layers
 from sluice.layers.parameters import Parameters
 from sluice.specs.blocks import Attention
@@ -27,18 +30,34 @@ GOLDEN_RATIO = 0.618034  # The fractions of its multiples favour no period, such
 
 class Chain(Drafter, ABC):
     def propose(self, workspace: DraftWorkspace, roots: Roots, size: int) -> Candidates:
+        candidates, stages = self.stages(workspace, roots, size)
+        for stage in stages:
+            stage()
+        return candidates
+
+    def stages(
+        self,
+        workspace: DraftWorkspace,
+        roots: Roots,
+        size: int,
+        images: ImageAttention | None = None,
+        after_layout: Sequence[Ops] = (),
+    ) -> tuple[Candidates, list[Ops]]:
+        """List the stages of `propose`. `after_layout` follows each op that writes a step's tables."""
         ops, rows = workspace.ops.drafting, len(roots.step.spans)
         depths = min(size - 1, round(DEPTH_PER_DOUBLING * math.log2(size)))
         candidates = workspace.candidates(roots, depths, MAX_CANDIDATES, chain=True)
         step, logits = workspace.step(roots, rows, rows), workspace.logits[:rows]
-        batch = Batch(self._space(workspace), step)
+        batch, stages = Batch(self._space(workspace), step, images), list[Ops]()
+        lay = partial(ops.lay_chains, roots, candidates.tokens, step, spare=workspace.spare)
         for depth in range(depths):
-            ops.lay_chains(
-                roots, candidates.tokens, step, depth=depth, lag=self._lag(depth), spare=workspace.spare
+            stages += (
+                partial(lay, depth=depth, lag=self._lag(depth)),
+                *after_layout,
+                partial(self._predict, workspace, batch, depth, logits),
+                partial(ops.rank, logits, roots, workspace.sampler, depth, 0.0, candidates),
             )
-            self._predict(workspace, batch, depth, logits)
-            ops.rank(logits, roots, workspace.sampler, depth, 0.0, candidates)
-        return candidates
+        return candidates, stages
 
     def _lag(self, depth: int) -> int:
         """Return the positions by which a pass's token lies after its row."""

@@ -7,13 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sluice.kernels.drafting import Roots
+from sluice.kernels.backend import Ops
+from sluice.kernels.drafting import Candidates, Roots
 from sluice.kernels.operands import Limits, SamplerState
 from sluice.kernels.step import Step
 from sluice.layers.batch import Batch, Workspace
 from sluice.layers.decoder import Decoder
 from sluice.runtime import logprobs
+from sluice.runtime.image_steps import TEXT, ImageKind, StepImages
 from sluice.runtime.runner import STEPS_IN_FLIGHT, FillMasks, Launch, Runner, Work
+from sluice.runtime.stages import Stages, Unrecorded
+from sluice.speculate.chains import FewerLayers
 from sluice.speculate.drafter import Drafter
 from sluice.speculate.workspace import DraftWorkspace, DraftWorkspaceSizes
 
@@ -52,18 +56,27 @@ class TreeRunner(Runner):
         self.recording(self.absorption(rows))()
 
     def launch_trees(
-        self, step: Step, size: int, floor: float, fill_masks: FillMasks | None, *, scored: bool
+        self,
+        step: Step,
+        size: int,
+        floor: float,
+        fill_masks: FillMasks | None,
+        *,
+        scored: bool,
+        images: StepImages | None = None,
     ) -> Launch:
         """Start a speculative step whose spans are the roots. `fill_masks` is also given the trees."""
         backend, workspace, roots = self._backend, self.workspace, self._backend.bucket(len(step.spans))
         turn, recorded = self._next_turn(), self._recorded
         upload, _, scores = self._host_buffers[turn]
         self._upload(step, roots, upload)
-        self._propose(roots, size, floor)
+        kind = self._images.take(images)
+        self._propose(roots, size, floor, kind)
         rows = backend.bucket(len(step.spans) * size)
         if not backend.asynchronous:  # The trees are already grown, so their rows can be counted.
             rows = backend.bucket(int(workspace.step(self._roots(roots), 0, 0).spans[:, 1].sum()))
-        verification = self.recording(self.verification(roots, rows, masked=fill_masks is not None))
+        masked = fill_masks is not None
+        verification = self.recording(self.verification(roots, rows, masked=masked, images=kind))
         if fill_masks is not None:
             self._host_tables.copy_(workspace.table_words, non_blocking=True)
             trees = workspace.sizes.tables(self._host_tables, rows, roots, 0, self._host_tables[:0])
@@ -95,8 +108,13 @@ class TreeRunner(Runner):
     def _roots(self, count: int) -> Roots:
         return Roots(self._layout.views(self._step, count, count), self.workspace.sequences)
 
-    def _propose(self, count: int, size: int, floor: float) -> None:
-        self.recording(self.proposal(count, size, floor))()
+    def _propose(self, count: int, size: int, floor: float, images: ImageKind) -> None:
+        self.recording(self.proposal(count, size, floor, images))()
+
+    def _turning(self, count: int, rows: int) -> Unrecorded:
+        """Return the stage that finds M-RoPE's angles for a step whose tables an op has written."""
+        step = self.workspace.step(self._roots(count), rows, 0)
+        return Unrecorded(partial(self._images.turn, step, by_span=True))
 
     def absorption(self, rows: int) -> Work:
         def absorb() -> None:
@@ -105,10 +123,12 @@ class TreeRunner(Runner):
 
         return Work(("absorb", rows), absorb)
 
-    def proposal(self, count: int, size: int, floor: float) -> Work:
-        def propose() -> None:
-            ops, workspace, roots = self._backend.drafting, self.workspace, self._roots(count)
-            candidates = self.drafter.propose(workspace, roots, size)
+    def proposal(self, count: int, size: int, floor: float, images: ImageKind = TEXT) -> Work:
+        """A drafter with a cache of its own gives an image's tokens the positions of text, consistently."""
+        drafter, workspace, key = self.drafter, self.workspace, ("propose", count, size, floor)
+
+        def grow(candidates: Candidates | None) -> None:
+            ops, roots = self._backend.drafting, self._roots(count)
             matches = workspace.matches[:count] if self._lookup else None
             if matches is not None:
                 ops.find_matches(roots, matches)
@@ -117,14 +137,23 @@ class TreeRunner(Runner):
             step = workspace.step(roots, workspace.sizes.rows, workspace.sizes.rows)
             ops.grow_trees(roots, candidates, matches, step, size=size, depth=depth, floor=floor)
 
-        return Work(("propose", count, size, floor), propose)
+        if not (images.shifted and isinstance(drafter, FewerLayers)):
+            return Work(key, lambda: grow(drafter.propose(workspace, self._roots(count), size)))
 
-    def verification(self, count: int, rows: int, *, masked: bool) -> Work:
+        def shifted() -> list[Ops]:
+            attention, turn = self._images.attention(images, count), self._turning(count, count)
+            candidates, stages = drafter.stages(workspace, self._roots(count), size, attention, [turn])
+            return [*stages, partial(grow, candidates)]
+
+        return Work((*key, images), Stages(shifted))
+
+    def verification(self, count: int, rows: int, *, masked: bool, images: ImageKind = TEXT) -> Work:
         def verify() -> None:
             ops, workspace = self._backend, self.workspace
             step = replace(workspace.step(self._roots(count), rows, rows), trees=True)
             paths = workspace.sizes.paths(workspace.path_words, count)
-            batch = Batch(self._space, replace(step, outputs=step.outputs[:count]))
+            attention = self._images.attention(images, rows)
+            batch = Batch(self._space, replace(step, outputs=step.outputs[:count]), attention)
             logits, sampled = self._logits[:rows], self._tokens[:rows]
             for _, stage in self._forward(batch, masked):
                 stage()
@@ -135,8 +164,11 @@ class TreeRunner(Runner):
             ops.drafting.accept(step, sampled, workspace.sequences, self._sampler, paths)
             self._carry(batch, paths.finals)
             if self.drafter.absorbs:
-                self.drafter.absorb(workspace, replace(batch, space=workspace.own), sampled)
+                self.drafter.absorb(workspace, Batch(workspace.own, batch.step), sampled)
             for space in self._spaces:
                 space.keep(step, paths)
 
-        return Work(("verify", count, rows, masked), verify)
+        key = "verify", count, rows, masked
+        if images.shifted:
+            return Work((*key, images), Stages(lambda: [self._turning(count, rows), verify]))
+        return Work(key, verify)

@@ -16,6 +16,7 @@ from sluice.text.parsers.reply_parser import MessageParser, StreamingParser
 from sluice.text.template.capabilities import nearest_level
 from sluice.text.template.chat_options import ChatOptions
 from sluice.text.template.chat_prompt import ChatPrompt, ReasoningMarks, SnapshotPositions
+from sluice.text.template.images import ChatImages
 from sluice.text.template.messages import Message, checked_message, map_text
 from sluice.text.template.shaping import shape
 from sluice.text.template.template import Template
@@ -24,6 +25,7 @@ from sluice.text.tool_calls.grammar import CallGrammars
 from sluice.text.tool_calls.message_grammar import MessageGrammars
 from sluice.text.tool_calls.syntaxes import Syntax
 from sluice.text.tool_calls.tools import Tool
+from sluice.vision import Vision
 
 # These stand in for future messages. No real text starts so, and the line break merges with any before it.
 _UNKNOWN = "\n¤"
@@ -64,6 +66,8 @@ class ChatTemplate:
         self._model, self._assumed, self._preset = model, assumed, preset
         self._tokenizer = tokenizer
         self._grammar_schema = grammar_schema
+        # This is the model's vision tower, or else the reason why it is given no images.
+        self.vision: Vision | str = f"{model} reads only text; leave the images out"
 
     def warm_up(self) -> None:
         """Compile and probe the templates now. What is wrong with one is reported when it is used."""
@@ -82,9 +86,11 @@ class ChatTemplate:
         and None selects the default. Before anything is rendered, `check_size` may refuse the text that every
         template prints.
         """
+        images = ChatImages(self.vision, self._tokenizer)
         try:
-            checked = _with_preset(list(map(checked_message, messages)), self._preset)
-            check_size("\n".join(each["content"] for each in checked if each["role"] in ("user", "tool")))
+            checked = _with_preset([checked_message(each, images.mark) for each in messages], self._preset)
+            printed = "\n".join(each["content"] for each in checked if each["role"] in ("user", "tool"))
+            check_size(images.without_marks(printed))
             chosen = ChatOptions.of(options)
             template = self._with_tools if chosen.shown else self._plain
             conversation = [self._prepared(message, template, chosen.has_tools) for message in checked]
@@ -103,13 +109,16 @@ class ChatTemplate:
         if chosen.effort:
             variables = {**nearest_level(template.effort_levels, chosen.effort), **variables}
 
+        images.read()
+
         def render(messages: Sequence[Message]) -> str:
-            return _printed(template, messages, tools, chosen.has_tools, variables)
+            return _printed(template, messages, tools, chosen.has_tools, variables, images)
 
         if chosen.continues:
             text, reasoning = _continued(template, conversation, render)
         else:
             text, reasoning = _opened(template, render(conversation), chosen.reasoning)
+        images.check_printed(template, text)
         syntax, allowed = template.syntax, chosen.allowed
         controls = template.controls if allowed or syntax.headers else {}
         shown = reasoning.tags if reasoning else ()
@@ -117,11 +126,11 @@ class ChatTemplate:
         headers, may_reason = syntax.headers, chosen.reasoning is not False
         whole = MessageGrammars(*given, headers, may_reason) if headers else None
         id_stem = f"call_{secrets.token_hex(10)}"  # Every parser of this reply must give the same ids.
-        tokenize = cache(partial(self._tokens, text))
+        tokenize = cache(partial(images.tokenize, text))
         return ChatPrompt(
-            text,
+            images.without_marks(text),
             tokenize,
-            cache(lambda: self._snapshot_positions(conversation, text, len(tokenize()), render)),
+            cache(lambda: _snapshot_positions(conversation, text, len(tokenize().tokens), render, images)),
             partial(_parser, reasoning, syntax, allowed, chosen.parallel, id_stem),
             frozenset(token for tag, token in controls.items() if tag not in shown),
             reasoning,
@@ -130,28 +139,8 @@ class ChatTemplate:
             chosen.continues,
             {name: tool.schema for name, tool in allowed.items() if tool.strict or chosen.must_call},
             whole if text.endswith(ROLE) else None,
+            bool(images),
         )
-
-    def _snapshot_positions(
-        self, conversation: list[Message], text: str, length: int, render: Callable[[Sequence[Message]], str]
-    ) -> SnapshotPositions:
-        """Find how many of the prompt's `length` tokens later prompts share, by rendering likely sequels.
-
-        A template may rewrite the opening of the assistant's turn, or drop reasoning from further back.
-        """
-
-        def repeated(kept: list[Message], sequel: Sequence[Mapping[str, Any]]) -> int | None:
-            try:
-                later = render([*kept, *map(checked_message, sequel)])
-            except InputError:  # The template refuses that conversation, so it will never be a prompt.
-                return None
-            return max(0, length - self._tokens_lost(text, later))
-
-        roles = [message["role"] for message in conversation]
-        sequels = [_NEXT_TURN, *_NEXT_TOOL_CALLS] if roles[-1] == "tool" else [_NEXT_TURN]
-        turns = filter(None, (repeated(conversation, sequel) for sequel in sequels))
-        opening = None if "assistant" in roles else repeated(conversation[:-1], [_QUESTION])
-        return SnapshotPositions(opening or 0, tuple(turns))
 
     def _prepared(self, checked: Message, template: Template | None, has_tools: bool) -> Message:
         """Escape a message. A tool's result is untrusted, so its tool-call tags are escaped too."""
@@ -161,18 +150,42 @@ class ChatTemplate:
             return {**self._escaped(checked), "content": self._tokenizer.escape_markup(checked["content"])}
         return {**self._escaped(checked)}
 
-    def _tokens(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, special=False)  # A template prints the BOS itself.
-
-    def _tokens_lost(self, text: str, other: str) -> int:
-        """Count the tokens of `text` after the prefix that it shares with `other`, tokenizing only those."""
-        same = _shared_length(text, other)
-        start = max(0, same - _REACH)
-        ours, theirs = self._tokens(text[start:]), self._tokens(other[start : same + _REACH])
-        return len(ours) - _shared_length(ours, theirs)
-
     def _escaped(self, value: Any) -> Any:
         return map_text(self._tokenizer.escape, value)
+
+
+def _snapshot_positions(
+    conversation: list[Message],
+    text: str,
+    length: int,
+    render: Callable[[Sequence[Message]], str],
+    images: ChatImages,
+) -> SnapshotPositions:
+    """Find how many of the prompt's `length` tokens later prompts share, by rendering likely sequels.
+
+    A template may rewrite the opening of the assistant's turn, or drop reasoning from further back.
+    """
+
+    def repeated(kept: list[Message], sequel: Sequence[Mapping[str, Any]]) -> int | None:
+        try:
+            later = render([*kept, *map(checked_message, sequel)])
+        except InputError:  # The template refuses that conversation, so it will never be a prompt.
+            return None
+        return max(0, length - _tokens_lost(text, later, images))
+
+    roles = [message["role"] for message in conversation]
+    sequels = [_NEXT_TURN, *_NEXT_TOOL_CALLS] if roles[-1] == "tool" else [_NEXT_TURN]
+    turns = filter(None, (repeated(conversation, sequel) for sequel in sequels))
+    opening = None if "assistant" in roles else repeated(conversation[:-1], [_QUESTION])
+    return SnapshotPositions(opening or 0, tuple(turns))
+
+
+def _tokens_lost(text: str, other: str, images: ChatImages) -> int:
+    """Count the tokens of `text` after the prefix that it shares with `other`, tokenizing only those."""
+    same = _shared_length(text, other)
+    start = max(0, same - _REACH)
+    ours, theirs = (images.tokenize(each).tokens for each in (text[start:], other[start : same + _REACH]))
+    return len(ours) - _shared_length(ours, theirs)
 
 
 def _with_preset(messages: list[Message], preset: Preset) -> list[Message]:
@@ -210,15 +223,16 @@ def _printed(
     tools: Sequence[Mapping[str, Any]],
     has_tools: bool,
     variables: Mapping[str, Any],
+    images: ChatImages,
 ) -> str:
     """Render the messages. If the template fails on a valid schema, describe the tools in a message."""
-    able = template.capabilities
+    able, render = template.capabilities, partial(images.render, template)
     try:
-        text = template.render({**variables, **shape(messages, tools, has_tools, able)})
+        text = render({**variables, **shape(messages, tools, has_tools, able)})
     except InputError:
         if not (tools and able.tools and able.syntax):
             raise
-        text = template.render({**variables, **shape(messages, tools, has_tools, replace(able, tools=False))})
+        text = render({**variables, **shape(messages, tools, has_tools, replace(able, tools=False))})
         template.warn(f"{template.title} fails on the schemas of some tools, so Sluice describes them itself")
     if tools and able.syntax is None:
         template.warn(f"{template.title} has no known syntax of tool calls, so Sluice asks for a generic one")

@@ -1,13 +1,14 @@
 """A chat prompt, with all that is needed to constrain and parse its reply."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from sluice.text.parsers.headers import Headers
 from sluice.text.parsers.replies import ReplyParser
 from sluice.text.tool_calls.grammar import CallGrammars
 from sluice.text.tool_calls.message_grammar import MessageGrammars
+from sluice.vision import Picture
 
 CHAT_OPTIONS = (
     "tools",
@@ -17,6 +18,25 @@ CHAT_OPTIONS = (
     "reasoning_effort",
     "template_options",
 )
+
+
+@dataclass(frozen=True)
+class ImageRun:
+    """Consecutive tokens whose embeddings are rows of an image's features."""
+
+    position: int
+    count: int
+    picture: Picture
+    first: int  # the row of the first token
+
+    @property
+    def end(self) -> int:
+        return self.position + self.count
+
+
+class Tokenized(NamedTuple):
+    tokens: list[int]
+    image_runs: Sequence[ImageRun]
 
 
 @dataclass(frozen=True)
@@ -46,8 +66,8 @@ class ReasoningMarks:
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    text: str  # What users wrote is escaped in it.
-    tokenize: Callable[[], list[int]]  # The first call takes far longer than rendering did.
+    text: str  # What users wrote is escaped in it, and images are left out.
+    tokenize: Callable[[], Tokenized]  # The first call takes far longer than rendering did.
     snapshot_positions: Callable[[], SnapshotPositions]  # This renders the chat several more times.
     # The parser must be given the spelling of each control token in `markers`.
     parser: Callable[[], ReplyParser]
@@ -60,10 +80,11 @@ class ChatPrompt:
     bound_schemas: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     # These grammars cover the reasoning too. A reply has them if it starts with a message's header.
     message_grammars: MessageGrammars | None = None
+    has_images: bool = False
 
     @property
     def tokens(self) -> list[int]:
-        return self.tokenize()
+        return self.tokenize().tokens
 
     @property
     def call_grammar(self) -> str | None:

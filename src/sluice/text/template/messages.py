@@ -1,7 +1,8 @@
 """Checks OpenAI's chat messages and brings them to one form."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from sluice.errors import InputError
@@ -12,6 +13,7 @@ Message = dict[str, Any]
 PART_SEPARATOR = "\n"  # This joins the text parts of one message, as in llama.cpp and vLLM.
 PARSED = "parsed_arguments"  # A call keeps this key beside `arguments` until `shape` picks one.
 _OPTIONAL = ("tool_calls", "reasoning_content")  # Templates only test whether these are present.
+_IMAGE_PART = "{'type': 'image', 'image': ...}"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -31,13 +33,20 @@ def well_formed(value: Any) -> Any:
     return map_text(lambda text: text if text.isascii() else _SURROGATE.sub("\ufffd", text), value)
 
 
-def checked_message(message: Mapping[str, Any]) -> Message:
-    """Return the message with its content as text. A template would print anything else as Python."""
+def checked_message(message: Mapping[str, Any], mark: Callable[[object], str] | None = None) -> Message:
+    """Return the message with its content as text. A template would print anything else as Python.
+
+    `mark` gives the text that stands for an image.
+    """
     match message:
+        case {"images": [_, *_]}:
+            raise InputError(
+                f"a message has the key images; give each as a part of its content, {_IMAGE_PART}"
+            )
         case {"role": str(), "content": str(content)}:
             pass
-        case {"role": str(), "content": [*parts]}:
-            content = PART_SEPARATOR.join(map(_text_of, parts))
+        case {"role": str(role), "content": [*parts]}:
+            content = _joined(parts, mark if role in ("user", "tool") else None)
         case {"role": "assistant"} if message.get("content") is None:
             content = ""
         case _:
@@ -71,6 +80,29 @@ def text_as_reasoning(message: Message) -> Message:
         return message
     reasoning = "\n\n".join(filter(None, [message.get("reasoning_content"), message["content"]]))
     return {**message, "content": "", "reasoning_content": reasoning}
+
+
+def _joined(parts: Sequence[Any], mark: Callable[[object], str] | None) -> str:
+    pieces = []
+    for are_images, run in groupby(parts, _is_image):
+        if not are_images:
+            pieces.append(PART_SEPARATOR.join(map(_text_of, run)))
+        elif mark is None:
+            raise InputError("only a user's message or a tool's result may have an image; move it to one")
+        else:
+            pieces += (mark(_source_of(part)) for part in run)
+    return "".join(pieces)
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def _source_of(part: Mapping[str, Any]) -> object:
+    match part:
+        case {"image": source} | {"image_url": {"url": source}} | {"image_url": source}:
+            return source
+    raise InputError(f"{part!r:.80} holds no image; give {_IMAGE_PART}")
 
 
 def _text_of(part: Any) -> str:

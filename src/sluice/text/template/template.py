@@ -20,7 +20,18 @@ _REASONING = {
     **dict.fromkeys(("<think>", "</think>"), ReasoningMarks("<think>", "</think>")),
     **dict.fromkeys(("[THINK]", "[/THINK]"), ReasoningMarks("[THINK]", "[/THINK]")),
 }
-_ASKED = {"messages": [{"role": "user", "content": "probe_user"}]}
+_QUESTION = "probe_user"
+_ASKED = {"messages": [{"role": "user", "content": _QUESTION}]}
+
+
+def _with_parts(variables: Mapping[str, Any]) -> dict[str, Any]:
+    messages = [
+        {**each, "content": [{"type": "text", "text": each["content"]}]}
+        if isinstance(each.get("content"), str)
+        else each
+        for each in variables["messages"]
+    ]
+    return {**variables, "messages": messages}
 
 
 class Template:
@@ -30,14 +41,14 @@ class Template:
         self, title: str, source: str, roles: Mapping[str, str], tokenizer: Tokenizer, *, in_go: bool = False
     ) -> None:
         self.title = title  # the template's name in errors and warnings
-        self._source, self._in_go = source, in_go
+        self._source, self.in_go = source, in_go
         self._variables = {**roles, "documents": None, "add_generation_prompt": True}
         self._tokenizer = tokenizer
         self._reported: set[str] = set()
 
     def render(self, variables: Mapping[str, Any]) -> str:
         tools = variables.get("tools") or self._no_tools
-        return self._compiled({**self._variables, **variables, "tools": tools})
+        return self._as_written({**self._variables, **variables, "tools": tools})
 
     def warn(self, problem: str) -> None:
         """Warn that the prompt may not be what the model was trained on. Each problem is reported once."""
@@ -81,11 +92,24 @@ class Template:
         except SluiceError:
             return ""
 
+    def _as_written(self, variables: Mapping[str, Any]) -> str:
+        """Render the template, with each message's text as a part if it prints only parts."""
+        return self._compiled(_with_parts(variables) if self._needs_parts else variables)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        def prints(asked: Mapping[str, Any]) -> bool:
+            with suppress(SluiceError):
+                return _QUESTION in self._compiled({**self._variables, **asked, "tools": []})
+            return False
+
+        return not (self.in_go or prints(_ASKED)) and prints(_with_parts(_ASKED))
+
     @cached_property
     def _no_tools(self) -> list[Any] | None:
         """Return the value for no tools. Most templates expect None, but one meant for tools needs a list."""
         try:
-            self._compiled({**self._variables, **_ASKED, "tools": None})
+            self._as_written({**self._variables, **_ASKED, "tools": None})
         except SluiceError:
             return []
         return None
@@ -95,4 +119,4 @@ class Template:
         from sluice.text.template import sandbox  # Jinja is slow to import.
         from sluice.text.template.go import conversation
 
-        return (conversation if self._in_go else sandbox).compile_template(self._source, self.title)
+        return (conversation if self.in_go else sandbox).compile_template(self._source, self.title)

@@ -97,6 +97,11 @@ class Tokenizer:
         self._check_embedded(max(ids, default=0))
         return ids
 
+    def embedded_id(self, spelling: str) -> int | None:
+        """Return the id of the token that is spelled so, if the model has an embedding for one."""
+        token: int | None = self.backend.token_to_id(spelling)
+        return token if token is not None and token < self._size else None
+
     def count(self, texts: Sequence[str]) -> int:
         """Count the tokens of all the texts together. They are tokenized in parallel, and nothing is kept."""
         for text in texts:
