@@ -70,6 +70,7 @@ def test_a_projector_must_be_the_models_own(names, expected):
 def test_a_projector_beside_the_model(text_gguf, mmproj, tmp_path):
     model = shutil.copy(text_gguf, tmp_path)
     assert not describe(model).sees_images and "--mmproj" in reason(model)
+    assert_sees_as_transformers(vision_of(model, tiny_vlm("qwen3_vl")), "qwen3_vl", IMAGE)
     shutil.copy(mmproj("qwen3_vl"), tmp_path)
     assert_sees(model)
     assert_sees(tmp_path)
