@@ -29,6 +29,7 @@ from tiny_vision import KINDS, tiny_vlm
 from sluice import CapacityError, InputError, ModelError
 from sluice.engine import image_encoder
 from sluice.planner import plan, tower
+from sluice.runtime import snapshot_points
 
 TWO_IMAGES = ("Here is one", WIDE, "and the river has another", TALL, "Which gate is open?")
 ONE_IMAGE = ("The boats wait at the gate. " * 3, WIDE, "What is this?")
@@ -82,7 +83,7 @@ def test_images_and_text_share_steps(seeing, kind, mode):
     finished(start(engine, TWO_IMAGES, 1, reuse_prefix=False))
     steps = watch_steps(engine)
     with paused(engine):
-        answers = [start(engine, parts, 12) for parts in chats]
+        answers = [start(engine, parts, 12, token_filter=lambda _: [11, 12]) for parts in chats]
     for parts, answer in zip(chats, answers, strict=True):
         assert_scored_alike(kind, parts, answer)
     lengths = [[len(span.tokens) for span in step.spans] for step in steps]
@@ -158,6 +159,15 @@ def test_drafts_with_weights_change_no_answer(seeing, tmp_path, kind, draft):
     assert seen
 
 
+def test_an_mtp_head_changes_no_answer(tiny_pair, tmp_path):
+    tiny_drafts.add_mtp(tiny_vlm("qwen3_5"), tiny_pair("qwen3_5")[1], tmp_path)
+    with engines.load(tmp_path, "cpu", context=448, draft="mtp") as engine:
+        follow_sizes(engine, [4, 1, 8])
+        seen = watch_drafts(engine)
+        assert_scored_alike("qwen3_5", TWO_IMAGES, start(engine, TWO_IMAGES, 16))
+    assert seen
+
+
 @pytest.mark.parametrize("mode", ["cpu", CARD])
 @pytest.mark.parametrize("kind", ["qwen3_vl", "gemma4"])
 def test_offloaded_weights_read_images(seeing, kind, mode):
@@ -208,6 +218,15 @@ def test_a_prefix_may_end_inside_an_image(seeing, kind):
     index.longest = lambda key: longest(key.head(64))
     assert_scored_alike(kind, parts, again := start(engine, parts))
     assert again.cached_tokens == 64
+
+
+def test_a_hybrid_model_resumes_after_an_image(seeing, monkeypatch):
+    monkeypatch.setattr(snapshot_points, "MIN_SHARED_GAIN", 32)
+    engine, parts = seeing("qwen3_5"), (WIDE, "Is it open?")
+    finished(start(engine, (WIDE, "What is this?")))
+    assert_scored_alike("qwen3_5", parts, again := start(engine, parts))
+    end = tiny_vision.reference_model("qwen3_5").config.vision_end_token_id
+    assert again.cached_tokens == reference_tokens("qwen3_5", parts).index(end)
 
 
 def test_the_prompt_cache_on_disk_tells_images_apart(seeing, tmp_path):

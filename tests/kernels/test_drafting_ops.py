@@ -536,6 +536,8 @@ BLOCK_CASES = {
     # heads, kv heads, head size, window, spans as (past, count)
     "blocks": (4, 2, 64, 0, [(60, 8), (0, 8), (300, 1)]),
     "window": (4, 2, 64, 20, [(120, 16), (3, 16)]),
+    "image": (4, 2, 64, 0, [(70, 150), (300, 1)]),
+    "image in a window": (4, 2, 64, 100, [(130, 150), (9, 1), (0, 70)]),
     "longest": (8, 2, 128, 0, [(1500, MAX_TREE_TOKENS)]),
     "long past": (8, 2, 128, 1000, [(2200, 16)]),
 }
@@ -556,7 +558,7 @@ def attend_both_ways(backend, case):
     assert_rows_close(*on_both(backend, scenario), 0.006)
 
 
-@pytest.mark.parametrize("case", ["blocks", "window"])
+@pytest.mark.parametrize("case", ["blocks", "window", "image", "image in a window"])
 def test_attention_that_is_not_causal(backend, case):
     attend_both_ways(backend, case)
 

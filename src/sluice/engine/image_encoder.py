@@ -85,6 +85,7 @@ class ImageEncoder:
         return self._encode(encoding)
 
     def _free_vram(self) -> int:
+        self._backend.fence()()
         return (self._backend.device_capacity() or 0) - self._backend.runtime_bytes()
 
     def _check_ram(self) -> None:
@@ -111,7 +112,7 @@ class ImageEncoder:
 
     def _encode(self, encoding: Encoding) -> Features | None:
         """Return None if the encoding is cancelled."""
-        device, features = self._tower.device, None
+        device, features = HOST if self._tower.device == HOST else self._backend.device, None
         in_turns = device.type == self._plan.device or self._plan.placement is not None
         with closing(self.vision.encode(encoding.picture, device, self._threads)) as pieces:
             while features is None and not encoding.cancelled:

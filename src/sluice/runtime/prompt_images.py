@@ -27,6 +27,7 @@ class PromptImages:
         self, vision: Vision, runs: Sequence[ImageRun], encode: Callable[[Picture], Encoding]
     ) -> None:
         self.vision, self._runs, self._encode = vision, runs, encode
+        self.end = runs[-1].end
         self._encodings: dict[bytes, Encoding] = {}
 
     def salted(self, salts: dict[int, bytes]) -> dict[int, bytes]:
@@ -60,7 +61,7 @@ class PromptImages:
 
     def between(self, start: int, end: int) -> Iterator[ImageRun]:
         """Yield the parts of runs that lie from `start` up to `end`."""
-        for run in self._runs if start < self._runs[-1].end else ():
+        for run in self._runs if start < self.end else ():
             if (first := max(start, run.position)) < (last := min(end, run.end)):
                 yield ImageRun(first, last - first, run.picture, run.first + first - run.position)
 

@@ -17,7 +17,8 @@ def plan_snapshots(request: Request, branch_point: int) -> list[DueSnapshot]:
     """`branch_point` is where the prompt first differs from that of another conversation."""
     shared, turns = {request.snapshot_positions.opening, branch_point}, turn_points(request)
     previous, due = request.state.kv.length, []
-    if question := _before_question(request, max(previous, *shared)):
+    start = max(previous, *shared)
+    if question := max(_before_question(request, start), _after_images(request, start)):
         # A conversation that is under way keeps its slots for its own next turn.
         (shared if previous <= request.snapshot_positions.opening else turns).add(question)
     for position in sorted({*shared, *turns}):
@@ -37,10 +38,15 @@ def turn_points(request: Request) -> set[int]:
     return {last, *(min(position, last) for position in request.snapshot_positions.turns)}
 
 
-def _before_question(request: Request, start: int) -> int | None:
-    """Where the new text from `start` on is long, return a point that lies before a question at its end."""
+def _after_images(request: Request, start: int) -> int:
+    """Return where the last image ends if that is after `start`, or 0. Another question may follow it."""
+    return request.images.end if request.images and start < request.images.end < len(request.prompt) else 0
+
+
+def _before_question(request: Request, start: int) -> int:
+    """Where the new text from `start` on is long, return a point before a question at its end, or 0."""
     length = len(request.prompt) - start
     if length < max(MIN_DOCUMENT_TOKENS, start):
-        return None
+        return 0
     question = min(max(length // QUESTION_SHARE, MIN_QUESTION_TOKENS), MAX_QUESTION_TOKENS)
     return (len(request.prompt) - question) // PAGE_TOKENS * PAGE_TOKENS
