@@ -1,5 +1,6 @@
 """Images in steps: each family against transformers, and together with the engine's other features."""
 
+import json
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -27,6 +28,7 @@ from squeezing import squeezing
 from tiny_vision import KINDS, tiny_vlm
 
 from sluice import CapacityError, InputError, ModelError
+from sluice.cli import main
 from sluice.engine import image_encoder
 from sluice.planner import plan, tower
 from sluice.runtime import snapshot_points
@@ -302,6 +304,14 @@ def test_a_tower_runs_on_the_cpu_beside_a_full_card(seeing, spare):
     with pytest.warns(RuntimeWarning, match="does not fit the card, so it runs on the CPU"):
         assert_scored_alike("smolvlm", ONE_IMAGE, start(engine, ONE_IMAGE))
     loaded.image_encoder.close()
+
+
+def test_plan_shows_where_the_tower_would_go(capsys):
+    flags = ["plan", "-m", str(tiny_vlm("gemma3")), "--ram", "32G", "--gpu"]
+    assert main([*flags, "rtx-4070", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["tower"]["device"] == "cuda"
+    assert main([*flags, "none"]) == 0
+    assert "MiB more of RAM, on the CPU, from the first image on" in capsys.readouterr().out
 
 
 def test_a_prompt_chunk_holds_a_two_way_image_or_it_is_refused(seeing, monkeypatch):

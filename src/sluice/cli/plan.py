@@ -81,7 +81,7 @@ def _exceeds(size: str | None, budget: int) -> bool:
 
 def _fields(result: "Forecast") -> dict[str, Any]:
     memory = result.plan
-    scorer = memory.scorer
+    scorer, tower = memory.scorer, result.tower
     rates = {name: asdict(rate) for name, rate in result.rates.items()}
     return {name: getattr(memory, name) for name in PLAN_FIELDS} | {
         "draft": memory.dry_run.draft_name,
@@ -89,6 +89,7 @@ def _fields(result: "Forecast") -> dict[str, Any]:
         "dense": asdict(memory.dense),
         "experts": asdict(memory.experts),
         "scorer": scorer and {"window": scorer.window, "rows": scorer.rows, "parked": scorer.offloaded},
+        "tower": tower and {"device": tower.device.type, "bytes": tower.size, "resident": tower.resident},
         "processor": result.processor,
         "described": result.described,
         "assumed_format": result.assumed_format,
@@ -124,6 +125,10 @@ def _overview(result: "Forecast") -> str:
     rows["Dense weights"] = tiers.placement(memory.dense)
     if memory.experts.total:
         rows["Experts"] = tiers.placement(memory.experts)
+    if tower := result.tower:
+        place = "RAM, on the CPU" if tower.device.type == "cpu" else "VRAM"
+        when = "from the first image on" if tower.resident else "beyond the budget, while images are encoded"
+        rows["Vision tower"] = f"up to {tower.size / MIB:,.0f} MiB more of {place}, {when}"
     return terminal.table(rows)
 
 
