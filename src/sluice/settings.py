@@ -13,6 +13,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from sluice.errors import InputError
+from sluice.lora.choice import AdapterChoices, parse_lora
 from sluice.system import default_threads
 from sluice.util.arguments import check_names, flag, parse_context, whole, whole_number
 from sluice.util.options import Check, option, options_of
@@ -116,6 +117,10 @@ class Settings:
     )
     sparsity: float | None = option(
         MODEL, "FRACTION", "Skip this share of feed-forward neurons. Lossy (0).", _sparsity, float
+    )
+    lora: AdapterChoices | None = option(
+        MODEL, "PATH[:SCALE]", "A LoRA adapter: a PEFT folder or a GGUF file. May be repeated.",
+        lambda name, given: parse_lora(given), list[str],
     )
     context: int | None = option(
         MODEL, "N", "Tokens a sequence may hold, such as 32k; 0 is the model's limit (the most that fits).",

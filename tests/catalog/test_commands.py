@@ -30,7 +30,7 @@ def filled(stores, gguf):
     stores.hub("o/r", {"x-Q8_0.gguf": gguf(), "x-Q4_0.gguf": gguf("Q4_0")})
     params = {"temperature": 0.5, "num_ctx": 4096}
     stores.ollama("pirate/latest", gguf(), system="Say \x1b[2Jarr.", params=params, license="Free as air")
-    stores.ollama("tuned/latest", gguf(), adapter=b"GGUF")
+    stores.ollama("tuned/latest", adapter=b"GGUF")
     stores.lmstudio("maker/m", {"m-F16.gguf": gguf("F16", general__odd=float("nan"))})
     return stores
 
@@ -50,7 +50,7 @@ def test_list(sluice, filled, gguf):
     assert listed[2]["size"] == len(gguf())
     *rows, note = sluice("list").splitlines()
     assert [row.split()[0] for row in rows] == ["NAME", *names()] and "1 more cannot be used" in note
-    assert "LoRA adapter" in sluice("list", "--all")
+    assert "no GGUF weights" in sluice("list", "--all")
     assert list(sluice("list", "-a", "--json")["unusable"]) == ["tuned:latest"]
 
 
@@ -69,7 +69,7 @@ def test_show(sluice, filled):
     assert sluice("show", fields["location"], "--template") == fields["template"] + "\n"
     assert sluice("show", "maker/m:F16", "--json")["metadata"]["general.odd"] is None
     assert "stores no licence" in sluice("show", "o/r:Q8_0", "--license", code=1)
-    assert "LoRA adapter" in sluice("show", "tuned", code=1)
+    assert "no GGUF weights" in sluice("show", "tuned", code=1)
     assert "not on this machine" in sluice("show", "some/other", code=1)
 
 

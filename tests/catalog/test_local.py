@@ -153,13 +153,14 @@ def test_a_list_of_builds_gives_the_gguf_that_was_pulled(stores, gguf):
 
 
 @pytest.mark.parametrize("name", ["tuned", "me/tuned"])
-def test_a_model_with_an_adapter_is_refused(stores, gguf, name):
+def test_a_model_with_an_adapter_is_listed_and_opened_with_it(stores, gguf, name):
     stores.ollama(
         f"registry.ollama.ai/{name if '/' in name else 'library/tuned'}/latest", gguf(), adapter=b"GGUF"
     )
-    assert not names()
+    assert list(names()) == [f"{name}:latest"]
     for opener in (open_checkpoint, meta_checkpoint):
-        assert f"{name}:latest has a LoRA adapter" in refusal(name, opener)
+        (checkpoint := opener(name)).close()
+        assert [path.read_bytes() for path in checkpoint.adapters] == [b"GGUF"]
 
 
 def test_lm_studios_folders_may_be_anywhere(stores, gguf, tmp_path):

@@ -7,7 +7,9 @@ Each conversion runs in a fork, because the converter keeps some of its options 
 import json
 import multiprocessing
 import os
+import runpy
 import sys
+from pathlib import Path
 
 sys.path.insert(0, sys.argv[1])
 
@@ -24,7 +26,7 @@ def subclasses(parent):
     return [each for child in parent.__subclasses__() for each in (child, *subclasses(child))]
 
 
-def convert(arguments, tiny, log):
+def convert(arguments, tiny, log, script):
     output = os.open(log, os.O_WRONLY)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
@@ -41,7 +43,10 @@ def convert(arguments, tiny, log):
             TextModel.modify_tensors if "embed_tokens.weight" in name else modify
         )(self, data, name, layer)
     sys.argv[1:] = arguments
-    convert_hf_to_gguf.main()
+    if script:
+        runpy.run_path(str(Path(convert_hf_to_gguf.__file__).with_name(script)), run_name="__main__")
+    else:
+        convert_hf_to_gguf.main()
 
 
 load_all_models()

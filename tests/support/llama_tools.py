@@ -53,11 +53,13 @@ def _converter():
     return process
 
 
-def convert(folder, path, *options, tiny=True):
-    """Run convert_hf_to_gguf.py. `tiny` says that the folder has the tokenizer of `tiny_models`."""
+def convert(folder, path, *options, tiny=True, script=None):
+    """Run convert_hf_to_gguf.py, or `script`. If `tiny`, the folder has the tokenizer of `tiny_models`."""
     converter, arguments = _converter(), [folder, "--outfile", path, *options]
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-        print(json.dumps([list(map(str, arguments)), tiny, log.name]), file=converter.stdin, flush=True)
+        print(
+            json.dumps([list(map(str, arguments)), tiny, log.name, script]), file=converter.stdin, flush=True
+        )
         assert converter.stdout.readline() == "0\n", log.read()[-3000:]
     return path
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sluice.catalog import ollama, projectors, roles, side_files
+from sluice.catalog.adapters import own_adapters
 from sluice.catalog.architectures import (
     check_config,
     check_metadata,
@@ -136,6 +137,7 @@ def _of_gguf(paths: list[Path]) -> Details:
 
 
 def _of_folder(folder: Path) -> Details:
+    own_adapters(folder)  # This refuses one that holds nothing else.
     names = {path.name for path in folder.iterdir() if path.exists()}
     if MANIFEST in names:
         return _of_stream(folder)

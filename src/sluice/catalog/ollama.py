@@ -37,6 +37,7 @@ class OllamaModel:
     preset: Preset
     license: str
     digest: str  # the manifest's, which `ollama list` shows
+    adapters: list[Path]
 
 
 def stored() -> Iterator[tuple[str, Path]]:
@@ -63,14 +64,9 @@ def _name(manifest: Path) -> str:
 
 
 def read_model(manifest: Path) -> OllamaModel:
-    """Refuse a model that is incomplete, or that would not answer as it does in Ollama."""
+    """Refuse a model that is incomplete."""
     name, blobs = _name(manifest), manifest.absolute().parents[4] / "blobs"
     layers = _layers(manifest, blobs)
-    if "adapter" in layers:
-        raise ModelError(
-            f"{name} has a LoRA adapter, which Sluice cannot apply; merge the adapter into the weights, "
-            "or name the model that it was made from"
-        )
     if "model" not in layers:
         raise ModelError(f"{name} has no GGUF weights here, as it is a cloud or MLX model; pull a GGUF tag")
 
@@ -87,9 +83,8 @@ def read_model(manifest: Path) -> OllamaModel:
     options, ignored = _options(parameters)
     template = "" if _NO_TEMPLATE.fullmatch(template := text("template")) else template
     preset = Preset(options, ignored, text("system"), _messages(name, text("messages")), template)
-    return OllamaModel(
-        files("model"), preset, text("license"), hashlib.sha256(read_bytes(manifest)).hexdigest()
-    )
+    digest = hashlib.sha256(read_bytes(manifest)).hexdigest()
+    return OllamaModel(files("model"), preset, text("license"), digest, files("adapter"))
 
 
 def draft_blobs(manifest: Path) -> list[Path]:

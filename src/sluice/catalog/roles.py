@@ -74,7 +74,8 @@ def is_assistant(stated: Fields) -> bool:
 def holds_dflash(name: str, metadata: Fields, tensors: Collection[str]) -> bool:
     """Tell whether a GGUF is a DFlash draft or a model. Any other draft, or an accessory, is refused."""
     if kind := _accessory(metadata):
-        raise ModelError(f"{name} is {kind}, not a language model; name the model's own file")
+        also = ", and pass this one with --lora" * (kind == ACCESSORIES["adapter"])
+        raise ModelError(f"{name} is {kind}, not a language model; name the model's own file{also}")
     architecture = metadata.text("general.architecture")
     _refuse_matches(name, NAMES, [architecture])
     if architecture in DFLASH_DIALECTS:

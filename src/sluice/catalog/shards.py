@@ -13,6 +13,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 MANIFEST = "sluice.json"  # This marks a folder in the streaming format.
 GGUF_TOKENIZER = "tokenizer.gguf.json"  # the `tokenizer.*` keys of a GGUF's metadata
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"  # as `peft` saves them
 GENERATION_CONFIG = "generation_config.json"
 HADAMARD_MANIFEST = "hadamard_packing.json"
 # Tools that leave config.json alone put their settings in these files, each of which implies a method.
@@ -76,7 +77,7 @@ def named_template_files(names: Iterable[str]) -> list[str]:
 
 def safetensors_shards(folder: Path, names: Iterable[str]) -> list[str]:
     """List the weight files that are, or should be, among `names`. Any index is read from `folder`."""
-    names = [name for name in names if "/" not in name]
+    names = [name for name in names if "/" not in name and name != ADAPTER_WEIGHTS]
     if SINGLE in names:
         return [SINGLE]
     if INDEX in names:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sluice.catalog import ollama, roles, side_files
+from sluice.catalog.adapters import own_adapters
 from sluice.catalog.files import PICKLE_REMEDY, ModelFile, read_json
 from sluice.catalog.gguf_header import GgufHeader
 from sluice.catalog.hub.download import Purpose
@@ -161,6 +162,7 @@ def _open_found(request: _Request, path: Path, meta: bool) -> Checkpoint:
     if ollama.is_manifest(path):
         return _open_quantized(request, path)
     with _reading(path):
+        own_adapters(path)  # An adapter's folder may have a config, and must not pass for a model.
         stream = stream_folder(path)
         if meta and stream and lacks_files(stream, [file.name for file in stream.iterdir()]):
             return _quantized(meta_stream(request.name, stream), request.recipe)
@@ -234,7 +236,9 @@ def _open_quantized(request: _Request, path: Path) -> Checkpoint:
     files = WeightFiles()
     try:
         with _reading(path):
-            checkpoint = _open(request, path, files)
+            checkpoint = replace(_open(request, path, files), adapters=own_adapters(path))
+        if request.target:
+            checkpoint.refuse_adapters("a draft")
     except BaseException:
         files.close()
         raise

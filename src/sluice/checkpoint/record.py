@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sluice.catalog.presets import Preset
 from sluice.catalog.readout import Readout
+from sluice.errors import ModelError
 from sluice.quant.weight import Weight
 from sluice.specs.config import ModelConfig
 from sluice.util.fields import Fields
@@ -41,6 +42,15 @@ class Checkpoint:
     scorer: Weight | None = field(
         default=None, repr=False
     )  # the matrix that gives a reranking decoder's logits
+    adapters: tuple[Path, ...] = field(default=(), repr=False)  # those that come with it; see `own_adapters`
+
+    def refuse_adapters(self, use: str) -> None:
+        """Refuse a model that comes with an adapter, for a `use` that would leave it out."""
+        if self.adapters:
+            raise ModelError(
+                f"{self.name} comes with a LoRA adapter, which {use} cannot apply; use a model into which "
+                "it is merged, or its base without the adapter"
+            )
 
     @property
     def from_config(self) -> bool:

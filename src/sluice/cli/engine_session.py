@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from sluice import Engine, Generation
 
 # These settings suit only the model that they were given with.
-MODELS_OWN = ("chat_template", "draft", "draft_quant", "tree_budget")
+DRAFT_SETTINGS = ("draft", "draft_quant", "tree_budget")
+MODELS_OWN = ("chat_template", "lora", *DRAFT_SETTINGS)
 
 
 class EngineSession:
@@ -124,7 +125,7 @@ class EngineAnswer:
 def settings_for(name: str, first: str, settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return the settings for the model `name` in a chat that began with the model `first`."""
     suits_any = str(settings.get("draft")).strip().lower() in ("auto", "none")
-    own = [each for each in MODELS_OWN if each in settings and (each == "chat_template" or not suits_any)]
+    own = [each for each in MODELS_OWN if each in settings and not (suits_any and each in DRAFT_SETTINGS)]
     if name == first or not own:
         return settings
     terminal.note(f"Left out, as given for {first}: {', '.join(map(spelling, own))}.")

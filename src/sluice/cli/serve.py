@@ -138,6 +138,8 @@ def _serve_here(
                 *_features(engine),
             ]
             del engine  # It may be unloaded.
+            if guests := ", ".join(guest.name for guest in models.only.guests):
+                notes.append(f"A request gets an adapter by naming it as its model: {guests}.")
         else:
             count = len(loading.checked(models))
             notes = [f"Serving {count} model{'s' * (count != 1)} at {url} and loading each on demand."]
@@ -211,6 +213,8 @@ def _terminate(*_: object) -> None:
 
 def _features(engine: "Engine") -> list[str]:
     notes = [f"Draft: {engine.draft}."] if engine.draft else []
+    if engine.lora:
+        notes.append(f"Adapter: {engine.lora}.")
     if engine.compress:
         notes.append(f"Long prompts are compressed with {engine.compress}, which loses text.")
     return notes

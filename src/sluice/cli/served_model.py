@@ -85,7 +85,7 @@ class _Offer:
         for model in self._located:
             place = Path(self._server.folder or "", os.path.expanduser(model["location"]))  # noqa: PTH111
             with suppress(OSError):
-                if place.is_absolute() and place.samefile(path):
+                if "lora" not in model and place.is_absolute() and place.samefile(path):
                     return self._served(model["name"])
         return None
 

@@ -22,6 +22,7 @@ def opened_scorer(model: str | None, quant: str | None, *, meta: bool = False) -
     except MisplacedDraftError as error:
         raise ModelError(f"{model} is {error.kind}, which cannot read a prompt by itself; {NEEDED}") from None
     with closing(checkpoint):
+        checkpoint.refuse_adapters("--compress")
         if not checkpoint.config.first(Attending):
             raise ModelError(f"{model} is a recurrent model with no attention layer; {NEEDED}")
         yield checkpoint

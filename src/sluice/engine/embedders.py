@@ -96,6 +96,13 @@ def load_embedder(
 
 def _applicable(checkpoint: Checkpoint, settings: Settings, shared: bool) -> Settings:
     name, longest = checkpoint.name, checkpoint.config.max_context
+    choices = (settings.lora or {}).values()
+    if any(choice.files for choice in choices):
+        raise InputError(
+            f"lora is for models that write text, and {name} does not; merge the adapter into it"
+        )
+    if not any(choice.bare for choice in choices):
+        checkpoint.refuse_adapters("embedding or reranking")
     unused = [each for each, option in SETTINGS.items() if each in GENERATING or option.needs in GENERATING]
     if not shared and (given := [each for each in unused if getattr(settings, each)]):
         raise InputError(f"{given[0]} is for models that write text, and {name} does not; leave it out")

@@ -199,23 +199,23 @@ class Engine:
         loaded = self._loaded
         return loaded.tokenizer.decode(checked_ids(loaded, token_ids))
 
-    def logits(self, token_ids: Prompt) -> Tensor:
+    def logits(self, token_ids: Prompt, *, lora: str | None = None) -> Tensor:
         """Return float32 logits `[len(token_ids), vocabulary]` on the CPU. Row i predicts token i + 1."""
         tokens = checked_prompt(self._loaded, token_ids, answer_tokens=0)
-        return self._joined(self.iter_logits(tokens), len(tokens))
+        return self._joined(self.iter_logits(tokens, lora=lora), len(tokens))
 
-    def chat_logits(self, messages: Iterable[Message], **options: Any) -> Tensor:
+    def chat_logits(self, messages: Iterable[Message], *, lora: str | None = None, **options: Any) -> Tensor:
         """Return `logits` for the prompt that `encode_chat` gives, with its images."""
         check_names("option", options, CHAT_OPTIONS)
         loaded = self._loaded
         chat = loaded.template.prepare(*chat_content(messages, options))
-        chunks = self._hidden_states(loaded, [chat.tokens], chat)
+        chunks = self._hidden_states(loaded, [chat.tokens], chat, lora)
         return self._joined(_projected(loaded, chunks), len(chat.tokens))
 
-    def iter_logits(self, token_ids: Prompt) -> Iterator[Tensor]:
+    def iter_logits(self, token_ids: Prompt, *, lora: str | None = None) -> Iterator[Tensor]:
         """Yield the rows of `logits` in consecutive blocks, so that they need not all be held at once."""
         loaded = self._loaded
-        return _projected(loaded, self._hidden_states(loaded, [token_ids]))
+        return _projected(loaded, self._hidden_states(loaded, [token_ids], lora=lora))
 
     # Properties and diagnostics
 
@@ -254,6 +254,12 @@ class Engine:
     @property
     def draft(self) -> str | None:
         return self._model.draft
+
+    @property
+    def lora(self) -> str | None:
+        """The adapters that act on a request that names none."""
+        loaded = self._model
+        return (loaded.adapters.descriptions[None] or None) if isinstance(loaded, LoadedModel) else None
 
     @property
     def compress(self) -> str | None:
@@ -366,13 +372,21 @@ class Engine:
         return logits
 
     def _hidden_states(
-        self, loaded: LoadedModel, prompts: Iterable[Prompt], chat: ChatPrompt | None = None
+        self,
+        loaded: LoadedModel,
+        prompts: Iterable[Prompt],
+        chat: ChatPrompt | None = None,
+        lora: str | None = None,
     ) -> list[Tensor]:
         """Prefill the prompts, and return the chunks that `Runner.read_hidden` gives for each in turn."""
         sampling = resolve_sampling({}, {}, loaded.plan.limits.vocabulary)
         requests = [
             Request(
-                checked_prompt(loaded, prompt, answer_tokens=0), sampling, max_tokens=0, reuse_prefix=False
+                checked_prompt(loaded, prompt, answer_tokens=0),
+                sampling,
+                max_tokens=0,
+                reuse_prefix=False,
+                adapter=loaded.adapters.number(lora),
             )
             for prompt in prompts
         ]

@@ -36,6 +36,7 @@ _OPTIONS = (
     "reuse_prefix",
     "keep_prefix",
     "cache_salt",
+    "lora",
     "token_filter",
 )
 
@@ -141,6 +142,7 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
         raise InputError(f"stop_token_ids has {len(stop_ids)} ids; give at most {MAX_STOP_TOKEN_IDS}")
     if rules.min_tokens > max_tokens:
         raise InputError(f"min_tokens is {rules.min_tokens} and max_tokens is {max_tokens}; raise max_tokens")
+    adapter = loaded.adapters.number(given.get("lora"))
     tokens, chat, original_tokens, infill = prompt.encoded()
     has_form = rules.has_form(chat)
     if rules.has_grammar(chat) or not given.get("ignore_eos"):
@@ -168,6 +170,7 @@ def make_request(prompt: PreparedPrompt, options: Mapping[str, Any]) -> Request:
         original_tokens=original_tokens,
     )
     add_images(request, loaded, chat)
+    request.adapter, request.salts = adapter, loaded.adapters.salted(adapter, request.salts)
     if original_tokens:
         request.submitted_at = prompt.prepared_at
     if (loaded.plan.state_slots or loaded.plan.limits.windows) and request.reuse_prefix:

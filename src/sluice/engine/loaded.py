@@ -24,6 +24,7 @@ from sluice.compress.sizes import ScorerDryRun, ScorerSizes
 from sluice.engine.calibration import open_model, sparsity_source
 from sluice.engine.image_encoder import ImageEncoder
 from sluice.engine.loop import BackgroundTasks, Loop
+from sluice.engine.lora import LoadedAdapters
 from sluice.engine.prompt_cache import PromptCache
 from sluice.engine.scheduler import Scheduler
 from sluice.engine.state_identity import state_identity
@@ -35,6 +36,9 @@ from sluice.layers.decoder import Decoder
 from sluice.layers.parameters import Parameters
 from sluice.layers.rotary import LazyRotaryTables
 from sluice.layers.sparse_shapes import Sparsity
+from sluice.lora.adapters import Adapter, opened_adapters
+from sluice.lora.ops import adapted
+from sluice.lora.updates import Updates, load_updates
 from sluice.offload import setup
 from sluice.planner.auto_draft import settled_draft
 from sluice.planner.plan import MemoryPlan, make_plan
@@ -83,6 +87,7 @@ class LoadedModel:
             closing(open_model(model, settings)) as checkpoint,
             chosen_draft(checkpoint, settings) as named,
             chosen_scorer(settings) as scoring,
+            opened_adapters(settings.lora, checkpoint) as adapters,
             encoding_threads(settings.threads),
             ExitStack() as opened,
             ExitStack() as cleanup,
@@ -95,7 +100,9 @@ class LoadedModel:
             vision = open_vision(checkpoint, settings.mmproj)
 
             def planned(draft: Draft | None) -> MemoryPlan:
-                plan = partial(make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring)
+                plan = partial(
+                    make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring, adapters=adapters
+                )
                 return self.process.fit(
                     partial(plan, image_span=vision.max_span if vision else 0), settings.device
                 )
@@ -124,12 +131,15 @@ class LoadedModel:
             self.stated_options = {**checkpoint.sampling, **checkpoint.preset.options}
             self.model, self.settings, scorer = model, settings, None
             self.draft = draft.description if draft else None
+            self.adapters = LoadedAdapters(adapters)
             slots, speculator, rotary = plan.state_slots, None, LazyRotaryTables(backend.device)
             if draft:
                 draft.check_vocabulary(checkpoint, self.tokenizer)
             try:
                 with starting_libraries(backend, config.vocabulary):
-                    decoder, drafter = self._load_weights(checkpoint, draft, settings, sparsity, rotary)
+                    decoder, drafter, updates = self._load_weights(
+                        checkpoint, draft, adapters, settings, sparsity, rotary
+                    )
                 rotary.reach(0)
                 workspace = plan.dry_run.workspace(plan.tree_rows, plan.max_batch)
                 spaces, pages, states = plan.dry_run.allocate(plan.chunk_tokens, plan.cache, workspace)
@@ -144,6 +154,7 @@ class LoadedModel:
                 else:
                     runner = plain_runner(spaces[0], decoder, plan.limits, sampler)
                 cleanup.callback(runner.close)
+                runner.adapted = [adapted(spaces[0], each) for each in updates]
                 sizes = StepSizes(backend, plan.limits, runner, speculator)
                 tune(sizes)
                 idle_work = warm_up(sizes)
@@ -228,10 +239,11 @@ class LoadedModel:
         self,
         checkpoint: Checkpoint,
         draft: Draft | None,
+        adapters: list[Adapter],
         settings: Settings,
         sparsity: Sparsity | None,
         rotary: LazyRotaryTables,
-    ) -> tuple[Decoder, Drafter | None]:
+    ) -> tuple[Decoder, Drafter | None, list[Updates]]:
         backend, limits, placement, offloaded = self.backend, self.plan.limits, self.plan.placement, None
         move_cost = setup.move_cost(placement, settings) if placement else 0.0
         backend.reserve(limits)
@@ -253,13 +265,14 @@ class LoadedModel:
                 recycled=self.plan.dry_run.target.windows,
             )
             decoder = Decoder(parameters)
+            updates = [load_updates(parameters, each) for each in adapters]
             own = None
             if draft and draft.checkpoint:
                 own = Parameters(draft.checkpoint, backend, limits.context, advance, lazy_rotary=rotary)
             drafter = draft.build(own, decoder) if draft else None
         if self.plan.reads_disk:
             checkpoint.forget_pages()
-        return decoder, drafter
+        return decoder, drafter, updates
 
 
 def _load_scorer(checkpoint: Checkpoint, sizes: ScorerSizes, settings: Settings) -> Scorer:

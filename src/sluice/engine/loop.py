@@ -261,9 +261,8 @@ class Loop:
         sampling = [request for request, span in assignments if span.slot is not None]
         masks = self._masks(sampling, previous)
         pending_rows = self._speculator.pending_rows if self._speculator else None
-        step = Step(
-            tuple(span for _, span in assignments), pending_rows.make_room(assignments) if pending_rows else 0
-        )
+        first_tap = pending_rows.make_room(assignments) if pending_rows else 0
+        step = Step(tuple(span for _, span in assignments), first_tap, assignments[0][0].adapter)
         launch = self._runner.launch(
             step,
             masks.begin if masks else None,
@@ -312,7 +311,7 @@ class Loop:
         masks = self._masks(requests, previous)
         speculator.pending_rows.flush()
         launch = speculator.runner.launch_trees(
-            Step(tuple(spans)),
+            Step(tuple(spans), adapter=requests[0].adapter),
             size,
             speculator.floor(size),
             masks.begin if masks else None,

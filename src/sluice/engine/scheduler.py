@@ -7,12 +7,12 @@ When pages run out, cached prefixes go first, and then the youngest request wait
 to RAM; otherwise, or once that is full too, they are computed again.
 
 An image whose rows all see each other is one span, and shares its step only with such images and with
-decoding requests.
+decoding requests. Requests with different adapters take turns, a step at a time.
 """
 
 import math
 from bisect import bisect_left
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import filterfalse
@@ -60,7 +60,8 @@ class Scheduler:
         self._memory, self._chunk_tokens, self._on_admit = memory, chunk_tokens, on_admit
         self._free_slots = list(reversed(range(slots)))
         self._too_long: Request | None = None  # It is not tried again until a running request leaves.
-        self._slots, self._preemptions, self._overtaken = slots, 0, 0
+        self._slots, self._preemptions, self._steps = slots, 0, 0
+        self._overtaken, self._last_steps = Counter[int](), Counter[int]()  # by adapter
         self._held_back = False
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
@@ -108,15 +109,18 @@ class Scheduler:
         if self._free_slots and self.waiting:
             ready += filter(self._can_advance, self._admit_waiting())
 
-        decoding, reading = list[Request](), list[Request]()
+        adapter = min((request.adapter for request in ready), key=self._last_steps.__getitem__, default=0)
+        decoding, reading, busy = list[Request](), list[Request](), False
         for request in ready:
             decodes = request.state.kv.length >= len(request.prompt) and self._outstanding(request) == 1
-            (decoding if decodes else reading).append(request)
-        if decoding and not reading and (trees := self._take_trees(decoding)):
-            return trees
-        if any(request.unsettled for request in self.running):  # A chain must know where it starts.
-            return Schedule([])
-        return Schedule(self._take_chains(decoding, reading))
+            busy |= decodes
+            if request.adapter == adapter:
+                (decoding if decodes else reading).append(request)
+        trees = self._take_trees(decoding) if decoding and not reading else None
+        if not trees and any(request.unsettled for request in self.running):
+            return Schedule([])  # A chain must know where it starts.
+        self._last_steps[adapter] = self._steps = self._steps + 1
+        return trees or Schedule(self._take_chains(decoding, reading, adapter, busy=busy))
 
     def use_idle_moment(self) -> bool:
         return self._memory.prepare()
@@ -244,16 +248,18 @@ class Scheduler:
             assignments.append((request, Span([0], 0, pages, request.slot, None, source, target, windows)))
         return Schedule(assignments, size)
 
-    def _take_chains(self, decoding: list[Request], reading: list[Request]) -> list[Assignment]:
+    def _take_chains(
+        self, decoding: list[Request], reading: list[Request], adapter: int, *, busy: bool
+    ) -> list[Assignment]:
         room = self._chunk_tokens
-        if decoding:
+        if busy:
             room = min(room, max(room // BUSY_SHARE, len(decoding) + MIN_BUSY_TOKENS))
         lengths = (1, room // 2)
-        oldest, overdue = reading[:1], self._overtaken >= MAX_OVERTAKEN
+        oldest, overdue = reading[:1], self._overtaken[adapter] >= MAX_OVERTAKEN
         reading = sorted(reading, key=lambda request: bisect_left(lengths, self._outstanding(request)))
         if overdue:
             reading.sort(key=lambda request: request not in oldest)
-        self._overtaken = 0 if overdue or not reading else self._overtaken + 1
+        self._overtaken[adapter] = 0 if overdue or not reading else self._overtaken[adapter] + 1
         if reading and _two_way_rows(reading[0]):
             return self._take_two_way(decoding, reading, room)
         assignments = [(request, self._take_span(request, 1)) for request in decoding[:room]]

@@ -4,7 +4,7 @@ Loading waits for whatever would stall a step for long, above all the kernel com
 few milliseconds to record (on a GPU, as a CUDA graph), and the loop records the commonest while it is idle.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -35,44 +35,47 @@ class StepSizes:
         drafting = (
             [*speculator.absorptions([limits.rows]), speculator.widest_proposal()] if speculator else []
         )
-        return [self.runner.step(limits.rows, limits.outputs), *drafting]
+        return [*self._steps([(limits.rows, limits.outputs)]), *drafting]
 
     def first(self) -> list[Work]:
         """Return the decode steps, and a draft's for one sequence. Without a compiler, recording is quick."""
         batches = self._batches if self.backend.compiles_kernels else [1]
         trees = self._speculator.tree_steps([1]) if self._speculator else []
-        return [*trees, *(self.runner.step(batch, batch) for batch in batches)]
+        return [*trees, *self._steps((batch, batch) for batch in batches)]
 
     def sample(self) -> list[Work]:
         """Return a few steps whose kernels identify this model and its settings."""
         lengths = [min(rows, self._limits.rows) for rows in (SHORT_PROMPT_TOKENS, self._limits.rows)]
         proposals = [self._speculator.widest_proposal()] if self._speculator else []
-        return [self.runner.step(1, 1), *self._prompts(lengths), *proposals]
+        return [*self._steps([(1, 1)]), *self._prompts(lengths), *proposals]
 
     def masked(self) -> list[Work]:
         """Return the decode steps that apply a grammar's token mask."""
         trees = self._speculator.tree_steps([1], masked=True) if self._speculator else []
-        return [*trees, *(self.runner.step(batch, batch, masked=True) for batch in self._batches)]
+        return [*trees, *self._steps(((batch, batch) for batch in self._batches), masked=True)]
 
     def common(self) -> list[Work]:
         prompts = self._prompts([rows for rows in self._rows if rows <= SHORT_PROMPT_TOKENS])
         trees = self._speculator.tree_steps(self._batches) if self._speculator else []
-        return [*prompts, self.runner.step(self._limits.rows, 0), *self.masked(), *trees]
+        return [*prompts, *self._steps([(self._limits.rows, 0)]), *self.masked(), *trees]
 
     def every(self) -> list[Work]:
         """Return steps that use every kernel. Only a short step's kernels depend on its output count."""
         short = [rows for rows in self._rows if rows <= max(self.backend.short_rows, self._limits.outputs)]
-        steps = [
-            self.runner.step(rows, count) for rows in short for count in (0, *self._batches) if count <= rows
-        ]
-        steps += [*self._prompts(self._rows), self.runner.step(1, 1, masked=True)]
+        steps = self._steps((rows, count) for rows in short for count in (0, *self._batches) if count <= rows)
+        steps += [*self._prompts(self._rows), *self._steps([(1, 1)], masked=True)]
         if speculator := self._speculator:
             steps += speculator.tree_steps(range(1, self._limits.outputs + 1))
         return list({work.key: work for work in steps}.values())
 
     def _prompts(self, sizes: Sequence[int]) -> list[Work]:
         absorptions = self._speculator.absorptions(sizes) if self._speculator else []
-        return [*(self.runner.step(rows, 1) for rows in sizes), *absorptions]
+        return [*self._steps((rows, 1) for rows in sizes), *absorptions]
+
+    def _steps(self, sizes: Iterable[tuple[int, int]], *, masked: bool = False) -> list[Work]:
+        """Return the steps of these rows and outputs, with each adapter."""
+        adapters = range(len(self.runner.adapted))
+        return [self.runner.step(*size, masked=masked, adapter=each) for size in sizes for each in adapters]
 
 
 @contextmanager

@@ -51,6 +51,7 @@ class Span:
 class Step:
     spans: tuple[Span, ...]
     first_tap: int = 0  # the first row of the draft's buffer that receives this step's hidden states
+    adapter: int = 0  # the number of the adapter that all its spans have
 
     @property
     def rows(self) -> int:

@@ -50,6 +50,7 @@ class Requirements:
     recurrent_layers: int = 0
     state: RecurrentState = field(default_factory=RecurrentState)
     neuron_bytes: int = 0  # the part of `matrix_bytes` that is the neurons of sparse blocks
+    adapter_bytes: int = 0  # the part of `matrix_bytes` that is LoRA adapters
     predictor_ranks: dict[int, int] = field(default_factory=dict)  # each sparse block's rank, by layer
 
     # These may be offloaded, and are in the order of their use. `matrix_bytes` includes them.
@@ -97,6 +98,9 @@ class Parameters:
         self._rotary: dict[Rope, Tensor] = {}
         self.prefetch = self._offloaded.prefetch
         self.routers: list[Router] = []  # one for each MoE block so far
+        self.matmuls: list[
+            tuple[Matrix, ...]
+        ] = []  # those so far that are movable, which an adapter may change
         self.kv_caches: dict[int, CacheLayer] = {}  # those of the attention blocks so far, by layer
 
     def __contains__(self, name: str) -> bool:
@@ -184,11 +188,12 @@ class Parameters:
         if padding := -rows % multiple:
             weights[-1] = weights[-1].padded(padding)
         self.note_matmul(rows + padding, weights[0].columns)
-        if movable:
-            self.requirements.matmuls.append(weights)
-            if offloaded := self._offloaded.matmuls.get(len(self.requirements.matmuls) - 1):
-                return tuple(replace(each, name=name) for name, each in zip(names, offloaded, strict=True))
-        return tuple(map(self.matrix, names, weights))
+        if not movable:
+            return tuple(map(self.matrix, names, weights))
+        self.requirements.matmuls.append(weights)
+        matrices = self._offloaded.matmuls.get(len(self.matmuls)) or map(self.matrix, names, weights)
+        self.matmuls.append(tuple(replace(each, name=n) for n, each in zip(names, matrices, strict=True)))
+        return self.matmuls[-1]
 
     def note_matmul(self, rows: int, columns: int) -> None:
         self.requirements.widest = max(self.requirements.widest, rows)

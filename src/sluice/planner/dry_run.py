@@ -1,6 +1,7 @@
 """Finds the memory that a model and its draft require without reading a weight, and later allocates it."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from sluice.layers.batch import CacheGroup, Workspace
 from sluice.layers.decoder import Decoder
 from sluice.layers.parameters import FLOAT_BYTES, Parameters, Requirements
 from sluice.layers.sparse_shapes import Sparsity
+from sluice.lora.adapters import Adapter
+from sluice.lora.updates import load_updates
 from sluice.specs.blocks import Mlp
 from sluice.specs.config import ModelConfig, block_limits
 from sluice.speculate.choice import SELF, Draft
@@ -56,6 +59,7 @@ class DryRun:
         context: int,
         kv_format: KvFormat,
         kept_neurons: int | None = None,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self._backend, self.context, self.speculates = backend, context, draft is not None
         self.draft_name = draft.description if draft else None
@@ -65,6 +69,8 @@ class DryRun:
         recycled = range(1, context)  # A longer window passes no page, and is better off as full attention.
         parameters = Parameters(checkpoint, backend, context, sparsity=self._sparsity, recycled=recycled)
         model = Decoder(parameters)
+        for adapter in adapters:
+            load_updates(parameters, adapter)
         self.target, self.draft, self._carried = parameters.requirements, Requirements(), 0
         self._configs = [checkpoint.config]
         self._drafts_itself = draft is not None and draft.choice.kind == SELF

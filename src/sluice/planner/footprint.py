@@ -45,7 +45,8 @@ class Footprint:
 
     def parts(self, sizes: Sizes) -> dict[str, int]:
         dry_run, draft, limits = self.dry_run, self.dry_run.draft, sizes.limits
-        optional = {"draft": draft.matrix_bytes + draft.float_bytes}
+        adapters = dry_run.target.adapter_bytes
+        optional = {"adapters": adapters, "draft": draft.matrix_bytes + draft.float_bytes}
         optional[TABLES] = dry_run.table_bytes // (PINNED_BYTES_PER_MAPPING_BYTE if self.on_card else 1)
         optional[PROMPT_BUFFERS] = 0 if self.on_card else self._prompt_buffer_bytes
         if self.tree_rows:
@@ -55,7 +56,7 @@ class Footprint:
             mapping = self.scorer.host_bytes(sizes.scorer) // PINNED_BYTES_PER_MAPPING_BYTE
             optional["scorer"] = self.scorer.device_bytes(sizes.scorer) + mapping
         return {
-            "weights": limits.weight_bytes - draft.matrix_bytes + dry_run.target.float_bytes,
+            "weights": limits.weight_bytes - adapters - draft.matrix_bytes + dry_run.target.float_bytes,
             **nonzero(optional),
             **self.caches.device_parts(self.cache(sizes)),
             "activations": runner_bytes(limits) + dry_run.activation_bytes(limits.rows),

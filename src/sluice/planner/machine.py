@@ -11,6 +11,7 @@ from sluice.components import chosen_draft, chosen_scorer, create_backend
 from sluice.errors import CapacityError, DeviceError, InputError
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.runtime.driver import Card, Driver
+from sluice.lora.adapters import opened_adapters
 from sluice.planner.auto_draft import settled_draft
 from sluice.planner.budget import Host, this_host
 from sluice.planner.cards import (
@@ -164,11 +165,19 @@ class Machine:
             closing(backend),
             chosen_draft(checkpoint, settings, meta=True) as named,
             chosen_scorer(settings, meta=True) as scorer,
+            opened_adapters(settings.lora, checkpoint) as adapters,
         ):
 
             def plan(draft: Draft | None) -> MemoryPlan:
                 return make_plan(
-                    checkpoint, backend, settings, host, draft=draft, scorer=scorer, image_span=image_span
+                    checkpoint,
+                    backend,
+                    settings,
+                    host,
+                    draft=draft,
+                    scorer=scorer,
+                    adapters=adapters,
+                    image_span=image_span,
                 )
 
             with settled_draft(named, checkpoint, settings, plan, meta=True) as draft:

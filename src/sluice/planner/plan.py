@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +14,7 @@ from sluice.kernels.backend import Backend
 from sluice.kernels.offload.usage import ByTier
 from sluice.kernels.operands import Limits
 from sluice.kernels.step import MAX_TREE_TOKENS, PAGE_TOKENS
+from sluice.lora.adapters import Adapter
 from sluice.offload.placement import Placement, Placer
 from sluice.planner.budget import Budget, CrowdedError, Held, Host, mebibytes, nonzero, this_host
 from sluice.planner.cache_plan import MIN_SNAPSHOTS, CachePlanner, longest_chunk
@@ -124,6 +125,7 @@ def make_plan(
     *,
     draft: Draft | None = None,
     scorer: Checkpoint | None = None,
+    adapters: Sequence[Adapter] = (),
     image_span: int = 0,
 ) -> MemoryPlan:
     """Plan the memory. If `host` is given, it stands in for this machine.
@@ -134,9 +136,8 @@ def make_plan(
     """
     capacity, longest = backend.device_capacity(), checkpoint.config.max_context
     stated = _stated_context(checkpoint, settings, on_card=capacity is not None)
-    dry_run = DryRun(
-        checkpoint, draft, backend, stated or longest, settings.kv_quant, kept_neurons(settings.sparsity)
-    )
+    kept = kept_neurons(settings.sparsity)
+    dry_run = DryRun(checkpoint, draft, backend, stated or longest, settings.kv_quant, kept, adapters)
     scoring = ScorerDryRun(scorer, backend) if scorer else None
     used_experts = max((moe.shape.used for moe in checkpoint.config.blocks(Moe)), default=0)
     placer = Placer(dry_run.target, backend, used_experts)
@@ -383,6 +384,8 @@ class _Planner:
             remedy += f", shrink the draft ({mebibytes(draft_bytes)} MiB) with --draft-quant or leave it out"
         if scorer_bytes := self._footprint.parts(sizes).get("scorer"):
             remedy += f", leave out --compress ({mebibytes(scorer_bytes)} MiB)"
+        if adapter_bytes := self._dry_run.target.adapter_bytes:
+            remedy += f", use fewer or smaller adapters ({mebibytes(adapter_bytes)} MiB)"
         if neuron_bytes := self._dry_run.target.neuron_bytes:
             remedy += f", leave out --sparsity (it keeps {mebibytes(neuron_bytes)} MiB from being offloaded)"
         last_remedy = "" if self._on_card else self._converting_remedy()

@@ -45,6 +45,7 @@ class Request:
     keep_prefix: bool = True
     salts: dict[int, bytes] = field(default_factory=dict)  # See `PrefixKey`.
     images: PromptImages | None = None
+    adapter: int = 0  # its number among the model's. The first is the default, and may change nothing.
     snapshot_positions: SnapshotPositions = field(default_factory=SnapshotPositions)
     token_filter: TokenFilter | None = None
     constraint: Constraint | None = None

@@ -83,6 +83,7 @@ class Runner:
         self._launches = self._recorded = 0
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.handoff, self._images = HandOff(backend), ImageInputs(space, model)
+        self.adapted = [space]  # the workspace with each adapter's ops, by its number
         self._prompt_layers = model.config.stateful_layers  # A step without outputs runs only so many.
 
     @property
@@ -90,12 +91,19 @@ class Runner:
         return self._prompt_layers < len(self._model.layers)
 
     def step(
-        self, rows: int, outputs: int, *, masked: bool = False, whole: bool = False, images: ImageKind = TEXT
+        self,
+        rows: int,
+        outputs: int,
+        *,
+        masked: bool = False,
+        whole: bool = False,
+        images: ImageKind = TEXT,
+        adapter: int = 0,
     ) -> Work:
         """A `whole` step runs every layer even if it has no outputs, so that all its rows can be read."""
         layers = len(self._model.layers) if outputs or whole else self._prompt_layers
-        stages = Stages(lambda: (stage for _, stage in self._stages(rows, outputs, masked, layers, images)))
-        key = rows, outputs, masked, layers
+        named = partial(self._stages, rows, outputs, masked, adapter, layers, images)
+        key, stages = (rows, outputs, masked, layers, adapter), Stages(lambda: (each for _, each in named()))
         return Work(key if images == TEXT else (*key, images), stages)
 
     def recording(self, work: Work) -> Recording:
@@ -135,13 +143,14 @@ class Runner:
         rows, outputs, masked = bucket(step.rows), bucket(step.outputs), fill_masks is not None
         (upload, tokens, scores), recorded = self._host_buffers[self._next_turn()], self._recorded
         kind = self._images.take(images)
-        recording = self.recording(self.step(rows, outputs, masked=masked, whole=whole, images=kind))
+        work = self.step(rows, outputs, masked=masked, whole=whole, images=kind, adapter=step.adapter)
+        recording = self.recording(work)
         self._upload(step, rows, upload)
         if fill_masks is not None:
             self.handoff.expect(partial(fill_masks, self._masks.numpy()[: step.outputs], None))
         seconds = []
         if timed:
-            seconds = self._time(self._stages(rows, outputs, masked))
+            seconds = self._time(self._stages(rows, outputs, masked, step.adapter))
         else:
             recording()
         tokens.copy_(self._tokens, non_blocking=True)
@@ -227,11 +236,17 @@ class Runner:
         return stages
 
     def _stages(
-        self, rows: int, outputs: int, masked: bool, depth: int | None = None, images: ImageKind = TEXT
+        self,
+        rows: int,
+        outputs: int,
+        masked: bool,
+        adapter: int,
+        depth: int | None = None,
+        images: ImageKind = TEXT,
     ) -> list[Stage]:
         ops, model = self._backend, self._model
         step = self._layout.views(self._step, rows, outputs)
-        batch = Batch(self._space, step, self._images.attention(images, rows))
+        batch = Batch(self.adapted[adapter], step, self._images.attention(images, rows))
         picked, logits = self._picked[:outputs], self._logits[:outputs]
 
         def head() -> None:

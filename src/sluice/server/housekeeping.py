@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from sluice.server.http.wire import json_response
 from sluice.server.metrics import as_text
+from sluice.server.models.adapters import has_adapter
 from sluice.server.models.resident import Resident
 from sluice.server.models.served import ServedModel, details_of
 from sluice.server.service import Service
@@ -50,7 +51,7 @@ async def model(request: Request, name: str) -> Response:
 async def status(request: Request) -> Response:
     pool = Service.of(request).models
     loading = pool.loading and {"name": pool.loading, "share": pool.loaded_share}
-    only = pool.models.only and {"name": pool.models.only.name, "location": pool.models.only.location}
+    only = pool.models.only and _identity(pool.models.only)
     return json_response({"models": list(map(_status, pool.residents)), "loading": loading, "only": only})
 
 
@@ -77,11 +78,15 @@ def _model(service: Service, served: ServedModel, name: str) -> dict[str, Any]:
     }
 
 
+def _identity(served: ServedModel) -> dict[str, Any]:
+    adapters = {"lora": served.settings["lora"]} if has_adapter(served) else {}
+    return {"name": served.name, "location": served.location, **adapters}
+
+
 def _status(resident: Resident) -> dict[str, Any]:
     engine, status, expiry = resident.engine, resident.engine.status(), resident.expires_at
     return {
-        "name": resident.served.name,
-        "location": resident.served.location,
+        **_identity(resident.served),
         "device": engine.device,
         "context": engine.context,
         "vram_bytes": resident.vram_bytes,

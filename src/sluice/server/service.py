@@ -74,7 +74,7 @@ class Service:
     async def call(self, request: Request, work: Callable[[Engine, ServedModel], Result]) -> Result:
         """Runs `work` in a worker thread, with the request's model loaded."""
         async with self._holding(request, None, threading.Event()) as resident:
-            return await asyncio.to_thread(work, resident.engine, resident.served)
+            return await asyncio.to_thread(work, resident.engine, await self.model_of(request))
 
     async def encode(
         self, request: Request, work: Callable[..., Encoded], keep_alive: float | None = None

@@ -15,6 +15,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from sluice.kernels.shapes import DeltaShape
 from sluice.quant import views
 from sluice.quant.encode import reencoded
 from sluice.quant.formats import Q8_0
@@ -24,6 +25,8 @@ from sluice.specs.config import B, ModelConfig
 
 Weights = dict[str, Weight]
 T = TypeVar("T")
+
+DELTA_OUTPUT = "ssm_out.weight"
 
 
 def in_layers(weights: Weights, tensor: str) -> Iterator[tuple[str, Weight]]:
@@ -233,6 +236,20 @@ class SpareKeysAndValues(Accepted):
             if block.kv_source is not None:
                 for tensor in ("k.weight", "k.bias", "v.weight", "v.bias", "k_norm.weight"):
                     weights.pop(f"blk.{layer}.attn_{tensor}", None)
+
+
+def tiled_orders(shape: DeltaShape) -> dict[str, Tensor]:
+    """Return the order that tiles each DeltaNet tensor's value heads. `ssm_out` has it in its columns."""
+    group, keys = shape.value_heads // shape.key_heads, shape.channels - shape.values
+    heads = views.swapped(shape.key_heads, group)
+    values = views.swapped(shape.key_heads, group, shape.value_size)
+    return {
+        **dict.fromkeys(
+            ("attn_qkv.weight", "ssm_conv1d.weight"), torch.cat([torch.arange(keys), keys + values])
+        ),
+        **dict.fromkeys(("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias", DELTA_OUTPUT), heads),
+        "attn_gate.weight": values,
+    }
 
 
 def _qkv(block: Attention) -> list[tuple[str, int]]:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -36,7 +36,8 @@ class Speculator:
         for batch in batches:
             for size in self._tree_sizes(batch):
                 steps.append(self.runner.proposal(bucket(batch), size, self.floor(size)))
-                steps.append(self.runner.verification(bucket(batch), bucket(batch * size), masked=masked))
+                verification = partial(self.runner.verification, bucket(batch), bucket(batch * size))
+                steps += (verification(masked=masked, adapter=n) for n in range(len(self.runner.adapted)))
         return steps
 
     def widest_proposal(self) -> Work:

@@ -75,8 +75,10 @@ class TreeRunner(Runner):
         rows = backend.bucket(len(step.spans) * size)
         if not backend.asynchronous:  # The trees are already grown, so their rows can be counted.
             rows = backend.bucket(int(workspace.step(self._roots(roots), 0, 0).spans[:, 1].sum()))
-        masked = fill_masks is not None
-        verification = self.recording(self.verification(roots, rows, masked=masked, images=kind))
+        work = self.verification(
+            roots, rows, masked=fill_masks is not None, images=kind, adapter=step.adapter
+        )
+        verification = self.recording(work)
         if fill_masks is not None:
             self._host_tables.copy_(workspace.table_words, non_blocking=True)
             trees = workspace.sizes.tables(self._host_tables, rows, roots, 0, self._host_tables[:0])
@@ -147,13 +149,15 @@ class TreeRunner(Runner):
 
         return Work((*key, images), Stages(shifted))
 
-    def verification(self, count: int, rows: int, *, masked: bool, images: ImageKind = TEXT) -> Work:
+    def verification(
+        self, count: int, rows: int, *, masked: bool, images: ImageKind = TEXT, adapter: int = 0
+    ) -> Work:
         def verify() -> None:
             ops, workspace = self._backend, self.workspace
             step = replace(workspace.step(self._roots(count), rows, rows), trees=True)
             paths = workspace.sizes.paths(workspace.path_words, count)
             attention = self._images.attention(images, rows)
-            batch = Batch(self._space, replace(step, outputs=step.outputs[:count]), attention)
+            batch = Batch(self.adapted[adapter], replace(step, outputs=step.outputs[:count]), attention)
             logits, sampled = self._logits[:rows], self._tokens[:rows]
             for _, stage in self._forward(batch, masked):
                 stage()
@@ -168,7 +172,7 @@ class TreeRunner(Runner):
             for space in self._spaces:
                 space.keep(step, paths)
 
-        key = "verify", count, rows, masked
+        key = "verify", count, rows, masked, adapter
         if images.shifted:
             return Work((*key, images), Stages(lambda: [self._turning(count, rows), verify]))
         return Work(key, verify)

@@ -24,6 +24,8 @@ from sluice.catalog.projectors import projectors_for
 from sluice.catalog.readout import MODULES
 from sluice.catalog.roles import states_dflash
 from sluice.catalog.shards import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     CONFIG,
     GENERATION_CONFIG,
     HADAMARD_MANIFEST,
@@ -42,7 +44,15 @@ from sluice.errors import ModelError, SluiceError
 from sluice.util.fields import Fields
 from sluice.util.units import readable_size
 
-SETTINGS = (INDEX, GENERATION_CONFIG, MODULES, *TOKENIZER_SETTINGS, *IMAGE_SETTINGS)
+SETTINGS = (
+    INDEX,
+    GENERATION_CONFIG,
+    MODULES,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    *TOKENIZER_SETTINGS,
+    *IMAGE_SETTINGS,
+)
 COMPANIONS = (("draft", drafts_for, "--draft auto"), ("vision tower", projectors_for, "images"))
 LISTING_TIMEOUT_S = 20
 

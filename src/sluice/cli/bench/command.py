@@ -61,6 +61,7 @@ def bench(
             "--dataset": real.dataset,
             "--draft": model.drafts or None,
             "--sparsity": model["sparsity"],
+            "--lora": model["lora"] or None,
         }
         refuse_given(flags | dataset_flags, "with --report")
         bench_report(model, reporting, repeats, as_json)
@@ -173,6 +174,7 @@ def _sweep_summary(runs: Sequence[dict[str, Any]], workload: "Workload") -> str:
 def _summary(engine: "Engine", model: str, workload: "Workload", result: "BenchResult") -> str:
     titles = _titles(workload)
     rows = {"Model": model, "Back end": engine.description} | report.draft_row(engine)
+    rows |= {"Adapter": engine.lora} if engine.lora else {}
     if workload.prompt_tokens:
         rows[titles["prefill_tok_s"]] = f"{result.prefill_tok_s:,.1f} tok/s"
         if result.kept_tokens is not None:

@@ -113,6 +113,7 @@ def make_report(
     """
     settings = check_settings(choices)
     with closing(open_checkpoint(model, quant=settings.quant)) as checkpoint:
+        checkpoint.refuse_adapters("`sluice bench --report`")
         file = _gguf_file(checkpoint)
     rows = _rows(settings, checkpoint.config.max_context)
     report = Report(

@@ -121,6 +121,7 @@ def _writers(
 
 def _checked(source: Checkpoint) -> Checkpoint:
     """Refuse what would keep the output from loading. A faulty MTP head is dropped, as it is optional."""
+    source.refuse_adapters("`sluice convert`")
     Decoder(Parameters(source, ReferenceBackend(), context=2))
     load_text(source)
     try:

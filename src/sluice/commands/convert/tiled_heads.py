@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-import torch
-
 from sluice.checkpoint import Checkpoint
 from sluice.commands.convert.gguf_types import in_small_blocks
 from sluice.quant.encode import reencoded
 from sluice.quant.formats import F16, NVFP4_256
-from sluice.quant.views import columns_in_order, in_order, swapped
+from sluice.quant.views import columns_in_order, in_order
 from sluice.specs.blocks import DeltaNet
+from sluice.specs.transforms import DELTA_OUTPUT, tiled_orders
 
 
 def with_tiled_heads(checkpoint: Checkpoint) -> Checkpoint:
@@ -19,17 +18,10 @@ def with_tiled_heads(checkpoint: Checkpoint) -> Checkpoint:
         shape, prefix = block.shape, f"blk.{layer}."
         if shape.tiled or shape.key_heads in (1, shape.value_heads):
             continue
-        group, keys = shape.value_heads // shape.key_heads, shape.channels - shape.values
-        heads, values = swapped(shape.key_heads, group), swapped(shape.key_heads, group, shape.value_size)
-        orders = {
-            **dict.fromkeys(
-                ("attn_qkv.weight", "ssm_conv1d.weight"), torch.cat([torch.arange(keys), keys + values])
-            ),
-            **dict.fromkeys(("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"), heads),
-            "attn_gate.weight": values,
-        }
+        orders = tiled_orders(shape)
+        heads = orders.pop(DELTA_OUTPUT)
         weights |= {prefix + name: in_order(weights[prefix + name], order) for name, order in orders.items()}
-        output = weights[name := f"{prefix}ssm_out.weight"]
+        output = weights[name := prefix + DELTA_OUTPUT]
         if output.format is NVFP4_256:
             output = in_small_blocks(output)
         if shape.value_size % output.format.block_size:

@@ -80,6 +80,7 @@ def moeify(
     Destination(output, inputs, force=force)  # A bad path is refused before any download.
 
     with closing(open_checkpoint(model)) as source, encoding_threads(settings.threads):
+        source.refuse_adapters("`sluice moeify`")
         destination = Destination(output, [*source.paths, *inputs], force=force)
         cut = plan_cut(source, num_experts, top_k, recipe)
         context = min(WINDOW_TOKENS, source.config.max_context)

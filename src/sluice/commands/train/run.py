@@ -73,6 +73,7 @@ def train(
         raise InputError("the output folder has no name; give one to -o")
     source = open_source(prompts, recipe.seed)
     with closing(open_checkpoint(model)) as checkpoint, _explaining_exhaustion():
+        checkpoint.refuse_adapters("`sluice train-draft`")
         began = time.monotonic()  # A download does not count against the budget.
         shape = _shape(checkpoint, recipe, checked.context)
         folder = Folder(Path(output).expanduser(), checkpoint.name, fingerprint(checkpoint), shape)

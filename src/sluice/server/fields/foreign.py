@@ -55,7 +55,7 @@ _FEATURES = {
     "reasoning_format": _Feature("read the reasoning from its own field", _one_of("auto", "deepseek")),
     "reasoning_budget_message": _Feature(),
     "response_fields": _Feature(),
-    "lora": _Feature("merge the adapter into the model"),
+    "lora": _Feature("give the adapter's name as the model"),
     # vLLM
     "use_beam_search": _Feature("ask for n answers and choose among them"),
     "allowed_token_ids": _Feature("use guided_choice or logit_bias"),

@@ -1,13 +1,15 @@
 """Reads the models of `serve` from its flags and its TOML file, and checks them before anything is loaded."""
 
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sluice.errors import InputError
+from sluice.lora.choice import NONE, parse_choice
 from sluice.sampling.options import LARGEST_VOCABULARY, MAX_TOKENS, SAMPLING_OPTIONS, resolve_sampling
+from sluice.server.models.adapters import sharing_bases, unnamed_bases, with_adapters
 from sluice.server.models.served import REASONING_OPTIONS, ServedModel, ServedModels, called, short_name
 from sluice.settings import SETTINGS, check_settings
 from sluice.text.parsers.stops import check_stops
@@ -24,10 +26,16 @@ _PATHS = ("model", "draft", "compress", "chat_template", "calib_data")
 
 def served_models(given: Sequence[str], config: str | None, common: ServedModel) -> ServedModels:
     """`given` are the values of -m, and `common` holds the other flags, which a model's table overrides."""
-    configured = list(_configured(config, common)) if config is not None else []
+    settings = dict(common.settings)
+    if (adapters := settings.pop("lora", None)) and len(given) != 1:
+        raise InputError("an adapter suits one model; give --lora with one -m, or lora in a --config table")
+    common = replace(common, settings=settings)
+    configured = _configured(config, common) if config is not None else []
     if not given:
-        return ServedModels(configured, lambda: _local(common), common.settings)
-    return ServedModels([_named(model, configured, common) for model in given])
+        hosts = sharing_bases([*configured, *unnamed_bases(configured, common)])
+        return ServedModels(hosts, lambda: _local(common), common.settings)
+    named = [_named(model, configured, common) for model in given]
+    return ServedModels(sharing_bases(with_adapters(named[0], adapters) if adapters else named))
 
 
 def _named(model: str, configured: list[ServedModel], common: ServedModel) -> ServedModel:
@@ -44,7 +52,7 @@ def _local(common: ServedModel) -> list[ServedModel]:
     return [replace(common, name=each.name, location=each.location) for each in local_models()]
 
 
-def _configured(path: str, common: ServedModel) -> Iterator[ServedModel]:
+def _configured(path: str, common: ServedModel) -> list[ServedModel]:
     if len(text := file_text(path, MAX_CHARACTERS + 1)) > MAX_CHARACTERS:
         raise InputError(f"{path} is over {MAX_CHARACTERS:,} characters long; give a TOML file of models")
     try:
@@ -55,14 +63,19 @@ def _configured(path: str, common: ServedModel) -> Iterator[ServedModel]:
     if document or not isinstance(tables, dict):
         stray = next(iter(document), "models")
         raise InputError(f'{path} has the key {stray!r:.80}; give only tables such as [models."NAME"]')
+    models: list[ServedModel] = []
     for name, table in tables.items():
         try:
-            yield _model(name, table, Path(path).expanduser().parent, common)
+            models.append(_model(name, table, Path(path).expanduser().parent, common, models))
         except InputError as error:
             raise InputError(f"{path}, model {name!r:.80}: {error}") from None
+    return models
 
 
-def _model(name: str, table: object, folder: Path, common: ServedModel) -> ServedModel:
+def _model(
+    name: str, table: object, folder: Path, common: ServedModel, earlier: list[ServedModel]
+) -> ServedModel:
+    """A table with an adapter may name an earlier table as its model, and then starts from that one."""
     if not isinstance(table, dict) or not name.strip():
         raise InputError('it is not a table with a name; begin it with [models."NAME"]')
     given = {key.lower().replace("-", "_"): value for key, value in table.items()}
@@ -71,7 +84,14 @@ def _model(name: str, table: object, folder: Path, common: ServedModel) -> Serve
     if any(isinstance(value, dict) for key, value in given.items() if key != "logit_bias"):
         raise InputError('it holds another table; put quotes around a name with dots: [models."qwen3.5:9b"]')
     check_names("key", given, ["model", "aliases", "keep_alive", *_SETTINGS, *_DEFAULTS])
+    base = called(str(given.get("model")), earlier) if "lora" in given else None
     given |= {key: _beside(folder, given[key]) for key in _PATHS if key in given}
+    if "lora" in given:
+        choice = parse_choice(given["lora"])
+        files = (replace(file, path=_beside(folder, file.path)) for file in choice.files)
+        given["lora"] = [NONE] * choice.bare + list(map(str, files))
+    if base:
+        common, given["model"] = base, base.location
     location, aliases = given.get("model", name), given.get("aliases", [])
     aliases = aliases if isinstance(aliases, list) else [aliases]
     if not all(isinstance(each, str) and each.strip() for each in (location, *aliases)):

@@ -11,6 +11,7 @@ from sluice.checkpoint.loader import WritesNoTextError
 from sluice.components import chosen_draft, chosen_scorer
 from sluice.engine.engine import Engine, SharedEngine
 from sluice.errors import InputError
+from sluice.lora.adapters import opened_adapters
 from sluice.planner.sharing import Process
 from sluice.server.errors import log
 from sluice.server.models.served import ServedModel, ServedModels
@@ -26,12 +27,13 @@ REPORT_SECONDS = 5.0
 def checked(models: ServedModels) -> list[ServedModel]:
     """Return all the models. Whatever has to be downloaded is fetched now, so that no request does it."""
     for served in models.named:
-        settings = check_settings(served.settings)
+        settings = check_settings(served.engine_settings)
         with (
             suppress(WritesNoTextError),  # Such a model has no draft, and has been fetched by now.
             closing(open_checkpoint(served.location)) as checkpoint,
             chosen_draft(checkpoint, settings),
             chosen_scorer(settings),
+            opened_adapters(settings.lora, checkpoint),
         ):
             pass
     if models.discovered_settings is not None:
@@ -46,7 +48,7 @@ def checked(models: ServedModels) -> list[ServedModel]:
 
 
 def open_engine(process: Process, served: ServedModel) -> Engine:
-    return SharedEngine(process, served.location, **{"cache_tokens": "auto", **served.settings})
+    return SharedEngine(process, served.location, **{"cache_tokens": "auto", **served.engine_settings})
 
 
 def preload(process: Process, served: ServedModel) -> Engine:

@@ -68,7 +68,7 @@ class ModelPool:
 
     @classmethod
     def of(cls, engine: Engine, served: ServedModel, *, reloads: bool = True) -> "ModelPool":
-        """Return a pool that serves this engine under any name, and never closes it."""
+        """Return a pool that serves only this engine, and never closes it."""
         pool = cls(ServedModels([served]), None, reloads=reloads)
         pool._add(served, engine)
         return pool
@@ -93,7 +93,8 @@ class ModelPool:
         return await self.models.find(name, [each.served for each in self.residents])
 
     def resident(self, served: ServedModel) -> Resident | None:
-        return next((each for each in self.residents if each.served.name == served.name), None)
+        name = self.models.host(served).name
+        return next((each for each in self.residents if each.served.name == name), None)
 
     def failure(self) -> ApiError | None:
         """Return the error that keeps every request from being answered, if there is one."""
@@ -115,6 +116,7 @@ class ModelPool:
     def lease(self, served: ServedModel, keep_alive: float | None = None) -> Lease:
         if self._closing:
             raise shutting_down()
+        served = self.models.host(served)
         lease = Lease(served, keep_alive)
         if resident := self.resident(served):
             self._settle(resident)

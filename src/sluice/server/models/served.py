@@ -30,10 +30,17 @@ class ServedModel:
     settings: Mapping[str, Any] = field(default_factory=dict)  # the keywords of `Engine`
     defaults: Mapping[str, Any] = field(default_factory=dict)  # options for requests that leave them out
     keep_alive: float = math.inf  # the seconds that it stays loaded while idle
+    guests: Sequence["ServedModel"] = ()  # the models that its engine serves too, each with its own adapter
+    adapter: str | None = None  # what that engine calls a guest's adapter
 
     @property
     def names(self) -> list[str]:
         return [self.name, *self.aliases]
+
+    @property
+    def engine_settings(self) -> Mapping[str, Any]:
+        adapters = {each.adapter: each.settings.get("lora") for each in (self, *self.guests)}
+        return {**self.settings, "lora": adapters} if self.guests else self.settings
 
     def options(self, given: Mapping[str, Any], *, chat: bool) -> dict[str, Any]:
         """Add the defaults to a request's options. No default overrides its choice of whether to reason."""
@@ -45,11 +52,11 @@ class ServedModel:
             defaults.pop("reasoning", None)
             if switched or defaults.get("reasoning_effort") == "none":
                 defaults.pop("reasoning_effort", None)
-        return defaults | given
+        return defaults | given | ({"lora": self.adapter} if self.adapter else {})
 
 
 class ServedModels:
-    """`discover` lists further models, which may come and go while the server runs."""
+    """Each of `named` has an engine. `discover` lists further models, which may come and go meanwhile."""
 
     def __init__(
         self,
@@ -58,24 +65,30 @@ class ServedModels:
         discovered_settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.named, self._discover = named, discover
-        self.only = named[0] if len(named) == 1 and discover is None else None  # Any name means this one.
+        self.only = named[0] if len(named) == 1 and discover is None else None
+        self._offered = [each for host in named for each in (host, *host.guests)]
+        self._hosts = {guest.name: host for host in named for guest in host.guests}
         self.discovered_settings = discovered_settings
         settings = [discovered_settings or {}, *(model.settings for model in named)]
         self.compresses = any(each.get("compress") for each in settings)
-        keys = [name_key(name) for each in named for name in each.names]
+        keys = [name_key(name) for each in self._offered for name in each.names]
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
             raise InputError(f"two models are called {repeated!r}; give them names of their own in --config")
 
+    def host(self, served: ServedModel) -> ServedModel:
+        """Return the model whose engine answers for this one."""
+        return self._hosts.get(served.name, served)
+
     async def all(self) -> list[ServedModel]:
         found = await asyncio.to_thread(self._discover) if self._discover else []
-        taken = {name_key(name) for each in self.named for name in each.names}
-        return [*self.named, *(each for each in found if name_key(each.name) not in taken)]
+        taken = {name_key(name) for each in self._offered for name in each.names}
+        return [*self._offered, *(each for each in found if name_key(each.name) not in taken)]
 
     async def find(self, name: object, loaded: Iterable[ServedModel]) -> ServedModel:
-        """A model that is `loaded` is found without a look at the disk."""
-        if self.only:
+        """A model that is `loaded` is found without a look at the disk. Any name means a lone model."""
+        if self.only and not self.only.guests:
             return self.only
-        if isinstance(name, str) and (found := called(name, [*self.named, *loaded])):
+        if isinstance(name, str) and (found := called(name, [*self._offered, *loaded])):
             return found
         known = await self.all()
         if isinstance(name, str) and (found := called(name, known)):
