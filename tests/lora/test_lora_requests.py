@@ -6,6 +6,7 @@ from collections import Counter
 import engines
 import pytest
 import tiny_adapters
+import tiny_vision
 from engines import (
     GREEDY,
     assert_follows,
@@ -16,6 +17,7 @@ from engines import (
     random_tokens,
     watch_steps,
 )
+from image_chats import SCORED, WIDE, asking, assert_scored_alike
 
 from sluice.errors import InputError
 from sluice.planner.forecast import forecast
@@ -108,6 +110,19 @@ def test_the_cache_on_disk_goes_by_an_adapters_weights_and_scale(tiny_model, ada
     assert min(map(cached_tokens, (None, folder))) >= 256
     tiny_adapters.edit(folder, lambda tensors: {name: each * 1.01 for name, each in tensors.items()})
     assert cached_tokens(folder) == 0
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3"])
+def test_an_adapter_acts_on_an_images_rows(monkeypatch, tmp_path, kind):
+    parts, plain = ("Here is one", WIDE, "What is it?"), tiny_vision.reference_model(kind)
+    targets = r".*language_model.*\.(q|v|o|up|down|out)_proj"
+    tuned = tiny_adapters.build(plain, tmp_path, target_modules=targets)
+    with engines.load(tiny_vision.tiny_vlm(kind), "cpu", context=448, lora={"one": tmp_path}) as engine:
+        for name, model in ((None, plain), ("one", tuned)):
+            monkeypatch.setattr(tiny_vision, "reference_model", lambda kind, model=model: model)
+            assert_scored_alike(
+                kind, parts, engine.stream_chat(asking(*parts), lora=name, max_tokens=4, **SCORED)
+            )
 
 
 def test_an_unknown_name_is_refused(load, offered):
