@@ -108,7 +108,8 @@ def test_text_keeps_its_recordings_and_loads_no_tower(seeing):
     engine = seeing("qwen3_vl")
     finished(start(engine, TEXT))
     runner = engine._loaded.loop._runner
-    assert {len(key) for key in runner._recordings if isinstance(key, tuple)} == {4}
+    assert runner._recordings
+    assert not any("ImageKind" in repr(key) for key in runner._recordings)
     assert "_tables" not in vars(runner._images)
     assert not engine._loaded.image_encoder.vision.loaded
 
