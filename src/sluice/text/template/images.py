@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-from sluice.errors import InputError
+from sluice.errors import ContextError, InputError
 from sluice.text.template.chat_prompt import ImageRun, Tokenized
 from sluice.text.template.messages import Message
 from sluice.text.template.template import Template
@@ -46,7 +46,7 @@ class ChatImages:
         if isinstance(self._vision, str):
             raise InputError(self._vision)
         if len(self._sources) == MAX_IMAGES:
-            raise InputError(f"the conversation has over {MAX_IMAGES} images; leave out the earlier ones")
+            raise ContextError(f"the conversation has over {MAX_IMAGES} images; leave out the earlier ones")
         self._sources.append(source)
         return self._mark(len(self._sources) - 1)
 
