@@ -21,7 +21,7 @@ MAX_CHARACTERS = 1 << 20
 _BUDGETS = ("vram", "ram")
 _SETTINGS = [name for name in SETTINGS if name not in _BUDGETS]
 _DEFAULTS = [*SAMPLING_OPTIONS, "max_tokens", "stop", *REASONING_OPTIONS]
-_PATHS = ("model", "draft", "compress", "chat_template", "calib_data")
+_PATHS = ("model", "draft", "compress", "chat_template", "calib_data", "mmproj")
 
 
 def served_models(given: Sequence[str], config: str | None, common: ServedModel) -> ServedModels:
