@@ -244,7 +244,10 @@ PICTURE = {"type": "image", "source": {"type": "base64", "media_type": "image/pn
         ({"messages": [{"role": "tool", "content": "Hi"}]}, r"messages\[0\] is .*'assistant'"),
         (saying({"type": "text"}), r"content\[0\].text is missing"),
         (saying(PICTURE), r"content\[0\] is .* only text"),
-        (saying({"type": "document", "source": {"type": "url", "url": "a.pdf"}}), "is a file; .* only text"),
+        (
+            saying({"type": "document", "source": {"type": "url", "url": "a.pdf"}}),
+            "is a file; .* cannot read it",
+        ),
         (saying(CALL), "'tool_result'"),
         (saying(), r"messages\[0\].content is \[\]; .* at least 1"),
         (prefilled(CALL), "the call's result"),

@@ -1,6 +1,8 @@
 """`sluice serve --ray`, on a Ray cluster of two nodes on this machine."""
 
+import base64
 import os
+import random
 import resource
 import signal
 import subprocess
@@ -12,10 +14,13 @@ import pytest
 import servers
 from backends import needs_gpu
 from crowds import crowd, is_closed
+from PIL import Image
 from puppets import serve_puppet
 from ray_cluster import listening_process, ray_cluster
 from servers import refusal, wait_until
+from tiny_vision import encoded, tiny_vlm
 
+import sluice
 from sluice import CapacityError, DeviceError
 from sluice.cli import main
 from sluice.server.cluster.placement import Placement, place
@@ -137,6 +142,17 @@ def test_two_replicas_stream_cancel_are_replaced_and_drain(cluster, tiny_model, 
         server.release()
         assert {answer.result() for answer in answers} == {expected}
         assert server.process.wait(servers.PATIENCE_SECONDS) == 0 and len(server.pids()) == 4
+
+
+def test_a_replica_takes_a_photo_that_comes_in_many_pieces(cluster):
+    photo = encoded(Image.frombytes("RGB", (2000, 1500), random.Random(0).randbytes(9_000_000)), "BMP")
+    with sluice.Engine(tiny_vlm("gemma3"), device="cpu", threads=1) as engine:
+        expected = engine.generate("Look", images=[photo], temperature=0, max_tokens=6)
+    message = {"role": "user", "content": "Look", "images": [base64.b64encode(photo).decode()]}
+    body = {"messages": [message], "stream": False, "options": {"temperature": 0, "num_predict": 6}}
+    with servers.serve(tiny_vlm("gemma3"), "--ray", "--replicas", 1, variables=cluster) as server:
+        assert server.http.post("/api/chat", json=body).json()["message"]["content"] == expected
+        assert server.openai.models.list().data[0].vision
 
 
 @needs_gpu

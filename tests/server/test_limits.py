@@ -77,7 +77,7 @@ def test_a_body_that_stops_arriving_is_a_408(server, monkeypatch):
 
 
 def test_unknown_routes_and_methods(server):
-    assert "/v1/embeddings" in refusal(server.http.post("/v1/embeddings"), 404).message
+    assert "/v1/moderations" in refusal(server.http.post("/v1/moderations"), 404).message
     refusal(response := server.http.get(TEXT), 405)
     assert response.headers["allow"] == "POST"
 

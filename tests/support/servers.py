@@ -172,6 +172,7 @@ class ScriptedEngine:
     """
 
     name, context, compress, device = "scripted", 4096, None, "cpu"
+    sees_images, image_refusal = False, "scripted reads only text; choose another model"
 
     def __init__(self):
         self.script, self.started, self.failure = [End("stop", 0)], [], None

@@ -1,58 +1,96 @@
-"""Replaces images, audio and files in a prompt with notes, since a text model cannot read them."""
+"""The images, audio and files in a request, and the notes that stand for those that a model cannot read."""
 
 import base64
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from sluice.server.errors import ApiError
 
+PARAGRAPH = "\n\n"
 _KINDS = {"image": "An image", "screenshot": "An image", "audio": "A recording", "video": "A video"}
 _TEXT_FILE = re.compile(r"data:(?:text/|application/(?:json|xml|(?:x-)?yaml))[^,]{0,200};base64,", re.I)
+_IMAGE_FILE = re.compile(r"data:image/(?:png|jpe?g|gif|webp)[;,]", re.I)
 _MEDIA = ("base64", "computer_screenshot", "image", "input_audio", "input_image")  # values of "type"
 _BOOKKEEPING = ("id", "call_id", "tool_use_id", "caller", "cache_control", "fingerprint", "signature")
 
 
-class Note(NamedTuple):
-    """The placeholder for an attachment. `kind` names the attachment, worded to start a sentence."""
+@dataclass(frozen=True)
+class Attachment:
+    """`kind` is worded to start a sentence. An image has its `source`: base64, a data URL, or an address."""
 
     kind: str
+    source: str | None = field(default=None, repr=False)
+
+    def note(self, reason: str = "you can read only text") -> str:
+        return f"[{self.kind} was left out here because {reason}. Say so if it matters.]"
 
     def __str__(self) -> str:
-        return f"[{self.kind} was left out here because you can read only text. Say so if it matters.]"
+        return self.note()
 
 
-Piece = str | Note
+@dataclass
+class Mixed:
+    """Text with attachments. What becomes of those is known only once the model is loaded."""
+
+    pieces: Sequence["Piece"]
+    separator: str
+    removable: str | None = None  # the field of an image that its sender can still take out
+
+    def __str__(self) -> str:
+        return self.separator.join(map(str, self.pieces))
 
 
-def note_for(part_type: str) -> Note:
-    """Returns the note for a content part. Every protocol names the medium in the type: `input_image`."""
-    return Note(next((kind for word, kind in _KINDS.items() if word in part_type), "A file"))
+Piece = str | Attachment | Mixed
+
+
+def joined(pieces: Iterable[Piece], separator: str = PARAGRAPH) -> str | Mixed:
+    mixed = Mixed(list(filter(None, pieces)), separator)
+    return str(mixed) if all(isinstance(piece, str) for piece in mixed.pieces) else mixed
+
+
+def attachment(part_type: str) -> Attachment:
+    """Returns a part that no model is given. Every protocol names the medium in the type: `input_audio`."""
+    return Attachment(next((kind for word, kind in _KINDS.items() if word in part_type), "A file"))
+
+
+def image(source: object) -> Attachment:
+    """Takes a string, or an object that holds one. Nothing is refused yet, as a text model ignores it."""
+    if isinstance(source, Mapping):
+        source = source.get("data") or source.get("url")
+    return Attachment(_KINDS["image"], source if isinstance(source, str) else "")
 
 
 def file_piece(name: str, data: str) -> Piece:
-    """Returns the text of a file that was sent as a data URL, or a note if it is not UTF-8 text."""
+    """Returns the text of a file that was sent as a data URL, or an attachment if it is not UTF-8 text."""
+    other = Attachment("A file", data if _IMAGE_FILE.match(data) else None)
     if not (header := _TEXT_FILE.match(data)):
-        return note_for("file")
+        return other
     try:
         text = base64.b64decode(data[header.end() :]).decode("utf-8-sig")
     except ValueError:
-        return note_for("file")
+        return other
     return f"{name}\n\n{text}" if name else text
 
 
-def refuse_attached(pieces: Iterable[Piece], param: str) -> None:
-    """Refuses an attachment in the last message of a request without tools.
+def refuse_attached(messages: Sequence[Mapping[str, Any]], pieces: Iterable[Piece], param: str) -> None:
+    """Refuses an attachment among `pieces`, which are those of the last message of a request without tools.
 
     The sender of such a request can still remove it. An agent cannot: it sends its history again with every
-    request, so a refusal there would end the session.
+    request, so a refusal there would end the session. An image is only marked, as the model may see it.
     """
     for index, piece in enumerate(pieces):
-        if isinstance(piece, Note):
+        if isinstance(piece, Attachment):
             place = f"{param}[{index}]"
-            message = f"{place} is {piece.kind.lower()}; the model reads only text, so send text in its place"
-            raise ApiError(400, message, "unsupported_value", place)
+            if piece.source is None:
+                message = (
+                    f"{place} is {piece.kind.lower()}; the model cannot read it, so send text in its place"
+                )
+                raise ApiError(400, message, "unsupported_value", place)
+            if isinstance(content := messages[-1]["content"], Mixed):
+                content.removable = content.removable or place
 
 
 def record_text(record: object) -> str:
@@ -68,7 +106,7 @@ def _readable(value: Any) -> Any:
         return value
     kind = str(value.get("type"))
     if kind in _MEDIA:
-        return str(note_for(kind))
+        return str(attachment(kind))
     return {
         name: _readable(member)
         for name, member in value.items()

@@ -10,10 +10,11 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from sluice.server.http.wire import json_response
+from sluice.server.images import described
 from sluice.server.metrics import as_text
 from sluice.server.models.adapters import has_adapter
 from sluice.server.models.resident import Resident
-from sluice.server.models.served import ServedModel, details_of
+from sluice.server.models.served import ServedModel
 from sluice.server.service import Service
 
 HEALTH_PATH = "/health"
@@ -32,9 +33,7 @@ async def health(request: Request) -> Response:
 async def models(request: Request) -> Response:
     service = Service.of(request)
     served = await service.models.served()
-    tasks = await asyncio.to_thread(lambda: [details_of(each).task for each in served])
-    pairs = zip(served, tasks, strict=True)
-    entries = [_model(service, each, name) | {"task": task} for each, task in pairs for name in each.names]
+    entries = await _entries(service, served)
     ids = [entry["id"] for entry in entries] or [None]
     page = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
     return json_response({"object": "list", "data": entries, **page})
@@ -43,8 +42,8 @@ async def models(request: Request) -> Response:
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
     service = Service.of(request)
-    served = await service.models.find(name)
-    return json_response(_model(service, served, served.name))
+    entries = await _entries(service, [await service.models.find(name)])
+    return json_response(entries[0])
 
 
 @router.get("/status")
@@ -58,6 +57,17 @@ async def status(request: Request) -> Response:
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
     return Response(as_text(await Service.of(request).figures()), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _entries(service: Service, served: list[ServedModel]) -> list[dict[str, Any]]:
+    """Returns an entry for each name of each model, with its own name first."""
+    seeing = [each.engine.sees_images if each else None for each in map(service.models.resident, served)]
+    details = await asyncio.to_thread(lambda: list(map(described, served, seeing)))
+    return [
+        _model(service, each, name) | {"task": own.task, "vision": own.sees_images}
+        for each, own in zip(served, details, strict=True)
+        for name in each.names
+    ]
 
 
 def _model(service: Service, served: ServedModel, name: str) -> dict[str, Any]:

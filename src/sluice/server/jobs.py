@@ -9,6 +9,7 @@ from sluice.engine.events import End, Event
 from sluice.engine.generation import Generation
 from sluice.engine.intake import intake_of
 from sluice.engine.prompts import PreparedPrompt
+from sluice.server.images import readable
 from sluice.server.models.served import ServedModel
 
 MAX_CHOICES = 128
@@ -44,7 +45,7 @@ class Job:
         """Prepare the prompts that all choices share. Each says whether it needs the compression scorer."""
         if self.messages is None:
             return intake_of(engine).prepare_prompts(self.prompts, self._options(engine, 0))
-        return [intake_of(engine).prepare_chat(self.messages, self._options(engine, 0))]
+        return [intake_of(engine).prepare_chat(readable(self.messages, engine), self._options(engine, 0))]
 
     def start(self, engine: Engine, prepared: Sequence[PreparedPrompt]) -> list[Generation]:
         """Start a generation for each choice, grouped by prompt. This is slow, so use a worker thread."""

@@ -16,6 +16,7 @@ from sluice.engine.intake import intake_of
 from sluice.server.errors import ApiError
 from sluice.server.http.bodies import Fields, read_body
 from sluice.server.http.wire import json_response
+from sluice.server.images import Messages, readable
 from sluice.server.models.served import ServedModel
 from sluice.server.openai.chat_fields import Conversation
 from sluice.server.service import Service
@@ -37,12 +38,13 @@ def text_tokens(engine: Engine, text: str, *, special: bool = True) -> list[int]
 
 
 def chat_tokens(
-    messages: list[dict[str, Any]], options: dict[str, Any], engine: Engine, served: ServedModel
+    messages: Messages, options: dict[str, Any], engine: Engine, served: ServedModel
 ) -> list[int]:
+    messages = readable(messages, engine)
     options = {
         name: each for name, each in served.options(options, chat=True).items() if name in CHAT_OPTIONS
     }
-    if len(json.dumps([messages, options], ensure_ascii=False)) > ALWAYS_COUNTED:
+    if len(json.dumps([messages, options], ensure_ascii=False, default=lambda image: "")) > ALWAYS_COUNTED:
         intake_of(engine).prepare_chat(messages, options)
     return engine.encode_chat(messages, **options)
 

@@ -1,26 +1,23 @@
 """Builds a conversation in OpenAI's chat format from the pieces that other protocols list one by one."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from sluice.server.attachments import Piece
-
-PARAGRAPH = "\n\n"
+from sluice.server.attachments import Piece, joined
 
 
 class Transcript:
     """Joins consecutive pieces of one role into one message, since many templates need roles to alternate."""
 
     def __init__(self) -> None:
-        self._turns: list[tuple[dict[str, Any], dict[str, list[str]]]] = []
+        self._turns: list[tuple[dict[str, Any], dict[str, list[Piece]]]] = []
         self._unanswered: dict[str, str] = {}  # the name of each call without a result, by its id
 
     def add_text(self, role: str, text: Piece) -> None:
-        self._turn(role)[1]["content"].append(str(text))
+        self._turn(role)[1]["content"].append(text)
 
-    def add_reasoning(self, text: str) -> None:
+    def add_reasoning(self, text: Piece) -> None:
         if text:
-            self._turn("assistant")[1].setdefault("reasoning_content", []).append(text)
+            self._turn("assistant")[1].setdefault("reasoning_content", []).append(str(text))
 
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         self._turn("assistant")[0].setdefault("tool_calls", []).append(
@@ -28,32 +25,27 @@ class Transcript:
         )
         self._unanswered[call_id] = name
 
-    def add_result(self, call_id: str | None, text: str, name: str | None = None) -> None:
+    def add_result(self, call_id: str | None, text: Piece, name: str | None = None) -> None:
         """Adds a tool result. One without an id answers the first open call, unless `name` contradicts it."""
         if call_id is None:
             call_id, called = next(iter(self._unanswered.items()), (None, None))
             if name not in (None, called):
-                call_id, text = None, f"Output of {name}:\n{text}"
+                call_id, text = None, joined([f"Output of {name}:\n", text], "")
         self._unanswered.pop(call_id or "", None)
         answered = {} if call_id is None else {"tool_call_id": call_id}
         self._turns.append(({"role": "tool", **answered}, {"content": [text]}))
 
     def messages(self) -> list[dict[str, Any]]:
         return [
-            fields | {name: paragraphs(pieces) for name, pieces in texts.items()}
-            for fields, texts in self._turns
+            fields | {name: joined(pieces) for name, pieces in texts.items()} for fields, texts in self._turns
         ]
 
-    def _turn(self, role: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
+    def _turn(self, role: str) -> tuple[dict[str, Any], dict[str, list[Piece]]]:
         if not self._turns or self._turns[-1][0]["role"] != role:
             self._turns.append(({"role": role}, {"content": []}))
             if role == "assistant":
                 self._unanswered.clear()
         return self._turns[-1]
-
-
-def paragraphs(pieces: Iterable[Piece]) -> str:
-    return PARAGRAPH.join(map(str, filter(None, pieces)))
 
 
 def function_tool(

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from sluice.server.anthropic.tools import ToolChange
-from sluice.server.attachments import Piece, note_for, record_text
+from sluice.server.attachments import Piece, attachment, image, joined, record_text
 from sluice.server.http.bodies import Fields, Items
-from sluice.server.transcript import Transcript, paragraphs
+from sluice.server.transcript import Transcript
 
 # Claude Code starts its system prompt with this line, which varies and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -25,9 +25,10 @@ class Text(Fields):
 
 class Attachment(Fields):
     type: Literal["image", "container_upload"]
+    source: Any = None
 
     def piece(self) -> Piece:
-        return note_for(self.type)
+        return image(self.source) if self.type == "image" else attachment(self.type)
 
 
 class DocumentSource(Fields):
@@ -44,8 +45,8 @@ class Document(Fields):
 
     def piece(self) -> Piece:
         if self.source.type not in ("text", "content"):
-            return note_for(self.type)
-        return paragraphs([self.title, self.context, self.source.data, *pieces(self.source.content)])
+            return attachment(self.type)
+        return joined([self.title, self.context, self.source.data, *pieces(self.source.content)])
 
 
 class SearchResult(Fields):
@@ -55,7 +56,7 @@ class SearchResult(Fields):
     content: Items[Text]
 
     def piece(self) -> Piece:
-        return paragraphs([f"{self.title} ({self.source})", *pieces(self.content)])
+        return joined([f"{self.title} ({self.source})", *pieces(self.content)])
 
 
 class ToolReference(Fields):
@@ -162,7 +163,7 @@ InputMessage = Annotated[UserMessage | AssistantMessage | SystemMessage, Field(d
 
 
 def pieces(content: str | list[Any]) -> list[Piece]:
-    """Returns one piece of text for each block, which is empty if the block is not content."""
+    """Returns one piece for each block, which is empty if the block is not content."""
     if isinstance(content, str):
         return [content]
     return [block.piece() if isinstance(block, Content) else "" for block in content]
@@ -173,7 +174,7 @@ def blocks(message: InputMessage) -> list[Any]:
 
 
 def conversation(system: str | list[Text], messages: list[InputMessage]) -> list[dict[str, Any]]:
-    opening = paragraphs(_BILLING_LINE.sub("", str(text)) for text in pieces(system))
+    opening = joined(_BILLING_LINE.sub("", str(text)) for text in pieces(system))
     last_question = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
     transcript = _opened(opening)
     for at, message in enumerate(messages):
@@ -189,7 +190,7 @@ def conversation(system: str | list[Text], messages: list[InputMessage]) -> list
     return turns[:-1] if turns[-1:] == [{"role": "assistant", "content": ""}] else turns
 
 
-def _opened(system: str) -> Transcript:
+def _opened(system: Piece) -> Transcript:
     transcript = Transcript()
     if system:
         transcript.add_text("system", system)
@@ -204,7 +205,7 @@ def _add_block(transcript: Transcript, role: str, block: Fields) -> None:
     elif isinstance(block, ToolUse):
         transcript.add_call(block.id, block.name, json.dumps(block.input, ensure_ascii=False))
     elif isinstance(block, Result):
-        text = paragraphs(pieces(block.content))
-        transcript.add_result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
+        text = joined(pieces(block.content))
+        transcript.add_result(block.tool_use_id, joined(["Error: ", text], "") if block.is_error else text)
     elif isinstance(block, BuiltInResult):
         transcript.add_result(block.tool_use_id, record_text(block.content))

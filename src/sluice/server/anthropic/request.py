@@ -55,7 +55,8 @@ class Prompt(TemplateFields):
         messages = conversation(self.system, self.messages)
         tools = tool_options(self.tools, self._tool_changes(), self.tool_choice)
         if not tools and not any(message["role"] == "tool" for message in messages):
-            refuse_attached(pieces(self.messages[-1].content), f"messages[{len(self.messages) - 1}].content")
+            param = f"messages[{len(self.messages) - 1}].content"
+            refuse_attached(messages, pieces(self.messages[-1].content), param)
         continues = bool(messages) and messages[-1]["role"] == "assistant"
         if continues and ("tool_calls" in messages[-1] or not messages[-1]["content"]):
             what = "a final assistant message that has a call, or no text,"

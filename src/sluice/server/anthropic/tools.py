@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from sluice.server.attachments import joined
 from sluice.server.http.bodies import Fields, Items
-from sluice.server.transcript import function_choice, function_tool, paragraphs
+from sluice.server.transcript import function_choice, function_tool
 
 _SEARCH = "tool_search_tool_"  # This tool finds deferred tools, which the model sees anyway.
 
@@ -35,7 +36,7 @@ class Tool(Fields):
 
     def function(self) -> dict[str, Any]:
         examples = [f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in self.input_examples]
-        description = paragraphs([self.description, *examples])
+        description = str(joined([self.description, *examples]))
         return function_tool(self.name, description, self.input_schema, self.strict)
 
 

@@ -16,11 +16,12 @@ from sluice.server.service import Service
 from sluice.text.template.messages import well_formed
 from sluice.util.json_values import nests_beyond
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = 64 << 20
 MAX_TEXT_BYTES = 8 << 20  # the limit on the body without its attachments, unless prompts are compressed
 MAX_DEPTH = 128
 BODY_SECONDS = 60
-_ATTACHMENT = re.compile(rb'[",][A-Za-z0-9+/]{1024,}')  # base64, as a whole string or in a data URL
+# This is base64, as a whole string or in a data URL. Some clients escape its "/" or "+", or wrap it in lines.
+_ATTACHMENT = re.compile(rb'[",](?!\\u)[A-Za-z0-9+/\\]{1024,}')
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 Result = TypeVar("Result")

@@ -9,17 +9,22 @@ from collections.abc import Sequence
 
 from pydantic import TypeAdapter
 
+from sluice.server.attachments import attachment, joined
 from sluice.server.errors import ApiError
 from sluice.server.ollama.messages import Message
 
 VERSION_MARK = 0x534C0001  # the first integer, which is beyond every vocabulary
 WIDTH = 3  # the bytes in each other integer
 
+_LEFT_OUT = attachment("image").note("it was shown only once")
 _TURNS = TypeAdapter(list[tuple[str, str]])
 
 
 def pack(messages: Sequence[Message]) -> list[int]:
-    turns = [(message.role, message.content) for message in messages]
+    turns = [
+        (message.role, str(joined([*[_LEFT_OUT] * len(message.images), message.content])))
+        for message in messages
+    ]
     data = json.dumps(turns, ensure_ascii=False, separators=(",", ":")).encode()
     return [
         VERSION_MARK,

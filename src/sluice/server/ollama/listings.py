@@ -12,6 +12,7 @@ from sluice.catalog import Details
 from sluice.catalog.ollama import PENALTIES, SAMPLING
 from sluice.checkpoint import open_checkpoint
 from sluice.errors import SluiceError
+from sluice.server.images import described
 from sluice.server.models.resident import Resident
 from sluice.server.models.served import ServedModel, details_of, path_of
 from sluice.server.ollama.replies import timestamp
@@ -36,18 +37,20 @@ def longest_context(served: ServedModel) -> int:
 
 def available(models: Iterable[ServedModel]) -> list[dict[str, Any]]:
     """Lists each model under every name that it has, the newest first."""
-    described = sorted(((each, details_of(each)) for each in models), key=lambda pair: -pair[1].modified)
+    pairs = sorted(((each, described(each)) for each in models), key=lambda pair: -pair[1].modified)
     return [
         _row(name, details) | {"modified_at": timestamp(details.modified), "size": details.size}
-        for served, details in described
+        for served, details in pairs
         for name in served.names
     ]
 
 
 async def loaded(residents: Iterable[Resident]) -> list[dict[str, Any]]:
     """The figures are taken before any wait, during which a model might be unloaded."""
-    figures = [(each.served, _figures(each)) for each in residents]
-    return await asyncio.to_thread(lambda: [_row(each.name, details_of(each)) | own for each, own in figures])
+    figures = [(each.served, each.engine.sees_images, _figures(each)) for each in residents]
+    return await asyncio.to_thread(
+        lambda: [_row(each.name, described(each, sees)) | own for each, sees, own in figures]
+    )
 
 
 def _figures(resident: Resident) -> dict[str, Any]:
@@ -61,9 +64,9 @@ def _figures(resident: Resident) -> dict[str, Any]:
     }
 
 
-def shown(served: ServedModel, context: int | None) -> dict[str, Any]:
-    """`context` is the engine's, if the model is loaded. Continue fits its prompts to `num_ctx`."""
-    details = details_of(served)
+def shown(served: ServedModel, context: int | None, sees_images: bool | None) -> dict[str, Any]:
+    """The last two are the engine's, if the model is loaded. Continue fits its prompts to `num_ctx`."""
+    details = described(served, sees_images)
     options = {**details.options, **served.defaults}
     stated = {_PARAMETERS[name]: value for name, value in options.items() if name in _PARAMETERS}
     stated["num_ctx"] = context or details.ignored.get("num_ctx")
@@ -125,7 +128,13 @@ def _summary(details: Details) -> dict[str, Any]:
 def _capabilities(details: Details) -> list[str]:
     if details.task != "generate":
         return ["embedding"] * (details.task == "embed")
-    return ["completion", *["tools"] * details.tools, *["thinking"] * details.thinking]
+    has = {
+        "completion": True,
+        "vision": details.sees_images,
+        "tools": details.tools,
+        "thinking": details.thinking,
+    }
+    return [name for name in has if has[name]]
 
 
 def _model_info(details: Details) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from sluice.server.attachments import Piece, note_for
+from sluice.server.attachments import Piece, image, joined
 from sluice.server.http.bodies import Fields, Items
-from sluice.server.transcript import Transcript, function_tool, paragraphs
+from sluice.server.transcript import Transcript, function_tool
 
 Role = Annotated[
     Literal["system", "user", "assistant", "tool", "thinking"],  # Continue sends reasoning under the last.
@@ -41,8 +41,8 @@ class Message(Fields):
     tool_call_id: str = ""
 
     @property
-    def notes(self) -> list[Piece]:
-        return [note_for("image")] * len(self.images)
+    def attached(self) -> list[Piece]:
+        return list(map(image, self.images))
 
 
 class OfferedFunction(Fields):
@@ -66,7 +66,7 @@ def conversation(messages: Sequence[Message]) -> list[dict[str, Any]]:
     transcript = Transcript()
     unanswered: dict[str, str] = {}  # the name of each call without a result, by its id
     for index, message in enumerate(messages):
-        text = paragraphs([*message.notes, message.content])
+        text = joined([*message.attached, message.content])
         if message.role == "tool":
             answered = _take_call(unanswered, message)
             transcript.add_result(answered, text, message.tool_name or None)

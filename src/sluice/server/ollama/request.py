@@ -93,9 +93,13 @@ class Asked(TemplateFields):
             "logprobs": self.top_logprobs if self.logprobs else None
         }
 
-    def _chat_job(self, messages: list[Message], tools: list[Tool], longest: Callable[[], int]) -> Job:
+    def _chat_job(
+        self, messages: list[Message], tools: list[Tool], longest: Callable[[], int], images_param: str
+    ) -> Job:
         """As in Ollama, the reply continues a final message of the assistant."""
         turns = conversation(messages)
+        if not tools and not any(message.role == "tool" for message in messages):
+            refuse_attached(turns, messages[-1].attached, images_param)
         last = turns[-1] if turns else {}
         continues = last.get("role") == "assistant" and "tool_calls" not in last
         effort = {True: "on", False: "none"}[self.think] if isinstance(self.think, bool) else self.think
@@ -119,9 +123,8 @@ class Chat(Asked):
     def job(self, longest_context: Callable[[], int]) -> Job | None:
         if not self.messages:
             return None
-        if not self.tools and not any(message.role == "tool" for message in self.messages):
-            refuse_attached(self.messages[-1].notes, f"messages[{len(self.messages) - 1}].images")
-        return self._chat_job(self.messages, self.tools, longest_context)
+        param = f"messages[{len(self.messages) - 1}].images"
+        return self._chat_job(self.messages, self.tools, longest_context, param)
 
 
 class Generate(Asked):
@@ -153,10 +156,11 @@ class Generate(Asked):
         if self.is_raw and not self.suffix and (self.system or self.context):
             message = "a raw prompt cannot have a system prompt or a context; write them in the prompt"
             raise ApiError(400, message, "invalid_value", "raw")
-        refuse_attached(self.messages[-1].notes, "images")
-        if not (self.prompt or self.suffix):
+        if self.is_raw and self.images:
+            raise unsupported("images", "an image in a raw prompt", "leave out raw, template and suffix")
+        if not (self.prompt or self.suffix or self.images):
             return None
         if self.is_raw:
             options = self._options() | ({"suffix": self.suffix} if self.suffix else {})
             return Job(options, prompts=[self.prompt], keep_alive=self.keep_alive)
-        return self._chat_job(self.messages, [], longest_context)
+        return self._chat_job(self.messages, [], longest_context, "images")

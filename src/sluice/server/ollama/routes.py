@@ -89,8 +89,9 @@ async def show(request: Request) -> Response:
     asked = await read_body(request, _Named.model_validate)
     pool = Service.of(request).models
     served = await pool.find(asked.model or asked.name)
-    context = resident.engine.context if (resident := pool.resident(served)) else None
-    return json_response(await asyncio.to_thread(listings.shown, served, context))
+    resident = pool.resident(served)
+    loaded = (resident.engine.context, resident.engine.sees_images) if resident else (None, None)
+    return json_response(await asyncio.to_thread(listings.shown, served, *loaded))
 
 
 @router.api_route("/api/version", methods=["GET", "HEAD"])

@@ -1,7 +1,7 @@
 """Drops the oldest turns of a conversation that has outgrown the context, as Ollama's clients expect."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
@@ -11,13 +11,13 @@ from sluice.engine.engine import Engine
 from sluice.engine.prompts import PreparedPrompt
 from sluice.errors import ContextError
 from sluice.server.errors import log
+from sluice.server.images import Messages, readable
 from sluice.server.jobs import Job
 
 # An answer cannot go beyond the context, so it is left one part in this many of that, up to MAX_ROOM tokens.
 ROOM_SHARE, MAX_ROOM = 8, 2048
 STRIDE_BYTES_PER_TOKEN = 0.5  # In English, this makes a stride about an eighth of the context.
-
-Messages = Sequence[Mapping[str, Any]]
+IMAGE_BYTES = 2048  # An image counts as a text of this length.
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class TruncatingJob(Job):
     asked_context: Callable[[], int] = lambda: 0
 
     def prepare(self, engine: Engine) -> list[PreparedPrompt]:
-        messages = self.messages or ()
+        messages = readable(self.messages or (), engine)
         cuts = _cuts(messages, max(1, int(engine.context * STRIDE_BYTES_PER_TOKEN)))
         room = min(self.options.get("max_tokens") or MAX_ROOM, MAX_ROOM, engine.context // ROOM_SHARE)
 
@@ -62,9 +62,15 @@ def _cuts(messages: Messages, stride: int) -> list[int]:
     questions = [at for at, message in enumerate(messages) if message["role"] == "user"]
     later = range(_latest_question(messages) + 2, len(messages))  # An agent's calls may fill the context too.
     starts = questions[1:] + [at for at in later if messages[at]["role"] == "assistant"]
-    ends = list(accumulate(len(str(message).encode()) for message in messages))
+    ends = list(accumulate(map(_size, messages)))
     firsts = {ends[at - 1] // stride: at for at in reversed(starts)}
     return sorted({*firsts.values(), *starts[-1:]})
+
+
+def _size(message: Mapping[str, Any]) -> int:
+    if isinstance(message["content"], str):
+        return len(str(message).encode())
+    return sum(len(part["text"].encode()) if "text" in part else IMAGE_BYTES for part in message["content"])
 
 
 def _from(messages: Messages, cut: int) -> Messages:

@@ -6,13 +6,14 @@ from typing import Any, Literal
 from pydantic import AliasChoices, Field
 
 from sluice.runtime.logprobs import MAX_TOP
-from sluice.server.attachments import Piece, file_piece, note_for, refuse_attached
+from sluice.server.attachments import Piece, attachment, file_piece, image, joined, refuse_attached
 from sluice.server.errors import ApiError, missing, unsupported
 from sluice.server.fields.generation import GenerationFields
 from sluice.server.fields.template import TemplateFields, Thinking
 from sluice.server.http.bodies import Fields, Items
 from sluice.server.jobs import Job
 from sluice.server.transcript import function_call
+from sluice.text.template.messages import PART_SEPARATOR
 
 _REFUSED = {
     "audio": "leave it out",
@@ -23,9 +24,7 @@ _REFUSED = {
     "echo": "add the message's start in the client",
     "add_special_tokens": "leave it out, since the template writes the begin token",
 }
-_ATTACHMENTS = (
-    "image_url", "image", "image_embeds", "input_audio", "audio_url", "video_url", "input_video",
-)  # fmt: skip
+_ATTACHMENTS = ("image_embeds", "input_audio", "audio_url", "video_url", "input_video")
 
 
 class File(Fields):
@@ -37,12 +36,15 @@ class ContentPart(Fields):
     type: str
     text: str | None = Field(None, validation_alias=AliasChoices("text", "refusal"))
     file: File = File()
+    source: Any = Field(None, validation_alias=AliasChoices("image_url", "image"))
 
     def piece(self, param: str) -> Piece:
         if self.type == "file":
             return file_piece(self.file.filename, self.file.file_data)
+        if self.type in ("image_url", "image"):
+            return image(self.source)
         if self.type in _ATTACHMENTS:
-            return note_for(self.type)
+            return attachment(self.type)
         if self.type not in ("text", "refusal"):
             raise unsupported(param, f"content of type {self.type!r:.40}", "send text only")
         if self.text is None:
@@ -75,11 +77,14 @@ class ChatMessage(Fields):
         param = f"messages[{index}]"
         if self.content is None and self.role not in ("assistant", "function"):
             raise missing(f"{param}.content")
+        pieces = self.pieces(param)
         message = self.model_dump(exclude={"content", "function_call", "audio"}, exclude_none=True)
-        if isinstance(self.content, list):
-            message["content"] = [{"type": "text", "text": str(piece)} for piece in self.pieces(param)]
+        if not isinstance(self.content, list):
+            message["content"] = self.content or ("" if self.audio is None else joined([attachment("audio")]))
+        elif all(isinstance(piece, str) for piece in pieces):
+            message["content"] = [{"type": "text", "text": piece} for piece in pieces]
         else:
-            message["content"] = self.content or ("" if self.audio is None else str(note_for("audio")))
+            message["content"] = joined(pieces, PART_SEPARATOR)
         if self.tool_calls:
             message["tool_calls"] = list(map(_as_function_call, self.tool_calls))
         if self.function_call is not None and not self.tool_calls:
@@ -123,10 +128,11 @@ class Conversation(TemplateFields):
     thinking: Thinking | None = None
 
     def message_dicts(self) -> list[dict[str, Any]]:
+        messages = [message.as_dict(index) for index, message in enumerate(self.messages)]
         if not self.tools and not any(message.role in ("tool", "function") for message in self.messages):
             param = f"messages[{len(self.messages) - 1}]"
-            refuse_attached(self.messages[-1].pieces(param), f"{param}.content")
-        return [message.as_dict(index) for index, message in enumerate(self.messages)]
+            refuse_attached(messages, self.messages[-1].pieces(param), f"{param}.content")
+        return messages
 
     def chat_options(self) -> dict[str, Any]:
         tools, choice = self._tools_and_choice()

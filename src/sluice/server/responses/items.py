@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, NoReturn
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from sluice.server.attachments import Piece, file_piece, note_for, record_text
+from sluice.server.attachments import Piece, attachment, file_piece, image, joined, record_text
 from sluice.server.fields.form import ANY_OBJECT
 from sluice.server.http.bodies import Fields, Items
 from sluice.server.responses.tools import CUSTOM_ARGUMENT, Tool, ToolUpdate, flat_name
-from sluice.server.transcript import Transcript, paragraphs
+from sluice.server.transcript import Transcript
 
 _ENCRYPTED = "[Text was left out here because another server encrypted it.]"
 _OUTCOMES = ("results", "outputs", "output", "error")  # the fields that hold a built-in tool's result
@@ -35,9 +35,12 @@ class Attachment(Fields):
     type: Literal["input_image", "input_file", "input_audio", "input_video", "input_video_reference"]
     filename: str = ""
     file_data: str = ""
+    image_url: Any = None
 
     def piece(self) -> Piece:
-        return file_piece(self.filename, self.file_data) if self.file_data else note_for(self.type)
+        if self.type == "input_image":
+            return image(self.image_url)
+        return file_piece(self.filename, self.file_data) if self.file_data else attachment(self.type)
 
 
 class EncryptedText(Fields):
@@ -225,7 +228,7 @@ def conversation(instructions: str | None, items: list[Item]) -> list[dict[str, 
             case MessageItem():
                 transcript.add_text("system" if item.role == "developer" else item.role, _text(item.content))
             case AgentMessage():
-                transcript.add_text("user", f"From {item.author}:\n{_text(item.content)}")
+                transcript.add_text("user", joined([f"From {item.author}:\n", _text(item.content)], ""))
             case Thought():
                 transcript.add_reasoning(_text(item.content) or _text(item.summary))
             case TimeReminder():
@@ -248,18 +251,23 @@ def pieces(content: Texts) -> list[Piece]:
     return [content] if isinstance(content, str) else [part.piece() for part in content]
 
 
-def _text(content: Texts) -> str:
-    return paragraphs(pieces(content))
+def _text(content: Texts) -> Piece:
+    return joined(pieces(content))
 
 
 def _add_record(transcript: Transcript, item: BuiltInCall | BuiltInOutput | HostedCall) -> None:
     call_id, details = item.call_id or item.id, item.details
     if isinstance(item, BuiltInOutput):
-        transcript.add_result(call_id, record_text(details.get("output", item.model_extra)))
+        match details.get("output", item.model_extra):
+            case {"type": "computer_screenshot", "image_url": str(url)}:
+                transcript.add_result(call_id, image(url))
+            case output:
+                transcript.add_result(call_id, record_text(output))
         return
-    outcome: object = {name: details.pop(name) for name in _OUTCOMES if name in details}
-    if details.pop("result", None):  # a generated image, in base64
-        outcome = str(note_for("image"))
+    outcome = {name: details.pop(name) for name in _OUTCOMES if name in details}
+    drawn = details.pop("result", None)  # a generated image, in base64
     transcript.add_call(call_id, item.type.removesuffix("_call"), record_text(details))
     if isinstance(item, HostedCall):
-        transcript.add_result(call_id, record_text(outcome or "The result was not kept."))
+        transcript.add_result(
+            call_id, image(drawn) if drawn else record_text(outcome or "The result was not kept.")
+        )

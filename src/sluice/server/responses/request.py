@@ -78,7 +78,7 @@ class Prompt(TemplateFields):
         messages = conversation(self.instructions, self.items)
         has_tools = self.offered or any(message["role"] == "tool" for message in messages)
         if not has_tools and self.items and isinstance(last := self.items[-1], MessageItem):
-            refuse_attached(pieces(last.content), f"input[{len(self.items) - 1}].content")
+            refuse_attached(messages, pieces(last.content), f"input[{len(self.items) - 1}].content")
         efforts = [*(update.reasoning.effort for update in self.updates), self.reasoning.effort]
         return messages, {
             "parallel_tool_calls": self.parallel_tool_calls,

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from sluice.server.attachments import joined
 from sluice.server.errors import ApiError
 from sluice.server.http.bodies import Fields, Items
-from sluice.server.transcript import function_choice, function_tool, paragraphs
+from sluice.server.transcript import function_choice, function_tool
 
 CUSTOM_ARGUMENT = "input"
 
@@ -178,4 +179,5 @@ def _function(name: str, tool: Function | Custom) -> dict[str, Any]:
         "required": [CUSTOM_ARGUMENT],
         "additionalProperties": False,
     }
-    return function_tool(name, paragraphs([tool.description, grammar if form.definition else ""]), parameters)
+    description = joined([tool.description, grammar if form.definition else ""])
+    return function_tool(name, str(description), parameters)
