@@ -8,6 +8,7 @@ import pytest
 
 import sluice
 from sluice.cli import answer_options, saved_chats
+from sluice.cli.images import user_message
 from sluice.text.template.capabilities import EFFORTS
 
 GREEDY = ("--temp", 0, "--max-tokens", 8)
@@ -119,7 +120,7 @@ def test_a_file_that_has_changed_since_is_not_replaced(tmp_path):
 
 def test_a_bad_file_loses_nothing(chat):
     changes = [
-        {"version": 2},
+        {"version": 3},
         {"format": "other"},
         {"model": None},
         {"options": {"top_p": 7}},
@@ -127,6 +128,7 @@ def test_a_bad_file_loses_nothing(chat):
         {"messages": SAVED["messages"][:2]},
         {"messages": SAVED["messages"][::-1]},
         {"messages": [3]},
+        {"messages": [user_message("Hi", ["photo.png"]), SAVED["messages"][2]]},
     ]
     texts = ["", "[]", json.dumps(SAVED)[:-9], *(json.dumps(SAVED | change) for change in changes)]
     for at, text in enumerate(texts):

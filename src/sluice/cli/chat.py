@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from sluice.cli import chat_settings, report, terminal
 from sluice.cli.answer_options import ReasoningOptions
 from sluice.cli.conversation import Conversation
 from sluice.cli.engine_session import EngineSession, settings_for
+from sluice.cli.images import read_image, text_of, user_message
 from sluice.cli.options import DEFAULT_MODEL, DraftedModelOptions, Json, SamplingOptions, System, Verbose
 from sluice.cli.saved_chats import SavedChats
 from sluice.cli.session import Display, Figures, Session
@@ -25,6 +26,7 @@ HELP = {
     "/set NAME VALUE": "change one, as in /set temperature 0.2; `default` undoes it",
     "/set system TEXT": "change the system prompt",
     "/set think on|off": "switch reasoning, or give an effort such as low",
+    "/image FILE": "attach an image to the next message; `/image clear` takes them all off",
     "/model NAME": "go on with another model",
     "/save FILE": "write the conversation and its settings; /save! replaces any file",
     "/load FILE": "go on with a saved conversation",
@@ -69,11 +71,13 @@ class Chat:
         session_of: Callable[[str], Session],
         conversation: Conversation,
         *,
+        images: Sequence[str] = (),
         as_json: bool = False,
         verbose: bool,
     ) -> None:
         self._session_of, self._session = session_of, session_of(model)
         self._conversation = conversation
+        self._images = list(images)  # for the next message
         self._as_json, self._verbose = as_json, verbose
         self._output = sys.stderr if as_json else sys.stdout
         self._interactive = is_interactive()
@@ -127,13 +131,20 @@ class Chat:
                 self._show(self._stats())
             case "/clear", "":
                 self._begin(Conversation(self._conversation.system, self._conversation.options))
-                self._files = SavedChats()
+                self._files, self._images = SavedChats(), []
                 terminal.note("The conversation is cleared.")
             case "/set", "":
                 self._show(terminal.table(chat_settings.rows(self._conversation)))
             case "/set", words:
                 name = chat_settings.change(self._conversation, words)
                 terminal.note(f"{name}: {chat_settings.rows(self._conversation)[name]}")
+            case "/image", "":
+                raise InputError("/image needs a file, as in /image photo.jpg")
+            case "/image", name if name.lower() == "clear":
+                self._images = []
+                terminal.note("The next message has no images.")
+            case "/image", name:
+                self._attach(name)
             case "/model", "":
                 self._show(self._whereabouts)
             case "/model", name:
@@ -148,16 +159,31 @@ class Chat:
                 fault = "takes nothing after it" if command in (*HELP, *EXITS) else "is not a command"
                 raise InputError(f"{command} {fault}; see /help, or start with /{command} to send it as text")
 
+    def _attach(self, typed: str) -> None:
+        """A terminal writes the name of a file that is dropped on it in quotes, or with backslashes."""
+        name = chat_settings.unquoted(typed)
+        image = read_image(re.sub(r"\\(\W)", r"\1", name) if name == typed else name)
+        try:
+            self._session.check_message(user_message("", [image]))
+        except SluiceError as error:
+            raise _with_aside(error, f"{name} is not attached") from error
+        self._images.append(image)
+        count = len(self._images)
+        terminal.note(f"The next message has {count} image{'s' * (count > 1)}.")
+
     def _answer(self, text: str) -> None:
-        conversation, session, question = self._conversation, self._session, {"role": "user", "content": text}
+        conversation, session, question = self._conversation, self._session, user_message(text, self._images)
         dropped_before = conversation.dropped
         try:
             answer = conversation.ask(session, question)
         except SluiceError as error:
+            if self._images:
+                raise _with_aside(error, "the images stay attached until /image clear") from error
             if not conversation.turns:
                 raise
             raise _with_aside(error, "the conversation so far is kept") from error
 
+        self._images = []
         if count := conversation.dropped - dropped_before:
             full = f"The context of {session.context:,} tokens is full"
             terminal.note(f"{full}, so the chat dropped its oldest {_turns(count).removeprefix('1 ')}.")
@@ -195,7 +221,7 @@ class Chat:
         terminal.note(f"Loaded {_turns(len(conversation.turns))}.{other}")
         if self._interactive and conversation.turns:
             question, answer = conversation.turns[-1]
-            terminal.note(f"> {question['content']}\n{answer['content']}")
+            terminal.note(f"> {text_of(question, '[image]')}\n{answer['content']}")
 
     def _begin(self, conversation: Conversation) -> None:
         self._conversation, self._answers = conversation, []

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+from sluice.cli.images import text_of
 from sluice.cli.session import Answer, Message, Session
 from sluice.errors import ContextError
 from sluice.sampling.options import MAX_TOKENS
 
 ANSWER_SHARE = 1 / 4  # Earlier turns leave this share of the context free, unless `max_tokens` needs less.
+IMAGE_CHARACTERS = 2000  # An image counts as a text of this length.
 
 Turn = tuple[Message, Message]  # a message of the user, and its answer
 
@@ -63,5 +65,6 @@ class Conversation:
 
 def _newer_half(turns: list[Turn]) -> list[Turn]:
     """Return the newest turns that hold no more than half of the characters."""
-    ends = list(accumulate(len(question["content"]) + len(answer["content"]) for question, answer in turns))
+    image = " " * IMAGE_CHARACTERS
+    ends = list(accumulate(sum(len(text_of(message, image)) for message in turn) for turn in turns))
     return turns[bisect_left(ends, ends[-1] / 2) + 1 :]

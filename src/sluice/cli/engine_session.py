@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from sluice.cli import report, terminal, tiers
+from sluice.cli.images import LEFT_OUT, text_of
 from sluice.cli.options import load_engine
 from sluice.cli.session import Figures, Message, Piece
 from sluice.errors import InputError
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 # These settings suit only the model that they were given with.
 DRAFT_SETTINGS = ("draft", "draft_quant", "tree_budget")
-MODELS_OWN = ("chat_template", "lora", *DRAFT_SETTINGS)
+MODELS_OWN = ("chat_template", "lora", "mmproj", *DRAFT_SETTINGS)
 
 
 class EngineSession:
@@ -55,7 +56,16 @@ class EngineSession:
         self._loaded = None
 
     def ask(self, messages: Sequence[Message], options: Mapping[str, Any]) -> "EngineAnswer":
+        """As on a server, a model that reads only text gets notes for the images of earlier turns."""
+        if not self._engine.sees_images:
+            messages = [
+                *(each | {"content": text_of(each, LEFT_OUT)} for each in messages[:-1]),
+                messages[-1],
+            ]
         return EngineAnswer(self._engine.stream_chat(messages, **options))
+
+    def check_message(self, message: Message) -> None:
+        self._engine.encode_chat([message])
 
     def note_setup(self, *, verbose: bool) -> None:
         report.note_draft(self._engine)

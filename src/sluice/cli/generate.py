@@ -11,7 +11,8 @@ import typer
 from sluice.cli import report, terminal, tiers
 from sluice.cli.answer_options import AnswerForm, ReasoningOptions
 from sluice.cli.engine_session import EngineAnswer
-from sluice.cli.options import DraftedModelOptions, Json, SamplingOptions, System, Verbose
+from sluice.cli.images import read_image, user_message
+from sluice.cli.options import DraftedModelOptions, Images, Json, SamplingOptions, System, Verbose
 from sluice.cli.session import Display, Session
 from sluice.cli.text_input import (
     STANDARD_INPUT,
@@ -51,6 +52,7 @@ def generate(
         ),
     ] = None,
     system: System = None,
+    image_files: Images = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
@@ -64,12 +66,15 @@ def generate(
         raw = True
     if raw and system is not None:
         raise InputError("--system needs the chat template, which --raw turns off; leave one of them out")
+    if raw and image_files:
+        raise InputError("--image needs the chat template; leave out --raw and --suffix")
+    images = list(map(read_image, image_files or ()))
     options = sampling.keywords() | reasoning.keywords(raw) | form.keywords(raw)
     options["reuse_prefix"] = model["prompt_cache"] is not None  # Otherwise no later prompt could use it.
     if suffix is not None:
         options["suffix"] = typed_text(suffix)
     formed = bool(options.keys() & {*FORM_OPTIONS, "tools"})
-    needs_template = system is not None or "tools" in options or bool(reasoning.keywords())
+    needs_template = system is not None or "tools" in options or bool(reasoning.keywords() or images)
 
     with model.load() as engine:
         text = prompt.read(engine)
@@ -81,7 +86,7 @@ def generate(
             answer = engine.stream(text, **options)
         else:
             opening = [] if system is None else [("system", typed_text(system))]
-            answer = engine.stream_chat([*opening, ("user", text)], **options)
+            answer = engine.stream_chat([*opening, user_message(text, images)], **options)
         if as_json:
             answer.wait()
             choices = (engine.tiers().traffic - before).choices

@@ -58,6 +58,10 @@ Verbose = Annotated[
     bool, typer.Option("-v", "--verbose", help="Add detail: per-layer timing, and an error's traceback.")
 ]
 System = Annotated[str | None, typer.Option("--system", metavar="TEXT", help="A system message.")]
+Images = Annotated[
+    list[str] | None,
+    typer.Option("--image", metavar="FILE", help="An image, shown before the text. Repeat it for several."),
+]
 Model = Annotated[str, setting_flag("model")]
 Device = Annotated[str | None, setting_flag("device")]
 Threads = Annotated[int | None, setting_flag("threads")]

@@ -12,7 +12,8 @@ from sluice.cli.chat import Chat
 from sluice.cli.conversation import Conversation
 from sluice.cli.engine_session import EngineSession, settings_for
 from sluice.cli.generate import Prompt
-from sluice.cli.options import DraftedModelOptions, SamplingOptions, System, Verbose
+from sluice.cli.images import read_image, user_message
+from sluice.cli.options import DraftedModelOptions, Images, SamplingOptions, System, Verbose
 from sluice.cli.session import Display, Session
 from sluice.cli.text_input import STANDARD_INPUT, is_interactive, typed_text
 from sluice.util.options import spelling
@@ -45,12 +46,14 @@ def run(
     sampling: SamplingOptions,
     reasoning: ReasoningOptions,
     system: System = None,
+    image_files: Images = None,
     verbose: Verbose = False,
 ) -> None:
     """Answer a prompt, or chat without one. A running server that has the model is used."""
     conversation = Conversation(system and typed_text(system), sampling.keywords() | reasoning.keywords())
     settings = DraftedModelOptions(loading, model=model).keywords()
     del settings["model"]
+    images = list(map(read_image, image_files or ()))
 
     def session_of(name: str) -> Session:
         from sluice.cli.served_model import find_served
@@ -64,17 +67,19 @@ def run(
         return EngineSession(name, settings_for(name, model, settings))
 
     if not words and is_interactive():
-        return Chat(model, session_of, conversation, verbose=verbose).run()
+        return Chat(model, session_of, conversation, images=images, verbose=verbose).run()
     texts = [word for word in words or () if word != STANDARD_INPUT]
     dash = [STANDARD_INPUT] * (STANDARD_INPUT in (words or ()))
     prompt = Prompt([" ".join(texts), *dash], "run", patient=True)
-    _answer_once(session_of(model), conversation, prompt, verbose=verbose)
+    _answer_once(session_of(model), conversation, prompt, images, verbose=verbose)
 
 
-def _answer_once(session: Session, conversation: Conversation, prompt: Prompt, *, verbose: bool) -> None:
+def _answer_once(
+    session: Session, conversation: Conversation, prompt: Prompt, images: list[str], *, verbose: bool
+) -> None:
     with ExitStack() as cleanup:
         cleanup.callback(session.release)
-        answer = conversation.ask(session, {"role": "user", "content": prompt.read(session)})
+        answer = conversation.ask(session, user_message(prompt.read(session), images))
         Display(sys.stdout).show(answer)
         report.note_ending(answer.end(), session, summary=verbose)
         if verbose:

@@ -8,13 +8,16 @@ from typing import Any
 
 from sluice.cli.chat_settings import SETTABLE, checked
 from sluice.cli.conversation import Conversation
+from sluice.cli.images import is_illustrated
 from sluice.cli.session import Message
-from sluice.cli.text_input import read_text
 from sluice.errors import InputError
 from sluice.util.atomic import publish
 from sluice.util.json_values import parsed_or_none
+from sluice.util.text_files import file_text
 
-FORMAT, VERSION = "sluice-chat", 1
+FORMAT = "sluice-chat"
+TEXT_VERSION, IMAGES_VERSION = 1, 2  # A chat without images is saved in the first, which every release reads.
+MAX_CHARACTERS = 1 << 30  # A file holds its images.
 
 
 class SavedChats:
@@ -24,9 +27,10 @@ class SavedChats:
         self._own: dict[Path, bytes] = {}
 
     def save(self, name: str, conversation: Conversation, model: str, *, replace: bool) -> Path:
+        has_images = any(is_illustrated(question["content"]) for question, _ in conversation.turns)
         fields = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": IMAGES_VERSION if has_images else TEXT_VERSION,
             "model": model,
             "options": {key: value for key, value in conversation.options.items() if key in SETTABLE},
             "messages": conversation.transcript,
@@ -50,7 +54,7 @@ class SavedChats:
     def load(self, name: str) -> tuple[Conversation, str]:
         """Return the conversation, and the model that it was saved with."""
         path = _path(name)
-        loaded = _parsed(name, parsed_or_none(read_text(str(path))))
+        loaded = _parsed(name, parsed_or_none(file_text(path, MAX_CHARACTERS)))
         self._own = {path: path.read_bytes()} if path.is_file() else {}
         return loaded
 
@@ -66,7 +70,7 @@ def _path(name: str) -> Path:
 def _parsed(name: str, fields: Any) -> tuple[Conversation, str]:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise InputError(f"{name} is not a saved chat, or not all of one; give a file that /save wrote")
-    if (version := fields.get("version")) != VERSION:
+    if (version := fields.get("version")) not in (TEXT_VERSION, IMAGES_VERSION):
         raise InputError(f"{name} has version {version!r:.20} of the format; upgrade Sluice to load it")
     try:
         match fields:
@@ -90,6 +94,8 @@ def _conversation(options: dict[str, Any], messages: list[Any]) -> Conversation:
 
 def _message(messages: list[Any], at: int, role: str) -> Message:
     match messages[at : at + 1]:
+        case [{"role": "user", "content": content}] if role == "user" and is_illustrated(content):
+            return {"role": role, "content": content}
         case [{"role": found, "content": str()} as message] if found == role:
             kept = {key: message[key] for key in ("role", "content", "reasoning_content") if key in message}
             if isinstance(kept.get("reasoning_content", ""), str):

@@ -71,6 +71,8 @@ class Client:
                 return SluiceError(f"the server at {self.url} needs its key; put that in {KEY_VARIABLE}")
             case {"error": {"code": "context_length_exceeded", "message": str(message)}}:
                 return ContextError(f"{message} on the server")
+            case {"error": {"code": "request_too_large", "message": str(message)}}:
+                return ContextError(f"the server at {self.url}: {message}")  # A chat then drops old turns.
             case {"error": {"message": str(message)}}:
                 return (InputError if status == 400 else SluiceError)(f"the server at {self.url}: {message}")
         return self._foreign(path)

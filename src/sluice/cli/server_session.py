@@ -33,6 +33,10 @@ class ServerSession:
     def load(self) -> None:
         self.count({"messages": [{"role": "user", "content": "Hello"}]})
 
+    def check_message(self, message: Message) -> None:
+        self.check()
+        self.count({"messages": [message]})
+
     def release(self) -> None:
         """The server unloads the model in its own time."""
 

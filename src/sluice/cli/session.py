@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TextIO
 
 from sluice.cli import terminal
 
-Message = dict[str, str]  # in OpenAI's form
+Message = dict[str, Any]  # in OpenAI's form
 
 
 class Piece(NamedTuple):
@@ -69,6 +69,9 @@ class Session(Protocol):
 
     def ask(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Answer:
         """Start an answer. `options` are those of `Engine.chat`."""
+
+    def check_message(self, message: Message) -> None:
+        """Raise if the model could not read this as the only message."""
 
     def note_setup(self, *, verbose: bool) -> None: ...
 
