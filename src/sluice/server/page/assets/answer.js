@@ -3,9 +3,11 @@
 import { streamChat } from "./api.js";
 import { addMessage, branch } from "./conversation.js";
 import { sleep } from "./dom.js";
+import { imageUrls } from "./images.js";
 import { describeWait } from "./status.js";
 import { isDeleted, save } from "./store.js";
 
+const NOT_STORED = { type: "text", text: "[An image was here, but it is no longer stored.]" };
 const SAVE_MS = 2000;
 const WAIT_POLL_MS = 600;
 const SHORTEST_TIMED_MS = 50; // Tokens that came closer together than this say nothing of the model's speed.
@@ -23,8 +25,7 @@ export async function answer(conversation, parent, onProgress, start) {
   const { model, system, options } = conversation;
   const fields = { role: "assistant", model, content, reasoning, reasoningMs, ending: "unfinished" };
   const message = addMessage(conversation, parent, fields);
-  const turns = branch(conversation).filter((each) => each.content).map(asTurn);
-  const messages = system.trim() ? [{ role: "system", content: system }, ...turns] : turns;
+  const said = branch(conversation).filter((each) => each.content || each.images?.length);
 
   const stopper = new AbortController();
   const run = { message, stop: () => stopper.abort(), wait: "", begun: false };
@@ -38,6 +39,8 @@ export async function answer(conversation, parent, onProgress, start) {
   keep();
   explainWait(run, onProgress);
   try {
+    const turns = await Promise.all(said.map((each) => asTurn(conversation, each)));
+    const messages = system.trim() ? [{ role: "system", content: system }, ...turns] : turns;
     const body = { ...options, model, messages, ...(start && { continue_final_message: true }) };
     await receive(streamChat(body, stopper.signal), run, onProgress);
   } catch (error) {
@@ -50,7 +53,11 @@ export async function answer(conversation, parent, onProgress, start) {
   return message;
 }
 
-function asTurn({ role, content, reasoning }) {
+async function asTurn(conversation, message) {
+  const { role, content: text, reasoning } = message;
+  const urls = await imageUrls(conversation, message);
+  const images = urls.map((url) => (url ? { type: "image_url", image_url: { url } } : NOT_STORED));
+  const content = images.length ? [...images, ...(text.trim() ? [{ type: "text", text }] : [])] : text;
   return { role, content, ...(reasoning && { reasoning_content: reasoning }) };
 }
 

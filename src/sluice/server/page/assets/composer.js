@@ -1,6 +1,8 @@
 // The box in which a message is written, with its buttons to send and to stop.
 
+import { hasImages, imagesHoldBack, initAttach, showAttach, takeImages } from "./attach.js";
 import { $ } from "./dom.js";
+import { seesImages } from "./models.js";
 import { fit, isComposing, offerFocus, sendOnEnter } from "./textbox.js";
 
 const [form, box, sendButton, stopButton] = ["#composer", "#prompt", "#send", "#stop"].map($);
@@ -10,6 +12,7 @@ export const focusComposer = () => offerFocus(box);
 
 export function initComposer({ send, stop, editLast }) {
   sendOnEnter(box);
+  initAttach(enable);
   box.oninput = enable;
   box.onkeydown = (event) => {
     if (event.key !== "ArrowUp" || box.value || isComposing(event)) return;
@@ -22,7 +25,7 @@ export function initComposer({ send, stop, editLast }) {
     const text = box.value;
     box.value = "";
     fit(box);
-    send(text);
+    send(text, takeImages());
     focusComposer();
   };
   stopButton.onclick = () => {
@@ -35,9 +38,10 @@ export function showComposer(conversation, busy) {
   canSend = Boolean(conversation.model) && !busy;
   sendButton.hidden = busy;
   stopButton.hidden = !busy;
+  showAttach(conversation.model, seesImages(conversation.model));
   enable();
 }
 
 function enable() {
-  sendButton.disabled = !canSend || !box.value.trim();
+  sendButton.disabled = !canSend || imagesHoldBack() || !(box.value.trim() || hasImages());
 }

@@ -1,6 +1,6 @@
 // A conversation, as it is stored. Its messages form a tree: editing or regenerating adds a version beside the
 // old one and removes nothing. `leaf` is the last message of the branch on show, and `edited` is when the
-// title, the model or the settings last changed.
+// title, the model or the settings last changed. A user's message may list `images`, whose files are stored apart.
 
 /** Returns an empty conversation with the model and settings of `like`. */
 export function newConversation(like) {
@@ -13,7 +13,8 @@ export function addMessage(conversation, parent, fields) {
   const message = { id: newId(), parent, created: Date.now(), revision: 0, ...fields };
   conversation.messages.push(message);
   conversation.leaf = message.id;
-  conversation.title ||= [...message.content.trim().slice(0, 200).replace(/\s+/g, " ")].slice(0, 80).join("");
+  const words = message.content.trim() || (message.images?.[0]?.name ?? "");
+  conversation.title ||= [...words.slice(0, 200).replace(/\s+/g, " ")].slice(0, 80).join("");
   return message;
 }
 
@@ -55,13 +56,17 @@ export function merge(conversation, other) {
 
 export const lastActive = (conversation) => conversation.messages.at(-1).created;
 
-export function asMarkdown(conversation) {
+/** `urls` holds the addresses of the images of each message of the branch. */
+export function asMarkdown(conversation, urls) {
   const system = conversation.system ? [`## System\n\n${conversation.system}`] : [];
-  const turns = branch(conversation).map(({ model = "You", content }) => `## ${model}\n\n${content}`);
+  const turns = branch(conversation).map(({ model = "You", content }, at) => {
+    const images = urls[at].filter(Boolean).map((url) => `![Image](${url})`);
+    return [`## ${model}`, ...images, content].join("\n\n");
+  });
   return `${[`# ${conversation.title}`, ...system, ...turns].join("\n\n")}\n`;
 }
 
 /** `crypto.randomUUID` is missing on a page that came over plain HTTP from another machine. */
-function newId() {
+export function newId() {
   return Array.from(crypto.getRandomValues(new Uint32Array(3)), (word) => word.toString(36)).join("");
 }

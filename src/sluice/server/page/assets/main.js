@@ -16,7 +16,8 @@ import { describeEnding } from "./turns.js";
 let current = null;
 
 const turnActions = {
-  edit: (message, text) => send(text, message.parent),
+  loadImage: (image) => store.findImage(current, image),
+  edit: (message, text, images) => ask(message.parent, text, images),
   regenerate: (message) => reply(message.parent),
   resume: (message) => reply(message.parent, message),
   showVersion(message) {
@@ -55,8 +56,12 @@ function edited() {
   show();
 }
 
-function send(content, parent = current.leaf) {
-  reply(addMessage(current, parent, { role: "user", content }).id);
+function send(content, attached) {
+  ask(current.leaf, content, attached.map((image) => store.addImage(current, image)));
+}
+
+function ask(parent, content, images) {
+  reply(addMessage(current, parent, { role: "user", content, images }).id);
 }
 
 async function reply(parent, start) {

@@ -8,12 +8,14 @@ const NONE = "This server has no models to chat with. Get one with “sluice pul
 let models = [];
 let drawn = "";
 
+export const seesImages = (model) => models.some(({ name, vision }) => name === model && vision);
+
 export async function loadModels(onLoaded) {
   let problem;
   try {
     const { data } = await fetchJson("v1/models");
     const writers = data.filter(({ task }) => task === "generate");
-    models = writers.map(({ id, max_model_len: context }) => ({ name: id, group: context ? "Loaded" : "Available" }));
+    models = writers.map(({ id, vision, max_model_len: context }) => ({ name: id, vision, group: context ? "Loaded" : "Available" }));
     models.sort((a, b) => b.group.localeCompare(a.group));
     problem = models.length ? "" : NONE;
   } catch (error) {

@@ -1,7 +1,8 @@
 // Edits a conversation's title, system prompt and sampling. An option's field has its name in a request.
 
-import { asMarkdown } from "./conversation.js";
+import { asMarkdown, branch } from "./conversation.js";
 import { $, closeFromBackdrop, element } from "./dom.js";
+import { imageUrls } from "./images.js";
 
 const dialog = $("#settings");
 const form = dialog.querySelector("form");
@@ -36,8 +37,9 @@ export function markSettings({ system, options }) {
   $("#open-settings").classList.toggle("changed", Boolean(system.trim() || Object.keys(options).length));
 }
 
-function download(conversation) {
-  const href = URL.createObjectURL(new Blob([asMarkdown(conversation)], { type: "text/markdown" }));
+async function download(conversation) {
+  const urls = await Promise.all(branch(conversation).map((message) => imageUrls(conversation, message)));
+  const href = URL.createObjectURL(new Blob([asMarkdown(conversation, urls)], { type: "text/markdown" }));
   element("a", { href, download: `${conversation.title || "Untitled"}.md` }).click();
   URL.revokeObjectURL(href);
 }

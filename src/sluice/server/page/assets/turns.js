@@ -4,6 +4,7 @@ import { copy } from "./clipboard.js";
 import { element, icon, iconButton, setText } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 import { fit, isComposing, sendOnEnter } from "./textbox.js";
+import { thumbnail } from "./thumbnails.js";
 
 const ENDINGS = {
   length: "The answer was cut short: it reached the token limit, or filled the model’s context.",
@@ -12,20 +13,29 @@ const ENDINGS = {
 };
 
 export function userTurn(message, actions) {
-  const bubble = element("div", { className: "bubble", dir: "auto" }, message.content);
+  const { images = [] } = message;
+  const gallery = imageList("thumbnails");
+  const bubble = element("div", { className: "bubble", dir: "auto", hidden: !message.content.trim() }, message.content);
   const editButton = iconButton("edit", "Edit", edit);
   const switcher = versionSwitcher(actions);
   const row = element("div", { className: "actions" }, copyButton(message), editButton, switcher.node);
-  const node = element("article", { className: "user", ariaLabel: "You" }, bubble, row);
+  const node = element("article", { className: "user", ariaLabel: "You" }, gallery, bubble, row);
+
+  function imageList(className, onRemove) {
+    const shown = images.map((image) => thumbnail(image, () => actions.loadImage(image), onRemove?.bind(null, image)));
+    return element("ul", { className, ariaLabel: "Images" }, ...shown);
+  }
 
   function edit() {
+    const kept = new Set(images);
+    const attached = imageList("thumbnails small", (image) => kept.delete(image));
     const box = element("textarea", { value: message.content, dir: "auto", ariaLabel: "Edit your message" });
     const cancel = element("button", { type: "button", className: "plain", onclick: close }, "Cancel");
     const buttons = element("div", { className: "buttons" }, cancel, element("button", { className: "primary" }, "Send"));
-    const form = element("form", { className: "editor" }, box, buttons);
+    const form = element("form", { className: "editor" }, attached, box, buttons);
     form.onsubmit = (event) => {
       event.preventDefault();
-      if (box.value.trim() && !editButton.disabled) actions.edit(message, box.value);
+      if ((box.value.trim() || kept.size) && !editButton.disabled) actions.edit(message, box.value, [...kept]);
     };
     form.onkeydown = (event) => {
       if (event.key !== "Escape" || isComposing(event)) return;
@@ -39,7 +49,7 @@ export function userTurn(message, actions) {
   }
 
   function close() {
-    node.replaceChildren(bubble, row);
+    node.replaceChildren(gallery, bubble, row);
     editButton.focus();
   }
 
