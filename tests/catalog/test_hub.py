@@ -67,6 +67,13 @@ def test_only_the_needed_files_are_fetched_and_only_once(safetensors_hub, capsys
     assert not hub.requests
 
 
+def test_an_adapter_beside_the_weights_comes_with_them(safetensors_hub):
+    adapter = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"weights"}
+    safetensors_hub.files |= adapter
+    (checkpoint := open_checkpoint(REPO)).close()
+    assert adapter.items() <= contents(*checkpoint.adapters).items()
+
+
 def test_the_streaming_format_is_planned_from_its_manifest_and_fetched_once(hub, tiny_model, tmp_path):
     needed = contents(converted(tiny_model("llama3"), tmp_path / "streamed"))
     hub.files = needed | {"README.md": b"unwanted"}

@@ -11,6 +11,7 @@ from backends import needs_gpu
 from cuda_emulator import SHARED_BYTES, EmulatedDriver
 from drafting import dflash_for
 from engines import GREEDY, random_tokens
+from lora import write_adapter
 
 import sluice
 from sluice.engine import loaded
@@ -111,6 +112,19 @@ def test_copied_blocks_are_what_listing_them_would_give(
         calls = backend._list(sizes.runner.step(rows, 1).ops, Purpose.RECORDING)[0]
         copies = [call for call in calls if isinstance(call, Launch) and call.packed]
         assert len(copies) >= LAYERS
+
+
+def test_each_adapter_has_its_own_copies_and_all_its_kernels(load_listing, deep_model, tmp_path):
+    write_adapter(deep_model("llama"), 16, adapter := tmp_path / "adapter.gguf")
+    model = load_listing(deep_model("llama"), quant="q8_0", lora={"one": adapter, "half": f"{adapter}:0.5"})
+    backend, runner, prepared = model.backend, model.loop._runner, set(model.backend._driver.modules)
+    for rows, number in itertools.product((1, 24, 96, 256), range(3)):
+        work = runner.step(rows, 1, adapter=number)
+        runner.recording(work)
+        copied, listed = (backend._list(work.ops, purpose)[0] for purpose in (Purpose.RECORDING, None))
+        assert list(map(described, copied)) == list(map(described, listed)), work.key
+        assert rows > 1 or sum(bool(call.packed) for call in copied) >= LAYERS
+    assert backend._driver.modules == prepared
 
 
 @pytest.mark.parametrize("capability", [75, 90])

@@ -11,6 +11,7 @@ import torch
 from model_stores import Stores
 from parity import PROMPT, agrees, logits_of
 from refusals import refusal
+from tiny_embedders import Tiny
 
 from sluice.checkpoint import meta_checkpoint, open_checkpoint
 from sluice.commands.convert.run import convert
@@ -174,6 +175,15 @@ def test_an_adapter_beside_the_weights_needs_a_decision(refused, folder, tiny_pa
     )
     assert "a draft cannot apply" in refused(None, draft=folder)
     assert "--compress cannot apply" in refused(None, compress=folder)
+
+
+def test_an_embedding_model_takes_no_adapter(folder, tmp_path):
+    model = Tiny("bert", tmp_path / "bert").folder
+    with pytest.raises(InputError, match="lora is for models that write text"):
+        engines.load(model, "cpu", lora=folder)
+    shutil.copy(folder / "adapter_config.json", model)
+    assert "cannot apply" in refusal(model, lambda name: engines.load(name, "cpu"))
+    engines.load(model, "cpu", lora="none").close()
 
 
 def test_ollamas_adapter_is_applied(tiny_pair, adapter, tmp_path, monkeypatch):
