@@ -10,7 +10,7 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
@@ -20,18 +20,20 @@ set(CSRC ${CMAKE_CURRENT_SOURCE_DIR}/csrc)
 set(CPU ${CSRC}/cpu)
 if(MSVC)
   set(AVX2_FLAGS /arch:AVX2)
+  set(AVX_VNNI_FLAG /arch:AVX2)
   set(AVX512_FLAGS /arch:AVX512)
 else()
   # Multiplications fuse with additions only where the source says so, so that two kernels that
   # state the same arithmetic round alike.
   set(COMMON_FLAGS -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-trapping-math)
   set(AVX2_FLAGS -mavx2 -mfma -mf16c)
+  set(AVX_VNNI_FLAG -mavxvnni)
   set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
 endif()
 
 file(GLOB SOURCES CONFIGURE_DEPENDS
   ${CPU}/*.cpp ${CPU}/ops/*.cpp ${CSRC}/disk/*.cpp ${CSRC}/offload/*.cpp)
-nanobind_add_module(_native NOMINSIZE NOSTRIP ${SOURCES})
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP ${SOURCES})
 target_include_directories(_native PRIVATE ${CPU} ${CSRC})
 target_compile_options(_native PRIVATE ${COMMON_FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
@@ -50,22 +52,34 @@ add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND CMAKE_SIZEOF_VOID_P EQUAL 8)
   target_compile_definitions(_native PRIVATE SLUICE_X86)
   add_kernels(avx2 ${AVX2_FLAGS})
+
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag("${AVX_VNNI_FLAG}" HAS_AVX_VNNI)
+  if(HAS_AVX_VNNI)
+    target_compile_definitions(_native PRIVATE SLUICE_AVX_VNNI)
+    add_kernels(avxvnni ${AVX2_FLAGS} ${AVX_VNNI_FLAG})
+  endif()
   add_kernels(avx512 ${AVX512_FLAGS})
 
   # AMX only replaces one kernel of the AVX-512 set. A compiler with this flag has an assembler for it.
-  include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mamx-int8 HAS_AMX)
   if(HAS_AMX AND CMAKE_SYSTEM_NAME STREQUAL Linux)
     target_compile_definitions(_native PRIVATE SLUICE_AMX)
     target_compile_definitions(kernels_avx512 PRIVATE SLUICE_AMX_HEADER="simd/amx.h")
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$" AND CMAKE_SYSTEM_NAME MATCHES "^(Linux|Darwin)$")
+  target_compile_definitions(_native PRIVATE SLUICE_ARM)
+  # GCC's scheduling before register allocation makes the matmuls' tiles spill.
+  set(NEON_FLAGS $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_kernels(neon ${NEON_FLAGS} -march=armv8.2-a+dotprod)
+  add_kernels(i8mm ${NEON_FLAGS} -march=armv8.2-a+dotprod+i8mm -DSLUICE_I8MM)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION sluice/kernels/cpu)
 
 # The weight encoders are a module of their own, also compiled once for each instruction set.
 set(ENCODERS ${CSRC}/quant)
-nanobind_add_module(_encoders ${ENCODERS}/module.cpp)
+nanobind_add_module(_encoders STABLE_ABI ${ENCODERS}/module.cpp)
 target_compile_options(_encoders PRIVATE ${COMMON_FLAGS})
 target_link_libraries(_encoders PRIVATE Threads::Threads)
 

@@ -1,6 +1,8 @@
 # make run       set up .venv and chat; ARGS="-m MODEL ..." passes flags
 # make test      set up .venv and run the tests, in JOBS processes (0 for this one); ARGS goes to pytest
 # make lint      set up .venv and run ruff, mypy and import-linter
+# make wheel     build a wheel in dist/ that installs without a compiler, on Python 3.12 and later
+# make test-arm  cross-compile for ARM64, and run the kernels' tests or ARGS under QEMU
 # make sanitize  build with GCC's address sanitizer, apart from .venv, and run the kernels' tests or ARGS
 # make sanitize-cuda  run the GPU kernels' tests or ARGS under NVIDIA's compute-sanitizer; TOOL picks its check
 # make clean     remove .venv and the compiled kernels
@@ -11,6 +13,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python
+OLDEST_MINOR := 11
 JOBS ?= 2
 TOOL ?= memcheck
 CPU_TORCH_INDEX := https://download.pytorch.org/whl/cpu
@@ -24,7 +27,7 @@ NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name
 BUILD_TOOLS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --quiet --no-build-isolation --editable
 
-.PHONY: run test lint sanitize sanitize-cuda clean
+.PHONY: run test lint wheel test-arm sanitize sanitize-cuda clean
 .NOTPARALLEL:
 
 run: $(VENV)/.sluice
@@ -37,6 +40,17 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/mypy src benchmarks
 	$(BIN)/lint-imports
+
+# nanobind has the stable ABI from Python 3.12 on.
+wheel:
+	@$(MAKE) --no-print-directory VENV=build/release OLDEST_MINOR=12 build/release/.python
+	build/release/bin/pip install --quiet auditwheel patchelf
+	rm -rf build/release/built
+	build/release/bin/pip wheel --quiet --no-deps --config-settings wheel.py-api=cp312 --wheel-dir build/release/built .
+	PATH="$(CURDIR)/build/release/bin:$$PATH" auditwheel repair --strip --wheel-dir dist build/release/built/*.whl
+
+test-arm: $(VENV)/.build-tools
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/arm.sh $(or $(ARGS),tests/kernels -k "i8mm or neon")
 
 # Python is not built with the sanitizer, so that is loaded first, with the C++ library whose throws it watches.
 sanitize:
@@ -52,16 +66,16 @@ sanitize-cuda:
 	  PRELOAD='PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --report-api-errors no --error-exitcode 1'
 
 clean:
-	rm -rf $(VENV) build/cp3* build/sanitized
+	rm -rf $(VENV) build/cp3* build/sanitized build/arm build/release
 
 $(VENV)/.python:
 	@for python in $(PYTHON); do \
-	  if $$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then \
+	  if $$python -c 'import sys; sys.exit(sys.version_info < (3, $(OLDEST_MINOR)))' 2>/dev/null; then \
 	    echo "Creating $(VENV) with $$($$python --version)"; \
 	    exec $$python -m venv $(VENV); \
 	  fi; \
 	done; \
-	echo "error: Sluice needs Python 3.11 or later; install it, or name it with PYTHON=PATH" >&2; exit 1
+	echo "error: this needs Python 3.$(OLDEST_MINOR) or later; install it, or name it with PYTHON=PATH" >&2; exit 1
 	@touch $@
 
 # PyPI's torch for Linux brings several GB of CUDA libraries. Without an NVIDIA card, look for a CPU build,

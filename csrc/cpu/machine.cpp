@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+#include "processor.h"
+
 namespace sluice {
 
 std::vector<InstructionSet> supported_sets() {
@@ -11,7 +13,13 @@ std::vector<InstructionSet> supported_sets() {
   if (can_run_amx()) sets.push_back({"amx", &avx512::kAmxKernels});
 #endif
   if (can_run_avx512()) sets.push_back({"avx512", &avx512::kKernels});
+#if defined(SLUICE_AVX_VNNI)
+  if (can_run_avx_vnni()) sets.push_back({"avxvnni", &avxvnni::kKernels});
+#endif
   if (can_run_avx2()) sets.push_back({"avx2", &avx2::kKernels});
+#elif defined(SLUICE_ARM)
+  if (can_run_i8mm()) sets.push_back({"i8mm", &i8mm::kKernels});
+  if (can_run_dot_product()) sets.push_back({"neon", &neon::kKernels});
 #endif
   sets.push_back({"portable", &portable::kKernels});
   return sets;

@@ -7,13 +7,13 @@
 
 #include "compiler.h"
 #include "pool.h"
+#include "processor.h"
 #include "stream_order.h"
 #include "system.h"
 
 #if defined(SLUICE_X86) && defined(_MSC_VER)
 #include <intrin.h>
 #elif defined(SLUICE_X86)
-#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -27,23 +27,11 @@ constexpr size_t kTaskBytes = size_t{256} << 10;
 // A server's last-level cache can hold the whole buffer, so its lines are flushed before each pass.
 #if defined(SLUICE_X86)
 
-bool has_clflushopt() {
-  constexpr unsigned kClflushopt = 1u << 23;  // leaf 7, EBX
-#if defined(_MSC_VER)
-  int registers[4];
-  __cpuidex(registers, 7, 0);
-  return registers[1] & kClflushopt;
-#else
-  unsigned eax, ebx, ecx, edx;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && ebx & kClflushopt;
-#endif
-}
-
 #if !defined(_MSC_VER) || defined(__clang__)
 __attribute__((target("clflushopt")))
 #endif
 void evict(uint8_t* data) {
-  static const bool possible = has_clflushopt();  // processors without it have small caches
+  static const bool possible = can_run_clflushopt();  // processors without it have small caches
   if (!possible) return;
   for (size_t at = 0; at < kTaskBytes; at += kCacheLine) _mm_clflushopt(data + at);
   _mm_mfence();

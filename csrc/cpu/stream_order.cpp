@@ -1,6 +1,6 @@
 #include "stream_order.h"
 
-#include "system.h"
+#include "processor.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-// The operating system and processor queries that the standard library does not provide.
+// The operating system calls that the standard library does not provide.
 #pragma once
 
 #include <cstddef>
@@ -21,13 +21,6 @@ class Pages {
   size_t mapped_bytes_;
   uint8_t* data_;
 };
-
-// These return whether the processor has the instructions and the operating system saves their registers.
-bool can_run_avx2();
-bool can_run_avx512();
-bool can_run_amx();  // also asks Linux for permission to use AMX in this process
-
-bool is_intel();
 
 // Labels the calling thread for debuggers and process listings.
 void name_thread(const char* name);

@@ -1,5 +1,7 @@
 """Every fast back end by name, each skipped with a reason where it cannot run."""
 
+import platform
+
 import pytest
 import torch
 
@@ -7,7 +9,8 @@ from sluice.kernels.cpu.backend import CpuBackend, supported_isas
 from sluice.kernels.cuda.backend import CudaBackend
 
 # AMX is AVX-512 with one more kernel, and test_amx.py compares the two.
-ISAS = ["amx" if "amx" in supported_isas() else "avx512", "avx2", "portable"]
+X86 = ["amx" if "amx" in supported_isas() else "avx512", "avxvnni", "avx2"]
+ISAS = [*(["i8mm", "neon"] if platform.machine() in ("aarch64", "arm64") else X86), "portable"]
 CPU = [f"cpu-{isa}" for isa in ISAS]
 GPU = ["cuda", "cuda-turing"]
 EMULATED = ["emulated", "emulated-turing"]

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "kernels/activations.h"
-#include "kernels/row_block.h"
 #include "kernels/formats/groups.h"
+#include "kernels/row_block.h"
 
 namespace sluice::SLUICE_ISA {
 
@@ -48,13 +48,11 @@ SLUICE_INLINE void add_group(const Group* groups, const ByteBlock* x, int half, 
   for (int word = 0; word < Group::kWords; ++word) {
     SLUICE_UNROLL
     for (int token = 0; token < Tokens; ++token) {
-      uint32_t four;
-      std::memcpy(&four, x[token].codes + half * Group::kSize + 4 * word, sizeof four);
+      const auto four = word_of(x[token].codes + half * Group::kSize, word);
       SLUICE_UNROLL
       for (int strip = 0; strip < Strips; ++strip) {
         Ints &run = partial[token][strip], &dot = dots[token][strip];
-        run = dot_add<Group::kSigned>(word % kRun ? run : splat_int(0), groups[strip].codes[word],
-                                      splat_int(four));
+        run = dot_add<Group::kSigned>(word % kRun ? run : splat_int(0), groups[strip].codes[word], four);
         if ((word + 1) % kRun == 0 || word + 1 == Group::kWords) {
           dot = word < kRun ? widen_dot(run) : add(dot, widen_dot(run));
         }
@@ -74,21 +72,32 @@ struct GroupPanels {
   using Block = ByteBlock;
   using Panel = Group[kPanelColumns / Group::kSize][kPanelStrips];
 
+  // With sixteen registers a tile takes two passes of half its tokens. That loads less than a pass for each
+  // strip.
   template <int Tokens>
-  static SLUICE_NOINLINE void multiply_tile(const Panel& panel, int columns, const ByteBlock* x, int stride,
-                                            bool resume, Lookahead& lookahead, float* result) {
-    constexpr int kAtOnce = kRegisters > 2 * kPanelStrips * kTileTokens ? kPanelStrips : 1;
-    for (int strip = 0; strip < kPanelStrips; strip += kAtOnce) {
-      Sums<kAtOnce, Tokens> sums(result + strip * kLanes, resume);
-      for (int block = 0; block < columns / kBlockColumns; ++block) {
-        if (strip == 0) lookahead.step();
-        SLUICE_KEEP_LOOP
-        for (int half = 0; half < kGroupsPerBlock; ++half) {
-          add_group(panel[block * kGroupsPerBlock + half] + strip, x + block * stride, half, sums);
-        }
-      }
-      sums.save(result + strip * kLanes);
+  static SLUICE_INLINE void multiply_tile(const Panel& panel, int columns, const ByteBlock* x, int stride,
+                                          bool resume, Lookahead& lookahead, float* result) {
+    constexpr int kMost = kRegisters > 4 * kTileTokens ? kTileTokens : kTileTokens / 2;
+    constexpr int kFirst = Tokens > kMost ? ceil_divide(Tokens, 2) : Tokens;
+    multiply_tokens<kFirst>(panel, columns, x, stride, resume, &lookahead, result);
+    if constexpr (kFirst < Tokens) {
+      multiply_tokens<Tokens - kFirst>(panel, columns, x + kFirst, stride, resume, nullptr,
+                                       result + kFirst * kBlockRows);
     }
+  }
+
+  template <int Tokens>
+  static SLUICE_NOINLINE void multiply_tokens(const Panel& panel, int columns, const ByteBlock* x, int stride,
+                                              bool resume, Lookahead* lookahead, float* result) {
+    Sums<kPanelStrips, Tokens> sums(result, resume);
+    for (int block = 0; block < columns / kBlockColumns; ++block) {
+      if (lookahead) lookahead->step();
+      SLUICE_KEEP_LOOP
+      for (int half = 0; half < kGroupsPerBlock; ++half) {
+        add_group(panel[block * kGroupsPerBlock + half], x + block * stride, half, sums);
+      }
+    }
+    sums.save(result);
   }
 
   static void read_lane(const Panel& panel, int lane, int columns, float* out) {

@@ -15,6 +15,8 @@
 
 #if defined(SLUICE_AMX_HEADER)
 #include "kernels/amx_matmul.h"
+#elif defined(SLUICE_I8MM)
+#include "kernels/i8mm_matmul.h"
 #endif
 
 namespace sluice::SLUICE_ISA {
@@ -128,7 +130,11 @@ constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
 }
 
 // The tables are initialized at compile time, so loading the module runs none of this set's instructions.
+#if defined(SLUICE_I8MM)
+extern constexpr Kernels kKernels = all_kernels(kFormats<Tiling<I8mmMatmul, kRunTokens>>);
+#else
 extern constexpr Kernels kKernels = all_kernels(kFormats<Tiling<QuantizedMatmul, kRunTokens>>);
+#endif
 #if defined(SLUICE_AMX_HEADER)
 extern constexpr Kernels kAmxKernels = all_kernels(kFormats<Tiling<AmxMatmul, kAmxRunTokens>>);
 #endif

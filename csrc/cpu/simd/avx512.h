@@ -144,6 +144,8 @@ SLUICE_INLINE Floats add_neighbours(Floats a, Floats b) {
 constexpr int kSignedCodeBias = 128;
 SLUICE_INLINE Ints bias_signed_codes(Ints codes) { return bit_xor(codes, splat_int(0x80808080)); }
 
+SLUICE_INLINE Ints word_of(const int8_t* bytes, int index) { return splat_int(load_32(bytes + 4 * index)); }
+
 constexpr bool kDotIsNarrow = false;
 template <bool Signed>
 SLUICE_INLINE Ints dot_add(Ints partial, Ints codes, Ints x) {

@@ -221,6 +221,11 @@ using Shorts = Lanes<int16_t, 2 * kLanes>;
 SLUICE_INLINE Shorts odd_bytes(Ints x) { return bits_as<Shorts>(x) >> 8; }
 SLUICE_INLINE Shorts even_bytes(Ints x) { return odd_bytes(x << 8); }
 
+// Returns word `index` of an array of 16 or 32 bytes, as the `x` of `dot_add`.
+SLUICE_INLINE Ints word_of(const int8_t* bytes, int index) {
+  return splat_int(read<uint32_t>(bytes + 4 * index));
+}
+
 constexpr bool kDotIsNarrow = true;
 template <bool Signed>
 SLUICE_INLINE Ints dot_add(Ints partial, Ints codes, Ints x) {

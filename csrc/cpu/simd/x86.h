@@ -13,11 +13,17 @@
 #endif
 
 #include <cstdint>
+#include <cstring>
 
 #include "compiler.h"
 
 namespace sluice::SLUICE_ISA {
 
+SLUICE_INLINE uint32_t load_32(const void* from) {
+  uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return word;
+}
 SLUICE_INLINE __m128i load_64(const void* from) { return _mm_loadl_epi64(static_cast<const __m128i*>(from)); }
 SLUICE_INLINE __m128i load_128(const void* from) {
   return _mm_loadu_si128(static_cast<const __m128i*>(from));

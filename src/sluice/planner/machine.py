@@ -42,7 +42,9 @@ DISK_BANDWIDTH = 5e9
 PROCESS_BYTES = {"cpu": 300 * MIB, "cuda": 800 * MIB}  # the process's size before it loads a model
 VRAM_SHARE, PCIE_SHARE = 0.93, 0.87  # the shares of the published bandwidths that a large transfer reaches
 
-THREAD_FLOPS = {"amx": 320e9, "avx512": 320e9, "avx2": 145e9, "portable": 24e9}  # during prefill
+# These are a thread's rates during prefill. ARM's are guesses from the width of its vectors.
+THREAD_FLOPS = {"amx": 320e9, "avx512": 320e9, "avxvnni": 210e9, "avx2": 145e9, "portable": 24e9}
+THREAD_FLOPS |= {"i8mm": 170e9, "neon": 145e9}
 
 UNENDING = 1 << 60
 

@@ -1,4 +1,4 @@
-"""AMX results are bit-identical to AVX-512's. Without an AMX processor, tests/support/amx/ emulates it."""
+"""AMX has the bits of AVX-512, and i8mm those of NEON. Without AMX, tests/support/amx/ emulates it."""
 
 import shutil
 import subprocess
@@ -15,11 +15,12 @@ ROOT = Path(__file__).parents[3]
 TESTS, NATIVE = ROOT / "tests/support", ROOT / "csrc/cpu"
 
 
+@pytest.mark.parametrize("isas", [("amx", "avx512"), ("i8mm", "neon")], ids="-".join)
 @pytest.mark.parametrize("name", FORMATS)
-def test_amx_changes_no_bit_of_a_matmul(name):
+def test_matrix_instructions_change_no_bit_of_a_matmul(name, isas):
     columns, outs = whole_blocks(name, 864), []
-    for backend in ("cpu-amx", "cpu-avx512"):
-        with reserved(backend) as ops:
+    for isa in isas:
+        with reserved(f"cpu-{isa}") as ops:
             torch.manual_seed(0)
             matrix = ops.load_matrix(random_weight(name, 83, columns))
             x, out = activations(ops, 79, columns), poisoned(ops, 79, 83, dtype=torch.float32)
@@ -38,7 +39,7 @@ def test_the_kernel_on_emulated_tiles(tmp_path):
         '-DSLUICE_SIMD_HEADER="simd/avx512.h"',
         '-DSLUICE_AMX_HEADER="amx/tiles.h"',
     ]
-    sources = [TESTS / "amx/compare.cpp", NATIVE / "stream_order.cpp", NATIVE / "system.cpp"]
+    sources = [TESTS / "amx/compare.cpp", NATIVE / "stream_order.cpp", NATIVE / "processor.cpp"]
     subprocess.run(["g++", *flags, *macros, *sources, "-o", tmp_path / "compare"], check=True)
     assert subprocess.check_output(tmp_path / "compare", text=True).splitlines() == [
         "Q4_K 48: AMX, equal",

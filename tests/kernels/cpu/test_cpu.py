@@ -25,6 +25,7 @@ from sluice.kernels.operands import AttentionSpec, Flag, Limits, SamplerState, S
 from sluice.kernels.step import PAGE_TOKENS, Span
 from sluice.quant.formats import FORMATS, Q8_0
 from sluice.quant.weight import Weight
+from sluice.system.processors import detect_cpu
 
 LIMITS = Limits(
     rows=600,
@@ -92,8 +93,17 @@ def embed(ops, table, tokens):
 def test_the_best_instruction_set_is_the_default(monkeypatch):
     monkeypatch.delenv(cpu.ISA_VARIABLE, raising=False)
     names = supported_isas()
-    assert names == ["amx", "avx512", "avx2", "portable"][-len(names) :]
+    assert names == [name for name in cpu.ISA_TITLES if name in names] and names[-1] == "portable"
     assert CpuBackend(1).isa == names[0]
+
+
+@pytest.mark.skipif(
+    "avx2" not in detect_cpu().features or "neon" in supported_isas(), reason="needs Linux on x86"
+)
+def test_the_instruction_sets_are_those_that_linux_lists():
+    needs = {"avx2": "avx2", "avxvnni": "avx_vnni", "avx512": "avx512_vnni"}
+    listed = {name for name, flag in needs.items() if flag in detect_cpu().features}
+    assert set(supported_isas()) & needs.keys() == listed
 
 
 def test_the_environment_names_an_instruction_set(monkeypatch):

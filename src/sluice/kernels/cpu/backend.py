@@ -56,7 +56,15 @@ from sluice.quant.weight import Weight
 from sluice.util.rounding import ceil_div, round_up
 
 ISA_VARIABLE = "SLUICE_CPU_ISA"
-ISA_TITLES = {"amx": "AMX and AVX-512 VNNI", "avx512": "AVX-512 VNNI", "avx2": "AVX2", "portable": "portable"}
+ISA_TITLES = {
+    "amx": "AMX and AVX-512 VNNI",
+    "avx512": "AVX-512 VNNI",
+    "avxvnni": "AVX-VNNI",
+    "avx2": "AVX2",
+    "i8mm": "NEON and i8mm",
+    "neon": "NEON",
+    "portable": "portable",
+}
 MASK_BITS = 32
 CACHE_LINE = 64
 STAGING_BYTES = 16 << 20  # several huge pages, so that the threads fault them in concurrently
