@@ -154,7 +154,7 @@ def test_most_of_a_prompt_skips_the_layers_that_share_kv(pair, device, monkeypat
         recording = runner.recording
         monkeypatch.setattr(runner, "recording", lambda work: (depths.append(work.key), recording(work))[1])
         ask(engine, pair[1], prompt, tokens=2)
-        (skipping, *_, layers), (last, *_, all_layers) = depths[:2]
+        (skipping, *_, layers, _), (last, *_, all_layers, _) = depths[:2]
         assert skipping >= 276 and last <= 4 and (layers, all_layers) == (3, 5)
         assert agrees(engine.logits(prompt), logits_of(pair[1], prompt))
 

@@ -73,7 +73,7 @@ class Decoder:
 
     def embed_tokens(self, batch: Batch, last: Tensor) -> None:
         batch.begin()
-        self._embed(batch, last)
+        self._embed.tokens(batch, last)
 
     def embed_per_layer(self, batch: Batch, last: Tensor) -> None:
         """Record what follows from the embeddings, once images have replaced any of them."""

@@ -24,6 +24,10 @@ class Embedding:
         self._per_layer = _PerLayerEmbedding(parameters, block) if block else None
 
     def __call__(self, batch: Batch, last: Tensor) -> None:
+        self.tokens(batch, last)
+        self.per_layer(batch, last)
+
+    def tokens(self, batch: Batch, last: Tensor) -> None:
         batch.ops.embed(self.table, batch.step, last, batch.hidden, self._scale)
         if self._norm:
             batch.ops.rms_norm(batch.hidden, self._norm, batch.hidden)
