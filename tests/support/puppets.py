@@ -8,12 +8,12 @@ import servers
 # number in `after` wait. The first step to find `fail` takes it away and raises.
 PROGRAM = """
 import os, pathlib, sys, time
-from sluice.cli import main
+from sluice.cli import main, serve
 from sluice.server.models import loading
 
 folder, load = pathlib.Path(sys.argv[1]), loading.open_engine
 
-def load_puppet(*arguments, **keywords):
+def take_control():
     from sluice.runtime.runner import Runner
 
     def controlled(*arguments, launch=Runner.launch, **keywords):
@@ -30,9 +30,12 @@ def load_puppet(*arguments, **keywords):
     Runner.launch = controlled
     with (folder / "engines").open("a") as engines:
         print(os.getpid(), file=engines)
-    return load(*arguments, **keywords)
+    return []
 
-loading.open_engine = load_puppet
+if "--ray" in sys.argv:  # Of this program, only what a replica calls after loading is sent to it.
+    serve._features = lambda engine: take_control()
+else:
+    loading.open_engine = lambda *arguments, **keywords: take_control() or load(*arguments, **keywords)
 sys.exit(main(sys.argv[2:]))
 """
 
