@@ -79,7 +79,7 @@ def given(server, response):
 @pytest.fixture(scope="module")
 def scripted():
     with servers.scripted() as server:
-        server.engine.sees_images = True
+        server.engine.sees_images, server.engine.check_image = True, lambda file: None
         yield server
 
 
@@ -141,11 +141,12 @@ def test_base64_is_read_however_a_client_writes_it(scripted):
 def test_no_address_or_path_is_opened(scripted, path, tmp_path):
     (file := tmp_path / "photo.png").write_bytes(FIRST)
     for source in f"{scripted.url}/health", file.as_uri(), str(file), "":
-        response = post(scripted, path, [message(path, (FIRST,)), SEEN, result(path, (source,))])
+        response = post(scripted, path, [message(path, (FIRST,)), SEEN, message(path, (source,))])
         assert (
             response.status_code == 400
             and "image 2 is not base64, and this server opens no URL" in response.text
         )
+        assert "left out" in given(scripted, post(scripted, path, [HI, SEEN, result(path, (source,))]))[2][0]
     assert scripted.metric("sluice_http_requests_total", route="/health") == 0
 
 
@@ -214,6 +215,7 @@ def test_a_tools_image_is_read(server):
 
     first, second = answer(FIRST), answer(SECOND)
     assert first.content != second.content and answer(FIRST).content == first.content
+    assert answer(FIRST[:-200]).content == answer(b"<svg/>").content  # Both become the same note.
 
 
 def test_the_lists_say_that_the_model_sees(server):

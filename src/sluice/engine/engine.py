@@ -43,6 +43,7 @@ from sluice.sparsity import SparsityProfile
 from sluice.system import peak_ram
 from sluice.text.template.chat_prompt import CHAT_OPTIONS, ChatPrompt
 from sluice.util.arguments import check_names
+from sluice.vision import Vision
 
 TIMED_STEPS = 5
 
@@ -285,6 +286,12 @@ class Engine:
         if not isinstance(loaded := self._model, LoadedModel):
             return str(self._unable("generate"))
         return vision if isinstance(vision := loaded.template.vision, str) else None
+
+    def check_image(self, file: bytes) -> None:
+        """Raise the `InputError` that a prompt with this image would get."""
+        if refusal := self.image_refusal:
+            raise InputError(refusal)
+        cast(Vision, self._loaded.template.vision).prepare(file)
 
     @property
     def failure(self) -> SluiceError | None:

@@ -9,9 +9,11 @@ from typing import Any
 
 from sluice.catalog import Details
 from sluice.engine.engine import Engine
+from sluice.errors import InputError
 from sluice.server.attachments import Mixed, Piece
 from sluice.server.errors import ApiError
 from sluice.server.models.served import ServedModel, details_of
+from sluice.text.template.images import MAX_IMAGES
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -34,7 +36,7 @@ def readable(messages: Messages, engine: Engine) -> Messages:
         if engine.sees_images:
             return [
                 {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
-                for part in _parts(mixed, role, numbers)
+                for part in _parts(mixed, role, numbers, engine)
             ]
         if place := mixed.removable:
             raise ApiError(
@@ -50,12 +52,12 @@ def readable(messages: Messages, engine: Engine) -> Messages:
     ]
 
 
-def _parts(piece: Piece, role: str, numbers: Iterator[int]) -> list[str | bytes]:
+def _parts(piece: Piece, role: str, numbers: Iterator[int], engine: Engine) -> list[str | bytes]:
     """Returns runs of text and the files of images, in their order."""
     if isinstance(piece, str):
         return [piece]
     if isinstance(piece, Mixed):
-        inner = chain.from_iterable(_parts(each, role, numbers) for each in piece.pieces)
+        inner = chain.from_iterable(_parts(each, role, numbers, engine) for each in piece.pieces)
         runs = (
             [piece.separator.join(map(str, run))] if kind is str else run
             for kind, run in groupby(inner, type)
@@ -65,7 +67,16 @@ def _parts(piece: Piece, role: str, numbers: Iterator[int]) -> list[str | bytes]
         return [piece.note("you can read only text and images")]
     if role not in ("user", "tool"):
         return [piece.note("you see only the images of the user and of tools")]
-    return [_file(piece.source, next(numbers))]
+    number = next(numbers)
+    if role == "user":
+        return [_file(piece.source, number)]
+    try:
+        file = _file(piece.source, number)
+        if number <= MAX_IMAGES:  # Too many are refused without decoding them all.
+            engine.check_image(file)
+    except (ApiError, InputError):  # An agent resends its tools' results, so a refusal would end its session.
+        return [piece.note("it is damaged, too large, or not the file of a picture")]
+    return [file]
 
 
 def _file(source: str, number: int) -> bytes:
