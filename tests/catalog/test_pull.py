@@ -9,7 +9,7 @@ from mock_hub import REPO
 from refusals import refusal
 
 from sluice.catalog import find_local, local_models
-from sluice.catalog.hub import quants
+from sluice.catalog.hub import quants, removal
 from sluice.catalog.local import entries
 from sluice.catalog.names import pulled
 from sluice.catalog.removing import removable
@@ -81,6 +81,16 @@ def test_a_repository_without_a_tag_is_chosen_for_once(offer, capsys, states_siz
     assert pulled(f"hf.co/{REPO}").name == f"{REPO}:Q8_0" and not offer.requests
     cache = scan_cache_dir(constants.HF_HUB_CACHE)
     assert not cache.warnings and cache.size_on_disk == len(offer.files["tiny-Q8_0.gguf"])
+
+
+def test_without_symbolic_links_a_file_is_stored_once_and_removed_whole(offer, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    path = pulled(f"{REPO}:Q8_0").path
+    assert not path.is_symlink() and path.read_bytes() == offer.files[path.name]
+    assert list(path.parents[2].glob("blobs/*")) == []
+    offer.requests.clear()
+    assert pulled(f"{REPO}:Q8_0").path == path and not offer.requests
+    assert removal.remove([path]) == len(offer.files[path.name]) and not path.parents[2].exists()
 
 
 def test_any_programs_copy_is_preferred_to_a_download(offer, stores, gguf, capsys):

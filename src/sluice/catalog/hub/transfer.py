@@ -25,6 +25,7 @@ class RemoteFile:
     url: str
     size: int
     blob: Path
+    place: Path  # where its snapshot has it
 
     @property
     def partial(self) -> Path:
@@ -41,7 +42,9 @@ def remote_file(repo: str, name: str, commit: str) -> RemoteFile:
     stated = get_hf_file_metadata(url := hf_hub_url(repo, name, revision=commit))
     if stated.size is None or not re.fullmatch(r"[\w-]+", stated.etag or ""):
         raise ModelError(f"the hub does not state the size and checksum of {repo}/{name}; check HF_ENDPOINT")
-    return RemoteFile(name, url, stated.size, cache.repository(repo) / "blobs" / str(stated.etag))
+    root = cache.repository(repo)
+    blob, place = root / "blobs" / str(stated.etag), root / "snapshots" / commit / name
+    return RemoteFile(name, url, stated.size, blob, place)
 
 
 def fetch_blobs(title: str, files: list[RemoteFile]) -> None:
@@ -64,8 +67,18 @@ def fetch_blobs(title: str, files: list[RemoteFile]) -> None:
         if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
             continue  # The hub sends such a file only by the client's own protocol.
         with FileLock(cache.cache_root() / ".locks" / blobs.parent.name / f"{file.blob.name}.lock"):
-            if not file.blob.exists():
+            if not (file.blob.exists() or file.place.exists()):
                 _fetch(file)
+                _move_unless_linkable(file)
+
+
+def _move_unless_linkable(file: RemoteFile) -> None:
+    """Without symbolic links, as is usual on Windows, the client would copy the blob and keep both."""
+    from huggingface_hub.file_download import are_symlinks_supported
+
+    if not are_symlinks_supported(file.blob.parents[1]):
+        file.place.parent.mkdir(parents=True, exist_ok=True)
+        file.blob.replace(file.place)
 
 
 def _fetch(file: RemoteFile) -> None:
