@@ -18,7 +18,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 set(CSRC ${CMAKE_CURRENT_SOURCE_DIR}/csrc)
 set(CPU ${CSRC}/cpu)
-if(MSVC)
+if(CMAKE_CXX_COMPILER_ID STREQUAL MSVC)
   set(AVX2_FLAGS /arch:AVX2)
   set(AVX_VNNI_FLAG /arch:AVX2)
   set(AVX512_FLAGS /arch:AVX512)
@@ -29,6 +29,21 @@ else()
   set(AVX2_FLAGS -mavx2 -mfma -mf16c)
   set(AVX_VNNI_FLAG -mavxvnni)
   set(AVX512_FLAGS ${AVX2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+
+if(WIN32)
+  add_compile_definitions(NOMINMAX WIN32_LEAN_AND_MEAN _CRT_SECURE_NO_WARNINGS)
+endif()
+if(MSVC)  # This includes clang-cl, which takes GCC's flags after a prefix.
+  list(TRANSFORM COMMON_FLAGS PREPEND /clang:)
+  list(REMOVE_ITEM COMMON_FLAGS /clang:-Wall)
+  list(APPEND COMMON_FLAGS /W3 /utf-8 /bigobj /permissive-)
+elseif(MINGW)
+  add_link_options(-static)  # Python does not search the PATH for the compiler's libraries.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # GCC aligns the stack to only 16 bytes on Windows, but spills wider vectors with aligned moves.
+    list(APPEND COMMON_FLAGS -Wa,-muse-unaligned-vector-move -Wa,-mbig-obj)
+  endif()
 endif()
 
 file(GLOB SOURCES CONFIGURE_DEPENDS

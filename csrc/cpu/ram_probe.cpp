@@ -27,13 +27,16 @@ constexpr size_t kTaskBytes = size_t{256} << 10;
 // A server's last-level cache can hold the whole buffer, so its lines are flushed before each pass.
 #if defined(SLUICE_X86)
 
-#if !defined(_MSC_VER) || defined(__clang__)
+#if defined(_MSC_VER) && !defined(__clang__)
+#define SLUICE_FLUSH _mm_clflushopt
+#else
+#define SLUICE_FLUSH __builtin_ia32_clflushopt  // clang-cl's headers hide what the flags do not enable
 __attribute__((target("clflushopt")))
 #endif
 void evict(uint8_t* data) {
   static const bool possible = can_run_clflushopt();  // processors without it have small caches
   if (!possible) return;
-  for (size_t at = 0; at < kTaskBytes; at += kCacheLine) _mm_clflushopt(data + at);
+  for (size_t at = 0; at < kTaskBytes; at += kCacheLine) SLUICE_FLUSH(data + at);
   _mm_mfence();
 }
 

@@ -1,7 +1,9 @@
 #include "system.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <new>
+#include <thread>
 
 #if defined(_WIN32)
 #include <windows.h>
@@ -14,8 +16,8 @@ namespace sluice {
 
 #if defined(_WIN32)
 
-Pages::Pages(size_t bytes) : mapped_bytes_(bytes) {
-  mapping_ = VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
+Pages::Pages(size_t bytes) : mapped_bytes_(bytes ? bytes : 1) {
+  mapping_ = VirtualAlloc(nullptr, mapped_bytes_, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE);
   if (!mapping_) throw std::bad_alloc();
   data_ = static_cast<uint8_t*>(mapping_);
 }
@@ -55,6 +57,32 @@ Pages::~Pages() { munmap(mapping_, mapped_bytes_); }
 void name_thread([[maybe_unused]] const char* name) {
 #if defined(__linux__)
   pthread_setname_np(pthread_self(), name);
+#endif
+}
+
+void nap(std::chrono::microseconds time) {
+#if defined(_WIN32)
+  constexpr DWORD kHighResolution = 2;  // older headers do not name this flag
+  if (void* timer = CreateWaitableTimerExW(nullptr, nullptr, kHighResolution, TIMER_ALL_ACCESS)) {
+    LARGE_INTEGER due;
+    due.QuadPart = -10 * time.count();  // a negative time is relative, in units of 100 ns
+    if (SetWaitableTimer(timer, &due, 0, nullptr, nullptr, FALSE)) WaitForSingleObject(timer, INFINITE);
+    CloseHandle(timer);
+    return;
+  }
+#endif
+  std::this_thread::sleep_for(time);
+}
+
+std::string environment_variable(const char* name) {
+#if defined(_WIN32)
+  // Each C runtime has a copy of the environment, and ours may not be the one that Python changes.
+  std::string value(GetEnvironmentVariableA(name, nullptr, 0), '\0');
+  value.resize(GetEnvironmentVariableA(name, value.data(), static_cast<DWORD>(value.size())));
+  return value;
+#else
+  const char* value = std::getenv(name);
+  return value ? value : "";
 #endif
 }
 

@@ -1,8 +1,10 @@
 // The operating system calls that the standard library does not provide.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 namespace sluice {
 
@@ -24,5 +26,11 @@ class Pages {
 
 // Labels the calling thread for debuggers and process listings.
 void name_thread(const char* name);
+
+// Sleeps for about this long. On Windows, std::this_thread::sleep_for takes up to 16 ms however short it is.
+void nap(std::chrono::microseconds time);
+
+// Returns "" for a variable that is not set.
+std::string environment_variable(const char* name);
 
 }  // namespace sluice

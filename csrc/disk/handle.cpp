@@ -4,8 +4,6 @@
 
 #if defined(_WIN32)
 #include <windows.h>
-
-#include <filesystem>
 #else
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -28,15 +26,24 @@ constexpr int64_t kTicksBefore1970 = 116444736000000000, kNanosecondsPerTick = 1
 
 Outcome last_error() { return -static_cast<Outcome>(GetLastError()); }
 
+std::wstring widened(const std::string& utf8) {
+  const int bytes = static_cast<int>(utf8.size());
+  std::wstring wide(utf8.size(), L'\0');
+  wide.resize(MultiByteToWideChar(CP_UTF8, 0, utf8.data(), bytes, wide.data(), bytes));
+  return wide;
+}
+
 }  // namespace
 
 bool is_transient(Outcome outcome) { return outcome == -ERROR_WORKING_SET_QUOTA; }
 bool is_refusal(Outcome outcome) { return outcome == -ERROR_INVALID_PARAMETER; }
 
 Handle::Handle(const std::string& path) {
-  buffered_ = CreateFileW(std::filesystem::u8path(path).c_str(), GENERIC_READ, kSharing, nullptr,
-                          OPEN_EXISTING, FILE_FLAG_OVERLAPPED | FILE_FLAG_RANDOM_ACCESS, nullptr);
-  if (buffered_ == INVALID_HANDLE_VALUE) throw std::system_error(GetLastError(), std::system_category());
+  buffered_ = CreateFileW(widened(path).c_str(), GENERIC_READ, kSharing, nullptr, OPEN_EXISTING,
+                          FILE_FLAG_OVERLAPPED | FILE_FLAG_RANDOM_ACCESS, nullptr);
+  if (buffered_ == INVALID_HANDLE_VALUE) {
+    throw std::system_error(static_cast<int>(GetLastError()), std::system_category());
+  }
   current_ = buffered_;
 }
 

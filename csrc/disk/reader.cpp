@@ -1,10 +1,10 @@
 #include "disk/reader.h"
 
-#include <cstdlib>
 #include <stdexcept>
 #include <system_error>
 
 #include "disk/dispatcher.h"
+#include "system.h"
 
 namespace sluice {
 namespace {
@@ -13,8 +13,8 @@ constexpr const char* kDescriptions[] = {"io_uring, direct", "pread, direct", "p
                                          "pread, from memory"};  // in the order of `Method`
 
 std::optional<Method> forced_method() {
-  const char* value = std::getenv("SLUICE_READER");
-  if (!value || !*value) return std::nullopt;
+  const std::string value = environment_variable("SLUICE_READER");
+  if (value.empty()) return std::nullopt;
   std::string name = value;
   for (char& letter : name) {
     if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';

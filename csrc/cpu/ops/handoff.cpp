@@ -21,7 +21,7 @@ void Wait::operator()(Machine&) const {
       flags->timed_out = flags->requested.load();
       return;
     }
-    std::this_thread::sleep_for(kPollInterval);
+    nap(kPollInterval);
   }
 }
 
