@@ -3,6 +3,7 @@
 # make lint      set up .venv and run ruff, mypy and import-linter
 # make wheel     build a wheel in dist/ that installs without a compiler, on Python 3.12 and later
 # make test-arm  cross-compile for ARM64, and run the kernels' tests or ARGS under QEMU
+# make test-windows  cross-compile for Windows, and run some of the tests or ARGS under Wine
 # make sanitize  build with GCC's address sanitizer, apart from .venv, and run the kernels' tests or ARGS
 # make sanitize-cuda  run the GPU kernels' tests or ARGS under NVIDIA's compute-sanitizer; TOOL picks its check
 # make clean     remove .venv and the compiled kernels
@@ -21,13 +22,14 @@ TORCH := $(shell grep -o 'torch>=[0-9.]*' pyproject.toml)
 LLAMA_CPP_RELEASE := $(shell sed -n 's/^release=\([0-9.]*\).*/\1/p' benchmarks/build_llama_cpp.sh)
 # NVRTC does not find its own libraries under the sanitizer.
 KERNEL_TESTS := tests/kernels tests/quant tests/fuzz tests/engine/test_together.py -k "not compile"
+WINDOWS_TESTS := tests/portability
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 
 # The build tools live in .venv, so that a rebuild compiles only what changed.
 BUILD_TOOLS := import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"])
 INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --quiet --no-build-isolation --editable
 
-.PHONY: run test lint wheel test-arm sanitize sanitize-cuda clean
+.PHONY: run test lint wheel test-arm test-windows sanitize sanitize-cuda clean
 .NOTPARALLEL:
 
 run: $(VENV)/.sluice
@@ -52,6 +54,9 @@ wheel:
 test-arm: $(VENV)/.build-tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/arm.sh $(or $(ARGS),tests/kernels -k "i8mm or neon")
 
+test-windows: $(VENV)/.build-tools
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/windows.sh $(or $(ARGS),$(WINDOWS_TESTS))
+
 # Python is not built with the sanitizer, so that is loaded first, with the C++ library whose throws it watches.
 sanitize:
 	SKBUILD_BUILD_DIR=build/sanitized/objects SKBUILD_CMAKE_BUILD_TYPE=None \
@@ -66,7 +71,7 @@ sanitize-cuda:
 	  PRELOAD='PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(TOOL) --report-api-errors no --error-exitcode 1'
 
 clean:
-	rm -rf $(VENV) build/cp3* build/sanitized build/arm build/release
+	rm -rf $(VENV) build/cp3* build/sanitized build/arm build/windows build/release
 
 $(VENV)/.python:
 	@for python in $(PYTHON); do \

@@ -13,13 +13,14 @@ jobs:
   wheels:
     strategy:
       matrix:
-        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm, windows-2025]
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
       - run: pipx run --spec 'cibuildwheel>=4,<5' cibuildwheel --output-dir dist
+        shell: bash
       - uses: actions/upload-artifact@v5
         with:
           name: ${{ matrix.runner }}

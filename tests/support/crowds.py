@@ -4,7 +4,7 @@ import socket
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle, islice
 
-from sluice.server.http.connections import raise_file_limit
+from sluice.portability.process import raise_file_limit
 
 HALF_SENT = (
     b"",

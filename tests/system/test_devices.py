@@ -82,6 +82,16 @@ def test_an_unusable_card_is_explained_alike_everywhere(machine, card, driver, b
     assert str(caught.value) == f"device is cuda, but {cause}; or else use --device cpu"
 
 
+def test_windows_runs_on_the_cpu_and_says_so(machine, monkeypatch):
+    monkeypatch.setattr(card_support, "USES_CARDS", False)
+    root = machine("RTX 3060", "580.65", CUDA_13, opens=lambda: pytest.fail("the card was tried"))
+    assert "3060 cannot be used on Windows itself; install" in system.detect(root).gpu_problem
+    with pytest.warns(RuntimeWarning, match="runs on the CPU, because .* on Windows"):
+        assert devices.choose_device(None) == "cpu"
+    with pytest.raises(sluice.DeviceError, match="on Windows"):
+        devices.choose_device("cuda")
+
+
 def test_any_other_failure_quotes_pytorch(machine):
     machine("RTX 3060", "580.65", CUDA_13, opens=complain)
     with pytest.warns(RuntimeWarning, match=r"cannot open the RTX 3060 \(.*unknown error \(Trig"):

@@ -11,7 +11,6 @@ A file's modification time is when it was last used. Nothing is synced, as a tor
 import errno
 import os
 import re
-import stat
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -21,6 +20,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from sluice.errors import InputError
+from sluice.portability.files import make_private
 
 FORMAT = b"sluice prompt cache 1\n"
 HEADER_BYTES = 128
@@ -152,9 +152,4 @@ def _write_private(path: Path, *parts: bytes | memoryview) -> None:
 def _make_private(root: Path) -> None:
     with suppress(FileExistsError):  # If it is a file, the next line says so more clearly.
         root.parent.mkdir(0o700, parents=True)
-    root.mkdir(0o700, exist_ok=True)
-    status = root.stat()
-    if status.st_uid != os.geteuid():
-        raise PermissionError(errno.EACCES, f"its {ROOT} belongs to another user")
-    if stat.S_IMODE(status.st_mode) != 0o700:
-        root.chmod(0o700)
+    make_private(root)

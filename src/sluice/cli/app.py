@@ -30,6 +30,7 @@ from sluice.cli.bench import command as bench
 from sluice.cli.options import with_groups
 from sluice.commands.version import installed_version
 from sluice.errors import InputError, SluiceError
+from sluice.portability.console import is_closed_pipe
 
 COMMANDS = (
     run.run,
@@ -67,9 +68,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
-    except BrokenPipeError:
-        return 1
     except Exception as error:
+        if is_closed_pipe(error):
+            return 1
         if {"-v", "--verbose"}.intersection(takewhile("--".__ne__, words)):
             traceback.print_exc()
         terminal.error(_explain(error, words))

@@ -10,6 +10,7 @@ from sluice.cli.images import LEFT_OUT, text_of
 from sluice.cli.options import load_engine
 from sluice.cli.session import Figures, Message, Piece
 from sluice.errors import InputError
+from sluice.portability.process import await_wakeup
 from sluice.util.options import spelling
 
 if TYPE_CHECKING:
@@ -103,7 +104,7 @@ class EngineAnswer:
         wakeups: SimpleQueue[None] = SimpleQueue()
         self._generation.notify(partial(wakeups.put, None))
         while True:
-            wakeups.get()
+            await_wakeup(wakeups)
             for event in self._generation.poll():
                 if isinstance(event, Content | Reasoning):
                     yield Piece(event.text, isinstance(event, Reasoning))

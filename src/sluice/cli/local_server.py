@@ -4,7 +4,6 @@ A server keeps a record of its address, and holds a lock on it. The lock ends wi
 dies, so a record that nobody holds is stale.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -17,6 +16,9 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from sluice.errors import InputError
+from sluice.portability import locks
+from sluice.portability.files import is_own
+from sluice.portability.process import user_at_machine
 from sluice.util.cache_folder import cache_folder
 from sluice.util.json_values import parsed_or_none
 
@@ -37,9 +39,9 @@ def announced(url: str) -> Iterator[None]:
         try:
             (folder := _folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor, name = tempfile.mkstemp(".json", f"{os.getpid()}-", folder)
+            cleanup.callback(_remove, Path(name))
             cleanup.callback(os.close, descriptor)
-            cleanup.callback(Path(name).unlink, missing_ok=True)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            locks.hold(descriptor)
             record = {"version": VERSION, "url": _reachable(url), "folder": str(Path.cwd())}
             os.write(descriptor, json.dumps(record).encode())
         except OSError as error:
@@ -73,7 +75,7 @@ def named_url() -> str | None:
 
 def _folder() -> Path:
     """Machines and users may share a cache folder, and each machine has a 127.0.0.1 of its own."""
-    return cache_folder("servers") / f"{os.getuid()}@{os.uname().nodename}"
+    return cache_folder("servers") / user_at_machine()
 
 
 def _reachable(url: str) -> str:
@@ -85,14 +87,19 @@ def _live_server(path: Path) -> Server | None:
     """Return the server of a record of this user's that is held, and remove a stale one."""
     with suppress(OSError), path.open("rb") as record:
         # A record is written only once it is locked, so an empty one may be about to be.
-        if os.fstat(record.fileno()).st_uid != os.getuid() or not (content := record.read()):
+        if not is_own(os.fstat(record.fileno())) or not (content := record.read()):
             return None
-        try:
-            fcntl.flock(record, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if locks.is_held(record.fileno()):
             match parsed_or_none(content.decode(errors="replace")):
                 case {"version": version, "url": str(url), "folder": str(folder)} if version == VERSION:
                     return Server(url, folder)
         else:
-            path.unlink()
+            record.close()
+            _remove(path)
     return None
+
+
+def _remove(record: Path) -> None:
+    """Windows cannot remove a file that another process has open. A later search then does."""
+    with suppress(OSError):
+        record.unlink()

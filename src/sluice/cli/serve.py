@@ -122,7 +122,7 @@ def serve(
 def _serve_here(
     models: "ServedModels", options: ServerOptions, listener: socket, access: "Access", verbose: bool
 ) -> None:
-    from sluice.server.http.connections import raise_file_limit
+    from sluice.portability.process import raise_file_limit
     from sluice.server.http.hosting import HttpServer, favour_the_engine
     from sluice.server.models import loading
     from sluice.server.models.pool import ModelPool

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from sluice.portability.console import takes_styles, write_as_posix_does
+
 # A terminal obeys control characters, so it is shown their pictures. A carriage return could hide a line.
 _HARMLESS = (
     {code: chr(0x2400 + code) for code in range(0x20) if chr(code) not in "\t\n"}
@@ -67,7 +69,7 @@ def _harmless(text: str, stream: TextIO) -> str:
 
 
 def _styled(text: str, code: str) -> str:
-    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb" or not sys.stderr.isatty()
+    plain = os.environ.get("NO_COLOR") or not takes_styles(sys.stderr)
     return text if plain else f"\x1b[{code}m{text}\x1b[0m"
 
 
@@ -76,6 +78,7 @@ def tolerate_any_output() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
             setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+        write_as_posix_does(getattr(sys, name))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Input is read as UTF-8 whatever the locale, so answer in it unless something else was asked for.
         chosen = os.environ.get("PYTHONIOENCODING") or (

@@ -1,12 +1,12 @@
 """Reads the user's text from files, standard input and arguments."""
 
 import io
-import select
 import sys
 from collections.abc import Iterator
 from typing import cast
 
 from sluice.errors import InputError
+from sluice.portability.console import is_ready, is_terminal
 from sluice.util.text_files import file_text, stream_text, text_lines
 
 STANDARD_INPUT = "-"
@@ -37,18 +37,18 @@ def standard_input_lines() -> Iterator[str]:
 
 
 def is_interactive() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return sys.stdin is not None and is_terminal(sys.stdin)
 
 
 def input_is_redirected() -> bool:
-    return sys.stdin is not None and not sys.stdin.isatty()
+    return sys.stdin is not None and not is_terminal(sys.stdin)
 
 
 def has_input(*, wait: bool) -> bool | None:
     """Return whether standard input holds anything. Without `wait`, return None while a pipe is silent."""
     stream = _standard_input()
     try:
-        if wait or stream.seekable() or select.select([stream], [], [], 0)[0]:
+        if wait or is_ready(stream):
             return bool(stream.peek(1))
     except OSError:  # nohup leaves a standard input that cannot be read.
         return False

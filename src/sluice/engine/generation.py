@@ -8,6 +8,7 @@ from typing import Any
 from sluice.engine.events import End, Event, Logprob
 from sluice.engine.loop import Loop
 from sluice.errors import SluiceError
+from sluice.portability.process import await_event, await_wakeup
 from sluice.runtime.logprobs import Score
 from sluice.runtime.request import Request
 from sluice.text import Tokenizer
@@ -80,7 +81,7 @@ class Generation:
                 raise StopIteration
             self._loop.check_may_wait()
             # The queue only wakes this thread, so an interruption loses no token.
-            self._request.wakeups.get()
+            await_wakeup(self._request.wakeups)
 
     def __del__(self) -> None:
         self._request.cancelled = True
@@ -93,7 +94,7 @@ class Generation:
         """Block until the answer is complete, and raise the error that ended it, if one did."""
         if self._request.finish_reason is None:
             self._loop.check_may_wait()
-            self._request.ended.wait()
+            await_event(self._request.ended)
         if self._error is not None:
             raise self._error
 

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from sluice.portability.process import MAX_STACK
+
 BASE_STACK = 16 << 20
 STACK_PER_CHARACTER = 1024  # Only the pages that the compiler reaches take memory.
-MAX_STACK = 1 << 30
 
 Result = TypeVar("Result")
 

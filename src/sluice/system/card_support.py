@@ -1,6 +1,7 @@
 """Explains why an installed card cannot be used, and what to install. Nothing here imports torch."""
 
 import runpy
+import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,7 @@ from sluice.system.sysfs import ROOT, read
 BLACKWELL, BLACKWELL_CUDA = (10, 0), (12, 8)  # the first compute capability that needs this CUDA version
 OLDEST_DRIVERS = {12: 525, 13: 580}  # the oldest driver for each major CUDA version
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"  # PCI vendor and class codes
+USES_CARDS = sys.platform != "win32"  # The CUDA back end has never run under Windows' driver model.
 
 INSTALL_TORCH = "run `pip install --force-reinstall torch`"
 INSTALL_OLDER_TORCH = (
@@ -40,6 +42,8 @@ def torch_build() -> TorchBuild:
 
 def find_obstacle(gpus: Sequence[Gpu], root: Path = ROOT) -> str | None:
     """Return why Sluice cannot use the best of these cards, with the remedy, or None if nothing is wrong."""
+    if gpus and not USES_CARDS:
+        return f"the {gpus[0].name} cannot be used on Windows itself; install Sluice under WSL2 to use it"
     if gpus:
         best = max(gpus, key=lambda gpu: gpu.compute_capability)
         return _too_old(best.name, best.compute_capability) or _wrong_torch(best) or _missing_bindings()

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from sluice.system.sysfs import ROOT, control_groups, read_number, read_table
 
+if sys.platform == "win32":
+    from sluice.portability import windows_hardware
+
 # Each cgroup version's limit file, usage file, and prefix of the hierarchical counts in memory.stat.
 _CGROUP_VERSIONS = (
     ("memory.max", "memory.current", ""),
@@ -25,13 +28,13 @@ def available_ram(root: Path = ROOT) -> int:
 
 
 def resident_ram(root: Path = ROOT) -> int:
-    """Return this process's resident set size, or its peak on a system without /proc."""
-    return read_table(root / "proc/self/status").get("VmRSS") or _peak_by_rusage()
+    """Return this process's resident set size, or its peak on macOS."""
+    return read_table(root / "proc/self/status").get("VmRSS") or _without_proc()[0]
 
 
 def peak_ram(root: Path = ROOT) -> int:
-    """Return this process's peak resident set size, or 0 if the system does not report it."""
-    return read_table(root / "proc/self/status").get("VmHWM") or _peak_by_rusage()
+    """Return this process's peak resident set size."""
+    return read_table(root / "proc/self/status").get("VmHWM") or _without_proc()[1]
 
 
 def forget_peak_ram(root: Path = ROOT) -> bool:
@@ -69,16 +72,15 @@ def _machine_ram(root: Path) -> tuple[int, int]:
     if "MemTotal" in table:
         return table["MemTotal"], table.get("MemAvailable", table["MemTotal"])
     if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, whose first field is its own size
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return status[1], status[2]
+        return windows_hardware.machine_ram()
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return total, total
 
 
-def _peak_by_rusage() -> int:
+def _without_proc() -> tuple[int, int]:
     if sys.platform == "win32":
-        return 0
+        return windows_hardware.process_ram()
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak, peak

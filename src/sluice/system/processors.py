@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,11 @@ _FEATURES = (
     *("avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512bw", "avx512_vnni", "avx512_bf16", "amx_int8"),
     *("asimd", "asimddp", "i8mm", "sve"),
 )
+_FEATURES_OF_SETS = {
+    "avx2": ("avx2", "fma", "f16c"),
+    "avxvnni": ("avx_vnni",),
+    "avx512": ("avx512f", "avx512bw", "avx512_vnni"),
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,8 @@ def default_threads(root: Path = ROOT) -> int:
 
 
 def detect_cpu(root: Path = ROOT) -> Cpu:
+    if sys.platform == "win32" and root == ROOT:
+        return _windows_cpu()
     first: dict[str, str] = {}
     for line in read(root / "proc/cpuinfo").partition("\n\n")[0].splitlines():
         key, _, value = line.partition(":")
@@ -76,6 +84,24 @@ def detect_cpu(root: Path = ROOT) -> Cpu:
         quota=_quota(root),
         features=tuple(name for name in _FEATURES if name in flags),
     )
+
+
+if sys.platform == "win32":
+
+    def _windows_cpu() -> Cpu:
+        """Windows reports few features, so they are those that the kernels have found."""
+        import sluice.kernels.cpu._native as native
+        from sluice.portability import windows_hardware
+
+        allowed = windows_hardware.cpu_sets()
+        flags = {flag for isa in native.supported_isas() for flag in _FEATURES_OF_SETS.get(isa, ())}
+        return Cpu(
+            model=windows_hardware.processor_name(),
+            cores=len({each.core for each in allowed}),
+            logical_cores=len(allowed),
+            quota=None,
+            features=tuple(name for name in _FEATURES if name in flags),
+        )
 
 
 def _quota(root: Path) -> float | None:

@@ -1,5 +1,6 @@
 """Detects drives and Linux software RAID arrays."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ _NOT_DRIVES = ("loop", "ram", "zram", "dm-", "md", "sr", "fd", "nbd")
 
 @dataclass(frozen=True)
 class Drive:
-    """`kind` is "NVMe", "SSD", "HDD" or "virtual"."""
+    """`kind` is "NVMe", "SSD", "HDD" or "virtual", and on Windows "volume"."""
 
     name: str
     kind: str
@@ -34,6 +35,10 @@ class Raid:
 
 
 def detect_drives(root: Path = ROOT) -> tuple[Drive, ...]:
+    if sys.platform == "win32" and root == ROOT:
+        from sluice.portability.windows_hardware import volumes
+
+        return tuple(Drive(name, "volume", size, file_system) for name, size, file_system in volumes())
     return tuple(
         Drive(device.name, _kind(device), _size(device), read(device / "device/model"))
         for device in sorted(root.glob("sys/block/*"))

@@ -21,6 +21,8 @@ from sluice.catalog.gguf_header import MAGIC
 from sluice.catalog.shards import CONFIG, GGUF_TOKENIZER, INDEX, MANIFEST, TOKENIZER_FILES
 from sluice.checkpoint.stream.manifest import WEIGHTS_SUFFIX
 from sluice.errors import CapacityError, InputError, ModelError, SluiceError
+from sluice.portability.locks import open_for_locking
+from sluice.portability.process import ENDING_SIGNALS
 from sluice.util.atomic import publish
 from sluice.util.units import MIB
 
@@ -58,7 +60,7 @@ class Destination:
     @contextmanager
     def draft(self, size: int) -> Iterator[Path]:
         """Yield an empty folder, or a file's path, for `size` bytes. Publish it if all goes well."""
-        with self._explaining(), _handling(_exit, signal.SIGTERM, signal.SIGHUP), self._claimed():
+        with self._explaining(), _handling(_exit, *ENDING_SIGNALS), self._claimed():
             if (free := shutil.disk_usage(self._hidden).free) < size + SPARE_BYTES:
                 raise CapacityError(
                     f"{self.name} needs {(size + SPARE_BYTES) / MIB:,.0f} MiB, and its drive has "
@@ -83,7 +85,7 @@ class Destination:
     @contextmanager
     def _claimed(self) -> Iterator[None]:
         self._hidden.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._hidden, os.O_RDONLY | os.O_NOFOLLOW)
+        descriptor = open_for_locking(self._hidden, follow_link=False)
         try:
             with suppress(OSError):  # Some network drives have no locks.
                 if not lock_descriptor(descriptor, blocking=False):
@@ -93,7 +95,7 @@ class Destination:
                     shutil.rmtree(left) if left.is_dir() else left.unlink()
                 yield
             finally:
-                with _handling(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                with _handling(signal.SIG_IGN, signal.SIGINT, *ENDING_SIGNALS):
                     shutil.rmtree(self._hidden, ignore_errors=True)
         finally:
             os.close(descriptor)
@@ -108,7 +110,7 @@ class Destination:
                 f"{self.name} exists and is not a {'folder' if self._folder else 'file'}; {ANOTHER}"
             )
         if self._folder:
-            if self.path.is_mount() or self.path.samefile(Path()):
+            if os.path.ismount(self.path) or self.path.samefile(Path()):
                 raise InputError(
                     f"{self.name} is in use, so it cannot be replaced; give -o a new folder in it"
                 )

@@ -23,6 +23,7 @@ from sluice.commands.train.answers import Answers
 from sluice.commands.train.network import Network, published_config, published_tensors
 from sluice.commands.train.shape import DraftShape
 from sluice.errors import InputError, SluiceError, one_line
+from sluice.portability.locks import open_for_locking
 from sluice.util.atomic import publish
 
 FORMAT = 1
@@ -56,7 +57,7 @@ class Folder:
     def claimed(self) -> Iterator[None]:
         """Lock the folder against other runs. Until something is saved, any model and shape may use it."""
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
+        descriptor = open_for_locking(self.path)
         try:
             if not lock_descriptor(descriptor, blocking=False):
                 raise InputError(f"another run is training in {self.path}; wait, or {ANOTHER}")

@@ -5,7 +5,6 @@ A timeout runs only while it is the client's turn, so a long answer or a long wa
 
 import asyncio
 import math
-import resource
 import socket
 from typing import Any
 
@@ -13,17 +12,13 @@ import h11
 from uvicorn.config import HTTP_PROTOCOLS
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from sluice.portability.process import file_limit, raise_file_limit
+
 HEAD_SECONDS = 30.0  # time for a request's headers, from its first byte or the opening of the connection
 REST_SECONDS = 65.0  # time for a request's body; a route that reads the body has sent its 408 by then
 KEEP_ALIVE_SECONDS = 120  # This outlasts clients' idle timeouts, or they would reuse a closing connection.
 STALL_SECONDS = 60.0  # time for a client to read any part of an answer that is backed up
 FILE_SHARE = 0.75  # Beyond this share of the open-file limit, a new connection closes an old one.
-
-
-def raise_file_limit() -> None:
-    """Raises the soft limit on open files, commonly only 1,024, since each connection takes one."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class Connection(H11Protocol):
@@ -38,7 +33,7 @@ class Connection(H11Protocol):
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         super().connection_made(transport)
         self._time_the_client()
-        if len(self.connections) > FILE_SHARE * resource.getrlimit(resource.RLIMIT_NOFILE)[0]:
+        if len(self.connections) > FILE_SHARE * file_limit():
             others = (other for other in self.connections if isinstance(other, Connection))
             min(others, key=lambda other: other.waiting_since).hang_up()
 

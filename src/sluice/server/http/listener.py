@@ -2,10 +2,10 @@
 
 import errno
 import ipaddress
-import os
 import socket
 
 from sluice.errors import InputError, SluiceError
+from sluice.portability.process import socket_error_text
 from sluice.util.arguments import whole_number
 
 BACKLOG = 2048
@@ -27,7 +27,7 @@ def listen(host: str, port: int) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             message = f"port {port} on {host} is taken; stop what is using it, or choose another with --port"
         else:
-            reason = os.strerror(error.errno or 0)
+            reason = socket_error_text(error.errno or 0)
             message = f"cannot listen on port {port} of {host} ({reason}); choose another --host or --port"
         raise SluiceError(message) from None
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from sluice.portability.process import DEAF_CHILD
 from sluice.server.errors import ApiError
 from sluice.server.http.wire import dumps
 
@@ -32,14 +33,13 @@ class Renderer:
 
     def _exchange(self, text: str) -> bytes:
         if self._process is None or self._process.poll() is not None:
-            # In a session of its own, it does not get the terminal's Ctrl-C.
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, start_new_session=True)
+            self._process = subprocess.Popen(_COMMAND, stdin=pipe, stdout=pipe, **DEAF_CHILD)
         process = self._process
         assert process.stdin and process.stdout
         deadline = threading.Timer(PATIENCE_SECONDS, process.kill)
         deadline.start()
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             process.stdin.write(f"{dumps(text)}\n".encode())
             process.stdin.flush()
         reply = process.stdout.readline()
@@ -47,6 +47,6 @@ class Renderer:
         if not reply.endswith(b"\n"):
             process.communicate()
             raise ApiError(503, f"the text was not formatted within {PATIENCE_SECONDS} s; send less")
-        if reply == b"\n":
+        if reply.isspace():
             raise ApiError(413, "the text gives too much HTML; send less", "request_too_large")
         return reply

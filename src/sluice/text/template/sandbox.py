@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Mapping
-from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateSyntaxError, nodes
@@ -12,6 +11,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment, SecurityError
 
 from sluice.errors import InputError, ModelError, one_line
+from sluice.portability.process import strftime_now
 from sluice.text.template import render_limits
 from sluice.text.template.messages import map_text
 
@@ -52,7 +52,7 @@ def compile_template(source: str, title: str) -> Callable[[Mapping[str, Any]], s
     environment.globals.update(
         range=render_limits.bounded_range,
         raise_exception=_refuse,
-        strftime_now=lambda form: datetime.now().strftime(form),
+        strftime_now=strftime_now,
     )
     try:
         template = environment.from_string(render_limits.guarded(environment.parse(source)))
