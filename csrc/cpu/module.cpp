@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "bindings.h"
+#include "offload/long_spans.h"
 #include "ram_probe.h"
 
 namespace sluice {
@@ -18,7 +19,10 @@ class Player {
   void replay(const Recording& recording) {
     std::lock_guard lock(mutex_);
     if (!machine_) throw std::runtime_error("the CPU back end is closed");
-    for (const auto& call : recording.calls) call(*machine_);
+    try {
+      for (const auto& call : recording.calls) call(*machine_);
+    } catch (const StepDropped&) {  // Nobody wants the rest of the step.
+    }
   }
 
   void close() {

@@ -44,6 +44,16 @@ class PrefixIndex:
         if len(self._entries) > MAX_ENTRIES:
             self._drop(self._entries[0])
 
+    def retract(self, key: PrefixKey, length: int) -> None:
+        """Take back what has been published of `key` beyond its first `length` tokens."""
+        for entry in _path(self._matches(key)):
+            if len(entry.key) <= length:
+                break
+            if length and self._groups.serves(entry.snapshot, length):
+                entry.key, entry.snapshot = entry.key.head(length), self._groups.cut(entry.snapshot, length)
+            else:
+                self._drop(entry)
+
     def longest(self, key: PrefixKey) -> tuple[Snapshot, int] | None:
         """Find the longest prefix of `key` that a sequence can continue from, and its snapshot."""
         matches = ((entry.snapshot, length) for entry, length in self._matches(key).items() if length)
