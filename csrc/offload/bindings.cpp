@@ -20,6 +20,11 @@ struct Script {
   std::shared_ptr<Calls> calls = std::make_shared<Calls>();
 };
 
+// Python holds this in place of the spans themselves, so that freeing those needs no GIL.
+struct SharedSpans {
+  std::shared_ptr<LongSpans> spans;
+};
+
 Slots to_slots(const SlotsArgument& slots) {
   return {std::get<0>(slots), std::get<1>(slots), std::get<2>(slots)};
 }
@@ -32,6 +37,10 @@ Source to_source(const SourceArgument& source, size_t bytes) {
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 void bind_contents(nb::module_& module) {
+  nb::class_<SharedSpans>(module, "LongSpans").def("drop", [](SharedSpans& self, int span) {
+    self.spans->drop(span);
+  });
+
   nb::class_<Store>(module, "Store")
       .def("__init__", [](Store* self, size_t bytes,
                           const SlotsArgument& ring) { new (self) Store(bytes, to_slots(ring)); })
@@ -65,6 +74,13 @@ void bind_contents(nb::module_& module) {
            [](Store& self, const SourceArgument& source, size_t bytes, int rows, int paired_rows) {
              self.chunks.add({to_source(source, bytes), bytes, rows, paired_rows});
            })
+      .def("begin_step",
+           [](Store& self, int rows, const std::vector<std::pair<int, int>>& long_spans) {
+             const auto spans = std::make_shared<LongSpans>(rows);
+             for (const auto& [first_row, count] : long_spans) spans->add(first_row, count);
+             self.long_spans = spans;
+             return SharedSpans{spans};
+           })
       .def("traffic",
            [](const Store& self) {
              const Traffic& counts = self.traffic;
@@ -91,6 +107,8 @@ void bind_ops(nb::class_<Recording>& recording) {
                  to_moe_block(self.kernels, routes, rows, used, routed, shared, out, glu, biases);
              self.reserved.check("a mixture of experts", op.scratch(rows, op.hidden_size(), op.shape()));
              self.calls.push_back([=](Machine& machine) {
+               if (store->long_spans->all_dropped()) throw StepDropped{};
+               store->long_spans->withdraw(op.routes.choices, used);
                const Demand demand(store->layer(layer), op.routes.choices, rows);
                store->visit(layer, store->census(layer), demand);
                store->mix(op, machine, layer, demand.experts, {At{prediction}, rows}, [] {});
@@ -102,7 +120,10 @@ void bind_ops(nb::class_<Recording>& recording) {
               bool accumulate, bool gated, Address out, int glu) {
              const Matmul op{At{x},      tokens, to_norm(norm), to_matrices(self.kernels, matrices), At{bias},
                              accumulate, gated,  At{out},       to_glu(glu)};
-             self.calls.push_back([=](Machine& machine) { store->multiply(op, machine, first_chunk); });
+             self.calls.push_back([=](Machine& machine) {
+               if (store->long_spans->all_dropped()) throw StepDropped{};
+               store->multiply(op, machine, first_chunk);
+             });
            });
 }
 

@@ -12,7 +12,7 @@ Server::Server(std::shared_ptr<Store> store, const Kernels& kernels, int threads
 void Server::submit(std::shared_ptr<const Calls> calls) {
   std::lock_guard lock(mutex_);
   if (stopped_) return;
-  queue_.push_back(std::move(calls));
+  queue_.push_back({std::move(calls), store_->long_spans});
   changed_.notify_all();
 }
 
@@ -45,7 +45,8 @@ void Server::serve() {
   while (true) {
     changed_.wait(lock, [this] { return !queue_.empty() || stopped_; });
     if (stopped_) return;
-    const std::shared_ptr<const Calls> calls = queue_.front();
+    const std::shared_ptr<const Calls> calls = queue_.front().calls;
+    offload_worker.long_spans = queue_.front().long_spans;
     lock.unlock();
     try {
       for (const auto& call : *calls) {

@@ -24,13 +24,18 @@ class Server {
   OffloadWorker offload_worker;
 
  private:
+  struct Submitted {
+    std::shared_ptr<const Calls> calls;
+    std::shared_ptr<const LongSpans> long_spans;
+  };
+
   void serve();
 
   std::shared_ptr<Store> store_;
   std::optional<Machine> machine_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::shared_ptr<const Calls>> queue_;  // the front entry is the one running
+  std::deque<Submitted> queue_;  // the front entry is the one running
   bool stopped_ = false;
   std::string failure_;
   std::thread thread_;

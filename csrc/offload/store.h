@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "offload/feed.h"
+#include "offload/long_spans.h"
 #include "offload/weight_chunks.h"
 #include "offload/prefetcher.h"
 
@@ -63,6 +64,8 @@ class Store {
   // Empties the caches and drops every hold, after a failed read or an abandoned step.
   void recover();
 
+  // Those of the step that is being launched. Only the thread that launches steps uses this pointer.
+  std::shared_ptr<const LongSpans> long_spans = std::make_shared<LongSpans>(0);
   Traffic traffic;
   WeightChunks chunks;
   Drive drive;

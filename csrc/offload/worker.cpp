@@ -77,18 +77,19 @@ void OffloadWorker::multiply(const Matmul& op, Machine& machine, int first_chunk
   queue.answer();
 }
 
-void OffloadWorker::stream_experts(int number, const int32_t* choices, const Stream& stream, Pool& pool) {
+void OffloadWorker::stream_experts(int number, int32_t* choices, const Stream& stream, Pool& pool) {
   const OffloadedLayer& layer = store_.layer(number);
   const Census census = store_.census(number);
   const auto await_demand = [&] {
     queue.await_post();
+    long_spans->withdraw(choices, layer.used);
     const Demand demand(layer, choices, stream.rows);
     store_.visit(number, census, demand);
     queue.answer();
     return demand;
   };
   std::optional<Demand> demand;
-  if (stream.blind_loads == 0) demand = await_demand();
+  if (stream.blind_loads == 0 || long_spans->any_dropped()) demand = await_demand();
   std::vector<int> missing;
   for (int expert = 0; expert < layer.count; ++expert) {
     if (census.tiers[expert] != kVram && (!demand || demand->tokens[expert] > 0)) missing.push_back(expert);
@@ -117,10 +118,12 @@ void OffloadWorker::stream_weight_chunks(int first_chunk, int count, int first_s
   for (int index = 0; index < count; ++index) {
     const int number = first_chunk + index;
     queue.open_load(0, queue.pinned.load_commands);
-    const uint8_t* bytes = store_.take_chunk(number, [this] { queue.drain(); });
-    queue.move(bytes, store_.chunks[number].bytes,
-               staging_buffers_.at((first_staging_buffer + index) % staging_buffers_.count), pool);
-    queue.after_taking([this, number] { store_.chunks.release(number); });
+    if (!long_spans->all_dropped()) {
+      const uint8_t* bytes = store_.take_chunk(number, [this] { queue.drain(); });
+      queue.move(bytes, store_.chunks[number].bytes,
+                 staging_buffers_.at((first_staging_buffer + index) % staging_buffers_.count), pool);
+      queue.after_taking([this, number] { store_.chunks.release(number); });
+    }
     queue.supply();
   }
 }

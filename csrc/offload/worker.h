@@ -32,13 +32,14 @@ class OffloadWorker {
   void mix(const MoeBlock& op, Machine& machine, int layer, const int32_t* prediction, int most_moved);
   void multiply(const Matmul& op, Machine& machine, int first_chunk);
 
-  void stream_experts(int layer, const int32_t* choices, const Stream& stream, Pool& pool);
+  void stream_experts(int layer, int32_t* choices, const Stream& stream, Pool& pool);
   void stream_weight_chunks(int first_chunk, int count, int first_staging_buffer, Pool& pool);
 
   // Drops every hold. The GPU must be idle. If the GPU gave up, the store must recover next.
   void rest();
 
   HostQueue queue;
+  std::shared_ptr<const LongSpans> long_spans;  // those of the step that is being served
 
  private:
   using Held = std::vector<std::pair<ExpertCache*, int>>;

@@ -84,11 +84,11 @@ class Generation:
             await_wakeup(self._request.wakeups)
 
     def __del__(self) -> None:
-        self._request.cancelled = True
+        self._request.cancel()
 
     def cancel(self) -> None:
-        """Stop after the step under way. What was generated so far is kept."""
-        self._request.cancelled = True
+        """Stop after the step under way, or sooner if that reads a prompt from disk. The text is kept."""
+        self._request.cancel()
 
     def wait(self) -> None:
         """Block until the answer is complete, and raise the error that ended it, if one did."""

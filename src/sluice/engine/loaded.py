@@ -198,6 +198,7 @@ class LoadedModel:
                 overlap=backend.asynchronous,
                 idle_work=idle_work,
                 on_exit=closers.close,
+                disk_store=backend.store if plan.reads_disk else None,
             )
             self.image_encoder = None
             if vision:

@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from sluice.engine.scheduler import Schedule, Scheduler
 from sluice.engine.status import Status
@@ -27,13 +28,17 @@ from sluice.layers.rotary import LazyRotaryTables
 from sluice.runtime.image_steps import StepImages
 from sluice.runtime.logprobs import read_score
 from sluice.runtime.masking import Masker, StepMasks, Unseen
-from sluice.runtime.request import Assignment, Request
+from sluice.runtime.request import Assignment, LongSpan, Request
 from sluice.runtime.runner import Launch, Runner, Sampled
 from sluice.speculate.speculator import Speculator
+
+if TYPE_CHECKING:
+    from sluice.kernels.offload.store import OffloadStore
 
 Result = TypeVar("Result")
 
 QUIET_SECONDS = 0.1  # Idle work starts after this pause, so that it does not delay a prompt follow-up.
+SHORT_SPAN_TOKENS = 64  # Cancelling drops a longer span in mid-step, if weights come from disk.
 NOT_FINITE = "no token has a finite logit; the weights are damaged (download them again)"
 
 
@@ -47,6 +52,7 @@ class InFlightStep:
     tree_size: int = 1
     only_decodes: bool = True
     chains: Sequence[Assignment] = ()
+    long: list[Request] = field(default_factory=list)  # requests whose span here may still be dropped
     void: set[Request] = field(default_factory=set)  # requests that were restarted after the launch
 
     def failure(self, row: int) -> BaseException | None:
@@ -87,14 +93,16 @@ class Loop:
         overlap: bool,
         idle_work: Iterator[bool],
         on_exit: Callable[[], None],
+        disk_store: "OffloadStore | None" = None,
     ) -> None:
         """The loop's thread advances `idle_work` while there are no requests.
 
-        It calls `on_exit` last of all, after it has released the scheduler and the runner.
+        It calls `on_exit` last of all, after it has released the scheduler and the runner. `disk_store` is
+        the offload store, if that reads from disk.
         """
         self._scheduler, self._runner, self._on_exit = scheduler, runner, on_exit
         self._speculator, self._rotary, self._overlap = speculator, rotary, overlap
-        self._idle_work = idle_work
+        self._idle_work, self._disk_store = idle_work, disk_store
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped: SluiceError | None = None
@@ -179,7 +187,10 @@ class Loop:
 
     def _stop(self, cause: SluiceError) -> None:
         with self._lock:
-            self._stopped = self._stopped or cause
+            if self._stopped is None:  # The scheduler exists until this is set.
+                requests, self._stopped = self._scheduler.running, cause
+                for request in list(requests):
+                    request.drop_long_spans()
             self._inbox.put(lambda: None)
 
     def _run(self) -> None:
@@ -192,6 +203,7 @@ class Loop:
                 self._advance()
             if self._in_flight is not None:
                 self._in_flight.launch.wait()
+                self._end_dropped(self._in_flight)
             if prompt_cache:
                 prompt_cache.drain()
         except BaseException as error:
@@ -208,6 +220,7 @@ class Loop:
             request.end("cancelled")
         self._runner.close()
         del self._scheduler, self._runner, self._speculator, self._rotary, self._in_flight, self._idle_work
+        del self._disk_store
         self._on_exit()
 
     def _await_message(self) -> Callable[[], None]:
@@ -248,6 +261,35 @@ class Loop:
         if self._in_flight is not None:
             self._in_flight.launch.wait()
             self._survived_reads()
+            self._end_dropped(self._in_flight)
+
+    def _end_dropped(self, step: InFlightStep) -> None:
+        """End the requests whose span in a finished step may have been dropped. The others' are now sound."""
+        for request in step.long:
+            if request.finish_reason is not None:
+                continue
+            if request.dropped:
+                request.error = request.error or (None if request.cancelled else self._stopped)
+                self._scheduler.finish(request, "cancelled")
+            else:
+                request.long_spans.pop(0)
+        step.long.clear()
+
+    @contextlib.contextmanager
+    def _launching(self, assignments: list[Assignment]) -> Iterator[list[Request]]:
+        """Let the long spans of the step that is launched inside this be dropped. Yield their requests."""
+        lengths = [len(span.tokens) for _, span in assignments]
+        if self._disk_store is None or max(lengths) <= SHORT_SPAN_TOKENS:
+            yield []
+            return
+        rows = zip(assignments, accumulate(lengths, initial=0), lengths, strict=False)
+        long = [(each, (first, count)) for each, first, count in rows if count > SHORT_SPAN_TOKENS]
+        with self._disk_store.launching(sum(lengths), [place for _, place in long]) as drop:
+            for index, ((request, span), _) in enumerate(long):
+                request.long_spans.append(LongSpan(span.past, partial(drop, index)))
+                if request.dropped or self._stopped:
+                    request.drop_long_spans()
+            yield [request for (request, _), _ in long]
 
     def _survived_reads(self) -> bool:
         """Return False if a read of weights has failed. That spoils the steps in flight, so they all end."""
@@ -263,14 +305,15 @@ class Loop:
         pending_rows = self._speculator.pending_rows if self._speculator else None
         first_tap = pending_rows.make_room(assignments) if pending_rows else 0
         step = Step(tuple(span for _, span in assignments), first_tap, assignments[0][0].adapter)
-        launch = self._runner.launch(
-            step,
-            masks.begin if masks else None,
-            scored=[output for output, request in enumerate(sampling) if request.top_logprobs is not None],
-            timed=any(request.timed for request in sampling),
-            whole=any(request.max_tokens == 0 or request.scores_prompt for request, _ in assignments),
-            images=StepImages.of(assignments),
-        )
+        with self._launching(assignments) as long:
+            launch = self._runner.launch(
+                step,
+                masks.begin if masks else None,
+                scored=[output for output, each in enumerate(sampling) if each.top_logprobs is not None],
+                timed=any(request.timed for request in sampling),
+                whole=any(request.max_tokens == 0 or request.scores_prompt for request, _ in assignments),
+                images=StepImages.of(assignments),
+            )
         self._score_prompts(assignments)
         if pending_rows:
             pending_rows.add(assignments)
@@ -282,12 +325,14 @@ class Loop:
                 if not self._survived_reads():
                     break
                 self._read_failure = None
-                self._count_read(request, span)
-                if request.state.kv.length == request.length:
-                    self._scheduler.finish(request, "cancelled" if request.error else "length")
+                if not request.spoiled:
+                    self._count_read(request, span)
+                    if request.state.kv.length == request.length:
+                        self._scheduler.finish(request, "cancelled" if request.error else "length")
             first_row += len(span.tokens)
         chains = [(request, span) for request, span in assignments if request.max_tokens]
-        return InFlightStep(launch, sampling, masks, only_decodes=step.rows == len(sampling), chains=chains)
+        only_decodes = step.rows == len(sampling)
+        return InFlightStep(launch, sampling, masks, only_decodes=only_decodes, chains=chains, long=long)
 
     def _score_prompts(self, assignments: list[Assignment]) -> None:
         """Score prompts by the step just launched. One that is computed again keeps the scores it has."""
@@ -297,7 +342,7 @@ class Loop:
                 known = len(request.prompt_scores)
                 if tokens := request.prompt[known + 1 : span.past + len(span.tokens) + 1]:
                     rows = self._runner.score(first_row + known - span.past, tokens)
-                    scores = [read_score(words, top) for words in rows]
+                    scores = [] if request.spoiled else [read_score(words, top) for words in rows]
                     if any(math.isnan(score.logprob) for score in scores):
                         request.error = ModelError(NOT_FINITE)
                     request.prompt_scores += scores
@@ -331,9 +376,11 @@ class Loop:
             if self._stopped:  # The hand-off's worker may itself be closing the engine, from a finalizer.
                 return
         self._survived_reads()
+        self._end_dropped(step)
         now = time.perf_counter()
         for request, span in step.chains:
-            self._count_read(request, span)
+            if not (request.dropped and request.finish_reason):
+                self._count_read(request, span)
         paths = step.launch.read()[: len(step.sampling)]
         if self._speculator:
             recorded = any(each.launch.recorded for each in (step, self._in_flight) if each)

@@ -136,6 +136,9 @@ class Scheduler:
         else:
             self._vacate(request)
         self._memory.retire(request)
+        unfinished, request.long_spans = request.long_spans, []
+        if unfinished and request.dropped:
+            self._memory.retract(request, min(span.past for span in unfinished))
         request.end(reason)
 
     def restart(self, request: Request) -> None:
@@ -201,8 +204,8 @@ class Scheduler:
             self._held_back = True
             return False
         swapped_in = self._memory.swap_in(request)
-        if request.reuse_prefix and not swapped_in:
-            self._memory.resume(request)
+        if request.reuse_prefix and not swapped_in and not self._resume(request):
+            return False
         if not self._memory.reserve_pages(request, self._to_reserve(request)):
             (self._memory.swap_out if swapped_in else self._memory.release)(request)
             self._too_long = request
@@ -214,6 +217,20 @@ class Scheduler:
         request.slot = self._free_slots.pop()
         self.running.append(request)
         self._on_admit(request, request.slot)
+        return True
+
+    def _resume(self, request: Request) -> bool:
+        """Resume from no span that may yet be dropped. Return False if such a span is worth waiting for."""
+        self._memory.resume(request)
+        length = sure = request.state.kv.length
+        for other in (*self.running, *self.waiting):
+            if other.long_spans and other.publishes and other.key().agrees_until(request.key(), length):
+                sure = min(sure, *(span.past for span in other.long_spans))
+        if sure < length:
+            self._memory.release(request)
+            if length - sure >= MIN_SHARED_TOKENS:
+                return False
+            self._memory.resume(request, sure)
         return True
 
     def _preempt(self, request: Request) -> None:

@@ -42,10 +42,10 @@ class CacheManager:
 
     # A request's life
 
-    def resume(self, request: Request) -> None:
-        """Start the request at the longest prefix of its tokens that it can continue from."""
+    def resume(self, request: Request, most: int | None = None) -> None:
+        """Start the request at the longest prefix, of at `most` so many tokens, that it can continue from."""
         key = request.key()
-        if found := self._prefixes.longest(key.head(request.skippable)):
+        if found := self._prefixes.longest(key.head(request.skippable if most is None else most)):
             request.state = self.groups.restore(*found)
         self._plan_snapshots(request, key)
 
@@ -134,6 +134,11 @@ class CacheManager:
             elif request.state_known and length <= len(key):  # The state cannot be cut back to fewer tokens.
                 self._publish(request, key, length, lasting=True)
         self.release(request)
+
+    def retract(self, request: Request, length: int) -> None:
+        """Take back what the request has published beyond its first `length` tokens."""
+        if request.publishes:
+            self._prefixes.retract(request.key(), length)
 
     def evict(self, pages: int) -> bool:
         """Give up something that is idle, towards freeing `pages`. Return False if nothing is left."""

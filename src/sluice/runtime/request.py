@@ -33,6 +33,13 @@ class DueSnapshot(NamedTuple):
     shared: bool  # whether other conversations are likely to start with the same tokens
 
 
+class LongSpan(NamedTuple):
+    """A launched prompt chunk whose weights come from disk, and which is not yet known to have finished."""
+
+    past: int
+    drop: Callable[[], None]  # See `OffloadStore.launching`.
+
+
 @dataclass(eq=False)
 class Request:
     """With `max_tokens` 0 nothing is sampled. The prompt is scored, or else its hidden states are kept."""
@@ -59,6 +66,7 @@ class Request:
 
     # The caller writes these.
     cancelled: bool = False
+    dropped: bool = False  # whether the results of its `long_spans` must be taken to be wrong
     on_progress: Callable[[], object] | None = None
     submitted_at: float = field(default_factory=time.perf_counter)
 
@@ -82,6 +90,7 @@ class Request:
     # Only the scheduler and the loop use these.
     state: SequenceState = field(default_factory=SequenceState)
     snapshots_due: list[DueSnapshot] = field(default_factory=list)
+    long_spans: list[LongSpan] = field(default_factory=list)  # Any thread may read it.
     slot: int | None = None
     unseen: int = 0  # tokens that a launched step will sample, and the host has not read yet
     unsettled: int = 0  # the most KV entries that launched trees may yet add to `kv`
@@ -148,6 +157,20 @@ class Request:
     def awaits_mask(self) -> bool:
         return not self.mask_job.done if self.mask_job else self.detached_tokens > 0
 
+    @property
+    def spoiled(self) -> bool:
+        return self.dropped and bool(self.long_spans)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.drop_long_spans()
+
+    def drop_long_spans(self) -> None:
+        """This takes no lock. Whoever changes `long_spans` looks at `dropped` afterwards."""
+        self.dropped = True
+        for span in list(self.long_spans):
+            span.drop()
+
     def note_resumed(self) -> None:
         """Count the tokens that its state starts with as cached, unless it has run before."""
         if not (self.generated or self.restarted):
@@ -162,7 +185,8 @@ class Request:
         except BaseException as error:
             self.on_progress = None
             if self.finish_reason is None:
-                self.error, self.cancelled = error, True
+                self.error = error
+                self.cancel()
             else:
                 logging.getLogger("sluice").exception("A notify callback failed after its answer had ended")
 

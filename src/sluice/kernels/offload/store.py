@@ -1,7 +1,8 @@
 """Builds the offload store: fills its RAM as the layout says, and tells it where the rest lies on disk."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import groupby
 
 import torch
@@ -45,6 +46,18 @@ class OffloadStore:
 
     def cache(self, layer: int) -> Cache:
         return self.layout.caches[expert_sizes(self.layout.overflow.layers[layer])]
+
+    @contextmanager
+    def launching(self, rows: int, long_spans: Sequence[tuple[int, int]]) -> Iterator[Callable[[int], None]]:
+        """Launch a step of `rows` rows inside this. Each long span is given as its first row and its length.
+
+        Any thread may call the yielded function with a long span's index, even after the launch. Nothing
+        more is then read for that span, and its results are wrong.
+        """
+        try:
+            yield self.native.begin_step(rows, long_spans).drop
+        finally:
+            self.native.begin_step(0, [])
 
     def traffic(self) -> Traffic:
         choices, *counts = self.native.traffic()
