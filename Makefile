@@ -52,7 +52,7 @@ wheel:
 	PATH="$(CURDIR)/build/release/bin:$$PATH" auditwheel repair --strip --wheel-dir dist build/release/built/*.whl
 
 test-arm: $(VENV)/.build-tools
-	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/arm.sh $(or $(ARGS),tests/kernels -k "i8mm or neon")
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/arm.sh $(or $(ARGS),tests/kernels --ignore tests/kernels/cuda -k "i8mm or neon")
 
 test-windows: $(VENV)/.build-tools
 	PATH="$(CURDIR)/$(BIN):$$PATH" tests/support/windows.sh $(or $(ARGS),$(WINDOWS_TESTS))
