@@ -35,7 +35,7 @@ class Drive {
     if (failed_) return;
     landing.awaited = false;
     for (int index = 0; index < count; ++index)
-      reader_->start(extents[index], buffers[index], landing.arrival);
+      if (extents[index].bytes) reader_->start(extents[index], buffers[index], landing.arrival);
   }
 
   // Waits for a slot's reads. Returns true only to the one call that sees them succeed.

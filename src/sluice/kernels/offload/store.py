@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from typing import TypeVar
 
 import torch
 
@@ -17,11 +18,17 @@ from sluice.quant.weight import Factor, Location, SourceFile, Weight
 IN_MEMORY = -1  # the file number of a weight that is in RAM
 NO_FACTOR = Factor(1.0, 0)
 
+T = TypeVar("T")
 Source = tuple[int, int, float, int]  # a file number, a byte offset and the two fields of a `Factor`
 
 
 def _in_memory(offset: int) -> Source:
     return IN_MEMORY, offset, *NO_FACTOR
+
+
+def _with_gate(parts: list[T], absent: T) -> list[T]:
+    """The native store has three parts for every expert. One without a gate gets an empty first part."""
+    return parts if len(parts) == 3 else [absent, *parts]
 
 
 class OffloadStore:
@@ -35,13 +42,14 @@ class OffloadStore:
             self._add_chunk(chunk, offset)
         for cache in layout.caches.values():
             parts = list(zip(cache.sizes, cache.ram_offsets, cache.vram_offsets, strict=True))
-            self.native.add_cache(parts, cache.experts, cache.ram, cache.vram)
+            self.native.add_cache(_with_gate(parts, (0, 0, 0)), cache.experts, cache.ram, cache.vram)
         for number, layer in enumerate(layout.overflow.layers):
             self._add_layer(layer, layout.stack_offsets[number] if layout.stack_offsets else None)
         self.matmuls = self._describe_matmuls()
 
     def experts(self, layer: int) -> OffloadedExperts:
-        gate, up, down = (Stack.of(weight, torch.empty(0)) for weight in self.layout.overflow.layers[layer])
+        stacks = [Stack.of(weight, torch.empty(0)) for weight in self.layout.overflow.layers[layer]]
+        gate, up, down = _with_gate(stacks, stacks[0])
         return OffloadedExperts(gate, up, down, layer)
 
     def cache(self, layer: int) -> Cache:
@@ -102,7 +110,9 @@ class OffloadStore:
                 self._fill(WeightChunk(stack, 0, stack.rows), offsets[index])
                 sources.append([_in_memory(offsets[index] + expert * size) for expert in range(count)])
         cache, used = list(self.layout.caches).index(sizes), self.layout.overflow.used
-        self.native.add_layer(cache, used, list(zip(*sources, strict=True)))
+        self.native.add_layer(
+            cache, used, list(zip(*_with_gate(sources, [_in_memory(0)] * count), strict=True))
+        )
 
     def _fill(self, chunk: WeightChunk, offset: int) -> None:
         rows = self.memory[offset : offset + chunk.size].view(chunk.rows, -1)
