@@ -46,8 +46,9 @@ inline Norm to_norm(const NormArgument& norm) { return {At{norm.first}, norm.sec
 
 inline Rotation to_rotation(const RotationArgument& rotation) { return {rotation.first, rotation.second}; }
 
-inline Glu to_glu(int number) {
-  if (number < 0 || number > static_cast<int>(Glu::kClamped)) {
+// Only experts may lack a gate.
+inline Glu to_glu(int number, Glu last = Glu::kClamped) {
+  if (number < 0 || number > static_cast<int>(last)) {
     throw std::invalid_argument("no kernel serves the gated linear unit " + std::to_string(number));
   }
   return static_cast<Glu>(number);
@@ -100,7 +101,8 @@ inline Routes to_routes(const RoutesArgument& routes) {
 inline MoeBlock to_moe_block(const Kernels& kernels, const RoutesArgument& routes, int rows, int used,
                              const ExpertsArgument& routed, const std::optional<ExpertsArgument>& shared,
                              Address out, int glu, const BiasesArgument& biases) {
-  MoeBlock op{to_routes(routes), rows, used, to_experts(kernels, routed), {}, to_glu(glu), At{out}};
+  const Glu kind = to_glu(glu, Glu::kSquaredRelu);
+  MoeBlock op{to_routes(routes), rows, used, to_experts(kernels, routed), {}, kind, At{out}};
   for (int part = 0; part < kExpertMatrices; ++part) op.routed.biases[part] = At{biases[part]};
   if (shared) op.shared = to_experts(kernels, *shared);
   return op;

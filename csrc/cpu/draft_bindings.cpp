@@ -1,6 +1,6 @@
-// The Python bindings of the speculative decoding ops.
+// The Python bindings of the speculative decoding ops, and of the hybrid ops, which also take trees.
 #include "bindings.h"
-#include "ops/drafting.h"
+#include "ops/hybrid.h"
 
 namespace sluice {
 namespace {
@@ -127,6 +127,35 @@ void bind_verifying(nb::class_<Recording>& recording) {
            });
 }
 
+void bind_hybrid(nb::class_<Recording>& recording) {
+  recording
+      .def("mamba",
+           [](Recording& self, const DeltaArgument& net, Address bias, Address skips, Address traces) {
+             DeltaNet op = to_delta_net(self.reserved, net);
+             op.convolution_bias = At{bias};
+             op.skips = At{skips};
+             if (traces) return self.calls.push_back(DeltaTrees{op, At{traces}});
+             self.calls.push_back(op);
+           })
+      .def("short_convolution",
+           [](Recording& self, Address x, int channels, int kernel_size, Address weights, Address states,
+              int slots, const StepArgument& step, Address traces, Address out) {
+             self.calls.push_back(ShortConvolution{At{x}, channels, kernel_size, At{weights}, At{states},
+                                                   slots, to_step(step), At{traces}, At{out}});
+           })
+      .def("keep_inputs",
+           [](Recording& self, Address traces, int layers, int rows, int channels, int kernel_size,
+              Address states, int slots, const StepArgument& step, const PathsArgument& paths) {
+             self.calls.push_back(KeepInputs{At{traces}, layers, rows, channels, kernel_size, At{states},
+                                             slots, to_step(step), to_paths(paths)});
+           })
+      .def("squared_relu",
+           [](Recording& self, Address x, size_t count) { self.calls.push_back(SquaredRelu{At{x}, count}); })
+      .def("gate_heads", [](Recording& self, Address gates, size_t heads, int size, Address x) {
+        self.calls.push_back(GateHeads{At{gates}, heads, size, At{x}});
+      });
+}
+
 }  // namespace
 
 void bind_drafting(nb::module_& module, nb::class_<Recording>& recording) {
@@ -134,6 +163,7 @@ void bind_drafting(nb::module_& module, nb::class_<Recording>& recording) {
   bind_feeding(recording);
   bind_proposing(recording);
   bind_verifying(recording);
+  bind_hybrid(recording);
 }
 
 }  // namespace sluice

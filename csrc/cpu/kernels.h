@@ -42,7 +42,7 @@ struct Norm {
 };
 
 // Mirrors `Glu` in kernels/shapes.py.
-enum class Glu { kSwiGlu, kGeGlu, kClamped };
+enum class Glu { kSwiGlu, kGeGlu, kClamped, kSquaredRelu };
 
 // Mirrors `Unary` in kernels/encoding.py.
 enum class Unary { kNone, kGelu, kTanh };
@@ -174,10 +174,11 @@ struct alignas(kCacheLine) AttentionScratch {
   float scores[kKeyBlock * kMaxTileQueries];
 };
 
-// DeltaNet
+// DeltaNet, Mamba-2 and short convolutions
 
 constexpr int kMaxDeltaHeadSize = 128;
 constexpr int kMaxKernelSize = 8;
+constexpr int kMaxConvolvedSize = 256;  // the most channels in one `Convolution`
 
 // The causal convolution of one head's channels over one span. The pointers point to its first channel.
 struct Convolution {
@@ -187,19 +188,21 @@ struct Convolution {
   const int32_t* parents;  // each token's parent in a tree, or null for a chain
   size_t channels;         // the stride of the weights and the histories
   const float* weights;
+  const float* bias;     // may be null
   const float* history;  // the inputs before the span, or null for zeros
   float* new_history;    // may alias `history`; written only for a chain
   float length;          // the L2 norm that each token's output is scaled to, or 0 for no scaling
   float* out;            // [tokens][size]
 };
 
-// The operands of the delta rule for one value head over one span.
+// The operands of the delta rule, or of Mamba-2's scan, for one value head over one span.
 struct DeltaHead {
   int tokens, key_size, value_size;
   const float *queries, *keys, *values;  // laid out as `Convolution` writes them
   const float *gates, *betas, *alphas;   // consecutive tokens are `stride` floats apart
   size_t stride;
   float decay_rate, decay_bias;
+  float skip;  // the share of a value that Mamba-2 adds to its output
   Norm norm;
   const float* state;  // the state before the span, or null for zeros
   float* new_state;    // may alias `state`
@@ -245,6 +248,7 @@ struct Kernels {
   void (*store_gated)(Glu glu, const float* gate, const float* up, const Destination& to);
   void (*store_activated)(Unary unary, const float* result, const float* bias, const Destination& to);
   void (*geglu)(const float* gates, const float* ups, int count, float gate_scale, float* out);
+  void (*squared_relu)(float* x, int count);
   void (*add_scaled)(const float* x, int count, float factor, float* sums);
   void (*normalize)(const float* x, int columns, Norm norm, float* out);
   void (*rms_norm)(const NormRow& row, float scale);
@@ -263,10 +267,16 @@ struct Kernels {
   void (*write_kv_entry)(const float* x, const KvLayout& layout, uint8_t* head_page, int kv_entry);
   void (*attend)(const AttentionTile& tile, AttentionScratch& scratch, PartialAttention& out);
   void (*gate_head)(float* head, int size, const float* gates);
+  void (*gate_whole_head)(float* head, int size, float gate);
 
   void (*convolve)(const Convolution& head);
+  // `x` is `head.x`, whose rows go on with as many gates and as many factors as there are channels. It is
+  // multiplied by its factors in place. The rows of `head.out` have all the channels.
+  void (*convolve_gated)(const Convolution& head, float* x);
   void (*delta_rule)(const DeltaHead& head);
   void (*delta_tree)(const DeltaHead& head, const DeltaTree& tree);
+  void (*scan_chain)(const DeltaHead& head);  // This and the next gate their outputs, and do not norm them.
+  void (*scan_tree)(const DeltaHead& head, const DeltaTree& tree);
   void (*keep_path)(const DeltaPath& path);
 
   void (*penalize)(float* logits, int count, const float* bias, const int32_t* counts, Penalties penalties);

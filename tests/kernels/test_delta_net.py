@@ -14,6 +14,7 @@ from kernel_operands import (
     run,
     upload,
 )
+from recurrent_steps import HISTORIES
 
 from sluice.kernels.operands import DeltaSpec
 from sluice.kernels.shapes import DeltaShape
@@ -24,26 +25,6 @@ SHAPES = {
     "full heads": DeltaShape(1, 2, 128, 128, 4),
     "uneven": DeltaShape(2, 6, 32, 48, 4),
     "tiled": DeltaShape(2, 6, 48, 16, 3, tiled=True),
-}
-# Steps, each a list of spans as (tokens, source, target).
-HISTORIES = {
-    "token by token": [[(1, PADDING, 2)], *[[(1, 2, 2)]] * 4],
-    "short spans": [
-        [(2, PADDING, 0), (19, PADDING, 1)],
-        [(1, 1, 1), (5, 0, 0), (1, PADDING, 3)],
-        [(1, 0, 0)],
-    ],
-    "long spans": [
-        [(131, PADDING, 4)],
-        [(1, PADDING, 0), (64, 4, 4), (33, PADDING, 5)],
-        [(2, 4, 4), (1, 5, 5)],
-    ],
-    "branches": [
-        [(7, PADDING, 0)],
-        [(1, 0, 1), (3, 0, 2)],
-        [(2, 1, 1), (70, 0, 3), (1, 2, 4)],
-        [(1, slot, slot) for slot in range(5)],
-    ],
 }
 
 

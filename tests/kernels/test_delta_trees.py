@@ -1,8 +1,5 @@
 """DeltaNet over trees on every back end against the reference. A state is judged by what later steps give."""
 
-import dataclasses
-import random
-
 import backends
 import pytest
 import torch
@@ -17,8 +14,8 @@ from kernel_operands import (
     run,
     upload,
 )
+from recurrent_steps import STEPS, accepted, tree_step
 
-from sluice.kernels.drafting import Paths
 from sluice.kernels.operands import DeltaSpec
 from sluice.kernels.shapes import DeltaShape
 from sluice.kernels.step import PADDING, Span
@@ -30,58 +27,11 @@ SHAPES = {
     "tiled": DeltaShape(2, 6, 48, 16, 3, tiled=True),
 }
 NAMES = [name for name in backends.ALL if name != "emulated-turing"]  # Turing's launches would be the same
-UNUSED = None
-BRANCHES = [-1, 0, 0, 1, 2, 2, 5, 3, 5, 8, 0, 8, 11, 4, 12, 12, 6, 15, 1, 17, 17, 10, 20]
-
-
-def random_tree(size, reach):
-    """Each node's parent is one of the `reach` before it."""
-    draw = random.Random(size)
-    return [-1] + [draw.randrange(max(0, node - reach), node) for node in range(1, size)]
-
-
-# A step's trees as (parents, the accepted path's last node, source, target). Slots 0 to 2 have states.
-STEPS = {
-    "late branches": [(BRANCHES, 22, 0, 0)],
-    "short paths": [([-1], 0, 0, 3), UNUSED, ([-1, 0, 0], 2, 1, 1), UNUSED, UNUSED, (BRANCHES, 0, 2, 2)],
-    "64 rows": [(random_tree(64, 3), 63, 1, 4)],
-    "a chain": [(list(range(-1, 63)), 63, 2, 2)],
-    "two wide trees": [UNUSED, (random_tree(9, 9), 8, 0, 3), (random_tree(37, 20), 36, 0, 4)],
-    "no tree": [UNUSED, UNUSED],
-}
 CASES = [
     *(("uneven", step) for step in STEPS),
     ("tiled", "short paths"),
     ("full heads", "64 rows"),
 ]
-
-
-def tree_step(ops, trees):
-    spans = [
-        Span([0] * len(tree[0]), 0, [0], None, tree[0], *tree[2:]) if tree else Span([], 0, [])
-        for tree in trees
-    ]
-    if not any(trees):
-        step = upload(ops, Span([0], 0, [0]))
-        step.rows[:, 2:4], step.spans[:, 1] = PADDING, 0
-        return step
-    step = upload(ops, *spans)
-    return dataclasses.replace(step, spans=step.spans[: len(trees)])
-
-
-def accepted(ops, trees):
-    """Return the accepted paths. Their entries beyond the count name rows that do not exist."""
-    counts, rows, first_row = [], torch.full((len(trees), 64), 1 << 20), 0
-    for root, tree in enumerate(trees):
-        parents, node, path = *(tree or ([], -1))[:2], []
-        while node >= 0:
-            path.insert(0, first_row + node)
-            node = parents[node]
-        counts.append(len(path))
-        rows[root, : len(path)] = torch.tensor(path)
-        first_row += len(parents)
-    tables = torch.tensor(counts), rows, torch.zeros_like(rows), torch.zeros(len(trees), 2)
-    return Paths(*(table.to(ops.device, torch.int32) for table in tables))
 
 
 def outputs(ops, shape, trees, rates=(-3, 0), shift=lambda x: x):

@@ -11,7 +11,9 @@ PLAIN, GATED = [(200, 16), (6, 8), (130, 136)], [(200, 40), (200, 8)]  # each up
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 37, 300])
-@pytest.mark.parametrize(("sizes", "glu"), [(PLAIN, None), *((GATED, glu) for glu in Glu)])
+@pytest.mark.parametrize(
+    ("sizes", "glu"), [(PLAIN, None), *((GATED, glu) for glu in Glu if glu is not Glu.RELU2)]
+)
 @pytest.mark.parametrize("name", backends.CPU)
 def test_add_low_rank(name, sizes, glu, tokens):
     rows, rank = map(sum, zip(*sizes, strict=True))

@@ -1,4 +1,4 @@
-// Gated DeltaNet for one head of one span: the causal convolution, and the delta rule.
+// Gated DeltaNet for one head of one span: the delta rule.
 //
 // The rule takes a chunk of tokens at once, in two passes over the state. The first pass reads what the old
 // state holds for each key and query. A small triangular system then gives each token's correction, allowing
@@ -8,54 +8,13 @@
 #pragma once
 
 #include "kernels/activations.h"
-#include "kernels/prefetch.h"
+#include "kernels/convolution.h"
 
 namespace sluice::SLUICE_ISA {
 
 constexpr int kSlabVectors = 2;
 constexpr int kChunkTokens =
     kRegisters * 3 / 4 / (2 * kSlabVectors);  // so that the first pass's sums fit in registers
-constexpr int kRowsAhead = 8;                 // the input rows are too far apart for the hardware prefetcher
-
-inline float dot(const float* a, const float* b, int size) {
-  Floats sum = splat(0);
-  for (int at = 0; at < size; at += kLanes) sum = multiply_add(load(a + at), load(b + at), sum);
-  return sum_lanes(sum);
-}
-
-inline void convolve(const Convolution& head) {
-  constexpr float kLengthEpsilon = 1e-6f;
-  constexpr float kSilence[kMaxDeltaHeadSize] = {};
-  const int kept = head.kernel_size - 1;
-  const auto input = [&](int token) {  // a negative token comes from before the span
-    if (token >= 0) return head.x + token * head.stride;
-    return head.history ? head.history + (kept + token) * head.channels : kSilence;
-  };
-  for (int token = 0; token < head.tokens; ++token) {
-    if (token + kRowsAhead < head.tokens) prefetch_run(input(token + kRowsAhead), head.size * sizeof(float));
-    const float* inputs[kMaxKernelSize];
-    for (int tap = kept, node = token; tap >= 0; --tap) {
-      inputs[tap] = input(node);
-      node = head.parents && node >= 0 ? head.parents[node] : node - 1;
-    }
-    float* out = head.out + token * head.size;
-    for (int at = 0; at < head.size; at += kLanes) {
-      Floats sum = splat(0);
-      for (int tap = 0; tap <= kept; ++tap) {
-        sum = multiply_add(load(inputs[tap] + at), load(head.weights + tap * head.channels + at), sum);
-      }
-      store(out + at, silu(sum));
-    }
-    if (head.length == 0) continue;
-    const Floats factor = splat(head.length / sqrtf(dot(out, out, head.size) + kLengthEpsilon));
-    for (int at = 0; at < head.size; at += kLanes) store(out + at, multiply(load(out + at), factor));
-  }
-  if (head.parents) return;
-  for (int row = 0; row < kept; ++row) {  // oldest first, since the new history may replace the old
-    std::memcpy(head.new_history + row * head.channels, input(head.tokens - kept + row),
-                head.size * sizeof(float));
-  }
-}
 
 // Flushes a tiny share of the state to zero, so that no product is subnormal.
 inline float share(float x) {
@@ -63,10 +22,14 @@ inline float share(float x) {
   return x < kLeastShare ? 0 : x;
 }
 
-inline float decay_of(const DeltaHead& head, int token) {
+inline float step_of(const DeltaHead& head, int token) {
   constexpr float kLinearFrom = 20;  // softplus is the identity from here on
   const float alpha = head.alphas[token * head.stride] + head.decay_bias;
-  return share(expf(head.decay_rate * (alpha > kLinearFrom ? alpha : log1pf(expf(alpha)))));
+  return alpha > kLinearFrom ? alpha : log1pf(expf(alpha));
+}
+
+inline float decay_of(const DeltaHead& head, int token) {
+  return share(expf(head.decay_rate * step_of(head, token)));
 }
 
 inline float strength_of(const DeltaHead& head, int token) {

@@ -41,7 +41,21 @@ inline void store_gated(Glu glu, const float* gate, const float* up, const Desti
       return store_glu<Glu::kGeGlu>(gate, up, to);
     case Glu::kClamped:
       return store_glu<Glu::kClamped>(gate, up, to);
+    case Glu::kSquaredRelu:  // It has no gate, and the bindings refuse it for a matmul.
+      break;
   }
+}
+
+inline void squared_relu(float* x, int count) {
+  for (int at = 0; at < count; at += kLanes) {
+    const Floats positive = maximum(splat(0), load_first(x + at, count - at));
+    store_first(x + at, count - at, multiply(positive, positive));
+  }
+}
+
+inline void gate_whole_head(float* head, int size, float gate) {
+  const Floats factor = times_sigmoid(splat(1), splat(gate));
+  for (int at = 0; at < size; at += kLanes) store(head + at, multiply(load(head + at), factor));
 }
 
 inline void geglu_row(const float* gates, const float* ups, int count, float gate_scale, float* out) {

@@ -10,6 +10,7 @@
 #include "kernels/formats/integers.h"
 #include "kernels/glu.h"
 #include "kernels/logits.h"
+#include "kernels/mamba.h"
 #include "kernels/quantized_matmul.h"
 #include "kernels/sparse.h"
 
@@ -104,6 +105,7 @@ constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
   kernels.store_gated = store_gated;
   kernels.store_activated = store_activated;
   kernels.geglu = geglu_row;
+  kernels.squared_relu = squared_relu;
   kernels.add_scaled = add_scaled;
   kernels.normalize = normalize;
   kernels.rms_norm = rms_norm;
@@ -117,9 +119,13 @@ constexpr Kernels all_kernels(const FormatKernels (&formats)[Formats]) {
   kernels.write_kv_entry = write_kv_entry;
   kernels.attend = attend;
   kernels.gate_head = gate_head;
+  kernels.gate_whole_head = gate_whole_head;
   kernels.convolve = convolve;
+  kernels.convolve_gated = convolve_gated;
   kernels.delta_rule = delta_rule;
   kernels.delta_tree = delta_tree;
+  kernels.scan_chain = scan_chain;
+  kernels.scan_tree = scan_tree;
   kernels.keep_path = keep_path;
   kernels.penalize = penalize;
   kernels.soft_cap = soft_cap;

@@ -3,10 +3,12 @@
 // The first run convolves the query, key and value heads into scratch memory, keeping each head's tokens
 // together. The second runs the delta rule for each value head. A recurrent state holds the value heads'
 // matrices, followed by the convolution's last inputs.
+//
+// Mamba-2 has the same state and runs, with a scan in place of the delta rule. Its norm spans the heads of a
+// group, so it takes a third run.
 #include <cmath>
-#include <stdexcept>
 
-#include "ops/spans.h"
+#include "ops/recurrent.h"
 
 namespace sluice {
 namespace {
@@ -20,45 +22,42 @@ float* convolved(const Machine& machine, const DeltaShape& shape, const StepSpan
   return machine.shared_scratch<float>() + span.first_row * shape.channels() + channel * span.count;
 }
 
-void check_spans(const DeltaNet& op) {
-  for (const StepSpan* span = op.step.spans; span < op.step.spans + op.step.span_count; ++span) {
-    if (span->count && (span->source < kPadding || span->source >= op.slots || span->target < 0 ||
-                        span->target >= op.slots)) {
-      throw std::out_of_range("a span goes from state " + std::to_string(span->source) + " to state " +
-                              std::to_string(span->target) + ", and there are " + std::to_string(op.slots));
-    }
-  }
-  for (const StepRow* row = op.step.rows; row < op.step.rows + op.step.row_count; ++row) {
-    if (row->hidden()) throw std::invalid_argument("DeltaNet takes chains of tokens, not trees");
-  }
-}
-
 }  // namespace
 
 Scratch DeltaNet::scratch(int rows, const DeltaShape& shape) {
   return {sizeof(float) * rows * shape.channels(), 0};
 }
 
+int DeltaNet::channel_of(int index) const {
+  const int channel = shape.first_channel(index), keys = shape.key_heads * shape.key_size;
+  if (!is_mamba()) return channel;
+  if (channel >= 2 * keys) return channel - 2 * keys;  // Mamba-2 has the values first and the queries last.
+  return static_cast<int>(shape.values()) + (channel + keys) % (2 * keys);
+}
+
 Convolution DeltaNet::convolution_of(const Machine& machine, int index, const StepSpan& span) const {
-  const int channel = shape.first_channel(index);
+  const int channel = channel_of(index);
   const bool is_query = index < shape.key_heads, is_value = index >= 2 * shape.key_heads;
   Convolution head{};
   head.stride = columns;
-  head.x = x + span.first_row * head.stride + channel;
+  head.x = x + span.first_row * head.stride + (is_mamba() ? shape.values() : 0) + channel;
   head.tokens = span.count;
   head.size = is_value ? shape.value_size : shape.key_size;
   head.kernel_size = shape.kernel_size;
   head.channels = shape.channels();
   head.weights = convolution + channel;
   head.history = state_at(*this, span.source, shape.matrix_floats() + channel);
-  head.length = is_query ? 1 / std::sqrt(static_cast<float>(shape.key_size)) : is_value ? 0 : 1;
+  if (convolution_bias) head.bias = convolution_bias + channel;
+  if (!is_mamba() && !is_value) {
+    head.length = is_query ? 1 / std::sqrt(static_cast<float>(shape.key_size)) : 1;
+  }
   head.out = convolved(machine, shape, span, index);
   return head;
 }
 
 DeltaHead DeltaNet::head_of(const Machine& machine, int index, const StepSpan& span) const {
   const size_t first_value = index * shape.value_size, stride = columns;
-  const float* gates = x + span.first_row * stride + shape.channels();
+  const float *row = x + span.first_row * stride, *scalars = row + shape.channels() + shape.values() + index;
   DeltaHead head{};
   head.tokens = span.count;
   head.key_size = shape.key_size;
@@ -66,9 +65,15 @@ DeltaHead DeltaNet::head_of(const Machine& machine, int index, const StepSpan& s
   head.queries = convolved(machine, shape, span, shape.key_head(index));
   head.keys = convolved(machine, shape, span, shape.key_heads + shape.key_head(index));
   head.values = convolved(machine, shape, span, 2 * shape.key_heads + index);
-  head.gates = gates + first_value;
-  head.betas = gates + shape.values() + index;
-  head.alphas = head.betas + shape.value_heads;
+  if (is_mamba()) {
+    head.gates = row + first_value;
+    head.alphas = scalars;
+    head.skip = skips[index];
+  } else {
+    head.gates = row + shape.channels() + first_value;
+    head.betas = scalars;
+    head.alphas = scalars + shape.value_heads;
+  }
   head.stride = stride;
   head.decay_rate = decay_rate[index];
   head.decay_bias = decay_bias[index];
@@ -79,18 +84,29 @@ DeltaHead DeltaNet::head_of(const Machine& machine, int index, const StepSpan& s
   return head;
 }
 
+void DeltaNet::norm_groups(Machine& machine) const {
+  const int size = static_cast<int>(shape.values()) / shape.key_heads;
+  for_each_row(machine.pool, step.row_count, [&](size_t row, int) {
+    for (size_t first = 0; step.rows[row].span != kPadding && first < shape.values(); first += size) {
+      float* group = out + row * shape.values() + first;
+      machine.kernels.normalize(group, size, {norm.weight + first, norm.epsilon}, group);
+    }
+  });
+}
+
 void DeltaNet::operator()(Machine& machine) const {
-  check_spans(*this);
+  check_chains(step, slots);
   for_each_head(machine.pool, step, shape.convolved_heads(), [&](int index, const StepSpan& span) {
     Convolution head = convolution_of(machine, index, span);
-    head.new_history = state_at(*this, span.target, shape.matrix_floats() + shape.first_channel(index));
+    head.new_history = state_at(*this, span.target, shape.matrix_floats() + channel_of(index));
     machine.kernels.convolve(head);
   });
   for_each_head(machine.pool, step, shape.value_heads, [&](int index, const StepSpan& span) {
     DeltaHead head = head_of(machine, index, span);
     head.new_state = state_at(*this, span.target, index * shape.value_size * shape.key_size);
-    machine.kernels.delta_rule(head);
+    (is_mamba() ? machine.kernels.scan_chain : machine.kernels.delta_rule)(head);
   });
+  if (is_mamba()) norm_groups(machine);
 }
 
 }  // namespace sluice

@@ -2,28 +2,11 @@
 //
 // A node gets a trace instead of a state. The trace holds all that the state takes from a token: the
 // convolution's input, the keys, and each value head's correction and decay. When a path is committed, a task
-// is one value head of one span in one layer, or that layer's convolution history.
-#include <algorithm>
-
-#include "ops/drafting.h"
-#include "ops/spans.h"
+// is one value head of one span in one layer, or that layer's convolution history. Mamba-2's correction is
+// its value times its step size.
+#include "ops/recurrent.h"
 
 namespace sluice {
-namespace {
-
-void keep_history(const DeltaShape& shape, const TraceLayout& layout, const float* traces,
-                  const int32_t* rows, int count, const float* history, float* new_history) {
-  const int kept = shape.kernel_size - 1;
-  const size_t channels = shape.channels();
-  for (int at = 0; at < kept; ++at) {  // oldest first, since the new history may replace the old
-    const int token = count - kept + at;
-    const float* input =
-        token < 0 ? history + (kept + token) * channels : traces + rows[token] * layout.floats;
-    std::copy_n(input, channels, new_history + at * channels);
-  }
-}
-
-}  // namespace
 
 TraceLayout::TraceLayout(const DeltaShape& shape)
     : keys(shape.channels()),
@@ -35,14 +18,7 @@ void DeltaTrees::operator()(Machine& machine) const {
   const Step& step = net.step;
   const DeltaShape& shape = net.shape;
   const TraceLayout layout(shape);
-  check_trees(step);
-  std::vector<int32_t> parents(step.row_count);
-  for (const StepSpan* span = step.spans; span < step.spans + step.span_count; ++span) {
-    if (span->count) check_index("state", span->source, net.slots);
-    for (int at = 0; at < span->count; ++at) {
-      parents[span->first_row + at] = parent_of(step.rows + span->first_row, at);
-    }
-  }
+  const std::vector<int32_t> parents = parents_in_trees(step, net.slots);
 
   for_each_head(machine.pool, step, shape.convolved_heads(), [&](int index, const StepSpan& span) {
     Convolution head = net.convolution_of(machine, index, span);
@@ -51,7 +27,7 @@ void DeltaTrees::operator()(Machine& machine) const {
     const int key_head = index - shape.key_heads;
     for (int token = 0; token < span.count; ++token) {
       float* trace = traces + (span.first_row + token) * layout.floats;
-      std::copy_n(head.x + token * head.stride, head.size, trace + shape.first_channel(index));
+      std::copy_n(head.x + token * head.stride, head.size, trace + net.channel_of(index));
       if (key_head < 0 || key_head >= shape.key_heads) continue;
       std::copy_n(head.out + token * head.size, head.size, trace + layout.keys + key_head * head.size);
     }
@@ -59,25 +35,17 @@ void DeltaTrees::operator()(Machine& machine) const {
 
   for_each_head(machine.pool, step, shape.value_heads, [&](int index, const StepSpan& span) {
     float* first = traces + span.first_row * layout.floats;
-    machine.kernels.delta_tree(
+    (net.is_mamba() ? machine.kernels.scan_tree : machine.kernels.delta_tree)(
         net.head_of(machine, index, span),
         {parents.data() + span.first_row, first + layout.corrections + index * shape.value_size,
          first + layout.decays + index, layout.floats});
   });
+  if (net.is_mamba()) net.norm_groups(machine);
 }
 
 void KeepStates::operator()(Machine& machine) const {
   const TraceLayout layout(shape);
-  check_trees(step);
-  std::vector<int> roots;
-  for (int root = 0; root < step.span_count; ++root) {
-    if (paths.counts[root] == 0) continue;
-    check_index("depth", paths.counts[root] - 1, step.spans[root].count);
-    check_index("state", step.spans[root].source, slots);
-    check_index("state", step.spans[root].target, slots);
-    roots.push_back(root);
-  }
-
+  const std::vector<int> roots = accepted_roots(step, paths, slots);
   const int parts = shape.value_heads + 1, used = static_cast<int>(roots.size());
   machine.pool.run(layers * used * parts, [&](int task, int) {
     const int index = task % parts, root = roots[task / parts % used];
@@ -92,7 +60,8 @@ void KeepStates::operator()(Machine& machine) const {
     path.state = state_at(step.spans[root].source);
     path.new_state = state_at(step.spans[root].target);
     if (index == shape.value_heads) {  // the history follows the last head's matrix
-      return keep_history(shape, layout, first, path.rows, path.tokens, path.state, path.new_state);
+      return keep_history(shape.kernel_size, shape.channels(), first, layout.floats, paths, root, path.state,
+                          path.new_state);
     }
     path.key_size = shape.key_size;
     path.value_size = shape.value_size;

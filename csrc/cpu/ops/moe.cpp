@@ -247,11 +247,17 @@ void gate_and_up(const Batch& groups, Glu glu, Machine& machine) {
   for_each_row_block(groups, kGate, machine, [&](const Block& block, const Block& next, Results& results) {
     const auto& [group, row, rows] = block;
     const Activations inner = group.inner();
-    block.multiply(machine.kernels, kGate, block.in(kUp), results.first);
-    block.multiply(machine.kernels, kUp, next.in(kGate), results.second);
-    machine.kernels.store_gated(glu, results.first, results.second,
-                                {results.first, kBlockRows, group.count, rows});
+    const bool gated = glu != Glu::kSquaredRelu;
+    if (gated) {
+      block.multiply(machine.kernels, kGate, block.in(kUp), results.first);
+      block.multiply(machine.kernels, kUp, next.in(kGate), results.second);
+      machine.kernels.store_gated(glu, results.first, results.second,
+                                  {results.first, kBlockRows, group.count, rows});
+    } else {
+      block.multiply(machine.kernels, kUp, next.in(kUp), results.first);
+    }
     for (int token = 0; token < group.count; ++token) {
+      if (!gated) machine.kernels.squared_relu(results.first + token * kBlockRows, rows);
       inner.write(machine.kernels, token, results.first + token * kBlockRows, rows, {}, row);
     }
   });

@@ -225,6 +225,7 @@ struct MlaAttention {
   void operator()(Machine& machine) const;
 };
 
+// Gated DeltaNet or, with `skips`, Mamba-2, whose B, C and x are the keys, queries and values.
 struct DeltaNet {
   const float* x;
   int columns;
@@ -235,6 +236,7 @@ struct DeltaNet {
   int slots;
   Step step;
   float* out;
+  const float *convolution_bias = nullptr, *skips = nullptr;
 
   static Scratch scratch(int rows, const DeltaShape& shape);
   void operator()(Machine& machine) const;
@@ -242,6 +244,10 @@ struct DeltaNet {
   // These describe the tasks of the op's two runs. They read the span's source state and set no target state.
   Convolution convolution_of(const Machine& machine, int index, const StepSpan& span) const;
   DeltaHead head_of(const Machine& machine, int index, const StepSpan& span) const;
+
+  bool is_mamba() const { return skips; }
+  int channel_of(int index) const;           // where a convolved head starts, in the order of the weights
+  void norm_groups(Machine& machine) const;  // Mamba-2's last run
 };
 
 struct Routes {

@@ -2,7 +2,7 @@
 // usually a single task, which needs no barrier.
 #include <algorithm>
 
-#include "ops/ops.h"
+#include "ops/hybrid.h"
 
 namespace sluice {
 namespace {
@@ -26,6 +26,19 @@ void GeGlu::operator()(Machine& machine) const {
     for (size_t row = first; row < first + count; ++row) {
       machine.kernels.geglu(gates + row * columns, ups + row * up_stride, columns, gate_scale,
                             out + row * columns);
+    }
+  });
+}
+
+void SquaredRelu::operator()(Machine& machine) const {
+  for_each_run(machine.pool, count, 1,
+               [&](size_t first, int size) { machine.kernels.squared_relu(x + first, size); });
+}
+
+void GateHeads::operator()(Machine& machine) const {
+  for_each_run(machine.pool, heads, size, [&](size_t first, int count) {
+    for (size_t head = first; head < first + count; ++head) {
+      machine.kernels.gate_whole_head(x + head * size, size, gates[head]);
     }
   });
 }

@@ -17,6 +17,7 @@ from sluice.errors import CapacityError
 from sluice.kernels.cache import Cache, CacheShape
 from sluice.kernels.drafting import DraftOps
 from sluice.kernels.encoding import EncoderOps
+from sluice.kernels.hybrid import HybridOps
 from sluice.kernels.operands import (
     AttentionSpec,
     DeltaSpec,
@@ -51,7 +52,7 @@ HEAD_MULTIPLE = 16  # Every head size is a multiple of this.
 MAX_HEAD_SIZE = 256
 WIDE_HEAD_SIZE = 512  # This is the only head size beyond MAX_HEAD_SIZE.
 MAX_DELTA_HEAD_SIZE = 128
-MAX_TAPS = 8  # the largest kernel size of a DeltaNet convolution
+MAX_TAPS = 8  # the largest kernel size of a causal convolution
 MAX_MLA_RANK = 512
 MAX_MLA_ROTARY = 64
 MAX_EXPERTS = 1024
@@ -67,6 +68,7 @@ class Backend(ABC):
     description: str
     drafting: DraftOps
     encoding: EncoderOps | None = None  # It is None if the back end runs no encoders.
+    hybrid: HybridOps | None = None
     activation_dtype: torch.dtype = torch.float32
     asynchronous = False  # whether a recording returns before its work is done
     preferred_rows = 512  # the prompt chunk beyond which prefill gets no faster

@@ -187,6 +187,11 @@ class Experts:
     glu: Glu = field(default=Glu.SWIGLU, kw_only=True)
     biases: ExpertBiases | None = field(default=None, kw_only=True)
 
+    @staticmethod
+    def of(*stacks: Stack) -> "Experts":
+        """Take the gate, up and down stacks, or only the last two for `Glu.RELU2`."""
+        return Experts(stacks[0], *stacks[-2:])
+
 
 @dataclass(frozen=True, eq=False)
 class OffloadedExperts(Experts):

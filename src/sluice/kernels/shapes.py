@@ -15,16 +15,18 @@ class Glu(IntEnum):
              range, hence the divisor, which the norm after the block cancels. A result that still does not
              fit its output becomes infinite, and is never saturated.
     CLAMPED  gpt-oss's `g * sigmoid(CLAMP_SLOPE * g) * (u + 1)`, once g and |u| are cut to CLAMP_LIMIT
+    RELU2    `relu(u)²`, which has no gate. Only the ops of experts take it, with `up` also as their `gate`.
     """
 
     SWIGLU = 0
     GEGLU = 1
     CLAMPED = 2
+    RELU2 = 3
 
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """A Gated DeltaNet block.
+    """A Gated DeltaNet or Mamba-2 block.
 
     Value head v reads key head `v % key_heads` if `tiled`, as in GGUF files, and otherwise
     `v // (value_heads // key_heads)`.

@@ -21,6 +21,7 @@ from sluice.kernels.cpu import sparse
 from sluice.kernels.cpu.arena import HugePages
 from sluice.kernels.cpu.drafting import CpuDraftOps
 from sluice.kernels.cpu.encoding import CpuEncoderOps
+from sluice.kernels.cpu.hybrid import CpuHybridOps
 from sluice.kernels.cpu.operands import Tape, meta_experts, padded_rows
 from sluice.kernels.cpu.shapes import (
     check_attention,
@@ -103,6 +104,7 @@ class CpuBackend(Backend):
         self._open_tape: Tape | None = None
         self.drafting = CpuDraftOps(lambda: self._tape)
         self.encoding = CpuEncoderOps(lambda: self._tape)
+        self.hybrid = CpuHybridOps(lambda: self._tape)
 
     def matrix_bytes(self, weight: Weight) -> int:
         return padded_rows(weight.rows) * weight.row_bytes

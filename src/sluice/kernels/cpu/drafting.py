@@ -52,17 +52,6 @@ def _candidates(of: Operands, candidates: Candidates, roots: Roots) -> tuple[int
     return tokens, scores, depths, parents, count, candidates.chain
 
 
-def _paths(of: Operands, paths: Paths, step: StepBuffers) -> tuple[int, ...]:
-    spans, size = len(step.spans), paths.rows.shape[-1]
-    return (
-        of.words(paths.counts, spans),
-        of.words(paths.rows, spans, size),
-        of.words(paths.tokens, spans, size),
-        of.words(paths.finals, spans, OUTPUT_FIELDS),
-        size,
-    )
-
-
 def _require_within(what: str, first: int, count: int, size: int) -> None:
     if not 0 <= first <= size - count:
         raise ValueError(f"{count} {what} from {first} on do not fit in {size}")
@@ -245,13 +234,13 @@ class CpuDraftOps(DraftOps):
             _settings(of, state),
             of.words(state.counts, len(state.last), vocabulary),
             vocabulary,
-            _paths(of, out, step),
+            of.paths(out, step),
         )
 
     def keep_kv_entries(self, cache: Cache, step: StepBuffers, paths: Paths) -> None:
         calls, of = self._open()
         kv_entries = of.cache(cache, *cache.shape[:3], layers=(len(cache),))
-        calls.keep_kv_entries(kv_entries, len(cache), of.step(step), _paths(of, paths, step))
+        calls.keep_kv_entries(kv_entries, len(cache), of.step(step), of.paths(paths, step))
 
     def keep_states(
         self, traces: Tensor, shape: DeltaShape, states: Tensor, step: StepBuffers, paths: Paths
@@ -266,7 +255,7 @@ class CpuDraftOps(DraftOps):
             of.address(states, layers, slots, delta_shape(shape).state_floats()),
             slots,
             of.step(step),
-            _paths(of, paths, step),
+            of.paths(paths, step),
         )
 
     def _open(self) -> tuple[native.Recording, Operands]:

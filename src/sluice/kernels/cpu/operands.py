@@ -9,6 +9,7 @@ import sluice.kernels.cpu._native as native
 from sluice.kernels.backend import COLUMN_MULTIPLE
 from sluice.kernels.cache import Cache
 from sluice.kernels.cpu.shapes import check_kv_entries, delta_shape
+from sluice.kernels.drafting import Paths
 from sluice.kernels.operands import DeltaSpec, Experts, Limits, Matrix, Norm, OffloadedMatrix, Routes, Stack
 from sluice.kernels.step import OUTPUT_FIELDS, ROW_FIELDS, SPAN_FIELDS, StepBuffers
 from sluice.quant.codebooks import GRIDS, grid, nonlinear_levels
@@ -114,9 +115,22 @@ class Operands:
     def delta_net(
         self, x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor
     ) -> tuple[object, ...]:
+        shape = spec.shape
+        columns = round_up(shape.channels + shape.values + 2 * shape.value_heads, COLUMN_MULTIPLE)
+        return self.recurrence(x, columns, spec, shape.value_size, states, step, out)
+
+    def recurrence(
+        self,
+        x: Tensor,
+        columns: int,
+        spec: DeltaSpec,
+        norm_size: int,
+        states: Tensor,
+        step: StepBuffers,
+        out: Tensor,
+    ) -> tuple[object, ...]:
+        """Describe the operands that DeltaNet and Mamba-2 both have."""
         rows, shape, native_shape = len(step.rows), spec.shape, delta_shape(spec.shape)
-        columns = shape.channels + shape.values + 2 * shape.value_heads
-        columns += -columns % COLUMN_MULTIPLE
         return (
             self.address(x, rows, columns),
             columns,
@@ -124,11 +138,21 @@ class Operands:
             self.address(spec.convolution, shape.taps, shape.channels),
             self.address(spec.decay_rate, shape.value_heads),
             self.address(spec.decay_bias, shape.value_heads),
-            self.norm(spec.norm, shape.value_size),
+            self.norm(spec.norm, norm_size),
             self.address(states, len(states), native_shape.state_floats()),
             len(states),
             self.step(step),
             self.address(out, rows, shape.values),
+        )
+
+    def paths(self, paths: Paths, step: StepBuffers) -> tuple[int, ...]:
+        spans, size = len(step.spans), paths.rows.shape[-1]
+        return (
+            self.words(paths.counts, spans),
+            self.words(paths.rows, spans, size),
+            self.words(paths.tokens, spans, size),
+            self.words(paths.finals, spans, OUTPUT_FIELDS),
+            size,
         )
 
     def cache(

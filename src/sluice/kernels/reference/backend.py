@@ -27,6 +27,7 @@ from sluice.kernels.operands import (
 from sluice.kernels.reference import delta_net, ops, sampling, sparse
 from sluice.kernels.reference.drafting import ReferenceDraftOps
 from sluice.kernels.reference.encoding import ReferenceEncoderOps
+from sluice.kernels.reference.hybrid import ReferenceHybridOps
 from sluice.kernels.shapes import DeltaShape, Glu
 from sluice.kernels.sparse import Neurons
 from sluice.kernels.step import StepBuffers
@@ -44,6 +45,7 @@ class ReferenceBackend(Backend):
         self._calls: list[Callable[[], object]] = []
         self.drafting = ReferenceDraftOps(lambda call: self._calls.append(call))
         self.encoding = ReferenceEncoderOps(lambda call: self._calls.append(call))
+        self.hybrid = ReferenceHybridOps(lambda call: self._calls.append(call))
 
     def reserve(self, limits: Limits) -> None:
         """PyTorch allocates its own temporaries."""

@@ -8,8 +8,9 @@ from torch.nn.functional import silu, softplus
 
 from sluice.kernels.operands import DeltaSpec
 from sluice.kernels.reference.ops import normalize
+from sluice.kernels.reference.recurrent import along_chains, along_trees, convolve
 from sluice.kernels.shapes import DeltaShape
-from sluice.kernels.step import PADDING, StepBuffers, parents_of
+from sluice.kernels.step import StepBuffers
 
 LENGTH_EPSILON = 1e-6
 
@@ -31,9 +32,8 @@ def advance(x: Tensor, spec: DeltaSpec, state: Tensor) -> tuple[Tensor, Tensor]:
         list(accumulate([shape.channels, shape.values, heads, heads])), 1
     )
     memory, history = state.tensor_split([shape.values * shape.key_size])
-    inputs = torch.cat([history.view(-1, shape.channels), inputs])
-    mixed = silu((inputs.unfold(0, shape.taps, 1) * spec.convolution.T).sum(-1))
-    queries, keys, values = mixed.split([key_width, key_width, shape.values], 1)
+    mixed, history = convolve(inputs, spec.convolution, history)
+    queries, keys, values = silu(mixed).split([key_width, key_width, shape.values], 1)
 
     numbers = torch.arange(heads)
     key_head = numbers % shape.key_heads if shape.tiled else numbers // (heads // shape.key_heads)
@@ -50,23 +50,14 @@ def advance(x: Tensor, spec: DeltaSpec, state: Tensor) -> tuple[Tensor, Tensor]:
         memory = memory + correction[:, :, None] * key[:, None, :]
         outputs.append(torch.einsum("hvk,hk->hv", memory, query) * shape.key_size**-0.5)
     out = normalize(torch.stack(outputs), spec.norm).flatten(1) * silu(gates)
-    return out, torch.cat([memory.flatten(), inputs[count:].flatten()])
+    return out, torch.cat([memory.flatten(), history])
 
 
 def delta_net(x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, out: Tensor) -> None:
-    """Spans of one length advance together, which is several times faster for calibration's windows."""
-    for count in set(step.spans[:, 1].tolist()) - {0}:
-        first_rows, _, _, _, sources, targets = step.spans[step.spans[:, 1] == count].long().unbind(1)
-        rows = first_rows[:, None] + torch.arange(count, device=x.device)
-        starts = states[sources].masked_fill_(sources[:, None] == PADDING, 0)
-        out[rows], states[targets] = torch.vmap(lambda own, state: advance(own, spec, state))(x[rows], starts)
+    along_chains(lambda own, state: advance(own, spec, state), x, states, step, out)
 
 
 def delta_trees(
     x: Tensor, spec: DeltaSpec, states: Tensor, step: StepBuffers, traces: Tensor, out: Tensor
 ) -> None:
-    """Run trees of drafts, and save the whole state after each row as its trace."""
-    for first_row, count, _, _, source, _ in step.spans.tolist():
-        for row, parent in enumerate(parents_of(step.rows[first_row : first_row + count]), first_row):
-            state = states[source] if parent < 0 else traces[first_row + parent]
-            out[row : row + 1], traces[row] = advance(x[row : row + 1], spec, state)
+    along_trees(lambda own, state: advance(own, spec, state), x, states, step, traces, out)

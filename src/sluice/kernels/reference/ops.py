@@ -44,6 +44,8 @@ def rms_norm(x: Tensor | Parallel, norm: Norm, out: Tensor, accumulate: bool, sc
 def activate(glu: Glu, gates: Tensor, ups: Tensor) -> Tensor:
     if glu is Glu.GEGLU:
         return gelu(gates, approximate="tanh") * ups / GEGLU_DIVISOR
+    if glu is Glu.RELU2:
+        return ups.relu().square()
     if glu is Glu.CLAMPED:
         gates = gates.clamp(max=CLAMP_LIMIT)
         return gates * (CLAMP_SLOPE * gates).sigmoid() * (ups.clamp(-CLAMP_LIMIT, CLAMP_LIMIT) + 1)
@@ -228,7 +230,8 @@ def add_experts(
     routes: Routes, routed: Experts, shared: Experts | None, out: Tensor, matmul: Matmul = matmul
 ) -> None:
     def expert(x: Tensor, stacks: Experts, number: int) -> Tensor:
-        gates, ups = matmul(x, stacks.gate, number), matmul(x, stacks.up, number)
+        gates = matmul(x, stacks.gate, number)
+        ups = gates if routed.glu is Glu.RELU2 else matmul(x, stacks.up, number)
         if biases := stacks.biases:
             gates, ups = gates + biases.gate[number], ups + biases.up[number]
         result = matmul(activate(routed.glu, gates, ups), stacks.down, number)
