@@ -41,6 +41,10 @@ IN_LLAMA_CPP = {
     "granite-4.1": "ibm-granite-granite-4.1",
     "glm-4.6": "GLM-4.6",
     "glm-4.7-flash": "GLM-4.7-Flash",
+    "lfm2": "LFM2-8B-A1B",
+    "lfm2.5": "LFM2.5-Instruct",
+    "lfm3": "LFM3",
+    "nemotron-3": "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16",
     "phi-3.5": "microsoft-Phi-3.5-mini-instruct",
 }
 
@@ -57,7 +61,8 @@ def published(pattern="*"):
 
 def from_llama_cpp(name):
     """Return the text of a published template, from llama.cpp's copies."""
-    return (llama_tools.source() / f"models/templates/{IN_LLAMA_CPP[name]}.jinja").read_text(encoding="utf-8")
+    path = llama_tools.source() / f"models/templates/{IN_LLAMA_CPP.get(name, name)}.jinja"
+    return path.read_text(encoding="utf-8")
 
 
 def _turns(call="", opening="", closing="", *, tools=True, first="", last=""):
@@ -129,6 +134,12 @@ SMALL = {
     "labelled": _turns(
         '{{ (f | tojson)[:-1] }}, "id": "' + _SHORT_ID + '"}{{ ", " if not loop.last }}', "[TOOL_CALLS][", "]"
     ),
+    "python": _turns(
+        "{{ f.name }}({% for key, value in f.arguments | items %}{{ key }}={{ ([value] | string)[1:-1] }}"
+        "{{ ', ' if not loop.last }}{% endfor %}){{ ', ' if not loop.last }}",
+        "<|tool_call_start|>[",
+        "]<|tool_call_end|>",
+    ),
     "generic": _turns(tools=False),
 }
 EVERY = [*(pytest.param(source, id=name) for name, source in SMALL.items()), *published()]
@@ -138,7 +149,7 @@ CONTROLS = (
     *(f"<｜tool▁{kind}▁{edge}｜>" for kind in ("call", "calls") for edge in ("begin", "end")),
     *(f"<|tool_{kind}_{edge}|>" for kind in ("call", "calls_section") for edge in ("begin", "end")),
     *("<|tool_call_argument_begin|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-    *("<|/tool_call|>", "<|tool|>", "<|/tool|>"),
+    *("<|/tool_call|>", "<|tool|>", "<|/tool|>", "<|tool_call_start|>"),
 )
 MARKUP = tuple(
     f"<{slash}{name}>"

@@ -84,7 +84,9 @@ class Judge:
     def __init__(self, source, answer=None, **options):
         self.tokenizer, template = chat_of(source)
         self.prompt = template.prepare(ASK, {"tool_choice": "required", "reasoning": False} | options)
-        self.value_end = "</arg_value>" if "<arg_key>" in source else "\n</parameter>"
+        value_end = "</arg_value>" if "<arg_key>" in source else "\n</parameter>"
+        self.ends = ['"', "}", "]", ",", value_end, "<|im_end|>"]
+        self.ends += ["'", ")", "=", ",y="] * (source == SMALL["python"])
         self.tokens = list(map(self.tokenizer.token_bytes, range(SIZE)))
         self.special_token_ids = sorted(self.tokenizer.control_ids)
         (self.eos_token_id,) = self.tokenizer.stop_ids
@@ -110,7 +112,7 @@ class Judge:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
             assert not matcher.is_error(), matcher.get_error()
             if not plan and rng.random() < 0.4:
-                plan = self(rng.choice(['"', "}", "]", ",", self.value_end, "<|im_end|>"]))
+                plan = self(rng.choice(self.ends))
             plan = plan if plan and plan[0] in allowed else [rng.choice(allowed)]
             if (token := plan.pop(0)) == self.eos_token_id:
                 assert set(tokens) & self.tokenizer.control_ids <= self.prompt.markers

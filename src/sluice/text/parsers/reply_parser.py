@@ -57,7 +57,7 @@ class StreamingParser:
         out = self._out
         calls = CallReader(self._syntax, self._tools, scanner, out)
         openers = calls.openers if self._tools else ()
-        if self._tools and self._syntax.bare:
+        if self._tools and (self._syntax.bare or any(slip.only_first for slip in self._syntax.slips)):
             yield from calls.read()
         while (yield from scanner.until((*openers, *answer_end, *until), out.content)):
             if (yield from scanner.sees(*until)):

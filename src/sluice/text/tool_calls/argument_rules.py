@@ -26,7 +26,7 @@ _JSON_OPTIONS = {
     "json_allow_general_unicode_escapes": True,  # Otherwise \u00e9 would be forced into a control character.
 }
 _COMBINING = {"$ref", "allOf", "anyOf"}
-_LEFT_TO_LLGUIDANCE = {
+LEFT_TO_LLGUIDANCE = {
     *_COMBINING,
     "enum",
     "patternProperties",
@@ -162,7 +162,9 @@ class ArgumentRules:
             case {"anyOf": forms, **rest} | {"allOf": [_] as forms, **rest} if not rest and any(forms):
                 return self._either((form for form in forms if form is not False), outermost)
         given = _closed(given) if outermost else given
-        if not given.keys() & _LEFT_TO_LLGUIDANCE:
+        if outermost and (own := self._own_arguments(given)):
+            return own
+        if not given.keys() & LEFT_TO_LLGUIDANCE:
             match given:
                 case {"type": [_, *_] as kinds} if "properties" in given or "items" in given:
                     return self._either(({**given, "type": kind} for kind in kinds), outermost)
@@ -177,19 +179,32 @@ class ArgumentRules:
     def _either(self, forms: Iterable[Any], outermost: bool) -> str:
         return self._rules.define(" | ".join(self._value(form, outermost) for form in forms))
 
+    def _own_arguments(self, schema: Schema) -> str:
+        """Return the rule for the whole of the arguments, if the notation has a form for that."""
+        return ""
+
     def _object(self, schema: Schema) -> str:
+        return self._rules.define(f'"{{" {self._members(schema, self._key, self._other_key, _COLON)} "}}"')
+
+    def _members(
+        self,
+        schema: Schema,
+        key_of: Callable[[str], str],
+        other_key: Callable[[Collection[str]], str],
+        colon: str,
+    ) -> str:
         rules, required = self._rules, _required(schema)
         properties, unlisted = schema.get("properties", {}), schema.get("additionalProperties", True)
         values = {key: properties.get(key, unlisted) for key in {**properties, **required}}
         members = {
-            key: rules.define(f"{self._key(key)} {_COLON} {self._value(value)}")
+            key: rules.define(f"{key_of(key)} {colon} {self._value(value)}")
             for key, value in values.items()
             if value is not False
         }
         others = []
         if unlisted is not False:
-            others.append(f"{self._other_key(values)} {_COLON} {self._value(unlisted)}")
-        return rules.define(f'"{{" {rules.any_order(*_divided(members, required), others, _COMMA)} "}}"')
+            others.append(f"{other_key(values)} {colon} {self._value(unlisted)}")
+        return rules.any_order(*_divided(members, required), others, _COMMA)
 
     def _key(self, key: str) -> str:
         return literal(json.dumps(key, ensure_ascii=False))

@@ -45,7 +45,9 @@ class CallReader:
     def _calls(self) -> Step[None]:
         syntax, scanner, settled = self._syntax, self._scanner, self._scanner.place
         opening = marks(syntax.opening)
-        yield from scanner.take(*filter(None, (*opening[:1], syntax.other_opener)))
+        opened = yield from scanner.take(*filter(None, (*opening[:1], syntax.other_opener)))
+        if not opened and syntax.before == NAME:
+            return
         yield from scanner.take_all(opening[1:])
         while (yield from self._call()):
             self.whole |= yield from self._drop(syntax.after)
@@ -76,7 +78,7 @@ class CallReader:
         if syntax.body is Body.ENVELOPE:
             return (yield from self._envelope())
         name = _NUMBERED.sub("", name) if syntax.numbered else name
-        if (yield from self._before("{")):
+        if (yield from self._before(syntax.notation.opener if syntax.notation else "{")):
             if started := self._start(name):
                 self.whole = yield from self._json(self._out.arguments)
         elif isinstance(syntax.body, Element):

@@ -47,6 +47,8 @@ class Notation:
     reader: "type[JsonReader]"
     rules: "type[ArgumentRules]"
     tags: str  # the tags that values can hold
+    opener: str = "{"
+    written: Callable[[str], str] = str  # It spells JSON arguments, for a template that does not print calls.
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,7 @@ class Syntax:
     tools_in_system: bool = False  # The template takes the tools as JSON in the system message's `tools`.
     # True if prose can look like a call, which then needs a known tool and arguments.
     tentative: bool = False
+    only_first: bool = False  # A slip that has no tag counts only at the start of an answer.
     slips: tuple["Syntax", ...] = ()  # the syntaxes that these models use by mistake, which are read too
     notation: Notation | None = None
     headers: Headers | None = None  # the headers, if a reply consists of messages and each call is one
@@ -98,7 +101,8 @@ class Syntax:
     @property
     def openers(self) -> tuple[str, ...]:
         """Return the marks that can start a call."""
-        return tuple(filter(None, (*marks(self.opening)[:1], *marks(self.before)[:1], self.other_opener)))
+        first = (*marks(self.opening)[:1], *marks(self.before)[:1], self.other_opener)
+        return () if self.only_first else tuple(mark for mark in first if mark not in ("", NAME))
 
     @property
     def ends(self) -> tuple[str, ...]:
@@ -117,7 +121,8 @@ class Syntax:
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         """Write calls from their names and JSON arguments, for a template that does not print calls."""
-        written = [(name, self.head(name) + arguments + self.tail) for name, arguments in calls]
+        spelled = self.notation.written if self.notation else str
+        written = [(name, self.head(name) + spelled(arguments) + self.tail) for name, arguments in calls]
         header = self.headers.calls[0].replace(NAME, written[0][0]) if self.headers else ""
         return header + self.opening + self.between.join(call for _, call in written) + self.closing
 
@@ -221,9 +226,16 @@ MISTRAL_NEMO = Syntax(
     closing="]",
     id_key="id",
 )
+NEMOTRON_2 = Syntax(
+    rf'<TOOLCALL>\[\{{"name": "{PROBE}"',
+    Body.ENVELOPE,
+    between=", ",
+    opening="<TOOLCALL>[",
+    closing="]</TOOLCALL>",
+)
 # These need no code of their own. Each other syntax has a file, and `known` lists them all.
 DESCRIBED = (
     *(QWEN3, QWEN35, GLM45, GLM47, PHI4_MINI, LLAMA3, GRANITE),
-    *(DEEPSEEK_V31, DEEPSEEK_V3, KIMI, MISTRAL, MISTRAL_NEMO),
+    *(DEEPSEEK_V31, DEEPSEEK_V3, KIMI, MISTRAL, MISTRAL_NEMO, NEMOTRON_2),
 )
 GENERIC = QWEN3  # The system message teaches this syntax if the template has no known one.
