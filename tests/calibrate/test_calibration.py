@@ -58,7 +58,7 @@ def assert_describes(statistics, inputs):
 
 
 @on_each_device
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [*VARIANTS, "lfm3", "nemotron_latent"])
 def test_every_matrix_sees_what_it_does_in_transformers(tiny_pair, monkeypatch, variant, device):
     folder, model = tiny_pair(variant)
     monkeypatch.setattr(calibration_pass, "STEP_ROWS", 2 * WINDOWS.shape[1])
@@ -66,7 +66,7 @@ def test_every_matrix_sees_what_it_does_in_transformers(tiny_pair, monkeypatch, 
         found = calibrate.statistics(checkpoint, WINDOWS, device=device)
     head = "output.weight" if "output.weight" in checkpoint.weights else "token_embd.weight"
     matrices = {name: weight for name, weight in checkpoint.weights.items() if len(weight.shape) > 1}
-    unmultiplied = "conv1d.weight", ".bias", "token_embd.weight"
+    unmultiplied = "conv1d.weight", "conv.weight", ".bias", "token_embd.weight"
     assert set(found) == {name for name in matrices if not name.endswith(unmultiplied)} | {head}
     for name, seen in found.items():
         assert seen.mean_squares.shape == (*matrices[name].shape[:-2], matrices[name].columns)
@@ -78,7 +78,7 @@ def test_every_matrix_sees_what_it_does_in_transformers(tiny_pair, monkeypatch, 
         if not routing:
             assert_describes(found[f"blk.{layer}.{MODULES[module]}.weight"], inputs)
             continue
-        stack = found[f"blk.{layer}.ffn_gate_exps.weight"]
+        stack = found[f"blk.{layer}.ffn_up_exps.weight"]
         for expert in routing[0].unique():
             own = calibrate.InputStatistics(*(part[expert] for part in vars(stack).values()))
             assert_describes(own, inputs[(routing[0] == expert).any(1)])

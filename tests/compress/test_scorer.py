@@ -39,8 +39,18 @@ def test_a_model_whose_layers_differ_in_their_rope_is_no_scorer(tiny_model, vari
         pass
 
 
-@pytest.mark.parametrize("backend", [CPU, "cuda"])
-@pytest.mark.parametrize("variant", [each for each in tiny_models.VARIANTS if each not in SEVERAL_ROPES])
+@pytest.mark.parametrize(
+    ("variant", "backend"),
+    [
+        *(
+            (each, backend)
+            for each in tiny_models.VARIANTS
+            if each not in SEVERAL_ROPES
+            for backend in (CPU, "cuda")
+        ),
+        *((each, CPU) for each in ("lfm2", "nemotron_h")),
+    ],
+)
 def test_dense_scores_are_those_of_transformers(tiny_pair, variant, backend):
     folder, model = tiny_pair(variant)
     with loaded(folder, backend) as scorer:

@@ -182,21 +182,25 @@ def test_an_mtp_head_drafts_from_safetensors_and_from_the_converters_file(tiny_p
 
 
 @pytest.mark.parametrize(
-    ("changes", "problem"),
+    ("changes", "family"),
     [
-        ({}, None),
-        ({"layer_types": ["mamba", "attention"]}, "without Mamba layers"),
-        ({"num_local_experts": 8}, "num_local_experts is 8"),
-        ({"residual_multiplier": 1e-320}, "must be at least 1e-100"),
-        ({"position_embedding_type": None}, "position_embedding_type is 'nope'"),
+        ({}, "granite"),
+        ({"layer_types": ["mamba", "attention"]}, "granitemoehybrid"),
+        ({"num_local_experts": 8, "num_experts_per_tok": 2}, "granitemoehybrid"),
+        ({"position_embedding_type": None}, "granitemoehybrid"),
+        ({"residual_multiplier": 1e-320}, None),
     ],
 )
-def test_a_granite_hybrid_opens_only_if_it_is_a_dense_transformer(tiny_model, tmp_path, changes, problem):
+def test_a_granite_hybrid_that_is_a_dense_transformer_is_a_granite(tiny_model, tmp_path, changes, family):
     stated = json.loads((tiny_model("granite") / "config.json").read_text())
     stated |= {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2, "num_local_experts": 0}
     stated |= {"shared_intermediate_size": stated["intermediate_size"], "position_embedding_type": "rope"}
     (tmp_path / "config.json").write_text(json.dumps(stated | changes))
-    if problem:
-        assert problem in refusal(tmp_path, meta_checkpoint)
+    if family:
+        config = meta_checkpoint(tmp_path).config
+        assert (config.architecture, config.first(Attention).scale) == (
+            family,
+            stated["attention_multiplier"],
+        )
     else:
-        assert meta_checkpoint(tmp_path).config.first(Attention).scale == stated["attention_multiplier"]
+        assert "must be at least 1e-100" in refusal(tmp_path, meta_checkpoint)

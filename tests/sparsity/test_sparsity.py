@@ -227,7 +227,7 @@ def test_refusals_come_before_the_fit(tiny_model, half, monkeypatch):
         with pytest.raises(InputError, match=r"has routed experts in every.*; leave out --sparsity"):
             engines.load(tiny_model("mixtral"), "cpu", quant=quant, **half)
     for variant in ("gemma3", "muse_glimmer"):
-        with pytest.raises(InputError, match=r"has GeGLU or norms the output.*; leave out --sparsity"):
+        with pytest.raises(InputError, match=r"has GeGLU .* norms the output.*; leave out --sparsity"):
             engines.load(tiny_model(variant), "cpu", **half)
     with pytest.raises(CapacityError, match=r"leave out --sparsity \(it keeps \d+ MiB"):
         engines.load(tiny_model("qwen3"), "cpu", ram=100, **half)

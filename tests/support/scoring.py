@@ -14,6 +14,8 @@ from sluice.compress.choice import opened_scorer
 from sluice.compress.scorer import Scorer
 from sluice.compress.sizes import ScorerSizes
 
+FIRST_NORMS = ("input_layernorm", "operator_norm", "norm")
+
 
 def at_once(work):
     return work()
@@ -42,15 +44,17 @@ def loaded(folder, backend, window=1024, rows=256, *, offloaded=False, budget=No
 def expected_scores(model, tokens, queries, budget=None):
     """The scores, given the logits of the queries and keys that transformers hands to its attention."""
     layers, queries = model.model.layers, sorted(queries)
-    attending = [index for index, layer in enumerate(layers) if hasattr(layer, "self_attn")]
+    found = {index: own for index, layer in enumerate(layers) for own in layer.children() if _attends(own)}
     sparse = _attending(model, partial(_sparse_attention, budget, min(queries)))
     with sparse if budget else contextlib.nullcontext():
         streams = model.model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     total = torch.zeros(len(queries), len(tokens))
     positions = torch.arange(len(tokens))
     shape = (3, 1, -1) if model.config.model_type.startswith(("qwen3_5", "qwen3_vl")) else (1, -1)
-    cos, sin = model.model.rotary_emb(streams[0], positions.expand(shape))
-    angles = torch.ones_like(cos), torch.zeros_like(sin)
+    angles = None
+    if rotary := getattr(model.model, "rotary_emb", None):
+        cos, sin = rotary(streams[0], positions.expand(shape))
+        angles = torch.ones_like(cos), torch.zeros_like(sin)
 
     def compare(query, key, value, scale):
         logits = query[:, queries] @ key.repeat_interleave(len(query) // len(key), 0).mT * scale
@@ -60,15 +64,19 @@ def expected_scores(model, tokens, queries, budget=None):
         return query.new_zeros(*query.shape[:2], value.shape[2])
 
     with _attending(model, compare):
-        for index in relevance.scoring_layers(attending):
-            normed = layers[index].input_layernorm(streams[index])
-            layers[index].self_attn(
-                hidden_states=normed,
+        for index in relevance.scoring_layers(list(found)):
+            norm = next(own for name, own in layers[index].named_children() if name in FIRST_NORMS)
+            found[index](
+                hidden_states=norm(streams[index]),
                 position_embeddings=angles,
                 attention_mask=None,
                 position_ids=positions[None] * 0,
             )
     return total.numpy()
+
+
+def _attends(module):
+    return type(module).__name__.endswith("Attention")
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ positions to matter, and no norm or bias is left at its neutral value.
 import copy
 import functools
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -40,6 +41,7 @@ Grüße aus Köln, привет из города, 你好世界, こんにちは
 
 LOGIT_DEVIATION = 2.5
 SCORE_DEVIATION = 2.0  # the standard deviation of attention scores
+FLOAT_MATRICES = ("ffn_gate_inp", "ssm_conv1d", "shortconv.conv")
 BRANCH_GAIN = 0.5  # the scale of what attention and the MLP add to the residual stream
 SANDWICH_NORMS = tuple(
     f"post_{name}norm.weight" for name in ("attention_layer", "feedforward_layer", "per_layer_input_")
@@ -75,8 +77,20 @@ def _variant(model_type, stated):
     return {"model_type": model_type, "tie_word_embeddings": False, **stated, "rope_parameters": rope}
 
 
-# Every family has a variant, Llama has two more for its scaled RoPEs, and Gemma 4 one with experts.
-VARIANTS = {name.removesuffix("_text"): _variant(name, family.tiny) for name, family in FAMILIES.items()} | {
+_OWN = {name.removesuffix("_text"): _variant(name, family.tiny) for name, family in FAMILIES.items()}
+# No card runs these families. tests/models/test_hybrids.py covers them, and the tests of VARIANTS do not.
+HYBRIDS = {name: _OWN.pop(name) for name in ("granitemoehybrid", "lfm2", "lfm2_moe", "lfm3", "nemotron_h")}
+HYBRIDS["granite_h_dense"] = HYBRIDS["granitemoehybrid"] | {
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "intermediate_size": 96,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 48,
+}
+HYBRIDS["nemotron_dense"] = HYBRIDS["nemotron_h"] | {"hybrid_override_pattern": "M-*M-"}
+HYBRIDS["nemotron_latent"] = HYBRIDS["nemotron_h"] | {"moe_latent_size": 64}
+# Every other family has a variant, Llama has two more for its scaled RoPEs, and Gemma 4 one with experts.
+VARIANTS = _OWN | {
     "llama3": _variant("llama", tiny(256, 4, 1, 64, intermediate_size=512, rope_parameters=_LLAMA3_ROPE)),
     "yarn": _variant("llama", tiny(256, 2, 2, 128, intermediate_size=288, rope_parameters=_YARN_ROPE)),
     "gemma4_moe": _variant("gemma4_text", _GEMMA_EXPERTS),
@@ -105,7 +119,7 @@ def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedMod
         "rms_norm_eps": 1e-5,
         "bos_token_id": None,
         "eos_token_id": EOS_ID,
-        **copy.deepcopy(SLIDING if variant == "sliding" else VARIANTS[variant]),
+        **copy.deepcopy(SLIDING if variant == "sliding" else (VARIANTS | HYBRIDS)[variant]),
         **overrides,
     }
     require(settings["model_type"])
@@ -132,6 +146,22 @@ def build(variant: str, folder: Path, **overrides) -> transformers.PreTrainedMod
     return model
 
 
+def _spell_as_published(path):
+    """The converter misreads the hybrids' layers as transformers now saves them."""
+    stated = json.loads(path.read_text())
+    if stated["model_type"] == "granitemoehybrid":
+        kinds = {"linear_attention": "mamba", "full_attention": "attention"}
+        stated["layer_types"] = [kinds[kind] for kind in stated["layer_types"]]
+    if stated["model_type"] == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[kind] for kind in stated.pop("layers_block_type"))
+        stated |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
+        if "E" not in pattern:
+            stated = {key: stated[key] for key in stated if not re.search("expert|moe|_group$", key)}
+            stated["model_type"] = "unknown"  # Otherwise transformers supplies those keys again.
+    path.write_text(json.dumps(stated))
+
+
 def _seeded(name, noise, config, starts_at_zero=False):
     fan_in = noise.shape[-1] ** -0.5
     if name.endswith("A_log"):
@@ -148,7 +178,7 @@ def _seeded(name, noise, config, starts_at_zero=False):
         return noise * config.hidden_size_per_layer_input**-0.5
     if "norm" in name:
         return _seeded_norm(name, noise, config) - float(starts_at_zero)  # Such a norm adds 1 to its weight.
-    if "embed_tokens" in name or "lm_head" in name:
+    if "embed_tokens" in name or "lm_head" in name or name == "model.embeddings.weight":
         return noise * 0.25 / tiny_routing.embedding_scale(config)
     if name.endswith(("q_proj.weight", "k_proj.weight", "q_b_proj.weight", "qkv_proj.weight")):
         return noise * fan_in * SCORE_DEVIATION**0.5
@@ -159,12 +189,14 @@ def _seeded(name, noise, config, starts_at_zero=False):
 
 def _seeded_norm(name, noise, config):
     weight = 1 + noise / 4
-    if name.endswith(("q_norm.weight", "k_norm.weight")):
+    if name.endswith(("q_norm.weight", "k_norm.weight", "q_layernorm.weight", "k_layernorm.weight")):
         unscaled = config.model_type.startswith("gemma4")  # Its scores are not divided by the head's size.
         return weight * SCORE_DEVIATION**0.5 * (len(weight) ** -0.25 if unscaled else 1)
     if name.endswith(SANDWICH_NORMS) and config.model_type.startswith(("gemma", "muse_glimmer")):
         return weight * BRANCH_GAIN * (0.25 if config.model_type.startswith("gemma") else 0.5)
-    if name == "model.norm.weight":
+    if name.endswith(("post_operator_norm.weight", "post_ffn_norm.weight")):
+        return weight * BRANCH_GAIN * 0.25
+    if name in ("model.norm.weight", "model.embedding_norm.weight", "model.norm_f.weight"):
         # Random signs keep a tied model from always predicting the token it has just read.
         weight = weight * noise.roll(1).sign() * LOGIT_DEVIATION / (config.hidden_size**0.5 * 0.25)
         weight = weight * tiny_routing.embedding_scale(config) * getattr(config, "logits_scaling", 1)
@@ -224,7 +256,8 @@ def write_gguf(model, path: Path, kind: str = "F16", *, shard_tensors: int = 0, 
             writer.add_key_value(key, value, *types)
     _add_tokenizer(writer, config.vocab_size)
     for name, tensor in tensors.items():
-        small = tensor.ndim == 1 or name.endswith(".bias") or "ffn_gate_inp" in name or "ssm_conv1d" in name
+        small = tensor.ndim == 1 or name.endswith(".bias") or any(part in name for part in FLOAT_MATRICES)
+        small = small or name.endswith((".ssm_a", ".ssm_d", ".ssm_norm.weight"))
         stored = gguf.GGMLQuantizationType["F32" if small else kind]
         writer.add_tensor(name, gguf.quantize(tensor.float().contiguous().numpy(), stored), raw_dtype=stored)
     if edit:
@@ -245,6 +278,7 @@ def _converted(model):
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
         _save_tokenizer(Path(folder))
+        _spell_as_published(Path(folder, "config.json"))
         options = ["--outtype", "f32", *["--no-mtp"] * bool(FAMILIES[model.config.model_type].mtp)]
         reader = gguf.GGUFReader(llama_tools.convert(folder, Path(folder, "model.gguf"), *options))
         architecture = reader.fields["general.architecture"].contents()

@@ -13,6 +13,8 @@ LOGIT_DEVIATION = 1.2
 MARGIN = 0.02  # in log-odds, and a quarter of that between sigmoids; float16 moves them by about 0.001
 STREAM_SIZES = (0.18, 0.21, 0.25, 0.29, 0.33, 0.38, 0.44)  # the root mean squares that the stream may have
 WRITERS = ("o_proj.weight", "o_proj.bias", "out_proj.weight", "down_proj.weight", "experts.down_proj")
+WRITERS += ("w2.weight", "output_linear.weight", "fc2_latent_proj.weight")
+STREAM_NORMS = ("post_attention_layernorm", "ffn_norm", "norm")
 USED_KEYS = ("num_experts_per_tok", "top_k_experts")
 
 
@@ -30,7 +32,10 @@ def routers(model):
             if name == "router":  # Gemma's has a norm of its own.
                 found.append((module.proj, module.scale * model.config.hidden_size**-0.5))
             elif name.endswith((".gate", ".router")):
-                found.append((module, layer.post_attention_layernorm(torch.ones(model.config.hidden_size))))
+                norm = next(getattr(layer, each) for each in STREAM_NORMS if hasattr(layer, each))
+                found.append((module, norm(torch.ones(model.config.hidden_size))))
+                if name == "feed_forward.gate":  # LFM keeps the bias beside its router.
+                    vars(module)["e_score_correction_bias"] = layer.feed_forward.expert_bias
     return found
 
 
@@ -47,9 +52,10 @@ def choose(router, config, normed):
         used = next(getattr(config, key) for key in USED_KEYS if hasattr(config, key))
         chosen, lead = _best(logits if getattr(router, "bias", None) is None else logits + router.bias, used)
         return chosen, lead / MARGIN
-    scores = (logits.sigmoid() + router.e_score_correction_bias).unflatten(1, (config.n_group, -1))
+    count = getattr(config, "n_group", 1)
+    scores = (logits.sigmoid() + router.e_score_correction_bias).unflatten(1, (count, -1))
     group_lead = torch.tensor(torch.inf)
-    if config.topk_group < config.n_group:
+    if getattr(config, "topk_group", 1) < count:
         groups, group_lead = _best(scores.topk(2).values.sum(-1), config.topk_group)
         scores = scores.masked_fill(~groups[..., None], -torch.inf)
     chosen, lead = _best(scores.flatten(1), config.num_experts_per_tok)

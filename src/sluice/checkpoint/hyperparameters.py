@@ -16,7 +16,7 @@ from sluice.checkpoint.unimplemented import (
 from sluice.models import ENCODERS, FAMILIES
 from sluice.specs.config import ModelConfig
 from sluice.specs.family import Family
-from sluice.specs.readers import gguf_layer_count, layer_count
+from sluice.specs.readers import gguf_layer_count
 from sluice.util.fields import Fields
 
 JSON_DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6}
@@ -81,8 +81,8 @@ def describe_json(stated: Fields) -> Description:
     text = text.updated({usual: text.get(own) for usual, own in family.own_keys.items() if own in text})
     text = Fields(text.source, {**JSON_DEFAULTS, **family.defaults, **text.values, "model_type": family.name})
     refuse_unimplemented(text, JSON_NEUTRAL, family.implemented)
-    layers, heads = layer_count(text), text.integer("num_nextn_predict_layers", 0, low=0)
-    return Description(family, family.configure(text), range(layers, layers + heads))
+    config, heads = family.configure(text), text.integer("num_nextn_predict_layers", 0, low=0)
+    return Description(family, config, range(len(config.layers), len(config.layers) + heads))
 
 
 def gguf_family(metadata: Fields) -> Family:

@@ -21,6 +21,10 @@ class AttentionBlock:
         parts = ["q"] if shares_kv else ["q", "k", "k" if block.keys_as_values else "v"]
         self.norm = parameters.stream_norm(f"{prefix}_norm.weight")
         self.qkv = parameters.matmul(*(f"{prefix}_{part}.weight" for part in parts + ["gate"] * block.gated))
+        self._gates = parameters.matmul(f"{prefix}_gate.weight") if block.head_gates else ()
+        if block.head_gates:
+            parameters.require_hybrid_ops("a gate for each attention head")
+            self._gate_logits = parameters.activation("head gates", block.heads)
         self.output = parameters.matmul(f"{prefix}_output.weight")
         self.qkv_bias, self.output_bias = parameters.bias(self.qkv), parameters.bias(self.output)
         self.residual = Residual(parameters, layer, "post_attention_norm", block.post_norm)
@@ -69,10 +73,14 @@ class AttentionBlock:
 
     def _project(self, batch: Batch, x: Tensor, norm: Norm | None) -> None:
         batch.ops.linear(x, self.qkv, batch.view(self.projected), norm=norm, bias=self.qkv_bias)
+        if self._gates:
+            batch.ops.linear(x, self._gates, batch.view(self._gate_logits), norm=norm)
 
     def _attend(self, batch: Batch) -> Tensor:
         attended, spec, (cache, step) = batch.view(self.attended), self.spec, batch.kv(self.cache)
         if batch.images:
             spec, step = batch.images.applied(spec, step)
         batch.ops.attention(batch.view(self.projected), spec, cache, step, attended)
+        if self._gates:
+            batch.space.hybrid.gate_heads(batch.view(self._gate_logits), attended)
         return attended

@@ -6,16 +6,31 @@ from typing import Any
 from torch import Tensor
 
 from sluice.kernels.backend import Backend
+from sluice.kernels.shapes import Glu
 from sluice.layers.attention import AttentionBlock
 from sluice.layers.batch import Batch, Run
 from sluice.layers.delta_net import DeltaNetBlock
 from sluice.layers.embedding import Embedding, PerLayerInputBlock
+from sluice.layers.mamba import MambaBlock
 from sluice.layers.mla import MlaBlock
-from sluice.layers.mlp import MlpBlock
-from sluice.layers.moe import MlpAndMoeBlock, MoeBlock
+from sluice.layers.mlp import MlpBlock, UngatedMlpBlock
+from sluice.layers.moe import LatentMoeBlock, MlpAndMoeBlock, MoeBlock
 from sluice.layers.parameters import Parameters
+from sluice.layers.short_convolution import ShortConvolutionBlock
 from sluice.layers.sparse_mlp import SparseMlpBlock
-from sluice.specs.blocks import Attention, Block, DeltaNet, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
+from sluice.specs.blocks import (
+    Attention,
+    Block,
+    DeltaNet,
+    LatentMoe,
+    Mamba,
+    Mla,
+    Mlp,
+    MlpAndMoe,
+    Moe,
+    PerLayerInput,
+    ShortConvolution,
+)
 from sluice.specs.config import OUTPUT, OUTPUT_NORM
 
 Layer = Sequence[Run]
@@ -24,14 +39,19 @@ BLOCKS: Mapping[type[Block], Callable[[Parameters, Any, int], Run]] = {
     Attention: AttentionBlock,
     Mla: MlaBlock,
     DeltaNet: DeltaNetBlock,
+    Mamba: MambaBlock,
+    ShortConvolution: ShortConvolutionBlock,
     Mlp: MlpBlock,
     Moe: MoeBlock,
+    LatentMoe: LatentMoeBlock,
     MlpAndMoe: MlpAndMoeBlock,
     PerLayerInput: PerLayerInputBlock,
 }
 
 
 def build_block(parameters: Parameters, block: Block, layer: int) -> Run:
+    if isinstance(block, Mlp) and block.glu is Glu.RELU2:
+        return UngatedMlpBlock(parameters, block, layer)
     if parameters.sparsity and isinstance(block, Mlp):
         return SparseMlpBlock(parameters, block, layer)
     return BLOCKS[type(block)](parameters, block, layer)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sluice.kernels.backend import COLUMN_MULTIPLE, MAX_DELTA_HEAD_SIZE, MAX_TAPS
+from sluice.kernels.backend import COLUMN_MULTIPLE, MAX_DELTA_HEAD_SIZE
 from sluice.kernels.drafting import Paths
 from sluice.kernels.operands import DeltaSpec
 from sluice.kernels.shapes import DeltaShape
@@ -22,15 +22,20 @@ class DeltaState(RecurrentState):
         space.ops.drafting.keep_states(space.traces, self.shape, space.states, step, paths)
 
 
+def delta_state(parameters: Parameters, shape: DeltaShape, heads: str) -> int:
+    """Check a block's sizes, and ask for its layer of state. A refusal says `heads` for what is too wide."""
+    backend = parameters.backend
+    for size in (shape.key_size, shape.value_size):
+        parameters.check_head_size(heads, size, MAX_DELTA_HEAD_SIZE)
+    parameters.check_taps(shape.taps)
+    state = DeltaState(backend.state_floats(shape), backend.drafting.trace_floats(shape), shape=shape)
+    return parameters.recurrent_layer(state)
+
+
 class DeltaNetBlock:
     def __init__(self, parameters: Parameters, block: DeltaNet, layer: int) -> None:
-        shape, prefix, backend = block.shape, f"blk.{layer}", parameters.backend
-        for size in (shape.key_size, shape.value_size):
-            parameters.check_head_size("DeltaNet heads", size, MAX_DELTA_HEAD_SIZE)
-        if not 2 <= shape.taps <= MAX_TAPS:
-            raise parameters.refuse(
-                f"its convolution has {shape.taps} taps, and Sluice needs 2 to {MAX_TAPS}; use another model"
-            )
+        shape, prefix = block.shape, f"blk.{layer}"
+        self.state = delta_state(parameters, shape, "DeltaNet heads")
         self.norm = parameters.stream_norm(f"{prefix}.attn_norm.weight")
         self.inputs = parameters.matmul(
             *(f"{prefix}.{name}.weight" for name in INPUTS), multiple=COLUMN_MULTIPLE
@@ -43,17 +48,14 @@ class DeltaNetBlock:
             decay_bias=parameters.floats(f"{prefix}.ssm_dt.bias"),
             norm=parameters.norm(f"{prefix}.ssm_norm.weight"),
         )
-        state = DeltaState(backend.state_floats(shape), backend.drafting.trace_floats(shape), shape=shape)
-        self.state = parameters.recurrent_layer(state)
         self.projected = parameters.activation("qkv", sum(matrix.rows for matrix in self.inputs))
         self.recalled = parameters.activation("attended", shape.values)
 
     def __call__(self, batch: Batch) -> None:
         projected, recalled = batch.view(self.projected), batch.view(self.recalled)
         batch.ops.linear(batch.hidden, self.inputs, projected, norm=self.norm)
-        states = batch.space.states[self.state]
+        states, traces = batch.space.recurrent(self.state, batch.step)
         if batch.step.trees:
-            traces = batch.space.traces[self.state]
             batch.ops.drafting.delta_trees(projected, self.spec, states, batch.step, traces, recalled)
         else:
             batch.ops.delta_net(projected, self.spec, states, batch.step, recalled)

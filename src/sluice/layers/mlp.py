@@ -34,3 +34,30 @@ class MlpBlock:
         gated = batch.view(self.gated)
         batch.ops.gated_linear(x, self.gate, self.up, gated, norm=norm, glu=self._glu)
         return gated
+
+
+class UngatedMlp:
+    """The two matmuls around `Glu.RELU2`. Their names end in `suffix`."""
+
+    def __init__(self, parameters: Parameters, layer: int, suffix: str = "") -> None:
+        parameters.require_hybrid_ops("feed-forward blocks without a gate")
+        self._up = parameters.matmul(f"blk.{layer}.ffn_up{suffix}.weight")
+        self.down = parameters.matmul(f"blk.{layer}.ffn_down{suffix}.weight")
+        self._inner = parameters.activation("gated", self._up[0].rows)
+
+    def activate(self, batch: Batch, x: Tensor, norm: Norm | None) -> Tensor:
+        """Record all that comes before `down`."""
+        inner = batch.view(self._inner)
+        batch.ops.linear(x, self._up, inner, norm=norm)
+        batch.space.hybrid.squared_relu(inner)
+        return inner
+
+
+class UngatedMlpBlock:
+    def __init__(self, parameters: Parameters, block: Mlp, layer: int) -> None:
+        self._mlp = UngatedMlp(parameters, layer)
+        self._norm = parameters.stream_norm(f"blk.{layer}.ffn_norm.weight")
+        self._residual = Residual(parameters, layer, "post_ffw_norm", block.post_norm, scaled=block.scaled)
+
+    def __call__(self, batch: Batch) -> None:
+        self._residual.add_product(batch, self._mlp.activate(batch, batch.hidden, self._norm), self._mlp.down)

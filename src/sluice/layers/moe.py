@@ -7,18 +7,19 @@ from torch import Tensor
 
 from sluice.kernels.backend import MAX_EXPERTS, MAX_USED_EXPERTS
 from sluice.kernels.operands import ExpertBiases, Experts, Matrix, OffloadedExperts, Parallel, Router, Routes
+from sluice.kernels.shapes import Glu
 from sluice.layers.batch import Batch
-from sluice.layers.mlp import MlpBlock
+from sluice.layers.mlp import MlpBlock, UngatedMlp
 from sluice.layers.parameters import FLOAT_BYTES, Parameters
 from sluice.layers.residual import output_norm
-from sluice.specs.blocks import MlpAndMoe, Moe
-
-PARTS = ("gate", "up", "down")
+from sluice.specs.blocks import LatentMoe, MlpAndMoe, Moe, matrix_parts
 
 
 class MoeBlock:
     def __init__(self, parameters: Parameters, block: Moe, layer: int) -> None:
-        shape, prefix = block.shape, f"blk.{layer}.ffn"
+        shape, prefix, parts = block.shape, f"blk.{layer}.ffn", matrix_parts(block.glu)
+        if block.glu is Glu.RELU2:
+            parameters.require_hybrid_ops("experts without a gate")
         if shape.count > MAX_EXPERTS or shape.used > MAX_USED_EXPERTS:
             raise parameters.refuse(
                 f"it uses {shape.used} of {shape.count} experts, and Sluice allows {MAX_USED_EXPERTS} of "
@@ -30,15 +31,15 @@ class MoeBlock:
         parameters.routers.append(self.router)
         self._routers, self._next = parameters.routers, len(parameters.routers)
         self._prefetch = parameters.prefetch
-        routed, biases = parameters.routed(*(f"{prefix}_{part}_exps.weight" for part in PARTS)), None
+        routed, biases = parameters.routed(*(f"{prefix}_{part}_exps.weight" for part in parts)), None
         if block.biased:
-            biases = ExpertBiases(*(parameters.floats(f"{prefix}_{part}_exps.bias") for part in PARTS))
+            biases = ExpertBiases(*(parameters.floats(f"{prefix}_{part}_exps.bias") for part in parts))
             values = shape.count * (2 * shape.width + parameters.config.hidden_size)
             parameters.requirements.expert_bias_bytes += values * FLOAT_BYTES
         self.routed = replace(routed, glu=block.glu, biases=biases)
         self.shared = None
         if shape.shared_width:
-            self.shared = Experts(*(parameters.stack(f"{prefix}_{part}_shexp.weight") for part in PARTS))
+            self.shared = Experts.of(*(parameters.stack(f"{prefix}_{part}_shexp.weight") for part in parts))
         self.routes = (
             parameters.activation("attended", parameters.config.hidden_size),
             parameters.activation("choices", shape.used, torch.int32),
@@ -57,19 +58,44 @@ class MoeBlock:
         )
 
     def __call__(self, batch: Batch) -> None:
-        self._add_experts(batch, batch.hidden)
+        self._add_experts(batch, *self._route(batch), batch.hidden)
 
-    def _add_experts(self, batch: Batch, out: Tensor) -> None:
+    def _route(self, batch: Batch) -> tuple[Routes, Tensor | None]:
         """To prefetch, the next MoE block's router is applied early, which predicts the experts to read."""
         ops, hidden, routes, prediction = batch.ops, batch.hidden, Routes(*map(batch.view, self.routes)), None
         if self._prefetch and self._next < len(self._routers) and len(hidden) <= ops.prediction_rows:
             prediction = batch.view(self.early)
             ops.route(hidden, self._routers[self._next], batch.step, replace(routes, choices=prediction))
         ops.route(hidden, self.router, batch.step, routes)
+        return routes, prediction
+
+    def _add_experts(self, batch: Batch, routes: Routes, prediction: Tensor | None, out: Tensor) -> None:
         if isinstance(self.routed, OffloadedExperts):
-            ops.offloaded_experts(routes, self.routed, self.shared, out, prediction)
+            batch.ops.offloaded_experts(routes, self.routed, self.shared, out, prediction)
         else:
-            ops.experts(routes, self.routed, self.shared, out)
+            batch.ops.experts(routes, self.routed, self.shared, out)
+
+
+class LatentMoeBlock(MoeBlock):
+    """The shared expert is wider than the routed ones' inputs, so it is a dense block."""
+
+    def __init__(self, parameters: Parameters, block: LatentMoe, layer: int) -> None:
+        super().__init__(parameters, replace(block, shape=replace(block.shape, shared_width=0)), layer)
+        self._narrow = parameters.matmul(f"blk.{layer}.ffn_latent_down.weight")
+        self._widen = parameters.matmul(f"blk.{layer}.ffn_latent_up.weight")
+        self._shared = UngatedMlp(parameters, layer, "_shexp")
+        self._latents = parameters.activation("qkv", block.latent)
+        self._mixed = parameters.activation("gated", block.latent, torch.float32)
+
+    def __call__(self, batch: Batch) -> None:
+        ops, latents, mixed = batch.ops, batch.view(self._latents), batch.view(self._mixed)
+        routes, prediction = self._route(batch)
+        ops.linear(routes.inputs, self._narrow, latents)
+        ops.clear(mixed)
+        self._add_experts(batch, replace(routes, inputs=latents), prediction, mixed)
+        ops.linear(mixed, self._widen, batch.hidden, accumulate=True)
+        inner = self._shared.activate(batch, routes.inputs, None)
+        ops.linear(inner, self._shared.down, batch.hidden, accumulate=True)
 
 
 class MlpAndMoeBlock(MoeBlock):
@@ -97,5 +123,5 @@ class MlpAndMoeBlock(MoeBlock):
         dense, mixed = batch.view(mlp.residual.branch), batch.view(self._mixed)
         mlp.apply(batch, batch.hidden, mlp.norm, dense)
         batch.ops.clear(mixed)
-        self._add_experts(batch, mixed)
+        self._add_experts(batch, *self._route(batch), mixed)
         mlp.residual.add_normed(batch, Parallel(dense, self._norms[0], mixed, self._norms[1]))

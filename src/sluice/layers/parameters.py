@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from sluice.checkpoint import Checkpoint
-from sluice.errors import ModelError
-from sluice.kernels.backend import COLUMN_MULTIPLE, HEAD_MULTIPLE, Backend
+from sluice.errors import DeviceError, ModelError
+from sluice.kernels.backend import COLUMN_MULTIPLE, HEAD_MULTIPLE, MAX_TAPS, Backend
 from sluice.kernels.cache import CacheShape
 from sluice.kernels.operands import Experts, Matrix, Norm, Router, Stack
 from sluice.layers.batch import Activation, CacheGroup, CacheLayer, RecurrentState
@@ -118,6 +118,18 @@ class Parameters:
                 f"{largest}; use another model"
             )
 
+    def check_taps(self, taps: int) -> None:
+        if not 2 <= taps <= MAX_TAPS:
+            raise self.refuse(
+                f"its convolution has {taps} taps, and Sluice needs 2 to {MAX_TAPS}; use another model"
+            )
+
+    def require_hybrid_ops(self, blocks: str) -> None:
+        if self.backend.hybrid is None:
+            raise DeviceError(
+                f"{self._checkpoint.name} has {blocks}, which Sluice runs only on the CPU; use --device cpu"
+            )
+
     def check_all_used(self) -> None:
         if self._unused:
             raise self.refuse(
@@ -171,11 +183,11 @@ class Parameters:
         return loaded
 
     def routed(self, *names: str) -> Experts:
-        """Load a layer's routed experts from their gate, up and down stacks, unless they are offloaded."""
+        """Load a layer's routed experts from any gate, up and down stacks, unless they are offloaded."""
         self.requirements.routed.append(list(map(self.weight, names)))
         if self._offloaded.routed:
             return self._offloaded.routed[len(self.requirements.routed) - 1]
-        return Experts(*map(self.stack, names))
+        return Experts.of(*map(self.stack, names))
 
     def matmul(self, *names: str, multiple: int = 1, movable: bool = True) -> tuple[Matrix, ...]:
         """Load the matrices by which one op multiplies the same input.

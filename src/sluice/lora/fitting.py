@@ -22,7 +22,7 @@ FIXED = {
     "a shared expert": r"_shexp\.",
     "routed experts": r"_exps\.|\.ffn_(gate|up|down)\.\d|experts",
     "the expansion of MLA's latents": r"\.attn_(kv|k|v)_b\.",
-    "a convolution": r"conv1d",
+    "a convolution": r"conv1d|shortconv\.conv\.",
     "an embedding": r"token_embd\.",
     "the output head": r"^output\.",
 }
@@ -35,19 +35,16 @@ def fitted(source: str, stored: StoredAdapter, base: Checkpoint) -> dict[str, Pa
     """
     usable = {}
     for name, pair in stored.pairs.items():
-        kind = next((kind for kind, pattern in FIXED.items() if re.search(pattern, name)), None)
-        if kind := kind if is_text_tensor(name) else "a part of the model besides its text decoder":
-            if pair.b.decode().any():
-                raise ModelError(
-                    f"{source} adapts {kind} ({pair.module!r:.120}), which Sluice cannot; {MERGE}"
-                )
-        elif len(pair.a.shape) != 2 or pair.b.shape[1:] != (pair.rank,):
+        if not _applies(source, name, pair):
+            continue
+        if len(pair.a.shape) != 2 or pair.b.shape[1:] != (pair.rank,):
             raise ModelError(
                 f"{source}: A and B of {pair.module!r:.120} do not match; save or convert it again"
             )
-        else:
-            usable[name] = pair
-    pairs, shapes = _laid_out(usable, stored.layout, base.config), base.config.tensors()
+        usable[name] = pair
+    moved, shapes = _laid_out(usable, stored.layout, base.config), base.config.tensors()
+    # Only the layout tells Granite's shared expert from a dense block.
+    pairs = {name: pair for name, pair in moved.items() if _applies(source, name, pair)}
     for name, pair in pairs.items():
         if (shape := (pair.b.rows, pair.a.columns)) != shapes.get(name):
             found = f"is {list(shapes[name])}, not {list(shape)}" if name in shapes else "does not exist"
@@ -59,6 +56,14 @@ def fitted(source: str, stored: StoredAdapter, base: Checkpoint) -> dict[str, Pa
         if block.shape.tiled != stored.tiled:
             _reorder_heads(pairs, layer, block)
     return pairs
+
+
+def _applies(source: str, name: str, pair: Pair) -> bool:
+    kind = next((kind for kind, pattern in FIXED.items() if re.search(pattern, name)), None)
+    kind = kind if is_text_tensor(name) else "a part of the model besides its text decoder"
+    if kind and pair.b.decode().any():
+        raise ModelError(f"{source} adapts {kind} ({pair.module!r:.120}), which Sluice cannot; {MERGE}")
+    return not kind
 
 
 def _laid_out(pairs: dict[str, Pair], layout: Layout, config: ModelConfig) -> dict[str, Pair]:

@@ -23,7 +23,7 @@ K2_YARN_FACTOR = 32
 
 def configure(stated: Fields, is_dense: Callable[[int], bool] | None = None) -> ModelConfig:
     """Unless `is_dense` picks them, the layers without experts are the first few."""
-    mla, moe, first = _mla(stated), _moe(stated), stated.integer("first_k_dense_replace", 0, low=0)
+    mla, moe, first = _mla(stated), sigmoid_moe(stated), stated.integer("first_k_dense_replace", 0, low=0)
     dense = is_dense or (lambda layer: layer < first)
     return readers.decoder(stated, lambda layer: (mla, readers.mlp(stated) if dense(layer) else moe))
 
@@ -44,7 +44,7 @@ def _mla(stated: Fields) -> Mla:
     return Mla(shape=shape, rope=read_rope(rope, shape.rotary_size), scale=scale)
 
 
-def _moe(stated: Fields) -> Moe:
+def sigmoid_moe(stated: Fields) -> Moe:
     stated.only("moe_layer_freq", 1)
     stated.only("scoring_func", "sigmoid")
     stated.only("topk_method", "noaux_tc")

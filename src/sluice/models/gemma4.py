@@ -43,16 +43,11 @@ def _own_settings(stated: Fields, slides: list[bool]) -> dict[int, dict[str, Any
 
 
 def _attention(stated: Fields, *, sliding: bool) -> Attention:
-    stated = gemma3.for_layers(stated, sliding=sliding)
-    rope, share = stated.section("rope_parameters"), 1.0
-    if rope.get("rope_type") == "proportional":
-        share, kind = rope.number("partial_rotary_factor", 1, high=1), "linear" if "factor" in rope else None
-        whole = rope.updated({"rope_type": kind, "partial_rotary_factor": 1})
-        stated = stated.updated({"rope_parameters": whole.values})
-    block = gemma3.attention(stated, scale=1.0)
     return replace(
-        block,
-        rope=block.rope.first_pairs(int(share * block.head_size / 2)),
+        readers.proportional(gemma3.for_layers(stated, sliding=sliding)),
+        scale=1.0,
+        head_norms=True,
+        post_norm=stated.number("rms_norm_eps"),
         value_norm=True,
         keys_as_values=not sliding and stated.flag("attention_k_eq_v", False),
     )

@@ -1,38 +1,31 @@
 """Granite 3 and the dense Granite 4 models, which are Llama or Mixtral with four constant factors."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sluice.models.llama import LLAMA
 from sluice.specs import readers
-from sluice.specs.blocks import Block, Mlp, Moe
+from sluice.specs.blocks import Attention, Block, Moe
 from sluice.specs.config import ModelConfig
 from sluice.specs.family import Family, tiny
 from sluice.specs.transforms import FUSED_GATE_UP, Accepted
 from sluice.util.fields import Fields
 
 
-def _granite(stated: Fields, feed_forward: Block) -> ModelConfig:
-    attention = replace(readers.attention(stated), scale=stated.number("attention_multiplier"))
+def with_factors(stated: Fields, layer: Callable[[int], Sequence[Block]]) -> ModelConfig:
+    scale = stated.number("attention_multiplier")
     return replace(
-        readers.uniform(stated, attention, feed_forward),
+        readers.decoder(stated, layer).mapped(Attention, lambda block: replace(block, scale=scale)),
         embedding_scale=stated.number("embedding_multiplier", 1),
         residual_scale=stated.number("residual_multiplier", 1),
         logit_divisor=stated.number("logits_scaling", 1),
     )
 
 
-def _dense(stated: Fields) -> ModelConfig:
-    """Granite 4.0 spells its dense models as hybrids that have no Mamba layer and only a shared expert."""
-    if "shared_intermediate_size" not in stated:
-        return _granite(stated, readers.mlp(stated))
-    if set(stated.array("layer_types", str)) - {"attention", readers.FULL_ATTENTION}:
-        raise stated.unsupported("layer_types", "choose a Granite without Mamba layers")
-    stated.only("num_local_experts", 0)
-    stated.updated({"position_embedding_type": stated.text("position_embedding_type", "nope")}).only(
-        "position_embedding_type", "rope"
-    )
-    return _granite(stated, Mlp(stated.integer("shared_intermediate_size")))
+def _granite(stated: Fields, feed_forward: Block) -> ModelConfig:
+    blocks = readers.attention(stated), feed_forward
+    return with_factors(stated, lambda layer: blocks)
 
 
 def _moe(stated: Fields) -> ModelConfig:
@@ -77,8 +70,8 @@ GRANITE_MOE = Family(
 )  # fmt: skip
 
 GRANITE = Family(
-    model_types=("granite", "granitemoehybrid"),
-    configure=_dense,
+    model_types=("granite",),
+    configure=lambda stated: _granite(stated, readers.mlp(stated)),
     defaults=GRANITE_MOE.defaults,
     tensor_names={
         **dict.fromkeys(("mlp.up_proj", "shared_mlp.input_linear"), "ffn_up"),  # Granite 3's, then 4's

@@ -10,7 +10,16 @@ from sluice.specs import readers
 from sluice.specs.blocks import Attention, Block, DeltaNet
 from sluice.specs.config import ModelConfig, MtpConfig
 from sluice.specs.family import Family, Gguf, tiny
-from sluice.specs.transforms import FUSED_QKV, Accepted, Flattened, Fused, Layout, Mapped, Renamed
+from sluice.specs.transforms import (
+    DECAY_LOGARITHM,
+    FUSED_QKV,
+    Accepted,
+    Flattened,
+    Fused,
+    Layout,
+    Mapped,
+    Renamed,
+)
 from sluice.util.fields import Fields
 
 LINEAR_ATTENTION = "linear_attention"
@@ -86,7 +95,7 @@ SAFETENSORS = Layout(
         lambda x: 1 + x,
         lambda x: x - 1,
     ),
-    Mapped(lambda name: name.endswith(".ssm_a"), lambda x: -x.exp(), lambda x: (-x).log()),
+    DECAY_LOGARITHM,
     BOTH_FORMATS,
 )
 CONVERTER_MERGES = Layout(

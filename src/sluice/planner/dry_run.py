@@ -213,6 +213,6 @@ def require_dense_blocks(checkpoint: Checkpoint) -> None:
         )
     if not all(block.is_plain for block in checkpoint.config.blocks(Mlp)):
         raise InputError(
-            f"{checkpoint.name} has GeGLU or norms the output of its feed-forward blocks, and sparsity skips "
-            "the neurons of plain SwiGLU blocks; leave out --sparsity"
+            f"{checkpoint.name} has GeGLU or squared ReLU, or norms the output of its feed-forward blocks, "
+            "and sparsity skips the neurons of plain SwiGLU blocks; leave out --sparsity"
         )

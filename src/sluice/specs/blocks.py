@@ -67,6 +67,7 @@ class Attention(Attending):
     head_size: int
     head_norms: bool = False  # whether each query and key head has an RMSNorm
     gated: bool = False  # whether the output is multiplied by the sigmoid of a gate
+    head_gates: bool = False  # whether it has one such gate for each head instead
     causal: bool = True
     post_norm: float = 0.0
     value_norm: bool = False  # whether each value head has an RMSNorm without a weight
@@ -88,8 +89,8 @@ class Attention(Attending):
 
     def tensors(self, hidden: int) -> Shapes:
         shapes: Shapes = {"attn_norm.weight": (hidden,), "attn_q.weight": (self.query_width, hidden)}
-        if self.gated:
-            shapes["attn_gate.weight"] = (self.query_width, hidden)
+        if self.gated or self.head_gates:
+            shapes["attn_gate.weight"] = (self.query_width if self.gated else self.heads, hidden)
         cached = "" if self.kv_source is not None else "k" if self.keys_as_values else "kv"
         shapes |= {f"attn_{part}.weight": (self.key_width, hidden) for part in cached}
         shapes["attn_output.weight"] = (hidden, self.query_width)
@@ -147,14 +148,22 @@ class Mla(Attending):
 
 
 @dataclass(frozen=True)
-class DeltaNet(Block):
-    """Gated DeltaNet, a kind of linear attention that keeps a recurrent state in place of a KV cache."""
+class LinearAttention(Block):
+    """What the blocks that keep a matrix for each head, in place of a KV cache, have in common."""
 
     shape: DeltaShape
 
     @property
     def state_values(self) -> int:
         return self.shape.values * self.shape.key_size
+
+    def limits(self) -> dict[str, Any]:
+        return {"delta": self.shape}
+
+
+@dataclass(frozen=True)
+class DeltaNet(LinearAttention):
+    """Gated DeltaNet."""
 
     def tensors(self, hidden: int) -> Shapes:
         shape = self.shape
@@ -171,8 +180,44 @@ class DeltaNet(Block):
             "ssm_out.weight": (hidden, shape.values),
         }
 
-    def limits(self) -> dict[str, Any]:
-        return {"delta": self.shape}
+
+@dataclass(frozen=True)
+class Mamba(LinearAttention):
+    """Mamba-2. Its groups are the shape's key heads, and its state size is their size."""
+
+    def tensors(self, hidden: int) -> Shapes:
+        shape = self.shape
+        return {
+            "attn_norm.weight": (hidden,),
+            "ssm_in.weight": (shape.values + shape.channels + shape.value_heads, hidden),
+            "ssm_conv1d.weight": (shape.channels, shape.taps),
+            "ssm_conv1d.bias": (shape.channels,),
+            **dict.fromkeys(("ssm_dt.bias", "ssm_a", "ssm_d"), (shape.value_heads,)),
+            "ssm_norm.weight": (shape.values,),
+            "ssm_out.weight": (hidden, shape.values),
+        }
+
+
+@dataclass(frozen=True)
+class ShortConvolution(Block):
+    """LFM's depthwise convolution over the last few tokens, with a gate before it and one after it."""
+
+    channels: int
+    taps: int
+    post_norm: float = 0.0
+
+    @property
+    def state_values(self) -> int:
+        return (self.taps - 1) * self.channels
+
+    def tensors(self, hidden: int) -> Shapes:
+        return {
+            "attn_norm.weight": (hidden,),
+            "shortconv.in_proj.weight": (3 * self.channels, hidden),
+            "shortconv.conv.weight": (self.channels, self.taps),
+            "shortconv.out_proj.weight": (hidden, self.channels),
+            **_ending("post_attention_norm", hidden, self.post_norm),
+        }
 
 
 @dataclass(frozen=True)
@@ -195,7 +240,7 @@ class Mlp(Block):
 
     def tensors(self, hidden: int) -> Shapes:
         ending = _ending("post_ffw_norm", hidden, self.post_norm, self.scaled)
-        return {"ffn_norm.weight": (hidden,), **_matrices("", hidden, self.width), **ending}
+        return {"ffn_norm.weight": (hidden,), **_matrices(self.glu, "", hidden, self.width), **ending}
 
 
 @dataclass(frozen=True)
@@ -212,16 +257,31 @@ class Moe(Block):
         shapes: Shapes = {"ffn_norm.weight": (hidden,), "ffn_gate_inp.weight": (shape.count, hidden)}
         if shape.sigmoid:
             shapes["exp_probs_b.bias"] = (shape.count,)
-        shapes |= _matrices("_exps", hidden, shape.width, shape.count)
+        shapes |= _matrices(self.glu, "_exps", hidden, shape.width, shape.count)
         if self.biased:
             matrices = {name: size for name, size in shapes.items() if len(size) > 1}
             shapes |= {f"{name.removesuffix('weight')}bias": size[:-1] for name, size in matrices.items()}
         if self.shared_gate:
             shapes["ffn_gate_inp_shexp.weight"] = (1, hidden)
-        return shapes | (_matrices("_shexp", hidden, shape.shared_width) if shape.shared_width else {})
+        if shape.shared_width:
+            shapes |= _matrices(self.glu, "_shexp", hidden, shape.shared_width)
+        return shapes
 
     def limits(self) -> dict[str, Any]:
         return {"experts": self.shape}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentMoe(Moe):
+    """Nemotron's experts without a gate. The routed ones work between projections to and from `latent`."""
+
+    latent: int
+
+    def tensors(self, hidden: int) -> Shapes:
+        shapes = super().tensors(hidden)
+        shapes |= _matrices(self.glu, "_exps", self.latent, self.shape.width, self.shape.count)
+        shapes["ffn_latent_down.weight"] = (self.latent, hidden)
+        return shapes | {"ffn_latent_up.weight": (hidden, self.latent)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,6 +326,10 @@ def _ending(norm: str, hidden: int, post_norm: float, scaled: bool = False) -> S
     return shapes | ({"layer_output_scale.weight": (1,)} if scaled else {})
 
 
-def _matrices(suffix: str, hidden: int, width: int, *count: int) -> Shapes:
+def matrix_parts(glu: Glu) -> tuple[str, ...]:
+    return ("up", "down") if glu is Glu.RELU2 else ("gate", "up", "down")
+
+
+def _matrices(glu: Glu, suffix: str, hidden: int, width: int, *count: int) -> Shapes:
     sizes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-    return {f"ffn_{part}{suffix}.weight": (*count, *size) for part, size in sizes.items()}
+    return {f"ffn_{part}{suffix}.weight": (*count, *sizes[part]) for part in matrix_parts(glu)}

@@ -1,13 +1,13 @@
 """Reads block specs and configs from the keys of config.json that many families share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sluice.kernels.shapes import ExpertShape
 from sluice.specs.blocks import Attention, Block, Mlp
 from sluice.specs.config import ModelConfig
-from sluice.specs.rope import MAX_CONTEXT, read_rope, rope_parameters, scaled_context
+from sluice.specs.rope import MAX_CONTEXT, Rope, read_rope, rope_parameters, scaled_context
 from sluice.util.fields import Fields
 
 MAX_LAYERS = 4096
@@ -15,6 +15,7 @@ MAX_HEAD_SIZE = 4096
 MAX_WINDOW = 1 << 30  # No sequence fills it, and kernels can add a position to it in 32 bits.
 FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"
 WINDOW_PATTERN = "attention.sliding_window_pattern"
+KV_HEADS = "attention.head_count_kv"
 
 
 def decoder(stated: Fields, layer: Callable[[int], Sequence[Block]]) -> ModelConfig:
@@ -53,6 +54,23 @@ def attention(stated: Fields, *, partial_rotary: bool = False, query_gain: bool 
     )
 
 
+def attention_without_rope(stated: Fields) -> Attention:
+    """Files of such models state a RoPE all the same."""
+    unstated = dict.fromkeys(("rope_parameters", "rope_scaling", "rotary_dim", "partial_rotary_factor"))
+    return replace(attention(stated.updated(unstated)), rope=Rope(()))
+
+
+def proportional(stated: Fields) -> Attention:
+    """Read attention with any window. A proportional RoPE turns only the first of a whole head's pairs."""
+    rope, share = stated.section("rope_parameters"), 1.0
+    if rope.get("rope_type") == "proportional":
+        share, kind = rope.number("partial_rotary_factor", 1, high=1), "linear" if "factor" in rope else None
+        whole = rope.updated({"rope_type": kind, "partial_rotary_factor": 1})
+        stated = stated.updated({"rope_parameters": whole.values})
+    block = sliding(stated, attention(stated))
+    return replace(block, rope=block.rope.first_pairs(int(share * block.head_size / 2)))
+
+
 def sliding(stated: Fields, block: Attention) -> Attention:
     """Give the block the config's sliding window, if there is one."""
     window = stated.integer("sliding_window", 0, low=0, high=MAX_CONTEXT)
@@ -81,15 +99,35 @@ def gguf_layer_count(stated: Fields) -> int:
 
 def layers_of_type(stated: Fields, kind: str, unstated: Callable[[int], bool]) -> list[bool]:
     """Say of each layer whether `layer_types` gives it `kind` in place of full attention."""
-    layers = range(layer_count(stated))
-    kinds = stated.array("layer_types", str, layer_types(kind, map(unstated, layers)))
-    if len(kinds) != len(layers) or not set(kinds) <= {kind, FULL_ATTENTION}:
-        raise stated.invalid("layer_types", f"{FULL_ATTENTION} or {kind} for each of {len(layers)} layers")
-    return [each == kind for each in kinds]
+    usual = layer_types(kind, map(unstated, range(layer_count(stated))))
+    return [each == kind for each in layer_kinds(stated, "layer_types", (FULL_ATTENTION, kind), usual)]
+
+
+def layer_kinds(
+    stated: Fields, key: str, known: Collection[str], default: list[str] | None = None
+) -> list[str]:
+    kinds, count = stated.array(key, str, default), layer_count(stated)
+    if len(kinds) != count or not set(kinds) <= set(known):
+        raise stated.invalid(key, f"{' or '.join(known)} for each of {count} layers")
+    return kinds
 
 
 def layer_types(kind: str, chosen: Iterable[bool]) -> list[str]:
     return [kind if flag else FULL_ATTENTION for flag in chosen]
+
+
+def gguf_layers_with(stated: Fields, key: str) -> list[bool]:
+    """Say of each layer whether it has the block that `key` sizes. A GGUF lists a 0 where it has not."""
+    count = gguf_layer_count(stated)
+    sizes = stated.array(key, int) if type(stated.get(key)) is list else [stated.integer(key, low=0)] * count
+    if len(sizes) < count:
+        raise stated.invalid(key, f"a number for each of {count} layers")
+    return [size != 0 for size in sizes[:count]]
+
+
+def written_kv_heads(config: ModelConfig) -> dict[str, Any]:
+    heads = {layer: block.kv_heads for layer, block in config.numbered(Attention)}
+    return {KV_HEADS: [heads.get(layer, 0) for layer in range(len(config.layers))]}
 
 
 def gguf_windows(stated: Fields, period: int) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from sluice.quant import views
 from sluice.quant.encode import reencoded
 from sluice.quant.formats import Q8_0
 from sluice.quant.weight import Weight
-from sluice.specs.blocks import Attention, Mlp, Moe
+from sluice.specs.blocks import Attention, Block, Mlp, Moe
 from sluice.specs.config import B, ModelConfig
 
 Weights = dict[str, Weight]
@@ -31,7 +31,7 @@ DELTA_OUTPUT = "ssm_out.weight"
 
 def in_layers(weights: Weights, tensor: str) -> Iterator[tuple[str, Weight]]:
     """Yield each layer's `blk.N.` prefix and its tensor of that name. `weights` may change meanwhile."""
-    for name in [name for name in weights if name.endswith(f".{tensor}")]:
+    for name in [name for name in weights if f".{name}".endswith(f".{tensor}")]:
         yield name.removesuffix(tensor), weights[name]
 
 
@@ -81,15 +81,20 @@ class Accepted(Layout):
 
 @dataclass(frozen=True)
 class Renamed(Transform):
+    """With a `kind`, only the layers that have such a block use the stored name."""
+
     stored: str
     usual: str
+    kind: type[Block] | None = None
 
     def read(self, weights: Weights, config: ModelConfig) -> None:
+        own = {f"blk.{layer}." for layer, _ in config.numbered(self.kind)} if self.kind else None
         for layer, _ in in_layers(weights, self.stored):
-            weights[layer + self.usual] = weights.pop(layer + self.stored)
+            if own is None or layer in own:
+                weights[layer + self.usual] = weights.pop(layer + self.stored)
 
     def write(self, weights: Weights, config: ModelConfig) -> None:
-        Renamed(self.usual, self.stored).read(weights, config)
+        Renamed(self.usual, self.stored, self.kind).read(weights, config)
 
 
 @dataclass(frozen=True)
@@ -257,5 +262,6 @@ def _qkv(block: Attention) -> list[tuple[str, int]]:
     return [("attn_q", queries), ("attn_k", block.key_width), ("attn_v", block.key_width)]
 
 
+DECAY_LOGARITHM = Mapped(lambda name: name.endswith(".ssm_a"), lambda x: -x.exp(), lambda x: (-x).log())
 FUSED_QKV = Fused("attn_qkv", Attention, _qkv)
 FUSED_GATE_UP = Fused("ffn_up", Mlp, lambda block: [("ffn_gate", block.width), ("ffn_up", block.width)])

@@ -11,7 +11,19 @@ from typing import Any
 from sluice.errors import ModelError
 from sluice.kernels.shapes import DeltaShape, ExpertShape, Glu, MlaShape
 from sluice.models import FAMILIES
-from sluice.specs.blocks import Attention, Block, DeltaNet, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
+from sluice.specs.blocks import (
+    Attention,
+    Block,
+    DeltaNet,
+    LatentMoe,
+    Mamba,
+    Mla,
+    Mlp,
+    MlpAndMoe,
+    Moe,
+    PerLayerInput,
+    ShortConvolution,
+)
 from sluice.specs.config import ModelConfig
 from sluice.specs.readers import MAX_HEAD_SIZE, MAX_LAYERS, divisor
 from sluice.specs.rope import MAX_CONTEXT, Rope, RopeRule
@@ -115,6 +127,29 @@ def _normed_glu(stated: Fields, key: str) -> Glu:
     return _glu(stated, key)
 
 
+def _ungated(stated: Fields, key: str) -> Glu:
+    if _glu(stated, key) is not Glu.RELU2 or not stated.section("shape").get("shared_width"):
+        raise stated.invalid(key, "relu2, with a shared expert")
+    return Glu.RELU2
+
+
+def _biased(stated: Fields, key: str) -> bool:
+    if stated.flag(key, False) and _glu(stated, "glu") is Glu.RELU2:
+        raise stated.invalid(key, "false for experts without a gate")
+    return stated.flag(key, False)
+
+
+def _head_gates(stated: Fields, key: str) -> bool:
+    if stated.flag(key, False) and stated.get("gated"):
+        raise stated.invalid(key, "false in a block that is gated")
+    return stated.flag(key, False)
+
+
+def _untiled(stated: Fields, key: str) -> DeltaShape:
+    stated.section(key).only("tiled", False)
+    return _read(DeltaShape, stated.section(key))
+
+
 def _scaled(stated: Fields, key: str) -> bool:
     if stated.flag(key, False) and not stated.get("post_norm"):
         raise stated.invalid(key, "false in a block that has no post_norm")
@@ -122,6 +157,7 @@ def _scaled(stated: Fields, key: str) -> bool:
 
 
 def _parallel_mlp(stated: Fields, key: str) -> Mlp:
+    stated.section(key).only("glu", *(GLUS.keys() - {"relu2"}))
     stated.section(key).number("post_norm")  # The two branches' sum is always normed.
     return _read(Mlp, stated.section(key))
 
@@ -131,17 +167,20 @@ def _used_experts(stated: Fields, key: str) -> int:
     return stated.integer(key, high=open_experts)
 
 
-GLUS = {"swiglu": Glu.SWIGLU, "geglu": Glu.GEGLU, "clamped_swiglu": Glu.CLAMPED}
+GLUS = {"swiglu": Glu.SWIGLU, "geglu": Glu.GEGLU, "clamped_swiglu": Glu.CLAMPED, "relu2": Glu.RELU2}
 BLOCK_KINDS = {
     "attention": Attention,
     "mla": Mla,
     "delta_net": DeltaNet,
+    "mamba": Mamba,
+    "short_convolution": ShortConvolution,
     "mlp": Mlp,
     "moe": Moe,
+    "latent_moe": LatentMoe,
     "mlp_and_moe": MlpAndMoe,
     "per_layer_input": PerLayerInput,
 }
-_MOE_KEYS = {"shape": _section(ExpertShape), "shared_gate": _flag(False), "biased": _flag(False)}
+_MOE_KEYS = {"shape": _section(ExpertShape), "shared_gate": _flag(False), "biased": _biased}
 # This says how each key of each record is read. A key has the name of the record's field.
 KEYS: Mapping[type, Mapping[str, Read]] = {
     ModelConfig: {
@@ -161,6 +200,7 @@ KEYS: Mapping[type, Mapping[str, Read]] = {
         "scale": Fields.number,
         "window": _positions,
         **dict.fromkeys(("head_norms", "gated", "value_norm", "keys_as_values", "sinks"), _flag(False)),
+        "head_gates": _head_gates,
         "rope": _attention_rope,
         "post_norm": _number_or_zero,
         "kv_source": _kv_source,
@@ -172,8 +212,11 @@ KEYS: Mapping[type, Mapping[str, Read]] = {
         "rope": _mla_rope,
     },
     DeltaNet: {"shape": _section(DeltaShape)},
+    Mamba: {"shape": _untiled},
+    ShortConvolution: {"channels": Fields.integer, "taps": Fields.integer, "post_norm": _number_or_zero},
     Mlp: {"width": Fields.integer, "glu": _normed_glu, "post_norm": _number_or_zero, "scaled": _scaled},
     Moe: {**_MOE_KEYS, "glu": _normed_glu},
+    LatentMoe: {"shape": _section(ExpertShape), "glu": _ungated, "latent": Fields.integer},
     MlpAndMoe: {**_MOE_KEYS, "glu": _glu, "mlp": _parallel_mlp},
     PerLayerInput: {"width": Fields.integer, "post_norm": Fields.number, "scaled": _flag(False)},
     MlaShape: {
@@ -215,7 +258,7 @@ KEYS: Mapping[type, Mapping[str, Read]] = {
 # These keys are left out at their defaults, so that a release from before them opens what does not need them.
 LATER_KEYS = {
     *("logit_cap", "embedding_norm", "post_norm", "value_norm", "keys_as_values", "sinks", "kv_source"),
-    *("glu", "scaled", "biased", "stride"),
+    *("glu", "scaled", "biased", "stride", "head_gates"),
 }
 
 

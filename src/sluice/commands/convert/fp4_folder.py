@@ -35,7 +35,7 @@ from sluice.quant.encode import reencoded
 from sluice.quant.formats import BF16
 from sluice.quant.views import decoded, flattened, joined, split, with_columns
 from sluice.quant.weight import FILL_BYTES, Weight
-from sluice.specs.blocks import Moe
+from sluice.specs.blocks import Mamba, Moe, ShortConvolution
 from sluice.util.rounding import round_up
 
 # Engines multiply by each of these sets as one matrix, so its members share NVFP4's second scale.
@@ -80,6 +80,11 @@ def opened_source(checkpoint: Checkpoint) -> Iterator[Source]:
         raise InputError(
             f"these FP4 layouts have no place for the biases of {family.name}'s experts; write GGUF or the "
             "streaming format, which keep MXFP4 experts as they are and make them with -q mxfp4"
+        )
+    if checkpoint.config.first(Mamba) or checkpoint.config.first(ShortConvolution):
+        raise InputError(
+            f"Sluice writes no FP4 safetensors for {family.name}'s recurrent layers; write GGUF or the "
+            "streaming format"
         )
     with closing(WeightFiles()) as files:
         entries, repacker = read_entries(paths, files), repacker_for(family, stated, folder, files)

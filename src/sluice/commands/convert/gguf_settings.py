@@ -84,8 +84,8 @@ def hyperparameters(name: str, config: ModelConfig, mtp_layers: int) -> tuple[Me
 
 def _main_attention(config: ModelConfig) -> Attending | None:
     """GGUF's plain keys describe the global layers, unless only the sliding ones have RoPE."""
-    turning = (block for block in config.blocks(Attending) if block.rope.frequencies)
-    return min(turning, key=lambda block: bool(block.window), default=None)
+    blocks = config.blocks(Attending)
+    return min(blocks, key=lambda block: (not block.rope.frequencies, bool(block.window)), default=None)
 
 
 def _check_shared_kv(name: str, config: ModelConfig) -> None:
@@ -170,6 +170,8 @@ def _settings(config: ModelConfig, attending: Attending) -> dict[str, Any]:
 
 
 def _rope(rope: Rope, *, betas: bool) -> Metadata:
+    if not rope.frequencies:
+        return {}
     rule = rope.rule or RopeRule("default", rope.theta)
     stated: Metadata = {"rope_theta": rule.theta}
     if rule.kind in ("linear", "yarn"):

@@ -29,7 +29,10 @@ SCALED = {NVFP4_64: NVFP4, NVFP4_256: NVFP4, FP8: F8_E4M3}
 FACTOR_BYTES = 4
 Q4_0_ZERO = 8
 # llama.cpp computes with these in float32 alone, as it does with every vector.
-FLOAT_MATRICES = (".ffn_gate_inp.weight", ".ffn_gate_inp_shexp.weight", ".ssm_conv1d.weight", "_exps.bias")
+FLOAT_MATRICES = (
+    *(".ffn_gate_inp.weight", ".ffn_gate_inp_shexp.weight", "_exps.bias"),
+    *(".ssm_conv1d.weight", ".shortconv.conv.weight"),
+)
 # These matrices may have a `.scale` tensor, in the families for which llama.cpp applies it.
 SCALABLE = re.compile(
     r"(output|blk\.\d+\.(attn_(q|k|v|qkv|gate|output)|ssm_(out|alpha|beta)|ffn_(gate|up|down)(_exps|_shexp)?))"

@@ -41,8 +41,8 @@ def dense_width(source: Checkpoint) -> int:
     blocks = source.config.blocks(Mlp)
     if not all(block.is_plain for block in blocks):
         raise ModelError(
-            f"moeify needs plain SwiGLU blocks, and {source.name} has GeGLU or norms their output; "
-            "use it as it is"
+            f"moeify needs plain SwiGLU blocks, and {source.name} has GeGLU or squared ReLU, or norms their "
+            "output; use it as it is"
         )
     if len(set(blocks)) != 1 or len(blocks) != len(source.config.layers):
         raise ModelError(f"moeify needs a dense block of one width in every layer, unlike {source.name}")
