@@ -31,7 +31,7 @@ def test_a_server_is_found_while_it_is_announced(tmp_path):
     assert server_urls() == []
     with announced("http://0.0.0.0:1"), announced("http://[::]:2"):
         assert server_urls() == ["http://127.0.0.1:1", "http://[::1]:2"]
-        for record in tmp_path.rglob("*.json"):
+        for record in tmp_path.rglob("*.json") if sys.platform != "win32" else ():
             assert [stat.S_IMODE(each.stat().st_mode) for each in (record, record.parent)] == [0o600, 0o700]
     assert not list(tmp_path.rglob("*.json"))
 

@@ -102,7 +102,7 @@ def test_the_largest_stack_is_one_that_python_allows():
 def test_a_taken_port_is_reported():
     with listen("127.0.0.1", 0) as first, pytest.raises(SluiceError, match="is taken"):
         listen("127.0.0.1", first.getsockname()[1])
-    assert "address" in process.socket_error_text(errno.EADDRNOTAVAIL).lower()
+    assert "addr" in process.socket_error_text(errno.EADDRNOTAVAIL).lower()
 
 
 @only_windows

@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(folder):
     fetch(REPO)
-    run("convert", REPO, "-q", "q8_0", "-o", folder / "smol ü.gguf")
+    run("convert", "-m", REPO, "-q", "q8_0", "-o", folder / "smol ü.gguf")
     return folder / "smol ü.gguf"
 
 

@@ -29,11 +29,12 @@ __declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE* data, SIZE_T size) { return 
 C
   printf '%s\n' 'import sys; sys.modules["_wmi"] = None' ../../../sluice >"$site/wine.pth"
 
-  # Wine 8 only pretends to make symbolic links. The hub's cache is one of Wine's own, without them.
+  # Wine 8 only pretends to make symbolic links. The hub's cache is one of Wine's own, without them. A timeout
+  # that suits Linux may be too long for Windows' sockets.
   cat >"$windows/wine" <<WINE
 #!/bin/sh
 export WINEPREFIX="$windows/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 KMP_AFFINITY=disabled
-export HF_HUB_DISABLE_SYMLINKS=1
+export HF_HUB_DISABLE_SYMLINKS=1 HF_HUB_ETAG_TIMEOUT=600 HF_HUB_DOWNLOAD_TIMEOUT=600
 export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;mscoree,mshtml="
 unset HF_HOME HF_HUB_CACHE XDG_CACHE_HOME PYTHONPATH PYTHONDONTWRITEBYTECODE
 exec wine "\$@"

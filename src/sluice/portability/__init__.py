@@ -1,1 +1,1 @@
-"""The calls that differ between operating systems. The native code has its own in `system` and `handle`."""
+"""The calls that differ between operating systems."""

@@ -12,6 +12,7 @@ from typing import Any
 
 if sys.platform == "win32":
     import ctypes
+    import errno
 
     # Windows kills a process without a signal. Ctrl-Break is its only other way to ask one to end.
     ENDING_SIGNALS = (signal.SIGTERM, signal.SIGBREAK)
@@ -29,7 +30,7 @@ if sys.platform == "win32":
         """Windows has no limit on sockets to raise."""
 
     def socket_error_text(code: int) -> str:
-        return ctypes.FormatError(code).rstrip(".")
+        return f"{errno.errorcode.get(code, code)}: {ctypes.FormatError(code).rstrip('.')}"
 
 else:
     import resource

@@ -1,8 +1,10 @@
 """Helpers that read /proc and /sys, where any file may be absent. `root` lets tests supply their own tree."""
 
+import os
+import sys
 from pathlib import Path, PurePosixPath
 
-ROOT = Path("/")
+ROOT = Path(os.devnull if sys.platform == "win32" else "/")  # On Windows, a folder named proc means nothing.
 
 
 def read(path: Path) -> str:

@@ -17,7 +17,7 @@ import pytest
 import read_speed
 import sluice.kernels.cpu._native as native
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's files and calls")
+only_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's files and calls")
 
 MIB, SECTOR = 1 << 20, 4096
 SIZE = 9 * MIB + 1234
@@ -67,7 +67,7 @@ def path(tmp_path):
 def any_path(request, monkeypatch):
     """Provide a file that holds `DATA`, once for each read method."""
     if request.param == "memory":
-        if not os.access("/dev/shm", os.W_OK):
+        if sys.platform != "linux" or not os.access("/dev/shm", os.W_OK):
             pytest.skip("this system has no /dev/shm")
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
             (Path(folder) / "model.gguf").write_bytes(DATA)
@@ -155,6 +155,7 @@ def test_renaming_replacing_and_deleting_are_harmless(any_path):
     assert read(reader, file, 0, SIZE) == DATA
 
 
+@only_linux
 def test_a_reader_may_be_dropped_with_reads_under_way(any_path):
     descriptors = len(list(Path("/proc/self/fd").iterdir()))
     for _ in range(5):
@@ -165,6 +166,7 @@ def test_a_reader_may_be_dropped_with_reads_under_way(any_path):
     assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
 
 
+@only_linux
 def test_an_idle_reader_sleeps(any_path):
     def turns():
         threads = [task for task in tasks if (task / "comm").read_text() == "sluice-disk\n"]
@@ -194,6 +196,7 @@ def cached_pages(path):
 
 
 @pytest.mark.parametrize("method", ["", "pread", "buffered"])
+@only_linux
 def test_nothing_stays_in_the_page_cache(path, method, monkeypatch):
     needs_drive(path)
     with path.open("rb") as file:
@@ -225,6 +228,11 @@ def test_a_method_is_forced_in_any_letter_case(path, value, method, monkeypatch)
     assert reader.method() == method
 
 
+def test_a_missing_file_is_named(path):
+    gone = path.with_name("modèle 模型 🦙")
+    assert failure(opened(path)[0].open, os.fsencode(gone), 1, 1).startswith(f"{gone} is missing; ")
+
+
 def test_an_unknown_method_is_refused(monkeypatch):
     monkeypatch.setenv("SLUICE_READER", "mmap")
     assert failure(native.SlotReader, 1, 1) == (
@@ -232,6 +240,7 @@ def test_an_unknown_method_is_refused(monkeypatch):
     )
 
 
+@only_linux
 def test_files_that_cannot_be_opened_or_are_too_short(path):
     reader, file = opened(path)
     name, modified = os.fsencode(path), path.stat().st_mtime_ns
@@ -249,6 +258,7 @@ def test_files_that_cannot_be_opened_or_are_too_short(path):
     "name",
     ["modèle 模型 🦙".encode(), b"mod\xe8le", b"\xed\xa0\x80 \xc0\xaf \xf4\x90\x80\x80 \xe6\xa8", b"a\nb"],
 )
+@only_linux
 def test_any_name_is_read_and_shown(path, name):
     path = path.rename(path.with_name(os.fsdecode(name)))
     reader, file = opened(path)
@@ -341,8 +351,8 @@ def read(slot=0, times=1):
 
 @pytest.fixture(scope="module")
 def fault_library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("there is no C compiler")
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("needs Linux and a C compiler")
     library = tmp_path_factory.mktemp("faults") / "faults.so"
     command = ["cc", "-shared", "-fPIC", "-w", "-x", "c", "-", "-o", library, "-ldl"]
     subprocess.run(command, input=FAULTS, text=True, check=True)
