@@ -19,6 +19,7 @@ class Player {
   void replay(const Recording& recording) {
     std::lock_guard lock(mutex_);
     if (!machine_) throw std::runtime_error("the CPU back end is closed");
+    const Confinement confinement = machine_->pool.confine_caller();
     try {
       for (const auto& call : recording.calls) call(*machine_);
     } catch (const StepDropped&) {  // Nobody wants the rest of the step.
@@ -229,6 +230,9 @@ NB_MODULE(_native, module) {
   module.def("supported_isas", supported_isas);
   module.def("supply_code_book", supply_code_book);
   module.def("allocate", allocate);
+  module.def("set_core_kinds", [](std::vector<int> performance, std::vector<int> efficiency, int cores) {
+    set_core_kinds({std::move(performance), std::move(efficiency), cores});
+  });
   module.def("measure_ram", measure_ram, WithoutGil());
   bind_sizes(module);
   nb::class_<Recording> recording(module, "Recording");

@@ -3,6 +3,9 @@
 // `run` gives each thread one consecutive share of the tasks, so that it reads memory sequentially. A thread
 // takes from the front of its own share and then steals from the back of others. A run ends when its tasks
 // are done, without waiting for every thread, so a thread that is asleep or has no core delays nobody.
+//
+// A thread on an efficiency core has no share. It only steals, and always leaves the owner enough tasks to
+// outlast the stolen one, so a run does not end later for its help.
 #pragma once
 
 #include <atomic>
@@ -13,8 +16,17 @@
 #include <vector>
 
 #include "kernels.h"
+#include "system.h"
 
 namespace sluice {
+
+// The logical processors of a hybrid CPU, as `Confinement` numbers them. Other CPUs have none listed.
+struct CoreKinds {
+  std::vector<int> performance, efficiency;
+  int performance_cores = 0;
+};
+
+void set_core_kinds(const CoreKinds& kinds);  // for the pools that are made later
 
 class Pool {
  public:
@@ -22,7 +34,10 @@ class Pool {
   explicit Pool(int threads);
   ~Pool();
 
-  int threads() const { return static_cast<int>(shares_.size()); }
+  int threads() const { return threads_; }
+
+  // Keeps the caller of `run` on the performance cores while the result lives.
+  Confinement confine_caller() const { return Confinement(kinds_.performance); }
 
   // Calls `task(index, thread)` for every index below `count`. Tasks must not throw.
   template <class Task>
@@ -40,8 +55,8 @@ class Pool {
    public:
     static constexpr int kNone = -1;
     void assign(int begin, int end) { range_ = pack(begin, end); }
-    bool empty() const;
-    int take(bool from_front);
+    int size() const;
+    int take(bool from_front, int to_leave);
 
    private:
     static uint64_t pack(uint64_t begin, uint64_t end) { return begin | end << 32; }
@@ -49,11 +64,14 @@ class Pool {
   };
 
   void dispatch(int count, const void* context, Function function);
-  void work(int thread, int neighbours);
-  bool await_work(int thread);
+  int owners() const { return static_cast<int>(shares_.size()); }
+  void work(int thread, int neighbours, int to_leave);
+  bool await_work(int thread, int to_leave);
   void stop();
 
-  std::vector<Share> shares_;
+  const int threads_;
+  const CoreKinds kinds_;
+  std::vector<Share> shares_;  // one for each of the first threads, which are on performance cores
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable wake_;

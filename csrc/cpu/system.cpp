@@ -7,6 +7,9 @@
 
 #if defined(_WIN32)
 #include <windows.h>
+#if defined(__MINGW64_VERSION_MAJOR)  // Its older headers lack this.
+extern "C" WINBASEAPI BOOL WINAPI SetThreadSelectedCpuSets(HANDLE, const ULONG*, ULONG);
+#endif
 #else
 #include <pthread.h>
 #include <sys/mman.h>
@@ -51,6 +54,38 @@ Pages::Pages(size_t bytes) : mapped_bytes_(bytes + kHugePageBytes) {
 }
 
 Pages::~Pages() { munmap(mapping_, mapped_bytes_); }
+
+#endif
+
+#if defined(_WIN32)
+
+Confinement::Confinement(const std::vector<int>& processors) {
+  const std::vector<ULONG> ids(processors.begin(), processors.end());
+  const auto count = static_cast<ULONG>(ids.size());
+  confined_ = count && SetThreadSelectedCpuSets(GetCurrentThread(), ids.data(), count);
+}
+
+Confinement::~Confinement() {
+  if (confined_) SetThreadSelectedCpuSets(GetCurrentThread(), nullptr, 0);
+}
+
+#elif defined(__linux__)
+
+Confinement::Confinement(const std::vector<int>& processors) {
+  if (processors.empty() || sched_getaffinity(0, sizeof earlier_, &earlier_) != 0) return;
+  cpu_set_t chosen{};
+  for (const int processor : processors) CPU_SET(processor, &chosen);
+  confined_ = sched_setaffinity(0, sizeof chosen, &chosen) == 0;
+}
+
+Confinement::~Confinement() {
+  if (confined_) sched_setaffinity(0, sizeof earlier_, &earlier_);
+}
+
+#else
+
+Confinement::Confinement(const std::vector<int>&) {}
+Confinement::~Confinement() = default;
 
 #endif
 

@@ -5,6 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
+
+#if defined(__linux__)
+#include <sched.h>
+#endif
 
 namespace sluice {
 
@@ -22,6 +27,22 @@ class Pages {
   void* mapping_;
   size_t mapped_bytes_;
   uint8_t* data_;
+};
+
+// Keeps the calling thread on these logical processors while it lives. An empty list changes nothing. They are
+// Linux's CPU numbers, or Windows' CPU set IDs.
+class Confinement {
+ public:
+  explicit Confinement(const std::vector<int>& processors);
+  ~Confinement();
+  Confinement(const Confinement&) = delete;
+  Confinement& operator=(const Confinement&) = delete;
+
+ private:
+  bool confined_ = false;
+#if defined(__linux__)
+  cpu_set_t earlier_;
+#endif
 };
 
 // Labels the calling thread for debuggers and process listings.

@@ -41,6 +41,7 @@ void Server::close() {
 
 void Server::serve() {
   name_thread("sluice-store");
+  const Confinement confinement = machine_->pool.confine_caller();
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return !queue_.empty() || stopped_; });

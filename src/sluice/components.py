@@ -1,6 +1,6 @@
 """Opens the draft, the compression scorer and the back end that the settings name, to plan or to load."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.recipes import find_recipe
@@ -9,6 +9,7 @@ from sluice.errors import DeviceError
 from sluice.kernels.backend import Backend
 from sluice.settings import Settings, refuse_dependents, unmet_need
 from sluice.speculate.choice import AUTO, FILE, Draft, opened_draft
+from sluice.system.core_kinds import place_threads
 
 
 def chosen_draft(
@@ -37,6 +38,8 @@ def chosen_scorer(settings: Settings, *, meta: bool = False) -> AbstractContextM
 
 
 def create_backend(settings: Settings) -> Backend:
+    with suppress(ImportError):  # Missing CPU kernels are reported by whatever needs them.
+        place_threads()
     if settings.device == "cuda":
         from sluice.kernels.cuda.backend import CudaBackend
         from sluice.kernels.cuda.runtime.driver import Driver

@@ -5,6 +5,7 @@ import pynvml
 import pytest
 
 from sluice import system
+from sluice.system.core_kinds import detect_core_kinds
 from sluice.system.processors import Gpu, detect_gpus
 from sluice.system.storage import Drive, Raid
 
@@ -70,6 +71,27 @@ def test_threads_respect_a_version_1_quota(machine, quota, threads):
         "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": 100000,
     }
     assert system.default_threads(machine(VERSION_1 | files)) == threads
+
+
+@pytest.mark.parametrize(
+    ("allowed", "kinds"),
+    [
+        (range(10), ((0, 1, 2, 3), (4, 5, 6, 7, 8, 9), 2)),
+        ({0, 1, 5}, ((0, 1), (5,), 1)),
+        ({0, 1, 2}, ((), (), 0)),
+        ({4, 5}, ((), (), 0)),
+    ],
+)
+def test_the_kinds_of_a_hybrid_processors_cores(machine, allowed, kinds):
+    siblings = ["0-1", "0-1", "2-3", "2-3", *range(4, 10)]
+    files = {
+        f"sys/devices/system/cpu/cpu{index}/topology/thread_siblings_list": listed
+        for index, listed in enumerate(siblings)
+    }
+    files |= {"sys/devices/cpu_core/cpus": "0-3", "sys/devices/cpu_atom/cpus": "4,5-7"}
+    root = machine(files | {"sys/devices/cpu_lowpower/cpus": "8-9"}, 0, allowed)
+    assert detect_core_kinds(root) == kinds
+    assert (f"({len(kinds[1])} efficiency cores)" in str(system.detect(root))) == bool(kinds[1])
 
 
 def test_ram_without_a_limit_is_the_machines(machine):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from sluice.system.core_kinds import core_of, detect_core_kinds
 from sluice.system.sysfs import ROOT, control_groups, read
 
 # The flags of /proc/cpuinfo that matter to inference: x86, then Arm.
@@ -31,6 +32,7 @@ class Cpu:
     logical_cores: int
     quota: float | None
     features: tuple[str, ...]
+    efficiency_cores: int = 0  # These are among `cores`.
 
     @property
     def threads(self) -> int:
@@ -41,7 +43,8 @@ class Cpu:
 
     def __str__(self) -> str:
         quota = "" if self.quota is None else f", limited to {self.quota:g}"
-        return f"{self.model}, {self.cores} physical and {self.logical_cores} logical cores{quota}"
+        kinds = f" ({self.efficiency_cores} efficiency cores)" if self.efficiency_cores else ""
+        return f"{self.model}, {self.cores} physical and {self.logical_cores} logical cores{kinds}{quota}"
 
 
 @dataclass(frozen=True)
@@ -75,14 +78,14 @@ def detect_cpu(root: Path = ROOT) -> Cpu:
     flags = first.get("flags", first.get("Features", "")).split()
 
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = root / "sys/devices/system/cpu"
-    cores = {read(topology / f"cpu{index}/topology/thread_siblings_list") or index for index in allowed}
+    cores = {core_of(index, root) for index in allowed}
     return Cpu(
         model=first.get("model name") or platform.processor() or platform.machine(),
         cores=len(cores),
         logical_cores=len(allowed),
         quota=_quota(root),
         features=tuple(name for name in _FEATURES if name in flags),
+        efficiency_cores=len(detect_core_kinds(root).efficiency),
     )
 
 
@@ -101,6 +104,7 @@ if sys.platform == "win32":
             logical_cores=len(allowed),
             quota=None,
             features=tuple(name for name in _FEATURES if name in flags),
+            efficiency_cores=len(detect_core_kinds().efficiency),
         )
 
 

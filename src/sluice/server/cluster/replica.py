@@ -48,10 +48,12 @@ class _ReplicaService(Service):
 @serve.ingress()
 class Replica:
     def __init__(self, spec: ReplicaSpec, placement: Placement) -> None:
-        from sluice.system import default_threads
+        from sluice.system import core_kinds, default_threads
 
         with suppress(OSError):  # Another machine may lack the folder, and need no relative path.
             os.chdir(spec.folder)
+        if placement.per_machine > 1:  # Each replica would claim all the performance cores.
+            os.environ.setdefault(core_kinds.VARIABLE, "off")
         threads = max(1, default_threads() // placement.per_machine)
         settings = {"device": placement.device, "threads": threads, **spec.served.settings}
         spec.on_loaded(engine := preload(Process(), replace(spec.served, settings=settings)))
