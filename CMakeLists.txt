@@ -94,7 +94,8 @@ install(TARGETS _native LIBRARY DESTINATION sluice/kernels/cpu)
 
 # The weight encoders are a module of their own, also compiled once for each instruction set.
 set(ENCODERS ${CSRC}/quant)
-nanobind_add_module(_encoders STABLE_ABI ${ENCODERS}/module.cpp)
+nanobind_add_module(_encoders STABLE_ABI ${ENCODERS}/module.cpp ${CPU}/processor.cpp)
+target_include_directories(_encoders PRIVATE ${CSRC})
 target_compile_options(_encoders PRIVATE ${COMMON_FLAGS})
 target_link_libraries(_encoders PRIVATE Threads::Threads)
 
@@ -106,7 +107,7 @@ function(add_encoders isa)
 endfunction()
 
 add_encoders(portable)
-if(TARGET kernels_avx2 AND NOT MSVC)
+if(TARGET kernels_avx2 AND NOT CMAKE_CXX_COMPILER_ID STREQUAL MSVC)
   target_compile_definitions(_encoders PRIVATE SLUICE_X86)
   add_encoders(avx2 -mavx2)
   add_encoders(avx512 -mavx512f -mavx512dq)

@@ -65,10 +65,14 @@ bool can_run_avx2() {
 
 bool can_run_avx_vnni() { return can_run_avx2() && reports(7, 1, kEax, 1u << 4); }
 
+bool can_run_avx512_floats() {
+  constexpr unsigned kFDq = 3u << 16, kZmmState = 0xe6;
+  return can_run_avx2() && preserves(kZmmState) && reports(7, 0, kEbx, kFDq);
+}
+
 bool can_run_avx512() {
-  constexpr unsigned kFDqBwVl = 3u << 16 | 3u << 30, kVnni = 1u << 11, kZmmState = 0xe6;
-  return can_run_avx2() && preserves(kZmmState) && reports(7, 0, kEbx, kFDqBwVl) &&
-         reports(7, 0, kEcx, kVnni);
+  constexpr unsigned kBwVl = 3u << 30, kVnni = 1u << 11;
+  return can_run_avx512_floats() && reports(7, 0, kEbx, kBwVl) && reports(7, 0, kEcx, kVnni);
 }
 
 #if defined(SLUICE_AMX)

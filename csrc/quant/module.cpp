@@ -11,6 +11,7 @@
 #include <system_error>
 #include <thread>
 
+#include "cpu/processor.h"
 #include "job.h"
 
 namespace nb = nanobind;
@@ -34,8 +35,8 @@ struct Isa {
 std::vector<Isa> usable_isas() {
   std::vector<Isa> isas;
 #ifdef SLUICE_X86
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) isas.push_back({"avx512", avx512::ENCODERS});
-  if (__builtin_cpu_supports("avx2")) isas.push_back({"avx2", avx2::ENCODERS});
+  if (can_run_avx512_floats()) isas.push_back({"avx512", avx512::ENCODERS});
+  if (can_run_avx2()) isas.push_back({"avx2", avx2::ENCODERS});
 #endif
   isas.push_back({"portable", portable::ENCODERS});
   return isas;

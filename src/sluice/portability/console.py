@@ -29,7 +29,7 @@ if sys.platform == "win32":
         if not stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode):
             return not is_terminal(stream)
         try:
-            return _winapi.PeekNamedPipe(msvcrt.get_osfhandle(stream.fileno()))[0] > 0
+            return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(stream.fileno()))[0])
         except BrokenPipeError:
             return True
 

@@ -55,4 +55,4 @@ def _of_kind(kind: str, root: Path) -> set[int]:
     """Linux lists the processors of each kind of Intel core under its performance counters, as "0-3,8"."""
     runs = [run.split("-") for run in read(root / "sys/devices" / kind / "cpus").split(",") if run]
     listed = {number for run in runs for number in range(int(run[0]), int(run[-1]) + 1)}
-    return listed.intersection(os.sched_getaffinity(0)) if listed and sys.platform == "linux" else set()
+    return listed.intersection(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else listed
