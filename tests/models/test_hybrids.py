@@ -14,6 +14,7 @@ import conversions
 import engines
 import llama_tools
 import pytest
+import random_config
 import tiny_adapters
 import tiny_models
 import torch
@@ -131,6 +132,16 @@ def test_a_prefix_resumes_from_memory_and_from_disk(load, tiny_pair, tmp_path, v
     assert_follows(tiny_pair(variant)[1], longer, second.token_ids)
 
 
+@among("lfm3")
+def test_another_question_resumes_where_both_the_window_and_the_state_were_kept(load, tiny_pair, variant):
+    engine, document = load("cpu", variant), random_tokens(800)
+    first, second = (document + random_tokens(30, seed) for seed in (1, 2))
+    answer(engine, first, max_tokens=2, **GREEDY)
+    resumed = answer(engine, second, max_tokens=8, **GREEDY)
+    assert resumed.cached_tokens >= 640
+    assert_follows(tiny_pair(variant)[1], second, resumed.token_ids)
+
+
 @among("granite_h_dense", "lfm3")
 def test_preempted_requests_go_on_as_they_would_have(load, tiny_pair, variant):
     engine, prompts = (
@@ -184,6 +195,13 @@ def test_a_config_alone_gives_the_same_shapes(tiny_model, variant):
     with closing(open_checkpoint(tiny_model(variant))) as whole:
         meta = meta_checkpoint(tiny_model(variant) / "config.json")
         assert {n: w.shape for n, w in meta.weights.items()} == {n: w.shape for n, w in whole.weights.items()}
+
+
+@among("lfm3", NEMOTRON)
+def test_a_file_of_random_weights_for_timing_runs(tiny_model, tmp_path, variant):
+    random_config.write_model(tiny_model(variant) / "config.json", tmp_path / "random.gguf", "q8_0")
+    with engines.load(tmp_path / "random.gguf", "cpu") as engine:
+        assert 0.1 < engine.logits(PROMPT[:20]).std() < 10
 
 
 @among(GRANITE, "lfm2")

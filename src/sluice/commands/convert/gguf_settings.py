@@ -72,7 +72,7 @@ def hyperparameters(name: str, config: ModelConfig, mtp_layers: int) -> tuple[Me
     if isinstance(attending, Mla):  # There, llama.cpp's YaRN scales whole scores or nothing.
         found = found.with_rope(lambda each: replace(each, magnitude=1.0))
     if (difference := _difference(found, config)) is not None:
-        what = difference.removeprefix(" `layers`").strip()
+        what = difference.removeprefix(" `layers`").strip() or "layers"
         raise ModelError(
             f"GGUF's {architecture} cannot state the {what} of {name}, so llama.cpp would run "
             f"another model; {USE_STREAM}"
