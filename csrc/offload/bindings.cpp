@@ -92,6 +92,9 @@ void bind_contents(nb::module_& module) {
                                counts.used_prefetches.load(), counts.early_bytes.load(),
                                static_cast<double>(counts.early_nanoseconds) / std::nano::den);
            })
+      .def("choices", &Store::choices)
+      .def("expect", &Store::expect)
+      .def("preload", &Store::preload)
       .def("method", [](const Store& self) { return self.drive.method(); })
       .def("failure", [](const Store& self) { return to_bytes(self.drive.failure()); })
       .def("recover", &Store::recover);

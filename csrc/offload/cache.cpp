@@ -41,6 +41,10 @@ void ExpertCache::release_from_ram(int expert) {
   if (ram_slots() > 0) ram_.release(expert);
 }
 
+void ExpertCache::preload(int expert) {
+  if (tier(expert) == kDisk && hold_in_ram(expert, kDuplicateFrequency)) release_from_ram(expert);
+}
+
 bool ExpertCache::has_landed(int expert) const {
   return ram_slots() == 0 || (ram_.has(expert) && landings_[ram_.slot_of(expert)].arrival.landed());
 }

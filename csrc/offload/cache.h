@@ -43,6 +43,10 @@ class ExpertCache {
   // frequency is below `frequency`, and returns false if there is no such slot.
   bool hold_in_ram(int expert, float frequency = kAnyFrequency);
   void release_from_ram(int expert);
+
+  // Starts reading an expert that is only on disk, if a slot is still empty.
+  void preload(int expert);
+  bool is_being_read(int expert) const { return ram_.has(expert) && !has_landed(expert); }
   bool has_landed(int expert) const;
   ExpertBytes await(int expert);
 

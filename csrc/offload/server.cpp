@@ -50,6 +50,7 @@ void Server::serve() {
     offload_worker.long_spans = queue_.front().long_spans;
     lock.unlock();
     try {
+      const std::lock_guard serving(store_->serving);
       for (const auto& call : *calls) {
         if (!offload_worker.queue.gpu_gave_up()) call(*machine_);
       }

@@ -14,6 +14,11 @@ void Store::add_cache(const SlotParts& parts, int experts, Slots ram, Slots vram
 ExpertCache& Store::add_layer(int cache, int count, int used) {
   ExpertCache& own = caches_.at(cache);
   layers_.push_back({&own, own.added(), count, used});
+  first_experts_.push_back(experts_.size());
+  for (int expert = 0; expert < count; ++expert) {
+    experts_.emplace_back(&own, own.added() + expert);
+    choices_.emplace_back(0);
+  }
   return own;
 }
 
@@ -44,6 +49,7 @@ void Store::visit(int number, const Census& census, const Demand& demand) {
   size_t missed_bytes = 0;
   for (const int expert : demand.experts) {
     choices[census.tiers[expert]] += demand.tokens[expert];
+    choices_[first_experts_[number] + expert] += demand.tokens[expert];
     if (census.tiers[expert] == kDisk) missed_bytes += cache.expert_bytes();
   }
   for (int tier = 0; tier < kTiers; ++tier) traffic.choices[tier] += choices[tier];
@@ -99,6 +105,22 @@ size_t Store::multiply(const Matmul& op, Machine& machine, int first_chunk) {
 const uint8_t* Store::take_chunk(int number, const std::function<void()>& make_room) {
   if (chunks[number].on_disk()) traffic.needed_bytes += chunks[number].extent.bytes;
   return chunks.take(number, make_room);
+}
+
+void Store::expect(const std::vector<float>& shares) {
+  const float always = 1 / (1 - std::exp2(-1 / kHalfLifeTokens));  // the frequency if every token chose it
+  for (size_t index = 0; index < experts_.size(); ++index) {
+    experts_[index].first->set_frequency(experts_[index].second, shares.at(index) * always);
+  }
+}
+
+bool Store::preload(const std::vector<int>& experts) {
+  const std::unique_lock lock(serving, std::try_to_lock);
+  const auto is_being_read = [&](int at) { return experts_[at].first->is_being_read(experts_[at].second); };
+  if (!lock || std::any_of(preloading_.begin(), preloading_.end(), is_being_read)) return false;
+  for (const int index : experts) experts_.at(index).first->preload(experts_[index].second);
+  preloading_ = experts;
+  return true;
 }
 
 void Store::recover() {

@@ -1,6 +1,6 @@
 // The store holds the offloaded weights and runs the CPU's work on them. See kernels/offload/layout.py.
 //
-// Only one thread at a time runs steps on a store. Any thread may read its traffic and its drive's failure.
+// Only one thread at a time runs steps on a store. Any thread may read its counts and its drive's failure.
 #pragma once
 
 #include <deque>
@@ -61,17 +61,34 @@ class Store {
 
   const uint8_t* take_chunk(int number, const std::function<void()>& make_room);
 
+  // These three number the experts of all layers consecutively.
+
+  // Returns how many tokens have chosen each expert.
+  std::vector<uint64_t> choices() const { return {choices_.begin(), choices_.end()}; }
+
+  // Gives each expert the frequency that it would have if this share of all tokens had chosen it.
+  void expect(const std::vector<float>& shares);
+
+  // Starts reading experts into empty slots, between steps. Returns false, and starts nothing, while the
+  // last ones are still being read or a GPU's step is being served.
+  bool preload(const std::vector<int>& experts);
+
   // Empties the caches and drops every hold, after a failed read or an abandoned step.
   void recover();
 
   // Those of the step that is being launched. Only the thread that launches steps uses this pointer.
   std::shared_ptr<const LongSpans> long_spans = std::make_shared<LongSpans>(0);
+  std::mutex serving;  // held while another thread than the launching one serves a step
   Traffic traffic;
   WeightChunks chunks;
   Drive drive;
 
  private:
   std::deque<OffloadedLayer> layers_;
+  std::vector<std::pair<ExpertCache*, int>> experts_;  // each with its number in its cache
+  std::vector<size_t> first_experts_;                  // by layer
+  std::deque<Traffic::Count> choices_;
+  std::vector<int> preloading_;
   Prefetcher prefetcher_;
   Reader::Totals read_when_guessing_{};
 };

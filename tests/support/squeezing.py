@@ -5,17 +5,28 @@ from contextlib import contextmanager
 import engines
 import pytest
 
+from sluice.engine import loaded
 from sluice.offload import placement
+from sluice.offload.hot_experts import HotExperts
 from sluice.planner import plan
 
 TRANSFER_BYTES = 96 << 10  # A tiny matrix then has several weight chunks.
 
 
+class Forgetful(HotExperts):
+    def save(self):
+        pass
+
+    def _read(self):
+        return None
+
+
 @contextmanager
-def squeezing(vram=0.0, ram=0.0):
+def squeezing(vram=0.0, ram=0.0, remember=False):
     """Give each memory the least room that is accepted, and then its share of the movable weights.
 
     Without a card, `vram` is ignored. As a pair, it is the shares of the dense matmuls and of the experts.
+    Hot experts outlast the engine only with `remember`, so that no test depends on an earlier one.
     """
     place = placement.Placer.place
 
@@ -30,12 +41,14 @@ def squeezing(vram=0.0, ram=0.0):
         patch.setattr(plan._Planner, "resident", lambda planner: None)
         patch.setattr(placement.Placer, "place", place_in_less)
         patch.setattr(placement, "MIN_TRANSFER_BYTES", TRANSFER_BYTES)
+        if not remember:
+            patch.setattr(loaded, "HotExperts", Forgetful)
         yield
 
 
 @contextmanager
-def squeezed(model, mode, *, vram=0.0, ram=0.0, audit=True, **settings):
-    with squeezing(vram, ram):
+def squeezed(model, mode, *, vram=0.0, ram=0.0, audit=True, remember=False, **settings):
+    with squeezing(vram, ram, remember):
         engine = engines.load(model, mode, **settings)
     with engine:
         yield engine

@@ -40,6 +40,7 @@ from sluice.lora.adapters import Adapter, opened_adapters
 from sluice.lora.ops import adapted
 from sluice.lora.updates import Updates, load_updates
 from sluice.offload import setup
+from sluice.offload.hot_experts import HotExperts
 from sluice.planner.auto_draft import settled_draft
 from sluice.planner.plan import MemoryPlan, make_plan
 from sluice.planner.sharing import Process
@@ -141,6 +142,12 @@ class LoadedModel:
                         checkpoint, draft, adapters, settings, sparsity, rotary
                     )
                 rotary.reach(0)
+                hot_experts = None
+                if backend.store and backend.store.layout.caches_experts_in_ram:
+                    hot_experts = HotExperts(backend.store)
+                    closers.callback(hot_experts.save)
+                if plan.reads_disk:
+                    checkpoint.forget_pages()
                 workspace = plan.dry_run.workspace(plan.tree_rows, plan.max_batch)
                 spaces, pages, states = plan.dry_run.allocate(plan.chunk_tokens, plan.cache, workspace)
                 sampler = allocate_sampler(plan.max_batch, config.vocabulary, backend.device)
@@ -199,6 +206,7 @@ class LoadedModel:
                 idle_work=idle_work,
                 on_exit=closers.close,
                 disk_store=backend.store if plan.reads_disk else None,
+                hot_experts=hot_experts,
             )
             self.image_encoder = None
             if vision:
@@ -271,8 +279,6 @@ class LoadedModel:
             if draft and draft.checkpoint:
                 own = Parameters(draft.checkpoint, backend, limits.context, advance, lazy_rotary=rotary)
             drafter = draft.build(own, decoder) if draft else None
-        if self.plan.reads_disk:
-            checkpoint.forget_pages()
         return decoder, drafter, updates
 
 

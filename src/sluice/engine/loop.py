@@ -25,6 +25,7 @@ from sluice.errors import DeviceError, InputError, ModelError, SluiceError
 from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.step import Span, Step
 from sluice.layers.rotary import LazyRotaryTables
+from sluice.offload.hot_experts import HotExperts
 from sluice.runtime.image_steps import StepImages
 from sluice.runtime.logprobs import read_score
 from sluice.runtime.masking import Masker, StepMasks, Unseen
@@ -94,6 +95,7 @@ class Loop:
         idle_work: Iterator[bool],
         on_exit: Callable[[], None],
         disk_store: "OffloadStore | None" = None,
+        hot_experts: HotExperts | None = None,
     ) -> None:
         """The loop's thread advances `idle_work` while there are no requests.
 
@@ -102,7 +104,7 @@ class Loop:
         """
         self._scheduler, self._runner, self._on_exit = scheduler, runner, on_exit
         self._speculator, self._rotary, self._overlap = speculator, rotary, overlap
-        self._idle_work, self._disk_store = idle_work, disk_store
+        self._idle_work, self._disk_store, self._hot_experts = idle_work, disk_store, hot_experts
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._lock = threading.Lock()  # Nothing enters the inbox once `_stopped` is set.
         self._stopped: SluiceError | None = None
@@ -220,15 +222,20 @@ class Loop:
             request.end("cancelled")
         self._runner.close()
         del self._scheduler, self._runner, self._speculator, self._rotary, self._in_flight, self._idle_work
-        del self._disk_store
+        del self._disk_store, self._hot_experts
         self._on_exit()
 
     def _await_message(self) -> Callable[[], None]:
         with contextlib.suppress(Empty):
             return self._inbox.get(timeout=QUIET_SECONDS)
-        while self._inbox.empty() and (self._scheduler.use_idle_moment() or self.work_ahead()):
+        while self._inbox.empty() and self._use_idle_moment():
             pass
         return self._inbox.get()
+
+    def _use_idle_moment(self) -> bool:
+        if self._scheduler.use_idle_moment() or self.work_ahead():
+            return True
+        return self._hot_experts is not None and self._hot_experts.use_idle_moment()
 
     def _read_inbox(self) -> None:
         while not self._inbox.empty():
