@@ -20,11 +20,13 @@ from gguf import GGMLQuantizationType as Type
 from model_shapes import GEMMA_4, GEMMAS, GLIMMER, SHAPES, Shape, Sliding
 from model_tensors import EXPERT_MIX, MIX, ROUTED, Dimensions, tensors, usual_quant
 from random_weights import TYPES, random_tensor
+from router_skew import row_gains
 
 from sluice.catalog.files import ModelFile
 from sluice.catalog.gguf_header import read_header
 from sluice.errors import InputError
 from sluice.kernels.shapes import ExpertShape, MlaShape
+from sluice.planner.estimate import TRAINED_SKEW
 from sluice.specs.config import EMBEDDING, OUTPUT_NORM
 from sluice.specs.rope import ROPE_DIVISORS
 
@@ -33,6 +35,7 @@ MAX_THREADS = 16  # Each thread holds a piece of a tensor.
 MAX_PIECE = 1 << 28  # the most weights in a piece
 YARN_LOG_MULTIPLIER = 0.1
 QUIET_GAIN = 1 / 8
+ROUTER = "ffn_gate_inp.weight"
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -183,9 +186,11 @@ class Piece:
     offset: int  # bytes from the start of the file's data
     stream: tuple[int, int]  # the tensor's number and the piece's
 
-    def write(self, path: Path, data_offset: int, seed: int) -> None:
+    def write(self, path: Path, data_offset: int, seed: int, router_gains: np.ndarray | None) -> None:
         rng = np.random.Generator(np.random.SFC64([seed, *self.stream]))
         data = random_tensor(rng, self.name, self.dimensions, self.kind, self.gain)
+        if router_gains is not None and self.name.endswith(ROUTER):
+            data = data * rng.permutation(router_gains)[:, None]
         with path.open("r+b") as file:
             file.seek(data_offset + self.offset)
             file.write(data.data)
@@ -257,11 +262,16 @@ def write_model(
     words: Words | None = None,
     sparse: bool = False,
     hollow: bool = False,
+    skew: float = 0,
 ) -> None:
     """`path` appears only when the file is whole. If `sparse`, routed experts are holes, which are zeros.
 
-    If `hollow`, so is every tensor that opening the file does not read.
+    If `hollow`, so is every tensor that opening the file does not read. `router_skew` explains `skew`.
     """
+    gains, note = None, "random weights"
+    if skew and shape.experts:
+        gains, note = row_gains(shape.experts.count, shape.experts.used, skew), f"{note}, skew {skew:g}"
+        shape = replace(shape, even_routing=True)
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{path.name}.part")
     quant = quant or usual_quant(shape)
@@ -269,11 +279,11 @@ def write_model(
     drawn = [piece for piece in pieces if not (sparse and piece.name.endswith(ROUTED))]
     drawn = [piece for piece in drawn if not hollow or piece.name in ROPE_DIVISORS]
     try:
-        write_header(shape, unfinished, f"{path.stem} (random weights)", quant, words or byte_words())
+        write_header(shape, unfinished, f"{path.stem} ({note})", quant, words or byte_words())
         data_offset = aligned(unfinished.stat().st_size)
         os.truncate(unfinished, data_offset + size)
         with ThreadPoolExecutor(min(MAX_THREADS, os.cpu_count() or 1)) as pool:
-            list(pool.map(lambda piece: piece.write(unfinished, data_offset, seed), drawn))
+            list(pool.map(lambda piece: piece.write(unfinished, data_offset, seed, gains), drawn))
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
@@ -293,6 +303,12 @@ def main() -> None:
         action="store_true",
         help="leave routed experts as holes in the file: a test of capacity, not of speed",
     )
+    parser.add_argument(
+        "--skew",
+        type=float,
+        default=0.0,
+        help=f"make routers favour some experts: 0.6 is like Granite, and {TRAINED_SKEW} like large models",
+    )
     arguments = parser.parse_args()
 
     shape = SHAPES[arguments.shape]
@@ -306,10 +322,15 @@ def main() -> None:
         shape = replace(shape, layers=arguments.layers)
     if arguments.sparse and not shape.experts:
         parser.error(f"{arguments.shape} has no experts to leave as holes; leave out --sparse")
+    if not 0 <= arguments.skew < math.inf:
+        parser.error(f"--skew must be 0 or more, not {arguments.skew}")
+    if arguments.skew and not shape.experts:
+        parser.error(f"{arguments.shape} has no routers to skew; leave out --skew")
+    options = {name: getattr(arguments, name) for name in ("quant", "seed", "sparse", "skew")}
     try:
-        write_model(
-            shape, arguments.output, quant=arguments.quant, seed=arguments.seed, sparse=arguments.sparse
-        )
+        write_model(shape, arguments.output, **options)
+    except InputError as error:
+        parser.error(str(error))
     except OSError as error:
         parser.error(f"cannot write {arguments.output}: {error.strerror}; choose another place")
     print(f"{arguments.output}: {arguments.output.stat().st_size / 1e9:.2f} GB")

@@ -116,6 +116,25 @@ def test_a_slow_disk_sets_the_pace(predict, config, share):
     assert read == pytest.approx(0.1e9 * estimate.DISK_EFFICIENCY, rel=0.01)
 
 
+def test_only_cached_experts_give_a_range(predict):
+    def gain(config, **machine):
+        speed = predict(config, context=1024, **machine).speed
+        return speed.skewed_decode_tok_s / speed.decode_tok_s
+
+    assert gain(LLAMA_8B, gpu="none", ram="4G") == gain(MIXTRAL, gpu="none") == gain(MIXTRAL, gpu="h100") == 1
+    assert gain(MIXTRAL, gpu="4090", vram="12G") > 1.5
+    result = predict(MIXTRAL, gpu="none", ram="12G", bandwidths={"disk": 0.01})
+    experts = result.plan.experts
+    missed = 1 - estimate.served_share(experts.ram / experts.total, result.speed.skew)
+    read = result.speed.skewed_decode_tok_s * 2 / 8 * missed * experts.total
+    assert read == pytest.approx(0.01e9 * estimate.DISK_EFFICIENCY, rel=0.01)
+
+
+@pytest.mark.parametrize(("held", "published"), [(0.37, 0.84), (0.11, 0.61)])
+def test_the_trained_skew_gives_freetokens_hit_rates(held, published):
+    assert estimate.served_share(held, estimate.TRAINED_SKEW) == pytest.approx(published, abs=0.05)
+
+
 @pytest.mark.parametrize("memory", ["vram", "ram"])
 def test_a_described_memory_that_is_too_small_is_refused_with_a_size_that_works(predict, memory):
     with pytest.raises(sluice.CapacityError, match=f"raise --{memory} to") as refusal:

@@ -22,7 +22,7 @@ RATES = {  # each rate's label, its unit, and the size of that unit
     "cpu_flops": ("CPU", "TFLOP/s", 1e12),
 }
 SPEED_DIGITS, RATE_DIGITS = 2, 4
-ROUTING = "Routers are taken to choose evenly, which is the worst case for the expert caches."
+ROUTING = "Decoding is slowest if routers choose evenly, and fastest at the skew of large trained models ({:g})."
 UNDRAFTED = "The estimate is of plain decoding. `sluice bench --dataset` measures what the draft gains."
 PANEL = "Described machine (any of these makes --vram and --ram its sizes)"
 
@@ -139,8 +139,9 @@ def _memory(name: str, parts: dict[str, int], budget: int) -> str:
 
 def _speed(result: "Forecast") -> str:
     speed, memory = result.speed, result.plan
+    ends = (_rounded(each, SPEED_DIGITS) for each in (speed.decode_tok_s, speed.skewed_decode_tok_s))
     speeds = {
-        "decode": f"{_rounded(speed.decode_tok_s, SPEED_DIGITS)} tok/s, one stream",
+        "decode": f"{' to '.join(dict.fromkeys(ends))} tok/s, one stream",
         "prefill": f"{_rounded(speed.prefill_tok_s, SPEED_DIGITS)} tok/s, {speed.prompt_tokens:,} tokens",
     }
     rates = {}
@@ -149,7 +150,8 @@ def _speed(result: "Forecast") -> str:
         origin = f"{rate.source} ({rate.note})" if rate.note else rate.source
         rates[label] = f"{_rounded(rate.value / size, RATE_DIGITS)} {unit}, {origin}"
     lines = [terminal.section("Estimated speed", speeds), terminal.section("The estimate rests on", rates)]
-    return "\n".join(lines if tiers.is_resident(memory.experts, memory.device) else [*lines, ROUTING])
+    resident = tiers.is_resident(memory.experts, memory.device)
+    return "\n".join(lines if resident else [*lines, ROUTING.format(speed.skew)])
 
 
 def _rounded(number: float, digits: int) -> str:

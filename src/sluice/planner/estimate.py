@@ -1,11 +1,12 @@
 """Estimates a plan's speed as bytes over bandwidths, operations over rates, and a few fixed costs.
 
-Routers are taken to choose evenly, so each tier serves as large a share of the choices as it holds of the
-experts. That is the worst case for a cache, and nothing is credited to prefetching.
+Where experts are cached, decoding gets a range. At its low end routers choose evenly, which is the worst case
+for a cache. At its high end they have the skew of large trained models. Nothing is credited to prefetching.
 """
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from sluice.checkpoint import Checkpoint
 from sluice.checkpoint.tensor_names import prompt_part
@@ -18,6 +19,7 @@ from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, OUTPUT
 
 PROMPT_TOKENS = {"cpu": 512, "cuda": 4096}
 ROUTED_SUFFIX = "_exps.weight"
+TRAINED_SKEW = 1.4  # It fits the hit rates published for large models; see docs/guides/memory.md.
 
 # The shares of each bandwidth and rate that the engine reaches.
 VRAM_EFFICIENCY = 0.95
@@ -68,9 +70,20 @@ class Rates:
 class Estimate:
     """The speeds of one stream that starts from an empty context."""
 
-    decode_tok_s: float
+    decode_tok_s: float  # if routers choose evenly
     prefill_tok_s: float
     prompt_tokens: int
+    skewed_decode_tok_s: float  # if they have this `skew`
+    skew: float
+
+
+def served_share(held: float, skew: float) -> float:
+    """Return the share of the choices that a cache serves if it holds this share of the experts.
+
+    The experts' popularity is taken to be log-normal, and `skew` is the deviation of its logarithm.
+    """
+    normal = NormalDist()
+    return normal.cdf(normal.inv_cdf(held) + skew) if skew and 0 < held < 1 else held
 
 
 def rates_needed(plan: MemoryPlan) -> list[str]:
@@ -96,7 +109,8 @@ def estimate(
     prompt = prompt or range(min(PROMPT_TOKENS[plan.device], plan.context))
     chunks = [(start, min(plan.chunk_tokens, prompt.stop - start)) for start in prompt[:: plan.chunk_tokens]]
     prefill_seconds = sum(work.chunk_seconds(*chunk) for chunk in chunks)
-    return Estimate(1 / work.decode_seconds(), len(prompt) / prefill_seconds, len(prompt))
+    even, skewed = (1 / work.decode_seconds(skew) for skew in (0, TRAINED_SKEW))
+    return Estimate(even, len(prompt) / prefill_seconds, len(prompt), max(even, skewed), TRAINED_SKEW)
 
 
 class _Work:
@@ -129,8 +143,8 @@ class _Work:
             rounds = 2 * quantized > sum(sizes.values()) and prefill_setting() != HALF
             self._kernels = GEFORCE_INT8 if rounds else GEFORCE_F16
 
-    def decode_seconds(self) -> float:
-        experts, chosen = self._plan.experts, self._chosen
+    def decode_seconds(self, skew: float) -> float:
+        experts, chosen = _as_served(self._plan.experts, skew), self._chosen
         dense = _without(self._dense, self._plan.dry_run.skipped_bytes)
         moe_layers = len(self._config.blocks(Moe))
         seconds = dense.vram / self._vram + (dense.ram + dense.disk) / self._ram
@@ -169,6 +183,15 @@ class _Work:
         computing += len(self._prompt_config.layers) * kernels.layer_seconds
         host_bytes = dense.ram + touched * experts.ram + disk_bytes
         return max(computing, host_bytes / min(self._pcie, self._ram), disk_bytes / self._disk)
+
+
+def _as_served(held: ByTier, skew: float) -> ByTier:
+    """Divide the experts' bytes among the tiers as the choices are. VRAM has the most popular ones."""
+    total = held.total
+    vram, cached = (
+        round(total * served_share(size / max(total, 1), skew)) for size in (held.vram, held.vram + held.ram)
+    )
+    return ByTier(vram, cached - vram, total - cached)
 
 
 def _without(tiers: ByTier, size: int) -> ByTier:
