@@ -11,7 +11,9 @@ namespace {
 using SlotsArgument = std::tuple<size_t, size_t, int>;
 using PartArgument = std::tuple<size_t, size_t, size_t>;
 using PinnedArgument = std::tuple<size_t, Address, size_t, int>;
-using SourceArgument = std::tuple<int, uint64_t, float, size_t>;
+using TableArgument = std::tuple<int, uint64_t, size_t, int, int, int, int, int, bool>;
+using PackingArgument = std::tuple<std::string, int, int, bool, std::array<std::optional<TableArgument>, kRoles>>;
+using SourceArgument = std::tuple<int, uint64_t, float, size_t, int, std::optional<PackingArgument>>;
 
 // The calls that the host runs alongside one GPU recording (a CUDA graph).
 struct Script {
@@ -29,9 +31,20 @@ Slots to_slots(const SlotsArgument& slots) {
   return {std::get<0>(slots), std::get<1>(slots), std::get<2>(slots)};
 }
 
+std::shared_ptr<const Packing> to_packing(const PackingArgument& packing, size_t bytes) {
+  const auto& [format, bits, columns, divides, arguments] = packing;
+  std::array<Table, kRoles> tables;
+  for (int role = 0; role < kRoles; ++role) {
+    if (!arguments[role]) continue;
+    const auto [file, offset, size, first_row, item, width, tile_rows, tile_columns, transposed] = *arguments[role];
+    tables[role] = {{file, offset, size}, Item{item}, first_row, width, tile_rows, tile_columns, transposed};
+  }
+  return std::make_shared<Packing>(format, bytes, bits, columns, divides, tables);
+}
+
 Source to_source(const SourceArgument& source, size_t bytes) {
-  const auto [file, offset, factor, stored_bytes] = source;
-  return {file, offset, bytes, {factor, stored_bytes}};
+  const auto& [file, offset, factor, stored_bytes, paired_rows, packing] = source;
+  return {file, offset, bytes, {factor, stored_bytes}, paired_rows, packing ? to_packing(*packing, bytes) : nullptr};
 }
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
@@ -71,8 +84,8 @@ void bind_contents(nb::module_& module) {
              }
            })
       .def("add_chunk",
-           [](Store& self, const SourceArgument& source, size_t bytes, int rows, int paired_rows) {
-             self.chunks.add({to_source(source, bytes), bytes, rows, paired_rows});
+           [](Store& self, const SourceArgument& source, size_t bytes, int rows) {
+             self.chunks.add({to_source(source, bytes), bytes, rows});
            })
       .def("begin_step",
            [](Store& self, int rows, const std::vector<std::pair<int, int>>& long_spans) {

@@ -1,6 +1,21 @@
 #include "offload/cache.h"
 
+#include <cstring>
+
 namespace sluice {
+namespace {
+
+// Gives the even rows of two matrices, which were read as one, to the first and the odd rows to the second.
+void deal_rows(uint8_t* first, uint8_t* second, size_t bytes, int rows, uint8_t* scratch, Pool& pool) {
+  copy(scratch, first, bytes, pool);
+  copy(scratch + bytes, second, bytes, pool);
+  const size_t row_bytes = 2 * bytes / rows;
+  for_each_row(pool, rows, [&](int row, int) {
+    std::memcpy((row % 2 ? second : first) + row / 2 * row_bytes, scratch + row * row_bytes, row_bytes);
+  });
+}
+
+}  // namespace
 
 constexpr float kDuplicateFrequency =
     -1;  // RAM ranks an expert that is also in VRAM lowest, so that the tiers hold different experts
@@ -28,10 +43,10 @@ bool ExpertCache::hold_in_ram(int expert, float frequency) {
     if (slot == kNone) return false;
     ram_.assign(slot, expert);
     set_frequency(expert, frequency_[expert]);
-    uint8_t* const buffers[] = {buffer(expert, 0), buffer(expert, 1), buffer(expert, 2)};
-    const auto& [gate, up, down] = sources_[expert];
-    const Extent extents[] = {gate.extent, up.extent, down.extent};
-    drive_.start(landings_[slot], extents, buffers, kExpertMatrices);
+    std::vector<Read> reads;
+    for (int part = 0; part < kExpertMatrices; ++part)
+      sources_[expert][part].list_reads(buffer(expert, part), reads);
+    drive_.start(landings_[slot], reads);
   }
   ram_.hold(expert);
   return true;
@@ -49,17 +64,24 @@ bool ExpertCache::has_landed(int expert) const {
   return ram_slots() == 0 || (ram_.has(expert) && landings_[ram_.slot_of(expert)].arrival.landed());
 }
 
-ExpertBytes ExpertCache::await(int expert) {
+ExpertBytes ExpertCache::await(int expert, Pool& pool) {
   const bool fresh = ram_slots() > 0 && drive_.await(landings_[ram_.slot_of(expert)]);
-  ExpertBytes bytes;
+  uint8_t* const scratch = memory_ + ram_.slots.at(ram_slots());
+  uint8_t* bytes[kExpertMatrices];
   for (int part = 0; part < kExpertMatrices; ++part) {
     const Source& source = sources_[expert][part];
-    uint8_t* const first =
-        ram_slots() > 0 ? buffer(expert, part) + source.extent.lead() : memory_ + source.extent.offset;
-    if (fresh) source.complete(first);
-    bytes[part] = first;
+    if (fresh) source.complete(buffer(expert, part), scratch, pool, drive_);
+    bytes[part] = ram_slots() > 0 ? buffer(expert, part) + source.lead() : memory_ + source.extent.offset;
   }
-  return bytes;
+  if (const int rows = sources_[expert][0].paired_rows; fresh && rows) {
+    deal_rows(bytes[0], bytes[1], parts[0].bytes, rows, scratch, pool);
+  }
+  return {bytes[0], bytes[1], bytes[2]};
+}
+
+size_t ExpertCache::stored_bytes(int expert) const {
+  const auto& [gate, up, down] = sources_[expert];
+  return gate.stored_bytes() + up.stored_bytes() + down.stored_bytes();
 }
 
 size_t ExpertCache::ram_end(int expert) const {

@@ -25,7 +25,8 @@ using SlotParts = std::array<SlotPart, kExpertMatrices>;
 // Experts are numbered consecutively across all the cache's layers.
 class ExpertCache {
  public:
-  // If `ram` has no slots, every expert is permanently in RAM.
+  // If `ram` has no slots, every expert is permanently in RAM. If any expert has a packing or paired rows,
+  // one more slot follows the last, as scratch memory.
   ExpertCache(Drive& drive, uint8_t* memory, const SlotParts& slot_parts, int experts, Slots ram, Slots vram);
 
   // Adds an expert. Each matrix is at an offset in a file or, if RAM has all the experts, in `memory`.
@@ -33,6 +34,7 @@ class ExpertCache {
   int added() const { return static_cast<int>(sources_.size()); }
 
   size_t expert_bytes() const { return parts[0].bytes + parts[1].bytes + parts[2].bytes; }
+  size_t stored_bytes(int expert) const;
   int ram_slots() const { return ram_.slots.count; }
   size_t vram_slot_bytes() const { return vram_.slots.bytes; }
   Tier tier(int expert) const { return vram_.has(expert) ? kVram : in_ram(expert) ? kRam : kDisk; }
@@ -48,7 +50,7 @@ class ExpertCache {
   void preload(int expert);
   bool is_being_read(int expert) const { return ram_.has(expert) && !has_landed(expert); }
   bool has_landed(int expert) const;
-  ExpertBytes await(int expert);
+  ExpertBytes await(int expert, Pool& pool);
 
   // Returns the offset in `memory` at which an expert's bytes end. The expert must be in RAM.
   size_t ram_end(int expert) const;

@@ -8,10 +8,17 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "disk/file.h"
 #include "disk/reader.h"
 
 namespace sluice {
+
+struct Read {
+  Extent extent;
+  uint8_t* buffer;
+};
 
 // Tracks the reads into one slot.
 struct Landing {
@@ -23,19 +30,22 @@ class Drive {
  public:
   int open(const std::string& path, uint64_t size, int64_t modified_ns) {
     if (!reader_) reader_.emplace();
-    return reader_->open(path, size, modified_ns);
+    const int file = reader_->open(path, size, modified_ns);
+    names_.push_back(printable(path));
+    return file;
   }
 
-  // Starts reading `count` extents into a slot, replacing whatever was read into it before.
-  void start(Landing& landing, const Extent* extents, uint8_t* const* buffers, int count) {
+  // Starts reading into a slot, replacing whatever was read into it before.
+  void start(Landing& landing, const std::vector<Read>& reads) {
     if (!failed_ && !landing.awaited) {
       const std::string problem = settle(landing);  // those bytes are unwanted, so only a timeout matters
       if (!landing.awaited) fail(problem);
     }
     if (failed_) return;
     landing.awaited = false;
-    for (int index = 0; index < count; ++index)
-      if (extents[index].bytes) reader_->start(extents[index], buffers[index], landing.arrival);
+    for (const Read& read : reads) {
+      if (read.extent.bytes) reader_->start(read.extent, read.buffer, landing.arrival);
+    }
   }
 
   // Waits for a slot's reads. Returns true only to the one call that sees them succeed.
@@ -43,6 +53,10 @@ class Drive {
     if (failed_ || landing.awaited) return false;
     if (const std::string problem = settle(landing); !problem.empty()) fail(problem);
     return !failed_;
+  }
+
+  void damaged(int file, const std::string& problem) {
+    fail(names_.at(file) + " is damaged: a tensor " + problem + "; download or convert the model again");
   }
 
   std::string failure() const {
@@ -70,6 +84,7 @@ class Drive {
   }
 
   std::optional<Reader> reader_;
+  std::vector<std::string> names_;  // by file
   mutable std::mutex mutex_;
   std::string failure_;
   std::atomic<bool> failed_{false};

@@ -46,14 +46,14 @@ class Feed {
   }
 
   // Returns the next expert, which stays held until the caller releases it.
-  FoundExpert take() {
+  FoundExpert take(Pool& pool) {
     if (here_.empty() && coming_.empty()) read_on();
     if (here_.empty() && coming_.empty()) make_room_(), read_on();
     std::deque<int>& from = here_.empty() ? coming_ : here_;
     if (from.empty()) throw std::logic_error("every slot of the expert cache is held");
     const int expert = from.front();
     from.pop_front();
-    const ExpertBytes bytes = cache_.await(first_ + expert);
+    const ExpertBytes bytes = cache_.await(first_ + expert, pool);
     read_on();
     return {expert, bytes};
   }

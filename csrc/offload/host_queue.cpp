@@ -8,7 +8,6 @@ namespace {
 constexpr int kPausesPerYield = 256;
 constexpr auto kSpinTime = std::chrono::milliseconds(5);
 constexpr auto kNap = std::chrono::microseconds(50);
-constexpr size_t kCopyTaskBytes = 128 << 10;
 
 bool has_reached(uint32_t count, uint32_t wanted) { return static_cast<int32_t>(count - wanted) >= 0; }
 
@@ -28,13 +27,6 @@ bool await_count(const Mailbox& mailbox, const std::atomic<uint32_t>& count, uin
     }
   }
   return false;
-}
-
-void copy(uint8_t* target, const uint8_t* source, size_t count, Pool& pool) {
-  pool.run(static_cast<int>(ceil_divide(count, kCopyTaskBytes)), [&](int task, int) {
-    const size_t at = task * kCopyTaskBytes;
-    std::memcpy(target + at, source + at, std::min(kCopyTaskBytes, count - at));
-  });
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ void Store::visit(int number, const Census& census, const Demand& demand) {
   if (!census.prefetched.empty()) {
     const Reader::Totals now = drive.totals();
     traffic.early_bytes += std::max<uint64_t>(now.bytes - read_when_guessing_.bytes,
-                                              census.prefetched.size() * cache.expert_bytes());
+                                              census.prefetched.size() * cache.stored_bytes(layer.first));
     traffic.early_nanoseconds +=
         static_cast<uint64_t>((now.seconds - read_when_guessing_.seconds) * std::nano::den);
   }
@@ -50,7 +50,7 @@ void Store::visit(int number, const Census& census, const Demand& demand) {
   for (const int expert : demand.experts) {
     choices[census.tiers[expert]] += demand.tokens[expert];
     choices_[first_experts_[number] + expert] += demand.tokens[expert];
-    if (census.tiers[expert] == kDisk) missed_bytes += cache.expert_bytes();
+    if (census.tiers[expert] == kDisk) missed_bytes += cache.stored_bytes(layer.first + expert);
   }
   for (int tier = 0; tier < kTiers; ++tier) traffic.choices[tier] += choices[tier];
   traffic.needed_bytes += missed_bytes;
@@ -81,7 +81,9 @@ void Store::mix(const MoeBlock& op, Machine& machine, int number, const std::vec
     for (const FoundExpert& done : batch) layer.cache->release_from_ram(layer.first + done.number);
     batch.clear();
     feed.read_on();
-    while (feed.can_extend(batch.size()) || (batch.empty() && feed.left() > 0)) batch.push_back(feed.take());
+    while (feed.can_extend(batch.size()) || (batch.empty() && feed.left() > 0)) {
+      batch.push_back(feed.take(machine.pool));
+    }
     if (!feed.is_reading() && !std::exchange(has_looked, true)) look_ahead(number, prediction);
     return batch;
   });
@@ -95,16 +97,17 @@ size_t Store::multiply(const Matmul& op, Machine& machine, int first_chunk) {
     Matrix rows = op.matrices[matrix];
     rows.rows = chunks[next].rows;
     bytes += chunks[next].bytes;
-    rows.data = take_chunk(next++, [] { throw std::logic_error("every slot of the ring is held"); });
+    rows.data =
+        take_chunk(next++, machine.pool, [] { throw std::logic_error("every slot of the ring is held"); });
     return rows;
   });
   chunks.release(next - 1);
   return bytes;
 }
 
-const uint8_t* Store::take_chunk(int number, const std::function<void()>& make_room) {
-  if (chunks[number].on_disk()) traffic.needed_bytes += chunks[number].extent.bytes;
-  return chunks.take(number, make_room);
+const uint8_t* Store::take_chunk(int number, Pool& pool, const std::function<void()>& make_room) {
+  if (chunks[number].on_disk()) traffic.needed_bytes += chunks[number].stored_bytes();
+  return chunks.take(number, pool, make_room);
 }
 
 void Store::expect(const std::vector<float>& shares) {

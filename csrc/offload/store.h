@@ -59,7 +59,7 @@ class Store {
   // Runs `op` on the weight chunks from `first_chunk` on, and returns their size in bytes.
   size_t multiply(const Matmul& op, Machine& machine, int first_chunk);
 
-  const uint8_t* take_chunk(int number, const std::function<void()>& make_room);
+  const uint8_t* take_chunk(int number, Pool& pool, const std::function<void()>& make_room);
 
   // These three number the experts of all layers consecutively.
 

@@ -25,7 +25,7 @@ void WeightChunks::add(const WeightChunk& chunk) {
   chunks_.push_back(chunk);
 }
 
-const uint8_t* WeightChunks::take(int number, const std::function<void()>& make_room) {
+const uint8_t* WeightChunks::take(int number, Pool& pool, const std::function<void()>& make_room) {
   const WeightChunk& chunk = chunks_[number];
   if (!chunk.on_disk()) return memory_ + chunk.extent.offset;
   if (streamed_[next_] != number) {
@@ -36,9 +36,9 @@ const uint8_t* WeightChunks::take(int number, const std::function<void()>& make_
   read_ahead();
   const int slot = taken_++ % ring_.count;
   next_ = (next_ + 1) % streamed_.size();
-  drive_.await(landings_[slot]);
-  uint8_t* bytes = memory_ + ring_.at(slot) + chunk.extent.lead();
-  chunk.complete(bytes);
+  uint8_t* const buffer = memory_ + ring_.at(slot);
+  if (drive_.await(landings_[slot])) chunk.complete(buffer, memory_ + ring_.at(ring_.count), pool, drive_);
+  uint8_t* const bytes = buffer + chunk.lead();
   if (chunk.paired_rows) unpair(chunk, bytes);
   return bytes;
 }
@@ -53,8 +53,9 @@ void WeightChunks::read_ahead() {
   for (; started_ < released_ + ring_.count; ++started_) {
     const WeightChunk& chunk = chunks_[streamed_[(next_ + started_ - taken_) % streamed_.size()]];
     const int slot = started_ % ring_.count;
-    uint8_t* const buffer = memory_ + ring_.at(slot);
-    drive_.start(landings_[slot], &chunk.extent, &buffer, 1);
+    std::vector<Read> reads;
+    chunk.list_reads(memory_ + ring_.at(slot), reads);
+    drive_.start(landings_[slot], reads);
   }
 }
 

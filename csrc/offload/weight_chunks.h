@@ -16,13 +16,13 @@ namespace sluice {
 struct WeightChunk : Source {
   size_t bytes;  // the size of the chunk's rows in memory
   int rows;
-  int paired_rows;  // see `Location` in quant/weight.py
 
   bool on_disk() const { return extent.file != kNone; }
 };
 
 class WeightChunks {
  public:
+  // If any chunk on disk has a packing, one more slot follows the ring, as scratch memory.
   WeightChunks(Drive& drive, uint8_t* memory, Slots ring)
       : drive_(drive), memory_(memory), ring_(ring), landings_(std::make_unique<Landing[]>(ring.count)) {}
 
@@ -31,7 +31,7 @@ class WeightChunks {
 
   // Returns a chunk's rows, valid until `release`, which goes in the same order. `make_room` must release all
   // the other chunks.
-  const uint8_t* take(int number, const std::function<void()>& make_room);
+  const uint8_t* take(int number, Pool& pool, const std::function<void()>& make_room);
   void release(int number);
 
   // Discards what was read ahead, and drops every hold.

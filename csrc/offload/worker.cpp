@@ -41,7 +41,7 @@ void OffloadWorker::mix(const MoeBlock& op, Machine& machine, int number, const 
   size_t staging_buffer_at = staging_buffers_.at(0);
   const auto move = [&](int expert) {
     cache.hold_in_ram(layer.first + expert);
-    carry(layer, {expert, cache.await(layer.first + expert)}, staging_buffer_at, machine.pool);
+    carry(layer, {expert, cache.await(layer.first + expert, machine.pool)}, staging_buffer_at, machine.pool);
   };
   const auto unpinned = std::stable_partition(movable.begin(), movable.end(), [&](int expert) {
     return !queue.pinned.staging || cache.ram_end(layer.first + expert) <= queue.pinned.store_bytes;
@@ -107,7 +107,7 @@ void OffloadWorker::stream_experts(int number, int32_t* choices, const Stream& s
     size_t staging_buffer_at =
         staging_buffers_.at((stream.first_staging_buffer + load) % staging_buffers_.count);
     for (int count = ceil_divide(feed.left(), stream.loads - load); count > 0; --count) {
-      carry(layer, feed.take(), staging_buffer_at, pool);
+      carry(layer, feed.take(pool), staging_buffer_at, pool);
     }
     queue.supply();
     release(earlier);
@@ -119,7 +119,7 @@ void OffloadWorker::stream_weight_chunks(int first_chunk, int count, int first_s
     const int number = first_chunk + index;
     queue.open_load(0, queue.pinned.load_commands);
     if (!long_spans->all_dropped()) {
-      const uint8_t* bytes = store_.take_chunk(number, [this] { queue.drain(); });
+      const uint8_t* bytes = store_.take_chunk(number, pool, [this] { queue.drain(); });
       queue.move(bytes, store_.chunks[number].bytes,
                  staging_buffers_.at((first_staging_buffer + index) % staging_buffers_.count), pool);
       queue.after_taking([this, number] { store_.chunks.release(number); });

@@ -37,7 +37,7 @@ def test_any_run_of_rows_holds_the_packed_values(tmp_path, monkeypatch, recwarn,
     packer, config, format = LAYOUTS[layout]
     tensors, values = packer(matrix())
     with opened_module(tmp_path, tensors, config) as weight:
-        assert (weight.format.name, weight.locate) == (format, None)
+        assert weight.format.name == format
         assert_holds(weight, values, rounded=layout in ROUNDED)
         whole = weight.read()
         monkeypatch.setattr(transposed, "LONGEST_SKIP_BYTES", 0)

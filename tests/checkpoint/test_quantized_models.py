@@ -207,8 +207,9 @@ def test_quantizing_again_only_narrows(tiny_model, tmp_path):
 
 
 @engines.on_each_device
-def test_repacked_weights_are_offloaded_to_ram(tiny_model, tmp_path, device):
-    quantized, _ = write_quantized(tiny_model("mixtral"), tmp_path, "gptq-32")
+@WIDENED
+def test_weights_that_cannot_stream_are_offloaded_to_ram(tiny_model, tmp_path, device):
+    quantized, _ = write_quantized(tiny_model("mixtral"), tmp_path, "gptq-3-32")
     with engines.load(quantized, device) as engine:
         expected = engine.logits(TOKENS)
     with squeezed(quantized, device) as engine:
@@ -218,7 +219,7 @@ def test_repacked_weights_are_offloaded_to_ram(tiny_model, tmp_path, device):
 
 
 def test_a_model_beyond_ram_is_sent_to_convert_which_loses_nothing(tiny_model, tmp_path):
-    quantized, _ = write_quantized(tiny_model("mixtral"), tmp_path, "awq")
+    quantized, _ = write_quantized(tiny_model("llama3"), tmp_path, "awq")
     with pytest.raises(sluice.CapacityError, match="run `sluice convert` on it"):
         sluice.Engine(quantized, device="cpu", ram=1)
     output = converted(quantized, tmp_path / "stream")
@@ -230,10 +231,18 @@ def test_a_model_beyond_ram_is_sent_to_convert_which_loses_nothing(tiny_model, t
 
 def test_a_plan_from_the_config_alone_says_so_too(tiny_model, tmp_path, capsys):
     stated = json.loads((tiny_model("mixtral") / "config.json").read_text())
-    stated |= {"num_local_experts": 256, "intermediate_size": 16384, "quantization_config": LAYOUTS["awq"][1]}
-    (tmp_path / "config.json").write_text(json.dumps(stated))
+    stated |= {"num_local_experts": 256, "intermediate_size": 16384}
     command = ["plan", "-m", str(tmp_path), "--gpu", "none", "--ram-bandwidth", "50", "--disk-bandwidth", "5"]
-    for flags, noted in (("--ram 2G", True), ("--ram 8G", False), ("--ram 2G -q q4_k", False)):
+    for layout, flags, noted in (
+        ("gptq-3", "--ram 2G", True),
+        ("gptq-3", "--ram 8G", False),
+        ("gptq-3", "--ram 2G -q q4_k", False),
+        ("awq", "--ram 2G", False),
+        ("fp8-block", "--ram 2G", False),
+    ):
+        (tmp_path / "config.json").write_text(
+            json.dumps(stated | {"quantization_config": LAYOUTS[layout][1]})
+        )
         assert main(command + flags.split()) == 0
         assert ("run `sluice convert` first" in capsys.readouterr().err) == noted
 

@@ -14,6 +14,7 @@ from draft_files import edited, restate, retensor, rounded
 from engines import on_each_device
 from parity import PROMPT, agrees, logits_of
 from safetensors.torch import load_file, save_file
+from squeezing import squeezed
 
 from sluice.checkpoint import meta_checkpoint, open_checkpoint
 from sluice.specs.blocks import Attention
@@ -58,6 +59,13 @@ def test_gpt_oss_runs_from_mxfp4(published_gpt_oss, device):
     with engines.load(folder, device) as engine:
         expected = logits_of(model, PROMPT)
         assert (engine.logits(PROMPT) - expected).norm() < 0.02 * expected.norm()
+
+
+def test_gpt_oss_streams_from_mxfp4_in_place(published_gpt_oss):
+    with engines.load(published_gpt_oss[0], "cpu") as engine:
+        expected = engine.logits(PROMPT)
+    with squeezed(published_gpt_oss[0], "cpu") as engine:
+        assert engine._loaded.plan.experts.disk > 0 and torch.equal(engine.logits(PROMPT), expected)
 
 
 def test_gpt_oss_numbers_its_shards_from_0(tiny_model, tmp_path):

@@ -42,12 +42,13 @@ def meta_config(name: str, stated: Fields, path: Path, recipe: Recipe | None) ->
     family.layout.write(weights, config)  # The config names what is quantized as the safetensors store it.
     weights = implied_formats(weights, quantization, family.tensor_names, stated.source)
     family.layout.read(weights, config)
+    unlocated = (tensor for tensor, weight in weights.items() if not weight.locate)
+    repacked = frozenset(tensor for tensor in unlocated if weights[tensor].format.block_size > 1)
     for tensor, weight in weights.items():
         format = weight.format if len(weight.shape) > 1 else stored
         weights[tensor] = replace(absent, format=format, shape=weight.shape)
     weights = as_if_stored(weights, recipe)
     stop_ids = stated.token_ids("eos_token_id") | text.token_ids("eos_token_id")
-    repacked = bool(quantization.rules)
     return Checkpoint(name, config, weights, {}, stop_ids, path.parent, is_meta=True, repacked=repacked)
 
 

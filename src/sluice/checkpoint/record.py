@@ -29,7 +29,7 @@ class Checkpoint:
     close: Callable[[], None] = field(default=lambda: None, repr=False)
     forget_pages: Callable[[], None] = field(default=lambda: None, repr=False)
     is_meta: bool = False  # A meta checkpoint has only a config or a header, so no weight can be read.
-    repacked: bool = False  # It is meta, and its quantized safetensors stream only once converted.
+    repacked: frozenset[str] = frozenset()  # a meta checkpoint's weights that stream only once converted
     # This returns the first MTP head's weights, if any. It checks them, so that opening need not.
     mtp_weights: Callable[[], Mapping[str, Weight]] = field(default=dict, repr=False)
     paths: tuple[Path, ...] = field(default=(), repr=False)  # the files and any folder that it is read from

@@ -15,6 +15,10 @@ from sluice.util.rounding import ceil_div
 MIN_THREAD_BYTES = 2 << 20
 
 
+def source_file(file: ModelFile) -> SourceFile:
+    return SourceFile(file.absolute_path, file.size, file.modified_ns)
+
+
 class WeightFiles:
     """One checkpoint's open files, and the threads that share its large reads."""
 
@@ -42,7 +46,7 @@ class WeightFiles:
 
     def weight(self, file: ModelFile, offset: int, format: Format, shape: tuple[int, ...]) -> Weight:
         row_bytes = format.row_bytes(shape[-1])
-        source = SourceFile(file.absolute_path, file.size, file.modified_ns)
+        source = source_file(file)
 
         def fill(first_row: int, out: Tensor) -> None:
             self._read(file, offset + first_row * row_bytes, out.view(-1).numpy().data)

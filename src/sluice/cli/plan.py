@@ -22,7 +22,9 @@ RATES = {  # each rate's label, its unit, and the size of that unit
     "cpu_flops": ("CPU", "TFLOP/s", 1e12),
 }
 SPEED_DIGITS, RATE_DIGITS = 2, 4
-ROUTING = "Decoding is slowest if routers choose evenly, and fastest at the skew of large trained models ({:g})."
+ROUTING = (
+    "Decoding is slowest if routers choose evenly, and fastest at the skew of large trained models ({:g})."
+)
 UNDRAFTED = "The estimate is of plain decoding. `sluice bench --dataset` measures what the draft gains."
 PANEL = "Described machine (any of these makes --vram and --ram its sizes)"
 
@@ -64,7 +66,9 @@ def plan(
     if memory.tree_rows:
         print(UNDRAFTED)
     if result.needs_converting:
-        terminal.note("Quantized safetensors are not read from disk as they are; run `sluice convert` first.")
+        terminal.note(
+            "These quantized safetensors cannot be read from disk in place; run `sluice convert` first."
+        )
     if model["vram"] is not None and not on_gpu:
         terminal.note("--vram has no effect on the CPU; add --device cuda or --gpu NAME to plan for a card.")
     if _exceeds(model["ram"], memory.host_budget or memory.budget) or (

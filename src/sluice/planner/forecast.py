@@ -10,7 +10,7 @@ from typing import Any
 
 from sluice.checkpoint import Checkpoint, meta_checkpoint
 from sluice.errors import InputError
-from sluice.planner.estimate import Estimate, Rates, estimate, rates_needed
+from sluice.planner.estimate import ROUTED_SUFFIX, Estimate, Rates, estimate, rates_needed
 from sluice.planner.machine import Machine, Rate
 from sluice.planner.plan import MemoryPlan
 from sluice.planner.tower import TowerPlan, place_tower
@@ -54,7 +54,7 @@ def forecast(
             machine.processor,
             machine.described,
             _main_format(checkpoint) if checkpoint.from_config else None,
-            checkpoint.repacked and plan.dense.disk + plan.experts.disk > 0,
+            _needs_converting(checkpoint, plan),
             place_tower(vision, plan) if vision else None,
         )
 
@@ -74,6 +74,15 @@ def measure_bandwidths(model: str | None, threads: int | None) -> dict[str, floa
         "pcie": bandwidth.pcie_bandwidth(fresh=True) if on_gpu else None,
         "disk": bandwidth.disk_bandwidth(file, fresh=True) if file else None,
     }
+
+
+def _needs_converting(checkpoint: Checkpoint, plan: MemoryPlan) -> bool:
+    """Say whether the weights that cannot stream exceed the room that the plan has for their kind."""
+    held = Counter[bool]()
+    for name in checkpoint.repacked:
+        held[name.endswith(ROUTED_SUFFIX)] += checkpoint.weights[name].nbytes
+    dense = plan.dense
+    return bool(held[True] and plan.experts.disk) or bool(dense.disk and held[False] > dense.vram + dense.ram)
 
 
 def _largest_file(checkpoint: Checkpoint) -> Path | None:

@@ -47,7 +47,8 @@ def stacked(matrices: Sequence[Weight]) -> Weight:
             matrices[number].fill(within, piece)
 
     locate = _relocated(matrices, lambda row: (matrices[row // rows], row % rows))
-    return Weight(matrices[0].format, (len(matrices), *matrices[0].shape), fill, locate)
+    alike = len({matrix.packing for matrix in matrices}) == 1
+    return Weight(matrices[0].format, (len(matrices), *matrices[0].shape), fill, locate if alike else None)
 
 
 def split(weight: Weight, sizes: Sequence[int], groups: int = 1) -> list[Weight]:

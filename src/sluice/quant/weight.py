@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from sluice.quant.formats import Format
+from sluice.quant.packing import Packing
 
 FILL_BYTES = 16 << 20
 
@@ -30,17 +31,27 @@ class Factor(NamedTuple):
     stored_bytes: int  # bytes per block in the file, without the factor
 
 
+class Packed(NamedTuple):
+    """Rows whose blocks are made of several tensors."""
+
+    packing: Packing
+    starts: tuple[tuple[SourceFile, int] | None, ...]  # the file and offset of each of the packing's tables
+    first_row: int
+
+
 @dataclass(frozen=True)
 class Location:
     """Where a run of rows starts in a file.
 
     If `paired_rows` is not 0, each run of that many rows is stored with row i beside row i + paired_rows / 2.
+    If the rows are `packed`, `file` and `offset` are those of their whole matrix's codes.
     """
 
     file: SourceFile
     offset: int
     paired_rows: int = 0
     factor: Factor | None = None
+    packed: Packed | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,12 @@ class Weight:
             out.copy_(blocks[first_row : first_row + len(out)])
 
         return Weight(format, (len(blocks), blocks.shape[1] // format.block_bytes * format.block_size), fill)
+
+    @property
+    def packing(self) -> Packing | None:
+        """How its file packs it, if it has a location there. The matrices of a stack all have the same."""
+        packed = self.locate(0).packed if self.locate else None
+        return packed.packing if packed else None
 
     @property
     def rows(self) -> int:

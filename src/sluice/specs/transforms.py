@@ -8,7 +8,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Generic, TypeVar
 
@@ -225,7 +225,7 @@ class AlternatingExperts(Accepted):
             count, width, stem = block.shape.count, block.shape.width, f"blk.{layer}.ffn_"
             stack, biases = (f"{stem}gate_up_exps.{kind}" for kind in ("weight", "bias"))
             if stack in weights and weights[stack].shape[:-1] == (count, 2 * width):
-                weights[stack] = replace(views.halves_first(weights[stack], 2 * width), locate=None)
+                weights[stack] = views.halves_first(weights[stack], 2 * width)
             if biases in weights and weights[biases].shape == (count, 2 * width):
                 both = weights.pop(biases)
                 for first, part in enumerate(("gate", "up")):

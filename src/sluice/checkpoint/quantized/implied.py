@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sluice.checkpoint.quantized.schemes import holding
+from sluice.checkpoint.quantized.schemes import holding, streams
 from sluice.checkpoint.quantized.settings import HEAD, Quantization
 from sluice.checkpoint.tensor_names import LAYER_MODULES
 from sluice.errors import ModelError
@@ -48,14 +48,19 @@ class _Modules:
 def implied_formats(
     weights: Weights, stated: Quantization, own_names: Mapping[str, str], source: str
 ) -> Weights:
-    """Give `weights`, which are never read, the formats that they would be repacked into."""
+    """Give `weights`, which are never read, the formats that they would be repacked into.
+
+    Those that could not be read from disk in place lose their location.
+    """
     rules = [(_Modules(patterns, source), scheme) for patterns, scheme in stated.rules]
     implied = dict(weights)
     for tensor, weight in weights.items():
         names = _module_names(tensor, own_names) if rules and len(weight.shape) > 1 else []
         matching = (scheme for modules, scheme in rules if any(name in modules for name in names))
         if scheme := next(matching, None):
-            implied[tensor] = replace(weight, format=holding(scheme, weight.columns).format)
+            in_place = streams(scheme, weight.columns) and (len(weight.shape) == 3 or not stated.transposed)
+            format = holding(scheme, weight.columns).format
+            implied[tensor] = replace(weight, format=format, locate=weight.locate if in_place else None)
     return implied
 
 

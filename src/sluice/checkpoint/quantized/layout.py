@@ -10,6 +10,7 @@ from numpy import ndarray
 from sluice.checkpoint.quantized.blocks import E4M3_VALUES, E8M0_VALUES, HALF_MAX, BadValuesError, Rows
 from sluice.checkpoint.quantized.schemes import Scheme
 from sluice.checkpoint.safetensors.header import Stored
+from sluice.quant.packing import Item, Packing, Table
 from sluice.util.rounding import ceil_div
 
 Parts = Mapping[str, Stored]  # one matrix's tensors, by their roles
@@ -27,12 +28,16 @@ class Layout:
 
     `reader(parts, rows)` gives a function that reads any run of those rows, on any thread. If the layout is
     `transposed`, making one is costly, and all runs must start at multiples of `transposed.ROW_MULTIPLE`.
+
+    `packing` describes the same for the offload store, if it can. `roles` has the role of each of its tables.
     """
 
     scheme: Scheme
     rows: int
     columns: int
     reader: Callable[[Parts, range], Reader]
+    packing: Packing | None
+    roles: tuple[str, ...]
     transposed: bool = False
 
 
@@ -54,6 +59,14 @@ def floats(dtype: str, raw: ndarray) -> ndarray:
     if raw.itemsize == 1:
         return (E8M0_VALUES if dtype in EXPONENTS else E4M3_VALUES)[raw]
     return raw.astype(np.float32, copy=False)
+
+
+def float_item(stored: Stored) -> Item:
+    return Item.E8M0 if stored.dtype in EXPONENTS else Item[stored.dtype]
+
+
+def order_table(index: Stored | None, rows: int) -> Table | None:
+    return Table(Item.WORDS, 4, 1, index.nbytes // 4, rows) if index else None
 
 
 def finite(scales: ndarray) -> ndarray:
@@ -99,6 +112,10 @@ class Grid:
         if self.tile_rows == 1:
             return values
         return values[np.arange(rows.start, rows.stop) // self.tile_rows - tiles.start]
+
+    def table(self, stored: Stored, item: Item | None = None) -> Table:
+        shape = stored.count // self.groups, self.groups, self.tile_rows, self.tile_columns
+        return Table(float_item(stored) if item is None else item, stored.raw_type.itemsize, *shape)
 
     def scales(self, stored: Stored, rows: range) -> ndarray:
         return finite(floats(stored.dtype, self.read(stored, rows)))

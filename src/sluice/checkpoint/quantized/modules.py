@@ -11,13 +11,13 @@ from torch import Tensor
 from sluice.checkpoint.quantized import row_major, transposed
 from sluice.checkpoint.quantized.blocks import BadValuesError, pack
 from sluice.checkpoint.quantized.layout import Layout, Parts
-from sluice.checkpoint.quantized.schemes import Holding, Widening, holding
+from sluice.checkpoint.quantized.schemes import Holding, Widening, holding, streams
 from sluice.checkpoint.quantized.settings import Quantization
 from sluice.checkpoint.safetensors.header import Entry, Stored
 from sluice.checkpoint.tensor_names import EXPERT_NUMBER
-from sluice.checkpoint.weight_files import WeightFiles
+from sluice.checkpoint.weight_files import WeightFiles, source_file
 from sluice.quant import views
-from sluice.quant.weight import Weight
+from sluice.quant.weight import Location, Packed, Weight
 
 PIECE_BYTES = 1 << 20  # the size of one thread's task, which should stay in its core's cache
 FLOAT_BYTES = 4
@@ -116,8 +116,24 @@ class Repacker:
 
     def _matrix(self, parts: Parts, layout: Layout, held: Holding) -> Weight:
         fill = partial(_fill, self._files, parts, layout, held)
-        weight = Weight(held.format, (layout.rows, layout.columns), fill)
+        weight = Weight(held.format, (layout.rows, layout.columns), fill, _locator(parts, layout))
         return self._chunks.through(weight) if layout.transposed else weight
+
+
+def _locator(parts: Parts, layout: Layout) -> Callable[[int], Location] | None:
+    """A transposed matrix can only be read whole, as an expert is. A dense matrix is read in runs of rows."""
+    packing, codes = layout.packing, parts[layout.roles[0]]
+    if packing is None or not streams(layout.scheme, layout.columns):
+        return None
+    if layout.transposed and not EXPERT_NUMBER.search(codes.name):
+        return None
+
+    def locate(first_row: int) -> Location:
+        stored = map(parts.get, layout.roles)
+        starts = tuple((source_file(each.file), each.offset) if each else None for each in stored)
+        return Location(source_file(codes.file), codes.offset, packed=Packed(packing, starts, first_row))
+
+    return locate
 
 
 def _same(weight: Weight) -> Weight:

@@ -18,12 +18,14 @@ from sluice.checkpoint.quantized.layout import (
     finite,
     floats,
     misfit,
+    order_table,
     require,
 )
 from sluice.checkpoint.quantized.schemes import MXFP4_SCHEME, NVFP4_SCHEME, Kind, Scheme
 from sluice.checkpoint.quantized.settings import Quantization
 from sluice.checkpoint.quantized.words import WORD_BITS, spread
 from sluice.checkpoint.safetensors.header import Stored
+from sluice.quant.packing import Item, Packing, Table
 from sluice.util.rounding import ceil_div
 
 CODES, SCALES, ZEROS = "weight", "weight_scale", "weight_zero_point"
@@ -44,8 +46,21 @@ def row_major_layout(matrices: Sequence[Parts], stated: Quantization) -> Layout:
     return _fp4(parts, stated) if codes.dtype == "U8" else _fp8(parts, stated)
 
 
-def _layout(scheme: Scheme, rows: int, columns: int, read: Callable[[Parts, range], Rows]) -> Layout:
-    return Layout(scheme, rows, columns, lambda parts, _: partial(read, parts))
+def _layout(
+    scheme: Scheme, packing: Packing, read: Callable[[Parts, range], Rows], second: str = ZEROS
+) -> Layout:
+    """The store cannot repack narrow codes that take a byte each."""
+    rows, columns, roles = packing.codes.lines, packing.columns, (CODES, SCALES, second, INDEX)
+    dense = 8 * packing.codes.width == packing.bits * columns
+    return Layout(
+        scheme, rows, columns, lambda parts, _: partial(read, parts), packing if dense else None, roles
+    )
+
+
+def _code_table(parts: Parts) -> Table:
+    codes = parts[CODES]
+    item = Item.SIGNED if codes.dtype == "I8" else Item.BYTES
+    return Table(item, 1, codes.shape[0], codes.nbytes // codes.shape[0])
 
 
 def _codes(parts: Parts, rows: range) -> ndarray:
@@ -59,7 +74,8 @@ def _fp8(parts: Parts, stated: Quantization) -> Layout:
     def read(parts: Parts, rows: range) -> Rows:
         return Rows(_codes(parts, rows), grid.scales(parts[SCALES], rows))
 
-    return _layout(Scheme(Kind.FP8, 8, grid.tile_columns), rows, columns, read)
+    packing = Packing(8, columns, _code_table(parts), grid.table(parts[SCALES]))
+    return _layout(Scheme(Kind.FP8, 8, grid.tile_columns), packing, read)
 
 
 def _fp4(parts: Parts, stated: Quantization) -> Layout:
@@ -85,7 +101,10 @@ def _fp4(parts: Parts, stated: Quantization) -> Layout:
         own = parts[SCALES].lines(rows, scales.shape[1])
         return Rows(_codes(parts, rows), own.repeat(2, 1) if doubled else own, factors=factors)
 
-    return _layout(scheme, rows, columns, read)
+    table = Table(Item.BYTES, 1, rows, scales.shape[1], 1, scheme.group << doubled)
+    factors = grid.table(parts[second]) if second else None
+    packing = Packing(4, columns, _code_table(parts), table, factors, divides=second == DIVISOR)
+    return _layout(scheme, packing, read, second or MULTIPLIER)
 
 
 def _integers(matrices: Sequence[Parts], stated: Quantization) -> Layout:
@@ -112,7 +131,8 @@ def _integers(matrices: Sequence[Parts], stated: Quantization) -> Layout:
         scattered=any(groups(each) is not None for each in (matrices if stated.reordered else [parts])),
         extreme=are_extreme([each[SCALES] for each in matrices]),
     )
-    return _layout(scheme, rows, columns, read)
+    tables = grid.table(parts[SCALES]), _zero_table(parts, grid, bits), order_table(parts.get(INDEX), rows)
+    return _layout(scheme, Packing(bits, columns, _code_table(parts), *tables), read)
 
 
 def _from_bytes(signed: ndarray, bits: int) -> ndarray:
@@ -148,6 +168,14 @@ def _zero_points(
     if stored.dtype == "I32" and stored.shape == (ceil_div(rows * bits, WORD_BITS), grid.groups):
         return lambda parts, rows: _packed_down(parts[ZEROS], rows, bits)
     raise misfit(stored, rows, columns)
+
+
+def _zero_table(parts: Parts, grid: Grid, bits: int) -> Table | None:
+    if (stored := parts.get(ZEROS)) is None:
+        return None
+    if stored.dtype == "I8":
+        return grid.table(stored, Item.SIGNED)
+    return grid.table(stored, Item.WORDS)._replace(tile_rows=WORD_BITS // bits)
 
 
 def _packed_down(stored: Stored, rows: range, bits: int) -> ndarray:

@@ -52,6 +52,11 @@ def holding(scheme: Scheme, columns: int) -> Holding:
     return _rounded(scheme, columns, "no format's blocks divide their rows and groups")
 
 
+def streams(scheme: Scheme, columns: int) -> bool:
+    """Say whether a format holds the codes as they are, so that they can be repacked as they are read."""
+    return holding(scheme, columns).obstacle is None
+
+
 def _is_fp4(scheme: Scheme) -> bool:
     return scheme.kind in (Kind.NVFP4, Kind.MXFP4)
 

@@ -41,6 +41,7 @@ class Quantization:
     rules: tuple[Rule, ...] = ()  # The first that matches a module counts.
     tile_rows: tuple[int, ...] = ()  # the numbers of rows that share a block scale
     lowered_zeros: bool = True  # whether zero points are stored less 1, as in GPTQ before version 2
+    transposed: bool = False  # whether tensors have a line for each input, as in GPTQ and AWQ
 
     @property
     def _schemes(self) -> list[Scheme]:
@@ -146,7 +147,7 @@ def _gptq(settings: Fields) -> Quantization:
 
     exceptions = list(map(exception, dynamic.values))
     rules = _all_but_the_head(settings, _gptq_scheme(settings), *exceptions)
-    return Quantization(rules, lowered_zeros=version == "gptq")
+    return Quantization(rules, lowered_zeros=version == "gptq", transposed=True)
 
 
 def _awq(settings: Fields) -> Quantization:
@@ -156,7 +157,7 @@ def _awq(settings: Fields) -> Quantization:
     settings.only("w_bit", 4)
     group = _group(settings, default=_group(settings, "q_group_size", 128))
     scheme = Scheme(Kind.INTEGER, 4, group, symmetric=not settings.flag("zero_point", True))
-    return Quantization(_all_but_the_head(settings, scheme))
+    return Quantization(_all_but_the_head(settings, scheme), transposed=True)
 
 
 def _modelopt(settings: Fields) -> Quantization:

@@ -18,14 +18,17 @@ from sluice.checkpoint.quantized.layout import (
     column_groups,
     extent,
     finite,
+    float_item,
     floats,
     misfit,
+    order_table,
     require,
 )
 from sluice.checkpoint.quantized.schemes import Kind, Scheme
 from sluice.checkpoint.quantized.settings import GPTQ_BITS, Quantization
 from sluice.checkpoint.quantized.words import AWQ_OUTPUTS, WORD_BITS, awq_rows, spread
 from sluice.checkpoint.safetensors.header import Stored
+from sluice.quant.packing import Item, Packing, Table
 from sluice.quant.weight import Weight
 from sluice.util.rounding import ceil_div
 
@@ -82,7 +85,18 @@ def transposed_layout(matrices: Sequence[Parts], stated: Quantization) -> Layout
         scattered=any(groups(each) is not None for each in (matrices if stated.reordered else [parts])),
         extreme=are_extreme([each[SCALES] for each in matrices]),
     )
-    return Layout(scheme, rows, columns, reader, transposed=True)
+
+    def table(stored: Stored, item: Item, tile_rows: int = 1) -> Table:
+        lines, width = stored.shape
+        return Table(item, stored.raw_type.itemsize, lines, width, tile_rows, scheme.group, transposed=True)
+
+    item = Item.AWQ_WORDS if awq else Item.WORDS
+    zero_table = table(
+        zeros, Item.LOWERED_WORDS if stated.lowered_zeros and not awq else item, WORD_BITS // bits
+    )
+    tables = table(codes, item), table(scales, float_item(scales)), zero_table
+    packing = Packing(bits, columns, *tables, order_table(parts.get(INDEX), rows))
+    return Layout(scheme, rows, columns, reader, packing, ROLES, transposed=True)
 
 
 def _geometry(codes: Stored, scales: Stored, zeros: Stored) -> tuple[bool, int, int, int]:

@@ -56,6 +56,7 @@ class Cache:
     """The expert cache of the layers whose experts have `sizes`. If `ram` has no slots, all are in RAM."""
 
     sizes: Sizes
+    rooms: Sizes  # the bytes that each matrix has in a RAM slot
     experts: int
     ram: Slots
     vram: Slots
@@ -63,7 +64,7 @@ class Cache:
 
     @property
     def ram_offsets(self) -> list[int]:
-        return [0, *accumulate(map(_room, self.sizes))][:-1]
+        return [0, *accumulate(self.rooms)][:-1]
 
     @property
     def vram_offsets(self) -> list[int]:
@@ -151,7 +152,7 @@ class Overflow:
         for_dense = max(self._least_dense, ram_bytes - self._cache_bytes(max(MIN_SLOTS, 2 * self.used)))
         chunk_offsets, ring = self._lay_out_chunks(for_dense)
         staging_buffers = Slots(0, 0 if vram_bytes is None else self.staging_buffer_bytes, STAGING_BUFFERS)
-        ram_at, vram_at = ring.end, staging_buffers.end
+        ram_at, vram_at = ring.end + (self._ring_scratch if ring.number else 0), staging_buffers.end
 
         stack_offsets: list[list[int]] = []
         ram_slots = dict.fromkeys(self._kinds, 0)
@@ -160,23 +161,22 @@ class Overflow:
                 *offsets, ram_at = accumulate((_held(weight.nbytes) for weight in layer), initial=ram_at)
                 stack_offsets.append(offsets)
         else:
-            ram_slots = self._share(
-                ram_bytes - ram_at, {kind: _ram_slot(kind) for kind in self._kinds}, MIN_SLOTS
-            )
+            slot_bytes = {kind: sum(rooms) for kind, rooms in self._rooms.items()}
+            ram_slots = self._share(ram_bytes - ram_at - sum(self._scratch.values()), slot_bytes, MIN_SLOTS)
         vram_slots = self._share(
             (vram_bytes or 0) - vram_at, {kind: _vram_slot(kind) for kind in self._kinds}, 0
         )
 
         caches = {}
         for sizes, experts in self._kinds.items():
-            ram = Slots(ram_at, _ram_slot(sizes), ram_slots[sizes])
+            ram = Slots(ram_at, sum(self._rooms[sizes]), ram_slots[sizes])
             vram = Slots(vram_at, _vram_slot(sizes), vram_slots[sizes])
             # A whole load must fit in RAM at once, together with the previous load.
             load = min(
                 MAX_LOAD_EXPERTS, staging_buffers.size // vram.size, ram.number // MIN_SLOTS or experts
             )
-            caches[sizes] = Cache(sizes, experts, ram, vram, load)
-            ram_at, vram_at = ram.end, vram.end
+            caches[sizes] = Cache(sizes, self._rooms[sizes], experts, ram, vram, load)
+            ram_at, vram_at = ram.end + (self._scratch[sizes] if ram.number else 0), vram.end
         return OffloadLayout(
             self, chunk_offsets, ring, stack_offsets, caches, staging_buffers, ram_at, vram_at
         )
@@ -194,16 +194,23 @@ class Overflow:
 
     @cached_property
     def _ring_slot(self) -> int:
-        return _room(max((chunk.size for chunk in self.chunks if chunk.weight.locate), default=0))
+        firsts = (chunk for chunk in self.chunks if chunk.weight.locate and chunk.first_row == 0)
+        return max((_read_room(chunk.weight, chunk.rows) for chunk in firsts), default=SECTOR_BYTES)
+
+    @cached_property
+    def _ring_scratch(self) -> int:
+        """Repacking takes one more slot."""
+        return self._ring_slot * any(weight.packing for matmul in self.matmuls for weight in matmul)
 
     @property
     def _least_dense(self) -> int:
-        return min(self._full_dense, self._fixed_dense + MIN_SLOTS * self._ring_slot)
+        return min(self._full_dense, self._fixed_dense + MIN_SLOTS * self._ring_slot + self._ring_scratch)
 
     def _lay_out_chunks(self, room: int) -> tuple[list[int | None], Slots]:
         """Spread the resident chunks among the streamed ones, so that the drive reads while they run."""
         spare, slots = room - self._fixed_dense, 0
         if room < self._full_dense:
+            spare -= self._ring_scratch
             slots = max(MIN_SLOTS, min(RING_SLOTS, spare // RING_SHARE // self._ring_slot))
             spare -= slots * self._ring_slot
         offsets: list[int | None] = []
@@ -231,6 +238,20 @@ class Overflow:
         return kinds
 
     @cached_property
+    def _rooms(self) -> dict[Sizes, Sizes]:
+        rooms: dict[Sizes, Sizes] = {}
+        for layer in self.layers:
+            kind, own = expert_sizes(layer), tuple(_read_room(stack, stack.shape[1]) for stack in layer)
+            rooms[kind] = tuple(map(max, own, rooms.get(kind, own)))
+        return rooms
+
+    @cached_property
+    def _scratch(self) -> Counter[Sizes]:
+        """Repacking, or parting the rows of gates and ups that alternate, takes one more slot."""
+        kinds = {expert_sizes(layer) for layer in self.layers if any(map(_is_rearranged, layer))}
+        return Counter({kind: sum(self._rooms[kind]) for kind in kinds})
+
+    @cached_property
     def _full_experts(self) -> int:
         return sum(_held(weight.nbytes) for layer in self.layers for weight in layer)
 
@@ -242,7 +263,7 @@ class Overflow:
         """Return the RAM for `slots` slots of each size, or for all experts if that is less or required."""
         if not self._experts_are_readable:
             return self._full_experts
-        return min(self._full_experts, slots * sum(map(_ram_slot, self._kinds)))
+        return min(self._full_experts, slots * sum(map(sum, self._rooms.values())) + self._scratch.total())
 
     def _share(self, room: int, slot_bytes: dict[Sizes, int], least: int) -> dict[Sizes, int]:
         """Return each size's slot count: `least`, plus the same share of each size's remaining experts."""
@@ -274,8 +295,14 @@ def _room(size: int) -> int:
     return _held(size) + SECTOR_BYTES
 
 
-def _ram_slot(sizes: Sizes) -> int:
-    return sum(map(_room, sizes))
+def _read_room(weight: Weight, rows: int) -> int:
+    """Return the size of a buffer that so many rows are read into, and that then holds their blocks."""
+    tables = filter(None, packing.tables) if (packing := weight.packing) else ()
+    return max(_room(rows * weight.row_bytes), sum(_room(table.most_bytes(rows)) for table in tables))
+
+
+def _is_rearranged(stack: Weight) -> bool:
+    return bool(stack.packing or (stack.locate and stack.locate(0).paired_rows))
 
 
 def _vram_slot(sizes: Sizes) -> int:

@@ -13,17 +13,18 @@ from sluice.errors import ModelError
 from sluice.kernels.offload.layout import Cache, OffloadLayout, WeightChunk, expert_sizes
 from sluice.kernels.offload.usage import ByTier, Traffic
 from sluice.kernels.operands import OffloadedExperts, OffloadedMatrix, Stack
-from sluice.quant.weight import Factor, Location, SourceFile, Weight
+from sluice.quant.weight import Factor, Packed, SourceFile, Weight
 
 IN_MEMORY = -1  # the file number of a weight that is in RAM
 NO_FACTOR = Factor(1.0, 0)
 
 T = TypeVar("T")
-Source = tuple[int, int, float, int]  # a file number, a byte offset and the two fields of a `Factor`
+# A file number, a byte offset, the two fields of a `Factor`, the paired rows, and any packing.
+Source = tuple[int, int, float, int, int, tuple[object, ...] | None]
 
 
 def _in_memory(offset: int) -> Source:
-    return IN_MEMORY, offset, *NO_FACTOR
+    return IN_MEMORY, offset, *NO_FACTOR, 0, None
 
 
 def _with_gate(parts: list[T], absent: T) -> list[T]:
@@ -90,22 +91,19 @@ class OffloadStore:
 
     def _add_chunk(self, chunk: WeightChunk, offset: int | None) -> None:
         if offset is None:
-            assert chunk.weight.locate is not None
-            location = chunk.weight.locate(chunk.first_row)
-            source, paired_rows = self._source(location), location.paired_rows
+            source = self._source(chunk.weight, chunk.first_row, chunk.rows)
         else:
             self._fill(chunk, offset)
-            source, paired_rows = _in_memory(offset), 0
-        self.native.add_chunk(source, chunk.size, chunk.rows, paired_rows)
+            source = _in_memory(offset)
+        self.native.add_chunk(source, chunk.size, chunk.rows)
 
     def _add_layer(self, stacks: Sequence[Weight], offsets: list[int] | None) -> None:
         count, sizes = stacks[0].shape[0], expert_sizes(stacks)
         sources = []
         for index, (stack, size) in enumerate(zip(stacks, sizes, strict=True)):
             if offsets is None:
-                assert stack.locate is not None
-                locations = map(stack.locate, range(0, stack.rows, stack.shape[1]))
-                sources.append([self._source(location) for location in locations])
+                rows = stack.shape[1]
+                sources.append([self._source(stack, first, rows) for first in range(0, stack.rows, rows)])
             else:
                 self._fill(WeightChunk(stack, 0, stack.rows), offsets[index])
                 sources.append([_in_memory(offsets[index] + expert * size) for expert in range(count)])
@@ -119,8 +117,22 @@ class OffloadStore:
         chunk.weight.fill_gradually(chunk.first_row, rows)
         self._on_load(chunk.size)
 
-    def _source(self, location: Location) -> Source:
-        return self._number(location.file), location.offset, *(location.factor or NO_FACTOR)
+    def _source(self, weight: Weight, first_row: int, rows: int) -> Source:
+        assert weight.locate is not None
+        at = weight.locate(first_row)
+        packing = at.packed and (weight.format.name, *self._packing(at.packed, rows))
+        return self._number(at.file), at.offset, *(at.factor or NO_FACTOR), at.paired_rows, packing
+
+    def _packing(self, packed: Packed, rows: int) -> tuple[object, ...]:
+        packing, tables = packed.packing, list[tuple[object, ...] | None]()
+        for table, start in zip(packing.tables, packed.starts, strict=True):
+            if table and start:
+                offset, size, first_row = table.part(packed.first_row, rows)
+                shape = table.width, table.tile_rows, table.tile_columns, table.transposed
+                tables.append((self._number(start[0]), start[1] + offset, size, first_row, table.item, *shape))
+            else:
+                tables.append(None)
+        return packing.bits, packing.columns, packing.divides, tables
 
     def _number(self, file: SourceFile) -> int:
         if file not in self._files:
