@@ -62,9 +62,10 @@ void bind_disk(nb::module_& module) {
       .def(nb::init<size_t, size_t, double>(), "slots"_a, "slot_bytes"_a,
            "patience_seconds"_a = Reader::kPatienceSeconds)
       .def("open",
-           [](SlotReader& self, const nb::bytes& path, uint64_t size, int64_t modified_ns) {
-             return self.reader.open({path.c_str(), path.size()}, size, modified_ns);
-           })
+           [](SlotReader& self, const nb::bytes& path, uint64_t size, int64_t modified_ns, int drive) {
+             return self.reader.open({path.c_str(), path.size()}, size, modified_ns, drive);
+           },
+           "path"_a, "size"_a, "modified_ns"_a, "drive"_a = 0)
       .def("start", &SlotReader::start, "file"_a, "offset"_a, "bytes"_a, "slot"_a, "arrival"_a)
       .def("wait", &SlotReader::wait, WithoutGil())
       .def("landed", &SlotReader::landed)

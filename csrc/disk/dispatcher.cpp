@@ -83,6 +83,7 @@ void Dispatcher::start(DiskFile& file, const Extent& extent, uint8_t* buffer, Ar
 
 void Dispatcher::enqueue(const Piece& piece, bool first, Lock& lock) {
   if (const Outcome outcome = hire(piece.method, lock)) return finish(piece, piece.file->unreadable(outcome));
+  being_read_.resize(std::max<size_t>(being_read_.size(), piece.file->drive + 1));
   Lane& lane = lane_of(piece.method);
   first ? lane.waiting.push_front(piece) : lane.waiting.push_back(piece);
   if (lane.waiting.size() == 1) wake(lane, lock);  // otherwise the taker of an earlier piece does this
@@ -97,6 +98,14 @@ void Dispatcher::wake(Lane& lane, Lock& lock) {
   for (int index = 0; index < count; ++index) chosen[index]->wake();
 }
 
+// Returns the first waiting piece of the drive that is reading the fewest, so that no drive idles.
+std::deque<Piece>::iterator Dispatcher::next_piece(Lane& lane) {
+  if (being_read_.size() == 1) return lane.waiting.begin();
+  return std::min_element(lane.waiting.begin(), lane.waiting.end(), [this](const Piece& a, const Piece& b) {
+    return being_read_[a.file->drive] < being_read_[b.file->drive];
+  });
+}
+
 std::optional<Piece> Dispatcher::take(Method method, Worker& worker) {
   Lock lock(mutex_);
   Lane& lane = lane_of(method);
@@ -105,11 +114,13 @@ std::optional<Piece> Dispatcher::take(Method method, Worker& worker) {
     lane.idle.push_back(&worker);
     return std::nullopt;
   }
-  Piece& rest = lane.waiting.front();
+  const auto next = next_piece(lane);
+  Piece& rest = *next;
   Piece piece = rest;
+  ++being_read_[piece.file->drive];
   piece.needed = first_part(rest.needed, piece_bytes(method));
   if (piece.needed == rest.needed) {
-    lane.waiting.pop_front();
+    lane.waiting.erase(next);
   } else {
     rest.advance(piece.needed);
     ++piece.arrival->unfinished_;
@@ -133,6 +144,7 @@ void Dispatcher::report(Piece piece, Outcome outcome) {
 
   Lock lock(mutex_);
   if (stopping_) return;
+  --being_read_[file.drive];
   totals_.bytes += count;
   if (!transient) {
     ++answers_;

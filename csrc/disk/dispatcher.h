@@ -75,6 +75,7 @@ class Dispatcher {
   Lane& lane_of(Method method) { return lanes_[static_cast<int>(method)]; }
   Outcome hire(Method method, const Lock& held);
   void enqueue(const Piece& piece, bool first, Lock& lock);
+  std::deque<Piece>::iterator next_piece(Lane& lane);
   void wake(Lane& lane, Lock& lock);
   void finish(const Piece& piece, const std::string& problem);
   bool sleep_until_landed(const Arrival& arrival, Lock& lock);
@@ -84,6 +85,7 @@ class Dispatcher {
   std::condition_variable landed_;
   std::array<Lane, static_cast<int>(Method::kMemory) + 1> lanes_;
   const Arrival* awaited_ = nullptr;
+  std::vector<int> being_read_;  // pieces, by drive
   size_t unfinished_ = 0;  // pieces that are queued or being read
   uint64_t answers_ = 0;   // reads that the drives have answered
   bool silent_ = false;    // a wait timed out, and no drive has answered since

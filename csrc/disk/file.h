@@ -23,6 +23,8 @@ class DiskFile {
   uint64_t size() const { return expected_.size; }
   Method method() const { return method_; }
 
+  int drive = 0;  // see `Reader::open`
+
   // Falls back from the `refused` method, and returns false if there is no simpler one.
   bool step_down(Method refused);
 

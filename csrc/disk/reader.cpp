@@ -51,12 +51,13 @@ Reader::Reader(double patience_seconds) : state_(std::make_unique<State>(patienc
 
 Reader::~Reader() = default;
 
-int Reader::open(const std::string& path, uint64_t size, int64_t modified_ns) {
+int Reader::open(const std::string& path, uint64_t size, int64_t modified_ns, int drive) {
   auto file = std::make_unique<DiskFile>(path, Handle::Stamp{size, modified_ns}, state_->best,
                                          state_->forced.has_value());
   if (const Outcome failure = state_->dispatcher.hire(file->method())) {
     throw std::runtime_error(file->unreadable(failure));
   }
+  file->drive = drive;
   std::lock_guard lock(state_->listing);
   state_->files.push_back(std::move(file));
   return static_cast<int>(state_->files.size()) - 1;

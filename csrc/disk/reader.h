@@ -54,11 +54,11 @@ class Reader {
   ~Reader();  // blocks until no read can write to a buffer any more
 
   // `size` and `modified_ns` are the file's values from when its header was read. Throws std::runtime_error
-  // with a one-line message if the file cannot be opened or has changed.
-  int open(const std::string& path, uint64_t size, int64_t modified_ns);
+  // with a one-line message if the file cannot be opened or has changed. Drives are numbered from 0.
+  int open(const std::string& path, uint64_t size, int64_t modified_ns, int drive = 0);
 
-  // Starts a read without blocking, however many are in flight. Reads begin in call order and proceed in the
-  // background. One arrival may track several reads, and may be reused after `await`.
+  // Starts a read without blocking, however many are in flight. A drive's reads begin in call order, and
+  // drives take turns. One arrival may track several reads, and may be reused after `await`.
   void start(const Extent& extent, uint8_t* buffer, Arrival& arrival);
 
   // Blocks until the arrival's reads complete or the drive times out. Returns "" if every byte came from an

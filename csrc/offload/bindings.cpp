@@ -12,7 +12,8 @@ using SlotsArgument = std::tuple<size_t, size_t, int>;
 using PartArgument = std::tuple<size_t, size_t, size_t>;
 using PinnedArgument = std::tuple<size_t, Address, size_t, int>;
 using TableArgument = std::tuple<int, uint64_t, size_t, int, int, int, int, int, bool>;
-using PackingArgument = std::tuple<std::string, int, int, bool, std::array<std::optional<TableArgument>, kRoles>>;
+using PackingArgument =
+    std::tuple<std::string, int, int, bool, std::array<std::optional<TableArgument>, kRoles>>;
 using SourceArgument = std::tuple<int, uint64_t, float, size_t, int, std::optional<PackingArgument>>;
 
 // The calls that the host runs alongside one GPU recording (a CUDA graph).
@@ -36,7 +37,8 @@ std::shared_ptr<const Packing> to_packing(const PackingArgument& packing, size_t
   std::array<Table, kRoles> tables;
   for (int role = 0; role < kRoles; ++role) {
     if (!arguments[role]) continue;
-    const auto [file, offset, size, first_row, item, width, tile_rows, tile_columns, transposed] = *arguments[role];
+    const auto [file, offset, size, first_row, item, width, tile_rows, tile_columns, transposed] =
+        *arguments[role];
     tables[role] = {{file, offset, size}, Item{item}, first_row, width, tile_rows, tile_columns, transposed};
   }
   return std::make_shared<Packing>(format, bytes, bits, columns, divides, tables);
@@ -44,7 +46,9 @@ std::shared_ptr<const Packing> to_packing(const PackingArgument& packing, size_t
 
 Source to_source(const SourceArgument& source, size_t bytes) {
   const auto& [file, offset, factor, stored_bytes, paired_rows, packing] = source;
-  return {file, offset, bytes, {factor, stored_bytes}, paired_rows, packing ? to_packing(*packing, bytes) : nullptr};
+  return {file,        offset,
+          bytes,       {factor, stored_bytes},
+          paired_rows, packing ? to_packing(*packing, bytes) : nullptr};
 }
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
@@ -62,8 +66,8 @@ void bind_contents(nb::module_& module) {
           [](Store& self, size_t bytes) { return nb::ndarray<nb::numpy, uint8_t>(self.memory(), {bytes}); },
           nb::rv_policy::reference_internal)
       .def("open",
-           [](Store& self, const nb::bytes& path, uint64_t size, int64_t modified_ns) {
-             return self.drive.open({path.c_str(), path.size()}, size, modified_ns);
+           [](Store& self, const nb::bytes& path, uint64_t size, int64_t modified_ns, int drive) {
+             return self.drive.open({path.c_str(), path.size()}, size, modified_ns, drive);
            })
       .def("add_cache",
            [](Store& self, const std::array<PartArgument, kExpertMatrices>& parts, int experts,
@@ -83,10 +87,8 @@ void bind_contents(nb::module_& module) {
                         to_source(down, own.parts[2].bytes)});
              }
            })
-      .def("add_chunk",
-           [](Store& self, const SourceArgument& source, size_t bytes, int rows) {
-             self.chunks.add({to_source(source, bytes), bytes, rows});
-           })
+      .def("add_chunk", [](Store& self, const SourceArgument& source, size_t bytes,
+                           int rows) { self.chunks.add({to_source(source, bytes), bytes, rows}); })
       .def("begin_step",
            [](Store& self, int rows, const std::vector<std::pair<int, int>>& long_spans) {
              const auto spans = std::make_shared<LongSpans>(rows);
@@ -134,8 +136,9 @@ void bind_ops(nb::class_<Recording>& recording) {
            [](Recording& self, std::shared_ptr<Store> store, int first_chunk, Address x, int tokens,
               const NormArgument& norm, const std::vector<MatrixArgument>& matrices, Address bias,
               bool accumulate, bool gated, Address out, int glu) {
-             const Matmul op{At{x},      tokens, to_norm(norm), to_matrices(self.kernels, matrices), At{bias},
-                             accumulate, gated,  At{out},       to_glu(glu)};
+             const Matmul op{At{x},      tokens,     to_norm(norm), to_matrices(self.kernels, matrices),
+                             At{bias},   accumulate, gated,         At{out},
+                             to_glu(glu)};
              self.calls.push_back([=](Machine& machine) {
                if (store->long_spans->all_dropped()) throw StepDropped{};
                store->multiply(op, machine, first_chunk);
@@ -187,8 +190,8 @@ void bind_server(nb::module_& module) {
           "multiply",
           [](Script& self, int first_chunk, Address x, int tokens,
              const std::vector<MatrixArgument>& matrices, bool gated, Address out, int glu) {
-            const Matmul op{At{x}, tokens, {},      to_matrices(self.kernels, matrices), nullptr,
-                            false, gated,  At{out}, to_glu(glu)};
+            const Matmul op{At{x}, tokens,  {},         to_matrices(self.kernels, matrices), nullptr, false,
+                            gated, At{out}, to_glu(glu)};
             self.calls->push_back([=, &offload_worker = self.server.offload_worker](Machine& machine) {
               offload_worker.multiply(op, machine, first_chunk);
             });

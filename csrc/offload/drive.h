@@ -28,12 +28,15 @@ struct Landing {
 
 class Drive {
  public:
-  int open(const std::string& path, uint64_t size, int64_t modified_ns) {
+  int open(const std::string& path, uint64_t size, int64_t modified_ns, int drive) {
     if (!reader_) reader_.emplace();
-    const int file = reader_->open(path, size, modified_ns);
+    const int file = reader_->open(path, size, modified_ns, drive);
+    drives_.push_back(drive);
     names_.push_back(printable(path));
     return file;
   }
+
+  int drive_of(int file) const { return drives_[file]; }
 
   // Starts reading into a slot, replacing whatever was read into it before.
   void start(Landing& landing, const std::vector<Read>& reads) {
@@ -85,6 +88,7 @@ class Drive {
 
   std::optional<Reader> reader_;
   std::vector<std::string> names_;  // by file
+  std::vector<int> drives_;         // by file
   mutable std::mutex mutex_;
   std::string failure_;
   std::atomic<bool> failed_{false};

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "offload/demand.h"
 
@@ -33,6 +34,7 @@ class Feed {
       cache_.hold_in_ram(first_ + expert);
       (cache_.has_landed(first_ + expert) ? here_ : coming_).push_back(expert);
     }
+    interleave_drives();
     read_on();
   }
 
@@ -77,6 +79,16 @@ class Feed {
   }
 
  private:
+  // Lets the drives take turns among the unread experts, so that every window has reads for each.
+  void interleave_drives() {
+    std::map<int, int> counts;
+    std::vector<std::pair<int, int>> turns;
+    for (const int expert : unread_) turns.emplace_back(counts[cache_.drive(first_ + expert)]++, expert);
+    if (counts.size() < 2) return;
+    std::sort(turns.begin(), turns.end());
+    std::transform(turns.begin(), turns.end(), unread_.begin(), [](const auto& turn) { return turn.second; });
+  }
+
   ExpertCache& cache_;
   int first_;
   size_t window_;

@@ -34,6 +34,7 @@ class ModelFile:
             raise unreadable(path, error) from error
         status = os.fstat(self._file.fileno())
         self.absolute_path, self.size, self.modified_ns = path.absolute(), status.st_size, status.st_mtime_ns
+        self.device = status.st_dev
 
     def close(self) -> None:
         self._file.close()

@@ -16,7 +16,7 @@ MIN_THREAD_BYTES = 2 << 20
 
 
 def source_file(file: ModelFile) -> SourceFile:
-    return SourceFile(file.absolute_path, file.size, file.modified_ns)
+    return SourceFile(file.absolute_path, file.size, file.modified_ns, file.device)
 
 
 class WeightFiles:

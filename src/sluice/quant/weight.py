@@ -22,6 +22,7 @@ class SourceFile:
     path: Path
     size: int
     modified_ns: int
+    device: int = 0  # the system's number for its file system
 
 
 class Factor(NamedTuple):

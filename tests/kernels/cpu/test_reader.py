@@ -281,10 +281,12 @@ FAULTS = """
 #define FAIL(code) return errno = code, -1
 
 volatile long error, error_at, most, interrupted, stalled, refuse_flag, refuse_read, no_setup, no_enter;
+volatile long stalled_below, passes;
 static _Atomic long calls;
 
 ssize_t pread(int file, void* buffer, size_t bytes, off_t offset) {
   while (stalled) usleep(1000);
+  while (offset < stalled_below && (passes == 0 || __sync_lock_test_and_set(&passes, 0) == 0)) usleep(1000);
   if (interrupted && ++calls % 3) FAIL(calls % 2 ? EINTR : EAGAIN);
   if (refuse_read && REAL(fcntl)(file, F_GETFL) & O_DIRECT) FAIL(EINVAL);
   if (error && offset <= error_at && error_at < offset + (long)bytes) {
@@ -435,6 +437,27 @@ def test_threads_stand_in_for_io_uring_unless_it_was_demanded(with_faults):
         "SLUICE_READER asks for io_uring, which this system does not offer (Operation not permitted); set it "
         "to pread, or unset it",
     ]
+
+
+def test_a_drive_is_not_kept_waiting_behind_another(with_faults):
+    """The first drive has more reads than there are threads, and answers one. That frees one thread."""
+    script = """
+        os.environ["SLUICE_READER"] = "pread"
+        reader = native.SlotReader(101, 4096, 5)
+        for drive in (0, 1):
+            reader.open(os.fsencode(path), len(data), os.stat(path).st_mtime_ns, drive)
+        fault(stalled_below=4096)
+        for slot in range(100):
+            reader.start(0, 0, 4096, slot, 0)
+        reader.start(1, 4096, 4096, 100, 1)
+        fault(passes=1)
+        try:
+            reader.wait(1)
+            print(reader.contents(100) == data[4096:8192], reader.landed(0))
+        finally:
+            fault(stalled_below=0)
+    """
+    assert with_faults(script) == ["True False"]
 
 
 def test_a_silent_drive_is_given_up_on_and_may_come_back(with_faults, path):

@@ -39,6 +39,7 @@ class OffloadStore:
         self.native = native.Store(layout.ram_bytes, layout.ring)
         self.memory = torch.from_numpy(self.native.memory(layout.ram_bytes))
         self._files: dict[SourceFile, int] = {}
+        self._drives: dict[int, int] = {}
         for chunk, offset in zip(layout.overflow.chunks, layout.chunk_offsets, strict=True):
             self._add_chunk(chunk, offset)
         for cache in layout.caches.values():
@@ -129,15 +130,18 @@ class OffloadStore:
             if table and start:
                 offset, size, first_row = table.part(packed.first_row, rows)
                 shape = table.width, table.tile_rows, table.tile_columns, table.transposed
-                tables.append((self._number(start[0]), start[1] + offset, size, first_row, table.item, *shape))
+                tables.append(
+                    (self._number(start[0]), start[1] + offset, size, first_row, table.item, *shape)
+                )
             else:
                 tables.append(None)
         return packing.bits, packing.columns, packing.divides, tables
 
     def _number(self, file: SourceFile) -> int:
         if file not in self._files:
+            path, drive = os.fsencode(file.path), self._drives.setdefault(file.device, len(self._drives))
             try:
-                self._files[file] = self.native.open(os.fsencode(file.path), file.size, file.modified_ns)
+                self._files[file] = self.native.open(path, file.size, file.modified_ns, drive)
             except RuntimeError as error:
                 raise ModelError(str(error)) from None
         return self._files[file]
