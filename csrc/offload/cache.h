@@ -35,7 +35,7 @@ class ExpertCache {
 
   size_t expert_bytes() const { return parts[0].bytes + parts[1].bytes + parts[2].bytes; }
   size_t stored_bytes(int expert) const;
-  int drive(int expert) const { return drive_.drive_of(sources_[expert][0].extent.file); }
+  int drive(int expert) const { return drive_.drive_of(sources_[expert].back().extent.file); }
   int ram_slots() const { return ram_.slots.count; }
   size_t vram_slot_bytes() const { return vram_.slots.bytes; }
   Tier tier(int expert) const { return vram_.has(expert) ? kVram : in_ram(expert) ? kRam : kDisk; }

@@ -25,7 +25,7 @@ size_t Source::stored_bytes() const {
 void Source::list_reads(uint8_t* buffer, std::vector<Read>& reads) const {
   if (!packing_) return reads.push_back({extent, buffer});
   for (const Table& table : packing_->tables) {
-    if (table.extent.bytes) reads.push_back({table.extent, buffer});
+    reads.push_back({table.extent, buffer});
     buffer += room(table);
   }
 }
