@@ -62,17 +62,17 @@ def cancelled_at(engine, position, prompt, *others):
 
 def test_a_step_stops_at_the_layer_after_the_cancellation(tiny_model, monkeypatch):
     """The first MoE block hands over to the host, which cancels while the recording waits for it."""
-    add_experts, streams = MoeBlock._add_experts, []
+    add_experts, streams = MoeBlock.__call__, []
 
-    def add_and_wait(block, batch, out):
-        add_experts(block, batch, out)
-        if block.routed.layer == 0 and len(out) > 64:
+    def add_and_wait(block, batch):
+        add_experts(block, batch)
+        if block.routed.layer == 0 and len(batch.hidden) > 64:
             handoff.signal()
             handoff.wait()
 
     with squeezed(tiny_model("qwen3_5_moe"), "cpu") as engine:
         handoff, used = engine._loaded.loop._runner.handoff, engine._loaded.plan.limits.experts.used
-        monkeypatch.setattr(MoeBlock, "_add_experts", add_and_wait)
+        monkeypatch.setattr(MoeBlock, "__call__", add_and_wait)
         monkeypatch.setattr("sluice.runtime.handoff.TIMEOUT_SECONDS", 30)
         limit_chunks(engine, 102)
         with in_step(engine, 0, lambda: handoff.expect(lambda _: Task(lambda: None, streams[0].cancel))):
