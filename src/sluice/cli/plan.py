@@ -23,7 +23,7 @@ RATES = {  # each rate's label, its unit, and the size of that unit
 }
 SPEED_DIGITS, RATE_DIGITS = 2, 4
 ROUTING = (
-    "Decoding is slowest if routers choose evenly, and fastest at the skew of large trained models ({:g})."
+    "The range runs from routers that choose evenly to the skew of large trained models ({:g})."
 )
 UNDRAFTED = "The estimate is of plain decoding. `sluice bench --dataset` measures what the draft gains."
 PANEL = "Described machine (any of these makes --vram and --ram its sizes)"
