@@ -22,9 +22,7 @@ RATES = {  # each rate's label, its unit, and the size of that unit
     "cpu_flops": ("CPU", "TFLOP/s", 1e12),
 }
 SPEED_DIGITS, RATE_DIGITS = 2, 4
-ROUTING = (
-    "The range runs from routers that choose evenly to the skew of large trained models ({:g})."
-)
+ROUTING = "The range runs from routers that choose evenly to the skew of large trained models ({:g})."
 UNDRAFTED = "The estimate is of plain decoding. `sluice bench --dataset` measures what the draft gains."
 PANEL = "Described machine (any of these makes --vram and --ram its sizes)"
 
