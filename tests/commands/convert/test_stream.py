@@ -76,6 +76,7 @@ def test_the_first_versions_unweighted_experts_have_no_shared_gate():
 def test_every_field_of_a_config_has_a_key():
     """The exceptions are the list of layers, and fields that only drafts or other kinds of block set."""
     apart = {ModelConfig: {"layers", "dflash", "mtp"}, Attention: {"causal"}, Mla: {"window"}}
+    apart[LatentMoe] = {"biased", "shared_gate"}
     assert set(stream_config.BLOCK_KINDS.values()) == set(decoder.BLOCKS)
     for record, keys in stream_config.KEYS.items():
         assert {field.name for field in dataclasses.fields(record)} - apart.get(record, set()) == set(keys)
