@@ -22,7 +22,10 @@ TORCH := $(shell grep -o 'torch>=[0-9.]*' pyproject.toml)
 LLAMA_CPP_RELEASE := $(shell sed -n 's/^release=\([0-9.]*\).*/\1/p' benchmarks/build_llama_cpp.sh)
 # NVRTC does not find its own libraries under the sanitizer.
 KERNEL_TESTS := tests/kernels tests/quant tests/fuzz tests/engine/test_together.py -k "not compile"
-WINDOWS_TESTS := tests/portability
+WINDOWS_TESTS := tests/portability tests/system/test_core_kinds.py tests/kernels/cpu/test_reader.py tests/quant/test_encode.py \
+  $(patsubst %,tests/kernels/test_%.py,ops experts delta_net mla encoder_ops) \
+  $(patsubst %,tests/catalog/test_%.py,local pull commands) \
+  $(patsubst %,tests/cli/test_%.py,local_server prompt_cache_flag) -k "not emulated and not cuda"
 NATIVE := CMakeLists.txt $(shell find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 
 # The build tools live in .venv, so that a rebuild compiles only what changed.

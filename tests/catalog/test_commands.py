@@ -8,7 +8,7 @@ import sys
 import pytest
 from huggingface_hub import scan_cache_dir
 from mock_hub import REPO
-from model_stores import write
+from model_stores import needs_links, write
 
 from sluice.catalog import local_models
 from sluice.cli import main
@@ -91,6 +91,7 @@ def test_rm_refuses_other_programs_models_and_then_removes_nothing(sluice, fille
     assert filled.contents() == before
 
 
+@needs_links
 def test_rm_leaves_siblings_and_shared_blobs(sluice, stores, gguf, shards):
     stores.hub("o/r", {"x-Q8_0.gguf": gguf("F16"), "x-Q4_0.gguf": gguf("Q4_0")}, "1" * 40)
     stores.hub("o/r", {"x-Q8_0.gguf": gguf(), "x-UD-Q8_0.gguf": gguf(), "imatrix.gguf": b"counts"} | shards)
@@ -111,6 +112,7 @@ def test_rm_of_the_last_model_removes_its_repository(sluice, stores, gguf, safet
     assert "Removed o/r:Q8_0" in sluice("rm", "o/r") and not list(stores.cache.iterdir())
 
 
+@needs_links
 def test_rm_follows_no_link_out_of_the_cache(sluice, stores, gguf, tmp_path):
     snapshot = stores.hub("o/r", {"x-Q8_0.gguf": gguf(), "config.json": b"{}"})
     own = [write(tmp_path / f"own{number}.gguf", gguf()) for number in range(2)]
@@ -121,6 +123,7 @@ def test_rm_follows_no_link_out_of_the_cache(sluice, stores, gguf, tmp_path):
     assert not names() and all(path.exists() for path in own)
 
 
+@needs_links
 def test_rm_frees_a_blob_of_the_shared_store_with_its_last_user(sluice, stores, gguf):
     shared = pytest.importorskip("huggingface_hub.utils._shared_blobs")
     for repo in ("o/a", "o/b"):

@@ -8,7 +8,7 @@ from contextlib import closing
 import gguf as gguf_package
 import pytest
 from conversions import converted
-from model_stores import MANIFEST_TYPE, blob, manifest, write
+from model_stores import MANIFEST_TYPE, blob, manifest, needs_links, write
 from refusals import refusal
 
 from sluice.catalog import architectures, describe, details, find_local, gguf_summary, local_models, ollama
@@ -132,6 +132,7 @@ def test_ollamas_names_come_from_every_store_and_registry(stores, gguf, shards, 
     assert stores.contents() == before
 
 
+@needs_links
 def test_a_list_of_builds_gives_the_gguf_that_was_pulled(stores, gguf):
     store = stores.ollama_store
     builds = [

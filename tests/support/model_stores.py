@@ -4,11 +4,14 @@ import hashlib
 import json
 import os
 
+import pytest
 from huggingface_hub import constants
 
 from sluice.catalog import ollama
 
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
+
+needs_links = pytest.mark.skipif(constants.HF_HUB_DISABLE_SYMLINKS, reason="needs symbolic links")
 
 
 class Stores:
@@ -16,7 +19,8 @@ class Stores:
         self.home, self.cache = folder / "home", folder / "cache"
         self.ollama_store, self.lmstudio_store = self.home / ".ollama/models", self.home / ".lmstudio/models"
         self.home.mkdir()
-        monkeypatch.setenv("HOME", str(self.home))
+        for name in ("HOME", "USERPROFILE"):
+            monkeypatch.setenv(name, str(self.home))
         monkeypatch.setenv("HF_HUB_CACHE", str(self.cache))
         monkeypatch.setenv("SLUICE_CACHE", str(folder / "sluice"))
         monkeypatch.delenv("OLLAMA_MODELS", raising=False)
@@ -30,7 +34,10 @@ class Stores:
         for name, data in files.items():
             blob = write(root / "blobs" / hashlib.sha256(data).hexdigest(), data)
             (link := root / "snapshots" / commit / name).parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(os.path.relpath(blob, link.parent))
+            if constants.HF_HUB_DISABLE_SYMLINKS:
+                blob.replace(link)
+            else:
+                link.symlink_to(os.path.relpath(blob, link.parent))
         return root / "snapshots" / commit
 
     def lmstudio(self, repo, files, store=None):

@@ -21,13 +21,14 @@ needed = tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]
 print(*(each.partition(";")[0] for each in needed if not each.startswith(("torch", "cuda"))), sep="\n")
 PYTHON
 
-  # Wine 8 has no ProcessPrng, which Rust's standard library calls, and Python's WMI queries hang there.
+  # Wine 8 has no ProcessPrng, which Rust's standard library calls, nor the CopyFile2 and WMI that Python uses.
   x86_64-w64-mingw32-gcc-posix -shared -o "$windows/python/bcryptprimitives.dll" -xc - -ladvapi32 <<'C'
 #include <windows.h>
 #include <ntsecapi.h>
 __declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE* data, SIZE_T size) { return RtlGenRandom(data, size); }
 C
-  printf '%s\n' 'import sys; sys.modules["_wmi"] = None' ../../../sluice >"$site/wine.pth"
+  printf '%s\n' 'import sys, _winapi; sys.modules["_wmi"] = None; vars(_winapi).pop("CopyFile2", None)' \
+    ../../../sluice >"$site/wine.pth"
 
   # Wine 8 only pretends to make symbolic links. The hub's cache is one of Wine's own, without them. A timeout
   # that suits Linux may be too long for Windows' sockets.
@@ -35,7 +36,7 @@ C
 #!/bin/sh
 export WINEPREFIX="$windows/prefix" WINEDEBUG=-all LC_ALL=C.UTF-8 KMP_AFFINITY=disabled
 export HF_HUB_DISABLE_SYMLINKS=1 HF_HUB_ETAG_TIMEOUT=600 HF_HUB_DOWNLOAD_TIMEOUT=600
-export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;mscoree,mshtml="
+export WINEDLLOVERRIDES="ucrtbase,vcruntime140,vcruntime140_1,msvcp140=n,b;mscoree,mshtml,winedbg.exe="
 unset HF_HOME HF_HUB_CACHE XDG_CACHE_HOME PYTHONPATH PYTHONDONTWRITEBYTECODE
 exec wine "\$@"
 WINE
