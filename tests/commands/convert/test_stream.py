@@ -31,7 +31,7 @@ from sluice.kernels.shapes import ExpertShape, Glu
 from sluice.layers import decoder
 from sluice.quant.formats import FORMATS
 from sluice.quant.weight import Weight
-from sluice.specs.blocks import Attending, Attention, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
+from sluice.specs.blocks import Attending, Attention, LatentMoe, Mla, Mlp, MlpAndMoe, Moe, PerLayerInput
 from sluice.specs.config import ModelConfig
 from sluice.specs.rope import Rope
 from sluice.util.fields import Fields
