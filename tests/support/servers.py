@@ -114,7 +114,7 @@ def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu", varia
     ]
     environment = ENVIRONMENT | ({"SLUICE_API_KEY": key} if key else {}) | (variables or {})
     with ExitStack() as cleanup:
-        path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "log"
+        path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))) / "log"
         if device == "cpu":  # The server records its address there, where `sluice run` would find it.
             environment = {"SLUICE_CACHE": str(path.parent)} | environment
         output = cleanup.enter_context(path.open("wb"))

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from sluice.errors import ModelError, unreadable
+from sluice.portability.files import forget_pages
 from sluice.util.fields import REDOWNLOAD, Fields
 
 MAX_HEADER_BYTES = 256 << 20
@@ -40,10 +41,9 @@ class ModelFile:
         self._file.close()
 
     def forget_pages(self) -> None:
-        """Advise the system to drop its cached pages. It keeps dirty or mapped ones, and a RAM disk's."""
-        if hasattr(os, "posix_fadvise") and not self._file.closed:
+        if not self._file.closed:
             with suppress(OSError):
-                os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                forget_pages(self._file.fileno())
 
     def read(self, offset: int, count: int) -> bytearray:
         data = bytearray(count)

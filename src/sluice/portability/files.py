@@ -1,4 +1,4 @@
-"""Syncing, renaming and owning files."""
+"""Syncing, renaming and owning files, their holes, and the page cache."""
 
 import ctypes
 import errno
@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 AT_FDCWD, RENAME_EXCHANGE = -100, 2  # Linux's values
@@ -33,6 +34,20 @@ def exchange(first: Path, second: Path) -> bool:
     rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     names = AT_FDCWD, os.fsencode(first), AT_FDCWD, os.fsencode(second)
     return rename is not None and rename(*names, RENAME_EXCHANGE) == 0
+
+
+def forget_pages(descriptor: int, offset: int = 0, count: int = 0) -> None:
+    """Advise Linux to drop these cached bytes, or all. It keeps dirty or mapped ones, and a RAM disk's."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, offset, count, os.POSIX_FADV_DONTNEED)
+
+
+def next_hole(file: FileIO, offset: int, size: int) -> int:
+    """Return where the next hole starts, or the file's size where the system cannot say."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            return file.seek(offset, os.SEEK_HOLE)
+    return size
 
 
 def is_own(status: os.stat_result) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import stat
 import sys
 import time
@@ -10,6 +11,7 @@ from io import FileIO
 from pathlib import Path
 
 from sluice.errors import ModelError, unreadable
+from sluice.portability.files import forget_pages, next_hole
 from sluice.system.processors import default_threads
 from sluice.system.sysfs import ROOT, read
 
@@ -71,8 +73,8 @@ def _read_speed(file: FileIO, status: os.stat_result, places: list[int], extent:
             reader.wait(flying.popleft())
             if time.monotonic() > deadline:
                 break
-        if "buffered" in reader.method() and hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(file.fileno(), place, extent, os.POSIX_FADV_DONTNEED)
+        if "buffered" in reader.method():
+            forget_pages(file.fileno(), place, extent)
         flying.append(index % slots)
         reader.start(number, place, extent, slot=flying[-1], arrival=flying[-1])
     for slot in flying:
@@ -88,17 +90,10 @@ def _places_with_data(file: FileIO, size: int, extent: int) -> list[int]:
     solid, hole = set(), 0
     for place in sorted(places):
         if place >= hole:
-            hole = _next_hole(file, place, size)
+            hole = next_hole(file, place, size)
         if place + extent <= hole:
             solid.add(place)
     return [place for place in places if place in solid]
-
-
-def _next_hole(file: FileIO, offset: int, size: int) -> int:
-    try:
-        return file.seek(offset, os.SEEK_HOLE)
-    except (AttributeError, OSError):  # this system cannot report holes
-        return size
 
 
 def _drives_under(device: Path) -> tuple[str, ...]:
@@ -115,8 +110,7 @@ def _drives_under(device: Path) -> tuple[str, ...]:
 
 def _capacity(path: Path) -> int:
     """Return the file system's size, which is all that a container can see of the drive under its overlay."""
-    usage = os.statvfs(path)
-    return usage.f_blocks * usage.f_frsize
+    return shutil.disk_usage(path).total
 
 
 def _status(path: Path) -> os.stat_result:
