@@ -186,7 +186,7 @@ class Piece:
     offset: int  # bytes from the start of the file's data
     stream: tuple[int, int]  # the tensor's number and the piece's
 
-    def write(self, path: Path, data_offset: int, seed: int, router_gains: np.ndarray | None) -> None:
+    def write(self, path: Path, data_offset: int, seed: int, router_gains: np.ndarray | None = None) -> None:
         rng = np.random.Generator(np.random.SFC64([seed, *self.stream]))
         data = random_tensor(rng, self.name, self.dimensions, self.kind, self.gain)
         if router_gains is not None and self.name.endswith(ROUTER):

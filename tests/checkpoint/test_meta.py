@@ -129,7 +129,7 @@ def test_a_gguf_wins_over_the_config_beside_it(tiny_pair, write_config, tmp_path
         ("[]", "JSON object"),
         ("{}", "does not state model_type"),
         ('{"model_type": "mamba"}', "'mamba'"),
-        ('{"model_type": "llama"}', "does not state num_hidden_layers"),
+        ('{"model_type": "llama"}', "does not state num_attention_heads"),
     ],
 )
 def test_a_bad_config_is_refused(tmp_path, text, problem):

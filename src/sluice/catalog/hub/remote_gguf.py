@@ -39,7 +39,7 @@ class _HubFile(ModelFile):
         self._url = hf_hub_url(repo, name, revision=revision)
         self._start = bytearray()
         self._fetch(FIRST_BYTES)
-        self.absolute_path, self.modified_ns = self.path, 0
+        self.absolute_path, self.modified_ns, self.device = self.path, 0, 0
 
     def close(self) -> None:
         self._closed = True
