@@ -337,11 +337,11 @@ def test_two_tabs_follow_each_other_and_lose_nothing_when_they_cross(server, vis
 def test_a_full_quota_loses_nothing_and_deleting_makes_room(server, visit):
     tab = visit(server)
     devtools = tab.page.context.new_cdp_session(tab.page)
-    devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 40_000})
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 400_000})
     tab.ask(server, "old", "A")
     tab.button("New chat").click()
     tab.ask(server, "kept", "B")
-    large = base64.b64encode(random.Random(0).randbytes(45_000)).decode()
+    large = base64.b64encode(random.Random(0).randbytes(450_000)).decode()
     tab.ask(server, large, "C")
     expect(tab.page.get_by_role("alert")).to_contain_text("storage is full")
     expect(tab.text).to_have_text("C")

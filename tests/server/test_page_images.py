@@ -27,7 +27,7 @@ ONE, TWO = (
     upload("<b>one.png", Image.new("RGB", (40, 30), RED)),
     upload("two.png", Image.new("RGB", (9, 50), BLUE)),
 )
-NOISE = upload("noise.png", Image.frombytes("RGB", (300, 300), random.Random(0).randbytes(270_000)))
+NOISE = upload("noise.png", Image.frombytes("RGB", (500, 500), random.Random(0).randbytes(750_000)))
 
 
 @pytest.fixture
@@ -170,13 +170,14 @@ def test_only_a_model_that_sees_images_is_offered_them(visit):
 def test_an_image_without_room_costs_no_text_and_is_stored_once_there_is_room(server, visit):
     tab = visit(server)
     devtools = tab.page.context.new_cdp_session(tab.page)
-    devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 100_000})
+    devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url, "quotaSize": 500_000})
     tab.ask(server, "old", "A")
     tab.button("New chat").click()
     pick(tab, NOISE)
     tab.ask(server, "kept", "B")
     expect(tab.page.get_by_role("alert")).to_contain_text("storage is full")
-    assert parts(server) == [NOISE["buffer"], "kept"] and tab.stored() == ["A", "B", "kept", "old"]
+    # Newer Chromium counts the failed write as used space, so the answer may have to wait for room too.
+    assert parts(server) == [NOISE["buffer"], "kept"] and {"A", "kept", "old"} < set(tab.stored())
 
     other = visit(server, beside=tab)
     expect(other.page.get_by_text("“noise.png” is not stored.")).to_be_visible()
@@ -187,6 +188,7 @@ def test_an_image_without_room_costs_no_text_and_is_stored_once_there_is_room(se
     tab.delete("old")
     servers.wait_until(lambda: tab.records("images"))
     expect(tab.page.get_by_role("alert")).to_be_hidden()
+    assert {"B", "kept"} <= set(tab.stored())
 
 
 def test_conversations_in_the_first_version_of_the_format_go_on(server, visit):
