@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from draft_prompts import KINDS, TOOL_CALLS, TOOLS
+from formats import print_row
 
 import sluice
 from sluice.commands.bench.speedup import Comparison, Task, answer_all
@@ -83,7 +84,7 @@ def main() -> None:
     except SluiceError as error:
         sys.exit(f"error: {error}")
     for row in (COLUMNS, ["---"] * len(COLUMNS), *table):
-        print(f"| {' | '.join(map(str, row))} |")
+        print_row(map(str, row))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import gguf
 import torch
+from formats import print_row
 
 import sluice
 from sluice.checkpoint import open_checkpoint
@@ -90,7 +91,7 @@ def main() -> None:
     except SluiceError as error:
         sys.exit(f"error: {error}")
     for row in (COLUMNS, ["---"] * len(COLUMNS), *table):
-        print(f"| {' | '.join(row)} |")
+        print_row(row)
 
 
 if __name__ == "__main__":

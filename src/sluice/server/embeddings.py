@@ -13,12 +13,12 @@ from sluice.engine.engine import Engine
 from sluice.server.errors import unsupported
 from sluice.server.http.bodies import Fields, Items, read_body
 from sluice.server.http.wire import json_response, long_json_response
+from sluice.server.ollama.replies import NANOSECONDS
 from sluice.server.ollama.request import KeepAlive
 from sluice.server.request_log import Entry
 from sluice.server.service import Service
 
 MAX_INPUTS = 16384
-NANOSECONDS = 1e9
 
 router = APIRouter()
 
