@@ -30,6 +30,8 @@ from kernel_operands import (
 
 from sluice.kernels.backend import NO_TOKEN
 from sluice.kernels.operands import AttentionSpec, Flag, SamplerState, Setting
+from sluice.kernels.reference.sampling import gumbel_noise, truncate
+from sluice.kernels.scores import MAX_TOP, SCORE_WORDS
 from sluice.kernels.step import Span, Step, StepLayout, sampled_token
 from sluice.quant.formats import FORMATS
 
@@ -228,6 +230,7 @@ def draw(ops, state, logits, masks=None, past=0):
     padded[:count] = logits
     out = torch.zeros(len(step.outputs), dtype=torch.int32, device=ops.device)
     run(ops, lambda: ops.sample(padded, step, state, masks, out))
+    torch.testing.assert_close(padded[:count].cpu(), logits, rtol=0, atol=0, equal_nan=True)
     return out[:count].tolist()
 
 
@@ -247,6 +250,51 @@ def test_sample(backend, vocabulary, masked):
     got, want = on_both(backend, scenario)
     assert got[:2] == want[:2]
     assert torch.equal(got[2], want[2])
+
+
+@pytest.mark.parametrize("spread", [1, 0.001])
+def test_sample_cuts_between_the_right_two_tokens(backend, spread):
+    """The last token to keep gets so much noise that it wins, unless the first to cut is there too."""
+    cuts, vocabulary = [(2, 1), (128, 0.7), (129, 1), (9000, 1), (0, 0.3), (0, 0.9), (9000, 0.8)], 12_007
+    cases = [{"TEMPERATURE": 2, "TOP_K": top_k, "TOP_P": top_p} for top_k, top_p in cuts]
+    state, rows, winners = sampler_state(backend, cases, vocabulary), [], []
+    ranked = torch.randn(vocabulary).sort(descending=True).values * spread
+    ranked[0] = 5
+    for settings, seed in zip(state.settings.tolist(), state.seeds.tolist(), strict=True):
+        last = int(truncate(ranked, settings).isfinite().sum()) - 1
+        *quiet, loud, loudest = gumbel_noise(seed, 0, vocabulary).argsort().tolist()
+        rows.append(ranked[torch.tensor([*quiet[:last], loud, loudest, *quiet[last:]]).argsort()])
+        winners.append(loud)
+    assert draw(backend, state, torch.stack(rows[::-1])) == winners[::-1]
+
+
+@pytest.mark.parametrize("name", ["cuda", "emulated-turing"])
+def test_more_rows_are_sampled_than_the_scratch_holds(name):
+    def scenario(ops):
+        state = sampler_state(ops, SAMPLING_CASES, 203)
+        masks = ops.allocate_shared(LIMITS.outputs, 7).random_(-(2**31), 2**31)
+        return draw(ops, state, torch.randn(len(SAMPLING_CASES), 203), masks)
+
+    with reserved(name) as backend:
+        backend._scratch.temporaries = backend._scratch.temporaries[:100_000]
+        got, want = on_both(backend, scenario)
+    assert got == want
+
+
+@pytest.mark.parametrize("name", [*backends.GPU, "emulated"])
+def test_score(name):
+    logits, tokens = torch.randn(4, 7001) * 4, torch.tensor([5, 7000, 0, NO_TOKEN], dtype=torch.int32)
+    logits[1, 300:330] += 20
+    logits[2, 25:], logits[3, 77] = -torch.inf, torch.nan
+    with reserved(name) as ops:
+        out = torch.zeros(4, SCORE_WORDS, dtype=torch.int32, device=ops.device)
+        run(ops, lambda: ops.score(logits.to(ops.device), tokens.to(ops.device), out))
+    values, ids = out.cpu()[:, : 1 + MAX_TOP].view(torch.float32), out.cpu()[:, 1 + MAX_TOP :]
+    expected = logits[:3].log_softmax(-1)
+    best = expected.topk(MAX_TOP)
+    torch.testing.assert_close(values[:3], torch.cat([expected[range(3), tokens[:3], None], best.values], 1))
+    assert ids[:3].tolist() == best.indices.tolist()
+    assert values[3].isnan().all() and 0 <= ids[3].min() <= ids[3].max() < 7001
 
 
 def test_sample_keeps_ties_and_reports_broken_rows(backend):

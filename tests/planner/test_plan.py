@@ -46,7 +46,14 @@ class Card(ReferenceBackend):
 
 
 def activation_bytes(runner):
-    buffers = [runner._step, runner._space.hidden, runner._picked, runner._logits, runner._tokens]
+    buffers = [
+        runner._step,
+        runner._space.hidden,
+        runner._picked,
+        runner._logits,
+        runner._tokens,
+        runner._scores,
+    ]
     return sum(tensor.nbytes for tensor in [*buffers, *runner._space.buffers.values()])
 
 

@@ -203,7 +203,7 @@ void penalize(const Sample& op, const Kernels& kernels, float* logits, const Ste
 }  // namespace
 
 Scratch Sample::scratch(int vocabulary) {
-  return {0, sizeof(float) * (vocabulary + ceil_divide(vocabulary, kChunkLogits))};
+  return {0, sizeof(float) * (2 * vocabulary + ceil_divide(vocabulary, kChunkLogits))};
 }
 
 void Sample::operator()(Machine& machine) const {
@@ -213,12 +213,16 @@ void Sample::operator()(Machine& machine) const {
     if (slot == kPadding) return;
     const size_t stride = vocabulary;
     const SamplerSettings& own = settings[slot];
-    float* scores = logits + output * stride;
-    if (own.adjusted != 0) penalize(*this, machine.kernels, scores, step.outputs[output]);
-    if (masks) apply_mask(scores, vocabulary, masks + output * ceil_divide<size_t>(stride, kMaskBits));
+    const float* scores = logits + output * stride;
+    float* adjusted = machine.thread_scratch<float>(thread);
+    if (own.adjusted != 0 || masks) {
+      std::copy_n(scores, vocabulary, adjusted);
+      scores = adjusted;
+    }
+    if (own.adjusted != 0) penalize(*this, machine.kernels, adjusted, step.outputs[output]);
+    if (masks) apply_mask(adjusted, vocabulary, masks + output * ceil_divide<size_t>(stride, kMaskBits));
 
-    Distribution distribution(machine.kernels, scores, vocabulary, own.temperature,
-                              machine.thread_scratch<float>(thread));
+    Distribution distribution(machine.kernels, scores, vocabulary, own.temperature, adjusted + vocabulary);
     const int token = pick(distribution, vocabulary, own, splitmix(seeds[slot], step.rows[row].position));
     out[output] = token;
     if (step.trees) return;

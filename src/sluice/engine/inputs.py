@@ -12,7 +12,7 @@ from sluice.engine.compression import COMPRESSION_OPTIONS, CompressiblePrompt, c
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.prompts import PreparedPrompt, RenderedPrompt, check_fits, prepare_infill, refuse_oversized
 from sluice.errors import InputError
-from sluice.runtime.logprobs import MAX_TOP
+from sluice.kernels.scores import MAX_TOP
 from sluice.runtime.prompt_images import PromptImages
 from sluice.runtime.request import Request
 from sluice.sampling import schemas

@@ -137,7 +137,7 @@ class LoadedModel:
             if draft:
                 draft.check_vocabulary(checkpoint, self.tokenizer)
             try:
-                with starting_libraries(backend, config.vocabulary):
+                with starting_libraries(backend):
                     decoder, drafter, updates = self._load_weights(
                         checkpoint, draft, adapters, settings, sparsity, rotary
                     )

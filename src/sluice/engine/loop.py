@@ -316,7 +316,7 @@ class Loop:
             launch = self._runner.launch(
                 step,
                 masks.begin if masks else None,
-                scored=[output for output, each in enumerate(sampling) if each.top_logprobs is not None],
+                scored=any(request.top_logprobs is not None for request in sampling),
                 timed=any(request.timed for request in sampling),
                 whole=any(request.max_tokens == 0 or request.scores_prompt for request, _ in assignments),
                 images=StepImages.of(assignments),

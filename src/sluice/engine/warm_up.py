@@ -11,7 +11,6 @@ from functools import partial
 
 from sluice.kernels.backend import Backend, Recording
 from sluice.kernels.operands import Limits
-from sluice.runtime import logprobs
 from sluice.runtime.runner import Runner, Work
 from sluice.speculate.speculator import Speculator
 
@@ -64,6 +63,7 @@ class StepSizes:
         short = [rows for rows in self._rows if rows <= max(self.backend.short_rows, self._limits.outputs)]
         steps = self._steps((rows, count) for rows in short for count in (0, *self._batches) if count <= rows)
         steps += [*self._prompts(self._rows), *self._steps([(1, 1)], masked=True)]
+        steps += map(self.runner.scoring, [1] if self.backend.scores_tokens else [])
         if speculator := self._speculator:
             steps += speculator.tree_steps(range(1, self._limits.outputs + 1))
         return list({work.key: work for work in steps}.values())
@@ -79,12 +79,11 @@ class StepSizes:
 
 
 @contextmanager
-def starting_libraries(backend: Backend, vocabulary: int) -> Iterator[None]:
-    """Have PyTorch and cuBLAS load their kernels, which takes 0.4 s, while the weights load."""
+def starting_libraries(backend: Backend) -> Iterator[None]:
+    """Have cuBLAS load its kernels while the weights load."""
 
     def start() -> None:
         if backend.compiles_kernels:
-            logprobs.rehearse(vocabulary, backend.device)
             backend.start_libraries()
 
     with ThreadPoolExecutor(1, "sluice-libraries") as pool:

@@ -77,6 +77,7 @@ class Backend(ABC):
     prediction_rows = math.inf  # the largest step for which `offloaded_experts` uses a prediction
     compiles_kernels = False  # whether the first step of a size may need kernels that `preload` provides
     adds_low_rank = False  # whether it has the op `add_low_rank`
+    scores_tokens = False  # whether it has the op `score`
     short_rows = 64  # In a longer step, the choice of kernels does not depend on the number of sequences.
     neuron_formats: tuple[Format, ...] = (Q4_0, Q8_0)  # the formats that `load_neurons` takes
     store: "OffloadStore | None" = None  # It is set from `attach` until `close`.
@@ -367,11 +368,18 @@ class Backend(ABC):
     ) -> None:
         """Pick a token for each used output into int32 `out`, and note it in the output's slot.
 
-        `logits`, float32 `[outputs, vocabulary]`, may be overwritten. Token t of output o is allowed when
+        `logits`, float32 `[outputs, vocabulary]`, is left as it is. Token t of output o is allowed when
         bit t % 32 of `masks[o, t // 32]` is set. `masks` comes from `allocate_shared`.
 
         In trees nothing is noted, and penalties also count the tokens from below a row's anchor to it.
         """
+
+    def score(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
+        """Write the log-probabilities of each row's token and likeliest tokens, as `scores.score` does.
+
+        Only a back end that `scores_tokens` has this op.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def signal(self, flags: Tensor) -> None:

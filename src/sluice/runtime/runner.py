@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -14,10 +14,10 @@ from torch import Tensor
 from sluice.cache.kv import pages_for
 from sluice.kernels.backend import Recording
 from sluice.kernels.operands import Limits, SamplerState
+from sluice.kernels.scores import SCORE_WORDS, score
 from sluice.kernels.step import Step, StepBuffers, StepLayout
 from sluice.layers.batch import Batch, Workspace
 from sluice.layers.decoder import Decoder, run_layers
-from sluice.runtime import logprobs
 from sluice.runtime.handoff import HandOff, Task
 from sluice.runtime.image_steps import TEXT, ImageInputs, ImageKind, StepImages
 from sluice.runtime.stages import Stages, Unrecorded
@@ -36,7 +36,7 @@ def _layout(limits: Limits) -> StepLayout:
 
 def runner_bytes(limits: Limits) -> int:
     """Return the device memory that a Runner allocates."""
-    words = limits.outputs * (limits.hidden_size + limits.vocabulary + 1)
+    words = limits.outputs * (limits.hidden_size + limits.vocabulary + 1 + SCORE_WORDS)
     return 4 * (words + _layout(limits).size(limits.rows))
 
 
@@ -53,7 +53,7 @@ class Launch:
 
     wait: Callable[[], None]
     read: Callable[[], list[Sampled]]
-    scores: Tensor  # a row for `logprobs.read_score` beside each output that was to be scored
+    scores: np.ndarray  # a row for `read_score` beside each output, if the step was to be scored
     stage_seconds: list[tuple[str, float]]
     recorded: bool  # whether the step had to be recorded first
 
@@ -71,12 +71,13 @@ class Runner:
         self._logits = empty(limits.outputs, limits.vocabulary)
         # Sampling skips a padding row, whose token a drafter still embeds.
         self._tokens = torch.zeros(limits.outputs, dtype=torch.int32, device=backend.device)
+        self._scores = torch.empty(limits.outputs, SCORE_WORDS, dtype=torch.int32, device=backend.device)
         self._masks = backend.allocate_shared(limits.outputs, mask_words(limits.vocabulary))
         self._host_buffers = [
             (
                 backend.allocate_shared(len(self._step)),
                 backend.allocate_shared(limits.outputs),
-                backend.allocate_shared(limits.outputs, logprobs.WORDS),
+                backend.allocate_shared(limits.outputs, SCORE_WORDS),
             )
             for _ in range(STEPS_IN_FLIGHT)
         ]
@@ -106,6 +107,11 @@ class Runner:
         key, stages = (rows, outputs, masked, layers, adapter), Stages(lambda: (each for _, each in named()))
         return Work(key if images == TEXT else (*key, images), stages)
 
+    def scoring(self, rows: int) -> Work:
+        """This follows a step whose log-probabilities are wanted, on a back end that `scores_tokens`."""
+        ops = partial(self._backend.score, self._logits[:rows], self._tokens, self._scores)
+        return Work(("score", rows), ops)
+
     def recording(self, work: Work) -> Recording:
         """Return the work's recording, from a cache of the most recently used."""
         if work.key not in self._recordings:
@@ -128,7 +134,7 @@ class Runner:
         step: Step,
         fill_masks: FillMasks | None = None,
         *,
-        scored: Collection[int] = (),
+        scored: bool = False,
         timed: bool = False,
         whole: bool = False,
         images: StepImages | None = None,
@@ -136,8 +142,8 @@ class Runner:
         """Start `step`. The launch before the previous one must have been waited for.
 
         `fill_masks` runs on the hand-off's worker while the layers do, when earlier steps' tokens are
-        known, and sets one mask for each output. `scored` are the outputs whose log-probabilities are
-        wanted. `timed` runs and times the stages one at a time. `whole` is as for `step`.
+        known, and sets one mask for each output. `scored` asks for the outputs' log-probabilities.
+        `timed` runs and times the stages one at a time. `whole` is as for `step`.
         """
         bucket = self._backend.bucket
         rows, outputs, masked = bucket(step.rows), bucket(step.outputs), fill_masks is not None
@@ -154,10 +160,10 @@ class Runner:
         else:
             recording()
         tokens.copy_(self._tokens, non_blocking=True)
-        if scored:  # The sampler has overwritten the logits, so they are computed again.
-            logprobs.start_scoring(self._project_picked(outputs), self._tokens, scored, scores)
+        if scored:
+            self._start_scoring(step.outputs, scores)
         read = partial(_one_each, tokens.numpy()[: step.outputs])
-        return Launch(self._backend.fence(), read, scores, seconds, self._recorded > recorded)
+        return Launch(self._backend.fence(), read, scores.numpy(), seconds, self._recorded > recorded)
 
     def read_hidden(self, first_row: int, count: int) -> Tensor:
         """Return a host copy of some rows of the last launch's final residual stream."""
@@ -167,18 +173,20 @@ class Runner:
         """Return logits on the host for at most `limits.outputs` rows from `read_hidden`."""
         return self._project(hidden).to("cpu", copy=True)
 
-    def score(self, first_row: int, tokens: Sequence[int]) -> Tensor:
-        """Score each token by one row of the last launch. Return host rows for `logprobs.read_score`.
+    def score(self, first_row: int, tokens: Sequence[int]) -> np.ndarray:
+        """Score each token by one row of the last launch. Return host rows for `read_score`.
 
         The rows pass through the step's own buffer of logits, as many at a time as that holds.
         """
         device, most = self._backend.device, len(self._picked)
         targets = torch.tensor(tokens, dtype=torch.int32, device=device)
-        words = torch.empty(len(tokens), logprobs.WORDS, dtype=torch.int32, device=device)
+        words = torch.empty(len(tokens), SCORE_WORDS, dtype=torch.int32, device=device)
         hidden = self._space.hidden[first_row : first_row + len(tokens)]
         for rows, wanted, out in zip(hidden.split(most), targets.split(most), words.split(most), strict=True):
-            logprobs.start_scoring(self._project(rows), wanted, range(len(rows)), out)
-        return words.cpu()
+            self._project(rows)
+            self._tokens[: len(rows)].copy_(wanted)
+            self._start_scoring(len(rows), out)
+        return words.cpu().numpy()
 
     def take_read_failure(self) -> str | None:
         return self._backend.take_read_failure()
@@ -203,13 +211,19 @@ class Runner:
         self._step[:size].copy_(staging[:size], non_blocking=True)
 
     def _project(self, hidden: Tensor) -> Tensor:
-        self._picked[: len(hidden)].copy_(hidden)
-        return self._project_picked(self._backend.bucket(len(hidden)))[: len(hidden)]
-
-    def _project_picked(self, rows: int) -> Tensor:
+        rows = self._backend.bucket(len(hidden))
         picked, logits = self._picked[:rows], self._logits[:rows]
+        picked[: len(hidden)].copy_(hidden)
         self.recording(Work(rows, lambda: self._model.project(self._backend, picked, logits)))()
-        return logits
+        return logits[: len(hidden)]
+
+    def _start_scoring(self, rows: int, out: Tensor) -> None:
+        """Begin to score the first rows of the last logits and tokens into `out`."""
+        if self._backend.scores_tokens:
+            self.recording(self.scoring(self._backend.bucket(rows)))()
+            out[:rows].copy_(self._scores[:rows], non_blocking=True)
+        else:
+            score(self._logits[:rows], self._tokens, out)
 
     def _forward(
         self, batch: Batch, masked: bool, depth: int | None = None, images: ImageKind = TEXT

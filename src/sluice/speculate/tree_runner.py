@@ -13,7 +13,6 @@ from sluice.kernels.operands import Limits, SamplerState
 from sluice.kernels.step import Step
 from sluice.layers.batch import Batch, Workspace
 from sluice.layers.decoder import Decoder
-from sluice.runtime import logprobs
 from sluice.runtime.image_steps import TEXT, ImageKind, StepImages
 from sluice.runtime.runner import STEPS_IN_FLIGHT, FillMasks, Launch, Runner, Work
 from sluice.runtime.stages import Stages, Unrecorded
@@ -86,10 +85,9 @@ class TreeRunner(Runner):
         verification()
         self._host_paths[turn].copy_(workspace.path_words, non_blocking=True)
         if scored:
-            self._picked[:rows].copy_(self._space.hidden[:rows])
-            logprobs.start_scoring(self._project_picked(rows), self._tokens, range(rows), scores)
+            self._start_scoring(rows, scores)
         read = partial(workspace.sizes.read_paths, self._host_paths[turn].numpy(), roots)
-        return Launch(backend.fence(), read, scores, [], self._recorded > recorded)
+        return Launch(backend.fence(), read, scores.numpy(), [], self._recorded > recorded)
 
     def _after_layer(self, index: int, batch: Batch) -> None:
         first_row = None if batch.step.trees else self._layout.first_tap(self._step)

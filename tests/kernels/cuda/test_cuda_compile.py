@@ -144,6 +144,7 @@ def typical_launches(capability):
             ops.experts(routes, experts, experts, x)
         ops.wait(ops.allocate_shared(len(Flag)), 1.0)
         ops.sample(tensor[:1, :1000], small, SamplerState(*[tensor] * 5), None, tensor)
+        ops.score(tensor[:1, :1000], tensor, tensor)
         if capability in TREE_ROWS:
             speculate(ops, tensor, tree)
 

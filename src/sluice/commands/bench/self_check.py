@@ -15,7 +15,7 @@ from sluice.commands.bench.throughput import Workload, random_document
 from sluice.engine.engine import Engine
 from sluice.engine.generation import Generation
 from sluice.kernels.cache import Q4, KvFormat
-from sluice.runtime.logprobs import MAX_TOP
+from sluice.kernels.scores import MAX_TOP
 
 OPENING_TOKENS, WRITTEN_TOKENS = 8, 128
 # Rounding alone gives a mean KL divergence of a few thousandths of a nat. A KV cache of 4 bits magnifies the

@@ -14,7 +14,7 @@ from sluice.errors import DeviceError
 from sluice.kernels.backend import PINNED_BYTES_PER_MAPPING_BYTE, Backend, Batch, Ops, Recording, Steps
 from sluice.kernels.cache import Cache
 from sluice.kernels.cuda.attention.paged import Attention
-from sluice.kernels.cuda.common import rows
+from sluice.kernels.cuda.common import rows, sample
 from sluice.kernels.cuda.draft import drafting
 from sluice.kernels.cuda.int8 import int8_variants
 from sluice.kernels.cuda.mla import absorbed
@@ -39,7 +39,6 @@ from sluice.kernels.cuda.tuning.probes import (
 )
 from sluice.kernels.cuda.tuning.tuner import Tuner
 from sluice.kernels.cuda.weights import host_table, strips
-from sluice.kernels.cuda.weights.strips import WARP
 from sluice.kernels.cuda.weights.upload import Uploader, arena_bytes
 from sluice.kernels.operands import (
     AttentionSpec,
@@ -64,7 +63,7 @@ from sluice.quant.formats import Q4_0, Q4_K, Q5_K, Q8_0
 from sluice.quant.weight import Weight
 from sluice.util.arena import Layout, aligned
 from sluice.util.collector import gc_paused
-from sluice.util.rounding import ceil_div, round_up
+from sluice.util.rounding import round_up
 
 if TYPE_CHECKING:
     from sluice.kernels.cuda.offload.recorder import Offload
@@ -88,13 +87,7 @@ HOST_QUEUE_BYTES = 32 << 20
 # A desktop on the same card is left one part in DESKTOP_SHARE of the free VRAM, within these bounds.
 DESKTOP_SHARE, MIN_DESKTOP_BYTES, MAX_DESKTOP_BYTES = 16, 512 << 20, 1024 << 20
 
-ADJUST_THREADS, DRAW_THREADS = 256, 512
-SEGMENT = 128  # logits per recorded maximum (see sample.cu)
 HANDOFF = Module.of("handoff.cu")
-
-
-def _peaks_layout(outputs: int, vocabulary: int) -> Layout:
-    return [(torch.float32, (outputs, ceil_div(vocabulary, SEGMENT)))]
 
 
 def _largest_layouts(limits: Limits) -> list[Layout]:
@@ -103,7 +96,7 @@ def _largest_layouts(limits: Limits) -> list[Layout]:
     layouts = [
         rows.ups_layout(tokens, limits.width // 2),
         int8_variants.op_layout(limits),
-        _peaks_layout(outputs, limits.vocabulary),
+        *sample.op_layouts(limits.outputs, limits.vocabulary),
         drafting.rank_layout(outputs, limits.vocabulary),
     ]
     if limits.delta:
@@ -142,7 +135,7 @@ class CudaBackend(Backend):
     streaming_rows = 8192
     neuron_formats = (Q4_K, Q5_K, Q4_0, Q8_0)
     prediction_rows = MAX_GRAPH_ROWS
-    compiles_kernels = True
+    compiles_kernels = scores_tokens = True
     short_rows = MAX_GRAPH_ROWS
 
     small_step_work = 2 << 30
@@ -429,15 +422,10 @@ class CudaBackend(Backend):
     def sample(
         self, logits: Tensor, step: StepBuffers, state: SamplerState, masks: Tensor | None, out: Tensor
     ) -> None:
-        outputs, vocabulary = logits.shape
-        (peaks,) = self._scratch.borrow(_peaks_layout(outputs, vocabulary))
-        slots = state.settings, state.seeds, state.bias, state.counts, state.last
-        tables = step.rows, step.spans, step.outputs
-        arguments = (logits, peaks, *tables, *slots, masks, out, vocabulary)
-        module = Module.of("sample.cu", TREES=step.trees)
-        blocks = ceil_div(peaks.shape[1] * WARP, ADJUST_THREADS)
-        self._calls.append(Launch(module, "adjust_logits", (blocks, outputs, 1), ADJUST_THREADS, arguments))
-        self._calls.append(Launch(module, "draw_token", (outputs, 1, 1), DRAW_THREADS, arguments))
+        self._calls += sample.sample(self._card, self._scratch, logits, step, state, masks, out)
+
+    def score(self, logits: Tensor, tokens: Tensor, out: Tensor) -> None:
+        self._calls += sample.score(self._scratch, logits, tokens, out)
 
     def signal(self, flags: Tensor) -> None:
         self._calls.append(Launch(HANDOFF, "signal_host", (1, 1, 1), 1, (flags, 0.0)))

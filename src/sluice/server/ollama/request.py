@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from sluice.errors import InputError
-from sluice.runtime.logprobs import MAX_TOP
+from sluice.kernels.scores import MAX_TOP
 from sluice.server.attachments import refuse_attached
 from sluice.server.errors import ApiError, unsupported
 from sluice.server.fields.form import ANY_OBJECT

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field
 
-from sluice.runtime.logprobs import MAX_TOP
+from sluice.kernels.scores import MAX_TOP
 from sluice.server.attachments import Piece, attachment, file_piece, image, joined, refuse_attached
 from sluice.server.errors import ApiError, missing, unsupported
 from sluice.server.fields.generation import GenerationFields

@@ -1,27 +1,30 @@
-// Sampling, as kernels/reference/sampling.py defines it, without sorting.
+// Sampling, as kernels/reference/sampling.py defines it.
 //
-// `adjust_logits` gives a warp one segment of a row: it applies bias, penalties and the mask, and records the
-// segment's peak (its largest logit). `draw_token` gives a block one row. It works on each token's distance,
-// (best logit - logit) / temperature, whose bits order as integers, and finds the top-k and top-p cutoffs by
-// bisection. Peaks tell it which segments can matter, and the tokens that remain usually fit in shared
-// memory.
+// `adjust_logits` gives a warp one segment of a row. It applies bias, penalties and the mask, into a copy,
+// and records the segment's peak. `draw_token` gives a block one row, finds its cutoffs (cutoffs.cuh), and
+// draws among the tokens within them. The peaks tell it which segments can matter.
+//
+// A row is wide unless it is greedy or has a small top-k, since all its segments may matter. That is too much
+// arithmetic for one block, so in between `survey_logits` spreads such a row over many. It fills the coarse
+// histogram, and draws a winner in each segment as if there were no cutoff. A segment must be drawn again
+// only if its winner is cut off, and would have beaten all the winners that are not.
 //
 // With TREES, penalties count a row's ancestors too, and accept.cu records the tokens.
+#include "cutoffs.cuh"
 #include "sampler.cuh"
 #include "step.cuh"
 
 constexpr int ADJUST_THREADS = 256;
-constexpr int DRAW_THREADS = 512;
-constexpr int SEGMENT = 128;
 constexpr int BLOCK_MASK_WORDS = ADJUST_THREADS / WARP * SEGMENT / 32;
-constexpr int LIST_CAPACITY = 4096;
-constexpr u32 ANY_DISTANCE = INFINITY_BITS - 1;  // excludes only banned tokens
-constexpr int ROUGH_BITS = 18;                   // low bits that the first bound on top-k leaves undecided
-constexpr float MASS_UNIT = 0x1p40f;             // masses are integers, so the order of a sum cannot matter
+constexpr int MAX_SMALL_TOP_K = 128;
+constexpr int ROUGH_BITS = 18;  // low bits that the bound on a small top-k leaves undecided
 
 struct Arguments {
-  float* logits;
-  float* peaks;  // [outputs, segments]; infinite where a logit is NaN
+  const float* logits;
+  float* adjusted;              // the rows of `logits` that have a bias, a penalty or a mask
+  float* peaks;                 // [outputs, segments]; infinite where a logit is NaN
+  u64* winners;                 // [outputs, segments], each a `ranking`
+  CoarseHistogram* histograms;  // [outputs]
   const StepRow* rows;
   const StepSpan* spans;
   const StepOutput* outputs;
@@ -35,8 +38,14 @@ struct Arguments {
   int vocabulary;
 };
 
+DEVICE bool is_wide(const Settings& settings) {
+  return settings.temperature > 0 && (settings.top_k == 0 || settings.top_k > MAX_SMALL_TOP_K);
+}
+
+DEVICE bool has_cutoff(const Settings& settings) { return settings.top_k > 0 || settings.top_p < 1; }
+
 // Counts how often each of the lane's tokens occurs on the tree's path to `row`, leaving out the anchor.
-DEVICE void count_drafted(const Arguments& args, int row, int segment, int (&times)[SEGMENT / WARP]) {
+DEVICE void count_drafted(const Arguments& args, int row, int segment, int (&times)[LANE_LOGITS]) {
   const int first_row = args.spans[args.rows[row].span].first_row;
   const u64 lineage = args.rows[row].lineage(row - first_row), drafted = lineage & (lineage - 1);
   for (int first = 0; first <= row - first_row; first += WARP) {
@@ -45,7 +54,7 @@ DEVICE void count_drafted(const Arguments& args, int row, int segment, int (&tim
     for (u32 here = __ballot_sync(ALL_LANES, own < SEGMENT); here; here &= here - 1) {
       const int offset = __shfl_sync(ALL_LANES, own, __ffs(here) - 1);
 #pragma unroll
-      for (int i = 0; i < SEGMENT / WARP; i++) times[i] += offset == i * WARP + lane_index();
+      for (int i = 0; i < LANE_LOGITS; i++) times[i] += offset == i * WARP + lane_index();
     }
   }
 }
@@ -56,6 +65,7 @@ KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
             segments = ceil_div(args.vocabulary, SEGMENT);
   begin_kernel();
   if (slot == PADDING) return;
+  const Settings settings = args.settings[slot];
   // Masks lie in host memory, where each read crosses the bus. So the block fetches all its words at once.
   __shared__ u32 allowed[BLOCK_MASK_WORDS];
   if (args.masks) {
@@ -64,200 +74,149 @@ KERNEL(adjust_logits, ADJUST_THREADS, 1, Arguments) {
       allowed[threadIdx.x] = args.masks[output * words + word];
     __syncthreads();
   }
+  if (is_wide(settings))
+    args.histograms[output].clear(blockIdx.x * ADJUST_THREADS + threadIdx.x, gridDim.x * ADJUST_THREADS);
   if (segment >= segments) return;
-  const Settings settings = args.settings[slot];
-  float* logits = args.logits + u64(output) * args.vocabulary;
-  float values[SEGMENT / WARP], peak = -infinity();
+  const u64 of_row = u64(output) * args.vocabulary, of_slot = u64(slot) * args.vocabulary;
+  float values[LANE_LOGITS], biases[LANE_LOGITS], peak = -infinity();
+  int counts[LANE_LOGITS], drafted[LANE_LOGITS] = {};
 #pragma unroll
-  for (int i = 0; i < SEGMENT / WARP; i++)
-    values[i] = logits[min(segment * SEGMENT + i * WARP + lane_index(), args.vocabulary - 1)];
-  int drafted[SEGMENT / WARP] = {};
+  for (int i = 0; i < LANE_LOGITS; i++) {
+    const int token = min(Row::token(segment, i), args.vocabulary - 1);
+    values[i] = args.logits[of_row + token];
+    if (settings.adjusted) biases[i] = args.bias[of_slot + token], counts[i] = args.counts[of_slot + token];
+  }
   if (TREES && settings.adjusted) count_drafted(args, args.outputs[output].row, segment, drafted);
 #pragma unroll
-  for (int i = 0; i < SEGMENT / WARP; i++) {
-    const int token = segment * SEGMENT + i * WARP + lane_index();
+  for (int i = 0; i < LANE_LOGITS; i++) {
+    const int token = Row::token(segment, i);
     if (token >= args.vocabulary) break;
     float logit = values[i];
     if (settings.adjusted) {
-      const int count = args.counts[u64(slot) * args.vocabulary + token] + GENERATED * drafted[i];
-      const int generated = count / GENERATED;
-      logit += args.bias[u64(slot) * args.vocabulary + token];
+      const int count = counts[i] + GENERATED * drafted[i], generated = count / GENERATED;
+      logit += biases[i];
       if (count > 0) logit = logit > 0 ? logit / settings.repetition : logit * settings.repetition;
       if (generated > 0) logit = logit - settings.presence - settings.frequency * generated;
     }
     if (args.masks && !(allowed[token / 32 % BLOCK_MASK_WORDS] >> token % 32 & 1)) logit = -infinity();
-    if (settings.adjusted || args.masks) logits[token] = logit;
+    if (settings.adjusted || args.masks) args.adjusted[of_row + token] = logit;
     peak = fmaxf(peak, logit == logit ? logit : infinity());
   }
   peak = reduce_lanes<WARP>(peak, Largest());
   if (lane_index() == 0) args.peaks[output * segments + segment] = peak;
 }
 
-struct Candidate {
-  u32 distance;
-  int token;
-};
+// Returns an output's row after `adjust_logits`. The whole block must call it.
+DEVICE Row adjusted_row(const Arguments& args, int output, const Settings& settings) {
+  const int segments = ceil_div(args.vocabulary, SEGMENT);
+  const float* logits = settings.adjusted || args.masks ? args.adjusted : args.logits;
+  const float* peaks = args.peaks + output * segments;
+  float best = -infinity();
+  for (int i = threadIdx.x; i < segments; i += ROW_THREADS) best = fmaxf(best, peaks[i]);
+  return {logits + u64(output) * args.vocabulary, peaks, args.vocabulary,
+          reduce_block<ROW_THREADS>(best, Largest()), settings.temperature ? 1 / settings.temperature : 1};
+}
 
-struct List {
-  Candidate entries[LIST_CAPACITY];
-  int size;
-};
+DEVICE u64 noise_key(const Arguments& args, StepOutput output) {
+  return splitmix(args.seeds[output.slot], args.rows[output.row].position);
+}
 
-// The tokens of one row that are still in the draw.
-struct Candidates {
-  const float* logits;
-  const float* peaks;
-  List& list;
-  int vocabulary;
-  float best, temperature;
-  u32 limit = ANY_DISTANCE;
-  int listed = 0;  // 0 if the candidates do not fit the list and are read from the row
+DEVICE u64 noisy_ranking(u64 key, u32 distance, int token) {
+  return ranking(gumbel_noise(key, token) - __uint_as_float(distance), token);
+}
 
-  DEVICE u32 distance(float logit) const { return __float_as_uint(fabsf(best - logit) / temperature); }
-
-  template <class Visit>
-  DEVICE void each(Visit visit) const {
-    if (listed) {
-      for (int i = threadIdx.x; i < listed; i += DRAW_THREADS)
-        if (list.entries[i].distance <= limit) visit(list.entries[i]);
-      return;
-    }
-    // Frequent tokens have low ids, so neighbouring segments go to different warps.
-    const int segments = ceil_div(vocabulary, SEGMENT), warps = DRAW_THREADS / WARP;
-    for (int first = warp_index(); first < segments; first += DRAW_THREADS) {
-      const int probed = first + lane_index() * warps;
-      for (u32 live = __ballot_sync(ALL_LANES, probed < segments && distance(peaks[probed]) <= limit); live;
-           live &= live - 1) {
-        const int first_token = (first + (__ffs(live) - 1) * warps) * SEGMENT + lane_index();
-        float values[SEGMENT / WARP];
+KERNEL(survey_logits, ROW_THREADS, 2, Arguments) {
+  __shared__ CoarseHistogram histogram;
+  const int output = blockIdx.y, slot = args.outputs[output].slot;
+  const Settings settings = slot == PADDING ? Settings{} : args.settings[slot];
+  begin_kernel();
+  if (!is_wide(settings)) return;
+  const u64 key = noise_key(args, args.outputs[output]);
+  histogram.clear(threadIdx.x, ROW_THREADS);
+  const Row row = adjusted_row(args, output, settings);
+  if (fabsf(row.best) == infinity()) return;
+  for (int segment = blockIdx.x * ROW_WARPS + warp_index(); segment < row.segments();
+       segment += gridDim.x * ROW_WARPS) {
+    float values[LANE_LOGITS];
+    row.load(segment, values);
+    u64 winner = 0;
 #pragma unroll
-        for (int i = 0; i < SEGMENT / WARP; i++)
-          values[i] = first_token + i * WARP < vocabulary ? logits[first_token + i * WARP] : -infinity();
-#pragma unroll
-        for (int i = 0; i < SEGMENT / WARP; i++)
-          if (distance(values[i]) <= limit) visit(Candidate{distance(values[i]), first_token + i * WARP});
-      }
+    for (int i = 0; i < LANE_LOGITS; i++) {
+      const u32 distance = row.distance(values[i]);
+      if (distance > FARTHEST) continue;
+      winner = max(winner, noisy_ranking(key, distance, Row::token(segment, i)));
+      if (has_cutoff(settings)) histogram.add(coarse_bin(distance), distance);
     }
+    winner = reduce_lanes<WARP>(winner, Largest());
+    if (lane_index() == 0) args.winners[output * row.segments() + segment] = winner;
   }
-
-  DEVICE void cut(u32 farthest) { limit = min(limit, farthest); }
-
-  DEVICE void try_to_list() {
-    if (listed) return;
-    if (threadIdx.x == 0) list.size = 0;
-    __syncthreads();
-    each([&](Candidate candidate) {
-      const int index = atomicAdd(&list.size, 1);
-      if (index < LIST_CAPACITY) list.entries[index] = candidate;
-    });
-    __syncthreads();
-    listed = list.size <= LIST_CAPACITY ? list.size : 0;
-    __syncthreads();
-  }
-
-  template <class Weigh>
-  DEVICE auto total_within(u32 farthest, Weigh weigh) const {
-    decltype(weigh(0u)) total = 0;
-    each([&](Candidate candidate) {
-      total += candidate.distance <= farthest ? weigh(candidate.distance) : 0;
-    });
-    return reduce_block<DRAW_THREADS>(total, Sum());
-  }
-};
-
-// Returns the least distance for which `enough` holds, rounded up in its `rough_bits` low bits.
-template <class Enough>
-DEVICE u32 bisect(int rough_bits, Enough enough) {
-  u32 distance = 0x7fffffff;
-  for (int bit = 30; bit >= rough_bits; bit--)
-    if (enough(distance ^ 1u << bit)) distance ^= 1u << bit;
-  return distance;
-}
-
-DEVICE void keep_top_k(Candidates& candidates, int k) {
-  // At least k tokens are as near as the k-th nearest peak.
-  const int segments = ceil_div(candidates.vocabulary, SEGMENT);
-  if (k <= segments) {
-    u32 nearest = INFINITY_BITS;  // the nearest peak among this thread's segments
-    for (int i = threadIdx.x; i < segments; i += DRAW_THREADS)
-      nearest = min(nearest, candidates.distance(candidates.peaks[i]));
-    candidates.cut(
-        bisect(ROUGH_BITS, [&](u32 distance) { return __syncthreads_count(nearest <= distance) >= k; }));
-  }
-  candidates.try_to_list();
-  if (candidates.listed && candidates.listed <= DRAW_THREADS) {
-    const u32 own =
-        int(threadIdx.x) < candidates.listed ? candidates.list.entries[threadIdx.x].distance : INFINITY_BITS;
-    candidates.cut(bisect(0, [&](u32 distance) { return __syncthreads_count(own <= distance) >= k; }));
-  } else {
-    candidates.cut(bisect(
-        0, [&](u32 distance) { return candidates.total_within(distance, [](u32) { return 1; }) >= k; }));
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < COARSE_BINS; bin += ROW_THREADS) {
+    if (!histogram.counts[bin]) continue;
+    atomicAdd(args.histograms[output].counts + bin, histogram.counts[bin]);
+    atomicAdd(args.histograms[output].masses + bin, histogram.masses[bin]);
   }
 }
 
-DEVICE void keep_top_p(Candidates& candidates, float p) {
-  const auto mass = [](u32 distance) { return u64(expf(-__uint_as_float(distance)) * MASS_UNIT); };
-  const u64 needed = max(u64(1), u64(double(candidates.total_within(ANY_DISTANCE, mass)) * p));
-  // Tokens beyond this distance weigh less than 1 - p together, and the best token alone weighs 1.
-  candidates.cut(__float_as_uint(logf(2 * candidates.vocabulary / (1 - p))));
-  candidates.try_to_list();
-  if (!candidates.listed || candidates.listed > DRAW_THREADS) {
-    candidates.cut(
-        bisect(0, [&](u32 distance) { return candidates.total_within(distance, mass) >= needed; }));
-    return;
-  }
-  // With few tokens, each thread weighs those nearer than its own.
-  u64 kept = 0;
-  candidates.each([&](Candidate own) {
-    u64 nearer = 0;
-    for (int i = 0; i < candidates.listed; i++) {
-      const u32 other = candidates.list.entries[i].distance;
-      nearer += other < own.distance ? mass(other) : 0;
-    }
-    if (nearer < needed) kept = own.distance;
-  });
-  candidates.cut(reduce_block<DRAW_THREADS>(kept, Largest()));
+// Returns a bound on a small top-k's cutoff: at least k tokens are as near as the k-th nearest peak.
+DEVICE u32 top_k_bound(const Row& row, int k) {
+  u32 nearest = INFINITY_BITS, bound = 0x7fffffff;
+  for (int i = threadIdx.x; i < row.segments(); i += ROW_THREADS)
+    nearest = min(nearest, row.distance(row.peaks[i]));
+#pragma unroll 1
+  for (u32 bit = 1u << 30; bit >> ROUGH_BITS; bit /= 2)
+    if (__syncthreads_count(nearest <= (bound ^ bit)) >= k) bound ^= bit;
+  return min(bound, FARTHEST);
 }
 
-KERNEL(draw_token, DRAW_THREADS, 1, Arguments) {
-  __shared__ List list;
-  const int output = blockIdx.x, slot = args.outputs[output].slot,
-            segments = ceil_div(args.vocabulary, SEGMENT);
-  const int position = args.rows[args.outputs[output].row].position;
+// Returns the farthest distance that top-k and then top-p keep. Only a wide row has a `coarse` histogram.
+DEVICE u32 cutoff(const Row& row, const Settings& settings, const CoarseHistogram* coarse) {
+  __shared__ Narrower::Shared shared;
+  Narrower narrower{row, shared};
+  const Band all = {0, coarse ? FARTHEST : top_k_bound(row, settings.top_k), {}, {COUNTLESS}};
+  Tally goal = {settings.top_k > 0 ? u32(settings.top_k) : COUNTLESS, ~0ull};
+  for (bool last = settings.top_p >= 1;; last = true) {
+    const Band first = coarse ? band_of_goal(*coarse, COARSE_START, COARSE_SHIFT, all, goal) : all;
+    const Band band = narrower.narrow(first, goal);
+    if (last) return band.high;
+    goal = {COUNTLESS, max(u64(1), u64(double(band.nearer.mass + band.own.mass) * settings.top_p))};
+  }
+}
+
+KERNEL(draw_token, ROW_THREADS, 1, Arguments) {
+  const int output = blockIdx.x, slot = args.outputs[output].slot;
   begin_kernel();
   if (slot == PADDING) return;
   const Settings settings = args.settings[slot];
-  const u64 key = splitmix(args.seeds[slot], position);
-  const float* peaks = args.peaks + output * segments;
-  float best = -infinity();
-  for (int i = threadIdx.x; i < segments; i += DRAW_THREADS) best = fmaxf(best, peaks[i]);
-  best = reduce_block<DRAW_THREADS>(best, Largest());
-  if (fabsf(best) == infinity()) {
+  const u64 key = noise_key(args, args.outputs[output]);
+  const Row row = adjusted_row(args, output, settings);
+  if (fabsf(row.best) == infinity()) {
     if (threadIdx.x == 0) args.out[output] = NO_TOKEN;
     if (threadIdx.x == 0 && !TREES) args.last_tokens[slot] = 0;
     return;
   }
 
-  const bool greedy = settings.temperature == 0;
-  Candidates candidates{args.logits + u64(output) * args.vocabulary,
-                        peaks,
-                        list,
-                        args.vocabulary,
-                        best,
-                        greedy ? 1 : settings.temperature};
-  if (greedy) {
-    candidates.cut(0);
-  } else {
-    if (settings.top_k > 0 && settings.top_k < args.vocabulary) keep_top_k(candidates, settings.top_k);
-    if (settings.top_p < 1) keep_top_p(candidates, settings.top_p);
-    if (settings.min_p > 0) candidates.cut(__float_as_uint(fabsf(logf(settings.min_p))));
+  const bool greedy = settings.temperature == 0, wide = is_wide(settings);
+  u32 limit = greedy ? 0 : FARTHEST;
+  if (!greedy && has_cutoff(settings))
+    limit = cutoff(row, settings, wide ? args.histograms + output : nullptr);
+  if (settings.min_p > 0) limit = min(limit, __float_as_uint(fabsf(logf(settings.min_p))));
+
+  const u64* winners = args.winners + output * row.segments();
+  u64 kept = 0;
+  if (wide) {
+    for (int i = threadIdx.x; i < row.segments(); i += ROW_THREADS)
+      if (winners[i] && row.distance(row.logits[ranked_token(winners[i])]) <= limit)
+        kept = max(kept, winners[i]);
+    kept = reduce_block<ROW_THREADS>(kept, Largest());
   }
-  u64 winner = 0;
-  candidates.each([&](Candidate candidate) {
-    const float score = greedy ? 0 : gumbel_noise(key, candidate.token) - __uint_as_float(candidate.distance);
-    winner = Largest()(winner, ranking(score, candidate.token));
-  });
-  const int token = ranked_token(reduce_block<DRAW_THREADS>(winner, Largest()));
+  u64 winner = kept;
+  row.each<1>(
+      0, limit, [&](int segment) { return !wide || winners[segment] > kept; },
+      [&](u32 distance, int token) {
+        winner = max(winner, greedy ? ranking(0, token) : noisy_ranking(key, distance, token));
+      });
+  const int token = ranked_token(reduce_block<ROW_THREADS>(winner, Largest()));
   if (threadIdx.x > 0) return;
   args.out[output] = token;
   if (TREES) return;

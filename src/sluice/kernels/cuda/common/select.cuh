@@ -22,9 +22,10 @@ DEVICE u64 largest_below(const u64 (&keys)[KEYS], u64 limit) {
 }
 
 // A selection lives in shared memory and can be used once.
-struct Selection {
-  u64 chosen[SELECT_WARPS];  // largest first, then NO_KEY
-  u64 of_warp[SELECT_WARPS], listed[SELECT_WARPS * SELECT_WARPS];
+template <int WARPS>
+struct SelectionAmong {
+  u64 chosen[WARPS];  // largest first, then NO_KEY
+  u64 of_warp[WARPS], listed[WARPS * WARPS];
   int size;
 
   // The whole block must call it, and may then read `chosen`.
@@ -34,7 +35,7 @@ struct Selection {
     if (lane_index() == 0) of_warp[warp_index()] = next, chosen[warp_index()] = NO_KEY;
     if (threadIdx.x == 0) size = 0;
     __syncthreads();
-    const u64 least = max(NO_KEY + 1, ~warp_largest_key(~of_warp[lane_index() % SELECT_WARPS]));
+    const u64 least = max(NO_KEY + 1, ~warp_largest_key(~of_warp[lane_index() % WARPS]));
     int found = 0;
     for (; found < count && next >= least; found++, next = largest_below(keys, next))
       if (lane_index() == found) own = next;
@@ -51,3 +52,5 @@ struct Selection {
     __syncthreads();
   }
 };
+
+using Selection = SelectionAmong<SELECT_WARPS>;

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sluice.kernels.cache import Cache
 from sluice.kernels.cuda.attention.paged import Attention
+from sluice.kernels.cuda.common.sample import SUMMARY_LOGITS, summaries_layout
 from sluice.kernels.cuda.draft.arguments import (
     candidates_argument,
     paths_argument,
@@ -40,7 +41,6 @@ ONE_BLOCK = (1, 1, 1)
 FEED_THREADS, SUMMARY_THREADS, SELECT_THREADS, CHAIN_THREADS, KEEP_THREADS = 512, 256, 512, 64, 128
 MAX_WORD_BYTES = 16
 TREES_THREADS = MAX_TREES * WARP
-SEGMENT, SEGMENT_BYTES = 256, 16  # the logits in a segment, and the bytes of its summary in rank.cu
 ENTRY_BYTES = 8 * (MAX_CANDIDATES + MATCHES) + 4 * MATCHES
 MAX_ENTRIES = 4 * MAX_TREE_TOKENS  # only used roots need any, and their trees have to fit a step
 
@@ -50,11 +50,11 @@ ACCEPT = Module.of("accept.cu")
 
 
 def rank_layout(rows: int, vocabulary: int) -> Layout:
-    return [(torch.uint8, (rows, ceil_div(vocabulary, SEGMENT), SEGMENT_BYTES))]
+    return summaries_layout(rows, vocabulary)
 
 
 def _rank_module(vocabulary: int) -> Module:
-    return Module.of("rank.cu", THREAD_SEGMENTS=ceil_div(vocabulary, SEGMENT * SELECT_THREADS))
+    return Module.of("rank.cu", THREAD_SEGMENTS=ceil_div(vocabulary, SUMMARY_LOGITS * SELECT_THREADS))
 
 
 class CudaDraftOps(DraftOps):

@@ -7,17 +7,9 @@
 //
 // `pair_candidates` gives a block one parent at one depth, and a warp one of the candidates after it.
 #include "drafts.cuh"
-#include "sampler.cuh"
-#include "select.cuh"
+#include "segments.cuh"
 
-constexpr int SUMMARY_THREADS = 256;
-constexpr int SEGMENT = 256, LANE_LOGITS = SEGMENT / WARP;
 static_assert(MAX_CANDIDATES <= SELECT_WARPS, "a warp takes one segment, or one candidate");
-
-struct alignas(16) Segment {
-  u64 peak;      // a `ranking`, whose score is infinite if a logit is NaN
-  float weight;  // the sum of its tokens' weights, where the best one weighs 1
-};
 
 struct RankArguments {
   Roots roots;
@@ -31,45 +23,31 @@ struct RankArguments {
 
   DEVICE int segment_count() const { return ceil_div(vocabulary, SEGMENT); }
 
-  static DEVICE int token(int segment, int index) { return segment * SEGMENT + index * WARP + lane_index(); }
-
   // Loads the lane's share of a segment, with -inf beyond the vocabulary, inf for NaN, and 0 for -0.
   DEVICE void load(int row, int segment, float (&values)[LANE_LOGITS]) const {
-    const float* own = logits + u64(row) * vocabulary + token(segment, 0);
+    const float* own = logits + u64(row) * vocabulary + segment_token(segment, 0);
 #pragma unroll
     for (int i = 0; i < LANE_LOGITS; i++)
-      values[i] = token(segment, i) < vocabulary ? own[i * WARP] : -infinity();
+      values[i] = segment_token(segment, i) < vocabulary ? own[i * WARP] : -infinity();
     if (cap) {
 #pragma unroll
       for (int i = 0; i < LANE_LOGITS; i++)
-        if (token(segment, i) < vocabulary) values[i] = cap * tanhf(values[i] / cap);
+        if (segment_token(segment, i) < vocabulary) values[i] = cap * tanhf(values[i] / cap);
     }
 #pragma unroll
-    for (int i = 0; i < LANE_LOGITS; i++) values[i] = values[i] == values[i] ? values[i] + 0.0f : infinity();
+    for (int i = 0; i < LANE_LOGITS; i++) values[i] = rankable(values[i]);
   }
 };
-
-DEVICE float weight_of(float logit, float best) {
-  return logit == -infinity() ? 0 : fast_exp2((logit - best) * LOG2_E);
-}
 
 KERNEL(summarize_logits, SUMMARY_THREADS, 1, RankArguments) {
   const int row = blockIdx.y, segment = blockIdx.x * (SUMMARY_THREADS / WARP) + warp_index();
   const int slot = args.roots.slot(row / args.root_rows);
   begin_kernel();
   if (slot == PADDING || segment >= args.segment_count()) return;
-  float values[LANE_LOGITS], weight = 0;
+  float values[LANE_LOGITS];
   args.load(row, segment, values);
-  float best = values[0];
-  int index = 0;
-#pragma unroll
-  for (int i = 1; i < LANE_LOGITS; i++)
-    if (values[i] > best) best = values[i], index = i;
-  const u64 peak = warp_largest_key(ranking(best, args.token(segment, index)));
-#pragma unroll
-  for (int i = 0; i < LANE_LOGITS; i++) weight += weight_of(values[i], ranked_score(peak));
-  weight = reduce_lanes<WARP>(weight, Sum());
-  if (lane_index() == 0) args.segments[row * args.segment_count() + segment] = {peak, weight};
+  const Segment summary = summarize(segment, values);
+  if (lane_index() == 0) args.segments[row * args.segment_count() + segment] = summary;
 }
 
 // Returns log-probabilities in the proportions of the lanes' `score`, with the total probability of their
@@ -128,7 +106,8 @@ KERNEL(rank_tokens, SELECT_THREADS, 1, RankArguments) {
     args.load(row, segment, values);
 #pragma unroll
     for (int i = 0; i < LANE_LOGITS; i++)
-      if (args.token(segment, i) < args.vocabulary) keys[i] = ranking(values[i], args.token(segment, i));
+      if (segment_token(segment, i) < args.vocabulary)
+        keys[i] = ranking(values[i], segment_token(segment, i));
   }
 #pragma unroll
   for (int i = 0; i < THREAD_SEGMENTS; i++)
