@@ -15,9 +15,10 @@ if sanitizer.SANITIZED_CARD:
 
 @pytest.fixture(scope="session", autouse=True)
 def untuned():
-    """Every matmul gets its first guess, so that no test waits for the tuner or depends on a timing."""
+    """Matmuls get their first guess and trees assumed costs, so that no test depends on a timing."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("sluice.kernels.cuda.tuning.tuner.SMALL_PARAMETERS", math.inf)
+        patch.setattr("sluice.engine.step_costs.MIN_CONTEXT", math.inf)
         yield
 
 

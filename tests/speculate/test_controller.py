@@ -3,15 +3,31 @@
 import random
 
 import pytest
+import torch
 
-from sluice.speculate.controller import PLAIN, Controller
+from sluice.kernels.drafting import MATCHES, Roots, Sequences
+from sluice.kernels.reference.trees import find_matches
+from sluice.kernels.step import StepBuffers
+from sluice.runtime.request import Request
+from sluice.speculate.controller import PLAIN, STEP_ROWS, Controller
+from sluice.speculate.costs import StepCosts
+from sluice.speculate.repeats import MIN_MATCH, Repeats
 
-SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64]
 COSTS = {
-    "gpu": (16, lambda size: 1.35 + size / 45),
-    "cpu": (4, lambda size: 1.1 + size / 5),
-    "disk": (4, lambda size: 0.1 + size * 0.95),
+    "gpu": lambda rows: 1.35 + rows / 45,
+    "cpu": lambda rows: 1.1 + rows / 5,
+    "disk": lambda rows: 0.1 + rows * 0.95,
 }
+
+
+def controller_for(machine, *, lookup=False, **costs):
+    stored = StepCosts([0.0] * 65, list(map(COSTS[machine], range(65))), **costs)
+    return Controller(stored, int, 64, lookup=lookup, drafter=not lookup, overlap=machine == "gpu")
+
+
+def admitted(controller, prompt=(0,), slot=0):
+    controller.admit(slot)
+    return Request(list(prompt), None, 10_000, slot=slot)
 
 
 def path_through(size, accuracy, choose):
@@ -25,36 +41,67 @@ def path_through(size, accuracy, choose):
     return path
 
 
-def speed(controller, machine, accuracy, steps, fixed=None):
-    """Return the tokens that are generated in the time of a plain step."""
-    (first, cost), choose, tokens, elapsed = COSTS[machine], random.Random(1), 0, 0
-    before = None
-    for _ in range(steps):
-        size = fixed or controller.choose(1, SIZES, first)
-        seconds = (1 if size == PLAIN else cost(size)) * choose.uniform(0.95, 1.05)
-        path = path_through(size, accuracy, choose)
-        tokens, elapsed = tokens + len(path), elapsed + seconds
-        if controller:
-            stalled = seconds * (30 if choose.random() < 0.005 else 1)
-            controller.observe(1, size, stalled, [path], steady=size == before)
-        before = size
-    return tokens / elapsed
+def speeds(machine, phases, fixed=None):
+    """For each accuracy and number of steps of one answer, yield its tokens in the time of a plain step."""
+    controller, choose = controller_for(machine), random.Random(1)
+    request = admitted(controller)
+    for accuracy, steps in phases:
+        tokens = elapsed = 0
+        for _ in range(steps):
+            size = fixed or controller.choose([request])
+            path = path_through(size, accuracy, choose)
+            tokens, elapsed = tokens + len(path), elapsed + (1 if size == PLAIN else COSTS[machine](size))
+            if not fixed:
+                controller.observe([request], size, size, [path])
+        yield tokens / elapsed
 
 
 @pytest.mark.parametrize("machine", COSTS)
-@pytest.mark.parametrize("accuracy", [0, 0.2, 0.6, 0.95])
-def test_it_comes_close_to_the_best_fixed_size(machine, accuracy):
-    best = max(speed(None, machine, accuracy, 3000, size) for size in SIZES)
-    assert speed(Controller(), machine, accuracy, 3000) > best * (0.97 if accuracy == 0 else 0.92)
+@pytest.mark.parametrize("accuracy", [0.2, 0.6, 0.95])
+def test_one_answer_comes_close_to_the_best_fixed_size(machine, accuracy):
+    best = max(next(speeds(machine, [(accuracy, 400)], size)) for size in (PLAIN, *STEP_ROWS))
+    assert next(speeds(machine, [(accuracy, 400)])) > 0.92 * best
 
 
 @pytest.mark.parametrize("machine", COSTS)
-def test_a_useless_draft_costs_little_from_the_first_answer(machine):
-    assert speed(Controller(), machine, 0, 256) > 0.95
+@pytest.mark.parametrize(("tokens", "least"), [(100, 0.97), (2000, 0.985)])
+def test_a_useless_draft_costs_little(machine, tokens, least):
+    assert next(speeds(machine, [(0, tokens)])) > least
 
 
 def test_it_follows_the_text():
-    controller = Controller()
-    for _ in range(2):
-        assert speed(controller, "gpu", 0, 1000) > 0.94
-        assert speed(controller, "gpu", 0.95, 600) > 1.8
+    found = list(speeds("gpu", [(0, 1000), (0.95, 300)] * 2))
+    assert min(found[::2]) > 0.96 and min(found[1::2]) > 1.8
+
+
+def test_lookup_gets_a_tree_only_where_the_text_repeats():
+    controller, text = controller_for("cpu", lookup=True), list(range(100, 160))
+    request = admitted(controller, text)
+    request.generated = [1, 2, 3, 130]
+    assert controller.choose([request]) == PLAIN
+    request.generated += text[:20]
+    assert controller.choose([request]) >= 4
+
+
+def test_a_long_context_and_a_batch_make_trees_dearer():
+    def size(length, others):
+        controller = controller_for("gpu", lookup=True, position=1e-5, position_row=1e-5)
+        requests = [admitted(controller, range(length), slot) for slot in range(1 + others)]
+        requests[0].generated = list(range(30))
+        return controller.choose(requests)
+
+    assert size(100, 0) > size(30_000, 0) > size(100, 15) == PLAIN
+
+
+def test_the_host_finds_the_match_that_the_device_will():
+    text = random.Random(0).choices([5, 6, 0xD800, 200_000], k=150)
+    repeats, found = Repeats(text[:20]), torch.zeros(1, MATCHES, 2, dtype=torch.int32)
+    step, lengths = StepBuffers(None, None, torch.zeros(1, 2, dtype=torch.int32), None), set()
+    for end in range(21, len(text)):
+        repeats.follow(text[20:end])
+        find_matches(Roots(step, Sequences(torch.tensor([text]), [end - 1], None, None)), found)
+        place, length = found[0, 0].tolist()
+        assert repeats._length == (length if length >= MIN_MATCH else 0)
+        assert not repeats._length or repeats._next == place + 1
+        lengths.add(repeats._length)
+    assert lengths > {0, 2, 3, 4}

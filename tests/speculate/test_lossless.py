@@ -13,7 +13,7 @@ import engines
 import pytest
 import torch
 from backends import needs_gpu
-from drafting import FEW_TOKENS, answer, dflash_for, follow_sizes, foretell, speculator_of, with_mtp
+from drafting import FEW_TOKENS, answer, dflash_for, follow_sizes, foretell, with_mtp
 from engines import GREEDY, assert_follows, finished, in_each_mode, on_each_device, paused, random_tokens
 from squeezing import squeezed
 
@@ -190,6 +190,14 @@ def test_a_grammar_binds_every_node(load, mode):
         assert ours.tokens_per_step > 1.4
 
 
+def test_more_stop_tokens_than_the_device_holds_mean_plain_steps(load):
+    engine = load("cpu", draft="lookup", tree_budget=8)
+    with paused(engine):
+        generation = engine.stream([11] * 9, max_tokens=9, logit_bias={11: 100})
+        generation._request.stop_ids = frozenset(range(100, 170))
+    assert finished(generation).token_ids == [11] * 9 and generation.tokens_per_step == 1
+
+
 def test_a_token_filter_sees_only_the_real_answer(load):
     engine, seen = load("cpu", draft="lookup", tree_budget=8), []
     generation = answer(
@@ -234,8 +242,7 @@ def test_the_controller_runs_an_answer(load, oracle, device):
     engine = load(device, draft="Lookup")
     generation = answer(engine, PROMPT, max_tokens=120, **FEW_TOKENS)
     assert_follows(oracle, PROMPT, generation.token_ids, favour_few)
-    costs = speculator_of(engine)._controller._costs[1]
-    assert costs[1].samples and any(cost.samples for size, cost in costs.items() if size > 1)
+    assert generation.tokens_per_step > 1
     assert engine.draft == "lookup" and load(device).draft is None
 
 

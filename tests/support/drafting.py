@@ -44,8 +44,8 @@ def speculator_of(engine):
 def follow_sizes(engine, sizes):
     """Take the controller's place, with these sizes over and over."""
     speculator, turns = speculator_of(engine), itertools.cycle(sizes)
-    speculator._budget = None
-    speculator._choose = lambda load: min(next(turns), speculator._rows // load)
+    bucket = speculator._backend.bucket
+    speculator._choose = lambda requests: min(next(turns), speculator._rows // bucket(len(requests)))
     speculator.floor = lambda size: 0.0
 
 
@@ -86,7 +86,7 @@ def foretell(engine, texts, depths=6):
     runner, choose, ranks = speculator_of(engine).runner, random.Random(0), []
     workspace, proposal = runner.workspace, runner._propose
     runner._recordings.clear()
-    runner._lookup = False
+    runner.lookup = False
     runner.drafter.propose = lambda workspace, roots, size: workspace.candidates(
         roots, min(depths, size - 1), MAX_CANDIDATES, chain=False
     )

@@ -28,6 +28,7 @@ from sluice.engine.lora import LoadedAdapters
 from sluice.engine.prompt_cache import PromptCache
 from sluice.engine.scheduler import Scheduler
 from sluice.engine.state_identity import state_identity
+from sluice.engine.step_costs import step_costs
 from sluice.engine.warm_up import StepSizes, record_masked_steps, starting_libraries, tune, warm_up
 from sluice.errors import CapacityError
 from sluice.kernels.offload.usage import Tiers
@@ -165,6 +166,11 @@ class LoadedModel:
                 sizes = StepSizes(backend, plan.limits, runner, speculator)
                 tune(sizes)
                 idle_work = warm_up(sizes)
+                bans = dict.fromkeys(checkpoint.suppressed_ids, -math.inf)
+                admit = partial(_admit, sampler, speculator, bans)
+                if draft and speculator and not settings.tree_budget:
+                    costs = step_costs(checkpoint, draft, settings, plan, speculator.runner, rotary, admit)
+                    speculator.go_by(costs)
                 if scoring and plan.scorer:
                     scorer = _load_scorer(scoring, plan.scorer, settings)
                     closers.callback(scorer.close)
@@ -184,7 +190,6 @@ class LoadedModel:
             if cache_root:
                 limit = settings.prompt_cache_size or DEFAULT_PROMPT_CACHE_GIB * GIB
                 prompt_cache = PromptCache(DiskPrefixes(cache_root, identity, groups.layout, limit), memory)
-            admit = partial(_admit, sampler, speculator, dict.fromkeys(checkpoint.suppressed_ids, -math.inf))
             unsampled = backend.preferred_rows // UNSAMPLED_SHARE if runner.skips_layers else math.inf
             scheduler = Scheduler(
                 memory,

@@ -51,7 +51,6 @@ class InFlightStep:
     sampling: list[Request]  # the requests that sample in this step, in the order of `launch.read`
     masks: StepMasks | None
     tree_size: int = 1
-    only_decodes: bool = True
     chains: Sequence[Assignment] = ()
     long: list[Request] = field(default_factory=list)  # requests whose span here may still be dropped
     void: set[Request] = field(default_factory=set)  # requests that were restarted after the launch
@@ -243,8 +242,6 @@ class Loop:
 
     def _advance(self) -> None:
         previous = self._in_flight
-        if previous is None and self._speculator:
-            self._speculator.start_clock()
         for request, error in self._masker.start_detached(self._scheduler.running).items():
             request.error = error
             self._scheduler.finish(request, "cancelled")
@@ -338,8 +335,7 @@ class Loop:
                         self._scheduler.finish(request, "cancelled" if request.error else "length")
             first_row += len(span.tokens)
         chains = [(request, span) for request, span in assignments if request.max_tokens]
-        only_decodes = step.rows == len(sampling)
-        return InFlightStep(launch, sampling, masks, only_decodes=only_decodes, chains=chains, long=long)
+        return InFlightStep(launch, sampling, masks, chains=chains, long=long)
 
     def _score_prompts(self, assignments: list[Assignment]) -> None:
         """Score prompts by the step just launched. One that is computed again keeps the scores it has."""
@@ -390,9 +386,7 @@ class Loop:
                 self._count_read(request, span)
         paths = step.launch.read()[: len(step.sampling)]
         if self._speculator:
-            recorded = any(each.launch.recorded for each in (step, self._in_flight) if each)
-            disturbed, next_size = recorded or not step.only_decodes, (self._in_flight or step).tree_size
-            self._speculator.observe(step.tree_size, paths, next_size, disturbed=disturbed)
+            self._speculator.observe(step.tree_size, step.sampling, paths)
         for request, path in zip(step.sampling, paths, strict=True):
             if request.finish_reason is not None or request in step.void:
                 continue

@@ -37,10 +37,9 @@ class StepSizes:
         return [*self._steps([(limits.rows, limits.outputs)]), *drafting]
 
     def first(self) -> list[Work]:
-        """Return the decode steps, and a draft's for one sequence. Without a compiler, recording is quick."""
+        """Return the decode steps. Without a compiler, recording is quick."""
         batches = self._batches if self.backend.compiles_kernels else [1]
-        trees = self._speculator.tree_steps([1]) if self._speculator else []
-        return [*trees, *self._steps((batch, batch) for batch in batches)]
+        return self._steps((batch, batch) for batch in batches)
 
     def sample(self) -> list[Work]:
         """Return a few steps whose kernels identify this model and its settings."""

@@ -55,7 +55,6 @@ class Launch:
     read: Callable[[], list[Sampled]]
     scores: np.ndarray  # a row for `read_score` beside each output, if the step was to be scored
     stage_seconds: list[tuple[str, float]]
-    recorded: bool  # whether the step had to be recorded first
 
 
 class Runner:
@@ -81,7 +80,7 @@ class Runner:
             )
             for _ in range(STEPS_IN_FLIGHT)
         ]
-        self._launches = self._recorded = 0
+        self._launches = 0
         self._recordings: OrderedDict[Hashable, Recording] = OrderedDict()
         self.handoff, self._images = HandOff(backend), ImageInputs(space, model)
         self.adapted = [space]  # the workspace with each adapter's ops, by its number
@@ -119,7 +118,6 @@ class Runner:
             self._recordings[work.key] = (
                 ops.record(backend) if isinstance(ops, Stages) else backend.record(ops)
             )
-            self._recorded += 1
             if len(self._recordings) > self.max_recordings:
                 self._recordings.popitem(last=False)
         self._recordings.move_to_end(work.key)
@@ -147,7 +145,7 @@ class Runner:
         """
         bucket = self._backend.bucket
         rows, outputs, masked = bucket(step.rows), bucket(step.outputs), fill_masks is not None
-        (upload, tokens, scores), recorded = self._host_buffers[self._next_turn()], self._recorded
+        upload, tokens, scores = self._host_buffers[self._next_turn()]
         kind = self._images.take(images)
         work = self.step(rows, outputs, masked=masked, whole=whole, images=kind, adapter=step.adapter)
         recording = self.recording(work)
@@ -163,7 +161,7 @@ class Runner:
         if scored:
             self._start_scoring(step.outputs, scores)
         read = partial(_one_each, tokens.numpy()[: step.outputs])
-        return Launch(self._backend.fence(), read, scores.numpy(), seconds, self._recorded > recorded)
+        return Launch(self._backend.fence(), read, scores.numpy(), seconds)
 
     def read_hidden(self, first_row: int, count: int) -> Tensor:
         """Return a host copy of some rows of the last launch's final residual stream."""

@@ -29,6 +29,8 @@ GOLDEN_RATIO = 0.618034  # The fractions of its multiples favour no period, such
 
 
 class Chain(Drafter, ABC):
+    guesses = True
+
     def propose(self, workspace: DraftWorkspace, roots: Roots, size: int) -> Candidates:
         candidates, stages = self.stages(workspace, roots, size)
         for stage in stages:

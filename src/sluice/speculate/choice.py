@@ -17,7 +17,6 @@ from sluice.speculate.assistant import Assistant
 from sluice.speculate.chains import FewerLayers, MtpHead, SmallerModel
 from sluice.speculate.dflash import DFlash
 from sluice.speculate.drafter import Drafter
-from sluice.speculate.workspace import MAX_STOP_TOKENS
 from sluice.text import Tokenizer, load_text
 
 AUTO, NONE, LOOKUP, MTP, SELF, FILE = "auto", "none", "lookup", "mtp", "self", "file"
@@ -84,10 +83,6 @@ class Draft:
         return (DFlash if self.checkpoint.config.dflash else MtpHead)(parameters, target)
 
     def check_vocabulary(self, target: Checkpoint, tokenizer: Tokenizer) -> None:
-        if len(tokenizer.stop_ids) > MAX_STOP_TOKENS:
-            raise ModelError(
-                f"{target.name} has over {MAX_STOP_TOKENS} stop tokens, too many for a draft; leave it out"
-            )
         if self.checkpoint is None or not self.is_model:
             return
         own, ids = load_text(self.checkpoint)[0], range(target.config.vocabulary)

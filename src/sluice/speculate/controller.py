@@ -1,148 +1,169 @@
-"""Chooses each step's tree size, down to no tree, from measured acceptance and cost.
+"""Chooses each step's tree size, down to no tree, from stored costs and each request's own acceptance.
+
+It reads no clock and remembers nothing of other requests. So a request that runs alone gets the same sizes
+every time, and with them the same rounding and the same text.
 
 A tree's nodes come likeliest first, so a smaller tree is a prefix of it, and one step tells how all smaller
-sizes would have done. A size's cost can only be measured by running it. So the sizes next to the best get a
-short trial now and then, as long as trials lose no more than a small share of the time.
-
-A change of size can cost as much as a step, since the device waits while the host launches. That is part of
-what a trial loses, but no part of a size's cost, which is measured only between two steps of the same size.
+sizes would have done. `Repeats` tells what lookup would do without any tree. Only running a drafter shows
+whether it is any good, so it gets trials, for which each answer has a small allowance.
 """
 
-import itertools
-import math
-import statistics
-from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
 
 from sluice.kernels.step import MAX_TREE_TOKENS
+from sluice.runtime.request import Request
+from sluice.speculate.costs import StepCosts
+from sluice.speculate.repeats import Repeats
 
 PLAIN = 1  # the tree size of a step without a draft
+STEP_ROWS = (2, 4, 8, 16, 24, 32, 48, 64)  # the sizes of step to choose from
 
-TRIAL_SAMPLES, MAX_TRIAL_STEPS = 2, 8
-STEPS_AFTER_TRIAL = 2  # A trial also slows the step in flight when it ends, and the first of the old size.
-TRIAL_SHARE = 0.01
-STEPS_BETWEEN_TRIALS = 16
-STEPS_BETWEEN_CHOICES = 4
-MIN_YIELD = 1.1  # Below this many tokens per step, only one tree size is tried, to watch the draft.
+# An answer's trials may lose this many plain steps at once, a share of each token, and what trees have won.
+FIRST_ALLOWANCE, TRIAL_SHARE, MAX_ALLOWANCE = 2.0, 0.01, 6.0
+MIN_GAIN = 1.04  # Costs are estimates, so a tree must promise this speed-up.
 
-# Each step keeps this share of the evidence. Without a draft it fades fast, so one trial can outweigh it.
-KEPT_WITH_TREES, KEPT_WITHOUT = 0.975, 0.95
-PRIOR_TREES = 2.0  # the weight of the guess that node 2n is accepted PRIOR_FALL times as often as node n
-PRIOR_FALL = 0.4
-
-COST_SAMPLES = 32
-STALE_STEPS = 64  # Cost samples older than this many steps are dropped, because the context has grown.
-OUTLIER = 3.0  # A step's time is capped at this many times the median.
+# Each step keeps this share of the evidence. Lookup's luck does not last, and neither does a rest's verdict.
+KEPT, KEPT_OF_LOOKUP, KEPT_AT_REST = 0.96, 0.75, 0.9
+MIN_EVIDENCE = 0.05
+PRIOR_TREES = 1.0  # the weight of the guess that node 2n is accepted PRIOR_FALL times as often as node n
+PRIOR_FALL = 0.5
+_TYPICAL_TOKENS = list(accumulate((0.55 / node for node in range(1, MAX_TREE_TOKENS)), initial=1.0))
 
 
-@dataclass
-class _Cost:
-    samples: deque[float] = field(default_factory=lambda: deque(maxlen=COST_SAMPLES))
-    measured_at: int = 0
-    tried_at: int = -1
-    _seconds: float | None = None
+class Prospect:
+    """What one request has shown so far. The lists count, for each node, the trees that could have had it."""
 
-    def add(self, seconds: float, step: int) -> None:
-        if step - self.measured_at > STALE_STEPS:
-            self.samples.clear()
-        self.samples.append(seconds)
-        self.measured_at, self._seconds = step, None
+    def __init__(self) -> None:
+        self.repeats: Repeats | None = None
+        self.allowance, self.last_size = FIRST_ALLOWANCE, PLAIN
+        self.offered: list[float] = []
+        self.grown: list[float] = []
+        self.accepted: list[float] = []
 
-    def without_stall(self, seconds: float) -> float:
-        return min(seconds, OUTLIER * statistics.median_low(self.samples)) if self.samples else seconds
+    def fade(self, kept: float) -> None:
+        if self.offered:
+            count = sum(kept * offered > MIN_EVIDENCE for offered in self.offered)
+            for counts in (self.offered, self.grown, self.accepted):
+                counts[:] = [kept * each for each in counts[:count]]
 
-    @property
-    def seconds(self) -> float:
-        if self._seconds is None:
-            most = self.without_stall(math.inf)
-            self._seconds = statistics.fmean([min(sample, most) for sample in self.samples])
-        return self._seconds
+    def add(self, size: int, rows: float, path: Sequence[int]) -> None:
+        for counts in (self.offered, self.grown, self.accepted):
+            counts += [0.0] * (size - len(counts))
+        for node in range(size):
+            self.offered[node] += 1
+            self.grown[node] += node < rows
+        for node in path:
+            self.accepted[node] += 1
+
+    def expected(self, nodes: int) -> tuple[list[float], list[float]]:
+        """Return the tokens that each size up to `nodes` should give, and the rows that it should have."""
+        chances, shares = [1.0], [1.0]
+        for node in range(1, nodes):
+            chance, share = PRIOR_FALL * chances[node // 2] * (node > 1), shares[-1]
+            if node < len(self.offered):
+                trees = self.offered[node] + PRIOR_TREES
+                chance = (self.accepted[node] + PRIOR_TREES * chance) / trees
+                share = (self.grown[node] + PRIOR_TREES * share) / trees
+            chances.append(chance)
+            shares.append(share)
+        return list(accumulate(chances)), list(accumulate(shares))
+
+
+@cache
+def tree_sizes(load: int, most_rows: int) -> Sequence[int]:
+    """Return the ascending sizes of tree to choose from, in a step that has room for `load` sequences."""
+    return sorted({rows // load for rows in STEP_ROWS if 2 * load <= rows <= most_rows})
 
 
 class Controller:
-    """Chooses tree sizes. A `load` is the number of sequences in a step, on which the costs depend."""
+    def __init__(
+        self,
+        costs: StepCosts,
+        bucket: Callable[[int], int],
+        most_rows: int,
+        *,
+        lookup: bool,
+        drafter: bool,
+        overlap: bool,
+    ) -> None:
+        """With `overlap`, a step is chosen before the tokens of the one before it are known."""
+        self._costs, self._bucket, self._most_rows = costs, bucket, most_rows
+        self._lookup, self._drafter, self._overlap = lookup, drafter, overlap
+        self._prospects: dict[int | None, Prospect] = {}  # by slot
 
-    def __init__(self) -> None:
-        self._evidence = np.zeros((2, MAX_TREE_TOKENS))  # how often each node was accepted, and offered
-        self._costs: dict[int, dict[int, _Cost]] = defaultdict(lambda: defaultdict(_Cost))
-        self._step = self._next_choice = self._next_trial = self._load = 0
-        self._wanted_samples = 0  # the cost samples that the current trial still needs
-        self._trial_steps = 0  # the most steps that are still to be charged to the trial
-        self._size = self._best = PLAIN
-        self._token_seconds = 0.0  # seconds per token at the best size, or 0 until that is known
-        self._debt = 0.0  # seconds that trials have lost
+    def admit(self, slot: int) -> None:
+        self._prospects[slot] = Prospect()
 
-    def choose(self, load: int, sizes: Sequence[int], first: int) -> int:
-        """Return one of the ascending `sizes`, which begin with PLAIN. `first` is the tree to try first."""
-        self._step += 1
-        if load != self._load or self._step >= self._next_choice:
-            self._load = load
-            self._reconsider(self._costs[load], sizes, first)
-        return self._size
+    def choose(self, requests: Sequence[Request]) -> int:
+        """Return the size of each request's tree. Asking again gives the same answer."""
+        sizes = tree_sizes(self._bucket(len(requests)), self._most_rows)
+        if not sizes:
+            return PLAIN
+        tokens, rows = self._expected(requests, sizes)
+        if not (tokens or self._drafter):
+            return PLAIN
+        under_way = any(request.unsettled for request in requests)
+        if tokens:
+            gains = [
+                gain / self._cost(requests, size, count)
+                for size, gain, count in zip(sizes, tokens, rows, strict=True)
+            ]
+            if max(gains) > len(requests) * (MIN_GAIN + self._costs.switch * (not under_way)):
+                return sizes[gains.index(max(gains))]
+        return self._trial(requests, sizes, under_way) if self._drafter else PLAIN
 
     def observe(
-        self, load: int, size: int, seconds: float | None, paths: Sequence[Sequence[int]], *, steady: bool
+        self, requests: Sequence[Request], size: int, rows: int, paths: Sequence[Sequence[int]]
     ) -> None:
-        """Learn from a step. `paths` are the nodes that each sequence accepted, including the root.
+        """Learn from a step of so many rows. Each path has a request's accepted nodes, with the root."""
+        cost = self._cost(requests, size, rows) if size != PLAIN else 1.0
+        for request, path in zip(requests, paths, strict=True):
+            if not path or (prospect := self._prospects.get(request.slot)) is None:
+                continue
+            gain = (
+                len(path) * (1 + TRIAL_SHARE)
+                - cost
+                - self._costs.switch * (size == PLAIN < prospect.last_size)
+            )
+            prospect.allowance = max(-FIRST_ALLOWANCE, min(prospect.allowance + gain, MAX_ALLOWANCE))
+            prospect.last_size = size
+            prospect.fade(KEPT_OF_LOOKUP if not self._drafter else KEPT_AT_REST if size == PLAIN else KEPT)
+            if size != PLAIN and (self._drafter or self._overlap):  # Otherwise the match says it all.
+                prospect.add(size, rows / len(requests), path)
 
-        `seconds` is None if the time is unclear. A step is `steady` unless it borders one of another size.
-        """
-        self._evidence *= KEPT_WITHOUT if size == PLAIN else KEPT_WITH_TREES
-        if size != PLAIN:
-            accepted, offered = self._evidence
-            offered[:size] += len(paths)
-            accepted += np.bincount(list(itertools.chain(*paths)), minlength=MAX_TREE_TOKENS)
-        on_trial, self._trial_steps = self._trial_steps > 0, self._trial_steps - 1
-        if seconds is None:
-            return
-        cost = self._costs[load][size]
-        if steady:
-            cost.add(seconds, self._step)
-            if self._wanted_samples and (load, size) == (self._load, self._size):
-                self._wanted_samples -= 1
-                if not self._wanted_samples:
-                    self._next_choice, self._trial_steps = self._step, STEPS_AFTER_TRIAL
-        lost = -TRIAL_SHARE * seconds
-        if on_trial and self._token_seconds and not (steady and size == self._best):
-            lost += cost.without_stall(seconds) - self._token_seconds * sum(map(len, paths)) / len(paths)
-        self._debt = max(0.0, self._debt + lost)
+    def _expected(self, requests: Sequence[Request], sizes: Sequence[int]) -> tuple[list[float], list[float]]:
+        """Return the tokens and the rows of a step with each size, or empty lists if nothing is in sight."""
+        tokens, rows = [float(len(requests))] * len(sizes), [float(size * len(requests)) for size in sizes]
+        hopeful = False
+        for request in requests:
+            prospect, best = self._prospects[request.slot], None
+            if self._lookup:
+                prospect.repeats = prospect.repeats or Repeats(request.prompt)
+                prospect.repeats.follow(request.generated)
+                if chances := prospect.repeats.chances(sizes[-1] - 1, self._overlap):
+                    best = list(accumulate(chances, initial=1.0))
+            if prospect.offered:
+                shown, grown = prospect.expected(sizes[-1])
+                best = list(map(max, shown, best)) if best else shown
+                if not self._overlap:  # The host then counts the rows, and verifies no others.
+                    rows = [count - size + grown[size - 1] for count, size in zip(rows, sizes, strict=True)]
+            if best:
+                hopeful = True
+                tokens = [total + best[size - 1] - 1 for total, size in zip(tokens, sizes, strict=True)]
+        return (tokens, rows) if hopeful else ([], [])
 
-    def _reconsider(self, costs: dict[int, _Cost], sizes: Sequence[int], first: int) -> None:
-        measured = [size for size in sizes if costs[size].samples]
-        tokens = self._expected_tokens(max([first, *measured]))
-        known = {size: costs[size].seconds / tokens[size - 1] for size in measured}
-        self._size = self._best = min(known, key=known.__getitem__, default=PLAIN)
-        self._token_seconds = known.get(self._best, 0.0)
-        self._next_choice, self._wanted_samples = self._step + STEPS_BETWEEN_CHOICES, 0
-        if PLAIN not in known:
-            self._try(costs, PLAIN)
-            return
+    def _trial(self, requests: Sequence[Request], sizes: Sequence[int], under_way: bool) -> int:
+        """Return the size that suits a typical draft, if the requests can afford that nothing is accepted."""
+        allowance = sum(self._prospects[request.slot].allowance for request in requests) / len(requests)
+        costs = {size: self._cost(requests, size, size * len(requests)) for size in sizes}
+        size = min(sizes, key=lambda size: costs[size] / _TYPICAL_TOKENS[size - 1])
+        loss = (costs[size] - 1) * (1 + under_way) + self._costs.switch
+        return size if allowance >= min(loss, MAX_ALLOWANCE) else PLAIN
 
-        promising = self._best != PLAIN or tokens[-1] >= MIN_YIELD
-        tree = min(known.keys() - {PLAIN}, key=known.__getitem__, default=first)
-        at = sizes.index(tree)
-        rivals = [tree, PLAIN, *sizes[at - 1 : at + 2]] if promising and tree in known else [tree]
-        trial = min((size for size in rivals if size != self._best), key=lambda size: costs[size].tried_at)
-        is_new = costs[trial].tried_at < 0
-        urgent = is_new and trial == tree and promising  # A good draft is tried at once at a new load.
-        if urgent or (not self._debt and (is_new or self._step >= self._next_trial)):
-            self._try(costs, trial)
-        else:
-            costs[self._best].tried_at = self._step
-
-    def _try(self, costs: dict[int, _Cost], size: int) -> None:
-        self._size, costs[size].tried_at = size, self._step
-        self._wanted_samples, self._trial_steps = TRIAL_SAMPLES, MAX_TRIAL_STEPS
-        self._next_choice = self._step + MAX_TRIAL_STEPS
-        self._next_trial = self._next_choice + STEPS_BETWEEN_TRIALS
-
-    def _expected_tokens(self, nodes: int) -> list[float]:
-        """Return the expected tokens per step for each tree size from 1 to `nodes`."""
-        chances = [1.0]
-        for node, (accepted, offered) in enumerate(self._evidence[:, 1:nodes].T.tolist(), 1):
-            guess = PRIOR_FALL * chances[node // 2] if node > 1 else 0.0
-            chances.append((accepted + PRIOR_TREES * guess) / (offered + PRIOR_TREES))
-        return list(itertools.accumulate(chances))
+    def _cost(self, requests: Sequence[Request], size: int, rows: float) -> float:
+        """Return the cost of a step of trees, in plain steps of the same requests."""
+        load, context = self._bucket(len(requests)), sum([request.length for request in requests])
+        trees = self._costs.trees(load, context, load * size, self._bucket(max(load, round(rows))))
+        return trees / self._costs.plain(load, context)

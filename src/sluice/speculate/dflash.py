@@ -22,7 +22,7 @@ BEFORE, AFTER = 0, 1
 
 
 class DFlash(Drafter):
-    absorbs = True
+    guesses = absorbs = True
 
     def __init__(self, parameters: Parameters, target: Decoder) -> None:
         config = parameters.config

@@ -10,6 +10,7 @@ from sluice.speculate.workspace import DraftWorkspace
 class Drafter:
     """A drafter's methods record ops. Its cache of a sequence uses the same pages and slots as the target."""
 
+    guesses = False  # whether `propose` gives candidates
     absorbs = False  # whether the drafter has such a cache, which `absorb` keeps up to date
     taps: tuple[int, ...] = ()  # the target's layers after which the drafter reads the residual stream
     lookahead = 0  # the positions by which an absorbed token lies after its row

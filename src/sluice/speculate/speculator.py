@@ -1,8 +1,7 @@
 """The host's part of speculation, which sizes trees, feeds the drafter and says where answers end."""
 
-import time
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,24 +10,34 @@ from sluice.kernels.drafting import MAX_TREES
 from sluice.kernels.step import PADDING, Span, Step
 from sluice.runtime.request import Assignment, Request
 from sluice.runtime.runner import Sampled, Work
-from sluice.speculate.controller import PLAIN, Controller
+from sluice.speculate.controller import PLAIN, Controller, tree_sizes
+from sluice.speculate.costs import StepCosts
 from sluice.speculate.tree_runner import TreeRunner
 from sluice.speculate.workspace import MAX_STOP_TOKENS
 
-STEP_ROWS = (2, 4, 8, 16, 24, 32, 48, 64)  # the sizes of step that the controller chooses from
-
 # Where each row costs time, a tree leaves out the nodes less likely than this over its size.
 FLOOR = 0.5
-FIRST_ROWS = {True: 4, False: 16}  # the size to try first, by whether each row costs time
 
 
 class Speculator:
     def __init__(self, runner: TreeRunner, tree_budget: int | None) -> None:
         self.runner, self.pending_rows = runner, PendingRows(runner)
         self._backend, self._rows = runner.workspace.ops, runner.workspace.sizes.rows
-        self._budget, self._controller = tree_budget, Controller()
+        self._budget = tree_budget
+        self._controller: Controller | None = None
         self._rows_cost = not self._backend.asynchronous or self._backend.store is not None
-        self._collected_at, self._last_size = 0.0, 0
+
+    def go_by(self, costs: StepCosts) -> None:
+        """Have a controller size the trees. Without a budget, this must precede the first request."""
+        runner, backend = self.runner, self._backend
+        self._controller = Controller(
+            costs,
+            backend.bucket,
+            self._rows,
+            lookup=runner.lookup,
+            drafter=runner.drafter.guesses,
+            overlap=backend.asynchronous,
+        )
 
     def tree_steps(self, batches: Iterable[int], *, masked: bool = False) -> list[Work]:
         """List the proposals and verifications that these numbers of decoding requests may need."""
@@ -49,7 +58,9 @@ class Speculator:
         return list(map(self.runner.absorption, sizes)) if self.runner.drafter.absorbs else []
 
     def admit(self, request: Request, slot: int) -> None:
-        sequences, stops = self.runner.workspace.sequences, sorted(request.stop_ids)
+        sequences, stops = self.runner.workspace.sequences, sorted(request.stop_ids)[:MAX_STOP_TOKENS]
+        if self._controller:
+            self._controller.admit(slot)
         for row, values in (
             (sequences.history[slot, : request.length], request.tokens),
             (sequences.lengths[slot], request.length - 1),
@@ -59,12 +70,11 @@ class Speculator:
             row.copy_(torch.from_numpy(np.array(values, np.int32)), non_blocking=True)
 
     def tree_size(self, requests: Sequence[Request]) -> int:
-        """Return the rows for each of these decoding requests. A `token_filter` is never shown a guess."""
-        plain = any(request.token_filter or request.mask_job or request.timed for request in requests)
-        if plain or len(requests) > MAX_TREES:
+        """Return the rows for each of these decoding requests."""
+        if len(requests) > MAX_TREES or any(map(_takes_no_tree, requests)):
             return PLAIN
-        load = self._backend.bucket(len(requests))
-        size = self._budgeted(self._budget, load) if self._budget else self._choose(load)
+        if (size := self._choose(requests)) == PLAIN:
+            return PLAIN
         room = self.runner.workspace.sizes.context - max(
             each.state.kv.length + each.unsettled for each in requests
         )
@@ -73,42 +83,34 @@ class Speculator:
     def floor(self, size: int) -> float:
         return FLOOR / size if self._rows_cost and not self._budget else 0.0
 
-    def start_clock(self) -> None:
-        """Start timing a step that follows no other."""
-        self._collected_at = time.perf_counter()
-        if self._backend.asynchronous:  # The step then also waits for its own launch.
-            self._last_size = 0
-
-    def observe(self, size: int, sampled: Sequence[Sampled], next_size: int, *, disturbed: bool) -> None:
-        """Note a step that has just been collected. Its time counts unless other work has `disturbed` it."""
-        began, self._collected_at = self._collected_at, time.perf_counter()
-        before, self._last_size = self._last_size, size
-        if self._budget or len(sampled) > MAX_TREES:
-            return
-        if paths := [[row - path[0][0] for row, _ in path] for path in sampled if path]:
-            seconds = None if disturbed else self._collected_at - began
-            load = self._backend.bucket(len(sampled))
-            self._controller.observe(load, size, seconds, paths, steady=before == size == next_size)
+    def observe(self, size: int, requests: Sequence[Request], sampled: Sequence[Sampled]) -> None:
+        """Note a step that has just been collected, before its tokens are handed out."""
+        if self._controller and 0 < len(requests) <= MAX_TREES:
+            paths = [[row - path[0][0] for row, _ in path] for path in sampled]
+            rows = len(requests) * size if self._backend.asynchronous else self.runner.verified_rows
+            self._controller.observe(requests, size, rows, paths)
 
     def _tree_sizes(self, batch: int) -> list[int]:
         load = self._backend.bucket(batch)
         if batch > self.runner.workspace.sizes.trees:
             return []
-        sizes = [self._budgeted(self._budget, load)] if self._budget else _sizes(load, self._rows, 0)[0]
+        sizes = [self._budgeted(self._budget, load)] if self._budget else tree_sizes(load, self._rows)
         return [size for size in sizes if size > PLAIN]
 
     def _budgeted(self, budget: int, load: int) -> int:
         return min(budget + 1, self._rows // load)
 
-    def _choose(self, load: int) -> int:
-        return self._controller.choose(load, *_sizes(load, self._rows, FIRST_ROWS[self._rows_cost]))
+    def _choose(self, requests: Sequence[Request]) -> int:
+        if self._budget:
+            return self._budgeted(self._budget, self._backend.bucket(len(requests)))
+        assert self._controller is not None
+        return self._controller.choose(requests)
 
 
-@cache
-def _sizes(load: int, most_rows: int, first_rows: int) -> tuple[Sequence[int], int]:
-    """Return the sizes of tree that the controller may choose, and the one to try first."""
-    sizes = sorted({PLAIN, *(rows // load for rows in STEP_ROWS if load <= rows <= most_rows)})
-    return sizes, max((size for size in sizes[1:] if size * load <= first_rows), default=sizes[1])
+def _takes_no_tree(request: Request) -> bool:
+    """A `token_filter` is never shown a guess, and a path must end at a stop token that the device knows."""
+    hidden_stops = len(request.stop_ids) > MAX_STOP_TOKENS
+    return bool(request.token_filter or request.mask_job or request.timed or hidden_stops)
 
 
 class PendingRows:

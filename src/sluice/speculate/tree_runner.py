@@ -38,7 +38,8 @@ class TreeRunner(Runner):
     ) -> None:
         """`spaces` are the target's and any of the drafter's. With `lookup`, matches add to the trees."""
         super().__init__(spaces[0], model, limits, sampler)
-        self.drafter, self._spaces, self._lookup = drafter, spaces, lookup
+        self.drafter, self._spaces, self.lookup = drafter, spaces, lookup
+        self.verified_rows = 0  # the rows of the latest speculative step
         self._prompt_layers = max([self._prompt_layers, *(layer + 1 for layer in drafter.taps)])
         self.workspace = DraftWorkspace(
             sizes, spaces[0], spaces[-1], self._picked, self._logits, sampler, spare
@@ -66,7 +67,7 @@ class TreeRunner(Runner):
     ) -> Launch:
         """Start a speculative step whose spans are the roots. `fill_masks` is also given the trees."""
         backend, workspace, roots = self._backend, self.workspace, self._backend.bucket(len(step.spans))
-        turn, recorded = self._next_turn(), self._recorded
+        turn = self._next_turn()
         upload, _, scores = self._host_buffers[turn]
         self._upload(step, roots, upload)
         kind = self._images.take(images)
@@ -74,6 +75,7 @@ class TreeRunner(Runner):
         rows = backend.bucket(len(step.spans) * size)
         if not backend.asynchronous:  # The trees are already grown, so their rows can be counted.
             rows = backend.bucket(int(workspace.step(self._roots(roots), 0, 0).spans[:, 1].sum()))
+        self.verified_rows = rows
         work = self.verification(
             roots, rows, masked=fill_masks is not None, images=kind, adapter=step.adapter
         )
@@ -87,7 +89,7 @@ class TreeRunner(Runner):
         if scored:
             self._start_scoring(rows, scores)
         read = partial(workspace.sizes.read_paths, self._host_paths[turn].numpy(), roots)
-        return Launch(backend.fence(), read, scores.numpy(), [], self._recorded > recorded)
+        return Launch(backend.fence(), read, scores.numpy(), [])
 
     def _after_layer(self, index: int, batch: Batch) -> None:
         first_row = None if batch.step.trees else self._layout.first_tap(self._step)
@@ -129,7 +131,7 @@ class TreeRunner(Runner):
 
         def grow(candidates: Candidates | None) -> None:
             ops, roots = self._backend.drafting, self._roots(count)
-            matches = workspace.matches[:count] if self._lookup else None
+            matches = workspace.matches[:count] if self.lookup else None
             if matches is not None:
                 ops.find_matches(roots, matches)
             # Attention takes a key's place in a tree for its position, which only a window would notice.
