@@ -10,6 +10,7 @@ from sluice.errors import InputError
 from sluice.kernels.backend import NO_TOKEN
 from sluice.runtime import mask_job
 from sluice.runtime.mask_job import MaskedAnswer, MaskJob
+from sluice.sampling import grammar
 from sluice.sampling.constraint import Constraint, Preamble
 from sluice.sampling.grammar import GrammarCompiler
 from sluice.sampling.masks import ALLOW_ALL
@@ -178,3 +179,18 @@ def test_an_answer_that_has_left_its_grammar_fails_at_the_root_alone():
     a, z = encode("az")
     masks, failures = fill(new_constraint({"regex": "[a-c]+"}), [z], [z, a], [-1, 0])
     assert list(failures) == [0] and "mid-answer" in str(failures[0]) and (masks == ALLOW_ALL).all()
+
+
+def test_slices_change_no_mask_near_the_end_of_a_string(monkeypatch):
+    words = [f"{letter * length}{end}" for letter in "aé" for length in range(2, 34) for end in ("", '"')]
+    spellings, masks = SPELLINGS + [word.encode() for word in words], []
+    form = check_form({"json_schema": {"type": "string", "maxLength": 32}})
+    for slices in (grammar.SLICES, []):
+        monkeypatch.setattr(grammar, "SLICES", slices)
+        matcher = (
+            GrammarCompiler(spellings, range(len(CONTROLS)), STOPS, encode).compile([form]).new_matcher()
+        )
+        masks.append(
+            [matcher.compute_bitmask() for token in encode('"' + "z" * 32) if matcher.consume_token(token)]
+        )
+    assert masks[0] == masks[1] and len(set(masks[0])) == 33

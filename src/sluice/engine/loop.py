@@ -375,6 +375,9 @@ class Loop:
 
     def _collect(self, step: InFlightStep) -> None:
         step.launch.wait()
+        # A tree's masks start only once it has been proposed, and the loop can work until then.
+        if (running := self._in_flight) and running.masks and running.tree_size == 1:
+            running.masks.give_way()
         while step.masks and not step.masks.wait(QUIET_SECONDS):
             if self._stopped:  # The hand-off's worker may itself be closing the engine, from a finalizer.
                 return

@@ -7,7 +7,7 @@ token that the grammar names by its id.
 """
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -45,10 +45,14 @@ class MaskJob:
         self.roots_only = self.done = False  # Another thread may set `roots_only`, to cut the walk short.
         self._children: dict[int, list[tuple[int, int]]] = {}  # each parent row's child rows and tokens
 
-    def run(self) -> None:
-        """Leave each constraint at the end of its answer. What goes wrong for a row joins `failures`."""
+    def run(self, on_computing: Callable[[], None] = lambda: None) -> None:
+        """Leave each constraint at the end of its answer. What goes wrong for a row joins `failures`.
+
+        `on_computing` is called just before the job releases the GIL to compute its first masks.
+        """
         started = time.perf_counter()
         level, filtered = self._roots()
+        on_computing()
         level = self._fill(level, computed=len(level) > 1 and self._compute_together(level))
         while level and self._children and not self.roots_only:
             level = self._fill(dict(self._branches(level)), computed=False)

@@ -24,6 +24,7 @@ from sluice.runtime.runner import Sampled
 from sluice.sampling.masks import ALLOW_ALL, copy_masks
 
 POLL_SECONDS = 0.002
+HEAD_START_SECONDS = 0.001
 SLOW_SECONDS = 0.05  # A mask that takes longer detaches its request.
 MAX_SECONDS = 10.0  # A mask that takes longer fails its request.
 SOLO_TOKENS = 64  # After a slow job, each of its requests has jobs of its own for this many tokens.
@@ -48,7 +49,7 @@ class StepMasks:
         self._rows = {request: row for row, request in enumerate(sampling)}  # each request's first row
         self._pending: dict[MaskJob, list[Request]] = {}
         self._unstarted: deque[MaskJob] = deque()
-        self._finished = threading.Event()
+        self._computing, self._finished = threading.Event(), threading.Event()
         self._error: Exception | None = None
 
     def begin(self, masks: np.ndarray, trees: StepBuffers | None, timed_out: Callable[[], bool]) -> Task:
@@ -62,7 +63,15 @@ class StepMasks:
                 self._add_jobs(answers)
         except Exception as error:
             self._keep(error, timed_out)
-        return Task(partial(self._start_jobs, MaskJob.run), partial(self._finish, masks, timed_out))
+        work = partial(self._start_jobs, lambda job: job.run(self._computing.set))
+        return Task(work, partial(self._finish, masks, timed_out))
+
+    def give_way(self) -> None:
+        """Leave the GIL to the task until llguidance is at work. Call it once the step before has ended.
+
+        The device will wait for these masks, whereas the loop has the rest of the step for its own work.
+        """
+        self._computing.wait(HEAD_START_SECONDS)
 
     def wait(self, seconds: float) -> bool:
         """Return whether the task has finished within that time."""
@@ -134,6 +143,7 @@ class StepMasks:
                     time.sleep(POLL_SECONDS)
         except Exception as error:
             self._keep(error, timed_out)
+        self._computing.set()
         self._finished.set()
 
     def _copy(self, job: MaskJob, requests: list[Request], masks: np.ndarray) -> None:

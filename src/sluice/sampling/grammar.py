@@ -14,6 +14,17 @@ from sluice.sampling.schemas import Form, excerpt, with_token_ids
 MAX_PARSER_ITEMS = 1_000_000  # for one mask; ambiguous text takes the parser through the whole vocabulary
 CACHED_SPELLINGS, MAX_CACHED_BYTES = 1024, 128
 
+# llguidance allows a slice of the vocabulary at once if the grammar takes all that its pattern matches, and
+# tries the other tokens byte by byte. Its own shortest slice of text has 10 characters, so near the end of a
+# string with a `maxLength` it would try them all.
+TEXT_SLICE_LENGTHS = (6, 8, 12, 30)
+STRING_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{STRING_CHARACTER}{{1,{length}}}" for length in TEXT_SLICE_LENGTHS),
+    f"{STRING_CHARACTER}+",
+]
+
 
 @dataclass(frozen=True)
 class Grammar:
@@ -43,7 +54,9 @@ class GrammarCompiler:
                 "the model has no stop token, so a grammar could not end its answer; use another"
             )
         spelling = _Spelling(tokens, {*controls, *stops}, min(stops), encode)
-        native = llguidance.LLTokenizer(llguidance.TokenizerWrapper(spelling), eos_token=sorted(stops))
+        native = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(spelling), eos_token=sorted(stops), slices=SLICES
+        )
         named = {token: index for index, token in enumerate(tokens) if token.startswith(b"<")}
         names = TokenNames(len(tokens), stops, named)
         self._compile = partial(_compile, native, names)
