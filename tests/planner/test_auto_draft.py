@@ -18,9 +18,13 @@ from model_stores import Stores
 from sluice.catalog.drafts import drafts_for
 from sluice.checkpoint import meta_checkpoint, open_checkpoint
 from sluice.cli import main
+from sluice.engine import loaded
+from sluice.engine.engine import SharedEngine
 from sluice.errors import InputError
 from sluice.planner import auto_draft
+from sluice.planner.budget import CrowdedError
 from sluice.planner.machine import Machine
+from sluice.planner.sharing import Neighbours, Process
 from sluice.speculate.choice import parse_draft
 
 tiny_conversion = pytest.importorskip("tiny_conversion")
@@ -142,14 +146,48 @@ def wide(tmp_path_factory):
     return partial(planned, folder, "3090", ram="64G", max_batch=1)
 
 
+def test_a_draft_may_take_a_little_of_a_long_default_context(wide):
+    plan, plain = (wide(draft=draft, vram="3G") for draft in ("auto", "none"))
+    assert plan.dry_run.draft_name == "mtp and lookup"
+    assert 32768 < 0.75 * plain.context <= plan.context < plain.context
+
+
 @pytest.mark.parametrize(
-    ("context", "cost"), [(None, "shorten the context from"), (1 << 20, "move part of the context to RAM")]
+    ("context", "kept", "cost"),
+    [(None, 0.9, "shorten the context from"), (1 << 20, 0.75, "move part of the context to RAM")],
 )
-def test_a_draft_that_costs_context_is_left_out(wide, context, cost):
+def test_a_draft_that_costs_context_is_left_out(wide, monkeypatch, context, kept, cost):
+    monkeypatch.setattr(auto_draft, "KEPT_CONTEXT", kept)
     assert wide(draft="auto", context=4096, vram="3G").dry_run.draft_name == "mtp and lookup"
     with pytest.warns(RuntimeWarning, match=f"leaves out mtp, which would {cost}"):
         plan = wide(draft="auto", context=context, vram="3G")
     assert plan == wide(draft="lookup", context=context, vram="3G")
+
+
+def test_no_other_model_is_unloaded_for_a_draft(tiny_pair, monkeypatch):
+    make_plan = loaded.make_plan
+
+    def crowded(*arguments, draft, **keywords):
+        if draft and draft.checkpoint:
+            raise CrowdedError("no room")
+        return make_plan(*arguments, draft=draft, **keywords)
+
+    monkeypatch.setattr(loaded, "make_plan", crowded)
+    process = Process(Neighbours(list, lambda: pytest.fail("a model was unloaded")))
+    with (
+        pytest.warns(RuntimeWarning, match="leaves out mtp, which would unload another model"),
+        SharedEngine(process, str(with_mtp(tiny_pair, VARIANT)[0]), device="cpu", draft="auto") as engine,
+    ):
+        assert engine.draft == "lookup"
+
+
+def test_lookup_keeps_the_prompt_chunk_of_a_model_with_a_large_vocabulary(tmp_path):
+    (model := tmp_path / "model.json").write_text(json.dumps(LLAMA_8B | {"vocab_size": 262144}))
+    with closing(meta_checkpoint(model)) as checkpoint:
+        auto, none = (
+            Machine({"ram": "64G", "draft": draft}, "none", {}).plan(checkpoint) for draft in ("auto", "none")
+        )
+    assert auto.tree_rows == 64 and auto.chunk_tokens == none.chunk_tokens
 
 
 @pytest.mark.parametrize(
@@ -160,7 +198,7 @@ def test_a_model_that_is_offloaded_gets_lookup_alone(tmp_path, monkeypatch, mach
     model, draft = tmp_path / "model.json", tmp_path / "draft.json"
     model.write_text(json.dumps(LLAMA_8B))
     draft.write_text(json.dumps(LLAMA_8B | {"num_hidden_layers": 1}))
-    monkeypatch.setattr(auto_draft, "_candidates", lambda target: [parse_draft([draft, "lookup"])])
+    monkeypatch.setattr(auto_draft, "_candidates", lambda *_: map(parse_draft, [[draft, "lookup"], "lookup"]))
     settings = {name: machine[name] for name in machine if name != "gpu"} | {"context": 512, "draft": "auto"}
     with (
         closing(meta_checkpoint(model)) as checkpoint,

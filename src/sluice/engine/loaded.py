@@ -100,20 +100,23 @@ class LoadedModel:
             closers = cleanup.enter_context(ExitStack())  # The loop takes these over.
             closers.callback(backend.close)
             vision = open_vision(checkpoint, settings.mmproj)
+            span = vision.max_span if vision else 0
 
-            def planned(draft: Draft | None) -> MemoryPlan:
+            def planned(draft: Draft | None, *, evict: bool = True) -> MemoryPlan:
                 plan = partial(
                     make_plan, checkpoint, backend, settings, draft=draft, scorer=scoring, adapters=adapters
                 )
-                return self.process.fit(
-                    partial(plan, image_span=vision.max_span if vision else 0), settings.device
-                )
+                return self.process.fit(partial(plan, image_span=span), settings.device, evict=evict)
 
-            draft = opened.enter_context(settled_draft(named, checkpoint, settings, planned))
+            trial = partial(planned, evict=False)
+            draft, plan = opened.enter_context(
+                settled_draft(named, checkpoint, settings, planned, span, trial_plan=trial)
+            )
             sparsity, self.sparsity = None, None
             if source:
-                sparsity, self.sparsity = source.fit(planned(draft).dry_run.target.predictor_ranks)
-            plan = self.plan = planned(draft)  # This plan counts what fitting the predictors has left in RAM.
+                sparsity, self.sparsity = source.fit(plan.dry_run.target.predictor_ranks)
+                plan = planned(draft)  # This plan counts what fitting the predictors has left in RAM.
+            self.plan = plan
             identity = (
                 state_identity(checkpoint, draft, backend, settings, plan.context) if cache_root else b""
             )

@@ -182,8 +182,8 @@ class Machine:
                     image_span=image_span,
                 )
 
-            with settled_draft(named, checkpoint, settings, plan, meta=True) as draft:
-                return plan(draft)
+            with settled_draft(named, checkpoint, settings, plan, image_span, meta=True) as (_, settled):
+                return settled
 
 
 def _device(

@@ -21,6 +21,7 @@ from sluice.planner.cache_plan import MIN_SNAPSHOTS, CachePlanner, longest_chunk
 from sluice.planner.default_context import FLOORS, plan_default_context
 from sluice.planner.dry_run import CacheSizes, DryRun
 from sluice.planner.footprint import Footprint, Sizes
+from sluice.runtime.runner import runner_bytes
 from sluice.settings import Settings
 from sluice.sparsity.setup import kept_neurons
 from sluice.specs.blocks import Moe
@@ -217,8 +218,13 @@ class _Planner:
         self._cache_tokens = pages_for(settings.cache_tokens or dry_run.context) * PAGE_TOKENS
         self._batches = _batch_configurations(settings.max_batch, recurrent=dry_run.state_bytes > 0)
         self._scorers = scorer.choices if scorer else [None]
-        outputs = backend.bucket(max(MIN_OUTPUTS, tree_rows, settings.max_batch or DEFAULT_MAX_BATCH))
+        plain_outputs = backend.bucket(max(MIN_OUTPUTS, settings.max_batch or DEFAULT_MAX_BATCH))
+        outputs = max(plain_outputs, tree_rows)
         limits = dry_run.limits(backend.bucket(max(MIN_CHUNK_TOKENS, least_chunk, outputs)), outputs)
+        # The logits of a tree's further rows must not shorten the prompt chunk.
+        self._most_working_bytes += runner_bytes(limits) - runner_bytes(
+            replace(limits, outputs=plain_outputs)
+        )
         self._smallest = Sizes(limits, *self._batches[-1], self._cache_tokens, self._scorers[-1])
         self._caches.check(self._footprint.cache(self._smallest), limits.rows)
 

@@ -21,12 +21,14 @@ class Process:
     neighbours: Neighbours | None = None
     bare_ram: int = field(default_factory=lambda: resident_ram())  # its size before the first model
 
-    def fit(self, plan: Callable[[Host], MemoryPlan], device: str) -> MemoryPlan:
-        """Return the plan for this process, after evicting as many neighbours as it takes."""
+    def fit(self, plan: Callable[[Host], MemoryPlan], device: str, *, evict: bool = True) -> MemoryPlan:
+        """Return the plan for this process, after evicting as many neighbours as it takes, if it may."""
         while True:
             try:
                 return plan(self._host(device))
             except CrowdedError:
+                if not evict:
+                    raise
                 assert self.neighbours
                 self.neighbours.evict()
 

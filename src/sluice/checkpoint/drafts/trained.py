@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -38,11 +38,14 @@ def remember(model: Checkpoint, folder: Path) -> None:
         warnings.warn(f"{message}; name it with --draft", RuntimeWarning, stacklevel=1)
 
 
-def trained_draft(target: Checkpoint) -> Path | None:
-    """Return the folder of the model's latest draft, unless that is gone or now holds another model's."""
+def trained_draft(target: Checkpoint, *, as_stored: bool = False) -> Path | None:
+    """Return the folder of the model's latest draft, unless that is gone or now holds another model's.
+
+    Unless the target's weights are `as_stored`, its files are opened again.
+    """
     if target.is_meta or not any(_records().glob("*.json")):
         return None
-    with closing(open_checkpoint(target.name)) as stored:  # The target itself may be quantized by -q.
+    with nullcontext(target) if as_stored else closing(open_checkpoint(target.name)) as stored:
         wanted = fingerprint(stored)
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads((_records() / f"{wanted}.json").read_bytes())
