@@ -51,7 +51,7 @@ def answer_all(model: str, share: float | None, tokens: int, prefetch: bool) -> 
     context = tokens + 256
     ram = None if share is None else budget_for(model, share, context)
     answers, readings = [], []
-    with Engine(model, device="cpu", context=context, ram=ram, prefetch=prefetch) as engine:
+    with Engine(model, device="cpu", context=context, ram=ram, prefetch=prefetch, draft="none") as engine:
         for question in QUESTIONS:
             prompt = engine.encode_chat([("user", question)])
             engine.generate(prompt, max_tokens=1)  # The next request then finds the prompt cached.

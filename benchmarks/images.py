@@ -93,7 +93,9 @@ def main() -> None:
         first, *images = (
             photograph(Path(scratch, f"{seed}.jpg"), width, height, seed) for seed in range(1 + given.repeats)
         )
-        with sluice.Engine(model, mmproj=towers["bf16"], device="cpu", threads=given.threads) as engine:
+        with sluice.Engine(
+            model, mmproj=towers["bf16"], device="cpu", threads=given.threads, draft="none"
+        ) as engine:
             print(f"An image of {width} by {height}; {engine.description}")
             print(f"Sluice's first image, which loads the tower, took {with_sluice(engine, first):.2f} s.\n")
             runs: dict[str, Callable[[Path], float]] = {"Sluice": partial(with_sluice, engine)}

@@ -169,7 +169,7 @@ def measure(
     **settings: Any,
 ) -> Iterator[Result]:
     """Reads the first `tokens` of each text in windows. One engine is loaded at a time."""
-    settings |= {"context": window, "max_batch": 1}
+    settings |= {"context": window, "max_batch": 1, "draft": "none"}
     with simulated_engine(model, exact_matmul, **settings) as engine:
         windows = {name: _windows(engine, name, text, window, tokens) for name, text in texts.items()}
         exact = {name: [engine.logits(each).log_softmax(1) for each in windows[name]] for name in texts}

@@ -48,7 +48,7 @@ def main() -> None:
     draft = {"draft": arguments.draft, "tree_budget": arguments.tree_budget}
     sizes = engine_sizes([workload], drafted=bool(arguments.draft))
     with (
-        sluice.Engine(arguments.model, device="cuda", **draft, **sizes) as engine,
+        sluice.Engine(arguments.model, device="cuda", **draft | sizes) as engine,
         tempfile.TemporaryDirectory() as folder,
     ):
         benchmark, trace = Benchmark(engine, workload), Path(folder) / "trace.json"

@@ -35,7 +35,7 @@ class Run(NamedTuple):
 
 
 def answer(model: str | Path, prompt: list[int], settings: dict[str, Any]) -> Run:
-    with sluice.Engine(model, **settings) as engine:
+    with sluice.Engine(model, draft="none", **settings) as engine:
         generation = engine.stream(prompt, max_tokens=1, temperature=0, ignore_eos=True)
         generation.wait()
         start = time.perf_counter()

@@ -98,6 +98,7 @@ def run(args: argparse.Namespace) -> None:
         "compress_quant": args.quant,
         "context": CONTEXT,
         "cache_tokens": 4 * CONTEXT,
+        "draft": "none",
     }
     with ExitStack() as stack, args.results.open("a", encoding="utf-8") as results:
         engines = [

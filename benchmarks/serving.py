@@ -177,7 +177,9 @@ def main() -> None:
         }
         processor = engine.description
 
-    with serving([f"--{name}={value}" for name, value in {"model": model, **settings}.items()]) as port:
+    with serving(
+        [f"--{name}={value}" for name, value in {"model": model, "draft": "none", **settings}.items()]
+    ) as port:
         rows = [streaming_row(port, *pair, repeats) for pair in zip(workloads, baselines, strict=True)]
         rows += [schema_row(port, workload, repeats) for workload in workloads]
         for form, examples in forms.items():

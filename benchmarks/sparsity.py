@@ -130,7 +130,7 @@ def curve(arguments: argparse.Namespace) -> None:
         "| Sparsity | Perplexity | Captured | Recall | Decode, tok/s | Prompt, tok/s |\n" + "|---" * 6 + "|"
     )
     for share in [0.0, *arguments.sparsity]:
-        with Engine(arguments.model, sparsity=share, context=WINDOW, **settings) as engine:
+        with Engine(arguments.model, sparsity=share, context=WINDOW, draft="none", **settings) as engine:
             cells = [f"{share:g}", "", "", "", "", ""]
             if arguments.text:
                 cells[1] = f"{perplexity(engine, file_text(arguments.text)).perplexity:.2f}"

@@ -64,7 +64,9 @@ def load(model, mode, **settings):
             patch.setattr(loaded, "create_backend", lambda settings: backends.create("reference"))
         if mode == "cuda-turing":
             patch.setenv("SLUICE_CUDA_ARCH", "compute_75")
-        return sluice.Engine(model, **{"device": mode.partition("-")[0], "threads": 2, **settings})
+        return sluice.Engine(
+            model, **{"device": mode.partition("-")[0], "threads": 2, "draft": "none", **settings}
+        )
 
 
 def random_tokens(count, seed=0):

@@ -9,8 +9,8 @@ from sluice.settings import check_settings
 
 
 def plan_model(model, **choices):
-    """Return the plan that `Engine(model, **choices)` would follow. No weights are read."""
-    settings = check_settings(choices)
+    """Return the plan that `engines.load` would follow with these choices. No weights are read."""
+    settings = check_settings({"draft": "none", **choices})
     with (
         closing(open_checkpoint(model, quant=settings.quant)) as checkpoint,
         closing(create_backend(settings)) as backend,

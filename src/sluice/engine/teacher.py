@@ -18,7 +18,7 @@ from sluice.settings import Settings
 class Teacher(Engine):
     def __init__(self, model: str | os.PathLike[str], target_layers: Sequence[int], **settings: Any) -> None:
         self._target_layers = tuple(target_layers)
-        super().__init__(model, **settings)
+        super().__init__(model, draft="none", **settings)
 
     def features(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         """Return each token's residual stream after each target layer, as bfloat16 on the device."""

@@ -55,6 +55,10 @@ def bench(
     flags: dict[str, object] = {"-p": prompt_tokens, "-d": depth, "--compress": model["compress"]}
     flags |= {f"--{name}": value for name, value in asdict(comparison).items()}
     dataset_flags = {"--limit": real.limit, "--temp": real.temperature, "--reasoning": real.reasoning}
+    if not model.drafts:
+        refuse_given(
+            {"--draft-quant": model["draft_quant"], "--tree-budget": model["tree_budget"]}, "without --draft"
+        )
     if reporting.report:
         flags |= {"-n": new_tokens, "--batch": batch, "--cache-tokens": model["cache_tokens"]}
         flags |= {

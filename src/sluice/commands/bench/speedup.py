@@ -90,7 +90,8 @@ def compare(
 ) -> Comparison:
     """Answers the task without the draft in `Engine`'s `settings`, and then with it if one is set."""
     prompts, settings = _prepare(task, model, settings)
-    with load(model, **{name: settings[name] for name in settings if name not in DRAFT_SETTINGS}) as engine:
+    others = {name: settings[name] for name in settings if name not in DRAFT_SETTINGS}
+    with load(model, draft="none", **others) as engine:
         plain = answer_all(engine, prompts, task)
     if not settings.get("draft"):
         return Comparison(plain, None)

@@ -112,7 +112,10 @@ class BenchResult:
 
 
 def engine_sizes(workloads: Sequence[Workload], *, drafted: bool = False) -> dict[str, Any]:
-    """Returns the keywords for an `Engine` that is large enough for any of the workloads."""
+    """Returns the keywords for an `Engine` that is large enough for any of the workloads.
+
+    Unless it is `drafted`, it decodes plainly.
+    """
     if drafted:  # Leave room for a full draft tree even at the end of an answer.
         workloads = [
             replace(workload, new_tokens=workload.new_tokens + MAX_TREE_TOKENS) for workload in workloads
@@ -121,6 +124,7 @@ def engine_sizes(workloads: Sequence[Workload], *, drafted: bool = False) -> dic
         "context": max(workload.context for workload in workloads),
         "cache_tokens": max(workload.cache_tokens for workload in workloads),
         "max_batch": max(workload.batch for workload in workloads),
+        **({} if drafted else {"draft": "none"}),
     }
 
 

@@ -82,7 +82,7 @@ def divergences(
     def predictions(
         variant: Variant, windows: Iterable[Tensor], tokens: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        with load(variant.model, **{**variant.settings, "context": context}) as engine:
+        with load(variant.model, **{**variant.settings, "context": context, "draft": "none"}) as engine:
             yield from windowed.predictions(engine, windows, tokens)
 
     base_losses, tallies = Mean(), [_Tally() for _ in variants]

@@ -107,7 +107,8 @@ class WindowedText:
 
 
 def with_window(model: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings with a context. The engine's own default depends on the machine's free memory."""
+    """Returns the settings with no draft, and with a context, whose default depends on the free memory."""
+    settings = {**settings, "draft": "none"}
     if (checked := check_settings(settings)).context is not None:
         return dict(settings)
     with closing(open_checkpoint(model, quant=checked.quant)) as checkpoint:

@@ -84,7 +84,12 @@ def moeify(
         destination = Destination(output, [*source.paths, *inputs], force=force)
         cut = plan_cut(source, num_experts, top_k, recipe)
         context = min(WINDOW_TOKENS, source.config.max_context)
-        scoring: dict[str, Any] = {"context": context, "device": settings.device, "threads": settings.threads}
+        scoring: dict[str, Any] = {
+            "context": context,
+            "device": settings.device,
+            "threads": settings.threads,
+            "draft": "none",
+        }
         rehearse(model, scoring)
         layout = Layout(source, cut, recipe)
         size = StreamWriter(layout.checkpoint({})).size
