@@ -107,6 +107,9 @@ class EmulatedDriver:
     def fp8_matmul(self, x, transposed, first, second, out):
         out.copy_(x.float() @ transposed.float() * first * second)
 
+    def start_upload(self, pinned, out):
+        out.view(-1)[: pinned.numel()] = pinned.view(-1)
+
     def fence(self):
         return lambda: None
 

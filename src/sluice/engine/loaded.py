@@ -281,7 +281,8 @@ class LoadedModel:
                 lazy_rotary=rotary,
                 recycled=self.plan.dry_run.target.windows,
             )
-            decoder = Decoder(parameters)
+            with backend.loading():
+                decoder = Decoder(parameters)
             updates = [load_updates(parameters, each) for each in adapters]
             own = None
             if draft and draft.checkpoint:

@@ -8,6 +8,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -135,6 +136,10 @@ class Backend(ABC):
     def take_read_failure(self) -> str | None:
         """Say why offloaded weights failed to arrive, if they did. All steps started so far are then void."""
         return None
+
+    def loading(self) -> AbstractContextManager[None]:
+        """Let the loads inside this block overlap. Their weights may arrive as late as its end."""
+        return nullcontext()
 
     @abstractmethod
     def load_matrix(self, weight: Weight) -> Matrix:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -218,6 +218,9 @@ class CudaBackend(Backend):
 
     def take_read_failure(self) -> str | None:
         return self._offload.take_read_failure() if self._offload else None
+
+    def loading(self) -> AbstractContextManager[None]:
+        return self._uploader.conveyor.running()
 
     def load_matrix(self, weight: Weight) -> Matrix:
         return self._uploader.upload(weight)

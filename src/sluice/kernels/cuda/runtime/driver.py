@@ -199,6 +199,12 @@ class Driver:
         self._enter()
         torch._scaled_mm(x, transposed, first, second, out_dtype=out.dtype, out=out)
 
+    def start_upload(self, pinned: Tensor, out: Tensor) -> None:
+        """Copy contiguous bytes to the start of `out`. They must stay unchanged until a later fence."""
+        self._enter()
+        stream = self._stream(aside=False).cuda_stream
+        _checked(self._api.cuMemcpyHtoDAsync(out.data_ptr(), pinned.data_ptr(), pinned.nbytes, stream))
+
     def fence(self) -> Callable[[], None]:
         event = torch.cuda.Event()
         event.record(self._stream(aside=False))

@@ -2,18 +2,19 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sluice.kernels.cuda.ops import BlockScaled
 from sluice.kernels.cuda.runtime.driver import Driver
 from sluice.kernels.cuda.weights import host_table, strips
+from sluice.kernels.cuda.weights.conveyor import PIECE_BYTES, Conveyor
 from sluice.kernels.operands import Matrix, Stack
 from sluice.quant.formats import FP8, Format
 from sluice.quant.weight import Weight
 from sluice.util.arena import Arena, aligned
 
-PIECE_BYTES = 16 << 20
 SAMPLE_ROWS = 16
 
 
@@ -44,29 +45,42 @@ class Uploader:
         self.memory = torch.empty(total_bytes, dtype=torch.uint8, device=driver.device)
         self._arena = Arena(self.memory)
         self._on_device = borrowed[:PIECE_BYTES]
-        self._on_host = driver.pinned((PIECE_BYTES,), torch.uint8)
+        self.conveyor = Conveyor(driver, total_bytes)
 
     def upload(self, weight: Weight) -> Matrix:
         data = self._arena.take(arena_bytes(weight), dtype=torch.uint8)
         matrix = Matrix(strips.stored_format(weight.format), weight.rows, weight.columns, data)
-        sampled, parts = spread(weight.rows, SAMPLE_ROWS), []
-        for first_row, piece in weight.pieces(self._on_host[: len(self._on_device)], strips.STRIP_ROWS):
-            parts += [piece[row - first_row].clone() for row in sampled if 0 <= row - first_row < len(piece)]
-            self._driver.fence()()  # waits until the previous weight chunk has been packed
-            file_rows = self._on_device[: piece.numel()].view(piece.shape).copy_(piece)
+        sampled = np.array(spread(weight.rows, SAMPLE_ROWS))
+        sample = Sample(weight.format, torch.empty(len(sampled), weight.row_bytes, dtype=torch.uint8))
+
+        def send(first_row: int, piece: Tensor) -> None:
+            """The stream runs in order, so the previous piece is packed before this one replaces it."""
+            here = (first_row <= sampled) & (sampled < first_row + len(piece))
+            sample.rows.numpy()[here] = piece.numpy()[sampled[here] - first_row]
+            file_rows = self._on_device[: piece.numel()].view(piece.shape)
             launch = strips.pack(weight.format, file_rows, matrix, first_row)
             self._driver.prepare([launch.module])
+            self._driver.start_upload(piece, file_rows)
             self._driver.bind(launch)()
-        sample = Sample(weight.format, torch.stack(parts))
-        if _has_block_scales(sample):
-            matrix = BlockScaled(matrix.format, matrix.rows, matrix.columns, data)
-        self.samples[matrix.data] = sample
+
+        piece_rows = len(self._on_device) // weight.row_bytes // strips.STRIP_ROWS * strips.STRIP_ROWS
+        self.samples[data] = sample
+        with self.conveyor.running():
+            self.conveyor.carry(weight, piece_rows, send)
+            if weight.format == FP8:
+                self.conveyor.flush()
+                if _has_block_scales(sample):
+                    return BlockScaled(matrix.format, matrix.rows, matrix.columns, data)
         return matrix
 
     def upload_stack(self, weight: Weight) -> Stack:
         data = self._arena.take(weight.rows, weight.row_bytes, dtype=torch.uint8)
-        for first_row, piece in weight.pieces(self._on_host):
-            data[first_row : first_row + len(piece)].copy_(piece)
+
+        def send(first_row: int, piece: Tensor) -> None:
+            self._driver.start_upload(piece, data[first_row:])
+
+        with self.conveyor.running():
+            self.conveyor.carry(weight, PIECE_BYTES // weight.row_bytes, send)
         return Stack.of(weight, data)
 
     def load_table(self, weight: Weight) -> Matrix:
@@ -77,7 +91,5 @@ class Uploader:
 
 
 def _has_block_scales(sample: Sample) -> bool:
-    if sample.format != FP8:
-        return False
     scales = sample.rows.view(torch.float32)[:, :: FP8.block_bytes // torch.float32.itemsize]
     return bool((scales != scales[:, :1]).any())
