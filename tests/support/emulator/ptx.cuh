@@ -42,6 +42,7 @@ struct alignas(16) float4 {
 #define logf __builtin_logf
 #define log1pf __builtin_log1pf
 #define tanhf __builtin_tanhf
+#define erff __builtin_erff
 #define fast_exp2 __builtin_exp2f
 inline uint4 computed_now(uint4 v) { return v; }
 #define __ffs __builtin_ffs

@@ -66,7 +66,7 @@ class Attention:
         self, qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, out: Tensor
     ) -> list[Call]:
         shape = self._shape(spec, cache, step)
-        heads = _heads_argument(qkv, spec, cache, step, spec.row_heads)
+        heads = heads_argument(qkv, spec, cache, step, spec.row_heads)
         attend = self._attend(shape, heads, spec, cache, step, out)
         if isinstance(shape, Shape) and shape.fused:
             return attend
@@ -77,7 +77,7 @@ class Attention:
         self, x: Tensor, column: int, spec: AttentionSpec, cache: Cache, step: StepBuffers
     ) -> Launch:
         shape = self._shape(spec, cache, step)
-        heads = _heads_argument(
+        heads = heads_argument(
             x[:, column:], replace(spec, heads=0), cache, step, x.shape[1] // spec.head_size
         )
         return Launch(_module(shape, spec, cache), "prepare_heads", (len(x), 1, 1), shape.threads, heads)
@@ -89,7 +89,7 @@ class Attention:
         sizes = latent.shape
         spec = AttentionSpec(sizes.heads, 1, sizes.cached_size, latent.scale, latent.rotary)
         shape = choose_mla_shape(self._card, cache.shape, sizes.rank, len(step.rows) <= MAX_FUSED_ROWS)
-        heads = _heads_argument(queries, spec, cache, step, spec.heads)
+        heads = heads_argument(queries, spec, cache, step, spec.heads)
         return self._attend(shape, heads, spec, cache, step, out)
 
     def over_expanded(
@@ -100,7 +100,7 @@ class Attention:
         spec = AttentionSpec(sizes.heads, sizes.heads, sizes.query_size, latent.scale, latent.rotary)
         choose = choose_prefill_shape if self._half_sums else choose_expanded_shape
         shape = choose(self._card, cache.shape, sizes.value_size)
-        heads = _heads_argument(queries, spec, cache, segments, spec.heads)
+        heads = heads_argument(queries, spec, cache, segments, spec.heads)
         return self._attend(shape, heads, spec, cache, segments, out, segmented=True)
 
     def _shape(self, spec: AttentionSpec, cache: Cache, step: StepBuffers) -> Shape | PrefillShape:
@@ -217,12 +217,13 @@ def _block_heads(spec: AttentionSpec) -> int:
     return max(count for count in range(1, MMA_SIZE + 1) if spec.heads // spec.kv_heads % count == 0)
 
 
-def _heads_argument(
-    qkv: Tensor, spec: AttentionSpec, cache: Cache, step: StepBuffers, row_heads: int
+def heads_argument(
+    qkv: Tensor, spec: AttentionSpec, cache: Cache | None, step: StepBuffers, row_heads: int
 ) -> tuple[Argument, ...]:
     norms, epsilons = zip(*map(_parts, (spec.query_norm, spec.key_norm, spec.value_norm)), strict=True)
     counts = spec.heads, spec.kv_heads, row_heads, spec.rotary.shape[-1], spec.pair_distance
-    return qkv, cache.data, step.rows, spec.rotary, spec.rotary_of_queries, *norms, *counts, *epsilons
+    pages = cache.data if cache is not None else None
+    return qkv, pages, step.rows, spec.rotary, spec.rotary_of_queries, *norms, *counts, *epsilons
 
 
 def _parts(norm: Norm | None) -> tuple[Tensor | None, float]:
