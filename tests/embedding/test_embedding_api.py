@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import backends
 import mock_hub
 import numpy as np
 import pytest
@@ -16,10 +17,11 @@ from tiny_embedders import LAST, restate
 from tiny_models import CORPUS
 
 import sluice
-from sluice import CapacityError, ContextError, DeviceError, InputError, SluiceError
+from sluice import CapacityError, ContextError, InputError, SluiceError
 from sluice.catalog import describe, local_models, readout
-from sluice.embedding.inputs import Framer, packed
+from sluice.embedding.inputs import Framer, Input, in_steps, packed
 from sluice.embedding.runner import EncoderRunner
+from sluice.engine import embedders
 from sluice.engine.engine import SharedEngine
 from sluice.models import ENCODERS
 from sluice.planner.sharing import Neighbours, Process
@@ -29,7 +31,7 @@ PASSAGES = [CORPUS[at : at + 7 * at % 300] for at in range(60)]
 
 @pytest.fixture(scope="module")
 def engine(tiny):
-    with sluice.Engine(tiny("bert").folder, quant="q8_0", threads=2) as opened:
+    with sluice.Engine(tiny("bert").folder, device="cpu", quant="q8_0", threads=2) as opened:
         yield opened
 
 
@@ -50,6 +52,18 @@ def test_steps_are_full_and_hold_every_input_once():
     assert sorted(index for step in steps for index in step) == list(range(501)) and steps[0] == [0]
     assert max(sum(lengths[index] for index in step) for step in steps[1:]) == 576
     assert len(steps) < 1.02 * sum(lengths) / 576 + 1
+
+
+def test_inputs_that_are_read_as_they_are_needed_also_fill_their_steps():
+    lengths = [1 + 37 * at % 256 for at in range(500)]
+    inputs = (Input(np.zeros(length), 0) for length in lengths)
+    steps = in_steps(inputs, 2048, 50)
+    first = next(steps)
+    assert max(first) < 50
+    steps = [first, *steps]
+    assert sorted((at, len(step[at].tokens)) for step in steps for at in step) == list(enumerate(lengths))
+    assert max(sum(lengths[at] for at in step) for step in steps) == 2048
+    assert len(steps) < 1.02 * sum(lengths) / 2048 + 1
 
 
 def test_dimensions_are_cut_before_normalizing(engine):
@@ -110,7 +124,7 @@ def test_a_model_refuses_what_it_cannot_do(engine, tiny, tiny_model):
 
 
 def test_a_small_call_passes_a_large_one_which_can_be_cancelled(tiny, monkeypatch):
-    steps, run, cancelled = [], EncoderRunner.run, threading.Event()
+    steps, run, cancelled = [], EncoderRunner.start, threading.Event()
 
     def watched(runner, inputs):
         steps.append(len(inputs[0].tokens))
@@ -120,8 +134,8 @@ def test_a_small_call_passes_a_large_one_which_can_be_cancelled(tiny, monkeypatc
             cancelled.set()
         return run(runner, inputs)
 
-    monkeypatch.setattr(EncoderRunner, "run", watched)
-    with sluice.Engine(tiny("bert").folder) as engine, ThreadPoolExecutor(1) as pool:
+    monkeypatch.setattr(EncoderRunner, "start", watched)
+    with sluice.Engine(tiny("bert").folder, device="cpu") as engine, ThreadPoolExecutor(1) as pool:
         large = pool.submit(engine.embed, [[5] * 100] * 500, cancelled=cancelled)
         while not steps:
             time.sleep(0.001)
@@ -129,9 +143,9 @@ def test_a_small_call_passes_a_large_one_which_can_be_cancelled(tiny, monkeypatc
         assert "cancelled" in str(large.exception()) and steps[:2] == [100, 1] and len(steps) <= 3
 
 
-@pytest.mark.parametrize("variant", ["bert", "qwen"])
-def test_threads_reloading_and_closing(tiny, variant):
-    with sluice.Engine(tiny(variant).folder) as engine, ThreadPoolExecutor(4) as pool:
+@pytest.mark.parametrize(("variant", "device"), [("bert", "cpu"), ("qwen", None)])
+def test_threads_reloading_and_closing(tiny, variant, device):
+    with sluice.Engine(tiny(variant).folder, device=device) as engine, ThreadPoolExecutor(4) as pool:
         expected = engine.embed(PASSAGES[:12]).vectors
         engine.reload()
         found = pool.map(lambda at: engine.embed(PASSAGES[at : at + 3]).vectors, range(0, 12, 3))
@@ -160,20 +174,49 @@ def test_a_servers_settings_do_not_stop_it_from_loading(tiny, tmp_path, variant,
 def test_an_encoder_is_planned_and_evicts_a_neighbour(tiny):
     folder = str(tiny("bert").folder)
     with pytest.raises(CapacityError, match="raise --ram"):
-        sluice.Engine(folder, ram=50)
-    with SharedEngine(Process(), folder) as first:
+        sluice.Engine(folder, device="cpu", ram=50)
+    with SharedEngine(Process(), folder, device="cpu") as first:
         plans = [replace(first.plan, parts=first.plan.parts | {"weights": 1 << 50})]
-    with SharedEngine(Process(Neighbours(lambda: plans, plans.pop)), folder):
+    with SharedEngine(Process(Neighbours(lambda: plans, plans.pop)), folder, device="cpu"):
         assert not plans
 
 
-def test_an_encoder_runs_on_the_cpu_beside_a_card(tiny, monkeypatch):
+@pytest.fixture
+def emulated_card(monkeypatch):
+    create = embedders.create_backend
     monkeypatch.setattr("sluice.system.devices.why_no_card", lambda: None)
-    with sluice.Engine(tiny("bert").folder) as engine:
+    monkeypatch.setattr("sluice.kernels.cuda.backend.CudaBackend.compiles_kernels", False)
+    monkeypatch.setattr(
+        embedders,
+        "create_backend",
+        lambda own: backends.create("emulated") if own.device == "cuda" else create(own),
+    )
+
+
+def test_an_encoder_counts_against_vram_and_leaves_a_full_card(tiny, emulated_card):
+    folder = tiny("bert").folder
+    with pytest.raises(CapacityError, match="raise --vram"):
+        sluice.Engine(folder, device="cuda", vram=100)
+    with pytest.warns(RuntimeWarning, match="MiB of VRAM, .* so it runs on the CPU"):
+        engine = sluice.Engine(folder, vram=100)
+    with engine:
         engine.reload()
         assert engine.device == "cpu" and engine.description.startswith("CPU")
-    with pytest.raises(DeviceError, match="run only on the CPU"):
-        sluice.Engine(tiny("bert").folder, device="cuda")
+
+
+def test_an_encoder_unloads_a_neighbour_from_the_card_only_if_the_card_was_asked_for(tiny, emulated_card):
+    folder = str(tiny("bert").folder)
+    with SharedEngine(Process(), folder) as first:
+        assert first.device == "cuda" and first.plan.vram_bytes > first.tiers().weight_bytes.vram > 0
+        plans = [first.plan]
+    process, size = Process(Neighbours(lambda: plans, plans.pop)), plans[0].vram_bytes >> 20
+    with SharedEngine(process, folder, vram=2 * size + 10) as engine:
+        assert engine.device == "cuda" and plans
+    with pytest.warns(RuntimeWarning, match="does not fit beside"):
+        SharedEngine(process, folder, vram=size + 10).close()
+    assert plans
+    with SharedEngine(process, folder, vram=size + 10, device="cuda"):
+        assert not plans
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import engines
 import llama_tools
@@ -11,6 +12,7 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers
+from backends import needs_gpu
 from hub_models import fetch_or_skip
 from refusals import refusal
 from sentencepiece import sentencepiece_model_pb2
@@ -25,6 +27,7 @@ TEXTS = [CORPUS[:260], "Hello, world!", "", CORPUS[300:420], "a", CORPUS[-50:]]
 HARD_TEXTS = [*TEXTS, "Naïve CAFÉ  ﬁve\t①, unaffable's [SEP] x\u200by \x00 ##ing", " padded \n", CORPUS]
 MINILM, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 forms = pytest.mark.parametrize("form", ["folder", "gguf"])
+on_a_card = pytest.mark.parametrize("mode", [pytest.param("cuda", marks=needs_gpu), "cpu-emulated"])
 
 
 def least_cosine(found, expected):
@@ -46,6 +49,32 @@ def test_encoders(tiny, converted, variant, form):
         assert_embeds(engine, tiny(variant), 0.999999)
 
 
+@on_a_card
+@pytest.mark.parametrize("variant", ["bert", "nomic", "gemma"])
+def test_encoders_on_a_card(tiny, variant, mode):
+    with engines.load(tiny(variant).folder, mode) as engine:
+        assert_embeds(engine, tiny(variant), 0.9999)
+
+
+@on_a_card
+def test_a_cross_encoder_on_a_card(tiny, mode):
+    with engines.load(tiny("bert-reranker").folder, "cpu") as engine:
+        expected = engine.rerank("gate", TEXTS).scores
+    with engines.load(tiny("bert-reranker").folder, mode) as engine:
+        assert engine.rerank("gate", TEXTS).scores == pytest.approx(expected, abs=2e-3)
+
+
+@needs_gpu
+@pytest.mark.parametrize(("quant", "least"), [(None, 0.9999), ("q8_0", 0.995)])
+def test_many_steps_are_under_way_on_a_card(tiny, quant, least):
+    texts, folder = [CORPUS[at % 97 :][: 7 * at % 300] for at in range(1500)], tiny("bert").folder
+    with sluice.Engine(folder, device="cpu") as exact, sluice.Engine(folder, quant=quant) as engine:
+        expected = exact.embed(texts).vectors
+        with ThreadPoolExecutor(2) as pool:
+            for result in pool.map(engine.embed, [texts] * 2):
+                assert engine.device == "cuda" and least_cosine(result.vectors, expected) > least
+
+
 @forms
 @engines.on_each_device
 def test_qwen3_embedding(tiny, converted, form, device):
@@ -57,8 +86,8 @@ def test_qwen3_embedding(tiny, converted, form, device):
 @pytest.mark.parametrize("variant", ["bert", "nomic", "gemma", "qwen"])
 def test_quantizing_while_loading(tiny, variant):
     with (
-        sluice.Engine(tiny(variant).folder) as whole,
-        sluice.Engine(tiny(variant).folder, quant="q8_0") as q8,
+        sluice.Engine(tiny(variant).folder, device="cpu") as whole,
+        sluice.Engine(tiny(variant).folder, device="cpu", quant="q8_0") as q8,
     ):
         assert_embeds(q8, tiny(variant), 0.995)
         assert q8.tiers().weight_bytes.total < 0.6 * whole.tiers().weight_bytes.total
@@ -125,7 +154,7 @@ def test_ollamas_spelling_of_embedding_gemma(tiny, converted, tmp_path):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    with sluice.Engine(path) as engine:
+    with sluice.Engine(path, device="cpu") as engine:
         assert_embeds(engine, tiny("gemma"), 0.999999)
 
 
@@ -134,7 +163,7 @@ def test_nomics_own_keys(tiny, tmp_path):
     usual = "hidden_size num_hidden_layers num_attention_heads intermediate_size head_dim rope_parameters"
     folder = shutil.copytree(tiny("nomic").folder, tmp_path / "nomic")
     restate(folder / "config.json", **own, **dict.fromkeys(usual.split()))
-    with sluice.Engine(folder) as engine:
+    with sluice.Engine(folder, device="cpu") as engine:
         assert_embeds(engine, tiny("nomic"), 0.999999)
         assert engine.context == 150
 
@@ -148,7 +177,7 @@ def test_minilm_from_the_hub_and_as_a_gguf(tmp_path):
     with torch.no_grad():
         means = torch.cat([model(torch.tensor([each])).last_hidden_state.mean(1) for each in tokens])
     expected = torch.nn.functional.normalize(means).numpy()
-    with sluice.Engine(MINILM) as engine:
+    with sluice.Engine(MINILM, device="cpu") as engine:
         assert engine.context == 256 and least_cosine(engine.embed(HARD_TEXTS).vectors, expected) > 0.99999
     path = llama_tools.convert(folder, tmp_path / "minilm.gguf", "--outtype", "f16", tiny=False)
     with sluice.Engine(path) as engine:
@@ -163,7 +192,7 @@ def test_a_published_cross_encoder():
     )
     with torch.no_grad():
         logits = transformers.AutoModelForSequenceClassification.from_pretrained(folder)(**pairs).logits
-    with sluice.Engine(CROSS_ENCODER) as engine:
+    with sluice.Engine(CROSS_ENCODER, device="cpu") as engine:
         assert engine.rerank(query, TEXTS).scores == pytest.approx(logits[:, 0].sigmoid().tolist(), rel=1e-3)
 
 

@@ -29,13 +29,13 @@ def server(tiny, tiny_model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def embedder(tiny):
-    with sluice.Engine(tiny("bert").folder) as engine:
+    with sluice.Engine(tiny("bert").folder, device="cpu") as engine:
         yield engine
 
 
 @pytest.fixture(scope="module")
 def scores(tiny):
-    with sluice.Engine(tiny("bert-reranker").folder) as engine:
+    with sluice.Engine(tiny("bert-reranker").folder, device="cpu") as engine:
         return engine.rerank("water", TEXTS).scores
 
 
@@ -110,7 +110,7 @@ def test_a_disconnect_cancels_the_work(server):
 
 def test_the_command(tiny, embedder, scores, capsys, monkeypatch):
     def run(variant, *words):
-        code = main(["embed", "-m", str(tiny(variant).folder), *words])
+        code = main(["embed", "-m", str(tiny(variant).folder), "--device", "cpu", *words])
         return code, [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
     piped = io.BufferedReader(io.BytesIO("\r\n".join(TEXTS).encode("utf-8-sig")))

@@ -12,7 +12,7 @@ from backends import needs_gpu
 from tiny_models import MERGED_TOKENS
 
 import sluice
-from sluice.engine import loaded
+from sluice.engine import embedders, loaded
 from sluice.kernels.cuda.backend import CudaBackend
 from sluice.kernels.cuda.table import prefill_setting
 
@@ -59,7 +59,8 @@ def load(model, mode, **settings):
         if mode == "cpu-overlapped":
             patch.setattr(loaded, "create_backend", create_asynchronous)
         if mode == "cpu-emulated":
-            patch.setattr(loaded, "create_backend", lambda settings: backends.create("emulated"))
+            for module in (loaded, embedders):
+                patch.setattr(module, "create_backend", lambda settings: backends.create("emulated"))
         if mode == "cpu-reference":
             patch.setattr(loaded, "create_backend", lambda settings: backends.create("reference"))
         if mode == "cuda-turing":

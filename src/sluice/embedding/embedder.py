@@ -2,14 +2,14 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from sluice.catalog.readout import Readout
-from sluice.embedding.inputs import Framer, Input, packed
+from sluice.embedding.inputs import Framer, Input, in_steps
 from sluice.errors import InputError, ModelError, SluiceError
 from sluice.util.arguments import flag, whole_number
 
@@ -36,6 +36,7 @@ class Embedder(ABC):
     framer: Framer
     width: int  # the numbers in an input's result
     step_rows: int
+    overlaps = False  # whether the host is free to tokenize while a step runs
 
     def embed(
         self,
@@ -47,11 +48,9 @@ class Embedder(ABC):
     ) -> Embeddings:
         width = self.width if dimensions is None else whole_number("dimensions", dimensions, 1, self.width)
         normalize = self.readout.normalize if normalize is None else flag("normalize", normalize)
-        framed = list(self._inputs(given, flag("truncate", truncate), cancelled))
-        vectors = self._results(framed, width, cancelled)
-        if normalize:
-            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(LEAST_NORM)
-        return Embeddings(vectors, sum(len(each.tokens) for each in framed))
+        framed = self._inputs(given, flag("truncate", truncate), cancelled)
+        vectors = np.empty((len(given), width), np.float32)
+        return Embeddings(vectors, self._fill(vectors, framed, cancelled, normalize=normalize))
 
     def rerank(
         self, query: str, texts: list[str], truncate: bool, cancelled: threading.Event | None
@@ -59,13 +58,13 @@ class Embedder(ABC):
         for text in (query, *texts):
             if not isinstance(text, str):
                 raise InputError(f"{text!r:.80} is not text; give the query and each document as a string")
-        framed = list(self._pairs(query, texts, flag("truncate", truncate), cancelled))
-        logits = self._results(framed, 1, cancelled)[:, 0].astype(float)
-        return Ranking(np.exp(-np.logaddexp(0, -logits)).tolist(), sum(len(each.tokens) for each in framed))
+        framed = self._pairs(query, texts, flag("truncate", truncate), cancelled)
+        tokens = self._fill(logits := np.empty((len(texts), 1)), framed, cancelled, normalize=False)
+        return Ranking(np.exp(-np.logaddexp(0, -logits[:, 0])).tolist(), tokens)
 
     @abstractmethod
-    def _step(self, inputs: Sequence[Input]) -> np.ndarray:
-        """Return the inputs' results, once the steps that other threads asked for earlier have run."""
+    def _step(self, inputs: Sequence[Input]) -> Callable[[], np.ndarray]:
+        """Start a step after those that other threads asked for. The function returned awaits its results."""
 
     @abstractmethod
     def _pairs(
@@ -86,16 +85,31 @@ class Embedder(ABC):
             else:
                 yield self.framer.given(f"input {number}", each, truncate)
 
-    def _results(self, inputs: list[Input], width: int, cancelled: threading.Event | None) -> np.ndarray:
-        results = np.empty((len(inputs), width), np.float32)
-        for indices in packed([len(each.tokens) for each in inputs], self.step_rows):
+    def _fill(
+        self, out: np.ndarray, inputs: Iterator[Input], cancelled: threading.Event | None, *, normalize: bool
+    ) -> int:
+        """Return the inputs' tokens. A step is started before the last one's results are awaited."""
+
+        def collect(numbers: list[int], finish: Callable[[], np.ndarray]) -> None:
+            results = finish()[:, : out.shape[1]]
+            if not np.isfinite(results).all():
+                raise ModelError(
+                    "the model's results are not finite, so its weights are damaged; use other files"
+                )
+            if normalize:
+                results /= np.linalg.norm(results, axis=1, keepdims=True).clip(LEAST_NORM)
+            out[numbers] = results
+
+        tokens, earlier = 0, None
+        for step in in_steps(inputs, self.step_rows, TEXTS_AT_ONCE if self.overlaps else None):
             _check(cancelled)
-            results[indices] = self._step([inputs[index] for index in indices])[:, :width]
-        if not np.isfinite(results).all():
-            raise ModelError(
-                "the model's results are not finite, so its weights are damaged; use other files"
-            )
-        return results
+            started = list(step), self._step(list(step.values()))
+            if earlier:
+                collect(*earlier)
+            tokens, earlier = tokens + sum(len(each.tokens) for each in step.values()), started
+        if earlier:
+            collect(*earlier)
+        return tokens
 
 
 def _check(cancelled: threading.Event | None) -> None:

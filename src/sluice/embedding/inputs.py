@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -148,3 +149,15 @@ def packed(lengths: Sequence[int], rows: int) -> Iterator[list[int]]:
             step.append(waiting.pop(fitting - 1))
             room -= lengths[step[-1]]
         yield step
+
+
+def in_steps(inputs: Iterator[Input], rows: int, at_once: int | None) -> Iterator[dict[int, Input]]:
+    """Yield each step's inputs by their numbers. They are read and packed `at_once`, or else all together."""
+    numbered, waiting = enumerate(inputs), list[tuple[int, Input]]()
+    while more := list(islice(numbered, at_once)):
+        waiting += more
+        steps = packed([len(each.tokens) for _, each in waiting], rows)
+        *full, waiting = [[waiting[index] for index in step] for step in steps]
+        yield from map(dict, full)
+    if waiting:
+        yield dict(waiting)

@@ -2,9 +2,10 @@
 
 import os
 import threading
+import warnings
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -23,9 +24,10 @@ from sluice.embedding.plan import plan_encoder, step_rows
 from sluice.embedding.runner import EncoderRunner
 from sluice.engine.loaded import LoadedModel
 from sluice.engine.status import Status
-from sluice.errors import CapacityError, DeviceError, InputError, ModelError
+from sluice.errors import CapacityError, InputError, ModelError
 from sluice.kernels.backend import Backend
 from sluice.kernels.offload.usage import Tiers
+from sluice.planner.budget import CrowdedError, Host
 from sluice.planner.plan import MemoryPlan
 from sluice.planner.sharing import Process
 from sluice.quant.encode import encoding_threads
@@ -41,6 +43,7 @@ from sluice.util.progress import progress
 # These settings concern the writing of text, as do those that need one of them.
 GENERATING = ("draft", "compress", "sparsity", "calib_data", "chat_template", "prompt_cache")
 DECODER_CONTEXT = 8192  # by default; the KV cache of a longer one would crowd out a chat model
+MAKING_ROOM = "make room on the card, or give --device cpu"
 END_OF_TEXT = "<|endoftext|>"
 # Qwen3-Reranker was trained on this prompt.
 RERANK_OPENING = (
@@ -89,9 +92,15 @@ def load_embedder(
         settings = _applicable(checkpoint, settings, shared)
         if not isinstance(checkpoint.config, EncoderConfig):
             return _LoadedDecoder(model, checkpoint, settings, process)
-        if settings.device == "cuda" and device_given:
-            raise DeviceError(f"{model.name} is an encoder, and those run only on the CPU; use --device cpu")
-        return _LoadedEncoder(model, checkpoint, replace(settings, device="cpu"), process)
+        if settings.device == "cuda" and not device_given:
+            try:
+                return _LoadedEncoder(model, checkpoint, settings, process, evicts=False)
+            except CapacityError as error:
+                reason = str(error).partition(";")[0]
+            encoder = _LoadedEncoder(model, checkpoint, replace(settings, device="cpu"), process)
+            warnings.warn(f"{reason}, so it runs on the CPU; {MAKING_ROOM}", RuntimeWarning, stacklevel=1)
+            return encoder
+        return _LoadedEncoder(model, checkpoint, settings, process)
 
 
 def _applicable(checkpoint: Checkpoint, settings: Settings, shared: bool) -> Settings:
@@ -115,10 +124,26 @@ def _applicable(checkpoint: Checkpoint, settings: Settings, shared: bool) -> Set
 
 
 class _LoadedEncoder(LoadedEmbedder):
-    def __init__(self, model: Located, checkpoint: Checkpoint, settings: Settings, process: Process) -> None:
+    def __init__(
+        self,
+        model: Located,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        process: Process,
+        *,
+        evicts: bool = True,
+    ) -> None:
+        """Unless it `evicts`, it unloads no neighbour, with which a RAG app would swap it at every turn."""
         super().__init__(model, checkpoint, settings, process)
         backend = self.backend = create_backend(settings)
-        self.plan = process.fit(partial(plan_encoder, checkpoint, backend, settings), settings.device)
+
+        def plan(host: Host) -> MemoryPlan:
+            try:
+                return plan_encoder(checkpoint, backend, settings, host)
+            except CrowdedError as error:
+                raise error if evicts else CapacityError(str(error)) from None
+
+        self.plan, self.overlaps = process.fit(plan, settings.device), backend.asynchronous
         self.width = cast(EncoderConfig, checkpoint.config).output_size
         self.step_rows, limits = step_rows(backend, settings.threads), self.plan.limits
         tokenizer = encoder_tokenizer(checkpoint.text)
@@ -127,17 +152,21 @@ class _LoadedEncoder(LoadedEmbedder):
             ExitStack() as cleanup,
             encoding_threads(settings.threads),
             torch.inference_mode(False),
-            progress(f"Loading {checkpoint.name}", limits.weight_bytes) as advance,
         ):
             cleanup.callback(backend.close)
+            self._worker = ThreadPoolExecutor(1, "sluice-encoder")  # Unlike a lock, its queue is fair.
+            cleanup.callback(self._worker.shutdown)
             try:
-                self._runner = EncoderRunner(checkpoint, backend, limits, advance)
+                libraries = self._worker.submit(backend.start_libraries)  # Each thread has its own cuBLAS.
+                with progress(f"Loading {checkpoint.name}", limits.weight_bytes) as advance:
+                    self._runner = EncoderRunner(checkpoint, backend, limits, advance)
+                libraries.result()
+                self._runner.choose_kernels()
             except (MemoryError, torch.OutOfMemoryError) as error:
                 raise CapacityError(
                     f"memory ran out while loading {model.name}; close other programs"
                 ) from error
             cleanup.pop_all()
-        self._worker = ThreadPoolExecutor(1, "sluice-encoder")  # Unlike a lock, its queue is fair.
         self._lock, self._closed, self._steps, self._tokens = threading.Lock(), False, 0, 0
         self._pid = os.getpid()
 
@@ -153,14 +182,14 @@ class _LoadedEncoder(LoadedEmbedder):
         self._worker.shutdown(cancel_futures=True)
         self._runner.close()
 
-    def _step(self, inputs: Sequence[Input]) -> np.ndarray:
+    def _step(self, inputs: Sequence[Input]) -> Callable[[], np.ndarray]:
         if os.getpid() != self._pid:
             raise InputError("an engine does not survive fork; load the model in the new process")
         closed = InputError("the engine is closed; load a model first")
         with self._lock:
             if self._closed:
                 raise closed
-            result = self._worker.submit(self._runner.run, inputs)
+            result = self._worker.submit(self._runner.start, inputs)
             self._steps += 1
         try:
             return result.result()
@@ -225,7 +254,7 @@ class _LoadedDecoder(LoadedEmbedder):
         yes, *no = (scorer.format.decode(scorer.read(row, 1))[0].numpy() for row in rows)
         return yes - sum(no)
 
-    def _step(self, inputs: Sequence[Input]) -> np.ndarray:
+    def _step(self, inputs: Sequence[Input]) -> Callable[[], np.ndarray]:
         reranks = self.readout.task == "rerank"  # A query's documents then share the start of their prompts.
         request = partial(Request, max_tokens=0, reuse_prefix=reranks, keep_prefix=reranks)
         requests = [
@@ -239,7 +268,7 @@ class _LoadedDecoder(LoadedEmbedder):
                 raise each.error
         last = np.stack([each.hidden[-1][-1].numpy() for each in requests])
         normed = last / np.sqrt(np.square(last).mean(1, keepdims=True) + self._epsilon) * self._norm
-        return (normed * self._direction).sum(1, keepdims=True) if reranks else normed
+        return lambda: (normed * self._direction).sum(1, keepdims=True) if reranks else normed
 
     def _pairs(
         self, query: str, documents: list[str], truncate: bool, cancelled: threading.Event | None

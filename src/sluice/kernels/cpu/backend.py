@@ -103,7 +103,7 @@ class CpuBackend(Backend):
         self._reserved: tuple[native.Player, Limits] | None = None
         self._open_tape: Tape | None = None
         self.drafting = CpuDraftOps(lambda: self._tape)
-        self.encoding = CpuEncoderOps(lambda: self._tape)
+        self.encoding = CpuEncoderOps(self.linear, lambda: self._tape)
         self.hybrid = CpuHybridOps(lambda: self._tape)
 
     def matrix_bytes(self, weight: Weight) -> int:

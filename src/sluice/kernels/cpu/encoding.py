@@ -6,13 +6,14 @@ from torch import Tensor
 
 from sluice.kernels.cpu.operands import Tape
 from sluice.kernels.cpu.shapes import check_attention
-from sluice.kernels.encoding import EncoderOps, Pooling, Unary
+from sluice.kernels.encoding import EncoderOps, Linear, Pooling, Unary, check_packed
 from sluice.kernels.operands import AttentionSpec, Matrix, Norm
 from sluice.kernels.step import StepBuffers
 
 
 class CpuEncoderOps(EncoderOps):
-    def __init__(self, tape: Callable[[], Tape]) -> None:
+    def __init__(self, linear: Linear, tape: Callable[[], Tape]) -> None:
+        super().__init__(linear)
         self._tape = tape
 
     def add_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
@@ -27,7 +28,9 @@ class CpuEncoderOps(EncoderOps):
             of.address(out, rows, columns),
         )
 
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> None:
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, out: Tensor) -> None:
+        if out.data_ptr() != x.data_ptr():
+            raise ValueError("the CPU norms rows in place")
         tape, (rows, columns) = self._tape(), x.shape
         of = tape.operands
         tape.calls.layer_norm(
@@ -50,10 +53,9 @@ class CpuEncoderOps(EncoderOps):
 
     def attention(self, qkv: Tensor, spec: AttentionSpec, step: StepBuffers, out: Tensor) -> None:
         tape, rows, size, pairs = self._tape(), len(step.rows), spec.head_size, spec.rotary.shape[-1]
-        of, extras = tape.operands, (spec.sinks, spec.value_norm, spec.query_rotary)
+        of = tape.operands
         check_attention(spec)
-        if spec.causal or spec.gated or spec.shares_kv or any(each is not None for each in extras):
-            raise ValueError("no kernel serves packed attention with a decoder's options")
+        check_packed(spec)
         tape.calls.packed_attention(
             of.address(qkv, rows, spec.row_heads * size),
             spec.heads,

@@ -16,6 +16,7 @@ from sluice.kernels.cache import Cache
 from sluice.kernels.cuda.attention.paged import Attention
 from sluice.kernels.cuda.common import rows, sample
 from sluice.kernels.cuda.draft import drafting
+from sluice.kernels.cuda.encoder.encoding import CudaEncoderOps
 from sluice.kernels.cuda.int8 import int8_variants
 from sluice.kernels.cuda.mla import absorbed
 from sluice.kernels.cuda.moe import experts
@@ -162,6 +163,12 @@ class CudaBackend(Backend):
         owner = weakref.proxy(self)  # so that a back end that is dropped frees its memory at once
         self.drafting = drafting.CudaDraftOps(
             lambda launch: owner._calls.append(launch), lambda: owner._scratch, lambda: owner._attention
+        )
+        self.encoding = CudaEncoderOps(
+            self._card,
+            partial(CudaBackend.linear, owner),
+            lambda launches: owner._calls.extend(launches),
+            lambda: owner._scratch,
         )
         self._reserved = False
 

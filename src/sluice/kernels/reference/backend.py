@@ -44,7 +44,7 @@ class ReferenceBackend(Backend):
     def __init__(self) -> None:
         self._calls: list[Callable[[], object]] = []
         self.drafting = ReferenceDraftOps(lambda call: self._calls.append(call))
-        self.encoding = ReferenceEncoderOps(lambda call: self._calls.append(call))
+        self.encoding = ReferenceEncoderOps(self.linear, lambda call: self._calls.append(call))
         self.hybrid = ReferenceHybridOps(lambda call: self._calls.append(call))
 
     def reserve(self, limits: Limits) -> None:

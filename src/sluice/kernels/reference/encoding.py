@@ -1,10 +1,12 @@
 """The encoders' ops in float32."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu
 
-from sluice.kernels.encoding import EncoderOps, Pooling, Unary
+from sluice.kernels.encoding import EncoderOps, Linear, Pooling, Unary
 from sluice.kernels.operands import AttentionSpec, Matrix, Norm
 from sluice.kernels.reference.ops import linear, normalize, rotate
 from sluice.kernels.reference.recording import Recorder, recorded
@@ -12,13 +14,17 @@ from sluice.kernels.step import StepBuffers
 
 
 class ReferenceEncoderOps(Recorder, EncoderOps):
+    def __init__(self, linear: Linear, add: Callable[[Callable[[], object]], None]) -> None:
+        Recorder.__init__(self, add)
+        EncoderOps.__init__(self, linear)
+
     @recorded
     def add_rows(self, table: Tensor, indices: Tensor, out: Tensor) -> None:
         out += table[indices]
 
     @recorded
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> None:
-        x.copy_(normalize(x - x.mean(-1, keepdim=True), norm) + bias)
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor, out: Tensor) -> None:
+        out.copy_(normalize(x - x.mean(-1, keepdim=True), norm) + bias)
 
     @recorded
     def activated_linear(
