@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sluice.kernels.cuda.matmul.matrices import Gemm, MatmulSizes
-from sluice.kernels.cuda.runtime.launch import Call
+from sluice.kernels.cuda.runtime.launch import Argument, Call
 from sluice.kernels.operands import Experts, Matrix, Norm, Routes, Stack
 from sluice.kernels.shapes import ExpertShape, Glu
 
@@ -49,6 +49,7 @@ class Matmul(MatmulSizes):
     stream: Callable[[Sequence[Matrix]], Iterator[Transfer[Matrix]]] | None = None
     glu: Glu = Glu.SWIGLU
     may_round: bool = False  # whether a stored float32 result may come from inputs with fewer than 16 bits
+    low_rank: tuple[Argument, ...] | None = None  # an adapter's update, in a short step of one launch
 
     @property
     def parameters(self) -> int:
@@ -57,6 +58,9 @@ class Matmul(MatmulSizes):
     @property
     def gemms(self) -> list[Gemm]:
         """Group the matrices into launches, since one launch takes only a few matrices."""
+        if self.low_rank:
+            (gemm,) = replace(self, low_rank=None).gemms
+            return [replace(gemm, low_rank=self.low_rank)]
         if self.gated:
             return [Gemm(self.matrices, self.out, gated=True, glu=self.glu)]
         return Gemm.side_by_side(self.matrices, self.out, self.bias, self.accumulate)

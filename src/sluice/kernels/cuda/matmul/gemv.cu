@@ -36,10 +36,17 @@ static_assert(sizeof(Shared) == FIXED_BYTES, "gemv.py must agree on the size of 
 struct Tiles {
   const Matrix& matrix;
   int first, count;
+  float first_update;  // that of the warp's first tile, which is read together with the token
+
+  // Returns what an adapter adds to this lane's sum of a tile.
+  DEVICE float update(const Gemm& gemm, int tile) const {
+    const Matrix& own = GATED ? gemm.matrices[lane_index() / STRIP_ROWS % 2] : matrix;
+    return gemm.update(own, 0, (first + tile) * TILE_OUTPUTS + lane_index() % TILE_OUTPUTS);
+  }
 };
 
 // Waits for the earlier kernels, and brings the token to shared memory, padded with zeros.
-DEVICE void stage_token(const Arguments& args, Shared& shared) {
+DEVICE void stage_token(const Arguments& args, Tiles& tiles, Shared& shared) {
   const int columns = args.gemm.columns;
   const auto each_chunk = [&](auto visit) {
 #pragma unroll
@@ -63,6 +70,9 @@ DEVICE void stage_token(const Arguments& args, Shared& shared) {
     begin_kernel();
     each_chunk([&](int i, int column) { pairs[i] = at<uint4>(args.gemm.x + column); });
   }
+#ifdef LOW_RANK
+  if (warp_index() < tiles.count) tiles.first_update = tiles.update(args.gemm, warp_index());
+#endif
 #pragma unroll
   for (int i = 0; i < THREAD_CHUNKS; i++)
     if (const int chunk = i * THREADS + threadIdx.x; chunk < ROW_CHUNKS) shared.x[chunk] = pairs[i];
@@ -86,7 +96,7 @@ DEVICE float multiply_item(const u8* slot, const uint4* x) {
 }
 
 template <class Formats>
-DEVICE void multiply(const Arguments& args, const Tiles& tiles, Shared& shared) {
+DEVICE void multiply(const Arguments& args, Tiles& tiles, Shared& shared) {
   using Upper = typename Formats::Upper;
   using Lower = typename Formats::Lower;
   const u32 items = tiles.count * ROW_STRIPS, warp = uniform(warp_index());
@@ -104,8 +114,10 @@ DEVICE void multiply(const Arguments& args, const Tiles& tiles, Shared& shared) 
   __syncwarp();
 #pragma unroll
   for (int slot = 0; slot < SLOTS; slot++) fetch(warp + slot * WARPS, slot);
+  args.gemm.prefetch_updates(tiles.matrix, tiles.first * TILE_OUTPUTS, tiles.count * TILE_OUTPUTS,
+                             threadIdx.x, THREADS);
   Formats::stage(THREADS);
-  stage_token(args, shared);
+  stage_token(args, tiles, shared);
 
   int slot = 0, lap = 0;
 #pragma unroll 1
@@ -131,6 +143,9 @@ DEVICE void write_outputs(const Gemm& gemm, const Tiles& tiles, const float* sum
     for (int strip = 0; strip < ROW_STRIPS; strip += 2)
       if (strip + 1 < ROW_STRIPS || lane_index() < TILE_ROWS) sum += own[strip * TILE_ROWS];
     sum += __shfl_xor_sync(ALL_LANES, sum, TILE_ROWS);
+#ifdef LOW_RANK
+    sum += tile < WARPS ? tiles.first_update : tiles.update(gemm, tile);
+#endif
     if (GATED) sum = glu(sum, __shfl_xor_sync(ALL_LANES, sum, STRIP_ROWS));
     const int row = (tiles.first + tile) * TILE_OUTPUTS + lane_index(),
               column = tiles.matrix.first_output + row;
@@ -143,7 +158,7 @@ KERNEL(gemv, THREADS, RESIDENT_BLOCKS, Arguments) {
   Shared& shared = at<Shared>(dynamic_shared());
   const Matrix& matrix = args.gemm.matrix_of(blockIdx.x);
   const int first = (blockIdx.x - matrix.first_block) * args.block_tiles;
-  const Tiles tiles{matrix, first, min(args.block_tiles, ceil_div(matrix.rows, TILE_OUTPUTS) - first)};
+  Tiles tiles{matrix, first, min(args.block_tiles, ceil_div(matrix.rows, TILE_OUTPUTS) - first)};
   with_formats<FORMATS>(matrix.format,
                         [&](auto formats) { multiply<decltype(formats)>(args, tiles, shared); });
   __syncthreads();

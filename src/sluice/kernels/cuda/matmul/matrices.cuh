@@ -3,10 +3,12 @@
 //   FORMATS   the distinct formats among the matrices, whose outputs lie side by side
 //   GATED     there are two matrices: upper strips are the gate's, lower ones the other's, and the result
 //             is their GLU. FORMATS is then the format of each.
+//   LOW_RANK  if it is defined, an adapter's update is added to each sum
 #pragma once
 #define STAGES_GRIDS
 #include "formats.cuh"
 #include "glu.cuh"
+#include "low_rank.cuh"
 
 constexpr int MAX_MATRICES = 4;
 
@@ -22,6 +24,23 @@ struct Gemm {
   const float* bias;
   void* out;
   int tokens, columns, out_columns, output;
+
+#ifdef LOW_RANK
+  LowRank low_rank;
+
+  DEVICE void prefetch_updates(const Matrix& matrix, int first_row, int rows, int taker, int takers) const {
+    rows = min(rows, matrix.rows - first_row);
+    low_rank.prefetch(&matrix - matrices, first_row, rows, taker, takers);
+    if (GATED) low_rank.prefetch(1, first_row, rows, taker, takers);
+  }
+
+  DEVICE float update(const Matrix& matrix, int token, int row) const {
+    return low_rank.update(&matrix - matrices, token, min(row, matrix.rows - 1));
+  }
+#else
+  DEVICE void prefetch_updates(const Matrix&, int, int, int, int) const {}
+  DEVICE float update(const Matrix&, int, int) const { return -0.0f; }  // Adding this compiles to nothing.
+#endif
 
   DEVICE const Matrix& matrix_of(int block) const {
     int reached = 0;

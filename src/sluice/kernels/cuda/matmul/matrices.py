@@ -52,6 +52,7 @@ class Gemm(MatmulSizes):
     gated: bool = False
     first_output: int = 0
     glu: Glu = Glu.SWIGLU
+    low_rank: tuple[Argument, ...] | None = None  # the `LowRank` of `low_rank.cuh`
 
     @staticmethod
     def side_by_side(
@@ -74,7 +75,8 @@ class Gemm(MatmulSizes):
 
     @property
     def macros(self) -> dict[str, int | str]:
-        return {"FORMATS": ", ".join(self._formats), "GATED": self.gated, "GLU": self.glu}
+        adapted = {"LOW_RANK": 1} if self.low_rank else {}
+        return {"FORMATS": ", ".join(self._formats), "GATED": self.gated, "GLU": self.glu, **adapted}
 
     def blocks(self, block_rows: int) -> int:
         """Count the thread blocks. A block's rows belong to one matrix, or half to gate and half to up."""
@@ -95,7 +97,7 @@ class Gemm(MatmulSizes):
             output, block = output + matrix.rows, block + ceil_div(matrix.rows, block_rows)
         unreached = [(None, 0, 0, 0, self.blocks(block_rows))] * (MAX_MATRICES - len(entries))
         sizes = self.tokens, self.columns, self.out.stride(0), output_kind(self.out, self.accumulate)
-        return *entries, *unreached, x, self.bias, self.out, *sizes
+        return *entries, *unreached, x, self.bias, self.out, *sizes, *filter(None, [self.low_rank])
 
     @property
     def _formats(self) -> list[str]:

@@ -67,6 +67,7 @@ DEVICE void multiply(const Gemm& args, const Matrix& matrix, int first_row, Sums
       GATED ? args.matrices[1] : matrix, first_strip_row + (GATED ? 0 : TILES), row_strips);
   upper.start(band_warp(), row_strips);
   lower.start(band_warp(), row_strips);
+  args.prefetch_updates(matrix, first_row, BAND_OUTPUTS, band_thread(), BAND_THREADS);
   Formats::stage(THREADS);
   begin_kernel();
   if constexpr (STAGED) request_turn(args, 0);
@@ -124,7 +125,9 @@ DEVICE void write_outputs(const Gemm& args, const Matrix& matrix, int first_row,
     };
     const int column = matrix.first_output + first_row + row;
     const u64 index = u64(first_token + token) * args.out_columns + column;
-    float value = GATED ? glu(total(row), total(BAND_ROWS / 2 + row)) : total(row);
+    const auto update = [&](auto& of) { return args.update(of, first_token + token, first_row + row); };
+    float value = total(row) + update(matrix);
+    if (GATED) value = glu(value, total(BAND_ROWS / 2 + row) + update(args.matrices[1]));
     if (args.bias) value += args.bias[column];
     write_output<SATURATES>(args.output, args.out, index, value);
   }

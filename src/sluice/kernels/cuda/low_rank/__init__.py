@@ -1,0 +1,1 @@
+"""The kernels that add a LoRA adapter's updates to matmuls."""
