@@ -20,6 +20,7 @@ from sluice.kernels.drafting import DraftOps
 from sluice.kernels.encoding import EncoderOps
 from sluice.kernels.hybrid import HybridOps
 from sluice.kernels.operands import (
+    AdaptedMatmul,
     AttentionSpec,
     DeltaSpec,
     Experts,
@@ -28,6 +29,7 @@ from sluice.kernels.operands import (
     MlaSpec,
     Norm,
     OffloadedExperts,
+    OffloadedMatrix,
     Parallel,
     Router,
     Routes,
@@ -77,7 +79,6 @@ class Backend(ABC):
     cut_multiple = 1  # A prompt cut into multiples of this, and a rest of two or more, rounds as if whole.
     prediction_rows = math.inf  # the largest step for which `offloaded_experts` uses a prediction
     compiles_kernels = False  # whether the first step of a size may need kernels that `preload` provides
-    adds_low_rank = False  # whether it has the op `add_low_rank`
     scores_tokens = False  # whether it has the op `score`
     short_rows = 64  # In a longer step, the choice of kernels does not depend on the number of sequences.
     neuron_formats: tuple[Format, ...] = (Q4_0, Q8_0)  # the formats that `load_neurons` takes
@@ -92,6 +93,10 @@ class Backend(ABC):
     def stack_bytes(self, weight: Weight) -> int:
         """Return the bytes that `load_stack` keeps."""
         return weight.nbytes
+
+    def up_bytes(self, weight: Weight) -> int:
+        """Return the bytes that `load_up` keeps."""
+        return self.matrix_bytes(weight)
 
     def neuron_bytes(self, weight: Weight) -> int:
         """Return the bytes that `load_neurons` keeps."""
@@ -151,6 +156,10 @@ class Backend(ABC):
 
     @abstractmethod
     def load_stack(self, weight: Weight) -> Stack: ...
+
+    def load_up(self, weight: Weight) -> Matrix:
+        """Load an up matrix of `adapted_linear`, which has few columns."""
+        return self.load_matrix(weight)
 
     def load_neurons(self, weight: Weight) -> Stack:
         """Load the `down` weights of a sparse block."""
@@ -248,6 +257,20 @@ class Backend(ABC):
     ) -> None:
         """`out` = `glu(norm(x) @ gate.T, norm(x) @ up.T)`, in `activation_dtype`. `x` is as above."""
 
+    def adapted_linear(self, op: AdaptedMatmul) -> None:
+        """Multiply with an adapter. Here the down matrix joins the others, unless those are offloaded."""
+        tokens, rank = op.reduced.shape
+        if isinstance(op.matrices[0], OffloadedMatrix):
+            reduced, products = op.reduced, op.room.flatten()[: -tokens * rank].view(tokens, -1)
+            self.linear(op.x, (op.down,), reduced, norm=op.norm)
+            self.linear(op.x, op.matrices, products, norm=op.norm)
+        else:
+            reduced, products = op.room[:, :rank], op.room[:, rank:]
+            self.linear(op.x, (op.down, *op.matrices), op.room, norm=op.norm)
+        self.add_low_rank(
+            products, reduced, op.ups, op.out, bias=op.bias, accumulate=op.accumulate, glu=op.glu
+        )
+
     def add_low_rank(
         self,
         products: Tensor,
@@ -262,7 +285,7 @@ class Backend(ABC):
         """Finish `linear`, or with a `glu` `gated_linear`, from its matrices' float32 `products`.
 
         To each matrix's products it adds an up matrix times the next columns of `reduced`. Both inputs may
-        be some of the columns of a wider tensor. Only a back end that `adds_low_rank` has this op.
+        be some of the columns of a wider tensor. Only the `adapted_linear` above needs this op.
         """
         raise NotImplementedError
 

@@ -1,5 +1,6 @@
 """The records that ops take besides plain tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -53,6 +54,27 @@ class Norm:
 
     weight: Tensor
     epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptedMatmul:
+    """The arguments of `Backend.linear` or, with a `glu`, of `Backend.gated_linear`, and a low-rank update.
+
+    Each matrix's products gain its up matrix times the next columns of `reduced`, the product with `down`.
+    """
+
+    x: Tensor
+    matrices: Sequence[Matrix]
+    out: Tensor
+    down: Matrix  # float16
+    ups: Sequence[Matrix]  # float16, from `Backend.load_up`
+    reduced: Tensor  # `activation_dtype`, which the op may overwrite
+    room: Tensor  # the same, with a column for each row of `down` and of the matrices
+    norm: Norm | None = None
+    bias: Tensor | None = None
+    accumulate: bool = False
+    precise: bool = True
+    glu: Glu | None = None
 
 
 @dataclass(frozen=True, eq=False)

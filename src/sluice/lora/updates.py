@@ -3,10 +3,11 @@
 The base's weights stay as they are, quantized or offloaded. An update is float16 and always on the device.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,6 @@ from sluice.kernels.operands import Matrix
 from sluice.layers.batch import Activation
 from sluice.layers.parameters import Parameters
 from sluice.lora.adapters import Adapter
-from sluice.lora.stored import Pair
 from sluice.quant.formats import F16
 from sluice.quant.weight import Weight
 from sluice.util.rounding import round_up
@@ -25,18 +25,24 @@ from sluice.util.rounding import round_up
 
 @dataclass(frozen=True)
 class Update:
-    """`down` stacks the A of all a matmul's matrices, and `ups` has each one's B, times its scale.
-
-    Where the back end `adds_low_rank`, an up matrix has only its own columns. Elsewhere each has all of them.
-    """
+    """`down` stacks the A of all a matmul's matrices, and `ups` has each one's B, times its scale."""
 
     down: Matrix
     ups: tuple[Matrix, ...]
     reduced: Activation  # the product with `down`
-    products: Activation  # float32 room for that product and the matmul's own
+    room: Activation  # room for that product and the matmul's own
 
 
 Updates = Mapping[Matrix, Update]  # by the first matrix of each matmul
+
+
+class _Piece(NamedTuple):
+    """An A or a B, and where it starts in the matrix that holds it."""
+
+    weight: Weight
+    row: int
+    column: int
+    scale: float = 1.0
 
 
 def load_updates(parameters: Parameters, adapter: Adapter) -> Updates:
@@ -58,39 +64,31 @@ def _load_update(parameters: Parameters, adapter: Adapter, matrices: Sequence[Ma
     ranks = [round_up(max(1, sum(pair.rank for pair in own)), COLUMN_MULTIPLE) for own in pairs]
     *starts, rank = accumulate(ranks, initial=0)
     rows, columns = sum(matrix.rows for matrix in matrices), matrices[0].columns
-
-    def load(name: str, shape: tuple[int, int], write: Callable[[Tensor], None]) -> Matrix:
-        return parameters.matrix(name, Weight(F16, shape, partial(_fill, adapter, shape, write)))
-
-    def write_downs(values: Tensor) -> None:
-        for own, start in zip(pairs, starts, strict=True):
-            _stack([pair.a.decode() for pair in own], values[start:])
-
-    def write_up(own: Sequence[Pair], start: int, values: Tensor) -> None:
-        _stack([pair.b.decode().T * pair.scale for pair in own], values.T[start:])
-
-    down, ups = load(f"{matrices[0].name}.lora_a", (rank, columns), write_downs), []
+    backend, downs, ups = parameters.backend, list[_Piece](), []
     for matrix, own, start, width in zip(matrices, pairs, starts, ranks, strict=True):
-        start, width = (0, width) if parameters.backend.adds_low_rank else (start, rank)
-        ups.append(load(f"{matrix.name}.lora_b", (matrix.rows, width), partial(write_up, own, start)))
+        placed = list(zip(own, accumulate((pair.rank for pair in own), initial=0), strict=False))
+        downs += [_Piece(pair.a, start + first, 0) for pair, first in placed]
+        pieces = [_Piece(pair.b, 0, first, pair.scale) for pair, first in placed]
+        up = Weight(F16, (matrix.rows, width), partial(_fill, adapter, pieces))
+        absent = Matrix(F16, matrix.rows, width, torch.empty(0))
+        ups.append(
+            parameters.load(f"{matrix.name}.lora_b", up, backend.up_bytes(up), backend.load_up, absent)
+        )
+    down = Weight(F16, (rank, columns), partial(_fill, adapter, downs))
     parameters.note_matmul(rank + rows, columns)
-    reduced = parameters.activation("lora inputs", rank)
-    return Update(down, tuple(ups), reduced, parameters.activation("lora sums", rank + rows, torch.float32))
+    buffers = parameters.activation("lora inputs", rank), parameters.activation("lora sums", rank + rows)
+    return Update(parameters.matrix(f"{matrices[0].name}.lora_a", down), tuple(ups), *buffers)
 
 
-def _stack(parts: Sequence[Tensor], out: Tensor) -> None:
-    for part in parts:
-        out[: len(part), : part.shape[1]] = part
-        out = out[len(part) :]
-
-
-def _fill(
-    adapter: Adapter, shape: tuple[int, int], write: Callable[[Tensor], None], first_row: int, out: Tensor
-) -> None:
-    write(values := torch.zeros(shape, dtype=torch.float16))
+def _fill(adapter: Adapter, pieces: Sequence[_Piece], first_row: int, out: Tensor) -> None:
+    values = out.view(torch.float16).zero_()
+    for weight, row, column, scale in pieces:
+        start, stop = max(first_row, row), min(first_row + len(out), row + weight.rows)
+        if start < stop:
+            own = weight.format.decode(weight.read(start - row, stop - start)) * scale
+            values[start - first_row : stop - first_row, column : column + weight.columns] = own
     if not values.isfinite().all():
         raise ModelError(
             f"{adapter.description} has values that are not finite in float16; lower its scale, or use an "
             "earlier checkpoint of its training"
         )
-    out.view(torch.float16).copy_(values[first_row : first_row + len(out)])

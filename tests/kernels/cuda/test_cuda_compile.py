@@ -26,6 +26,7 @@ from sluice.kernels.cuda.sparsity import sparse
 from sluice.kernels.cuda.weights.host_table import HostTable
 from sluice.kernels.drafting import Candidates, Paths, Roots, Sequences
 from sluice.kernels.operands import (
+    AdaptedMatmul,
     AttentionSpec,
     DeltaSpec,
     ExpertBiases,
@@ -230,6 +231,41 @@ def test_the_kernels_of_gemma_and_gpt_oss_compile_and_keep_to_their_registers(ca
     assert [module.file for module, image in images.items() if cubins.stack_bytes(image)] == []
 
 
+def encoder_and_adapter_launches(capability):
+    driver = Collector(capability)
+    ops, layout = CudaBackend(driver), StepLayout(128, 32, 128)
+    ops.reserve(Limits(128, 32, 8192, COLUMNS, 1 << 20, 16, 256, 1000, COLUMNS))
+    x, out = (torch.empty(128, COLUMNS, dtype=torch.float16, device="meta") for _ in range(2))
+    step, norm = layout.views(layout.allocate(driver.device), 128, 1), Norm(x, 1e-5)
+    matrices = [Matrix(FORMATS["Q4_0"], COLUMNS // 2, COLUMNS, x)] * 2
+    down, up = Matrix(FORMATS["F16"], 32, COLUMNS, x), Matrix(FORMATS["F16"], COLUMNS // 2, 16, x)
+
+    def calls():
+        ops.encoding.attention(x, AttentionSpec(3, 1, 256, 1.0, x, causal=False), step, x)
+        ops.encoding.layer_norm(x[:, :1024], norm, x, x[:, :1024])
+        for rows in (1, 128):
+            op = AdaptedMatmul(
+                x[:rows], matrices, out[:rows], down, (up, up), x[:rows], x, norm, glu=Glu.SWIGLU
+            )
+            ops.adapted_linear(op)
+
+    ops.record(calls)
+    own = "packed_attention.cu", "encoder_rows.cu", "low_rank_down.cu", "low_rank_up.cu"
+    return [
+        each for each in driver.launches if each.module.file in own or ("LOW_RANK", "1") in each.module.macros
+    ]
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_the_kernels_of_encoders_and_adapters_compile_and_fit(capability):
+    launches = encoder_and_adapter_launches(capability)
+    modules = {launch.module for launch in launches}
+    with ThreadPoolExecutor(2) as pool:
+        images = dict(zip(modules, pool.map(Compiler(f"sm_{capability}").compile, modules), strict=True))
+    assert len(images) == 5 and not any(map(cubins.stack_bytes, images.values()))
+    assert all(cubins.shared_bytes(each, images[each.module]) <= CARDS[capability] << 10 for each in launches)
+
+
 def int8_launches(card):
     """Return the first guess's launches for a short prompt, which decodes in registers, and a long one."""
     table = imagined_table(card)
@@ -259,6 +295,7 @@ def test_the_kernels_compile_with_the_nvrtc_of_cuda_12_6():
     scratch = Scratch(limits, [sparse.op_layout(1024, 1, COLUMNS)], x.device)
     launches = [*typical_launches(90), *sparse.in_passes(card, scratch, x, neurons, x, x, x)]
     launches += [*typical_launches(86), *int8_launches("rtx-3090"), *gemma_and_gpt_oss_launches(90)]
+    launches += encoder_and_adapter_launches(90)
     modules = {launch.module.file: launch.module for launch in reversed(launches)}
     jobs = pickle.dumps([("compute_90", module) for module in modules.values()])
     subprocess.run([sys.executable, old_nvrtc.__file__], input=jobs, check=True)

@@ -91,7 +91,6 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     cut_multiple = 6  # the DeltaNet kernel takes chunks of this many tokens, or half as many
     preferred_rows = 288
-    adds_low_rank = True
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         """Use the instruction set `isa`, or else the one in SLUICE_CPU_ISA, or else the best supported."""

@@ -18,6 +18,7 @@ from sluice.kernels.cuda.common import rows, sample
 from sluice.kernels.cuda.draft import drafting
 from sluice.kernels.cuda.encoder.encoding import CudaEncoderOps
 from sluice.kernels.cuda.int8 import int8_variants
+from sluice.kernels.cuda.low_rank import adapted
 from sluice.kernels.cuda.mla import absorbed
 from sluice.kernels.cuda.moe import experts
 from sluice.kernels.cuda.ops import Matmul, Moe, Op
@@ -42,6 +43,7 @@ from sluice.kernels.cuda.tuning.tuner import Tuner
 from sluice.kernels.cuda.weights import host_table, strips
 from sluice.kernels.cuda.weights.upload import Uploader, arena_bytes
 from sluice.kernels.operands import (
+    AdaptedMatmul,
     AttentionSpec,
     DeltaSpec,
     Experts,
@@ -180,6 +182,9 @@ class CudaBackend(Backend):
     def stack_bytes(self, weight: Weight) -> int:
         return aligned(weight.nbytes)
 
+    def up_bytes(self, weight: Weight) -> int:
+        return self.stack_bytes(weight)
+
     def state_floats(self, shape: DeltaShape) -> int:
         return delta_net.state_floats(shape)
 
@@ -237,6 +242,9 @@ class CudaBackend(Backend):
 
     def load_stack(self, weight: Weight) -> Stack:
         return self._uploader.upload_stack(weight)
+
+    def load_up(self, weight: Weight) -> Matrix:
+        return Matrix(weight.format, weight.rows, weight.columns, self.load_stack(weight).data)
 
     def allocate_shared(self, *shape: int) -> Tensor:
         return self._driver.pinned(shape, torch.int32)
@@ -346,6 +354,13 @@ class CudaBackend(Backend):
     ) -> None:
         in_place = out.data_ptr() == x.data_ptr()
         self._matmul(Matmul(x, (gate, up), out, norm, gated=True, in_place=in_place, glu=glu))
+
+    def adapted_linear(self, op: AdaptedMatmul) -> None:
+        for part in adapted.parts(self._scratch, op, tuning=self._untuned is not None):
+            if isinstance(part, Matmul):
+                self._matmul(part)
+            else:
+                self._calls.append(part)
 
     def geglu(self, gates: Tensor, ups: Tensor, out: Tensor, gate_scale: float) -> None:
         self._calls.append(rows.apply_gate(Glu.GEGLU, gates, ups, out, gate_scale))

@@ -39,7 +39,6 @@ POLL_SECONDS = 1e-4
 class ReferenceBackend(Backend):
     device = torch.device("cpu")
     description = "PyTorch reference"
-    adds_low_rank = True
 
     def __init__(self) -> None:
         self._calls: list[Callable[[], object]] = []
