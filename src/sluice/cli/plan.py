@@ -128,7 +128,8 @@ def _overview(result: "Forecast") -> str:
     if memory.experts.total:
         rows["Experts"] = tiers.placement(memory.experts)
     if tower := result.tower:
-        place = "RAM, on the CPU" if tower.device.type == "cpu" else "VRAM"
+        runs = "on the card if one layer fits" if memory.device == "cuda" else "on the CPU"
+        place = f"RAM, {runs}" if tower.device.type == "cpu" else "VRAM"
         when = "from the first image on" if tower.resident else "beyond the budget, while images are encoded"
         rows["Vision tower"] = f"up to {tower.size / MIB:,.0f} MiB more of {place}, {when}"
     return terminal.table(rows)
