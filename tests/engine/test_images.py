@@ -32,6 +32,7 @@ from sluice.cli import main
 from sluice.engine import image_encoder
 from sluice.planner import plan, tower
 from sluice.runtime import snapshot_points
+from sluice.vision.weights import Loaded
 
 TWO_IMAGES = ("Here is one", WIDE, "and the river has another", TALL, "Which gate is open?")
 ONE_IMAGE = ("The boats wait at the gate. " * 3, WIDE, "What is this?")
@@ -304,6 +305,23 @@ def test_a_tower_runs_on_the_cpu_beside_a_full_card(seeing, spare):
     loaded.image_encoder = image_encoder.ImageEncoder(vision, on_card, loaded.backend, loaded.loop, 1)
     with pytest.warns(RuntimeWarning, match="does not fit the card, so it runs on the CPU"):
         assert_scored_alike("smolvlm", ONE_IMAGE, start(engine, ONE_IMAGE))
+    loaded.image_encoder.close()
+
+
+@pytest.mark.parametrize("mode", ["cpu-overlapped", CARD])
+def test_a_tower_visits_a_card_that_has_room_for_one_layer(seeing, mode, monkeypatch, recwarn):
+    loaded, visits = (engine := seeing("qwen3_vl", mode))._loaded, []
+    vision, backend, of_layer = loaded.image_encoder.vision, loaded.backend, Loaded.of_layer
+    room = vision.visiting_bytes(vision.max_rows, backend.device)
+    monkeypatch.setattr(vision, "working_bytes", lambda device: room)
+    monkeypatch.setattr(Loaded, "of_layer", lambda own, name: visits.append(own.card) or of_layer(own, name))
+    if mode != "cuda":
+        monkeypatch.setattr(backend, "device_capacity", lambda: room)
+    full = replace(loaded.plan, device="cuda", budget=loaded.plan.total + room, host_budget=1 << 40)
+    loaded.image_encoder = image_encoder.ImageEncoder(vision, full, backend, loaded.loop, 1)
+    assert_scored_alike("qwen3_vl", ONE_IMAGE, start(engine, ONE_IMAGE))
+    assert {each.device for each in visits} == {backend.device}
+    assert not [each for each in recwarn if "vision tower" in str(each.message)]
     loaded.image_encoder.close()
 
 

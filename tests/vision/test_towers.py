@@ -42,6 +42,16 @@ def test_a_card_gives_the_same(kind):
     assert_sees_as_transformers(vision, kind, drawing(100, 70), 1e-3, torch.device("cuda"))
 
 
+@pytest.mark.parametrize("card", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_layers_that_visit_a_card_give_the_same(kind, card, monkeypatch):
+    monkeypatch.setattr(blocks, "VISITING_ROWS", 50)
+    vision, image = vision_of(tiny_vlm(kind)), drawing(90, 60)
+    found = finished(vision.encode(vision.prepare(image), CPU, card=torch.device(card)))
+    assert error_of(found.embeddings, features_of(vision, image)[0]) < 1e-3
+    assert list(vision._loaded) == [CPU]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_llama_cpps_mmproj_gives_the_same(kind, mmproj):
     vision = vision_of(tiny_vlm(kind), mmproj(kind))

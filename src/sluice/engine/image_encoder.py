@@ -12,6 +12,8 @@ from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
+import torch
+
 from sluice.engine.loop import Loop
 from sluice.errors import CapacityError, DeviceError, SluiceError, one_line
 from sluice.kernels.backend import Backend
@@ -82,9 +84,30 @@ class ImageEncoder:
             self._tower = on_host(self.vision, self._plan)
         if not self.vision.loaded:
             self._check_ram()
+        if self._plan.device == "cuda":
+            with suppress(CapacityError):
+                if self._has_room_for_a_layer(encoding.picture):
+                    return self._encode_by_layers(encoding)
+            self._warn(
+                f"the vision tower of {self._plan.model} does not fit the card, so it runs on the CPU; lower "
+                "--context to make room, or send a smaller image"
+            )
         return self._encode(encoding)
 
+    def _has_room_for_a_layer(self, picture: Picture) -> bool:
+        size = self.vision.visiting_bytes(picture.rows, self._backend.device)
+        if size is None or size > self._plan.budget - self._plan.total:
+            return False
+        return self._loop.call(lambda _: self._free_vram()) >= size
+
+    def _encode_by_layers(self, encoding: Encoding) -> Features | None:
+        try:
+            return self._encode(encoding, self._backend.device)
+        finally:
+            self._loop.call(lambda _: self._free_vram())
+
     def _free_vram(self) -> int:
+        """Hand back what PyTorch has cached, and return the bytes that are then free."""
         self._backend.fence()()
         return (self._backend.device_capacity() or 0) - self._backend.runtime_bytes()
 
@@ -96,8 +119,6 @@ class ImageEncoder:
                 f"{tower} needs {mebibytes(weights)} MiB of RAM, but only {mebibytes(free)} MiB are free; "
                 "close other programs, or lower --ram or --context"
             )
-        if self._plan.device == "cuda":
-            self._warn(f"{tower} does not fit the card, so it runs on the CPU; lower --context to make room")
         if not self._tower.resident:
             self._warn(
                 f"{tower} takes up to {size} MiB of RAM beyond the plan, so it is loaded anew whenever "
@@ -110,11 +131,11 @@ class ImageEncoder:
             with suppress(RuntimeWarning):  # A filter may turn it into an error.
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-    def _encode(self, encoding: Encoding) -> Features | None:
-        """Return None if the encoding is cancelled."""
+    def _encode(self, encoding: Encoding, card: torch.device | None = None) -> Features | None:
+        """Return None if the encoding is cancelled. `card` is as for `Vision.encode`."""
         device, features = HOST if self._tower.device == HOST else self._backend.device, None
-        in_turns = device.type == self._plan.device or self._plan.placement is not None
-        with closing(self.vision.encode(encoding.picture, device, self._threads)) as pieces:
+        in_turns = card is not None or device.type == self._plan.device or self._plan.placement is not None
+        with closing(self.vision.encode(encoding.picture, device, self._threads, card)) as pieces:
             while features is None and not encoding.cancelled:
                 features = self._loop.call(lambda _: self._slice(pieces)) if in_turns else self._slice(pieces)
         if features is not None:

@@ -21,6 +21,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 SLICE_ROWS = {"cpu": 1024, "cuda": 4096}
+VISITING_ROWS = 512  # the slice of a layer that is only visiting a card
+VISITING_SLACK = 48 << 20  # for PyTorch's kernels and the rounding of its allocator
 MAX_SCORES = 4 << 20  # Heads are taken together while their scores stay in a processor's cache.
 FLOAT_BYTES = 4
 
@@ -75,31 +77,43 @@ class Transformer:
         scores = max(MAX_SCORES, rows * patches) // 2 if device.type == "cpu" else 0
         return FLOAT_BYTES * (whole + sliced + self.neurons * self.width + scores)
 
+    def visiting_bytes(self, patches: int, dtype: torch.dtype) -> int:
+        """Bound what one layer takes of a card, while the stream and the other layers stay in RAM."""
+        size, matrix = dtype.itemsize, self.neurons * self.width
+        weights = size * (4 * self.width**2 + (3 + self.gated) * matrix)  # One may be widened.
+        sliced = min(patches, VISITING_ROWS) * (4 * size * self.neurons + 8 * FLOAT_BYTES * self.width)
+        return 3 * patches * self.width * size + weights + sliced + VISITING_SLACK
+
     def run(self, weights: Loaded, x: Tensor, turns: Turns | None = None) -> Iterator[None]:
         for layer in range(self.layers):
             yield from self.run_layer(weights, layer, x, turns)
 
     def run_layer(self, weights: Loaded, layer: int, x: Tensor, turns: Turns | None) -> Iterator[None]:
         """Update the float32 stream `[patches, width]` in place."""
-        prefix, step = f"v.blk.{layer}.", SLICE_ROWS[x.device.type]
+        prefix, visits = f"v.blk.{layer}.", weights.card is not None
+        weights, step = weights.of_layer(prefix), VISITING_ROWS if visits else SLICE_ROWS[x.device.type]
         slices = [slice(first, first + step) for first in range(0, len(x), step)]
-        qkv = x.new_empty(3, self.heads, len(x), self.head_size, dtype=weights.dtype)
+        qkv = x.new_empty(3, self.heads, len(x), self.head_size, dtype=weights.dtype, device=weights.device)
         for rows in slices:
-            normed = weights.norm(f"{prefix}ln1", x[rows], self.epsilon).to(weights.dtype)
+            normed = weights.norm(f"{prefix}ln1", x[rows].to(qkv.device), self.epsilon).to(weights.dtype)
+            own_turns = [each[rows].to(qkv.device) for each in turns or ()]
             for part, out in zip("qkv", qkv, strict=True):
                 heads = weights.linear(f"{prefix}attn_{part}", normed).unflatten(1, (self.heads, -1))
                 if self.sandwich:
                     heads = weights.norm(f"{prefix}attn_{part}_norm", heads, self.epsilon)
                 if turns and part != "v":
-                    heads = _rotated(heads, turns[0][rows], turns[1][rows])
+                    heads = _rotated(heads, *own_turns)
                 out[:, rows] = heads.transpose(0, 1)
             yield
         (queries, keys, values), scale = qkv, 1.0 if self.sandwich else self.head_size**-0.5
         for rows in slices:
             attended = _attended(queries[:, rows], keys, values, scale)
             mixed = weights.linear(f"{prefix}attn_out", attended.transpose(0, 1).flatten(1))
-            self._add(weights, f"{prefix}attn_post_norm", x[rows], mixed)
-            self._add(weights, f"{prefix}ffn_post_norm", x[rows], self._mlp(weights, prefix, x[rows]))
+            own = x[rows].to(qkv.device, copy=visits)
+            self._add(weights, f"{prefix}attn_post_norm", own, mixed)
+            self._add(weights, f"{prefix}ffn_post_norm", own, self._mlp(weights, prefix, own))
+            if visits:
+                x[rows] = own
             yield
 
     def _mlp(self, weights: Loaded, prefix: str, x: Tensor) -> Tensor:

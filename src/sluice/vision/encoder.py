@@ -94,6 +94,12 @@ class Vision:
     def working_bytes(self, device: torch.device) -> int:
         return self._tower.working_bytes(device)
 
+    def visiting_bytes(self, rows: int, card: torch.device) -> int | None:
+        """Return the VRAM for running one layer at a time on an image of so many rows, if it has layers."""
+        tower = self._tower
+        patches = min(tower.max_patches, rows * tower.merge**2)
+        return tower.body.visiting_bytes(patches, self._dtype(card)) if tower.body else None
+
     def prepare(self, source: "bytes | Image") -> Picture:
         """Check an image and lay it out. A file that was sent before costs only its hash."""
         hasher = hashlib.sha256(self.identity.encode())
@@ -109,10 +115,17 @@ class Vision:
         return Picture(hasher.digest(), size, *self._tower.layout(*size), source)
 
     def encode(
-        self, picture: Picture, device: torch.device, threads: int | None = None
+        self,
+        picture: Picture,
+        device: torch.device,
+        threads: int | None = None,
+        card: torch.device | None = None,
     ) -> Generator[None, None, Features]:
-        """Run the tower, and yield after each short piece of the work."""
-        with closing(self._encode(picture, device)) as pieces:
+        """Run the tower, and yield after each short piece of the work.
+
+        With a `card`, each layer in turn is copied there from `device`, and runs there.
+        """
+        with closing(self._encode(picture, device, card)) as pieces:
             while True:
                 try:
                     with torch_threads(threads):
@@ -126,7 +139,9 @@ class Vision:
                     ) from None
                 yield
 
-    def _encode(self, picture: Picture, device: torch.device) -> Generator[None, None, Tensor]:
+    def _encode(
+        self, picture: Picture, device: torch.device, card: torch.device | None
+    ) -> Generator[None, None, Tensor]:
         tower, parts = self._tower, []
         worker = ThreadPoolExecutor(1, "sluice-image")  # A large photograph takes long to resize.
         views = worker.submit(lambda: tower.views(decoded(picture.source)))
@@ -134,6 +149,8 @@ class Vision:
         weights = self._loaded.setdefault(device, Loaded(device, self._dtype(device)))
         if len(weights.tensors) < len(tower.weights):
             yield from self._load(weights)
+        if card is not None:
+            weights = weights.visiting(card, self._dtype(card))
         while wait([views], POLL_S).not_done:
             yield
         for view in views.result():

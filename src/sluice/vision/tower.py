@@ -59,6 +59,7 @@ class Tower(ABC):
     mrope_axes: tuple[int, ...] = ()
     taps: tuple[int, ...] = ()  # the layers after which DeepStack takes features
     body: Transformer | None = None
+    merge: int  # the side of the square of patches that make one embedding
     max_rows: int
     max_patches: int  # the most that attend to each other
 

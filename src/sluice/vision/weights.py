@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from copy import copy
 
 import torch
 from torch import Tensor
@@ -45,6 +46,8 @@ def kept_dtype(name: str, weight: Weight, product: torch.dtype) -> torch.dtype:
 class Loaded:
     """Norms and the residual stream are in float32, and matmuls in `dtype`."""
 
+    card: "Loaded | None" = None  # If it is set, each layer's tensors are copied to its device to run there.
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.tensors: dict[str, Tensor] = {}
@@ -52,6 +55,22 @@ class Loaded:
     def load(self, name: str, weight: Weight) -> None:
         values = weight.read().view(DTYPES[weight.format]) if weight.format in DTYPES else weight.decode()
         self.tensors[name] = values.view(weight.shape).to(self.device, kept_dtype(name, weight, self.dtype))
+
+    def visiting(self, card: torch.device, dtype: torch.dtype) -> "Loaded":
+        """Return the same tensors, for layers that run on another device."""
+        twin = copy(self)
+        twin.card = Loaded(card, dtype)
+        return twin
+
+    def of_layer(self, prefix: str) -> "Loaded":
+        """Return a layer's tensors on the device where it runs."""
+        if self.card is None:
+            return self
+        own = Loaded(self.card.device, self.card.dtype)
+        own.tensors = {
+            name: each.to(own.device) for name, each in self.tensors.items() if name.startswith(prefix)
+        }
+        return own
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         dtype = torch.float32 if name + "." in EMBEDDINGS else self.dtype

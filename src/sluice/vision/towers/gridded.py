@@ -13,8 +13,6 @@ MAX_ROWS = 4096  # Attention's cost grows with the square of this, so larger ima
 
 
 class Gridded(Tower):
-    merge: int  # the side of a square, in patches
-
     @property
     def unit(self) -> int:
         """The side of a square, in pixels."""
