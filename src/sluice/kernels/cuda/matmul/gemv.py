@@ -9,9 +9,10 @@ from sluice.kernels.cuda.ops import Matmul, Variants
 from sluice.kernels.cuda.runtime.driver import Card, Driver
 from sluice.kernels.cuda.runtime.launch import Launch, Module
 from sluice.kernels.cuda.runtime.scratch import FLOAT_BYTES, HALF_BYTES, Scratch
-from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, WARP
+from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.operands import Norm
 from sluice.quant.formats import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0
+from sluice.util.rounding import ceil_div
 
 # It beats skinny_gemm.cu where rows are long and a block can prefetch much while the previous kernel runs.
 LIKELY_SHARED_BYTES, LIKELY_COLUMNS = 200 << 10, 2048
@@ -28,18 +29,26 @@ STATIC_BYTES = 5 << 10  # static shared memory, with two code books
 
 @dataclass(frozen=True)
 class GemvShape:
-    """A launch shape: the macros that the header of `gemv.cu` describes, and the tiles per block."""
+    """A launch shape: the macros that the header of `gemv.cu` describes, and the bands per block."""
 
     warps: int
     slots: int
-    tiles: int
+    bands: int
 
     def fixed_bytes(self, gemm: Gemm) -> int:
         slots = self.warps * self.slots * (2 * gemm.strip_bytes + COUNTER_BYTES)
         return slots + gemm.row_strips * STRIP_COLUMNS * HALF_BYTES
 
     def shared_bytes(self, gemm: Gemm) -> int:
-        return self.fixed_bytes(gemm) + self.tiles * gemm.row_strips * TILE_ROWS * FLOAT_BYTES
+        return self.fixed_bytes(gemm) + _items(gemm, self.bands) * TILE_ROWS * FLOAT_BYTES
+
+
+def _band_rows(gemm: Gemm) -> int:
+    return TILE_ROWS if gemm.gated else STRIP_ROWS
+
+
+def _items(gemm: Gemm, bands: int) -> int:
+    return ceil_div(bands * _band_rows(gemm) * gemm.row_strips, TILE_ROWS)
 
 
 def is_likely(card: Card, op: Matmul, long_step: bool) -> bool:
@@ -64,15 +73,14 @@ def variants(driver: Driver, scratch: Scratch, op: Matmul) -> Variants[Matmul]:
 
 def choose_shape(card: Card, gemm: Gemm) -> GemvShape | None:
     """Return the launch shape, or None if none fits the card's shared memory."""
-    tiles = gemm.share(card.multiprocessors)
-    items = tiles * gemm.row_strips
-    if items <= MAX_WARPS // 2:
+    bands = gemm.share(card.multiprocessors, _band_rows(gemm))
+    if _items(gemm, bands) <= MAX_WARPS // 2:
         choices = [(16, 1)]
     elif gemm.row_strips > LONG_ROW_STRIPS and not gemm.gated:
         choices = [(16, 3), (16, 2), (16, 1)]
     else:
         choices = [(32, 1 + gemm.gated), (32, 1), (16, 1)]
-    shapes = (GemvShape(warps, slots, tiles) for warps, slots in choices)
+    shapes = (GemvShape(warps, slots, bands) for warps, slots in choices)
     return next(
         (shape for shape in shapes if shape.shared_bytes(gemm) + STATIC_BYTES <= card.shared_bytes), None
     )
@@ -91,7 +99,7 @@ def launch(gemm: Gemm, shape: GemvShape, x: Tensor, norm: Norm | None, normalize
         RESIDENT_BLOCKS=MAX_WARPS // shape.warps,  # leaves registers for the next kernel
     )
     weight, epsilon = (norm.weight, float(norm.epsilon)) if norm else (None, 0.0)
-    block_rows = shape.tiles * TILE_ROWS
-    arguments = *gemm.arguments(x, block_rows), weight, normalized, shape.tiles, epsilon
+    block_rows = shape.bands * _band_rows(gemm)
+    arguments = *gemm.arguments(x, block_rows), weight, normalized, shape.bands, epsilon
     grid = gemm.blocks(block_rows), 1, 1
     return Launch(module, "gemv", grid, shape.warps * WARP, arguments, shape.shared_bytes(gemm))

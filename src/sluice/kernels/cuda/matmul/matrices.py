@@ -84,10 +84,10 @@ class Gemm(MatmulSizes):
             return ceil_div(self.rows, block_rows)
         return sum(ceil_div(matrix.rows, block_rows) for matrix in self.matrices)
 
-    def share(self, multiprocessors: int) -> int:
+    def share(self, multiprocessors: int, tile_rows: int = TILE_ROWS) -> int:
         """Return the fewest tiles per block with which each block has its own multiprocessor."""
         blocks = max(multiprocessors, MAX_MATRICES)
-        return next(tiles for tiles in count(1) if self.blocks(tiles * TILE_ROWS) <= blocks)
+        return next(tiles for tiles in count(1) if self.blocks(tiles * tile_rows) <= blocks)
 
     def arguments(self, x: Tensor, block_rows: int) -> tuple[Argument, ...]:
         entries: list[Argument] = []
