@@ -56,6 +56,8 @@ class ExpertCache {
   // Returns the offset in `memory` at which an expert's bytes end. The expert must be in RAM.
   size_t ram_end(int expert) const;
 
+  // Returns the frequency of the expert that VRAM would give up first.
+  float coldest_in_vram() const { return vram_.least_frequency(); }
   bool deserves_vram(int expert) const { return vram_.coldest_below(frequency_[expert]) != kNone; }
 
   // Protects an expert from eviction from VRAM, and returns its slot's offset. If it is not there, it takes a

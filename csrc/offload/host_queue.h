@@ -70,6 +70,7 @@ class HostQueue {
   // Resets the counters. The GPU must be idle, and its own counters must be set to zero too.
   void reset();
 
+  bool has_post() const { return mailbox_.device.posted != posts_; }
   void await_post();
   void answer() { mailbox_.host.answered = posts_; }
 

@@ -37,6 +37,12 @@ class SlotPool {
     return coldest;
   }
 
+  // An empty slot counts as never chosen. Without a slot to give, the result is kAnyFrequency.
+  float least_frequency() const {
+    const int slot = coldest_below(kAnyFrequency);
+    return slot == kNone ? kAnyFrequency : std::max(0.f, states_[slot].frequency);
+  }
+
   void assign(int slot, int expert) {
     if (owner(slot) != kNone) slot_of_[owner(slot)] = kNone;
     states_[slot].owner = expert;

@@ -1,11 +1,13 @@
 #include "offload/worker.h"
 
+#include <tuple>
 #include <utility>
 
 namespace sluice {
 namespace {
 
-constexpr double kTokensPerRead = 3;  // tokens that a core multiplies in the time it reads the weights
+constexpr double kTokensPerRead = 3;       // tokens that a core multiplies in the time it reads the weights
+constexpr double kHitsPerFrequency = 0.5;  // the later hits that each unit of frequency is trusted to bring
 
 double cpu_work(int tokens) { return std::max(1.0, tokens / kTokensPerRead); }
 
@@ -17,6 +19,8 @@ void OffloadWorker::mix(const MoeBlock& op, Machine& machine, int number, const 
   ExpertCache& cache = *layer.cache;
   const Census census = store_.census(number);
   release(in_use_);
+  const float coldest = cache.coldest_in_vram();
+  warmer_.warm(layer, queue, machine.pool);
   queue.await_post();
   const Demand demand(layer, op.routes.choices, op.rows);
   store_.visit(number, census, demand);
@@ -35,7 +39,8 @@ void OffloadWorker::mix(const MoeBlock& op, Machine& machine, int number, const 
     }
   }
   const auto worth = [&](int expert) {
-    return std::pair(demand.tokens[expert], cache.frequency(layer.first + expert));
+    return std::tuple(demand.tokens[expert], !warmer_.has_warmed(expert),
+                      cache.frequency(layer.first + expert));
   };
   std::stable_sort(movable.begin(), movable.end(), [&](int a, int b) { return worth(a) > worth(b); });
   size_t staging_buffer_at = staging_buffers_.at(0);
@@ -57,7 +62,7 @@ void OffloadWorker::mix(const MoeBlock& op, Machine& machine, int number, const 
     }
   }
   movable.erase(unpinned, movable.end());
-  const int moved = std::min(most_moved, count_moved(movable, demand, other_work));
+  const int moved = std::min(most_moved, count_moved(layer, movable, demand, other_work, coldest));
   std::for_each(movable.begin(), movable.begin() + moved, move);
   queue.supply();
 
@@ -66,7 +71,10 @@ void OffloadWorker::mix(const MoeBlock& op, Machine& machine, int number, const 
     if (*choice != kPadding && queue.places[*choice] != kPadding) *choice = kPadding;
   }
   std::fill_n(op.out, op.rows * op.hidden_size(), 0.f);
-  store_.mix(op, machine, number, computed, {prediction, op.rows}, [this] { queue.drain(); });
+  const bool reads_disk = cache.ram_slots() > 0;
+  store_.mix(op, machine, number, computed, {reads_disk ? prediction : nullptr, op.rows},
+             [this] { queue.drain(); });
+  if (prediction && !reads_disk) warmer_.expect(store_.layer(number + 1), prediction, op.rows);
   store_.traffic.computed_bytes += computed.size() * cache.expert_bytes();
   queue.answer();
 }
@@ -161,19 +169,18 @@ void OffloadWorker::carry(const OffloadedLayer& layer, const FoundExpert& found,
   queue.after_taking([&cache, expert = layer.first + found.number] { cache.release_from_ram(expert); });
 }
 
-// Returns how many of the first candidates to move to the GPU, so that PCIe and the CPU finish together.
-int OffloadWorker::count_moved(const std::vector<int>& candidates, const Demand& demand, double other_work) {
+// Returns how many of the first candidates to move to the GPU. A move must shorten the layer, or else delay
+// it by less than the CPU's work that it will save later, by replacing an expert of the `coldest` frequency.
+int OffloadWorker::count_moved(const OffloadedLayer& layer, const std::vector<int>& candidates,
+                               const Demand& demand, double other_work, float coldest) const {
   double lead = other_work;  // how much sooner PCIe would finish than the CPU
   for (const int expert : candidates) lead += cpu_work(demand.tokens[expert]);
   int moved = 0;
   for (const int expert : candidates) {
-    const double step = cpu_work(demand.tokens[expert]) + move_cost_;
-    if (lead < step) {
-      owed_moves_ += lead / step;
-      if (owed_moves_ >= 1) --owed_moves_, ++moved;
-      break;
-    }
-    lead -= step;
+    // This step's own choice is left out, since every candidate has one.
+    const double gain = std::max(0.f, layer.cache->frequency(layer.first + expert) - 1 - coldest);
+    if (move_cost_ - lead >= kHitsPerFrequency * gain) break;
+    lead -= cpu_work(demand.tokens[expert]) + move_cost_;
     ++moved;
   }
   return moved;

@@ -8,7 +8,7 @@
 // one such expert per layer is moved, and only if the VRAM cache will keep it.
 #pragma once
 
-#include "offload/host_queue.h"
+#include "offload/cache_warmer.h"
 
 namespace sluice {
 
@@ -46,14 +46,15 @@ class OffloadWorker {
 
   bool place(const OffloadedLayer& layer, int expert);
   void carry(const OffloadedLayer& layer, const FoundExpert& found, size_t& staging_buffer_at, Pool& pool);
-  int count_moved(const std::vector<int>& candidates, const Demand& demand, double other_work);
+  int count_moved(const OffloadedLayer& layer, const std::vector<int>& candidates, const Demand& demand,
+                  double other_work, float coldest) const;
   static void release(Held& held);
 
   Store& store_;
   Slots staging_buffers_;
   double move_cost_;
-  double owed_moves_ = 0;  // the fraction of an expert that rounding has kept from the GPU
-  Held in_use_;            // the experts that the last supplied layer holds in VRAM
+  CacheWarmer warmer_;
+  Held in_use_;  // the experts that the last supplied layer holds in VRAM
 };
 
 }  // namespace sluice

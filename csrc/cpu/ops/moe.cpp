@@ -17,7 +17,7 @@
 namespace sluice {
 namespace {
 
-constexpr int kTasksPerThread = 8;  // a target, so that the threads finish at about the same time
+constexpr int kTasksPerThread = 16;  // a target, so that the threads finish at about the same time
 
 enum Part { kGate, kUp, kDown };
 constexpr const Stack Experts::* kStacks[] = {&Experts::gate, &Experts::up, &Experts::down};
