@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from squeezing import squeezed
 
 import sluice
+from sluice.kernels.cuda.backend import CudaBackend
 
 PROMPTS = [random_tokens(count) for count in (70, 3, 21, 1)]
 CARDS = [pytest.param("cuda", marks=needs_gpu), pytest.param("cuda-turing", marks=needs_gpu)]
@@ -253,3 +254,21 @@ def test_a_kernel_that_gives_up_costs_one_request_and_no_wrong_token(tiny_pair, 
             assert_follows(oracle, PROMPT[:5], stream.token_ids)
         assert_long_and_short_steps_agree(engine, oracle)
         assert engine.failure is None
+
+
+@pytest.mark.parametrize("mode", ["cpu-emulated", CARDS[0]])
+@pytest.mark.parametrize(("variant", "dense"), [("qwen3_5_moe", 1), ("mistral", 0.99)])
+def test_the_embedding_leaves_the_card_first(tiny_pair, mode, variant, dense):
+    """The dense model then fits, so that its store is empty."""
+    folder, oracle = tiny_pair(variant)
+    with squeezed(folder, mode, context=256, vram=(dense, 0.25), ram=3) as engine:
+        plan = engine._loaded.plan
+        assert plan.host_parts["embedding"] == plan.placement.embedding.nbytes and not plan.host_matmuls
+        limit_chunks(engine, 2)
+        assert_agrees(engine, logits_of(oracle, PROMPT[:3]), "with the embedding in RAM")
+
+
+def test_the_embedding_stays_on_the_card_if_it_cannot_be_pinned(tiny_model, monkeypatch):
+    monkeypatch.setattr(CudaBackend, "can_pin", lambda backend, size: False)
+    with squeezed(tiny_model("mistral"), "cpu-emulated", context=256, vram=0.99, ram=3) as engine:
+        assert "embedding" not in engine._loaded.plan.host_parts and engine._loaded.plan.host_matmuls

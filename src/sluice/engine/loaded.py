@@ -268,9 +268,7 @@ class LoadedModel:
         total += placement.layout.loaded_bytes if placement else 0
         with progress(f"Loading {checkpoint.name}", total) as advance:
             if placement:
-                store = setup.open_store(placement, advance, move_cost)
-                backend.attach(store, limits)
-                offloaded = setup.offloaded_weights(store, placement, settings)
+                offloaded = setup.load_offloaded(placement, backend, limits, settings, move_cost, advance)
             parameters = Parameters(
                 checkpoint,
                 backend,

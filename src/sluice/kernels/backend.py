@@ -183,6 +183,10 @@ class Backend(ABC):
         """
         return torch.empty(size, dtype=torch.uint8)
 
+    def can_pin(self, size: int) -> bool:
+        """Return whether `allocate_pinned` would now give so many bytes."""
+        return True
+
     @abstractmethod
     def close(self) -> None:
         """Free scratch memory and threads."""

@@ -9,7 +9,7 @@ from sluice.layers.batch import Activation, Batch
 from sluice.layers.parameters import Parameters
 from sluice.layers.residual import Residual
 from sluice.specs.blocks import PerLayerInput
-from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, LAYER_PROJECTION, LAYER_PROJECTION_NORM
+from sluice.specs.config import EMBEDDING, LAYER_EMBEDDING, LAYER_PROJECTION, LAYER_PROJECTION_NORM, OUTPUT
 
 LAYER_INPUTS = "per-layer inputs"  # This buffer lasts from the embedding to the last layer.
 
@@ -17,7 +17,7 @@ LAYER_INPUTS = "per-layer inputs"  # This buffer lasts from the embedding to the
 class Embedding:
     def __init__(self, parameters: Parameters) -> None:
         config = parameters.config
-        self.table = parameters.matrix(EMBEDDING)
+        self.table = parameters.embedding(EMBEDDING, tied=OUTPUT not in parameters)
         self._scale = config.embedding_scale / config.residual_scale  # See `Parameters.stream_norm`.
         self._norm = parameters.plain_norm(config.hidden_size) if config.embedding_norm else None
         block = config.first(PerLayerInput)

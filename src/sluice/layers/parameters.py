@@ -56,6 +56,7 @@ class Requirements:
     # These may be offloaded, and are in the order of their use. `matrix_bytes` includes them.
     matmuls: list[Sequence[Weight]] = field(default_factory=list)
     routed: list[Sequence[Weight]] = field(default_factory=list)
+    embedding: Weight | None = None  # It is None if the head multiplies by the same matrix.
 
     @property
     def state_bytes(self) -> int:
@@ -70,6 +71,7 @@ class Offloaded:
     matmuls: Mapping[int, tuple[Matrix, ...]] = field(default_factory=dict)
     routed: Sequence[Experts] = ()  # the experts of every layer, or of none
     prefetch: bool = False
+    embedding: Matrix | None = None  # a table in pinned RAM, beside the store
 
 
 class Parameters:
@@ -155,6 +157,12 @@ class Parameters:
         self.requirements.widest = max(self.requirements.widest, weight.columns)
         absent = Matrix(weight.format, weight.rows, weight.columns, torch.empty(0))
         return self.load(name, weight, self.backend.matrix_bytes(weight), self.backend.load_matrix, absent)
+
+    def embedding(self, name: str, *, tied: bool) -> Matrix:
+        """Load the embedding. Unless it is `tied` to the head, the plan may keep it in RAM beside a card."""
+        if not tied:
+            self.requirements.embedding = self.weight(name)
+        return self._offloaded.embedding or self.matrix(name)
 
     def table(self, name: str) -> Matrix:
         """Load a matrix of which a step reads only its tokens' rows, and that needs no room on a card."""

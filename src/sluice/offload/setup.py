@@ -1,15 +1,17 @@
 """Opens the store that a plan calls for, and hands its weights to the model."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from sluice.kernels.backend import Backend
+from sluice.kernels.operands import Limits
 from sluice.layers.parameters import Offloaded
 from sluice.offload.placement import Placement
 from sluice.settings import Settings
 from sluice.system import bandwidth
 
-if TYPE_CHECKING:
-    from sluice.kernels.offload.store import OffloadStore
+# Predicting takes the card a little time at each layer. Prefetching into the CPU's caches repays that if more
+# than this share of the experts is only in RAM.
+WARMED_SHARE = 1 / 3
 
 
 def move_cost(placement: Placement, settings: Settings) -> float:
@@ -19,18 +21,26 @@ def move_cost(placement: Placement, settings: Settings) -> float:
     return bandwidth.ram_bandwidth(settings.threads) / bandwidth.pcie_bandwidth()
 
 
-def open_store(placement: Placement, on_load: Callable[[int], None], cost: float) -> "OffloadStore":
-    from sluice.kernels.offload.store import (
-        OffloadStore,  # imported late, since a card that holds every weight needs no CPU kernels
-    )
+def load_offloaded(
+    placement: Placement,
+    backend: Backend,
+    limits: Limits,
+    settings: Settings,
+    cost: float,
+    on_load: Callable[[int], None],
+) -> Offloaded:
+    """Open the store and attach it to the back end. `cost` comes from `move_cost`."""
+    # This is imported late, since a card that holds every weight needs no CPU kernels.
+    from sluice.kernels.offload.store import OffloadStore
 
-    return OffloadStore(placement.layout, on_load, cost)
-
-
-def offloaded_weights(store: "OffloadStore", placement: Placement, settings: Settings) -> Offloaded:
-    layout = placement.layout
+    # The table comes first, because the store pins all the RAM that the driver allows.
+    layout, table = placement.layout, placement.embedding and backend.load_table(placement.embedding)
+    store = OffloadStore(layout, on_load, cost)
+    backend.attach(store, limits)
+    misses_often = layout.vram_bytes > 0 and layout.experts.ram > layout.experts.total * WARMED_SHARE
     return Offloaded(
         dict(zip(placement.matmuls, store.matmuls, strict=True)),
         [store.experts(layer) for layer in range(len(layout.overflow.layers))],
-        settings.prefetch and layout.caches_experts_in_ram,
+        settings.prefetch and (layout.caches_experts_in_ram or misses_often),
+        table,
     )

@@ -141,5 +141,8 @@ class DescribedDriver:
     def used_bytes(self) -> int:
         return 0
 
+    def pinned_bytes(self, size: int) -> None:
+        """A described driver never refuses to pin."""
+
     def release_memory(self) -> None:
         pass

@@ -127,7 +127,8 @@ class _Work:
 
         # A step reads only its tokens' rows of the embedding and of the rotary table, and only a chunk's last
         # row passes through the head.
-        embedding = weights[EMBEDDING].nbytes if OUTPUT in weights else 0
+        counted = OUTPUT in weights and not (plan.placement and plan.placement.embedding)
+        embedding = weights[EMBEDDING].nbytes if counted else 0
         self._dense = _without(plan.dense, embedding + plan.context * plan.dry_run.target.position_bytes)
         in_prompt, self._prompt_config = prompt_part(dict(weights), config)
         multiplied = in_prompt.keys() - {EMBEDDING, LAYER_EMBEDDING, OUTPUT}

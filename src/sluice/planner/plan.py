@@ -72,7 +72,7 @@ class MemoryPlan:
     parts: dict[str, int]
     budget: int
     limits: Limits
-    dense: ByTier  # all weights but routed experts, by the fastest tier that has room for them
+    dense: ByTier  # all weights but routed experts and tables in RAM, by the fastest tier with room for them
     experts: ByTier
     host_parts: dict[str, int]  # the parts in RAM beside a card
     host_budget: int
@@ -447,9 +447,12 @@ class _Planner:
     def _plan_tiers(self, sizes: Sizes, placement: Placement) -> MemoryPlan:
         layout, (device_queue, host_queue) = placement.layout, self._host_queue_bytes(sizes)
         moved = self._placer.routed_bytes + self._placer.matmul_bytes(placement.matmuls)
+        table = placement.embedding
+        moved += self._backend.matrix_bytes(table) if table else 0
         sizes = replace(sizes, limits=replace(sizes.limits, weight_bytes=sizes.limits.weight_bytes - moved))
         plan = self._plan(sizes, ByTier())
         in_ram = {
+            "embedding": table.nbytes if table else 0,
             "streamed weights": layout.ring.first,
             "expert cache": layout.ram_bytes - layout.ring.end,
             "transfer buffers": layout.ring.end - layout.ring.first + host_queue,

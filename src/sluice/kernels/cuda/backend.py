@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from sluice.errors import DeviceError
+from sluice.errors import CapacityError, DeviceError
 from sluice.kernels.backend import PINNED_BYTES_PER_MAPPING_BYTE, Backend, Batch, Ops, Recording, Steps
 from sluice.kernels.cache import Cache
 from sluice.kernels.cuda.attention.paged import Attention
@@ -251,6 +251,13 @@ class CudaBackend(Backend):
 
     def allocate_pinned(self, size: int) -> Tensor:
         return self._driver.pinned_bytes(size)
+
+    def can_pin(self, size: int) -> bool:
+        try:
+            self._driver.pinned_bytes(size)
+        except CapacityError:
+            return False
+        return True
 
     def close(self) -> None:
         self._calls, self._repeats = [], RepeatedBlocks()
