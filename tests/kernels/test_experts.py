@@ -130,6 +130,14 @@ def test_experts_of_each_format(name, format, tokens):
     check(name, ExpertShape(3, 2, width), hidden, [format] * 3, [], tokens)
 
 
+@pytest.mark.parametrize(("hidden", "width", "used", "shared"), [(320, 576, 3, 64), (1088, 64, 2, 0)])
+@pytest.mark.parametrize("name", [*backends.GPU, "emulated"])
+def test_mxfp4_rows_of_paired_blocks(name, hidden, width, used, shared):
+    """These have every alignment of a pair, ragged rows, and an odd number of strips."""
+    formats = ["MXFP4"] * 3
+    check(name, ExpertShape(4, used, width, shared_width=shared), hidden, formats, formats * bool(shared), 1)
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 3, 16, 150])
 @pytest.mark.parametrize("name", backends.ALL)
 def test_shared_expert_and_mixed_formats(name, tokens):

@@ -2,14 +2,14 @@
 //
 // A token has a slot for each of its choices, and a last one for the shared expert if there is one.
 // `open_experts` gives a block 8 gate and 8 up rows of one slot, and its warps the strips along them.
-// `close_experts` gives a block 16 outputs of one token, and its warps the strips of all the slots' down
-// rows, so that the sum over experts stays in the block.
+// `close_experts` gives a block BANDS bands of 8 outputs of one token. A band's warps take the strips of all
+// the slots' down rows, two at a time, so that the sum over experts stays in the block.
 //
 //   OPENS                         which of the two kernels is compiled
 //   UPPER, LOWER                  the formats of the routed experts' gate and up, or both that of down
 //   SHARED_UPPER, SHARED_LOWER    the same for the shared expert
 //   BIASED                        the routed experts have biases
-//   WARPS, RESIDENT_BLOCKS        a block's warps, and how many blocks must fit a multiprocessor
+//   WARPS, RESIDENT_BLOCKS        a band's warps, and how many blocks must fit a multiprocessor
 #include "glu.cuh"
 #include "stack.cuh"
 #include "step.cuh"
@@ -29,69 +29,91 @@ struct Arguments {
   int used, slots, opened_stride;
 };
 
-// All of the mma's 8 tokens are the one at `x`, so sums 0 and 2 are the upper and lower row's.
+constexpr int THREADS = BANDS * WARPS * WARP;
+
+// The inputs of one strip: where they start, and how many of them the row has from there on.
+struct Inputs {
+  const half* values;
+  int count;
+};
+
+// The lanes of each half of the warp give the `mma` four tokens that are their `x`: first the inputs of the
+// upper strip, and then those of the lower. So these lanes receive a row's upper sum, and the others its
+// lower.
+DEVICE bool gives_upper() { return lane_index() < WARP / 2; }
+DEVICE bool receives_upper() { return own_chunk() < ROW_LANES / 2; }
+
+// Returns the lane's sum.
 template <class Upper, class Lower>
-DEVICE void multiply_strip(float (&sums)[4], const Upper& upper, const Lower& lower, const half* x, int strip,
-                           int columns) {
+DEVICE float multiply_strips(const Upper& upper, const Lower& lower, Inputs upper_x, Inputs lower_x) {
+  const Inputs x = gives_upper() ? upper_x : lower_x;
+  float sums[4] = {};
 #pragma unroll
   for (int group = 0; group < STRIP_GROUPS; group++) {
-    const int column = strip * STRIP_COLUMNS + placed_column<is_blockwise<Upper>>(group * GROUP_COLUMNS) +
+    const int column = placed_column<is_blockwise<Upper>>(group * GROUP_COLUMNS) +
                        placed_column<is_blockwise<Upper>>(own_chunk() * CHUNK);
     multiply_group(sums, upper.decode(group), lower.decode(group),
-                   RAGGED && column >= columns ? uint4{} : at<uint4>(x + column));
+                   RAGGED && column >= x.count ? uint4{} : at<uint4>(x.values + column));
   }
+  return receives_upper() ? sums[0] : sums[2];
 }
 
-TABLE uint4 ZERO_BLOCK[ROW_LANES] = {};
-
 // Scaling each weight would take most of MXFP4's time, so each block's sum is scaled instead. An `mma` adds
-// across a row's four lanes, which hold different blocks, so its spare tokens keep them apart: token 2c has
-// only the inputs of lane c's block, and lane c is the one that receives that token's sums.
-DEVICE void multiply_strip(float (&sums)[4], const Blockwise<MXFP4>& upper, const Blockwise<MXFP4>& lower,
-                           const half* x, int strip, int columns) {
-  const bool gives_inputs = lane_index() / ROW_LANES == 2 * own_chunk();
+// across a row's four lanes, which hold different blocks, so its tokens keep them apart: tokens 2c and 2c + 1
+// have only the inputs of lane c's upper and lower block, and lane c is the one that receives their sums.
+DEVICE float multiply_strips(const Mxfp4Pairs& upper, const Mxfp4Pairs& lower, Inputs upper_x,
+                             Inputs lower_x) {
+  const int token = lane_index() / ROW_LANES, column = 2 * own_chunk() * GROUP_COLUMNS;
+  const Inputs x = token % 2 ? lower_x : upper_x;
+  const bool gives_inputs = token / 2 == own_chunk() && column < x.count;
   float upper_sum = 0, lower_sum = 0;
 #pragma unroll
   for (int block = 0; block < 2; block++) {
-    const int column = strip * STRIP_COLUMNS + (block * ROW_LANES + own_chunk()) * GROUP_COLUMNS;
-    const uint4* inputs = gives_inputs && column < columns ? &at<uint4>(x + column) : ZERO_BLOCK;
     float own[4] = {};
 #pragma unroll
-    for (int i = 0; i < ROW_LANES; i++)
-      multiply_group(own, upper.shrunk(block * ROW_LANES + i), lower.shrunk(block * ROW_LANES + i),
-                     inputs[i]);
-    upper_sum += own[0] * upper.scales[block], lower_sum += own[2] * lower.scales[block];
+    for (int i = 0; i < ROW_LANES; i++) {
+      const int chunk = block * ROW_LANES + i;
+      multiply_group(own, upper.shrunk(chunk), lower.shrunk(chunk),
+                     gives_inputs ? at<uint4>(x.values + column + chunk * CHUNK) : uint4{});
+    }
+    upper_sum += own[0] * upper.scales[block], lower_sum += own[3] * lower.scales[block];
   }
-  sums[0] += reduce_lanes<ROW_LANES>(upper_sum, Sum()) * Mxfp4Blocks::SHRINKAGE;
-  sums[2] += reduce_lanes<ROW_LANES>(lower_sum, Sum()) * Mxfp4Blocks::SHRINKAGE;
+  float sum = receives_upper() ? upper_sum : lower_sum;
+  sum += __shfl_xor_sync(ALL_LANES, receives_upper() ? lower_sum : upper_sum, 2);
+  return (sum + __shfl_xor_sync(ALL_LANES, sum, 1)) * Mxfp4Blocks::SHRINKAGE;
 }
 
-// Gives thread t < 16 the block's total for upper row t, or lower row t - 8.
-DEVICE float total_of_warps(float upper, float lower) {
-  __shared__ float of_warp[WARPS][2 * STRIP_ROWS];
-  if (lane_index() % ROW_LANES < 2)
-    of_warp[warp_index()][lane_index() % 2 * STRIP_ROWS + lane_index() / ROW_LANES] =
-        lane_index() % 2 ? lower : upper;
+// Gives lane l of a band's first warp the band's total for upper row l, or lower row l - 8. The other lanes
+// repeat those.
+DEVICE float total_of_warps(float sum) {
+  __shared__ float of_warp[BANDS * WARPS][2 * STRIP_ROWS];
+  if (own_chunk() % 2 == 0)
+    of_warp[warp_index()][!receives_upper() * STRIP_ROWS + lane_index() / ROW_LANES] = sum;
   __syncthreads();
   float total = 0;
-  if (threadIdx.x < 2 * STRIP_ROWS) {
+  if (warp_index() % WARPS == 0) {
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) total += of_warp[warp][threadIdx.x];
+    for (int warp = 0; warp < WARPS; warp++)
+      total += of_warp[warp_index() + warp][lane_index() % (2 * STRIP_ROWS)];
   }
   return total;
 }
 
 #if OPENS
 template <class Gate, class Up>
-DEVICE void open_expert(const Experts& experts, int expert, const half* x, float (&sums)[4]) {
+DEVICE float open_expert(const Experts& experts, int expert, const half* x) {
   const int row = blockIdx.x * STRIP_ROWS + lane_index() / ROW_LANES;
   const StackRow<Gate> gate(experts.gate, expert, row);
   const StackRow<Up> up(experts.up, expert, row);
-  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += WARPS)
-    multiply_strip(sums, gate.gather(strip), up.gather(strip), x, strip, experts.gate.columns);
+  float sum = 0;
+  for (int strip = warp_index(); strip < experts.gate.row_strips(); strip += WARPS) {
+    const Inputs inputs{x + strip * STRIP_COLUMNS, experts.gate.columns - strip * STRIP_COLUMNS};
+    sum += multiply_strips(gate.gather(strip), up.gather(strip), inputs, inputs);
+  }
+  return sum;
 }
 
-KERNEL(open_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
+KERNEL(open_experts, THREADS, RESIDENT_BLOCKS, Arguments) {
   await_earlier_kernels();
   allow_next_kernel();  // only now, so that `close_experts` finds the routes written when it starts
   const int slot = blockIdx.y, token = blockIdx.z, first_row = blockIdx.x * STRIP_ROWS;
@@ -102,15 +124,15 @@ KERNEL(open_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
   if (place == PADDING || first_row >= experts.gate.rows) return;
 
   const half* x = args.inputs + u64(token) * experts.gate.columns;
-  float sums[4] = {}, bias = 0;
+  float bias = 0;
   if (BIASED && !shared && threadIdx.x < 2 * STRIP_ROWS) {
     const float* biases = threadIdx.x < STRIP_ROWS ? args.gate_biases : args.up_biases;
     bias = biases[choice * experts.gate.rows + first_row + threadIdx.x % STRIP_ROWS];
   }
-  if (!shared || (same_format<UPPER, SHARED_UPPER> && same_format<LOWER, SHARED_LOWER>))
-    open_expert<UPPER, LOWER>(experts, shared ? 0 : place, x, sums);
-  else open_expert<SHARED_UPPER, SHARED_LOWER>(experts, 0, x, sums);
-  const float total = total_of_warps(sums[0], sums[2]) + bias;
+  const float sum = !shared || (same_format<UPPER, SHARED_UPPER> && same_format<LOWER, SHARED_LOWER>)
+                        ? open_expert<UPPER, LOWER>(experts, shared ? 0 : place, x)
+                        : open_expert<SHARED_UPPER, SHARED_LOWER>(experts, 0, x);
+  const float total = total_of_warps(sum) + bias;
   if (warp_index() > 0) return;
   const float up = __shfl_xor_sync(ALL_LANES, total, STRIP_ROWS);
   if (threadIdx.x < STRIP_ROWS)
@@ -119,53 +141,73 @@ KERNEL(open_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
 }
 
 #else
-DEVICE int close_row() { return blockIdx.x * 2 * STRIP_ROWS + lane_index() / ROW_LANES; }
+DEVICE int first_row() { return (blockIdx.x * BANDS + warp_index() / WARPS) * STRIP_ROWS; }
 
+// One strip of a slot's down rows. One whose expert is PADDING counts for nothing.
+struct Item {
+  int slot, strip, expert;
+};
+
+// Returns the lane's sum, for two items of one stack. At least one of them has an expert.
 template <class Down>
-DEVICE void close_strip(const Arguments& args, const Stack& down, int expert, int slot, int strip,
-                        float (&sums)[4]) {
-  const int row = close_row();
-  const Down upper = StackRow<Down>(down, expert, row).gather(strip);
-  const Down lower = StackRow<Down>(down, expert, row + STRIP_ROWS).gather(strip);
+DEVICE float close_strips(const Arguments& args, const Stack& down, const Item& upper, const Item& lower) {
+  const auto gather = [&](const Item& item) {
+    const int expert = item.expert == PADDING ? max(upper.expert, lower.expert) : item.expert;
+    return StackRow<Down>(down, expert, first_row() + lane_index() / ROW_LANES).gather(item.strip);
+  };
+  const auto inputs = [&](const Item& item) -> Inputs {
+    const int column = item.strip * STRIP_COLUMNS;
+    return {args.opened + (blockIdx.y * args.slots + item.slot) * args.opened_stride + column,
+            down.columns - column};
+  };
+  const Down upper_strip = gather(upper), lower_strip = gather(lower);
   await_earlier_kernels();
-  multiply_strip(sums, upper, lower, args.opened + (blockIdx.y * args.slots + slot) * args.opened_stride,
-                 strip, down.columns);
+  return multiply_strips(upper_strip, lower_strip, inputs(upper), inputs(lower));
 }
 
-KERNEL(close_experts, WARPS* WARP, RESIDENT_BLOCKS, Arguments) {
+KERNEL(close_experts, THREADS, RESIDENT_BLOCKS, Arguments) {
   allow_next_kernel();
   if (args.places) await_earlier_kernels();  // with offloaded experts, the graph also writes weights
   // Lane s holds slot s. The routes bypass L1, which may still hold an earlier layer's.
-  const int token = blockIdx.y, lane = lane_index(), rows = args.routed.down.rows;
+  const int token = blockIdx.y, lane = lane_index(), rows = args.routed.down.rows,
+            warp = warp_index() % WARPS;
   const int choice = lane < args.used ? __ldcg(args.choices + token * args.used + lane) : 0;
   const float weight = lane <= args.used ? __ldcg(args.weights + token * (args.used + 1) + lane) : 0;
-  const bool padding = __shfl_sync(ALL_LANES, choice, 0) == PADDING;
+  const bool idle = __shfl_sync(ALL_LANES, choice, 0) == PADDING || first_row() >= rows;
   const int place = lane < args.used ? place_of(args.places, choice) : 0;
   const int expert_strips = args.routed.down.row_strips(), routed_strips = args.used * expert_strips;
-  const int strips = padding ? 0 : routed_strips + (args.slots - args.used) * args.shared.down.row_strips();
+  const int shared_strips = (args.slots - args.used) * args.shared.down.row_strips();
+  const int routed_pairs = (routed_strips + 1) / 2, pairs = idle ? 0 : routed_pairs + (shared_strips + 1) / 2;
 
-  float upper = 0, lower = 0;
-  if (BIASED && !padding)
-    for (int slot = warp_index(); slot < args.used; slot += WARPS) {
+  float sum = 0;
+  if (BIASED && !idle)
+    for (int slot = warp; slot < args.used; slot += WARPS) {
       const float* biases = args.down_biases + __shfl_sync(ALL_LANES, choice, slot) * rows;
       const float share = __shfl_sync(ALL_LANES, place == PADDING ? 0.0f : weight, slot);
-      upper += share * biases[close_row()], lower += share * biases[min(close_row() + STRIP_ROWS, rows - 1)];
+      if (receives_upper()) sum += share * biases[first_row() + lane / ROW_LANES];
     }
-  for (int item = warp_index(); item < strips; item += WARPS) {
-    const bool shared = item >= routed_strips;
-    const int slot = shared ? args.used : item / expert_strips, strip = item - slot * expert_strips;
-    const int expert = __shfl_sync(ALL_LANES, place, slot);
-    if (expert == PADDING) continue;
-    float sums[4] = {};
-    if (!shared || same_format<UPPER, SHARED_UPPER>)
-      close_strip<UPPER>(args, shared ? args.shared.down : args.routed.down, expert, slot, strip, sums);
-    else close_strip<SHARED_UPPER>(args, args.shared.down, expert, slot, strip, sums);
-    const float share = __shfl_sync(ALL_LANES, weight, slot);
-    upper += share * sums[0], lower += share * sums[2];
+  for (int pair = warp; pair < pairs; pair += WARPS) {
+    const bool shared = pair >= routed_pairs;
+    const auto item = [&](int member) -> Item {
+      const int wanted = 2 * (shared ? pair - routed_pairs : pair) + member;
+      const int index = min(wanted, (shared ? shared_strips : routed_strips) - 1);
+      const int slot = shared ? args.used : index / expert_strips,
+                expert = __shfl_sync(ALL_LANES, place, slot);
+      return {slot, shared ? index : index - slot * expert_strips, index == wanted ? expert : PADDING};
+    };
+    const Item upper = item(0), lower = item(1), own = receives_upper() ? upper : lower;
+    if (upper.expert == PADDING && lower.expert == PADDING) continue;
+    const float product =
+        !shared || same_format<UPPER, SHARED_UPPER>
+            ? close_strips<UPPER>(args, shared ? args.shared.down : args.routed.down, upper, lower)
+            : close_strips<SHARED_UPPER>(args, args.shared.down, upper, lower);
+    const float share = __shfl_sync(ALL_LANES, weight, own.slot);
+    if (own.expert != PADDING) sum += share * product;
   }
   await_earlier_kernels();
-  const float total = total_of_warps(upper, lower);
-  const int row = blockIdx.x * 2 * STRIP_ROWS + threadIdx.x;
-  if (threadIdx.x < 2 * STRIP_ROWS && row < rows) atomicAdd(args.out + u64(token) * rows + row, total);
+  float total = total_of_warps(sum);
+  total += __shfl_xor_sync(ALL_LANES, total, STRIP_ROWS);
+  if (warp == 0 && lane < STRIP_ROWS && first_row() < rows)
+    atomicAdd(args.out + u64(token) * rows + first_row() + lane, total);
 }
 #endif

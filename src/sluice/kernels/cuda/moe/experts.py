@@ -1,6 +1,6 @@
 """Launches for an MoE layer: `route.cu`, then `experts.cu` for a few tokens or `grouped.cu` for more."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from sluice.kernels.cuda.weights.strips import STRIP_COLUMNS, STRIP_ROWS, WARP
 from sluice.kernels.operands import Router, Routes, Stack
 from sluice.kernels.shapes import ExpertShape
 from sluice.kernels.step import StepBuffers
+from sluice.quant.formats import MXFP4
 from sluice.util.arena import Layout
 from sluice.util.rounding import ceil_div
 
@@ -27,14 +28,15 @@ TILE_FIELDS = 4
 ROUTED_ONLY, ALL_EXPERTS, SHARED_ONLY = range(3)  # which experts a sort gives tiles
 OPEN_WARPS, OPEN_RESIDENT_BLOCKS = 4, 5
 MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 4  # the most of `close_experts` on one multiprocessor
-CLOSE_ROWS = 2 * STRIP_ROWS
+MAX_CLOSE_BANDS = 3
 
 
 class Blocks(NamedTuple):
     """The launch shape of a kernel of `experts.cu`."""
 
-    warps: int
+    warps: int  # in each band
     resident: int  # the blocks that must fit a multiprocessor
+    bands: int = 1
 
 
 def items_per_expert(op: Moe) -> float:
@@ -88,27 +90,38 @@ def gemv_variants(driver: Driver, scratch: Scratch, op: Moe) -> Variants[Moe]:
     """
     if op.tokens > 1 and items_per_expert(op) > 2:
         return {}
-    card, sizes, strips = driver.card, op.sizes, _down_strips(op)
+    card, sizes, pairs = driver.card, op.sizes, _down_pairs(op)
     # One more resident block leaves fewer registers, which pays only if it saves a second wave of blocks.
     blocks = ceil_div(sizes.used * sizes.width, STRIP_ROWS * card.multiprocessors)
     opening = Blocks(OPEN_WARPS, OPEN_RESIDENT_BLOCKS + (blocks == OPEN_RESIDENT_BLOCKS + 1))
-    resident = min(ceil_div(op.out.shape[1], CLOSE_ROWS * card.multiprocessors), MAX_CLOSE_BLOCKS)
-    shapes = {"": (opening, Blocks(_even(strips, MAX_CLOSE_WARPS), 1))}
-    if resident > 1:
-        spread = {"spread": (opening, Blocks(_even(strips, MAX_CLOSE_WARPS // resident), resident))}
+    share = ceil_div(op.out.shape[1], STRIP_ROWS * card.multiprocessors)
+    bands = share if share <= MAX_CLOSE_BANDS else 2
+    shapes = {"": (opening, Blocks(_even(pairs, MAX_CLOSE_WARPS // bands), 1, bands))}
+    if (resident := min(ceil_div(share, bands), MAX_CLOSE_BLOCKS)) > 1:
+        warps = _even(pairs, MAX_CLOSE_WARPS // (resident * bands))
+        spread = {"spread": (opening, Blocks(warps, resident, bands))}
         ragged = any(stack.columns % STRIP_COLUMNS for stack in stacks_of(op.routed))
         shapes = spread | shapes if ragged else shapes | spread
     return {name: partial(_each_by_itself, scratch, *pair) for name, pair in shapes.items()}
 
 
-def _down_strips(op: Moe) -> int:
+def _down_pairs(op: Moe) -> int:
+    """Count the pairs of strips in a band of all the slots' down matrices."""
     sizes = op.sizes
-    return sizes.used * ceil_div(sizes.width, STRIP_COLUMNS) + ceil_div(sizes.shared_width, STRIP_COLUMNS)
+    routed = ceil_div(sizes.used * ceil_div(sizes.width, STRIP_COLUMNS), 2)
+    return routed + ceil_div(sizes.shared_width, 2 * STRIP_COLUMNS)
 
 
-def _even(strips: int, most_warps: int) -> int:
-    """Return the fewest warps that need no more turns for the strips than `most_warps` would."""
-    return ceil_div(strips, ceil_div(strips, most_warps))
+def _even(pairs: int, most_warps: int) -> int:
+    """Return the fewest warps that need no more turns for the pairs than `most_warps` would."""
+    return ceil_div(pairs, ceil_div(pairs, most_warps))
+
+
+def _operand_macros(stacks: Sequence[Stack]) -> dict[str, int | str]:
+    macros = grouped.operand_macros(("UPPER", "LOWER"), stacks)
+    if all(stack.format == MXFP4 and stack.columns % (2 * MXFP4.block_size) == 0 for stack in stacks):
+        return {name: value if name == "RAGGED" else "Mxfp4Pairs" for name, value in macros.items()}
+    return macros
 
 
 class Grouped(NamedTuple):
@@ -184,16 +197,19 @@ def _each_by_itself(scratch: Scratch, opening: Blocks, closing: Blocks, op: Moe)
         module = Module.of(
             "experts.cu",
             OPENS=kernel == "open_experts",
-            **grouped.operand_macros(("UPPER", "LOWER"), own),
+            **_operand_macros(own),
             GLU=routed.glu,
             BIASED=routed.biases is not None,
+            BANDS=blocks.bands,
             WARPS=blocks.warps,
             RESIDENT_BLOCKS=blocks.resident,
         )
-        return Launch(module, kernel, grid, blocks.warps * WARP, arguments)
+        return Launch(module, kernel, grid, blocks.bands * blocks.warps * WARP, arguments)
 
     ups, downs = (routed.gate, routed.up, shared.gate, shared.up), (routed.down,) * 2 + (shared.down,) * 2
     return [
         launch("open_experts", opening, (width // STRIP_ROWS, slots, rows), *ups),
-        launch("close_experts", closing, (ceil_div(hidden_size, CLOSE_ROWS), rows, 1), *downs),
+        launch(
+            "close_experts", closing, (ceil_div(hidden_size, closing.bands * STRIP_ROWS), rows, 1), *downs
+        ),
     ]

@@ -160,6 +160,36 @@ struct Mxfp4Blocks : Sized<MXFP4::FILE_BYTES> {
   }
 };
 
+// The same for rows of an even number of blocks. A lane takes two neighbours, which three vectors hold, and
+// so needs under a third of the loads.
+struct Mxfp4Pairs : Mxfp4Blocks {
+  DEVICE void gather(const FileRow& row) {
+    constexpr int PAIR_BYTES = 2 * MXFP4::BLOCK_BYTES, VECTORS = 3;
+    const int offset = own_chunk() * PAIR_BYTES;
+    const bool present = row.whole || offset < row.size;
+    const u8* start = row.bytes + (present ? offset : 0);
+    const u32 skew = reinterpret_cast<u64>(start) % sizeof(uint4);  // It is even.
+    u32 words[4 * VECTORS];
+#pragma unroll
+    for (int i = 0; i < VECTORS; i++) {
+      const uint4 vector = at<uint4>(start - skew + i * sizeof(uint4));
+      words[4 * i] = vector.x, words[4 * i + 1] = vector.y;
+      words[4 * i + 2] = vector.z, words[4 * i + 3] = vector.w;
+    }
+#pragma unroll
+    for (int i = 0; i < 10; i++) words[i] = skew & 8 ? words[i + 2] : words[i];
+#pragma unroll
+    for (int i = 0; i < 9; i++) words[i] = skew & 4 ? words[i + 1] : words[i];
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const u32 order = 0x3120 + 0x1111 * (skew % 4 + 1 + i), *own = words + 4 * i;
+      halves[i][0] = {pick_bytes(own[0], own[1], order), pick_bytes(own[1], own[2], order)};
+      halves[i][1] = {pick_bytes(own[2], own[3], order), pick_bytes(own[3], own[4], order)};
+      scales[i] = MXFP4::power(present ? pick_bytes(0, own[0], order) : 0, 24);
+    }
+  }
+};
+
 // A part of 64 columns has an unsigned E4M3 scale for each 16, and E2M1 codes. A strip's row has UNITS
 // blocks, each starting with a float32 factor for its scales. With UNITS of 0 there is no such factor.
 template <int UNITS>
