@@ -34,7 +34,8 @@ def load_offloaded(
     from sluice.kernels.offload.store import OffloadStore
 
     # The table comes first, because the store pins all the RAM that the driver allows.
-    layout, table = placement.layout, placement.embedding and backend.load_table(placement.embedding)
+    table = backend.load_table(placement.embedding) if placement.embedding else None
+    layout = placement.layout
     store = OffloadStore(layout, on_load, cost)
     backend.attach(store, limits)
     misses_often = layout.vram_bytes > 0 and layout.experts.ram > layout.experts.total * WARMED_SHARE
