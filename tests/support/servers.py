@@ -117,6 +117,8 @@ def serve(model, *flags, key=None, program=("-m", "sluice"), device="cpu", varia
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))) / "log"
         if device == "cpu":  # The server records its address there, where `sluice run` would find it.
             environment = {"SLUICE_CACHE": str(path.parent)} | environment
+        elif "--draft" not in flags:  # On a card a tree rounds differently, and tests compare texts.
+            command += ["--draft", "none"]
         output = cleanup.enter_context(path.open("wb"))
         words = map(str, [*command, "--device", device, *flags])
         process = subprocess.Popen(words, env=environment, stdout=output, stderr=output)

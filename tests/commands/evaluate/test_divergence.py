@@ -14,7 +14,7 @@ from sluice.commands.evaluate.divergence import Variant, divergences
 from sluice.commands.evaluate.perplexity import perplexity
 from sluice.errors import CapacityError, InputError, ModelError
 
-SETTINGS = {"context": 100, "device": "cpu"}
+SETTINGS = {"context": 100, "device": "cpu", "draft": "none"}
 
 
 @pytest.fixture(autouse=True)

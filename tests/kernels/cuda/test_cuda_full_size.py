@@ -210,7 +210,7 @@ def test_overlapping_kernels_change_no_token(wide_model, monkeypatch):
     steps = min(300, MOST_STEPS)
 
     def answers():
-        with sluice.Engine(wide_model, device="cuda") as engine:
+        with sluice.Engine(wide_model, device="cuda", draft="none") as engine:
             for count, length in ((1, 3), (16, 3), (24, 3), (1, 500)):
                 prompts = [[5 + n] * length for n in range(count)]
                 for stream in engine.stream_batch(prompts, max_tokens=steps, seed=1, ignore_eos=True):
@@ -230,7 +230,7 @@ def test_steps_of_every_size_agree_with_the_reference(wide_model, mode, monkeypa
     tokens = random_tokens(500)
     with monkeypatch.context() as patch:
         patch.setattr(loaded, "create_backend", lambda settings: backends.create("reference"))
-        with sluice.Engine(wide_model, device="cpu") as engine:
+        with sluice.Engine(wide_model, device="cpu", draft="none") as engine:
             want, routes = engine.logits(tokens), engine._loaded.plan.limits.experts is not None
     with load(wide_model, mode) as engine:
         for chunk in (1, 4, 16, 64, 100, 500):
