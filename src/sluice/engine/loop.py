@@ -365,6 +365,7 @@ class Loop:
             masks.begin if masks else None,
             scored=any(request.top_logprobs is not None for request in requests),
             images=StepImages.of(schedule.assignments, trees=True),
+            vocabulary=speculator.vocabulary(requests),
         )
         return InFlightStep(launch, requests, masks, size)
 

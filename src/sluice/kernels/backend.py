@@ -9,6 +9,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -153,6 +154,10 @@ class Backend(ABC):
     def load_table(self, weight: Weight) -> Matrix:
         """Load a matrix that only `embed` reads into `weight.nbytes` of host memory, on any device."""
         return self.load_matrix(weight)
+
+    def first_rows(self, matrix: Matrix, rows: int) -> Matrix:
+        """Return a view of a multiple of 256 rows of a matrix from `load_matrix`."""
+        return replace(matrix, rows=rows, data=matrix.data[:rows])
 
     @abstractmethod
     def load_stack(self, weight: Weight) -> Stack: ...

@@ -3,6 +3,7 @@
 Each follows its best guess, and the tree also takes the runners-up at every depth.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from sluice.kernels.backend import Ops
 from sluice.kernels.drafting import MAX_CANDIDATES, Candidates, Roots
+from sluice.kernels.operands import OffloadedMatrix
 from sluice.kernels.step import StepBuffers
 from sluice.layers.batch import Batch, ImageAttention, Workspace
 from sluice.layers.decoder import Decoder, build_layers, run_layers
@@ -22,6 +24,10 @@ from sluice.speculate.drafter import Drafter
 from sluice.speculate.workspace import DraftWorkspace
 
 DEPTH_PER_DOUBLING = 1.3  # A chain gets this much deeper each time that the tree's size doubles.
+
+# Tokenizers number common tokens first, so an MTP head may read just these shares of the output matrix.
+VOCABULARY_SHARES = (1 / 4, 1 / 2)
+MIN_VOCABULARY, VOCABULARY_MULTIPLE = 16384, 256
 
 SKIPPED_SHARE = 0.4
 KEPT_END = 8  # One part in this many of the layers, at either end, is never skipped.
@@ -49,7 +55,7 @@ class Chain(Drafter, ABC):
         ops, rows = workspace.ops.drafting, len(roots.step.spans)
         depths = min(size - 1, round(DEPTH_PER_DOUBLING * math.log2(size)))
         candidates = workspace.candidates(roots, depths, MAX_CANDIDATES, chain=True)
-        step, logits = workspace.step(roots, rows, rows), workspace.logits[:rows]
+        step, logits = workspace.step(roots, rows, rows), self._logits(workspace, rows)
         batch, stages = Batch(self._space(workspace), step, images), list[Ops]()
         lay = partial(ops.lay_chains, roots, candidates.tokens, step, spare=workspace.spare)
         for depth in range(depths):
@@ -60,6 +66,9 @@ class Chain(Drafter, ABC):
                 partial(ops.rank, logits, roots, workspace.sampler, depth, 0.0, candidates),
             )
         return candidates, stages
+
+    def _logits(self, workspace: DraftWorkspace, rows: int) -> Tensor:
+        return workspace.logits[:rows]
 
     def _lag(self, depth: int) -> int:
         """Return the positions by which a pass's token lies after its row."""
@@ -128,6 +137,16 @@ class MtpHead(Chain):
         self._states = parameters.activation("taps", hidden, torch.float32)
         self._joined = parameters.activation("gated", 2 * hidden)
         parameters.check_all_used()
+        self._backend, self._head = parameters.backend, target.head
+        if not isinstance(target.head, OffloadedMatrix):
+            multiples = (int(share * target.head.rows / VOCABULARY_MULTIPLE) for share in VOCABULARY_SHARES)
+            sizes = (count * VOCABULARY_MULTIPLE for count in multiples)
+            self.vocabularies = tuple(size for size in sizes if size >= MIN_VOCABULARY)
+
+    def within(self, vocabulary: int) -> "MtpHead":
+        reduced = copy.copy(self)
+        reduced._head = self._backend.first_rows(self._head, vocabulary)
+        return reduced
 
     def tap(self, workspace: DraftWorkspace, number: int, hidden: Tensor, first_row: Tensor | None) -> None:
         states = workspace.own.view(self._states, len(workspace.own.hidden))
@@ -148,7 +167,10 @@ class MtpHead(Chain):
         ops.drafting.place(batch.hidden, batch.view(self._states), norm=norm)
         self._enter(batch, step, workspace.history)
         run_layers([self._layer], batch)
-        ops.linear(batch.hidden, (self._target.head,), logits, norm=self._norm)
+        ops.linear(batch.hidden, (self._head,), logits, norm=self._norm)
+
+    def _logits(self, workspace: DraftWorkspace, rows: int) -> Tensor:
+        return workspace.logits.view(-1)[: rows * self._head.rows].view(rows, -1)
 
     def _enter(self, batch: Batch, tokens: StepBuffers, last: Tensor) -> None:
         ops, joined = batch.ops, batch.view(self._joined)

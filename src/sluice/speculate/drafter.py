@@ -15,6 +15,11 @@ class Drafter:
     taps: tuple[int, ...] = ()  # the target's layers after which the drafter reads the residual stream
     lookahead = 0  # the positions by which an absorbed token lies after its row
     carried = 0  # the floats per slot that the drafter keeps in `DraftWorkspace.carried`
+    vocabularies: tuple[int, ...] = ()  # the ascending sizes of the reduced vocabularies that it can use
+
+    def within(self, vocabulary: int) -> "Drafter":
+        """Return the same drafter, guessing only tokens below one of its `vocabularies`."""
+        raise NotImplementedError
 
     def propose(self, workspace: DraftWorkspace, roots: Roots, size: int) -> Candidates | None:
         """Draft the candidates for trees of `size` rows, or return None if there are none."""

@@ -18,6 +18,8 @@ from sluice.speculate.workspace import MAX_STOP_TOKENS
 # Where each row costs time, a tree leaves out the nodes less likely than this over its size.
 FLOOR = 0.5
 
+RECENT_TOKENS, RARE_SHARE = 128, 32  # A reduced vocabulary may lack one in so many of the last tokens.
+
 
 class Speculator:
     def __init__(self, runner: TreeRunner, tree_budget: int | None) -> None:
@@ -41,10 +43,11 @@ class Speculator:
 
     def tree_steps(self, batches: Iterable[int], *, masked: bool = False) -> list[Work]:
         """List the proposals and verifications that these numbers of decoding requests may need."""
-        steps, bucket = [], self._backend.bucket
+        steps, bucket = list[Work](), self._backend.bucket
         for batch in batches:
             for size in self._tree_sizes(batch):
-                steps.append(self.runner.proposal(bucket(batch), size, self.floor(size)))
+                proposal = partial(self.runner.proposal, bucket(batch), size, self.floor(size))
+                steps += (proposal(vocabulary=each) for each in (0, *self.runner.drafter.vocabularies))
                 verification = partial(self.runner.verification, bucket(batch), bucket(batch * size))
                 steps += (verification(masked=masked, adapter=n) for n in range(len(self.runner.adapted)))
         return steps
@@ -83,6 +86,12 @@ class Speculator:
     def floor(self, size: int) -> float:
         return FLOOR / size if self._rows_cost and not self._budget else 0.0
 
+    def vocabulary(self, requests: Sequence[Request]) -> int:
+        """Return the smallest reduced vocabulary that has nearly all of each request's last tokens, or 0."""
+        sizes = self.runner.drafter.vocabularies
+        needed = max(map(_highest_usual_token, requests)) if sizes else 0
+        return next((size for size in sizes if size > needed), 0)
+
     def observe(self, size: int, requests: Sequence[Request], sampled: Sequence[Sampled]) -> None:
         """Note a step that has just been collected, before its tokens are handed out."""
         if self._controller and 0 < len(requests) <= MAX_TREES:
@@ -105,6 +114,11 @@ class Speculator:
             return self._budgeted(self._budget, self._backend.bucket(len(requests)))
         assert self._controller is not None
         return self._controller.choose(requests)
+
+
+def _highest_usual_token(request: Request) -> int:
+    recent = (request.prompt[-RECENT_TOKENS:] + request.generated[-RECENT_TOKENS:])[-RECENT_TOKENS:]
+    return sorted(recent)[-1 - len(recent) // RARE_SHARE]
 
 
 def _takes_no_tree(request: Request) -> bool:

@@ -64,14 +64,18 @@ class TreeRunner(Runner):
         *,
         scored: bool,
         images: StepImages | None = None,
+        vocabulary: int = 0,
     ) -> Launch:
-        """Start a speculative step whose spans are the roots. `fill_masks` is also given the trees."""
+        """Start a speculative step whose spans are the roots. `fill_masks` is also given the trees.
+
+        `vocabulary` is one of the drafter's reduced vocabularies, or 0 for the whole.
+        """
         backend, workspace, roots = self._backend, self.workspace, self._backend.bucket(len(step.spans))
         turn = self._next_turn()
         upload, _, scores = self._host_buffers[turn]
         self._upload(step, roots, upload)
         kind = self._images.take(images)
-        self._propose(roots, size, floor, kind)
+        self._propose(roots, size, floor, kind, vocabulary)
         rows = backend.bucket(len(step.spans) * size)
         if not backend.asynchronous:  # The trees are already grown, so their rows can be counted.
             rows = backend.bucket(int(workspace.step(self._roots(roots), 0, 0).spans[:, 1].sum()))
@@ -110,8 +114,8 @@ class TreeRunner(Runner):
     def _roots(self, count: int) -> Roots:
         return Roots(self._layout.views(self._step, count, count), self.workspace.sequences)
 
-    def _propose(self, count: int, size: int, floor: float, images: ImageKind) -> None:
-        self.recording(self.proposal(count, size, floor, images))()
+    def _propose(self, count: int, size: int, floor: float, images: ImageKind, vocabulary: int) -> None:
+        self.recording(self.proposal(count, size, floor, images, vocabulary))()
 
     def _turning(self, count: int, rows: int) -> Unrecorded:
         """Return the stage that finds M-RoPE's angles for a step whose tables an op has written."""
@@ -125,9 +129,12 @@ class TreeRunner(Runner):
 
         return Work(("absorb", rows), absorb)
 
-    def proposal(self, count: int, size: int, floor: float, images: ImageKind = TEXT) -> Work:
+    def proposal(
+        self, count: int, size: int, floor: float, images: ImageKind = TEXT, vocabulary: int = 0
+    ) -> Work:
         """A drafter with a cache of its own gives an image's tokens the positions of text, consistently."""
-        drafter, workspace, key = self.drafter, self.workspace, ("propose", count, size, floor)
+        drafter = self.drafter.within(vocabulary) if vocabulary else self.drafter
+        workspace, key = self.workspace, ("propose", count, size, floor, vocabulary)
 
         def grow(candidates: Candidates | None) -> None:
             ops, roots = self._backend.drafting, self._roots(count)

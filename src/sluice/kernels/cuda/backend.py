@@ -240,6 +240,10 @@ class CudaBackend(Backend):
     def load_table(self, weight: Weight) -> Matrix:
         return self._uploader.load_table(weight)
 
+    def first_rows(self, matrix: Matrix, rows: int) -> Matrix:
+        size = strips.stored_bytes(matrix.format, rows, matrix.columns)
+        return replace(matrix, rows=rows, data=matrix.data[:size])
+
     def load_stack(self, weight: Weight) -> Stack:
         return self._uploader.upload_stack(weight)
 
