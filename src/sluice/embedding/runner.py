@@ -87,8 +87,10 @@ class EncoderRunner:
 
     def _write(self, inputs: Sequence[Input]) -> int:
         """Fill the tables, and return the padded rows. PyTorch keeps pinned memory until it is copied."""
-        backend = self._space.ops
-        flat = self._flat if self._flat.is_cpu else backend.allocate_shared(len(self._flat))
+        backend, flat = self._space.ops, self._flat
+        if not flat.is_cpu:
+            flat = torch.empty(len(flat), dtype=torch.int32, device="cpu", pin_memory=True)
+            flat.numpy().fill(0)  # PyTorch would wake threads for this, which compete with the tokenizer.
         rows, spans, places, types = (each.numpy() for each in _tables(flat))
         counts = np.array([len(each.tokens) for each in inputs])
         firsts, numbers = counts.cumsum() - counts, np.arange(len(inputs)).repeat(counts)
