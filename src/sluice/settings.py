@@ -169,8 +169,8 @@ class Settings:
 
     draft: "DraftChoice | None" = option(
         SPECULATION, "DRAFT",
-        "auto, none, a path or hub name, lookup, mtp or self (none). Give it twice to add lookup to another.",
-        _draft, list[str],
+        "auto, none, a path or hub name, lookup, mtp or self (auto). Give it twice to add lookup to another.",
+        _draft, list[str], default="auto",
     )
     draft_quant: str | None = option(
         SPECULATION, "NAME", "Quantize the draft while loading (as -q).", _word,
@@ -178,7 +178,7 @@ class Settings:
     )
     tree_budget: int | None = option(
         SPECULATION, "N", "Drafted tokens a step, 1 to 63 (adapts as it runs).", _tree_budget, int,
-        needs="draft", refusal="sizes a draft's tree; give --draft too",
+        needs="draft", refusal="sizes a draft's tree; name a draft with --draft",
     )
 
     compress: str | None = option(

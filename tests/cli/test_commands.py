@@ -593,7 +593,7 @@ def prompts(tmp_path):
 
 def test_generate_with_a_draft_says_the_same_in_fewer_steps(run, model):
     flags = "Hello", "-m", model, "--json", *GREEDY
-    plain = run("generate", *flags).json
+    plain = run("generate", *flags, "--draft", "none").json
     drafted = run("generate", *flags, "--draft", model, "--draft", "LOOKUP", "--tree-budget", 8, "-v")
     assert drafted.json["token_ids"] == plain["token_ids"] and "tokens_per_step" not in plain
     assert drafted.json["tokens_per_step"] > 1 and "tokens per step" in drafted.err
@@ -633,7 +633,7 @@ def test_bench_on_a_data_set(run, model, prompts):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("generate Hi --tree-budget 4", "--tree-budget has no effect without --draft"),
+        ("bench --tree-budget 4", "--tree-budget has no effect without --draft"),
         ("generate Hi --draft lookup --tree-budget 64", "63"),
         ("generate Hi --draft mtp --draft self", "lookup"),
         ("perplexity - --draft lookup", "--draft"),

@@ -19,6 +19,6 @@ def test_every_option_is_a_flag_in_the_help(capsys, command, table):
 @pytest.mark.parametrize("name", [name for name, setting in SETTINGS.items() if setting.needs])
 def test_a_flag_is_refused_without_the_one_that_it_needs(capsys, name):
     flag, setting = f"--{name.replace('_', '-')}", SETTINGS[name]
-    assert main(["plan", "-m", "unused", flag, "1"]) == 2
+    assert main(["bench", "-m", "unused", flag, "1"]) == 2
     assert f"{flag} has no effect without --{setting.needs.replace('_', '-')}" in capsys.readouterr().err
     assert setting.refusal

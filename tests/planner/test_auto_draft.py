@@ -213,9 +213,9 @@ def test_commands_say_what_was_chosen(tiny_pair, capsys):
         ["plan", "--gpu", "none", "--ram", "8G", "--ram-bandwidth", "50"],
         ["generate", "hi", "--verbose", "--max-tokens", "2"],
     ):
-        for draft in ("auto", "none"):
-            assert main([*command, *model, "--draft", draft]) == 0
-            assert ("mtp and lookup" in "".join(capsys.readouterr())) == (draft == "auto")
+        for flags in ([], ["--tree-budget", "3"], ["--draft", "none"]):
+            assert main([*command, *model, *flags]) == 0
+            assert ("mtp and lookup" in "".join(capsys.readouterr())) == ("none" not in flags)
 
 
 @pytest.mark.parametrize(
@@ -223,7 +223,7 @@ def test_commands_say_what_was_chosen(tiny_pair, capsys):
     [
         ({"draft": ["auto", "mtp"]}, "names 2 drafters"),
         ({"draft": ["none", "lookup"]}, "both none and a drafter"),
-        ({"draft": "none", "tree_budget": 4}, "give --draft too"),
+        ({"draft": "none", "tree_budget": 4}, "name a draft with --draft"),
         ({"draft": "auto", "draft_quant": "q9"}, "cannot quantize to 'q9'"),
     ],
 )

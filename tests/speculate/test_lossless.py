@@ -252,7 +252,7 @@ def test_the_controller_runs_an_answer(load, oracle, device):
         ({"draft": ["mtp", "self"]}, "2 drafters"),
         ({"draft": 3}, "draft is 3"),
         ({"draft": " "}, "give a draft's path"),
-        ({"tree_budget": 4}, "give --draft too"),
+        ({"tree_budget": 4}, "name a draft with --draft"),
         ({"draft": "lookup", "tree_budget": 64}, "tree_budget"),
         ({"draft": "lookup", "draft_quant": "q4_k"}, "a draft's file"),
     ],

@@ -77,7 +77,7 @@ class TableFlags(dict[str, Any]):
         """Return the flags that were given, as keywords of the Python API."""
         given = {name: value for name, value in self.items() if value not in (None, [])}
         for name, option in self.table.items():
-            if option.needs and option.needs not in given:
+            if option.needs and option.needs not in given and not self.table[option.needs].default:
                 refuse_given({spelling(name): self[name]}, f"without {spelling(option.needs)}")
         return given
 

@@ -36,6 +36,7 @@ from sluice.sampling.options import resolve_sampling
 from sluice.settings import SETTINGS, Settings
 from sluice.specs.config import OUTPUT_NORM
 from sluice.specs.encoders import EncoderConfig
+from sluice.speculate.choice import AUTO
 from sluice.text.tokenizer.encoder_vocabulary import encoder_tokenizer
 from sluice.util.fields import REDOWNLOAD
 from sluice.util.progress import progress
@@ -113,6 +114,8 @@ def _applicable(checkpoint: Checkpoint, settings: Settings, shared: bool) -> Set
     if not any(choice.bare for choice in choices):
         checkpoint.refuse_adapters("embedding or reranking")
     unused = [each for each, option in SETTINGS.items() if each in GENERATING or option.needs in GENERATING]
+    if settings.draft and settings.draft.kind == AUTO:
+        settings = replace(settings, draft=None)
     if not shared and (given := [each for each in unused if getattr(settings, each)]):
         raise InputError(f"{given[0]} is for models that write text, and {name} does not; leave it out")
     if not shared and (settings.context or 0) > longest:
