@@ -24,7 +24,8 @@ def pair(request, tiny_model):
     flags = "--draft", model, "--draft", "lookup", "--tree-budget", 12
     with ExitStack() as cleanup:
         yield [
-            cleanup.enter_context(servers.serve(model, *more, device=request.param)) for more in (("--draft", "none"), flags)
+            cleanup.enter_context(servers.serve(model, *more, device=request.param))
+            for more in (("--draft", "none"), flags)
         ]
 
 
