@@ -1,10 +1,13 @@
 """Parses the GGUF container, which has metadata, then a table of tensors, then their aligned bytes."""
 
+import hashlib
 import re
 import struct
+from collections import UserDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from sluice.catalog.files import MAX_HEADER_BYTES, ModelFile
 from sluice.errors import ModelError
@@ -18,7 +21,8 @@ MAX_ITEMS = 1 << 22  # the most in one array; the longest real ones, of merges, 
 MAX_DIMENSIONS = 4
 READ_AHEAD = 1 << 16
 LONG_ARRAY = 1024
-RUN, SHORT_STRING = 128, 128  # Skimming passes this many strings at once, if each has under this many bytes.
+RUN, SHORT_STRING = 256, 256  # Skimming passes this many strings at once, if each has under this many bytes.
+MERGES = "tokenizer.ggml.merges"
 
 STRING, ARRAY = 8, 9
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -40,6 +44,19 @@ class GgufHeader:
     data_offset: int
 
 
+class Undecoded(NamedTuple):
+    digest: bytes
+    decode: Callable[[], list[str]]
+
+
+class Metadata(UserDict[str, Any]):
+    """The merges are most of a header and are seldom needed, so they are decoded only when asked for."""
+
+    def __getitem__(self, key: str) -> Any:
+        value = self.data[key]
+        return value.decode() if isinstance(value, Undecoded) else value
+
+
 def read_header(file: ModelFile, *, skim: bool = False) -> GgufHeader:
     """With `skim`, long arrays such as the vocabulary are passed over, and their keys have None."""
     if not MAGIC.startswith(file.opening()[: len(MAGIC)]):
@@ -51,30 +68,34 @@ def read_header(file: ModelFile, *, skim: bool = False) -> GgufHeader:
         raise ModelError(f"{file.path} is {kind}; use a little-endian file of version 2 or 3")
     tensor_count = cursor.count("Q", "tensors", MAX_ENTRIES)
     key_count = cursor.count("Q", "metadata keys", MAX_ENTRIES)
-    metadata = Fields(str(file.path), {cursor.string(): cursor.value(skim) for _ in range(key_count)})
+    values = dict(cursor.entry(skim) for _ in range(key_count))
+    metadata = Fields(str(file.path), values if skim else Metadata(values))
     tensors = [cursor.tensor() for _ in range(tensor_count)]
     alignment = metadata.integer("general.alignment", 32)
-    return GgufHeader(file, metadata, tensors, round_up(cursor.at, alignment))
+    return GgufHeader(file, metadata, tensors, round_up(cursor.dropped + cursor.at, alignment))
 
 
 @cache
 def _run_of_strings() -> re.Pattern[bytes]:
     """A pattern with one branch for each length walks a vocabulary several times as fast as a loop."""
-    branches = (rb"\x%02x.{%d}" % (length, 7 + length) for length in range(SHORT_STRING))
-    return re.compile(rb"(?:(?=.\0{7})(?:%b)){%d}" % (b"|".join(branches), RUN), re.DOTALL)
+    branches = (rb"\x%02x\0\0\0\0\0\0\0.{%d}+" % (length, length) for length in range(SHORT_STRING))
+    return re.compile(rb"(?:%b){%d}+" % (b"|".join(branches), RUN), re.DOTALL)
 
 
 class _Cursor:
-    """A position in the header, whose length is not known until all of it has been parsed."""
+    """A position in the header, whose length is not known until all of it has been parsed.
 
-    def __init__(self, file: ModelFile, at: int) -> None:
-        self.at = at
+    Positions count from the end of the `dropped` bytes.
+    """
+
+    def __init__(self, file: ModelFile, at: int, data: bytes | bytearray = b"") -> None:
+        self.at, self.dropped = at, 0
         self._file = file
-        self._data = bytearray()
+        self._data = bytearray(data)
 
     def _load(self, end: int) -> int:
         """Load the bytes before `end`, and return how many are loaded."""
-        loaded = len(self._data)
+        end, loaded = self.dropped + end, self.dropped + len(self._data)
         if end > loaded:
             if end > MAX_HEADER_BYTES:
                 raise self._file.damaged(f"its header claims a length of {end:,} bytes")
@@ -125,28 +146,44 @@ class _Cursor:
             raise self._file.damaged(f"its header has a value of unknown type {kind}")
         return SCALARS[kind]
 
-    def _skip_strings(self, count: int) -> None:
+    def _drop(self) -> None:
+        del self._data[: self.at]
+        self.at, self.dropped = 0, self.dropped + self.at
+
+    def _skip_strings(self, count: int, *, drop: bool) -> None:
         skip = _run_of_strings().match
         for _ in range(count // RUN):
-            self._load(min(self.at + RUN * (8 + SHORT_STRING), self._file.size))
+            self._load(min(self.at + RUN * (8 + SHORT_STRING), self._file.size - self.dropped))
+            if drop:  # New memory for a whole header would take as long as skimming it.
+                self._drop()
             if run := skip(self._data, self.at):
                 self.at = run.end()
             else:
                 self._strings(RUN)
         self._strings(count % RUN)
 
-    def value(self, skim: bool) -> Any:
-        kind = self.scalar("I")
+    def _undecoded(self, count: int) -> Undecoded:
+        self._drop()
+        self._skip_strings(count, drop=False)
+        file, stored = self._file, self._data[: self.at]
+        return Undecoded(
+            hashlib.sha256(stored).digest(), cache(lambda: _Cursor(file, 0, stored)._strings(count))
+        )
+
+    def entry(self, skim: bool) -> tuple[str, Any]:
+        key, kind = self.string(), self.scalar("I")
         if kind != ARRAY:
-            return self._values(kind, 1)[0]
+            return key, self._values(kind, 1)[0]
         kind, count = self.scalar("I"), self.count("Q", "items in one array", MAX_ITEMS)
+        if not skim and (key, kind) == (MERGES, STRING):
+            return key, self._undecoded(count)
         if not skim or count <= LONG_ARRAY:
-            return self._values(kind, count)
+            return key, self._values(kind, count)
         if kind == STRING:
-            self._skip_strings(count)
+            self._skip_strings(count, drop=True)
         else:
             self.at += count * struct.calcsize(f"<{self._code(kind)}")
-        return None
+        return key, None
 
     def tensor(self) -> TensorEntry:
         name = self.string()

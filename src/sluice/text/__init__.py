@@ -12,13 +12,15 @@ from sluice.text.tokenizer.folder_vocabulary import vocabulary_from_folder
 from sluice.text.tokenizer.gguf_vocabulary import vocabulary_from_gguf
 from sluice.text.tokenizer.tokenizer import TextStream, Tokenizer
 from sluice.text.tokenizer.vocabulary import Vocabulary
+from sluice.util.collector import gc_paused
 
 __all__ = ["ChatTemplate", "TextStream", "Tokenizer", "load_text", "read_vocabulary"]
 
 
 def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     source = checkpoint.text
-    return vocabulary_from_folder(source) if isinstance(source, Path) else vocabulary_from_gguf(source)
+    with gc_paused():  # The merges alone are several hundred thousand tuples.
+        return vocabulary_from_folder(source) if isinstance(source, Path) else vocabulary_from_gguf(source)
 
 
 def load_text(

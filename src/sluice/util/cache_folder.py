@@ -1,10 +1,14 @@
 """The folder for what Sluice can make again, such as compiled kernels and measured bandwidths."""
 
+import hashlib
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from sluice.util.atomic import publish
+
+DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def cache_folder(kind: str) -> Path:
@@ -20,3 +24,19 @@ def write_whole(path: Path, content: bytes) -> None:
         draft = Path(folder) / path.name
         draft.write_bytes(content)
         publish(draft, path)
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """Write a checksum and then the content. If that fails, the next start makes the content again."""
+    with suppress(OSError):
+        write_whole(path, hashlib.sha256(content).digest() + content)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """Return what `write_checked` was given. A damaged file counts as absent."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    content = stored[DIGEST_BYTES:]
+    return content if hashlib.sha256(content).digest() == stored[:DIGEST_BYTES] else None

@@ -1,12 +1,18 @@
 """Builds a `tokenizers` pipeline from a bare table of tokens: byte-level BPE, or SentencePiece's BPE."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from sluice.catalog.gguf_header import Undecoded
+from sluice.text.tokenizer.merge_cache import Pair, cached_merges, spelled
 from sluice.text.tokenizer.pre_tokenizers import PreTokenizer, holds
+
+Merges = list[str] | Undecoded
 
 SPACE = "▁"  # SentencePiece's spelling of a space
 
@@ -37,11 +43,11 @@ class Kind(IntEnum):
 
 
 def byte_level(
-    tokens: Sequence[str], kinds: Sequence[int], merges: Iterable[str], pre_tokenizer: PreTokenizer
+    tokens: Sequence[str], kinds: Sequence[int], merges: Merges, pre_tokenizer: PreTokenizer
 ) -> tokenizers.Tokenizer:
     """Build byte-level BPE. `merges` are space-separated pairs by rank, and impossible ones are left out."""
     ids = _ids(tokens, kinds)
-    pairs = _pairs(tokens, ids, merges)
+    pairs = _pairs(tokens, kinds, ids, merges)
     backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre_tokenizer.whole_words))
     if pre_tokenizer.nfc:
         backend.normalizer = normalizers.NFC()
@@ -53,13 +59,15 @@ def byte_level(
     return backend
 
 
-def _pairs(tokens: Sequence[str], ids: Mapping[str, int], merges: Iterable[str]) -> list[tuple[str, str]]:
-    pairs = []
-    for merge in merges:
-        left, _, right = merge.partition(" ")
-        if left in ids and right in ids and left + right in ids:
-            pairs.append((tokens[ids[left]], tokens[ids[right]]))  # Copies of the strings would take 40 MB.
-    return pairs
+def _pairs(tokens: Sequence[str], kinds: Sequence[int], ids: Mapping[str, int], merges: Merges) -> list[Pair]:
+    def possible() -> Iterator[Pair]:
+        for merge in merges.decode() if isinstance(merges, Undecoded) else merges:
+            left, _, right = merge.partition(" ")
+            if left in ids and right in ids and left + right in ids:
+                yield left, right
+
+    source = merges.digest if isinstance(merges, Undecoded) else spelled(merges)
+    return cached_merges(possible, tokens, kinds, ids, source)
 
 
 def merges_by_rank(tokens: Sequence[str]) -> list[str]:
@@ -71,16 +79,15 @@ def sentencepiece(
     tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float], *, space_prefix: bool
 ) -> tokenizers.Tokenizer:
     tokens = tokens if space_prefix else with_plain_spaces(tokens, kinds)
-    merges = _merges_by_score(tokens, kinds, scores)
-    return _with_byte_fallback(tokens, kinds, _ids(tokens, kinds), merges, space_prefix)
+    ids, derive = _ids(tokens, kinds), partial(_merges_by_score, tokens, kinds, scores)
+    merges = cached_merges(derive, tokens, kinds, ids, array("d", scores).tobytes())
+    return _with_byte_fallback(tokens, kinds, ids, merges, space_prefix)
 
 
-def character_level(
-    tokens: Sequence[str], kinds: Sequence[int], merges: Iterable[str]
-) -> tokenizers.Tokenizer:
+def character_level(tokens: Sequence[str], kinds: Sequence[int], merges: Merges) -> tokenizers.Tokenizer:
     """Build BPE that spells text as SentencePiece does, but has `merges` by rank in place of scores."""
     ids = _ids(tokens, kinds)
-    return _with_byte_fallback(tokens, kinds, ids, _pairs(tokens, ids, merges), space_prefix=False)
+    return _with_byte_fallback(tokens, kinds, ids, _pairs(tokens, kinds, ids, merges), space_prefix=False)
 
 
 def with_plain_spaces(tokens: Sequence[str], kinds: Sequence[int]) -> list[str]:
@@ -95,7 +102,7 @@ def _with_byte_fallback(
     tokens: Sequence[str],
     kinds: Sequence[int],
     ids: dict[str, int],
-    merges: list[tuple[str, str]],
+    merges: list[Pair],
     space_prefix: bool,
 ) -> tokenizers.Tokenizer:
     unknown = next((token for token, kind in zip(tokens, kinds, strict=True) if kind == Kind.UNKNOWN), None)
@@ -113,9 +120,7 @@ def _with_byte_fallback(
     return backend
 
 
-def _merges_by_score(
-    tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float]
-) -> list[tuple[str, str]]:
+def _merges_by_score(tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float]) -> list[Pair]:
     """Derive the merges of SentencePiece, which joins the best-scoring pair, and of equals the leftmost."""
     pieces = {
         token: score for token, kind, score in zip(tokens, kinds, scores, strict=True) if kind == Kind.NORMAL
@@ -125,7 +130,7 @@ def _merges_by_score(
     return _cuts(pieces)
 
 
-def _cuts(pieces: Mapping[str, float]) -> list[tuple[str, str]]:
+def _cuts(pieces: Mapping[str, float]) -> list[Pair]:
     """Return every pair of pieces that makes another piece, with the best score first.
 
     Runs of spaces have equal scores. Among equals, preferring the longer left part joins the leftmost pair.
@@ -140,7 +145,8 @@ def _cuts(pieces: Mapping[str, float]) -> list[tuple[str, str]]:
 
 
 def _ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
-    return {token: index for index, token in enumerate(tokens) if token and kinds[index] != Kind.UNUSED}
+    unused = int(Kind.UNUSED)
+    return {token: index for index, token in enumerate(tokens) if token and kinds[index] != unused}
 
 
 def add_literals(backend: tokenizers.Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ import warnings
 from dataclasses import replace
 from typing import TypeVar
 
+from sluice.catalog.gguf_header import MERGES, Metadata, Undecoded
 from sluice.text.tokenizer import bpe
 from sluice.text.tokenizer.bpe import Kind
 from sluice.text.tokenizer.pre_tokenizers import (
@@ -33,13 +34,13 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         raise stated.unsupported("model", f"{USE_SAFETENSORS}, or a GGUF with gpt2, llama or gemma4 there")
     tokens = stated.array("tokens", str)
     kinds = [  # Older converters left turn markers as normal tokens.
-        Kind.CONTROL if kind == Kind.NORMAL and TURN_MARKER.fullmatch(token) else kind
+        Kind.CONTROL if token[-1:] == ">" and kind == Kind.NORMAL and TURN_MARKER.fullmatch(token) else kind
         for token, kind in zip(tokens, per_token(stated, "token_type", int, 1, len(tokens)), strict=True)
     ]
     role_ids, space_prefix = {}, False
     if "gemma4" in (stated.text("model"), stated.text("pre", "")):  # Ollama may call the model llama.
         # Its scores are placeholders.
-        backend, bos = bpe.character_level(tokens, kinds, stated.array("merges", str)), True
+        backend, bos = bpe.character_level(tokens, kinds, _merges(stated)), True
     elif stated.text("model") == "llama":
         scores = per_token(stated, "scores", float, 0.0, len(tokens))
         space_prefix = stated.flag("add_space_prefix", True)
@@ -47,10 +48,7 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         role_ids, bos = dict(SENTENCEPIECE_ROLES), True
     else:
         pre_tokenizer = _pre_tokenizer(stated)
-        backend, bos = (
-            bpe.byte_level(tokens, kinds, stated.array("merges", str), pre_tokenizer),
-            pre_tokenizer.bos,
-        )
+        backend, bos = bpe.byte_level(tokens, kinds, _merges(stated), pre_tokenizer), pre_tokenizer.bos
 
     role_ids |= {
         role: stated.integer(key, low=0, high=1 << 32) for role, key in ROLE_KEYS.items() if key in stated
@@ -64,6 +62,11 @@ def vocabulary_from_gguf(metadata: Fields) -> Vocabulary:
         roles={role: tokens[index] for role, index in role_ids.items()},
         always_prefixed=space_prefix,
     )
+
+
+def _merges(stated: Fields) -> bpe.Merges:
+    stored = stated.values.data.get(MERGES) if isinstance(stated.values, Metadata) else None
+    return stored if isinstance(stored, Undecoded) else stated.array("merges", str)
 
 
 def pre_tokenizer_name(stated: Fields) -> str:

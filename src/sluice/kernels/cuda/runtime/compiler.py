@@ -1,6 +1,5 @@
 """Compiles modules with NVRTC, and caches the results on disk under a hash of all their inputs."""
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -12,12 +11,11 @@ from typing import Any
 from sluice.errors import DeviceError
 from sluice.kernels.cuda.runtime.launch import Module
 from sluice.kernels.cuda.weights.codebooks import codebook_macros
-from sluice.util.cache_folder import cache_folder, write_whole
+from sluice.util.cache_folder import cache_folder, read_checked, write_checked
 from sluice.util.progress import progress
 
 SOURCE = Path(__file__).parents[1]
 MAX_WORKERS = 8
-DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Compiler:
@@ -39,7 +37,7 @@ class Compiler:
 
     def build(self, modules: Collection[Module]) -> dict[Module, bytes]:
         """Return each module's image. If one fails to compile, the others are cached before it raises."""
-        images = {module: image for module in modules if (image := _read_cached(self._path(module)))}
+        images = {module: image for module in modules if (image := read_checked(self._path(module)))}
         if missing := [module for module in modules if module not in images]:
             label = "Compiling GPU kernels (first use only)"
             with (
@@ -50,7 +48,7 @@ class Compiler:
                 jobs = {pool.submit(self.compile, module): module for module in missing}
                 for job in as_completed(jobs):
                     if not job.exception():
-                        _write_cached(self._path(jobs[job]), job.result())
+                        write_checked(self._path(jobs[job]), job.result())
                     advance(1)
             images |= {module: job.result() for job, module in jobs.items()}
         return images
@@ -132,18 +130,3 @@ def _fetch(program: Any, get_size: Any, get_bytes: Any) -> bytes:
     buffer = bytes(_checked(get_size(program)) + 1)
     _checked(get_bytes(program, buffer))
     return buffer
-
-
-def _read_cached(path: Path) -> bytes | None:
-    """Read a cached file, which is a checksum followed by the image. A damaged one counts as absent."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    image = content[DIGEST_BYTES:]
-    return image if hashlib.sha256(image).digest() == content[:DIGEST_BYTES] else None
-
-
-def _write_cached(path: Path, image: bytes) -> None:
-    with contextlib.suppress(OSError):  # without a cache the next start compiles again, and says so
-        write_whole(path, hashlib.sha256(image).digest() + image)
