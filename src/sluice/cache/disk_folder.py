@@ -17,8 +17,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
-
 from sluice.errors import InputError
 from sluice.portability.files import make_private
 
@@ -89,6 +87,8 @@ class DiskFolder:
 
     def write(self, entries: dict[str, memoryview], time_ns: int, keep: Collection[str]) -> None:
         """Add entries, and evict any but `keep` for room. Those, with the new ones, must fit the limit."""
+        from filelock import FileLock  # A start without a prompt cache does not pay for this import.
+
         headers = {name: _header(name, content) for name, content in entries.items()}
         draft = self.root / "draft"
         _make_private(self.root)

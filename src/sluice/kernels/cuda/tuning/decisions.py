@@ -1,13 +1,11 @@
 """The tuner's results for a card, and the file that caches them."""
 
 import hashlib
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-
-from filelock import FileLock
-from pydantic import TypeAdapter, ValidationError
+from dataclasses import asdict, dataclass, field
 
 from sluice.kernels.cuda.runtime.driver import Card
 from sluice.util.cache_folder import cache_folder, write_whole
@@ -46,9 +44,6 @@ class Findings:
     crashed: list[str] = field(default_factory=list)
 
 
-_FINDINGS = TypeAdapter(Findings)
-
-
 class DecisionFile:
     """The findings for one kind of card under one version of the driver and of the kernels."""
 
@@ -59,13 +54,20 @@ class DecisionFile:
     def read(self) -> Findings:
         """Read the findings. A file that is missing or damaged counts as empty."""
         try:
-            return _FINDINGS.validate_json(self._path.read_bytes())
-        except (OSError, ValidationError):
+            stored = json.loads(self._path.read_bytes())
+            decisions = {
+                key: Decision(**each | {"trials": tuple(Trial(**trial) for trial in each["trials"])})
+                for key, each in stored["decisions"].items()
+            }
+            return Findings(decisions, list(stored["crashed"]))
+        except (OSError, ValueError, TypeError, LookupError, AttributeError):
             return Findings()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Make processes tune in turn, so that none disturbs another's timing and all choose alike."""
+        from filelock import FileLock  # A warm start does not pay for this import.
+
         with ExitStack() as cleanup:
             with suppress(OSError):  # `write` reports a folder that cannot be written.
                 cleanup.enter_context(FileLock(self._path.with_suffix(".lock"), timeout=LOCK_SECONDS))
@@ -73,7 +75,7 @@ class DecisionFile:
 
     def write(self, findings: Findings) -> None:
         try:
-            write_whole(self._path, _FINDINGS.dump_json(findings, indent=1))
+            write_whole(self._path, json.dumps(asdict(findings), indent=1).encode())
         except OSError as error:
             warnings.warn(
                 f"the choice of GPU kernels cannot be saved in {self._path.parent} ({error.strerror}), so "
