@@ -1,6 +1,7 @@
 """The flags that commands share, made from the tables of settings and of sampling options."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import fields, is_dataclass, replace
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -92,7 +93,7 @@ class ModelOptions(TableFlags):
             raise InputError(
                 f"no model was given; name a folder, file or hub model, as in -m {DEFAULT_MODEL}"
             )
-        if str(self["device"]).strip().lower() == "cpu":
+        if _asks_for_cpu(self["device"]):
             refuse_given({"--cache-ram": self["cache_ram"]}, "with --device cpu")
         given = super().keywords()
         if "context" in given:
@@ -126,6 +127,10 @@ class SamplingOptions(TableFlags):
         return given
 
 
+def _asks_for_cpu(device: object) -> bool:
+    return str(device).strip().lower() == "cpu"
+
+
 def _parse_bias(entry: str) -> tuple[int, float]:
     token, _, bias = entry.partition("=")
     try:
@@ -136,9 +141,12 @@ def _parse_bias(entry: str) -> tuple[int, float]:
 
 def load_engine(model: str, *, timed: bool = False, **settings: Any) -> "Engine":
     """With `timed`, also show the time of each layer, unless the engine has a draft."""
-    with importing_torch():
-        engine_type = sluice.Engine
-    engine = engine_type(model, **settings)
+    from sluice.kernels.cuda.runtime.context import early_context
+
+    with nullcontext() if _asks_for_cpu(settings.get("device")) else early_context():
+        with importing_torch():
+            engine_type = sluice.Engine
+        engine = engine_type(model, **settings)
     tiers.note_placement(engine)
     if timed and not engine.draft:
         report.note_layer_times(engine)

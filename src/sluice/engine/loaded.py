@@ -117,6 +117,8 @@ class LoadedModel:
                 sparsity, self.sparsity = source.fit(plan.dry_run.target.predictor_ranks)
                 plan = planned(draft)  # This plan counts what fitting the predictors has left in RAM.
             self.plan = plan
+            libraries = cleanup.enter_context(ExitStack())
+            libraries.enter_context(starting_libraries(backend))
             identity = (
                 state_identity(checkpoint, draft, backend, settings, plan.context) if cache_root else b""
             )
@@ -141,7 +143,7 @@ class LoadedModel:
             if draft:
                 draft.check_vocabulary(checkpoint, self.tokenizer)
             try:
-                with starting_libraries(backend):
+                with libraries:
                     decoder, drafter, updates = self._load_weights(
                         checkpoint, draft, adapters, settings, sparsity, rotary
                     )

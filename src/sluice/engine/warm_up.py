@@ -79,7 +79,7 @@ class StepSizes:
 
 @contextmanager
 def starting_libraries(backend: Backend) -> Iterator[None]:
-    """Have cuBLAS load its kernels while the weights load."""
+    """Have cuBLAS load its kernels while the tokenizer and the weights load."""
 
     def start() -> None:
         if backend.compiles_kernels:

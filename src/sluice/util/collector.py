@@ -2,23 +2,26 @@
 
 import gc
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _gc_states: list[bool] = []
+_changing = threading.RLock()
 
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
     """Pause the garbage collector. If threads overlap, the last to leave restores what the first found."""
-    collects = gc.isenabled()
-    gc.disable()
-    _gc_states.append(collects)
+    with _changing:
+        _gc_states.append(gc.isenabled())
+        gc.disable()
     try:
         yield
     finally:
-        if _gc_states.pop():
-            gc.enable()
+        with _changing:
+            if _gc_states.pop():
+                gc.enable()
 
 
 @contextmanager
@@ -32,7 +35,7 @@ def importing_torch() -> Iterator[None]:
 
 
 def collect_frozen() -> None:
-    """A server freezes a model's objects after its load, so they could otherwise never be collected."""
+    """A server freezes the model that it starts with, whose objects could otherwise never be collected."""
     gc.unfreeze()
     gc.collect()
     gc.freeze()

@@ -13,7 +13,7 @@ import statistics
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
@@ -25,6 +25,7 @@ from torch import Tensor
 from sluice.errors import CapacityError, DeviceError
 from sluice.kernels.cuda import OLDEST_CAPABILITY
 from sluice.kernels.cuda.runtime.compiler import Compiler, known_capabilities
+from sluice.kernels.cuda.runtime.context import others_bytes, query_nvml
 from sluice.kernels.cuda.runtime.launch import (
     Call,
     HostCall,
@@ -46,6 +47,7 @@ MAX_HOLD_SECONDS, FASTEST_CLOCK_HZ = 0.05, 3e9  # bounds for the kernel that del
 _ONE_POINTER = ctypes.c_char_p * 1
 _loaded: dict[tuple[int, str, Module], Any] = {}  # modules are small, and stay for the life of the process
 _capturing = threading.Lock()  # Synchronizing the context on any thread invalidates a capture under way.
+_raising_limit = threading.Lock()  # Engines share kernels, and one must not lower what another has raised.
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Driver:
         self._compiler = compiler(target)
         self._functions: dict[tuple[Module, str], Any] = {}
         self._configs: dict[tuple[object, ...], tuple[Any, Any]] = {}  # Every layer has the same few.
-        self._others_bytes = self._query_nvml(lambda nvml, card: nvml.nvmlDeviceGetMemoryInfo(card).used)
+        self._others_bytes = others_bytes(self._uuid)
         self._handle = _checked(driver.cuDeviceGet(self.device.index))
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._handle))
 
@@ -139,7 +141,7 @@ class Driver:
                 for launch, early in zip(launches, may_start_early(launches), strict=True)
             ]
             mode = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            with _capturing, gc_paused():  # A finalizer that the collector runs could wait for the lock.
+            with _exclusive():
                 _checked(api.cuStreamBeginCapture(stream, mode))
                 try:
                     for start in starts:
@@ -235,7 +237,7 @@ class Driver:
 
     def unpin(self, memory: Tensor) -> None:
         self._enter()
-        with _capturing:
+        with _exclusive():
             self._api.cuCtxSynchronize()
             self._api.cuMemHostUnregister(memory.data_ptr())
 
@@ -257,15 +259,16 @@ class Driver:
         return max(self._query_nvml(read), torch.cuda.memory_reserved(self.device))
 
     def release_memory(self) -> None:
-        """Hand the memory of freed tensors back to the card."""
-        torch.cuda.empty_cache()
+        """Hand the memory of freed tensors back to the card, which synchronizes the context."""
+        with _exclusive():
+            torch.cuda.empty_cache()
 
     def _free_pinned(self, address: int) -> None:
         """Free pinned memory. The collector calls this on any thread, even a capturing or awaited one."""
 
         def free() -> None:
             self._enter()
-            with _capturing:
+            with _exclusive():
                 self._api.cuCtxSynchronize()
                 self._api.cuMemFreeHost(address)
 
@@ -275,16 +278,7 @@ class Driver:
             threading.Thread(target=free, name="sluice-free").start()
 
     def _query_nvml(self, read: Callable[[Any, Any], Any]) -> Any:
-        import pynvml
-
-        try:
-            pynvml.nvmlInit()
-            try:
-                return read(pynvml, pynvml.nvmlDeviceGetHandleByUUID(self._uuid))
-            finally:
-                pynvml.nvmlShutdown()
-        except pynvml.NVMLError:
-            return 0
+        return query_nvml(self._uuid, read)
 
     @cached_property
     def _capture_stream(self) -> int:
@@ -318,8 +312,11 @@ class Driver:
         # Launches of one kernel may differ in dynamic shared memory, and static counts against the default.
         function = self._functions[key]
         limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        if launch.shared_bytes and launch.shared_bytes > _checked(api.cuFuncGetAttribute(limit, function)):
-            _checked(api.cuFuncSetAttribute(function, limit, launch.shared_bytes))
+        with _raising_limit:
+            if launch.shared_bytes and launch.shared_bytes > _checked(
+                api.cuFuncGetAttribute(limit, function)
+            ):
+                _checked(api.cuFuncSetAttribute(function, limit, launch.shared_bytes))
         return function
 
     @cached_property
@@ -362,6 +359,13 @@ class Driver:
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
         return config
+
+
+@contextlib.contextmanager
+def _exclusive() -> Iterator[None]:
+    """Keep the captures of all engines apart from what synchronizes the context."""
+    with gc_paused(), _capturing:  # A finalizer that the collector runs could wait for the lock.
+        yield
 
 
 def bind_calls(driver: Driver, calls: Sequence[PlainCall]) -> list[Callable[[], object]]:
