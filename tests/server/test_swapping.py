@@ -3,6 +3,7 @@
 import random
 import shutil
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,7 +16,7 @@ import sluice
 VARIANTS = ("llama3", "qwen3_5", "gemma3")  # full attention, recurrent state and sliding windows
 SWAPS, WARM_SWAPS, CLIENTS = 200, 40, 6
 MOST_GROWTH = 8 << 20
-TEXT = "/v1/completions"
+TEXT, UNLOADS = "/v1/completions", "sluice_model_unloads_total"
 ASK = {"prompt": "The sluice", "max_tokens": 8, "temperature": 0, "ignore_eos": True, "cache_prompt": False}
 
 
@@ -53,10 +54,39 @@ def test_a_conversation_resumes_from_disk_after_a_swap(folders, tmp_path):
         first, again = (
             [server.http.post(TEXT, json=ask | {"model": name}).json() for name in VARIANTS] for _ in range(2)
         )
-        assert server.metric("sluice_model_unloads_total") == 5
+        assert server.metric(UNLOADS) == 5
     assert [each["choices"] for each in first] == [each["choices"] for each in again]
     cached = [each["usage"]["prompt_tokens_details"]["cached_tokens"] for each in first + again]
     assert cached[:3] == [0, 0, 0] and min(cached[3:]) >= 256
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_model_records_new_steps_while_others_load_and_unload(folders, device):
+    """The two models share their kernels. Each longer prompt needs a step that is not yet recorded."""
+    twin = shutil.copytree(folders[0], folders[0].with_name(f"twin-{device}"))
+    with serve([folders[0], twin], device=device) as server, ThreadPoolExecutor(1) as other:
+        expected, done = text(server, "llama3"), threading.Event()
+
+        def load_and_unload():
+            while not done.is_set():
+                assert text(server, twin.name) == expected
+                server.http.post(
+                    "/api/generate", json={"model": twin.name, "keep_alive": 0}
+                ).raise_for_status()
+
+        def answer(length):
+            response = server.http.post(TEXT, json=ASK | {"model": "llama3", "prompt": [10, 11] * length})
+            return response.raise_for_status().json()["choices"][0]["text"]
+
+        swapping, answers = other.submit(load_and_unload), []
+        try:
+            for unloads, length in enumerate(range(40, 240, 16)):
+                servers.wait_until(lambda at=unloads: swapping.done() or server.metric(UNLOADS) > at)
+                answers.append(answer(length))
+        finally:
+            done.set()
+        swapping.result()
+        assert answers == list(map(answer, range(40, 240, 16)))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the server reports its memory only on Linux")
@@ -67,11 +97,11 @@ def test_a_conversation_resumes_from_disk_after_a_swap(folders, tmp_path):
 def test_two_hundred_swaps_lose_no_answer_and_no_memory(folders, device, limit):
     with serve(folders, *limit, device=device) as server:
         expected = {name: text(server, name) for name in VARIANTS}
-        assert len(set(expected.values())) == 3 and server.metric("sluice_model_unloads_total") == 2
+        assert len(set(expected.values())) == 3 and server.metric(UNLOADS) == 2
 
         def visit(seed, swaps):
             choose = random.Random(seed)
-            while server.metric("sluice_model_unloads_total") < swaps:
+            while server.metric(UNLOADS) < swaps:
                 name = choose.choice(VARIANTS)
                 if choose.random() < 0.7:
                     assert text(server, name) == expected[name]

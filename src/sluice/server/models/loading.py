@@ -71,14 +71,14 @@ def load(process: Process, served: ServedModel, report: Callable[[float], None])
 
     with progress_reported(advance):
         engine = open_engine(process, served)
-    gc.freeze()  # A full collection would otherwise visit the whole vocabulary.
     log.info("Loaded %s in %.1f s on %s.", served.name, time.monotonic() - started, description(engine))
     return engine
 
 
-def unload(engine: Engine) -> None:
+def unload(engine: Engine, *, frozen: bool) -> None:
+    """A model that was loaded before the server started is `frozen`, among all of torch's objects."""
     engine.close()
-    collect_frozen()
+    (collect_frozen if frozen else gc.collect)()
     release_free_ram()
 
 

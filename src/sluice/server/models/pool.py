@@ -269,7 +269,7 @@ class ModelPool:
 
     async def _close(self, resident: Resident) -> None:
         try:
-            await asyncio.to_thread(loading.unload, resident.engine)
+            await asyncio.to_thread(loading.unload, resident.engine, frozen=bool(self.models.only))
             log.info("Unloaded %s %s.", resident.served.name, resident.leaving)
         finally:
             del self._residents[resident.served.name]
