@@ -299,4 +299,5 @@ def test_routes_that_change_models_name_the_remedy(server, ask, words):
 
 def test_apps_find_a_recent_ollama(server):
     assert server.http.head("/").status_code == 200
+    assert server.http.get("/").text == "Ollama is running"
     assert tuple(map(int, server.http.get("/api/version").json()["version"].split("."))) >= (0, 14, 0)

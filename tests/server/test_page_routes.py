@@ -74,7 +74,7 @@ class Parsed(HTMLParser):
 
 
 def test_the_page_and_all_its_files_need_no_key(server):
-    anonymous = {"authorization": ""}
+    anonymous = {"authorization": "", "accept": "text/html,*/*;q=0.8"}
     page, head = (server.http.request(method, "/", headers=anonymous) for method in ("GET", "HEAD"))
     assert (page.status_code, head.status_code, head.content) == (200, 200, b"")
     policy = page.headers["content-security-policy"]

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from starlette.responses import FileResponse
+from starlette.responses import FileResponse, PlainTextResponse
 
 from sluice.server.errors import ApiError
 from sluice.server.http.bodies import Fields, read_body
@@ -39,8 +39,12 @@ _renderer = Renderer()
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
-async def page() -> Response:
-    return _file(_PAGE)
+async def page(request: Request) -> Response:
+    """Apps look here for the words that Ollama answers with, and only browsers ask for HTML."""
+    is_browser = "text/html" in request.headers.get("accept", "").lower()
+    response = _file(_PAGE) if is_browser else PlainTextResponse("Ollama is running")
+    response.headers["vary"] = "accept"
+    return response
 
 
 @router.get("/page/assets/{name}")
