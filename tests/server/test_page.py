@@ -8,8 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import servers
-from browsers import needs_chromium
-from playwright.sync_api import expect
+from browsers import expect, needs_chromium
 
 from sluice.engine.events import End
 from sluice.engine.status import Status

@@ -6,9 +6,8 @@ import random
 
 import pytest
 import servers
-from browsers import needs_chromium
+from browsers import expect, needs_chromium
 from PIL import Image
-from playwright.sync_api import expect
 
 from sluice.server.models.pool import ModelPool
 from sluice.server.models.served import ServedModel, ServedModels

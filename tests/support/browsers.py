@@ -5,10 +5,12 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import servers
-from playwright.sync_api import expect, sync_playwright
 
 from sluice.engine.events import End
 from sluice.text.parsers.replies import Content
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = playwright.expect, playwright.sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
