@@ -15,9 +15,8 @@ def own_adapters(model: Path) -> tuple[Path, ...]:
     """
     if ollama.is_manifest(model):
         return tuple(ollama.read_model(model).adapters)
-    folder = model if model.is_dir() else model.parent
-    if model != folder and model.suffix.lower() not in (".safetensors", ".json", ".blocks"):
-        return ()  # A GGUF file stands for itself alone.
+    if not (folder := side_files.whole_path(model)).is_dir():
+        return ()
     if not ((folder / ADAPTER_CONFIG).exists() or (folder / ADAPTER_WEIGHTS).exists()):
         return ()
     if model.name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) or not _holds_model(folder):

@@ -75,21 +75,17 @@ class Details:
 def describe(location: str | Path) -> Details:
     """Describe a GGUF file, a model's folder or a manifest of Ollama's."""
     path = Path(location).expanduser()
-    details = _of_path(path)
+    try:
+        details = _of_path(path := side_files.model_path(path))
+    except OSError as error:
+        raise unreadable(path, error) from error
     return replace(details, sees_images=details.task == "generate" and projectors.sees_images(path))
 
 
 def _of_path(path: Path) -> Details:
-    try:
-        if ollama.is_manifest(path):
-            return _of_ollama(path)
-        if path.suffix.lower() in (".json", ".safetensors", ".blocks"):
-            path = path.parent
-        return (
-            _of_folder(path) if path.is_dir() else _of_gguf(list(map(path.with_name, all_shards(path.name))))
-        )
-    except OSError as error:
-        raise unreadable(path, error) from error
+    if ollama.is_manifest(path):
+        return _of_ollama(path)
+    return _of_folder(path) if path.is_dir() else _of_gguf(list(map(path.with_name, all_shards(path.name))))
 
 
 def _of_ollama(manifest: Path) -> Details:
@@ -143,9 +139,7 @@ def _of_folder(folder: Path) -> Details:
         return _of_stream(folder)
     if shards := safetensors_shards(folder, names):
         return _of_safetensors(folder, names, [folder / shard for shard in shards])
-    if len(models := side_files.folder_models(folder, names)) == 1:
-        return _of_path(folder / models[0])
-    if models:
+    if models := side_files.folder_models(folder, names):
         raise ModelError(f"{folder} holds {len(models)} GGUF models; name one, such as {folder / models[0]}")
     raise ModelError(f"{folder} holds no model's weights; {REDOWNLOAD}")
 

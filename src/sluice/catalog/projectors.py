@@ -88,21 +88,16 @@ def tower_shards(folder: Path) -> list[Path]:
 def find_tower(model: Path) -> Path | None:
     """Return the folder or the GGUF with the tower of a model, given as its folder, file or manifest."""
     try:
-        if ollama.is_manifest(model):
+        if ollama.is_manifest(model := side_files.model_path(model)):
             blobs = ollama.projector_blobs(model)
             return blobs[0] if blobs else _if_embedded(ollama.read_model(model).shards[0])
-        if model.suffix.lower() in (".json", ".safetensors", ".blocks"):
-            model = model.parent
         if not model.is_dir():
             return _if_embedded(model) or next(companions.stored_beside(model, projectors_for), None)
         names = [path.name for path in model.iterdir()]
-        if MANIFEST not in names and safetensors_shards(model, names):
-            has_tower = "vision_config" in read_json(model / CONFIG) and any(
-                map(_holds_tower, tower_shards(model))
-            )
-            return model if has_tower else None
-        models = side_files.folder_models(model, names)
-        return find_tower(model / models[0]) if len(models) == 1 else None
+        if MANIFEST in names or not safetensors_shards(model, names):
+            return None
+        states_tower = "vision_config" in read_json(model / CONFIG)
+        return model if states_tower and any(map(_holds_tower, tower_shards(model))) else None
     except OSError as error:
         raise unreadable(model, error) from error
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from sluice.catalog import ollama
 from sluice.catalog.files import ModelFile
 from sluice.catalog.gguf_header import GgufHeader, read_header
 from sluice.catalog.roles import is_whole_model
-from sluice.catalog.shards import all_shards, unsharded_stem, with_suffix
+from sluice.catalog.shards import MANIFEST, all_shards, safetensors_shards, unsharded_stem, with_suffix
 from sluice.errors import ModelError
 
 _DRAFTS = "mtp|dflash|eagle3|dspark"
@@ -89,6 +90,21 @@ def holds_model_in(folder: Path) -> HoldsModel:
             return False
 
     return holds_model
+
+
+def whole_path(path: Path) -> Path:
+    """Return the folder that a file is only a part of. A GGUF file or a manifest stands for itself."""
+    is_part = path.suffix.lower() in (".json", ".safetensors", ".blocks") and not ollama.is_manifest(path)
+    return path.parent if is_part and not path.is_dir() else path
+
+
+def model_path(path: Path) -> Path:
+    """Return the manifest, GGUF file or folder that holds a model, given any path that names it."""
+    if not (path := whole_path(path)).is_dir():
+        return path
+    names = {each.name for each in path.iterdir() if each.exists()}
+    models = [] if MANIFEST in names or safetensors_shards(path, names) else folder_models(path, names)
+    return path / models[0] if len(models) == 1 else path
 
 
 def folder_models(folder: Path, names: Iterable[str]) -> list[str]:

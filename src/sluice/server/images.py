@@ -1,8 +1,7 @@
 """Gives a conversation's images to a model that sees them, and notes to one that does not."""
 
-import base64
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, count, groupby
 from typing import Any
@@ -14,10 +13,9 @@ from sluice.server.attachments import Mixed, Piece
 from sluice.server.errors import ApiError
 from sluice.server.models.served import ServedModel, details_of
 from sluice.text.template.images import MAX_IMAGES
+from sluice.util.data_urls import DATA_URL, decoded_file
 
 Messages = Sequence[Mapping[str, Any]]
-
-_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.I)
 
 
 def described(served: ServedModel, sees_images: bool | None = None) -> Details:
@@ -80,14 +78,11 @@ def _parts(piece: Piece, role: str, numbers: Iterator[int], engine: Engine) -> l
 
 
 def _file(source: str, number: int) -> bytes:
-    """An address or a path is never followed. Base64 may be wrapped in lines, or lack its padding."""
-    header = _DATA_URL.match(source)
-    data = source[header.end() if header else 0 :].encode().translate(None, b" \t\r\n")
-    try:
-        if file := base64.b64decode(data + b"=" * (-len(data) % 4), validate=True):
+    """An address or a path is never followed."""
+    with suppress(ValueError):
+        if file := decoded_file(source):
             return file
-    except ValueError:
-        pass
+    header = DATA_URL.match(source)
     fault = (
         "is not valid base64" if header else "is not base64, and this server opens no URL, path or file id"
     )

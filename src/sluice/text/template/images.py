@@ -4,7 +4,6 @@ While the conversation is shaped and rendered, an image is a secret mark in its 
 become tokens last of all, so nothing that a user writes can stand for an image.
 """
 
-import base64
 import re
 import secrets
 import sys
@@ -13,18 +12,17 @@ from contextlib import suppress
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
 
 from sluice.errors import ContextError, InputError
 from sluice.text.template.chat_prompt import ImageRun, Tokenized
 from sluice.text.template.messages import Message
 from sluice.text.template.template import Template
 from sluice.text.tokenizer.tokenizer import Tokenizer
+from sluice.util.data_urls import DATA_URL, decoded_file
 from sluice.vision import Picture, Vision
 
 MAX_IMAGES = 64
 _INDEX_DIGITS = 2
-_DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _ROLES_WITH_PARTS = (("user", "tool"), ("user",))  # The second is for a template that fails on the first.
 
 
@@ -133,10 +131,9 @@ def _content(source: object) -> Any:
             return source.read_bytes()
         except OSError as error:
             raise InputError(f"cannot read {source}: {error.strerror}; check the image's path") from None
-    if isinstance(source, str) and (header := _DATA_URL.match(source)):
-        data = unquote_to_bytes(source[header.end() :].encode(errors="replace"))
+    if isinstance(source, str) and DATA_URL.match(source):
         try:
-            return base64.b64decode(data + b"==") if header[1].lower().endswith(";base64") else data
+            return decoded_file(source)
         except ValueError:
             raise InputError("the image's data: URL is not valid base64; encode the file again") from None
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(source, pillow.Image):
