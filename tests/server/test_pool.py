@@ -42,7 +42,7 @@ class Machine:
         self.events.append(f"+{served.name}")
         return engine
 
-    def unload(self, engine):
+    def unload(self, engine, frozen):
         assert all(generation.cancelled for generation in engine.started), "a request is still running"
         del self.engines[engine.name]
         self.events.append(f"-{engine.name}")
