@@ -45,6 +45,13 @@ def test_help_and_hardware_do_not_import_torch(words):
     assert "typer" in imported and not imported & {"torch", "prompt_toolkit"}
 
 
+def test_a_load_on_a_card_does_not_wait_for_slow_imports():
+    modules = "sys, sluice.engine.engine, sluice.kernels.cuda.backend"
+    command = [sys.executable, "-c", f"import {modules}; print(*sys.modules)"]
+    imported = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True).stdout.split()
+    assert "torch" in imported and not {"pydantic", "filelock", "huggingface_hub", "llguidance"} & {*imported}
+
+
 def test_an_ascii_pipe_that_closes_early_ends_the_program_quietly(model):
     # The prompt is not UTF-8, and the answer is a lone lead byte again and again: U+FFFD, which ASCII lacks.
     with subprocess.Popen(
