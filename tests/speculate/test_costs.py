@@ -17,7 +17,8 @@ COSTS = StepCosts([0.5] * 65, [1 + rows / 10 for rows in range(65)], 1e-5, 1e-6,
 
 @pytest.fixture(autouse=True)
 def measuring(tmp_path, monkeypatch):
-    monkeypatch.setenv("SLUICE_CACHE", str(tmp_path))
+    """Only the costs get a new folder, since a card would compile every kernel again."""
+    monkeypatch.setattr("sluice.speculate.costs.cache_folder", tmp_path.joinpath)
     monkeypatch.setattr("sluice.engine.step_costs.MIN_CONTEXT", timing.MIN_CONTEXT)
     monkeypatch.setattr(timing, "MAX_ROUNDS", 1)
 

@@ -13,7 +13,7 @@ import engines
 import pytest
 import torch
 from backends import needs_gpu
-from drafting import FEW_TOKENS, answer, dflash_for, follow_sizes, foretell, with_mtp
+from drafting import FEW_TOKENS, answer, dflash_for, favour_few, follow_sizes, foretell, with_mtp
 from engines import GREEDY, assert_follows, finished, in_each_mode, on_each_device, paused, random_tokens
 from squeezing import squeezed
 
@@ -23,12 +23,6 @@ from sluice.kernels.cpu.backend import supported_isas
 PROMPT = random_tokens(58)
 UNUSUAL = ["gemma4", "gemma4_unified", "gemma4_moe", "gpt_oss"]  # They share KV, or have wide heads or sinks.
 PATTERN = r"((gate|boats|river) [0-9]{2,4}, ){6}(open|shut)"
-
-
-def favour_few(_, logits):
-    for token, bias in FEW_TOKENS["logit_bias"].items():
-        logits[token] += bias
-    return logits
 
 
 def foretelling(load, mode, variant, prompts, budget=40, **options):

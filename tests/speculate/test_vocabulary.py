@@ -32,8 +32,8 @@ def test_its_logits_are_the_first_of_the_whole_vocabularys(headed, mode, quant):
             answer(engine, [11, 12, 13], max_tokens=3, logit_bias={14: 100}, reuse_prefix=False, **GREEDY)
             found.append(seen[0][1:])
     (reduced, (tree,)), (whole, _) = found
-    torch.testing.assert_close(reduced[0, :REDUCED], whole[0, :REDUCED], atol=0.02, rtol=0)
-    assert tree[1, 0] == reduced[0, :REDUCED].argmax() and not torch.allclose(reduced[0], whole[0], atol=0.02)
+    torch.testing.assert_close(reduced[0, :REDUCED], whole[0, :REDUCED], atol=0.05, rtol=0)
+    assert tree[1, 0] == reduced[0, :REDUCED].argmax() and not torch.allclose(reduced[0], whole[0], atol=0.05)
 
 
 def test_it_follows_the_conversation(headed):

@@ -16,6 +16,12 @@ FEW_TOKENS = {**GREEDY, "logit_bias": dict.fromkeys((11, 12, 13), 30)}
 PROMPT = random_tokens(50) + [11, 12, 13, 12, 11, 11, 13] * 2
 
 
+def favour_few(_, logits):
+    for token, bias in FEW_TOKENS["logit_bias"].items():
+        logits[token] += bias
+    return logits
+
+
 @functools.cache
 def _made(build, tiny_pair, variant, **options):
     folder, model = tiny_pair(variant)
