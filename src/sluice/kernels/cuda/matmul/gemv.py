@@ -21,7 +21,8 @@ MAX_BLOCK_ITEMS, MAX_HEAD_ITEMS = 512, 256
 # In these formats it is also faster for large matrices. Formats with fewer bits take too long to decode.
 LARGE_FORMATS, SMALL_BLOCK_ITEMS = {Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K}, 64
 
-LONG_ROW_STRIPS = 16
+# A block with many items gains more from warps than from leaving room for the next kernel.
+LONG_ROW_STRIPS, MANY_ITEMS = 16, 256
 MAX_WARPS = 32
 COUNTER_BYTES = 8
 STATIC_BYTES = 5 << 10  # static shared memory, with two code books
@@ -74,9 +75,10 @@ def variants(driver: Driver, scratch: Scratch, op: Matmul) -> Variants[Matmul]:
 def choose_shape(card: Card, gemm: Gemm) -> GemvShape | None:
     """Return the launch shape, or None if none fits the card's shared memory."""
     bands = gemm.share(card.multiprocessors, _band_rows(gemm))
-    if _items(gemm, bands) <= MAX_WARPS // 2:
+    items = _items(gemm, bands)
+    if items <= MAX_WARPS // 2:
         choices = [(16, 1)]
-    elif gemm.row_strips > LONG_ROW_STRIPS and not gemm.gated:
+    elif gemm.row_strips > LONG_ROW_STRIPS and not gemm.gated and items < MANY_ITEMS:
         choices = [(16, 3), (16, 2), (16, 1)]
     else:
         choices = [(32, 1 + gemm.gated), (32, 1), (16, 1)]

@@ -2,14 +2,14 @@
 //
 // A token has a slot for each of its choices, and a last one for the shared expert if there is one.
 // `open_experts` gives a block 8 gate and 8 up rows of one slot, and its warps the strips along them.
-// `close_experts` gives a block BANDS bands of 8 outputs of one token. A band's warps take the strips of all
-// the slots' down rows, two at a time, so that the sum over experts stays in the block.
+// `close_experts` gives a block 8 outputs of one token, and its warps the strips of all the slots' down rows,
+// two at a time, so that the sum over experts stays in the block.
 //
 //   OPENS                         which of the two kernels is compiled
 //   UPPER, LOWER                  the formats of the routed experts' gate and up, or both that of down
 //   SHARED_UPPER, SHARED_LOWER    the same for the shared expert
 //   BIASED                        the routed experts have biases
-//   WARPS, RESIDENT_BLOCKS        a band's warps, and how many blocks must fit a multiprocessor
+//   WARPS, RESIDENT_BLOCKS        a block's warps, and how many blocks must fit a multiprocessor
 #include "glu.cuh"
 #include "stack.cuh"
 #include "step.cuh"
@@ -29,7 +29,7 @@ struct Arguments {
   int used, slots, opened_stride;
 };
 
-constexpr int THREADS = BANDS * WARPS * WARP;
+constexpr int THREADS = WARPS * WARP;
 
 // The inputs of one strip: where they start, and how many of them the row has from there on.
 struct Inputs {
@@ -83,18 +83,16 @@ DEVICE float multiply_strips(const Mxfp4Pairs& upper, const Mxfp4Pairs& lower, I
   return (sum + __shfl_xor_sync(ALL_LANES, sum, 1)) * Mxfp4Blocks::SHRINKAGE;
 }
 
-// Gives lane l of a band's first warp the band's total for upper row l, or lower row l - 8. The other lanes
-// repeat those.
+// Gives thread t < 16 the block's total for upper row t, or lower row t - 8.
 DEVICE float total_of_warps(float sum) {
-  __shared__ float of_warp[BANDS * WARPS][2 * STRIP_ROWS];
+  __shared__ float of_warp[WARPS][2 * STRIP_ROWS];
   if (own_chunk() % 2 == 0)
     of_warp[warp_index()][!receives_upper() * STRIP_ROWS + lane_index() / ROW_LANES] = sum;
   __syncthreads();
   float total = 0;
-  if (warp_index() % WARPS == 0) {
+  if (threadIdx.x < 2 * STRIP_ROWS) {
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++)
-      total += of_warp[warp_index() + warp][lane_index() % (2 * STRIP_ROWS)];
+    for (int warp = 0; warp < WARPS; warp++) total += of_warp[warp][threadIdx.x];
   }
   return total;
 }
@@ -141,7 +139,7 @@ KERNEL(open_experts, THREADS, RESIDENT_BLOCKS, Arguments) {
 }
 
 #else
-DEVICE int first_row() { return (blockIdx.x * BANDS + warp_index() / WARPS) * STRIP_ROWS; }
+DEVICE int close_row() { return blockIdx.x * STRIP_ROWS + lane_index() / ROW_LANES; }
 
 // One strip of a slot's down rows. One whose expert is PADDING counts for nothing.
 struct Item {
@@ -153,7 +151,7 @@ template <class Down>
 DEVICE float close_strips(const Arguments& args, const Stack& down, const Item& upper, const Item& lower) {
   const auto gather = [&](const Item& item) {
     const int expert = item.expert == PADDING ? max(upper.expert, lower.expert) : item.expert;
-    return StackRow<Down>(down, expert, first_row() + lane_index() / ROW_LANES).gather(item.strip);
+    return StackRow<Down>(down, expert, close_row()).gather(item.strip);
   };
   const auto inputs = [&](const Item& item) -> Inputs {
     const int column = item.strip * STRIP_COLUMNS;
@@ -169,22 +167,22 @@ KERNEL(close_experts, THREADS, RESIDENT_BLOCKS, Arguments) {
   allow_next_kernel();
   if (args.places) await_earlier_kernels();  // with offloaded experts, the graph also writes weights
   // Lane s holds slot s. The routes bypass L1, which may still hold an earlier layer's.
-  const int token = blockIdx.y, lane = lane_index(), rows = args.routed.down.rows,
-            warp = warp_index() % WARPS;
+  const int token = blockIdx.y, lane = lane_index(), rows = args.routed.down.rows, warp = warp_index();
   const int choice = lane < args.used ? __ldcg(args.choices + token * args.used + lane) : 0;
   const float weight = lane <= args.used ? __ldcg(args.weights + token * (args.used + 1) + lane) : 0;
-  const bool idle = __shfl_sync(ALL_LANES, choice, 0) == PADDING || first_row() >= rows;
+  const bool padding = __shfl_sync(ALL_LANES, choice, 0) == PADDING;
   const int place = lane < args.used ? place_of(args.places, choice) : 0;
   const int expert_strips = args.routed.down.row_strips(), routed_strips = args.used * expert_strips;
   const int shared_strips = (args.slots - args.used) * args.shared.down.row_strips();
-  const int routed_pairs = (routed_strips + 1) / 2, pairs = idle ? 0 : routed_pairs + (shared_strips + 1) / 2;
+  const int routed_pairs = (routed_strips + 1) / 2,
+            pairs = padding ? 0 : routed_pairs + (shared_strips + 1) / 2;
 
   float sum = 0;
-  if (BIASED && !idle)
+  if (BIASED && !padding)
     for (int slot = warp; slot < args.used; slot += WARPS) {
       const float* biases = args.down_biases + __shfl_sync(ALL_LANES, choice, slot) * rows;
       const float share = __shfl_sync(ALL_LANES, place == PADDING ? 0.0f : weight, slot);
-      if (receives_upper()) sum += share * biases[first_row() + lane / ROW_LANES];
+      if (receives_upper()) sum += share * biases[close_row()];
     }
   for (int pair = warp; pair < pairs; pair += WARPS) {
     const bool shared = pair >= routed_pairs;
@@ -207,7 +205,7 @@ KERNEL(close_experts, THREADS, RESIDENT_BLOCKS, Arguments) {
   await_earlier_kernels();
   float total = total_of_warps(sum);
   total += __shfl_xor_sync(ALL_LANES, total, STRIP_ROWS);
-  if (warp == 0 && lane < STRIP_ROWS && first_row() < rows)
-    atomicAdd(args.out + u64(token) * rows + first_row() + lane, total);
+  if (threadIdx.x < STRIP_ROWS)
+    atomicAdd(args.out + u64(token) * rows + blockIdx.x * STRIP_ROWS + lane, total);
 }
 #endif

@@ -27,16 +27,15 @@ SORT_THREADS, ADD_THREADS = 1024, 256
 TILE_FIELDS = 4
 ROUTED_ONLY, ALL_EXPERTS, SHARED_ONLY = range(3)  # which experts a sort gives tiles
 OPEN_WARPS, OPEN_RESIDENT_BLOCKS = 4, 5
-MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 4  # the most of `close_experts` on one multiprocessor
-MAX_CLOSE_BANDS = 3
+MAX_CLOSE_WARPS, MAX_CLOSE_BLOCKS = 18, 8  # the most of `close_experts` on one multiprocessor
+FEW_CLOSE_BLOCKS = 3
 
 
 class Blocks(NamedTuple):
     """The launch shape of a kernel of `experts.cu`."""
 
-    warps: int  # in each band
+    warps: int
     resident: int  # the blocks that must fit a multiprocessor
-    bands: int = 1
 
 
 def items_per_expert(op: Moe) -> float:
@@ -85,8 +84,8 @@ def choose(x: Tensor, logits: Tensor, router: Router, step: StepBuffers, routes:
 def gemv_variants(driver: Driver, scratch: Scratch, op: Moe) -> Variants[Moe]:
     """This kernel reads an expert again for each token, so it cannot win once experts have several.
 
-    If a token's outputs need more blocks than there are multiprocessors, a second shape makes the blocks so
-    small that they all run at once. It is the first guess for ragged rows, whose last strips waste loads.
+    If a token's outputs give each multiprocessor many blocks, a second shape makes the blocks so small
+    that they all run at once. It is the first guess for ragged rows, whose last strips waste loads.
     """
     if op.tokens > 1 and items_per_expert(op) > 2:
         return {}
@@ -94,19 +93,21 @@ def gemv_variants(driver: Driver, scratch: Scratch, op: Moe) -> Variants[Moe]:
     # One more resident block leaves fewer registers, which pays only if it saves a second wave of blocks.
     blocks = ceil_div(sizes.used * sizes.width, STRIP_ROWS * card.multiprocessors)
     opening = Blocks(OPEN_WARPS, OPEN_RESIDENT_BLOCKS + (blocks == OPEN_RESIDENT_BLOCKS + 1))
+
+    def with_resident(count: int) -> tuple[Blocks, Blocks]:
+        return opening, Blocks(_even(pairs, MAX_CLOSE_WARPS // count), count)
+
     share = ceil_div(op.out.shape[1], STRIP_ROWS * card.multiprocessors)
-    bands = share if share <= MAX_CLOSE_BANDS else 2
-    shapes = {"": (opening, Blocks(_even(pairs, MAX_CLOSE_WARPS // bands), 1, bands))}
-    if (resident := min(ceil_div(share, bands), MAX_CLOSE_BLOCKS)) > 1:
-        warps = _even(pairs, MAX_CLOSE_WARPS // (resident * bands))
-        spread = {"spread": (opening, Blocks(warps, resident, bands))}
+    shapes = {"": with_resident(share if share <= FEW_CLOSE_BLOCKS else 2)}
+    if share > FEW_CLOSE_BLOCKS:
+        spread = {"spread": with_resident(min(share, MAX_CLOSE_BLOCKS))}
         ragged = any(stack.columns % STRIP_COLUMNS for stack in stacks_of(op.routed))
         shapes = spread | shapes if ragged else shapes | spread
     return {name: partial(_each_by_itself, scratch, *pair) for name, pair in shapes.items()}
 
 
 def _down_pairs(op: Moe) -> int:
-    """Count the pairs of strips in a band of all the slots' down matrices."""
+    """Count the pairs of strips that a block of `close_experts` reads."""
     sizes = op.sizes
     routed = ceil_div(sizes.used * ceil_div(sizes.width, STRIP_COLUMNS), 2)
     return routed + ceil_div(sizes.shared_width, 2 * STRIP_COLUMNS)
@@ -200,16 +201,13 @@ def _each_by_itself(scratch: Scratch, opening: Blocks, closing: Blocks, op: Moe)
             **_operand_macros(own),
             GLU=routed.glu,
             BIASED=routed.biases is not None,
-            BANDS=blocks.bands,
             WARPS=blocks.warps,
             RESIDENT_BLOCKS=blocks.resident,
         )
-        return Launch(module, kernel, grid, blocks.bands * blocks.warps * WARP, arguments)
+        return Launch(module, kernel, grid, blocks.warps * WARP, arguments)
 
     ups, downs = (routed.gate, routed.up, shared.gate, shared.up), (routed.down,) * 2 + (shared.down,) * 2
     return [
         launch("open_experts", opening, (width // STRIP_ROWS, slots, rows), *ups),
-        launch(
-            "close_experts", closing, (ceil_div(hidden_size, closing.bands * STRIP_ROWS), rows, 1), *downs
-        ),
+        launch("close_experts", closing, (hidden_size // STRIP_ROWS, rows, 1), *downs),
     ]
