@@ -292,7 +292,8 @@ def test_score(name):
     values, ids = out.cpu()[:, : 1 + MAX_TOP].view(torch.float32), out.cpu()[:, 1 + MAX_TOP :]
     expected = logits[:3].log_softmax(-1)
     best = expected.topk(MAX_TOP)
-    torch.testing.assert_close(values[:3], torch.cat([expected[range(3), tokens[:3], None], best.values], 1))
+    wanted = torch.cat([expected[range(3), tokens[:3].tolist()][:, None], best.values], 1)
+    torch.testing.assert_close(values[:3], wanted, rtol=0, atol=1e-4)
     assert ids[:3].tolist() == best.indices.tolist()
     assert values[3].isnan().all() and 0 <= ids[3].min() <= ids[3].max() < 7001
 

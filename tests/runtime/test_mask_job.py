@@ -2,6 +2,7 @@
 
 import random
 import string
+import threading
 
 import numpy as np
 import pytest
@@ -11,9 +12,9 @@ from sluice.kernels.backend import NO_TOKEN
 from sluice.runtime import mask_job
 from sluice.runtime.mask_job import MaskedAnswer, MaskJob
 from sluice.sampling import grammar
-from sluice.sampling.constraint import Constraint, Preamble
+from sluice.sampling.constraint import Constraint, Preamble, compute_masks
 from sluice.sampling.grammar import GrammarCompiler
-from sluice.sampling.masks import ALLOW_ALL
+from sluice.sampling.masks import ALLOW_ALL, open_masks
 from sluice.sampling.schemas import check_form
 
 CONTROLS = ["<stop>", "<end>", "<think>", "<call>"]
@@ -179,6 +180,24 @@ def test_an_answer_that_has_left_its_grammar_fails_at_the_root_alone():
     a, z = encode("az")
     masks, failures = fill(new_constraint({"regex": "[a-c]+"}), [z], [z, a], [-1, 0])
     assert list(failures) == [0] and "mid-answer" in str(failures[0]) and (masks == ALLOW_ALL).all()
+
+
+@pytest.mark.parametrize(("form", "here"), [({"json_schema": SCHEMA}, True), ({"regex": '[{x]"name'}, False)])
+def test_only_a_schemas_forced_text_is_tokenized_outside_the_pool(form, here):
+    threads = []
+
+    def noting(text):
+        threads.append(threading.get_ident())
+        return encode(text)
+
+    compiled = GrammarCompiler(SPELLINGS, range(len(CONTROLS)), STOPS, noting).compile([check_form(form)])
+    constraints = {row: Constraint(len(TOKENS), STOPS, compiled) for row in range(2)}
+    for constraint in constraints.values():
+        constraint.advance(encode('{"'))
+    threads.clear()
+    compute_masks(constraints, masks := open_masks(2, len(TOKENS)))
+    assert {thread == threading.get_ident() for thread in threads} == {here}
+    assert allowed_by(masks[0]) == allowed_by(masks[1]) == encode("name")
 
 
 def test_slices_change_no_mask_near_the_end_of_a_string(monkeypatch):

@@ -50,6 +50,7 @@ class Constraint:
         self._vocabulary, self._preamble, self._min_tokens = vocabulary, preamble, min_tokens
         self._all_but_stops = ~pack_mask(sorted(stops), vocabulary) if stops else ALLOW_ALL
         self._blanks = grammar.blanks if grammar else []
+        self.forces_little = bool(grammar and grammar.forces_little)
         self._seen = self._reasoned = self._blanks_left = 0
         self.reasoning = preamble is not None and preamble.open
         self._may_reason = preamble is not None
@@ -167,6 +168,11 @@ def compute_masks(constraints: dict[int, Constraint], masks: np.ndarray) -> None
         matcher, row = bound[0]
         matcher.unsafe_compute_mask_ptr(masks[row].ctypes.data, masks[row].nbytes)
     elif bound:
+        # Forced text is tokenized by a call into Python, for which a thread of the pool would wait for the
+        # GIL. A matcher keeps what this finds. It holds the GIL, so other grammars could stall every thread.
+        for matcher, row in bound:
+            if constraints[row].forces_little:
+                matcher.compute_ff_tokens()
         _executor(os.getpid()).unsafe_compute_mask_ptr(bound, masks.ctypes.data, masks[0].nbytes, len(masks))
 
 

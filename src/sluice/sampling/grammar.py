@@ -9,7 +9,7 @@ from typing import Any
 from sluice.errors import InputError
 from sluice.sampling.deep_stack import on_deep_stack
 from sluice.sampling.gbnf import TokenNames
-from sluice.sampling.schemas import Form, excerpt, with_token_ids
+from sluice.sampling.schemas import JSON_DEFAULTS, Form, excerpt, with_token_ids
 
 MAX_PARSER_ITEMS = 1_000_000  # for one mask; ambiguous text takes the parser through the whole vocabulary
 CACHED_SPELLINGS, MAX_CACHED_BYTES = 1024, 128
@@ -36,6 +36,7 @@ class Grammar:
     new_matcher: Callable[[], Any]  # Each matcher stands at the start of the grammar.
     compile_again: Callable[[], Any]  # This gives a matcher that shares nothing.
     blanks: list[int]  # These tokens may separate the reasoning from the answer.
+    forces_little: bool  # Optional spaces end any forced text after one JSON value or key.
 
 
 class GrammarCompiler:
@@ -63,7 +64,8 @@ class GrammarCompiler:
         self._blanks = [index for index, token in enumerate(tokens) if token in (b"\n", b"\n\n")]
 
     def compile(self, forms: list[Form]) -> Grammar:
-        return Grammar(self._compile(forms).deep_copy, partial(self._compile, forms), self._blanks)
+        spaced = all(form.get("json_schema", {}).get("x-guidance") == JSON_DEFAULTS for form in forms)
+        return Grammar(self._compile(forms).deep_copy, partial(self._compile, forms), self._blanks, spaced)
 
 
 def _compile(tokenizer: Any, names: TokenNames, forms: list[Form]) -> Any:
