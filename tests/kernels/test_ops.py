@@ -283,6 +283,7 @@ def test_more_rows_are_sampled_than_the_scratch_holds(name):
 
 @pytest.mark.parametrize("name", [*backends.GPU, "emulated"])
 def test_score(name):
+    torch.manual_seed(0)
     logits, tokens = torch.randn(4, 7001) * 4, torch.tensor([5, 7000, 0, NO_TOKEN], dtype=torch.int32)
     logits[1, 300:330] += 20
     logits[2, 25:], logits[3, 77] = -torch.inf, torch.nan
