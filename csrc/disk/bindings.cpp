@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "disk/reader.h"
+#include "disk/upload.h"
 #include "system.h"
 
 namespace sluice {
@@ -53,9 +54,33 @@ class SlotReader {
   Reader reader;  // declared last, so that it is destroyed first
 };
 
+using FileArgument = std::tuple<nb::bytes, uint64_t, int64_t>;
+using PieceArgument =
+    std::tuple<size_t, uint64_t, size_t, size_t, size_t, uint64_t, uintptr_t, unsigned, unsigned, nb::bytes>;
+
+void start_upload(Upload* self, const std::vector<uintptr_t>& calls, const std::vector<FileArgument>& files,
+                  const std::vector<PieceArgument>& listed, const std::vector<uintptr_t>& buffers) {
+  std::vector<Upload::Source> sources;
+  for (const auto& [path, size, modified_ns] : files) {
+    sources.push_back({{path.c_str(), path.size()}, {size, modified_ns}});
+  }
+  std::vector<Upload::Piece> pieces;
+  for (const auto& [file, offset, rows, size, paired, target, kernel, blocks, threads, packed] : listed) {
+    const std::string arguments(packed.c_str(), packed.size());
+    pieces.push_back({file, offset, rows, size, paired, target, kernel, blocks, threads, arguments});
+  }
+  const Upload::Driver driver{calls.at(0), calls.at(1), calls.at(2), calls.at(3), calls.at(4), calls.at(5)};
+  new (self) Upload(driver, sources, std::move(pieces), buffers);
+}
+
 }  // namespace
 
 void bind_disk(nb::module_& module) {
+  nb::class_<Upload>(module, "Upload")
+      .def("__init__", start_upload)
+      .def_prop_ro("arrived", &Upload::arrived)
+      .def_prop_ro("failed", &Upload::failed)
+      .def("stop", &Upload::stop, nb::call_guard<nb::gil_scoped_release>());
   using namespace nb::literals;
 
   nb::class_<SlotReader>(module, "SlotReader")

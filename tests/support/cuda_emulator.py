@@ -9,6 +9,8 @@ import functools
 import shutil
 import subprocess
 import tempfile
+import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -65,6 +67,7 @@ class EmulatedDriver:
 
     def __init__(self, capability):
         _workshop()
+        self._kernels = {}
         self.card = Card("emulated", capability, MULTIPROCESSORS, SHARED_BYTES[capability])
 
     def prepare(self, modules):
@@ -107,8 +110,45 @@ class EmulatedDriver:
     def fp8_matmul(self, x, transposed, first, second, out):
         out.copy_(x.float() @ transposed.float() * first * second)
 
-    def start_upload(self, pinned, out):
-        out.view(-1)[: pinned.numel()] = pinned.view(-1)
+    def address(self, launch):
+        self._kernels[launch.module, launch.kernel] = getattr(
+            _library(launch.module), f"launch_{launch.kernel}"
+        )
+        self._kernels[launch.module, launch.kernel].argument_bytes = len(launch.packed_arguments())
+        return list(self._kernels).index((launch.module, launch.kernel)) + 1
+
+    def upload_calls(self):
+        """Like a card, it makes a copy or runs a kernel only later, here when the stream is synchronized."""
+        started, running = deque(), threading.Lock()
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 4)
+        def copy(target, source, size, stream):
+            started.append(functools.partial(ctypes.memmove, target, source, size))
+            return 0
+
+        pointers = ctypes.POINTER(ctypes.c_void_p)
+
+        @ctypes.CFUNCTYPE(
+            ctypes.c_int, ctypes.c_size_t, *[ctypes.c_uint] * 7, ctypes.c_size_t, pointers, pointers
+        )
+        def launch(kernel, x, y, z, threads, _y, _z, shared, stream, parameters, extra):
+            function = list(self._kernels.values())[kernel - 1]
+            arguments, grid = (
+                ctypes.string_at(parameters[0], function.argument_bytes),
+                (ctypes.c_uint * 3)(x, y, z),
+            )
+            started.append(functools.partial(function, arguments, len(arguments), grid, threads, shared))
+            return 0
+
+        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t)
+        def synchronize(handle):
+            with running:
+                while started:
+                    started.popleft()()
+            return 0
+
+        self._calls = synchronize, copy, launch, synchronize  # The first stands in for setting the context.
+        return [*(ctypes.cast(call, ctypes.c_void_p).value for call in self._calls), 0, 0]
 
     def fence(self):
         return lambda: None

@@ -1,7 +1,6 @@
 """Reads the weights in a checkpoint's files."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -27,7 +26,6 @@ class WeightFiles:
         self._files: list[ModelFile] = []
         self._threads = min(READ_THREADS, os.cpu_count() or 1)
         self._pool = ThreadPoolExecutor(self._threads, "sluice-read")
-        self._sharing = threading.Lock()
 
     def open(self, path: Path) -> ModelFile:
         self._files.append(ModelFile(path))
@@ -70,14 +68,6 @@ class WeightFiles:
             future.result()
 
     def _read(self, file: ModelFile, offset: int, out: memoryview) -> None:
-        """One core copies from the page cache at a fraction of the memory's speed, so use several.
-
-        While they serve one read, any other is already running beside it, and stays on its own thread.
-        """
-        size = max(MIN_THREAD_BYTES, ceil_div(len(out), self._threads))
-        if len(out) <= size or not self._sharing.acquire(blocking=False):
-            return file.read_into(offset, out)
-        try:
-            self.share(lambda at: file.read_into(offset + at, out[at : at + size]), range(0, len(out), size))
-        finally:
-            self._sharing.release()
+        """One core copies from the page cache at a fraction of the memory's speed, so use several."""
+        share = max(MIN_THREAD_BYTES, ceil_div(len(out), self._threads))
+        self.share(lambda at: file.read_into(offset + at, out[at : at + share]), range(0, len(out), share))

@@ -31,6 +31,7 @@ from sluice.engine.state_identity import state_identity
 from sluice.engine.step_costs import step_costs
 from sluice.engine.warm_up import StepSizes, record_masked_steps, starting_libraries, tune, warm_up
 from sluice.errors import CapacityError
+from sluice.kernels.backend import OnLoad
 from sluice.kernels.offload.usage import Tiers
 from sluice.kernels.operands import SamplerState
 from sluice.layers.decoder import Decoder
@@ -63,7 +64,7 @@ from sluice.text.infill import Infill
 from sluice.text.infill_markers import find_markers
 from sluice.util.progress import progress
 from sluice.util.units import GIB
-from sluice.vision import open_vision, why_blind
+from sluice.vision import Vision, open_vision, why_blind
 
 # Skipping layers for one part in this many of a full prompt chunk saves more time than another step takes.
 UNSAMPLED_SHARE = 8
@@ -122,17 +123,6 @@ class LoadedModel:
             identity = (
                 state_identity(checkpoint, draft, backend, settings, plan.context) if cache_root else b""
             )
-            vocabulary = read_vocabulary(checkpoint)
-            self.tokenizer, self.template = load_text(
-                checkpoint, settings.chat_template, loosened, vocabulary
-            )
-            self.template.vision = (
-                (image_refusal(vision, config, plan) or vision) if vision else why_blind(checkpoint)
-            )
-            markers = find_markers(checkpoint, vocabulary.backend.token_to_id)
-            self.infill = Infill(markers, self.tokenizer) if markers else None
-            if settings.device == "cuda":  # There, this would take longer than the first chat's whole prompt.
-                self.template.warm_up()
             self._grammars: GrammarCompiler | None = None
             self._grammar_lock = threading.Lock()
             self.stated_options = {**checkpoint.sampling, **checkpoint.preset.options}
@@ -140,12 +130,11 @@ class LoadedModel:
             self.draft = draft.description if draft else None
             self.adapters = LoadedAdapters(adapters)
             slots, speculator, rotary = plan.state_slots, None, LazyRotaryTables(backend.device)
-            if draft:
-                draft.check_vocabulary(checkpoint, self.tokenizer)
+            read_text = partial(self._load_text, checkpoint, draft, vision)
             try:
                 with libraries:
                     decoder, drafter, updates = self._load_weights(
-                        checkpoint, draft, adapters, settings, sparsity, rotary
+                        checkpoint, draft, adapters, settings, sparsity, rotary, read_text
                     )
                 rotary.reach(0)
                 hot_experts = None
@@ -254,6 +243,20 @@ class LoadedModel:
                 )
             return self._grammars
 
+    def _load_text(self, checkpoint: Checkpoint, draft: Draft | None, vision: Vision | None) -> None:
+        settings, config, plan = self.settings, checkpoint.config, self.plan
+        vocabulary = read_vocabulary(checkpoint)
+        self.tokenizer, self.template = load_text(checkpoint, settings.chat_template, loosened, vocabulary)
+        self.template.vision = (
+            (image_refusal(vision, config, plan) or vision) if vision else why_blind(checkpoint)
+        )
+        markers = find_markers(checkpoint, vocabulary.backend.token_to_id)
+        self.infill = Infill(markers, self.tokenizer) if markers else None
+        if settings.device == "cuda":  # There, this would take longer than the first chat's whole prompt.
+            self.template.warm_up()
+        if draft:
+            draft.check_vocabulary(checkpoint, self.tokenizer)
+
     def _load_weights(
         self,
         checkpoint: Checkpoint,
@@ -262,13 +265,16 @@ class LoadedModel:
         settings: Settings,
         sparsity: Sparsity | None,
         rotary: LazyRotaryTables,
+        read_text: Callable[[], None],
     ) -> tuple[Decoder, Drafter | None, list[Updates]]:
-        backend, limits, placement, offloaded = self.backend, self.plan.limits, self.plan.placement, None
+        backend, limits, placement = self.backend, self.plan.limits, self.plan.placement
         move_cost = setup.move_cost(placement, settings) if placement else 0.0
         backend.reserve(limits)
         total = limits.weight_bytes + self.plan.dry_run.table_bytes
         total += placement.layout.loaded_bytes if placement else 0
-        with progress(f"Loading {checkpoint.name}", total) as advance:
+
+        def build(advance: OnLoad) -> tuple[Decoder, Drafter | None, list[Updates]]:
+            offloaded = None
             if placement:
                 offloaded = setup.load_offloaded(placement, backend, limits, settings, move_cost, advance)
             parameters = Parameters(
@@ -281,14 +287,17 @@ class LoadedModel:
                 lazy_rotary=rotary,
                 recycled=self.plan.dry_run.target.windows,
             )
-            with backend.loading():
-                decoder = Decoder(parameters)
+            decoder = Decoder(parameters)
             updates = [load_updates(parameters, each) for each in adapters]
             own = None
             if draft and draft.checkpoint:
                 own = Parameters(draft.checkpoint, backend, limits.context, advance, lazy_rotary=rotary)
-            drafter = draft.build(own, decoder) if draft else None
-        return decoder, drafter, updates
+            return decoder, draft.build(own, decoder) if draft else None, updates
+
+        if is_slow := bool(placement or settings.quant):  # A faulty template is then refused before the wait.
+            read_text()
+        with progress(f"Loading {checkpoint.name}", total) as advance:
+            return backend.load_beside(build, (lambda: None) if is_slow else read_text, advance)
 
 
 def _load_scorer(checkpoint: Checkpoint, sizes: ScorerSizes, settings: Settings) -> Scorer:

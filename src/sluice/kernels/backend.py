@@ -8,7 +8,6 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
@@ -46,6 +45,8 @@ from sluice.quant.weight import Weight
 if TYPE_CHECKING:
     from sluice.kernels.offload.store import OffloadStore
 
+Built = TypeVar("Built")
+OnLoad = Callable[[int], None]
 Recording = Callable[[], None]
 Ops = Callable[[], None]  # It calls the ops of a back end.
 Steps = Mapping[Hashable, Ops]  # A step's key is the same in every process.
@@ -143,9 +144,15 @@ class Backend(ABC):
         """Say why offloaded weights failed to arrive, if they did. All steps started so far are then void."""
         return None
 
-    def loading(self) -> AbstractContextManager[None]:
-        """Let the loads inside this block overlap. Their weights may arrive as late as its end."""
-        return nullcontext()
+    def load_beside(
+        self, build: Callable[[OnLoad], Built], meanwhile: Callable[[], None], on_load: OnLoad
+    ) -> Built:
+        """Call `build`, which loads weights, and `meanwhile`, which a card overlaps with their arrival.
+
+        Neither may use the weights' values. `build` reports its bytes to the function that it is given.
+        """
+        meanwhile()
+        return build(on_load)
 
     @abstractmethod
     def load_matrix(self, weight: Weight) -> Matrix:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from sluice.quant.encode import reencoded
 from sluice.quant.formats import F16, F32
 from sluice.quant.weight import Location, Weight
 
-REORDER_BYTES = 2 << 20
+REORDER_BYTES = 16 << 20
 DECODED_VALUES = 1 << 20
 
 
@@ -137,22 +136,21 @@ def constant(size: int, value: float) -> Weight:
 def halves_first(weight: Weight, head_size: int) -> Weight:
     """Restore the order of a matrix or bias that stores output i of each head beside output i + d/2."""
 
-    def stored_at(outputs: np.ndarray) -> np.ndarray:
+    def stored_at(outputs: Tensor) -> Tensor:
         within = outputs % head_size
         return outputs - within + within % (head_size // 2) * 2 + within // (head_size // 2)
 
     def fill(first_row: int, out: Tensor) -> None:
-        """Several threads may call this at once, and PyTorch would start a team of threads for each."""
         stride = max(1, REORDER_BYTES // weight.row_bytes)
         for at in range(0, len(out), stride):
             piece = out[at : at + stride]
-            sources = stored_at(np.arange(len(piece)) + first_row + at)
+            sources = stored_at(torch.arange(len(piece)) + first_row + at)
             low, high = int(sources.min()), int(sources.max())
             stored = weight.read(low, high - low + 1)
-            stored.numpy().take(sources - low, 0, piece.numpy(), "clip")  # This mode copies only once.
+            torch.index_select(stored, 0, sources - low, out=piece)
 
     if len(weight.shape) == 1:
-        return mapped(weight, lambda bias: bias[stored_at(np.arange(len(bias)))])
+        return mapped(weight, lambda bias: bias[stored_at(torch.arange(len(bias)))])
     return replace(weight, fill=fill, locate=_relocated([weight], lambda row: (weight, row), head_size))
 
 

@@ -1,87 +1,77 @@
-"""Weights reach the card intact, however late it makes the copies that were started."""
+"""Weights that native threads upload arrive as those that are uploaded one by one."""
 
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 from backends import create
-from cuda_emulator import EmulatedDriver
 from kernel_operands import LIMITS, random_weight
 
 from sluice.checkpoint.weight_files import WeightFiles
 from sluice.errors import ModelError
-from sluice.kernels.cuda.backend import CudaBackend
-from sluice.kernels.cuda.weights import conveyor, strips, upload
+from sluice.kernels.cuda.weights import upload
 from sluice.quant import views
 
 
-class LateDriver(EmulatedDriver):
-    """Runs nothing until the host waits for it."""
-
-    def __init__(self):
-        super().__init__(90)
-        self.started, self.done = [], 0
-
-    def start_upload(self, pinned, out):
-        self.started.append(partial(super().start_upload, pinned, out))
-
-    def bind(self, launch):
-        return partial(self.started.append, super().bind(launch))
-
-    def fence(self):
-        return partial(self._run, len(self.started))
-
-    def _run(self, count):
-        while self.done < count:
-            self.started[self.done]()
-            self.done += 1
-
-
-@pytest.fixture(params=["late", "cuda"])
+@pytest.fixture(params=["emulated", "cuda"])
 def backend(request, monkeypatch):
-    for module in (conveyor, upload):
-        monkeypatch.setattr(module, "PIECE_BYTES", 8 << 10)
-    backend = CudaBackend(LateDriver()) if request.param == "late" else create("cuda")
-    backend.reserve(LIMITS)
-    with closing(backend):
+    monkeypatch.setattr(upload, "PIECE_BYTES", 64 << 10)
+    with closing(create(request.param)) as backend:
+        backend.reserve(LIMITS)
         yield backend
 
 
 @pytest.fixture
 def stored(tmp_path):
     weight = random_weight("Q8_0", 404, 512)
-    (path := tmp_path / "weight").write_bytes(weight.read().numpy())
+    (path := tmp_path / "weight").write_bytes(b"header" + weight.read().numpy().tobytes())
     with closing(WeightFiles()) as files:
-        yield files.weight(files.open(path), 0, weight.format, weight.shape)
+        yield files.weight(files.open(path), 6, weight.format, weight.shape)
 
 
-def unpacked(backend, matrix):
-    out = torch.empty(matrix.rows, matrix.columns, dtype=torch.float16, device=backend.device)
-    backend._driver.bind(strips.unpack(matrix, 0, out))()
-    backend.fence()()
-    return out.float().cpu()
+def unread(weight):
+    return replace(weight, fill=lambda *_: pytest.fail("Python read the weight"))
 
 
-def test_overlapping_loads_keep_every_row(backend, stored):
-    weights = [stored, random_weight("Q8_0", 100, 512), views.halves_first(stored, 4)]
-    with backend.loading():
-        matrices = list(map(backend.load_matrix, weights))
-        if backend.device.type == "cuda":
-            torch.cuda._sleep(100_000_000)  # The host now gets as far ahead as it lets itself.
-        stack = backend.load_stack(replace(stored, shape=(4, 101, 512)))
-        matrices += map(backend.load_matrix, weights)
-    assert torch.equal(stack.data.cpu().flatten(), stored.read().flatten())
-    for weight, matrix in zip(weights * 2, matrices, strict=True):
-        torch.testing.assert_close(unpacked(backend, matrix), weight.decode(), rtol=2e-3, atol=1e-6)
-        sampled = weight.read()[upload.spread(weight.rows, upload.SAMPLE_ROWS)]
-        assert torch.equal(backend._uploader.samples[matrix.data].rows, sampled)
+def test_a_bulk_upload_keeps_every_row(backend, stored):
+    paired, stack = views.halves_first(stored, 4), replace(stored, shape=(4, 101, 512))
+    computed, apart = random_weight("Q8_0", 100, 512), views.dealt(stored, 2, 2)[1]
+    events = []
+
+    def build(on_load):
+        loaded = [backend.load_matrix(each) for each in (unread(stored), computed, unread(paired))]
+        loaded += [backend.load_stack(each) for each in (unread(stack), apart)]
+        on_load(sum(each.data.nbytes for each in loaded))
+        return loaded
+
+    *matrices, whole, dealt = loaded = backend.load_beside(
+        build, lambda: events.append("between"), events.append
+    )
+    for matrix, weight in zip(matrices, (stored, computed, paired), strict=True):
+        assert torch.equal(matrix.data, backend.load_matrix(weight).data)
+    for each, weight in (whole, stack), (dealt, apart):
+        assert torch.equal(each.data.cpu().flatten(), weight.read().flatten())
+    before, between, *after = events
+    assert (before, between) == (matrices[1].data.nbytes + dealt.data.nbytes, "between")
+    assert before + sum(after) == sum(each.data.nbytes for each in loaded)
 
 
-def test_a_failed_read_is_raised_and_later_loads_work(backend, stored):
-    too_long = replace(stored, shape=(stored.rows + 8, stored.columns))
-    with pytest.raises(ModelError, match="truncated"), backend.loading():
-        backend.load_matrix(too_long)
-    matrix = backend.load_matrix(stored)
-    torch.testing.assert_close(unpacked(backend, matrix), stored.decode(), rtol=2e-3, atol=1e-6)
+def load(backend, weight):
+    return backend.load_beside(lambda _: backend.load_matrix(weight), lambda: None, lambda _: None)
+
+
+def test_a_file_that_was_replaced_is_read_as_it_was_opened(backend, stored):
+    path = stored.locate(0).file.path
+    size = path.stat().st_size
+    path.unlink()
+    path.write_bytes(bytes(size + 1))
+    late, early = load(backend, stored), backend.load_matrix(stored)
+    assert torch.equal(late.data, early.data)
+    samples = backend._uploader.samples
+    assert torch.equal(samples[late.data]().rows, samples[early.data]().rows)
+
+
+def test_a_failed_read_is_explained(backend, stored):
+    with pytest.raises(ModelError, match="truncated"):
+        load(backend, replace(stored, shape=(stored.rows + 8, stored.columns)))

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from sluice.errors import CapacityError, DeviceError
-from sluice.kernels.backend import PINNED_BYTES_PER_MAPPING_BYTE, Backend, Batch, Ops, Recording, Steps
+from sluice.kernels.backend import (
+    PINNED_BYTES_PER_MAPPING_BYTE,
+    Backend,
+    Batch,
+    Built,
+    OnLoad,
+    Ops,
+    Recording,
+    Steps,
+)
 from sluice.kernels.cache import Cache
 from sluice.kernels.cuda.attention.paged import Attention
 from sluice.kernels.cuda.common import rows, sample
@@ -231,8 +240,10 @@ class CudaBackend(Backend):
     def take_read_failure(self) -> str | None:
         return self._offload.take_read_failure() if self._offload else None
 
-    def loading(self) -> AbstractContextManager[None]:
-        return self._uploader.conveyor.running()
+    def load_beside(
+        self, build: Callable[[OnLoad], Built], meanwhile: Callable[[], None], on_load: OnLoad
+    ) -> Built:
+        return self._uploader.load_beside(build, meanwhile, on_load)
 
     def load_matrix(self, weight: Weight) -> Matrix:
         return self._uploader.upload(weight)
@@ -497,4 +508,4 @@ class CudaBackend(Backend):
             return offloaded_moe_probe(op, self._attached) if op.streamed else MoeProbe(op)
         if op.streamed:
             return offloaded_matmul_probe(op, self._attached)
-        return MatmulProbe(op, [self._uploader.samples[matrix.data] for matrix in op.matrices])
+        return MatmulProbe(op, [self._uploader.samples[matrix.data]() for matrix in op.matrices])

@@ -39,7 +39,7 @@ from sluice.util.collector import gc_paused
 
 DEPENDENT_LAUNCH_CAPABILITY = 90
 SHARED_BYTES = {75: 64 << 10, 86: 99 << 10, 89: 99 << 10}  # what code for an older card may assume
-HOST_FUNCTION_VERSION = 10000  # CUDA 10.0 introduced `cuLaunchHostFunc`
+ENTRY_POINT_VERSION = 10000  # CUDA 10.0 introduced `cuLaunchHostFunc`
 SIDE_PRIORITY = -1  # above the default, so that a copy never waits for a long kernel to end
 TIMED_PASSES = 3
 MAX_HOLD_SECONDS, FASTEST_CLOCK_HZ = 0.05, 3e9  # bounds for the kernel that delays the timed passes
@@ -201,11 +201,16 @@ class Driver:
         self._enter()
         torch._scaled_mm(x, transposed, first, second, out_dtype=out.dtype, out=out)
 
-    def start_upload(self, pinned: Tensor, out: Tensor) -> None:
-        """Copy contiguous bytes to the start of `out`. They must stay unchanged until a later fence."""
-        self._enter()
-        stream = self._stream(aside=False).cuda_stream
-        _checked(self._api.cuMemcpyHtoDAsync(out.data_ptr(), pinned.data_ptr(), pinned.nbytes, stream))
+    def upload_calls(self) -> list[int]:
+        """Return the functions, context and stream that `csrc/disk/upload.h` needs."""
+        names = "cuCtxSetCurrent", "cuMemcpyHtoDAsync", "cuLaunchKernel", "cuStreamSynchronize"
+        return [*map(self._entry_point, names), int(self._context), self._stream(aside=True).cuda_stream]
+
+    def address(self, launch: Launch) -> int:
+        """Prepare the launch, and return the handle of its kernel."""
+        if (launch.module, launch.kernel) not in self._functions:
+            self.preload([launch])
+        return int(self._functions[launch.module, launch.kernel])
 
     def fence(self) -> Callable[[], None]:
         event = torch.cuda.Event()
@@ -322,8 +327,10 @@ class Driver:
     @cached_property
     def _launch_host_function(self) -> Callable[[int, int, int], int]:
         """The driver's own entry point. The wrapper in cuda-bindings fails on a graph's second replay."""
-        address = _checked(self._api.cuGetProcAddress(b"cuLaunchHostFunc", HOST_FUNCTION_VERSION, 0)[:2])
-        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(self._entry_point("cuLaunchHostFunc"))
+
+    def _entry_point(self, name: str) -> int:
+        return int(_checked(self._api.cuGetProcAddress(name.encode(), ENTRY_POINT_VERSION, 0)[:2]))
 
     def _start_on_host(self, call: HostCall, stream: Any) -> None:
         self._enter()
