@@ -1,10 +1,13 @@
 """A vocabulary whose merges come from the cache is the one that its file states."""
 
 import json
+import random
 from contextlib import closing
+from itertools import product
 
 import gguf
 import pytest
+from tokenizers import models
 
 from sluice.catalog.files import ModelFile
 from sluice.catalog.gguf_header import read_header
@@ -18,6 +21,7 @@ TOKENS = ["a", "b", "é", "ab", "bé", "abé"]
 def merges_of(tmp_path, monkeypatch):
     monkeypatch.setenv("SLUICE_CACHE", str(tmp_path))
     monkeypatch.setattr(merge_cache, "MIN_TOKENS", 0)
+    merge_cache._latest.clear()
 
     def merges_of(model, tokens=TOKENS, **arrays):
         writer = gguf.GGUFWriter(path := tmp_path / "vocabulary.gguf", "llama")
@@ -50,6 +54,26 @@ def test_merges_are_found_once_unless_their_file_is_damaged(merges_of, tmp_path,
     expected = merges_of("llama")
     (path,) = (tmp_path / "merges").iterdir()
     path.write_bytes(path.read_bytes()[:-8])
+    merge_cache._latest.clear()
     assert merges_of("llama") == expected
     monkeypatch.setattr(bpe, "_merges_by_score", lambda *_: [])
+    merge_cache._latest.clear()
+    assert merges_of("llama") == expected
+    path.unlink()
     assert merges_of("llama") == expected != []
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_dropping_unreachable_merges_changes_no_text(seed):
+    choose = random.Random(seed)
+    words = ["".join(each) for length in range(2, 7) for each in product("ab", repeat=length)]
+    ids = {token: index for index, token in enumerate(["a", "b", *choose.sample(words, 100)])}
+    pairs = [(each[:at], each[at:]) for each in ids for at in range(len(each))]
+    pairs = [pair for pair in pairs if ids.keys() >= set(pair)]
+    choose.shuffle(pairs)
+    kept = bpe._reachable(pairs)
+    assert 0 < len(kept) < len(pairs) / 2
+    whole, pruned = models.BPE(ids, pairs), models.BPE(ids, kept)
+    for _ in range(300):
+        text = "".join(choose.choices("ab", k=choose.randint(1, 30)))
+        assert [each.id for each in pruned.tokenize(text)] == [each.id for each in whole.tokenize(text)]

@@ -1,15 +1,16 @@
 """Builds a `tokenizers` pipeline from a bare table of tokens: byte-level BPE, or SentencePiece's BPE."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from functools import partial
+from itertools import pairwise
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 from sluice.catalog.gguf_header import Undecoded
-from sluice.text.tokenizer.merge_cache import Pair, cached_merges, spelled
+from sluice.text.tokenizer.merge_cache import FindMerges, Pair, bpe_model, spelled
 from sluice.text.tokenizer.pre_tokenizers import PreTokenizer, holds
 
 Merges = list[str] | Undecoded
@@ -46,9 +47,10 @@ def byte_level(
     tokens: Sequence[str], kinds: Sequence[int], merges: Merges, pre_tokenizer: PreTokenizer
 ) -> tokenizers.Tokenizer:
     """Build byte-level BPE. `merges` are space-separated pairs by rank, and impossible ones are left out."""
-    ids = _ids(tokens, kinds)
-    pairs = _pairs(tokens, kinds, ids, merges)
-    backend = tokenizers.Tokenizer(models.BPE(ids, pairs, ignore_merges=pre_tokenizer.whole_words))
+    # A folder's merges stay complete, since `convert` copies them from the result.
+    stated = _stated(tokens, merges, prune=isinstance(merges, Undecoded))
+    model = bpe_model(tokens, _unused(kinds), *stated, ignore_merges=pre_tokenizer.whole_words)
+    backend = tokenizers.Tokenizer(model)
     if pre_tokenizer.nfc:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
@@ -59,15 +61,44 @@ def byte_level(
     return backend
 
 
-def _pairs(tokens: Sequence[str], kinds: Sequence[int], ids: Mapping[str, int], merges: Merges) -> list[Pair]:
-    def possible() -> Iterator[Pair]:
+def _stated(tokens: Sequence[str], merges: Merges, *, prune: bool = False) -> tuple[FindMerges, bytes]:
+    """Return a function that lists the possible merges, and bytes that identify it."""
+
+    def find(ids: Mapping[str, int]) -> list[Pair]:
+        pairs = []
         for merge in merges.decode() if isinstance(merges, Undecoded) else merges:
             left, _, right = merge.partition(" ")
             if left in ids and right in ids and left + right in ids:
-                yield left, right
+                pairs.append((tokens[ids[left]], tokens[ids[right]]))  # Copies would take 40 MB.
+        return _reachable(pairs) if prune else pairs
 
     source = merges.digest if isinstance(merges, Undecoded) else spelled(merges)
-    return cached_merges(possible, tokens, kinds, ids, source)
+    return find, bytes([prune]) + source
+
+
+def _reachable(pairs: list[Pair]) -> list[Pair]:
+    """Drop the merges that never happen, which are over half of Llama 3's. Symbols must start as characters.
+
+    Nothing outside a token takes part in making it, so it is always made as when its spelling stands alone.
+    """
+    rank, never = {pair: number for number, pair in enumerate(pairs)}.get, len(pairs)
+
+    def last_merge(token: str) -> tuple[str, ...]:
+        parts = list(token)
+        ranks = [rank(pair, never) for pair in pairwise(parts)]
+        while len(parts) > 2 and (best := min(ranks)) < never:
+            at = ranks.index(best)
+            parts[at] += parts.pop(at + 1)
+            del ranks[at]
+            if at:
+                ranks[at - 1] = rank((parts[at - 1], parts[at]), never)
+            if at < len(ranks):
+                ranks[at] = rank((parts[at], parts[at + 1]), never)
+        return tuple(parts)
+
+    made = list(map("".join, pairs))
+    chosen = {token: last_merge(token) for token, ways in Counter(made).items() if ways > 1}
+    return [pair for pair, token in zip(pairs, made, strict=True) if chosen.get(token, pair) == pair]
 
 
 def merges_by_rank(tokens: Sequence[str]) -> list[str]:
@@ -79,15 +110,15 @@ def sentencepiece(
     tokens: Sequence[str], kinds: Sequence[int], scores: Sequence[float], *, space_prefix: bool
 ) -> tokenizers.Tokenizer:
     tokens = tokens if space_prefix else with_plain_spaces(tokens, kinds)
-    ids, derive = _ids(tokens, kinds), partial(_merges_by_score, tokens, kinds, scores)
-    merges = cached_merges(derive, tokens, kinds, ids, array("d", scores).tobytes())
-    return _with_byte_fallback(tokens, kinds, ids, merges, space_prefix)
+    source = repr(kinds).encode() + array("d", scores).tobytes()
+    return _with_byte_fallback(
+        tokens, kinds, lambda _: _merges_by_score(tokens, kinds, scores), source, space_prefix
+    )
 
 
 def character_level(tokens: Sequence[str], kinds: Sequence[int], merges: Merges) -> tokenizers.Tokenizer:
     """Build BPE that spells text as SentencePiece does, but has `merges` by rank in place of scores."""
-    ids = _ids(tokens, kinds)
-    return _with_byte_fallback(tokens, kinds, ids, _pairs(tokens, kinds, ids, merges), space_prefix=False)
+    return _with_byte_fallback(tokens, kinds, *_stated(tokens, merges), space_prefix=False)
 
 
 def with_plain_spaces(tokens: Sequence[str], kinds: Sequence[int]) -> list[str]:
@@ -101,12 +132,14 @@ def with_plain_spaces(tokens: Sequence[str], kinds: Sequence[int]) -> list[str]:
 def _with_byte_fallback(
     tokens: Sequence[str],
     kinds: Sequence[int],
-    ids: dict[str, int],
-    merges: list[Pair],
+    find_merges: FindMerges,
+    source: bytes,
     space_prefix: bool,
 ) -> tokenizers.Tokenizer:
     unknown = next((token for token, kind in zip(tokens, kinds, strict=True) if kind == Kind.UNKNOWN), None)
-    model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    model = bpe_model(
+        tokens, _unused(kinds), find_merges, source, unk_token=unknown, fuse_unk=True, byte_fallback=True
+    )
     backend = tokenizers.Tokenizer(model)
     if space_prefix and holds(tokens, *PHI3):  # Phi-3 also puts the space after every added token.
         backend.normalizer = normalizers.Sequence(
@@ -144,9 +177,9 @@ def _cuts(pieces: Mapping[str, float]) -> list[Pair]:
     return sorted(merges, key=lambda pair: (-pieces[pair[0] + pair[1]], -len(pair[0]), -len(pair[1])))
 
 
-def _ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
+def _unused(kinds: Sequence[int]) -> list[int]:
     unused = int(Kind.UNUSED)
-    return {token: index for index, token in enumerate(tokens) if token and kinds[index] != unused}
+    return [index for index, kind in enumerate(kinds) if kind == unused]
 
 
 def add_literals(backend: tokenizers.Tokenizer, tokens: Sequence[str], kinds: Sequence[int]) -> None:
