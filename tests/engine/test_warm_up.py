@@ -42,6 +42,10 @@ class ListingDriver(EmulatedDriver):
     def bind(self, launch):
         return lambda: None
 
+    def address(self, launch):
+        self.prepare([launch.module])
+        return 0
+
     def matmul(self, x, transposed, out, accumulate):
         pass
 

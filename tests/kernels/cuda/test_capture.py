@@ -38,6 +38,9 @@ def test_cuda_pinned_memory_can_be_freed_during_a_capture(monkeypatch, on_anothe
         held.clear()
 
     capture_during(backend, free, monkeypatch)
+    for thread in threading.enumerate():
+        if thread.name == "sluice-free":
+            thread.join()
     assert not held and gc.isenabled()
 
 
