@@ -52,19 +52,6 @@ def test_a_load_on_a_card_does_not_wait_for_slow_imports():
     assert "torch" in imported and not {"pydantic", "filelock", "huggingface_hub", "llguidance"} & {*imported}
 
 
-def test_torchs_meta_kernels_are_imported_only_when_asked_for():
-    script = """
-import sys
-from sluice.util.torch_import import postpone_meta_kernels
-postpone_meta_kernels()
-import torch
-assert "torch._refs" not in sys.modules
-assert torch.ones(2, 3).new_empty(5, 3, device="meta")[1:].view(-1).shape == (12,)
-from torch._meta_registrations import meta_index_Tensor
-assert "torch._refs" in sys.modules"""
-    subprocess.run([sys.executable, "-c", script], env=ENVIRONMENT, check=True)
-
-
 def test_an_ascii_pipe_that_closes_early_ends_the_program_quietly(model):
     # The prompt is not UTF-8, and the answer is a lone lead byte again and again: U+FFFD, which ASCII lacks.
     with subprocess.Popen(

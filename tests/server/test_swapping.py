@@ -104,9 +104,8 @@ def test_many_swaps_lose_no_answer_and_no_memory(folders, device, limit):
             while server.metric(UNLOADS) < swaps:
                 name = choose.choice(VARIANTS)
                 if choose.random() < 0.7:
-                    assert (
-                        text(server, name) == expected[name] or device == "cuda"
-                    )  # Batches round differently.
+                    # A card rounds differently from one batch to the next.
+                    assert text(server, name) == expected[name] or device == "cuda"
                     continue
                 with server.post_unread(TEXT, ASK | {"model": name, "stream": True, "max_tokens": 400}):
                     time.sleep(choose.uniform(0, 0.3))

@@ -17,7 +17,6 @@ from sluice.settings import KV_CACHE, MODEL, RECIPES, SERVER, SETTINGS
 from sluice.util.arguments import parse_context
 from sluice.util.collector import importing_torch
 from sluice.util.options import Option, spelling
-from sluice.util.torch_import import postpone_meta_kernels
 
 if TYPE_CHECKING:
     from sluice import Engine
@@ -146,7 +145,6 @@ def load_engine(model: str, *, timed: bool = False, **settings: Any) -> "Engine"
 
     with nullcontext() if _asks_for_cpu(settings.get("device")) else early_context():
         with importing_torch():
-            postpone_meta_kernels()
             engine_type = sluice.Engine
         engine = engine_type(model, **settings)
     tiers.note_placement(engine)
