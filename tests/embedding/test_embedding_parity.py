@@ -68,7 +68,7 @@ def test_a_cross_encoder_on_a_card(tiny, mode):
 @pytest.mark.parametrize(("quant", "least"), [(None, 0.9999), ("q8_0", 0.995)])
 def test_many_steps_are_under_way_on_a_card(tiny, quant, least):
     texts, folder = [CORPUS[at % 97 :][: 7 * at % 300] for at in range(1500)], tiny("bert").folder
-    with sluice.Engine(folder, device="cpu") as exact, sluice.Engine(folder, quant=quant) as engine:
+    with engines.load(folder, "cpu") as exact, engines.load(folder, "cuda", quant=quant) as engine:
         expected = exact.embed(texts).vectors
         with ThreadPoolExecutor(2) as pool:
             for result in pool.map(engine.embed, [texts] * 2):

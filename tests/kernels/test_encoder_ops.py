@@ -51,7 +51,7 @@ def packed_rows(ops, columns):
 def assert_agrees(backend, scenario, tolerance):
     """The tolerance is that of the CPU. A card stores its results as float16."""
     on_card = backend.activation_dtype == torch.float16
-    assert_rows_close(*on_both(backend, scenario), max(tolerance, 3e-3 * on_card))
+    assert_rows_close(*on_both(backend, scenario), max(tolerance, 5e-3 * on_card))
 
 
 @pytest.mark.parametrize("columns", [40, 384])

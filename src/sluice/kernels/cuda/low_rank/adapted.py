@@ -19,7 +19,7 @@ from sluice.util.rounding import ceil_div
 MAX_FUSED_TOKENS = 32  # Every kernel of the table that serves so few tokens adds B's product itself.
 DOWN_THREADS, UP_THREADS = 512, 256
 MAX_HELD_CHUNKS = 16  # the weights that a thread of `reduce` has registers for
-FEW_BLOCKS = 16  # So many blocks of `reduce` find room beside the matmuls before and after it.
+FEW_BLOCKS = 16  # More blocks of `reduce` are no faster, and each of them reads its token.
 
 
 def parts(scratch: Scratch, op: AdaptedMatmul, *, tuning: bool) -> Iterator[Launch | Matmul]:
