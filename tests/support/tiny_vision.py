@@ -10,10 +10,12 @@ import json
 import random
 import shutil
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import pytest
 import tiny_models
 import tokenizers
 import torch
@@ -151,6 +153,17 @@ def reference_features(kind, image):
     return torch.stack([torch.cat([part.reshape(-1, width) for part in layer]) for layer in layers])
 
 
+@contextmanager
+def _unless_torchvision_is_needed():
+    """Earlier releases of transformers need it for more of their processors."""
+    try:
+        yield
+    except ImportError:
+        pytest.importorskip("torchvision")
+        raise
+
+
+@_unless_torchvision_is_needed()
 def _processor(kind):
     spec = SPECS[kind]
     return getattr(transformers, f"{spec.processor}ImageProcessorPil")(**spec.preprocessing)
@@ -169,6 +182,7 @@ def _processed(kind, images):
     return _large_patches(inputs) if kind == "gemma4_unified" else inputs, texts
 
 
+@_unless_torchvision_is_needed()
 def _text(spec, processor, inputs, number):
     """The whole processors need torchvision for video, so only their method for an image's text is called."""
     tokens = {key.rpartition("_")[0] or key: token for key, token in spec.tokens.items()}
