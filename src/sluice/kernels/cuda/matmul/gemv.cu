@@ -88,10 +88,12 @@ DEVICE float multiply_item(const u8* slot, const uint4* x) {
   Lower lower;
   load_strip<false>(upper, slot, lane_index());
   load_strip<false>(lower, slot + Upper::STRIP_BYTES, lane_index());
-  float sums[2][4] = {};  // two chains, which overlap
+  // Two chains of sums overlap, but 16-bit weights leave no registers for the second.
+  constexpr int CHAINS = Upper::FILE_BYTES < STRIP_COLUMNS * sizeof(half) ? 2 : 1;
+  float sums[2][4] = {};
 #pragma unroll
   for (int group = 0; group < STRIP_GROUPS; group++)
-    multiply_group(sums[group % 2], upper.decode(group), lower.decode(group),
+    multiply_group(sums[group % CHAINS], upper.decode(group), lower.decode(group),
                    x[group * ROW_LANES + own_chunk()]);
   return own_chunk() >= 2 ? sums[0][2] + sums[1][2] : sums[0][0] + sums[1][0];
 }
@@ -103,13 +105,11 @@ DEVICE void multiply(const Arguments& args, Bands& bands, Shared& shared) {
   const u32 strips = bands.count * ROW_STRIPS, items = GATED ? strips : (strips + 1) / 2;
   const u32 first_strip = bands.first * ROW_STRIPS, warp = uniform(warp_index());
   const u8 *uppers = bands.matrix.strips, *lowers = GATED ? args.gemm.matrices[1].strips : uppers;
-  const auto strip_of = [&](u32 item, bool lower) {
-    return GATED ? item : min(2 * item + lower, strips - 1);
-  };
   const auto fetch = [&](u32 item, int slot) {
-    const u64 upper = first_strip + strip_of(item, false), lower = first_strip + strip_of(item, true);
-    copy_two_runs(shared.slots[warp][slot], uppers + upper * Upper::STRIP_BYTES, Upper::STRIP_BYTES,
-                  lowers + lower * Lower::STRIP_BYTES, Lower::STRIP_BYTES, item < items,
+    const u32 upper = first_strip + (GATED ? item : 2 * item);
+    const u32 lower = GATED ? upper : min(upper + 1, first_strip + strips - 1);
+    copy_two_runs(shared.slots[warp][slot], uppers + u64(upper) * Upper::STRIP_BYTES, Upper::STRIP_BYTES,
+                  lowers + u64(lower) * Lower::STRIP_BYTES, Lower::STRIP_BYTES, item < items,
                   &shared.counters[warp][slot]);
   };
   if (lane_index() < SLOTS) prepare_rounds(&shared.counters[warp][lane_index()], 1);
@@ -126,7 +126,7 @@ DEVICE void multiply(const Arguments& args, Bands& bands, Shared& shared) {
   for (u32 item = warp; item < items; item += WARPS) {
     await_round<SLOTS - 1>(&shared.counters[warp][slot], lap);
     __syncwarp();
-    const u32 strip = strip_of(item, lane_index() >= WARP / 2) % ROW_STRIPS;
+    const u32 strip = (GATED ? item : 2 * item + lane_index() / (WARP / 2)) % ROW_STRIPS;
     const float sum = multiply_item<Upper, Lower>(shared.slots[warp][slot], shared.x + strip * STRIP_CHUNKS);
     if (own_chunk() % 2 == 0)
       shared.sums()[item * ITEM_SUMS + own_chunk() / 2 * STRIP_ROWS + lane_index() / ROW_LANES] = sum;
