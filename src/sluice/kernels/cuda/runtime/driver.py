@@ -135,7 +135,7 @@ class Driver:
         api, dependent = self._api, self.card.capability >= DEPENDENT_LAUNCH_CAPABILITY
         self._enter()
         with contextlib.ExitStack() as cleanup:
-            stream = self._capture_stream
+            stream = self._own_stream
             starts = [
                 self._bind(launch, stream, dependent=dependent and early)
                 for launch, early in zip(launches, may_start_early(launches), strict=True)
@@ -204,7 +204,7 @@ class Driver:
     def upload_calls(self) -> list[int]:
         """Return the functions, context and stream that `csrc/disk/upload.h` needs."""
         names = "cuCtxSetCurrent", "cuMemcpyHtoDAsync", "cuLaunchKernel", "cuStreamSynchronize"
-        return [*map(self._entry_point, names), int(self._context), self._stream(aside=True).cuda_stream]
+        return [*map(self._entry_point, names), int(self._context), self._own_stream]
 
     def address(self, launch: Launch) -> int:
         """Prepare the launch, and return the handle of its kernel."""
@@ -286,7 +286,8 @@ class Driver:
         return query_nvml(self._uuid, read)
 
     @cached_property
-    def _capture_stream(self) -> int:
+    def _own_stream(self) -> int:
+        """This serves captures and uploads. PyTorch's first stream brings a pool of them, which takes VRAM."""
         stream = int(_checked(self._api.cuStreamCreate(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         weakref.finalize(self, self._api.cuStreamDestroy, stream).atexit = False
         return stream
