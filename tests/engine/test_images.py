@@ -84,6 +84,10 @@ def test_the_kernels_of_a_card_read_images(seeing, kind):
 def test_images_and_text_share_steps(seeing, kind, mode):
     engine, chats = seeing(kind, mode, cache_tokens=1024), [TEXT, TWO_IMAGES, ONE_IMAGE, (TALL, "And this?")]
     finished(start(engine, TWO_IMAGES, 1, reuse_prefix=False))
+    if (
+        kind != "gemma4"
+    ):  # Otherwise a card reads all the prompts in one step. Gemma's images must stay whole.
+        limit_chunks(engine, 48)
     steps = watch_steps(engine)
     with paused(engine):
         answers = [start(engine, parts, 12, token_filter=lambda _: [11, 12]) for parts in chats]

@@ -81,7 +81,8 @@ def test_a_preempted_prompt_keeps_its_scores(load, tiny_pair, mode, variant, reu
     scheduler.schedule = preempting
     answer = engine.stream(PROMPT, max_tokens=2, prompt_logprobs=2, reuse_prefix=reuse_prefix, **GREEDY)
     assert_scored(tiny_pair(variant)[1], PROMPT, answer)
-    assert not at and (engine.status().prefill_tokens == len(PROMPT)) == reuse_prefix
+    is_kept = reuse_prefix or mode == "cuda"  # A card swaps a preempted request out.
+    assert not at and (engine.status().prefill_tokens == len(PROMPT)) == is_kept
 
 
 @in_each_mode

@@ -86,7 +86,9 @@ def test_a_step_stops_at_the_layer_after_the_cancellation(tiny_model, monkeypatc
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("variant", ["deepseek_v3", "qwen3_5_moe", "gpt_oss", "llama3"])
 def test_nothing_of_a_dropped_span_is_used_again(tiny_model, variant, mode):
-    with squeezed(tiny_model(variant), mode, vram=(0.5, 0.2), ram=0.1) as engine:
+    vram = 0 if variant == "gpt_oss" else (0.5, 0.2)  # Its experts are rearranged, and so stay in RAM.
+    with squeezed(tiny_model(variant), mode, vram=vram, ram=0.1) as engine:
+        assert engine._loaded.plan.reads_disk
         limit_chunks(engine, 132)
         expected = scores(start(engine, LONG, cache_salt="apart"))
         cancelled_at(engine, 280, LONG)
