@@ -126,7 +126,7 @@ def main() -> None:
     arguments = parse_arguments()
     named = arguments.model in QUANTS
     model = random_file(arguments.model, arguments.models) if named else Path(arguments.model)
-    settings = {"draft": "none"} | {
+    settings = {
         name: value for name in ("device", "draft", "vram", "context") if (value := vars(arguments)[name])
     }
     room = arguments.context - COMMON["max_tokens"]

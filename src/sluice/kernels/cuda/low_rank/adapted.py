@@ -71,7 +71,7 @@ def _expand(op: AdaptedMatmul, results: Tensor, part: slice) -> Launch:
     starts = accumulate(sizes, initial=sum(up.rows for up in before))
     low_rank = _low_rank(ups, op.reduced[:, sum(up.columns for up in before) :])
     layout = len(results), results.stride(0), results.dtype == torch.float16
-    arguments = low_rank, results, op.out, *starts, *layout
+    arguments: tuple[Argument, ...] = low_rank, results, op.out, *starts, *layout
     grid = ceil_div(max(sizes), UP_THREADS), ceil_div(len(results), TILE_ROWS), 1 if gated else len(ups)
     module = Module.of("low_rank_up.cu", GATED=gated, GLU=op.glu or Glu.SWIGLU)
     return Launch(module, "expand", grid, UP_THREADS, arguments)

@@ -287,7 +287,7 @@ class Driver:
 
     @cached_property
     def _own_stream(self) -> int:
-        """This serves captures and uploads. PyTorch's first stream brings a pool of them, which takes VRAM."""
+        """This serves captures and uploads. A stream of PyTorch's would bring a pool that takes 70 MiB."""
         stream = int(_checked(self._api.cuStreamCreate(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         weakref.finalize(self, self._api.cuStreamDestroy, stream).atexit = False
         return stream
