@@ -199,7 +199,7 @@ def test_the_scorer_is_offloaded_when_vram_is_short(predict, tmp_path):
     scorer.write_text(
         json.dumps(LONG_8B | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 8})
     )
-    roomy, short = (predict(LONG_8B, gpu="h100", vram=vram, compress=scorer).plan for vram in ("24G", "6700"))
+    roomy, short = (predict(LONG_8B, gpu="h100", vram=vram, compress=scorer).plan for vram in ("24G", "6766"))
     assert_fits(short)
     assert (roomy.scorer.offloaded, short.scorer.offloaded, short.placement) == (False, True, None)
     assert short.parts["scorer"] < roomy.parts["scorer"] / 4

@@ -44,7 +44,7 @@ HOST_GROWTH_BYTES = {"cpu": 200 * MIB, "cuda": 900 * MIB}
 
 # Caches would fill a budget to the byte, so they leave room for errors in that growth and the driver's share.
 TOKEN_MARGIN_BYTES = 512  # the RAM for each token of the vocabulary, which a tokenizer and grammars index
-VRAM_MARGIN_BYTES = 48 * MIB
+VRAM_MARGIN_BYTES = 96 * MIB
 
 # This bounds activations and scratch. A wide model gets shorter prompt chunks rather than more memory,
 # unless that is at most one part in WORKING_SHARE of a card's spare memory.

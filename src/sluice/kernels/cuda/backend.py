@@ -91,8 +91,8 @@ MAX_MEDIUM_ROWS, MEDIUM_BUCKET, LARGE_BUCKET = 128, 8, 32
 MAX_SMALL_STEP_ROWS = 512
 
 # These bytes cover the CUDA context, cuBLAS, graphs, and the allocator's rounding.
-RUNTIME_BYTES = 448 << 20
-RUNTIME_BYTES_PER_MULTIPROCESSOR = 3 << 20
+RUNTIME_BYTES = 400 << 20
+RUNTIME_BYTES_PER_MULTIPROCESSOR = 3584 << 10
 # These bytes cover the rounded allocations of host_queue.py, the second stream and longer graphs.
 HOST_QUEUE_BYTES = 32 << 20
 
