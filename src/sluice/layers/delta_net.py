@@ -32,6 +32,17 @@ def delta_state(parameters: Parameters, shape: DeltaShape, heads: str) -> int:
     return parameters.recurrent_layer(state)
 
 
+def delta_spec(parameters: Parameters, shape: DeltaShape, prefix: str) -> DeltaSpec:
+    """Load the small tensors that DeltaNet and Mamba-2 both have."""
+    return DeltaSpec(
+        shape,
+        convolution=parameters.floats(f"{prefix}.ssm_conv1d.weight", lambda kernel: kernel.T),
+        decay_rate=parameters.floats(f"{prefix}.ssm_a"),
+        decay_bias=parameters.floats(f"{prefix}.ssm_dt.bias"),
+        norm=parameters.norm(f"{prefix}.ssm_norm.weight"),
+    )
+
+
 class DeltaNetBlock:
     def __init__(self, parameters: Parameters, block: DeltaNet, layer: int) -> None:
         shape, prefix = block.shape, f"blk.{layer}"
@@ -41,13 +52,7 @@ class DeltaNetBlock:
             *(f"{prefix}.{name}.weight" for name in INPUTS), multiple=COLUMN_MULTIPLE
         )
         self.output = parameters.matmul(f"{prefix}.ssm_out.weight")
-        self.spec = DeltaSpec(
-            shape,
-            convolution=parameters.floats(f"{prefix}.ssm_conv1d.weight", lambda kernel: kernel.T),
-            decay_rate=parameters.floats(f"{prefix}.ssm_a"),
-            decay_bias=parameters.floats(f"{prefix}.ssm_dt.bias"),
-            norm=parameters.norm(f"{prefix}.ssm_norm.weight"),
-        )
+        self.spec = delta_spec(parameters, shape, prefix)
         self.projected = parameters.activation("qkv", sum(matrix.rows for matrix in self.inputs))
         self.recalled = parameters.activation("attended", shape.values)
 

@@ -2,7 +2,7 @@
 
 from sluice.kernels.hybrid import MambaSpec
 from sluice.layers.batch import Batch
-from sluice.layers.delta_net import delta_state
+from sluice.layers.delta_net import delta_spec, delta_state
 from sluice.layers.parameters import Parameters
 from sluice.specs.blocks import Mamba
 
@@ -16,11 +16,7 @@ class MambaBlock:
         self.inputs = parameters.matmul(f"{prefix}.ssm_in.weight")
         self.output = parameters.matmul(f"{prefix}.ssm_out.weight")
         self.spec = MambaSpec(
-            shape,
-            convolution=parameters.floats(f"{prefix}.ssm_conv1d.weight", lambda kernel: kernel.T),
-            decay_rate=parameters.floats(f"{prefix}.ssm_a"),
-            decay_bias=parameters.floats(f"{prefix}.ssm_dt.bias"),
-            norm=parameters.norm(f"{prefix}.ssm_norm.weight"),
+            **vars(delta_spec(parameters, shape, prefix)),
             convolution_bias=parameters.floats(f"{prefix}.ssm_conv1d.bias"),
             skips=parameters.floats(f"{prefix}.ssm_d"),
         )
